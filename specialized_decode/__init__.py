@@ -1,0 +1,68 @@
+"""A drop-in accelerator for low-latency LLM decoding on NVIDIA GPUs.
+
+The names in `__all__` are the public interface; submodules are private. Importing this loads nothing heavy.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import CapacityError, Error, InputError, KernelError, PlanError, SlowPathWarning, UnsupportedError
+
+if TYPE_CHECKING:
+    from .hosts.decoder import Decoder
+    from .hosts.reporting import report
+    from .hosts.routing import route
+    from .hosts.transformers import accelerate, restore
+    from .ops.host_gdn import gdn_decode
+    from .plan import Plan
+    from .planner.making import make_plan
+    from .runtime.capturing import capture
+    from .runtime.routing import planned, planned_step
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CapacityError",
+    "Decoder",
+    "Error",
+    "InputError",
+    "KernelError",
+    "Plan",
+    "PlanError",
+    "SlowPathWarning",
+    "UnsupportedError",
+    "accelerate",
+    "capture",
+    "gdn_decode",
+    "make_plan",
+    "planned",
+    "planned_step",
+    "report",
+    "restore",
+    "route",
+]
+
+_HOMES = {
+    "Decoder": "hosts.decoder",
+    "Plan": "plan",
+    "accelerate": "hosts.transformers",
+    "capture": "runtime.capturing",
+    "gdn_decode": "ops.host_gdn",
+    "make_plan": "planner.making",
+    "planned": "runtime.routing",
+    "planned_step": "runtime.routing",
+    "report": "hosts.reporting",
+    "restore": "hosts.transformers",
+    "route": "hosts.routing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

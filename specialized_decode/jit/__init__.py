@@ -1,0 +1,17 @@
+"""From csrc to a launch: NVRTC, the cubin cache and the driver. No other package imports `cuda`."""
+
+from .compiler import Kernel, compile_all, nvrtc_version, source_digest
+from .driver import Gpu, create_stream, driver_version, gpu_of, launch, load
+
+__all__ = [
+    "Gpu",
+    "Kernel",
+    "compile_all",
+    "create_stream",
+    "driver_version",
+    "gpu_of",
+    "launch",
+    "load",
+    "nvrtc_version",
+    "source_digest",
+]

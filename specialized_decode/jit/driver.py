@@ -1,0 +1,138 @@
+"""Loads cubins into torch's context and launches them on torch's current stream."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from ..errors import KernelError
+from .compiler import Kernel, cubin_of
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+    sms: int
+    l2_bytes: int
+    shared_per_sm: int
+    shared_per_block: int
+    pdl: bool
+    clusters: bool
+
+    @property
+    def arch(self) -> str:
+        return "sm_{}{}".format(*self.capability)
+
+    @property
+    def footprint(self) -> int:
+        """The shared memory that a stage of a chain may take.
+
+        With PDL, two stages share an SM: one runs while the next loads its weights. The rest is for the driver's
+        1 KiB a block and for a small kernel between them.
+        """
+        return self.shared_per_sm // 2 - 3 * 1024 if self.pdl else min(self.shared_per_block, 112 * 1024)
+
+
+def _check(result: tuple[Any, ...], doing: str) -> Any:
+    status, *values = result
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise KernelError(f"{doing} failed with {status.name}")
+    return values[0] if values else None
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    found: Any = torch.cuda.get_device_properties(device)
+    return Gpu(
+        name=found.name,
+        capability=(found.major, found.minor),
+        sms=found.multi_processor_count,
+        l2_bytes=found.L2_cache_size,
+        shared_per_sm=found.shared_memory_per_multiprocessor,
+        shared_per_block=found.shared_memory_per_block_optin,
+        pdl=found.major >= 9,
+        clusters=found.major >= 9,
+    )
+
+
+def driver_version() -> str:
+    version = _check(driver.cuDriverGetVersion(), "asking for the driver's version")
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+@functools.cache
+def _primary_context(device: torch.device) -> Any:
+    torch.cuda.init()
+    handle = _check(driver.cuDeviceGet(device.index), f"opening {device}")
+    return _check(driver.cuDevicePrimaryCtxRetain(handle), f"opening {device}")
+
+
+@contextlib.contextmanager
+def _context(device: torch.device) -> Iterator[None]:
+    """A new thread has no current context, and the current one may be another GPU's."""
+    _check(driver.cuCtxPushCurrent(_primary_context(device)), f"entering {device}")
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def create_stream(device: torch.device) -> torch.cuda.Stream:
+    """A stream that nobody else has: torch hands out the same 32 in turn. It is never destroyed."""
+    with _context(device):
+        handle = _check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "creating a stream")
+    return torch.cuda.ExternalStream(int(handle), device)
+
+
+@functools.cache
+def load(kernel: Kernel, device: torch.device) -> Any:
+    """The kernel's function. Its module is never unloaded, since any graph may hold it."""
+    gpu, doing = gpu_of(device), f"loading {kernel.entry}"
+    cubin, attribute = cubin_of(kernel, gpu.arch), driver.CUfunction_attribute
+    with _context(device):
+        module = _check(driver.cuModuleLoadData(cubin), doing)
+        function = _check(driver.cuModuleGetFunction(module, kernel.entry.encode()), doing)
+        for name, value in [
+            (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, gpu.shared_per_block),
+            # Kernels that divide an SM's memory differently between L1 and shared cannot overlap on it.
+            (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+        ]:
+            _check(driver.cuFuncSetAttribute(function, name, value), doing)
+    return function
+
+
+def launch(
+    kernel: Kernel,
+    params: ctypes.Structure,
+    grid: tuple[int, ...],
+    device: torch.device,
+    *,
+    overlap: bool = True,
+    footprint: int = 0,
+) -> None:
+    """`overlap` lets the kernel start before the previous one ends, by PDL. `footprint` pads its shared memory."""
+    attributes = []
+    if overlap and gpu_of(device).pdl:
+        attributes.append(attribute := driver.CUlaunchAttribute())
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+    if kernel.cluster > 1:
+        attributes.append(attribute := driver.CUlaunchAttribute())
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = kernel.cluster, 1, 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+    config.sharedMemBytes = max(kernel.shared_bytes, footprint)
+    config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    function, arguments = load(kernel, device), (ctypes.c_void_p * 1)(ctypes.addressof(params))
+    with _context(device):
+        _check(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0), f"launching {kernel.entry}")

@@ -1,0 +1,120 @@
+"""Launches csrc/gdn_decode.cu."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from .. import jit
+from ..operands import GdnState, GdnWeights
+from ._launching import address, describe, fields, is_aligned
+
+_MAX_CLUSTER = 8
+_MAX_THREADS = 512
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (
+        *fields(ctypes.c_void_p, "qkv a b z a_log dt_bias conv_weight conv_bias norm_weight"),
+        *fields(ctypes.c_void_p, "read_slots write_slots state history out"),
+        *fields(ctypes.c_int64, "qkv_stride a_stride b_stride z_stride out_stride"),
+        *fields(ctypes.c_int64 * 3, "state_strides history_strides"),
+        *fields(ctypes.c_int, "slots key_heads"),
+        *fields(ctypes.c_float, "scale eps"),
+    )
+
+
+def misfit(key_dim: int, value_dim: int) -> str | None:
+    """Why a head's state does not fit a block's registers, if it does not."""
+    if key_dim % 8 or value_dim % 16 or not 0 < key_dim <= 128 or not 0 < value_dim <= 256:
+        return (
+            f"the GDN kernel takes key dimensions in multiples of 8 up to 128 and value dimensions in multiples of 16 "
+            f"up to 256, not {key_dim} and {value_dim}"
+        )
+    return None
+
+
+def _splits(heads: int, group: int, value_dim: int, gpu: jit.Gpu) -> int:
+    """Blocks a head. A small batch is bound by how fast one SM moves 64 KiB, so it spreads over the idle ones."""
+    for splits in (4, 2):
+        if heads * splits <= gpu.sms and group * splits <= _MAX_CLUSTER and value_dim % (32 * splits) == 0:
+            return splits
+    return 1
+
+
+def kernel_for(
+    rows: int, key_heads: int, weights: GdnWeights, state: GdnState, slot_dtype: torch.dtype, gpu: jit.Gpu, chained: bool
+) -> jit.Kernel:
+    _, value_heads, value_dim, key_dim = state.recurrent.shape
+    group, key_major = value_heads // key_heads, state.recurrent.stride(3) != 1
+    clustered = gpu.clusters and group <= _MAX_CLUSTER
+    heads = 1 if clustered else group
+    splits = _splits(rows * value_heads, group, value_dim, gpu) if clustered else 1
+    columns = value_dim // splits
+    # A key-major state is read along its columns, so a thread holds four; otherwise as few as make 256 threads.
+    held = 4 if key_major else next((n for n in (1, 2) if columns <= 32 * n), 4)
+    aligned = is_aligned(state.recurrent.mT if key_major else state.recurrent, 4)
+    width = 4 if key_dim % 32 == 0 and (aligned or key_major) else 1
+    threads = columns // held * 8
+    conv_weight, norm = weights.conv_weight, weights.norm
+    return describe(
+        "gdn_decode",
+        _Params,
+        threads=threads,
+        shared_bytes=4 * (2 * key_dim + heads * (columns + splits * threads // 32)),
+        cluster=group // heads * splits,
+        kBlocksPerSm=_MAX_THREADS // threads if heads == 1 and aligned and threads >= 256 else 1,
+        kKeyDim=key_dim,
+        kValueDim=value_dim,
+        kGroup=group,
+        kHeads=heads,
+        kSplits=splits,
+        kHeld=held,
+        kWidth=width,
+        kRun=(held if aligned else 1) if key_major else width,
+        kKeyMajor=key_major,
+        kConvWidth=0 if conv_weight is None else conv_weight.shape[1],
+        kHistory=0 if state.conv is None else state.conv.shape[2],
+        kNorm=norm is not None,
+        kEarly=chained,
+        State=state.recurrent.dtype,
+        History=torch.bfloat16 if state.conv is None else state.conv.dtype,
+        Slot=slot_dtype,
+        ALog=weights.a_log.dtype,
+        DtBias=weights.dt_bias.dtype,
+        ConvWeight=torch.bfloat16 if conv_weight is None else conv_weight.dtype,
+        NormWeight=torch.bfloat16 if norm is None else norm.weight.dtype,
+    )
+
+
+def gdn_decode(
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    z: Tensor | None,
+    weights: GdnWeights,
+    state: GdnState,
+    read_slots: Tensor,
+    write_slots: Tensor,
+    out: Tensor,
+    *,
+    chained: bool = False,
+) -> None:
+    """One token a row, into `out` [rows, value heads * V]. Rows may be strided; their elements are neighbours."""
+    recurrent, gpu = state.recurrent, jit.gpu_of(qkv.device)
+    slots, value_heads, value_dim, key_dim = recurrent.shape
+    key_heads = (qkv.shape[1] - value_heads * value_dim) // (2 * key_dim)
+    kernel = kernel_for(len(qkv), key_heads, weights, state, read_slots.dtype, gpu, chained)
+    params = _Params(
+        *map(address, (qkv, a, b, z, weights.a_log, weights.dt_bias, weights.conv_weight, weights.conv_bias)),
+        address(weights.norm.weight) if weights.norm else None,
+        *map(address, (read_slots, write_slots, recurrent, state.conv, out)),
+        *(0 if rows is None else rows.stride(0) for rows in (qkv, a, b, z, out)),
+        state_strides=(*recurrent.stride()[:2], recurrent.stride(2 if recurrent.stride(3) == 1 else 3)),
+        history_strides=() if state.conv is None else state.conv.stride(),
+        slots=slots if state.conv is None else min(slots, len(state.conv)),
+        key_heads=key_heads,
+        scale=weights.scale,
+        eps=weights.norm.eps if weights.norm else 0,
+    )
+    jit.launch(kernel, params, (len(qkv) * key_heads * kernel.cluster,), qkv.device)

@@ -1,0 +1,191 @@
+"""Gated DeltaNet over packed sequences, a chunk of 64 tokens at a time, in Triton.
+
+Let G be the running sum of the log-decays in a chunk and S the state before it. The chunk's deltas solve
+(I + A) D = beta (V - exp(G) K S), with A[i, j] = beta_i exp(G_i - G_j) k_i . k_j below the diagonal. `_solve` inverts
+I + A for all chunks at once, which leaves `_scan` five products a chunk, with S in FP32 registers throughout.
+
+q and k stay as the conv left them, and their L2 norms are FP32 factors of rows and columns: that spares a rounding.
+No size that varies with the prompt is a compile-time constant.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..operands import CHUNK, GdnState, GdnWeights, Segments
+from ._packed import chunk_of, segment_of
+
+
+@triton.jit
+def _conv_input(
+    x: tl.tensor, x_stride: int, history: tl.tensor, time_stride: int, times: tl.tensor, mask: tl.tensor, HISTORY: tl.constexpr
+) -> tl.tensor:
+    """The conv's inputs at `times` of a segment; before its start they come from the conv state."""
+    new = tl.load(x + times * x_stride, mask & (times >= 0), 0.0).to(tl.float32)
+    return new + tl.load(history + (times + HISTORY) * time_stride, mask & (times < 0), 0.0).to(tl.float32)
+
+
+@triton.jit
+def _convolve(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, history: tl.tensor, out: tl.tensor,
+    segments: tl.tensor, chunks: tl.tensor, x_stride: int, slot_stride: int, channel_stride: int, time_stride: int,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HISTORY: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    index, offset = chunk_of(chunks, tl.program_id(0))
+    start, length, _, slot, _, _ = segment_of(segments, index)
+    times, channels = offset + tl.arange(0, CHUNK)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    mask = (times < length) & (channels < CHANNELS)
+    x += start * x_stride + channels
+    history += slot * slot_stride + channels * channel_stride
+    total = tl.zeros((CHUNK, BLOCK), tl.float32)
+    if bias is not None:
+        total += tl.load(bias + channels, channels < CHANNELS, 0.0).to(tl.float32)
+    for tap in tl.static_range(WIDTH):
+        factor = tl.load(weight + channels * WIDTH + tap, channels < CHANNELS, 0.0).to(tl.float32)
+        total += factor * _conv_input(x, x_stride, history, time_stride, times + tap - (WIDTH - 1), mask, HISTORY)
+    tl.store(out + (start + times) * CHANNELS + channels, total * tl.sigmoid(total), mask)
+
+
+@triton.jit
+def _keep_history(
+    x: tl.tensor, history: tl.tensor, segments: tl.tensor,
+    x_stride: int, slot_stride: int, channel_stride: int, time_stride: int,
+    CHANNELS: tl.constexpr, HISTORY: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    start, length, _, read_slot, write_slot, _ = segment_of(segments, tl.program_id(0))
+    rows, channels = tl.arange(0, ROWS)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    mask = (rows < HISTORY) & (channels < CHANNELS) & (write_slot >= 0)
+    x += start * x_stride + channels
+    history += channels * channel_stride
+    last = _conv_input(x, x_stride, history + read_slot * slot_stride, time_stride, length - HISTORY + rows, mask, HISTORY)
+    tl.debug_barrier()  # a short segment shifts the state in place
+    tl.store(history + write_slot * slot_stride + rows * time_stride, last, mask)
+
+
+@triton.jit
+def _solve(
+    mixed: tl.tensor, a: tl.tensor, b: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor,
+    matrices: tl.tensor, factors: tl.tensor, segments: tl.tensor, chunks: tl.tensor, a_stride: int, b_stride: int, scale: float,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BLOCK_K: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    chunk, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    index, offset = chunk_of(chunks, chunk)
+    start, length, _, _, _, _ = segment_of(segments, index)
+    rows, keys = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
+    tokens, live = start + offset + rows, offset + rows < length
+
+    dt = tl.load(a + tokens * a_stride + head, live, 0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
+    small = tl.exp(-tl.abs(dt))
+    softplus = tl.maximum(dt, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    log_decay = -tl.exp(tl.load(a_log + head).to(tl.float32)) * softplus
+    # exp(-30) already forgets everything, and a larger term would swallow the small ones after it in the sum.
+    decays = tl.cumsum(tl.where(live, tl.where(log_decay < -30.0, -30.0, log_decay), 0.0), 0)
+    beta = tl.where(live, tl.sigmoid(tl.load(b + tokens * b_stride + head, live, 0.0).to(tl.float32)), 0.0)
+
+    queries = mixed + tokens[:, None] * (2 * KEY_HEADS * K + HEADS * V) + head // (HEADS // KEY_HEADS) * K + keys
+    q = tl.load(queries, live[:, None] & (keys < K), 0.0)
+    k = tl.load(queries + KEY_HEADS * K, live[:, None] & (keys < K), 0.0)
+    q_scale = tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1) + 1e-6) * scale
+    k_scale = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1) + 1e-6)
+
+    i, j = rows[:, None], rows[None, :]
+    between = tl.where(i >= j, tl.exp(tl.minimum(decays[:, None] - decays[None, :], 0.0)) * k_scale[None, :], 0.0)
+    lower = tl.where(i > j, tl.dot(k, tl.trans(k)) * between * (beta * k_scale)[:, None], 0.0)
+    # Invert by doubling: given the diagonal blocks of one size, two products give those of twice the size.
+    inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0))
+    for level in range(1, 6):
+        corner = tl.where((i ^ j) >> level == 1, lower, 0.0)
+        inverse -= tl.dot(tl.dot(inverse, corner), inverse)
+
+    matrices += (chunk * HEADS + head) * 2 * CHUNK * CHUNK + i * CHUNK + j
+    tl.store(matrices, inverse * beta[None, :])
+    tl.store(matrices + CHUNK * CHUNK, tl.dot(q, tl.trans(k)) * between * q_scale[:, None])
+    last = tl.sum(tl.where(rows == CHUNK - 1, decays, 0.0))
+    factors += (chunk * HEADS + head) * 4 * CHUNK + rows
+    tl.store(factors, tl.exp(decays) * k_scale)
+    tl.store(factors + CHUNK, tl.exp(decays) * q_scale)
+    tl.store(factors + 2 * CHUNK, tl.exp(last - decays) * k_scale)
+    tl.store(factors + 3 * CHUNK, tl.exp(decays))
+
+
+@triton.jit
+def _scan(
+    mixed: tl.tensor, matrices: tl.tensor, factors: tl.tensor, state: tl.tensor, out: tl.tensor, segments: tl.tensor,
+    slot_stride: int, head_stride: int, value_stride: int, key_stride: int,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    head = tl.program_id(1)
+    start, length, _, read_slot, write_slot, first_chunk = segment_of(segments, tl.program_id(0))
+    rows, keys = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)
+    columns = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    state += head * head_stride + keys[:, None] * key_stride + columns * value_stride
+    held = (keys[:, None] < K) & (columns < V)
+    s = tl.load(state + read_slot * slot_stride, held, 0.0).to(tl.float32)
+
+    for chunk in range(tl.cdiv(length, CHUNK)):
+        tokens, live = start + chunk * CHUNK + rows[:, None], chunk * CHUNK + rows[:, None] < length
+        token_rows = mixed + tokens * (2 * KEY_HEADS * K + HEADS * V)
+        queries = token_rows + head // (HEADS // KEY_HEADS) * K + keys[None, :]
+        q = tl.load(queries, live & (keys[None, :] < K), 0.0)
+        k = tl.load(queries + KEY_HEADS * K, live & (keys[None, :] < K), 0.0)
+        v = tl.load(token_rows + 2 * KEY_HEADS * K + head * V + columns, live & (columns < V), 0.0)
+        solved = (first_chunk + chunk) * HEADS + head
+        matrix = matrices + solved * 2 * CHUNK * CHUNK + rows[:, None] * CHUNK + rows[None, :]
+        factor = factors + solved * 4 * CHUNK
+
+        rounded = s.to(k.dtype)
+        surprise = v.to(tl.float32) - tl.dot(k, rounded) * tl.load(factor + rows)[:, None]
+        delta = tl.dot(tl.load(matrix), surprise.to(k.dtype))
+        result = tl.dot(q, rounded) * tl.load(factor + CHUNK + rows)[:, None]
+        result = tl.dot(tl.load(matrix + CHUNK * CHUNK), delta.to(k.dtype), result)
+        tl.store(out + tokens * (HEADS * V) + head * V + columns, result, live & (columns < V))
+        delta *= tl.load(factor + 2 * CHUNK + rows)[:, None]
+        s = tl.dot(tl.trans(k), delta.to(k.dtype), s * tl.load(factor + 4 * CHUNK - 1))
+
+    tl.store(state + write_slot * slot_stride, s, held & (write_slot >= 0))
+
+
+@triton.jit
+def _gated_norm(
+    out: tl.tensor, z: tl.tensor, weight: tl.tensor, z_stride: int, eps: float,
+    HEADS: tl.constexpr, V: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_V: tl.constexpr,
+) -> None:  # fmt: skip
+    token, heads, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_V)[None, :]
+    at, mask = heads * V + columns, (heads < HEADS) & (columns < V)
+    x = tl.load(out + token * (HEADS * V) + at, mask, 0.0).to(tl.float32)
+    gate = tl.load(z + token * z_stride + at, mask, 0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / V + eps)[:, None] * tl.load(weight + columns, columns < V, 0.0).to(tl.float32)
+    tl.store(out + token * (HEADS * V) + at, x * gate * tl.sigmoid(gate), mask)
+
+
+def gdn_prefill(qkv: Tensor, a: Tensor, b: Tensor, z: Tensor, weights: GdnWeights, state: GdnState, segments: Segments) -> Tensor:
+    """The whole mixer for packed tokens, from each segment's read slot to its write slot. Gives [tokens, heads * V]."""
+    conv, norm, recurrent = weights.conv_weight, weights.norm, state.recurrent
+    assert conv is not None and norm is not None and state.conv is not None
+    (tokens, channels), (_, heads, value_dim, key_dim) = qkv.shape, recurrent.shape
+    chunks, sequences, history = len(segments.chunks), len(segments.all), state.conv.shape[2]
+    sizes = ((channels - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim)
+    block_k, pow2 = max(16, triton.next_power_of_2(key_dim)), triton.next_power_of_2
+
+    mixed, strides = qkv.new_empty(tokens, channels), (qkv.stride(0), *state.conv.stride())
+    _convolve[(chunks, triton.cdiv(channels, 64))](
+        qkv, conv, weights.conv_bias, state.conv, mixed, segments.table, segments.chunks, *strides,
+        channels, conv.shape[1], history, CHUNK, 64, num_warps=8,
+    )  # fmt: skip
+    _keep_history[(sequences, triton.cdiv(channels, 256))](
+        qkv, state.conv, segments.table, *strides, channels, history, pow2(max(1, history)), 256
+    )
+    matrices = qkv.new_empty(chunks, heads, 2, CHUNK, CHUNK)
+    factors = qkv.new_empty(chunks, heads, 4, CHUNK, dtype=torch.float32)
+    _solve[(chunks, heads)](
+        mixed, a, b, weights.a_log, weights.dt_bias, matrices, factors, segments.table, segments.chunks,
+        a.stride(0), b.stride(0), weights.scale, *sizes, block_k, CHUNK,
+    )  # fmt: skip
+    out = qkv.new_empty(tokens, heads * value_dim)
+    _scan[(sequences, heads, triton.cdiv(value_dim, 32))](
+        mixed, matrices, factors, recurrent, out, segments.table, *recurrent.stride(), *sizes, block_k, 32, CHUNK, num_stages=2
+    )
+    _gated_norm[(tokens,)](out, z, norm.weight, z.stride(0), norm.eps, heads, value_dim, pow2(heads), pow2(value_dim))
+    return out

@@ -1,0 +1,42 @@
+"""What stands between stock GEMMs, in Triton."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..operands import Norm
+
+
+@triton.jit
+def _rms_norm(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, x_stride: int, eps: float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
+    scale = tl.load(weight + columns, inside, 0.0).to(tl.float32) + OFFSET
+    tl.store(out + row * WIDTH + columns, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * scale, inside)
+
+
+@triton.jit
+def _silu_multiply(gate: tl.tensor, up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    values = tl.load(gate + at, inside).to(tl.float32)
+    tl.store(gate + at, values * tl.sigmoid(values) * tl.load(up + at, inside).to(tl.float32), inside)
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    out, block = torch.empty_like(x, memory_format=torch.contiguous_format), triton.next_power_of_2(x.shape[1])
+    _rms_norm[(len(x),)](
+        x, norm.weight, out, x.stride(0), norm.eps, x.shape[1], block, int(norm.offset), num_warps=8 if block > 2048 else 4
+    )
+    return out
+
+
+def silu_multiply(gate: Tensor, up: Tensor) -> Tensor:
+    """SiLU(gate) * up, in the place of `gate`. Both are contiguous."""
+    _silu_multiply[(len(gate), triton.cdiv(gate.shape[1], 1024))](gate, up, gate.shape[1], 1024)
+    return gate

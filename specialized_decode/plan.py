@@ -1,0 +1,180 @@
+"""A plan: the tactic for each projection and token count, with the measurements behind it. See docs/plans.md."""
+
+import json
+import math
+import os
+import typing
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from pathlib import Path
+from types import UnionType
+from typing import Any
+
+from ._files import write_atomically
+from .errors import PlanError
+from .tactics import TACTICS, Shape, Tactic
+
+_FORMAT = "specialized-decode-plan"
+_VERSION = 1
+_MAX_BYTES = 64 * 2**20
+_NAMES = {kind: name for name, kind in TACTICS.items()}
+
+
+@dataclass(frozen=True)
+class Environment:
+    """All that a measurement depends on, beside the shape."""
+
+    gpu: str
+    sms: int
+    driver: str
+    nvrtc: str
+    torch: str
+    triton: str
+    kernels: str
+
+    def differences(self, now: "Environment") -> list[str]:
+        return [f"{key} was {was}, is {getattr(now, key)}" for key, was in asdict(self).items() if was != getattr(now, key)]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate's median time and the spread of its replays, or why it was not timed."""
+
+    tactic: Tactic
+    us: float | None = None
+    spread_us: float | None = None
+    error: float | None = None
+    rejected: str | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    shape: Shape
+    tokens: int
+    tactic: Tactic
+    trials: tuple[Trial, ...]
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    """The whole step at one token count, with the choices and with stock GEMMs throughout."""
+
+    tokens: int
+    planned_us: float
+    stock_us: float
+
+
+class Plan:
+    """Made by `make_plan` or read by `Plan.load`."""
+
+    def __init__(self, environment: Environment, choices: Iterable[Choice], steps: Iterable[Confirmation] = ()) -> None:
+        self._environment = environment
+        self._choices = {(choice.shape, choice.tokens): choice for choice in choices}
+        self._steps = {step.tokens: step for step in steps}
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        """The planned token counts, ascending."""
+        return tuple(sorted({tokens for _, tokens in self._choices}))
+
+    @property
+    def confirmed(self) -> bool:
+        """Whether the choices were checked on a whole step at every count."""
+        return bool(self._steps) and all(tokens in self._steps for tokens in self.tokens)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `save` writes."""
+        body = _Body(self._environment, tuple(self._choices.values()), tuple(self._steps.values()))
+        return {"format": _FORMAT, "version": _VERSION, **_encode(body)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan as JSON. A write that fails leaves the file as it was."""
+        try:
+            write_atomically(Path(path), self._to_bytes())
+        except OSError as error:
+            raise PlanError(f"cannot write the plan {path}: {error.strerror}") from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        """Reads a saved plan, wherever it was measured."""
+        try:
+            with open(path, "rb") as file:
+                return cls._from_bytes(file.read(_MAX_BYTES + 1))
+        except OSError as error:
+            raise PlanError(f"cannot read the plan {path}: {error.strerror}") from None
+        except PlanError as error:
+            raise PlanError(f"cannot read the plan {path}: {error}") from None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        state = "confirmed" if self.confirmed else "unconfirmed"
+        return f"<Plan for {self._environment.gpu}: {len(self._choices)} choices at {self.tokens} tokens, {state}>"
+
+    def _to_bytes(self) -> bytes:
+        return json.dumps(self.to_dict(), indent=1).encode() + b"\n"
+
+    @classmethod
+    def _from_bytes(cls, content: bytes) -> "Plan":
+        if len(content) > _MAX_BYTES:
+            raise PlanError(f"it is larger than {_MAX_BYTES // 2**20} MiB")
+        try:
+            data = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise PlanError(f"it is not whole JSON ({error})" if content.strip() else "it is empty") from None
+        if not isinstance(data, dict) or data.pop("format", None) != _FORMAT:
+            raise PlanError(f'it lacks "format": "{_FORMAT}"')
+        if (version := data.pop("version", None)) != _VERSION:
+            raise PlanError(f"its format version is {version!r}, and this release reads version {_VERSION}")
+        body = _decode(_Body, data, "plan")
+        return cls(body.environment, body.choices, body.steps)
+
+
+@dataclass(frozen=True)
+class _Body:
+    environment: Environment
+    choices: tuple[Choice, ...]
+    steps: tuple[Confirmation, ...]
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_encode(item) for item in value]
+    if not is_dataclass(value):
+        return value
+    name = {"name": _NAMES[type(value)]} if isinstance(value, Tactic) else {}
+    return name | {field.name: _encode(getattr(value, field.name)) for field in fields(value)}
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    """Builds `kind` from JSON, trusting nothing: a tactic's fields end up in kernel source."""
+    if isinstance(kind, UnionType):
+        return None if value is None else _decode(typing.get_args(kind)[0], value, where)
+    if typing.get_origin(kind) is tuple:
+        if not isinstance(value, list):
+            raise PlanError(f"{where} must be a list")
+        return tuple(_decode(typing.get_args(kind)[0], item, f"{where}[{i}]") for i, item in enumerate(value))
+    if kind in _SCALARS:
+        description, accepts = _SCALARS[kind]
+        if not accepts(value):
+            raise PlanError(f"{where} must be {description}, not {value!r:.40}")
+        return value
+    if not isinstance(value, dict):
+        raise PlanError(f"{where} must be an object")
+    if kind is Tactic:
+        if not isinstance(name := value.pop("name", None), str) or name not in TACTICS:
+            raise PlanError(f"{where} names the unknown tactic {name!r:.40}")
+        kind = TACTICS[name]
+    types = {field.name: field.type for field in fields(kind)}
+    if odd := sorted(types.keys() ^ value.keys()):
+        raise PlanError(f"{where} {'lacks the' if odd[0] in types else 'has the unknown'} field {odd[0]!r:.40}")
+    return kind(**{key: _decode(types[key], item, f"{where}.{key}") for key, item in value.items()})
+
+
+_SCALARS: dict[type, tuple[str, typing.Callable[[Any], bool]]] = {
+    int: ("a positive integer", lambda value: type(value) is int and 0 < value < 2**31),
+    float: ("a number from 0 up", lambda value: type(value) in (int, float) and 0 <= value < math.inf),
+    bool: ("true or false", lambda value: type(value) is bool),
+    str: ("a string", lambda value: type(value) is str),
+}

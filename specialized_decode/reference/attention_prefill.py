@@ -1,0 +1,43 @@
+"""Causal attention over pages, a sequence at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..operands import PAGE, AttentionWeights, Norm, Pages, Segments
+from .glue import rms_norm, widen
+
+
+def _turn(x: Tensor, norm: Norm | None, positions: Tensor, weights: AttentionWeights) -> Tensor:
+    x, half = rms_norm(widen(x), norm) if norm else widen(x), len(weights.frequencies)
+    angles = (positions[:, None, None].float() * weights.frequencies).to(x.dtype)
+    cos, sin = angles.cos() * weights.rotary_scale, angles.sin() * weights.rotary_scale
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def run_sequence(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, slot: int, position: int) -> Tensor:
+    dim = pages.keys.shape[3]
+    context = torch.arange(position + len(q), device=q.device)
+    page, offset, new = pages.table[slot, context // PAGE].long(), context % PAGE, slice(position, None)
+    heads = q.unflatten(1, (-1, 2 * dim if weights.gated else dim))
+    query = _turn(heads[..., :dim], weights.q_norm, context[new], weights)
+    key = _turn(k.unflatten(1, (-1, dim)), weights.k_norm, context[new], weights)
+    pages.keys[page[new], :, offset[new]] = key.to(pages.keys.dtype)
+    pages.values[page[new], :, offset[new]] = v.unflatten(1, (-1, dim)).to(pages.values.dtype)
+
+    keys, values = (widen(pool[page, :, offset]).transpose(0, 1)[None] for pool in (pages.keys, pages.values))
+    visible = context <= context[new, None]
+    out = F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, visible, scale=weights.scale, enable_gqa=True)
+    out = out[0].transpose(0, 1)
+    if weights.gated:
+        out = out * widen(heads[..., dim:]).sigmoid()
+    return out.flatten(1).to(q.dtype)
+
+
+def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, segments: Segments) -> Tensor:
+    outputs = []
+    for start, length, position, slot, _ in segments.all:
+        own = slice(start, start + length)
+        outputs.append(run_sequence(q[own], k[own], v[own], weights, pages, slot, position))
+    return torch.cat(outputs)

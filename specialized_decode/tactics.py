@@ -1,0 +1,65 @@
+"""The shape of a projection, and the ways to run one."""
+
+from dataclasses import astuple, dataclass, fields
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A projection with what is fused into it. `outputs` has one entry for each weight that shares the input."""
+
+    outputs: tuple[int, ...]
+    inputs: int
+    bias: bool = False
+    norm: bool = False
+    gated: bool = False
+    residual: bool = False
+    dtype: str = "bfloat16"
+
+    @property
+    def width(self) -> int:
+        """Outputs a token. A gated projection gives SiLU(first) * second."""
+        return self.outputs[0] if self.gated else sum(self.outputs)
+
+    @property
+    def weight_bytes(self) -> int:
+        return 2 * sum(self.outputs) * self.inputs
+
+    def __str__(self) -> str:
+        fused = [name for name in ("norm", "bias", "gated", "residual") if getattr(self, name)]
+        return " ".join([f"{'+'.join(map(str, self.outputs))} x {self.inputs}", *fused])
+
+
+@dataclass(frozen=True)
+class Tactic:
+    def __str__(self) -> str:
+        settings = ", ".join(f"{field.name}={value}" for field, value in zip(fields(self), astuple(self), strict=True))
+        return f"{type(self).__name__}({settings})" if settings else type(self).__name__
+
+
+@dataclass(frozen=True)
+class Stock(Tactic):
+    """torch's own GEMM."""
+
+
+@dataclass(frozen=True)
+class Skinny(Tactic):
+    """csrc/skinny.cu: tiles of `rows`, `warps` across K, each `stages` panels ahead."""
+
+    rows: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class SplitK(Tactic):
+    """csrc/split_k.cu: tiles of `rows` shared by `warps`; K is cut `slices` ways in a block, `splits` in a cluster."""
+
+    rows: int
+    warps: int
+    slices: int
+    splits: int
+    stages: int
+
+
+# The names that plans are stored with.
+TACTICS: dict[str, type[Tactic]] = {"stock": Stock, "skinny": Skinny, "split_k": SplitK}

@@ -1,0 +1,99 @@
+import collections
+import dataclasses
+import os
+import shutil
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
+
+from specialized_decode import jit
+
+from . import emulator
+
+
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)  # the workers already take every core
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--checkpoint", action="append", default=[], help="a model folder for the GPU accuracy tests; may be repeated"
+    )
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache. Parallel workers share theirs."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["SPECIALIZED_DECODE_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    os.environ.pop("SPECIALIZED_DECODE_PLAN", None)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECIALIZED_DECODE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Where a CUDA kernel runs: on the GPU, and in the emulator."""
+    if request.param == "cuda":
+        return torch.device("cuda", 0)
+    if not shutil.which("g++"):
+        pytest.skip("the emulator needs g++")
+    monkeypatch.setattr(jit, "launch", emulator.launch)
+    monkeypatch.setattr(jit, "gpu_of", lambda device: emulator.GPU)
+    return torch.device("cpu")
+
+
+@pytest.fixture
+def before_hopper(device, monkeypatch):
+    """The launchers see a GPU without PDL and clusters."""
+    gpu = dataclasses.replace(jit.gpu_of(device), pdl=False, clusters=False)
+    monkeypatch.setattr(jit, "gpu_of", lambda device: gpu)
+    monkeypatch.setattr(jit.driver, "gpu_of", lambda device: gpu)
+
+
+@pytest.fixture(params=["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+def triton_target(request):
+    """The device and dtype for a Triton kernel. The interpreter's BF16 arithmetic is wrong, so it gets FP32."""
+    if request.param == "cuda":
+        return torch.device("cuda", 0), torch.bfloat16
+    if torch.cuda.is_available():
+        pytest.skip("Triton interprets only where there is no GPU")
+    return torch.device("cpu"), torch.float32
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    """Where a whole model runs: in FP32 on the references, and in BF16 on the GPU."""
+    return {"device": request.param, "dtype": torch.bfloat16 if request.param == "cuda" else torch.float32}
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Counts the launches of each CUDA kernel."""
+    counts, launch = collections.Counter(), jit.launch
+
+    def counting(kernel, *args, **options):
+        counts[kernel.stem] += 1
+        launch(kernel, *args, **options)
+
+    monkeypatch.setattr(jit, "launch", counting)
+    return counts

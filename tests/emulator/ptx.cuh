@@ -1,0 +1,218 @@
+// Stands in for csrc/ptx.cuh, so that the kernels' own source runs on a CPU: one fiber a thread, one cluster at a time.
+//
+// It shows wrong indexing and missing waits, since it is as unkind as the hardware may be: shared memory starts and ends as
+// NaN, an asynchronous copy lands only when it is waited for, and a warp runs as far ahead of the others as it can.
+// It says nothing of speed, of PDL or of the memory model.
+#pragma once
+
+#include <ucontext.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <vector>
+
+#define SD_INLINE inline
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+namespace emulator {
+
+struct Dim { unsigned x, y, z; };
+struct Copy { void* to; const void* from; };
+struct Barrier { int members = 0, arrived = 0; long phase = 0; };
+struct Warp { Barrier barrier; alignas(8) char posted[2][32][32]; };
+struct Block { Barrier barrier; Dim index; std::vector<char> memory; std::vector<Warp> warps; };
+
+struct Thread {
+  ucontext_t context;
+  Dim index;
+  Block* block;
+  Warp* warp;
+  std::deque<std::vector<Copy>> groups{1};
+  const Barrier* waits_at = nullptr;
+  long waits_in = 0, cluster_phase = 0;
+  bool done = false;
+};
+
+static ucontext_t scheduler;
+static Thread* self;
+static Dim grid;
+static Barrier cluster;
+static std::vector<Block> blocks;
+static bool misaligned;
+
+inline void settle(Barrier& b) {
+  if (b.arrived >= b.members) b.arrived = 0, ++b.phase;
+}
+
+inline long arrive(Barrier& b) {
+  const long phase = b.phase;
+  ++b.arrived, settle(b);
+  return phase;
+}
+
+inline void wait(Barrier& b, long phase) {
+  self->waits_at = &b, self->waits_in = phase;
+  if (b.phase == phase) swapcontext(&self->context, &scheduler);
+  self->waits_at = nullptr;
+}
+
+inline int lane() { return self->index.x % 32; }
+
+// Gives a function from a lane to what that lane passed here.
+template <typename T>
+auto exchange(const T& value) {
+  static_assert(sizeof(T) <= 32);
+  auto* posted = self->warp->posted[self->warp->barrier.phase % 2];
+  memcpy(posted[lane()], &value, sizeof value);
+  wait(self->warp->barrier, arrive(self->warp->barrier));
+  return [posted](int from) { T got; memcpy(&got, posted[from], sizeof got); return got; };
+}
+
+inline float half(u32 pair, int index) {
+  const u32 bits = index ? pair & 0xffff0000u : pair << 16;
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+
+static void (*body)();
+
+inline void run_thread() {
+  body();
+  self->done = true;
+  for (Barrier* b : {&self->warp->barrier, &self->block->barrier, &cluster}) --b->members, settle(*b);
+  if (!self->block->barrier.members) self->block->memory.assign(self->block->memory.size(), char(0xff));
+}
+
+// Returns 0, or 1 for a deadlock, or 2 for a misaligned copy.
+inline int run(void (*kernel)(), Dim size, unsigned threads, unsigned cluster_size, int shared_bytes) {
+  constexpr size_t kStack = 64 << 10;
+  char* const stacks = new char[threads * cluster_size * kStack];
+  body = kernel, grid = size, misaligned = false;
+  bool stuck = false;
+  for (unsigned first = 0; first < size.x * size.y * size.z && !stuck; first += cluster_size) {
+    std::vector<Thread> all(threads * cluster_size);
+    blocks.assign(cluster_size, {{int(threads)}, {}, std::vector<char>(shared_bytes + 128, char(0xff)), {threads / 32, {{32}}}});
+    cluster = {int(all.size())};
+    for (unsigned i = 0; i < all.size(); ++i) {
+      Thread& t = all[i];
+      const unsigned block = first + i / threads;
+      t.index = {i % threads}, t.block = &blocks[i / threads], t.warp = &t.block->warps[i % threads / 32];
+      t.block->index = {block % size.x, block / size.x % size.y, block / size.x / size.y};
+      getcontext(&t.context);
+      t.context.uc_stack = {stacks + i * kStack, 0, kStack}, t.context.uc_link = &scheduler;
+      makecontext(&t.context, run_thread, 0);
+    }
+    while (cluster.members && !stuck) {
+      stuck = true;
+      for (unsigned warp = 0; warp < all.size(); warp += 32) {
+        for (bool moved = true; moved;) {
+          moved = false;
+          for (self = &all[warp]; self < &all[warp] + 32; ++self) {
+            if (self->done || (self->waits_at && self->waits_at->phase == self->waits_in)) continue;
+            swapcontext(&scheduler, &self->context);
+            moved = true, stuck = false;
+          }
+        }
+      }
+    }
+  }
+  delete[] stacks;
+  return stuck ? 1 : misaligned ? 2 : 0;
+}
+
+inline char* memory_of(Block& block) { return block.memory.data() + -reinterpret_cast<uintptr_t>(block.memory.data()) % 128; }
+
+}  // namespace emulator
+
+#define threadIdx (emulator::self->index)
+#define blockIdx (emulator::self->block->index)
+#define gridDim (emulator::grid)
+#define __expf expf
+
+inline void __syncthreads() { emulator::wait(emulator::self->block->barrier, emulator::arrive(emulator::self->block->barrier)); }
+inline void __syncwarp() { emulator::exchange(0); }
+template <typename T>
+T __shfl_xor_sync(u32, T value, int bit) { return emulator::exchange(value)(emulator::lane() ^ bit); }
+inline float __uint_as_float(u32 bits) { float value; memcpy(&value, &bits, 4); return value; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(x * M_PI), *cosine = cos(x * M_PI); }
+
+inline char* shared_memory() { return emulator::memory_of(*emulator::self->block); }
+inline void release_dependents() {}
+inline void wait_for_producer() {}
+inline void cluster_arrive() { emulator::self->cluster_phase = emulator::arrive(emulator::cluster); }
+inline void cluster_arrive_relaxed() { cluster_arrive(); }
+inline void cluster_wait() { emulator::wait(emulator::cluster, emulator::self->cluster_phase); }
+
+template <typename T>
+T* in_block(int rank, T* pointer) {
+  return (T*)(emulator::memory_of(emulator::blocks.at(rank)) + ((char*)pointer - shared_memory()));
+}
+
+inline void copy_async(void* to, const void* from, bool valid) {
+  emulator::misaligned |= (uintptr_t(to) | uintptr_t(from)) % 16 != 0;
+  memset(to, 0xff, 16);
+  emulator::self->groups.back().push_back({to, valid ? from : nullptr});
+}
+
+inline void copy_async_streaming(void* to, const void* from, bool valid) { copy_async(to, from, valid); }
+inline void commit_copies() { emulator::self->groups.emplace_back(); }
+
+template <int kPending>
+void wait_for_copies() {
+  for (auto& groups = emulator::self->groups; groups.size() > kPending + 1; groups.pop_front())
+    for (const auto& copy : groups.front()) copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
+}
+
+inline void load_matrices(u32 (&m)[4], const void* row) {
+  struct Row { u32 pairs[4]; };
+  const auto rows = emulator::exchange(*static_cast<const Row*>(row));
+  for (int i = 0; i < 4; ++i) m[i] = rows(8 * i + emulator::lane() / 4).pairs[emulator::lane() % 4];
+}
+
+inline u32 transpose_matrix(u32 m) {
+  const auto pairs = emulator::exchange(m);
+  const int column = emulator::lane() / 4, row = emulator::lane() % 4 * 2;
+  const auto at = [&](int r) { return pairs(r * 4 + column / 2) >> column % 2 * 16 & 0xffff; };
+  return at(row) | at(row + 1) << 16;
+}
+
+inline void load_matrices_transposed(u32 (&m)[4], const void* row) {
+  load_matrices(m, row);
+  for (u32& matrix : m) matrix = transpose_matrix(matrix);
+}
+
+inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  struct Fragments { u32 a[4], b[2]; };
+  const auto of = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  for (int i = 0; i < 4; ++i) {
+    const int row = emulator::lane() / 4, column = emulator::lane() % 4 * 2 + i % 2;
+    for (int k = 0; k < 16; ++k)
+      c[i] += emulator::half(of(row * 4 + k % 8 / 2).a[i / 2 + k / 8 * 2], k % 2) * emulator::half(of(column * 4 + k % 8 / 2).b[k / 8], k % 2);
+  }
+}
+
+inline u32 pack_bf16(float low, float high) {
+  const auto round = [](float value) {
+    u32 bits;
+    memcpy(&bits, &value, 4);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+}
+
+inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  const auto one = [&](int i) { return fmaf(emulator::half(a, i), emulator::half(b, i), emulator::half(c, i)); };
+  return pack_bf16(one(0), one(1));
+}

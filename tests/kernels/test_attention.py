@@ -1,0 +1,107 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
+
+from specialized_decode.kernels.attention_decode import attention_decode
+from specialized_decode.kernels.attention_prefill import attention_prefill
+from specialized_decode.operands import PAGE, AttentionWeights, Norm, Pages, Rows, Segment, Segments
+from specialized_decode.reference import attention_decode as decode_reference
+from specialized_decode.reference import attention_prefill as prefill_reference
+
+from ..tensors import NAN, error, in_fp64, random, same_bits
+
+# heads, kv heads, head dim, rotary dims, norm offset (None: no norm), gated
+QWEN3_5, QWEN3, SMOLLM2, ODD = (
+    (4, 1, 256, 64, True, True),
+    (4, 2, 128, 128, False, False),
+    (9, 3, 64, 64, None, False),
+    (10, 1, 48, 12, True, True),
+)
+families = pytest.mark.parametrize("family", [QWEN3_5, QWEN3, SMOLLM2, ODD], ids=str)
+
+
+def make(family, tokens, lengths, device, dtype=torch.bfloat16):
+    """Inputs, and shuffled pages that hold `lengths` tokens for each slot and NaN everywhere else."""
+    heads, kv_heads, dim, rotary, offset, gated = family
+    widths = [heads * dim * (1 + gated), kv_heads * dim, kv_heads * dim]
+    norms = [
+        None if offset is None else Norm(random(dim, device=device, dtype=dtype, scale=0.3) + (not offset), 1e-6, offset)
+        for _ in "qk"
+    ]
+    frequencies = 1e4 ** -(torch.arange(0, rotary, 2, device=device) / rotary)
+    width = (max(lengths) + tokens) // PAGE + 1
+    table = torch.randperm(len(lengths) * width, device=device).int().view(-1, width)
+    pages = Pages(*torch.full((2, table.numel(), kv_heads, PAGE, dim), NAN, device=device, dtype=dtype), table)
+    for slot, length in enumerate(lengths):
+        old = torch.arange(length, device=device)
+        for pool in pages[:2]:
+            pool[table[slot, old // PAGE].long(), :, old % PAGE] = random(length, kv_heads, dim, device=device, dtype=dtype)
+    qkv = random(tokens, sum(widths), device=device, dtype=dtype, scale=2).split(widths, dim=1)
+    return qkv, AttentionWeights(frequencies, 1.1, dim**-0.5, *norms, gated), pages
+
+
+def as_transformers(qkv, weights, pages, slot, position):
+    """One sequence with transformers' rotary and torch's attention, rounding where transformers rounds."""
+    dim, dtype, device = pages.keys.shape[3], pages.keys.dtype, pages.keys.device
+    q, k, v = (x.unflatten(1, (-1, dim)).transpose(0, 1)[None] for x in qkv)
+    q, gate = (q[:, ::2], q[:, 1::2].sigmoid()) if weights.gated else (q, 1)
+    if weights.q_norm:
+        q, k = (
+            F.rms_norm(x.float(), [dim], n.weight.float() + n.offset, n.eps).to(dtype)
+            for x, n in [(q, weights.q_norm), (k, weights.k_norm)]
+        )
+    context = torch.arange(position + q.shape[2], device=device)
+    angles = (context[position:, None] * weights.frequencies).repeat(1, 2)[None]
+    q, k = apply_rotary_pos_emb(q, k, *((x * weights.rotary_scale).to(dtype) for x in (angles.cos(), angles.sin())))
+    old = [pool[pages.table[slot].long()].transpose(0, 1).flatten(1, 2)[None, :, :position] for pool in pages[:2]]
+    k, v = torch.cat([old[0], k], 2), torch.cat([old[1], v], 2)
+    out = F.scaled_dot_product_attention(q, k, v, context <= context[position:, None], enable_gqa=True)
+    return (out * gate)[0].transpose(0, 1).flatten(1)
+
+
+def check(out, stock, exact, pages, exact_pages):
+    assert error(stock, exact) < 0.03, "the reference and transformers disagree"
+    assert error(out, exact) <= max(1e-5, 1.5 * error(stock, exact))
+    for pool, expected in zip(pages[:2], exact_pages[:2], strict=True):
+        assert torch.allclose(pool.double(), expected, rtol=8e-3, atol=1e-4, equal_nan=True)
+
+
+@families
+@pytest.mark.parametrize("lengths", [[0], [700], [64, 15], [1, 16, 63, 129, 17, 200, 5, 48]], ids=str)
+def test_decode(device, family, lengths):
+    qkv, weights, pages = make(family, len(lengths), lengths, device)
+    slots = list(reversed(range(len(lengths))))
+    rows = Rows(*torch.tensor([slots, [lengths[slot] for slot in slots]], device=device, dtype=torch.int32))
+    stock = torch.cat([as_transformers([x[i : i + 1] for x in qkv], weights, pages, s, lengths[s]) for i, s in enumerate(slots)])
+    exact_pages = in_fp64(pages)
+    exact = decode_reference.attention_decode(*in_fp64(qkv), in_fp64(weights), exact_pages, rows)
+    check(attention_decode(*qkv, weights, pages, rows), stock, exact, pages, exact_pages)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[33000], [100 + 7 * i for i in range(70)]], ids=["long", "unsplit"])
+def test_decode_at_full_size(lengths):
+    test_decode(torch.device("cuda", 0), (16, 4, 256, 64, True, True), lengths)
+
+
+@pytest.mark.parametrize("count", [2, 8, pytest.param(140, marks=pytest.mark.gpu)])
+def test_padding_rows_give_zeros_and_write_nothing(device, count):
+    qkv, weights, pages = make(QWEN3_5, count, [40], device)
+    rows = Rows(*torch.tensor([[-1] * count, [77777] * count], device=device, dtype=torch.int32))
+    before = [pool.clone() for pool in pages]
+    assert not attention_decode(*qkv, weights, pages, rows).any()
+    assert all(map(same_bits, pages, before))
+
+
+@families
+def test_prefill(triton_target, family):
+    device, dtype = triton_target
+    segments = [Segment(0, 1, 0, 2, 2), Segment(1, 70, 0, 0, 0), Segment(71, 9, 60, 1, 1)]
+    qkv, weights, pages = make(family, 80, [0, 60, 0], device, dtype)
+    stock = [
+        as_transformers([x[s.start : s.start + s.length] for x in qkv], weights, pages, s.read_slot, s.position) for s in segments
+    ]
+    packed, exact_pages = Segments(segments, device), in_fp64(pages)
+    exact = prefill_reference.attention_prefill(*in_fp64(qkv), in_fp64(weights), exact_pages, packed)
+    check(attention_prefill(*qkv, weights, pages, packed), torch.cat(stock), exact, pages, exact_pages)

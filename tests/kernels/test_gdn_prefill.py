@@ -1,0 +1,58 @@
+import math
+
+import pytest
+import torch
+
+from specialized_decode.kernels.gdn_prefill import gdn_prefill
+from specialized_decode.operands import Segment, Segments
+from specialized_decode.reference import gdn_prefill as reference
+
+from ..tensors import error, in_fp64, same_bits
+from .gdn_cases import SHIPPED, UNEQUAL, make_case, with_transformers
+
+
+def check(case, segments):
+    """As exact as transformers in the same dtype, or for FP32 nearly exact."""
+    packed, exact = Segments(segments, case.inputs[0].device), in_fp64(case)
+    stock = [
+        with_transformers([x[s.start : s.start + s.length] for x in case.inputs], case.weights, case.state, s.read_slot)
+        for s in segments
+    ]
+    out = gdn_prefill(*case.inputs, case.weights, case.state, packed)
+    exact_out = reference.gdn_prefill(*exact.inputs, exact.weights, exact.state, packed)
+    assert error(out, exact_out) <= max(1e-4, 1.5 * error(torch.cat([each for each, _ in stock]), exact_out))
+    for segment, (_, stock_state) in zip(segments, stock, strict=True):
+        if segment.write_slot >= 0:
+            expected = exact.state.recurrent[segment.write_slot]
+            assert error(case.state.recurrent[segment.write_slot], expected) <= max(1e-4, 1.5 * error(stock_state, expected))
+    assert torch.equal(case.state.conv.double(), exact.state.conv)
+
+
+@pytest.mark.parametrize(("spec", "key_major"), [(UNEQUAL, True), (SHIPPED, False)])
+def test_packed_segments_go_from_their_read_slot_to_their_write_slot(triton_target, spec, key_major):
+    device, dtype = triton_target
+    case = make_case(spec, 1 + 2 + 64 + 131, device, slots=5, dtype=dtype, key_major=key_major)
+    before = [pool.clone() for pool in case.state]
+    check(case, [Segment(0, 1, 0, 0, 0), Segment(1, 2, 9, 1, 1), Segment(3, 64, 0, 2, -1), Segment(67, 131, 5, 3, 4)])
+    assert all(same_bits(pool[2:4], old[2:4]) for pool, old in zip(case.state, before, strict=True))
+
+
+@pytest.mark.parametrize("gates", ["log-decay -25", "log-decay 0", "mixed extremes", "zero keys", "one key"])
+def test_d1_extreme_gates(triton_target, gates):
+    device, dtype = triton_target
+    case = make_case(UNEQUAL, 64, device, dtype=dtype, key_major=True)
+    qkv, a, b, _ = case.inputs
+    case.weights.dt_bias.zero_()
+    if gates == "log-decay -25":
+        a.fill_(25), case.weights.a_log.zero_()
+    elif gates == "log-decay 0":
+        a.fill_(-100)
+    elif gates == "mixed extremes":
+        a[:10:2] = torch.tensor([-100, 0, 20, 89, 1e4])[:, None]
+        case.weights.a_log[0] = math.log(16)
+    elif gates == "zero keys":
+        case.weights.conv_weight[:128], case.weights.conv_bias[:128] = 0, 0
+    else:  # the worst case for the triangular solve
+        qkv[1:, :128] = qkv[0, :128]
+        a.fill_(-100), b.fill_(3)
+    check(case, [Segment(0, 64, 0, 1, 1)])

@@ -1,0 +1,111 @@
+"""P6: no kernel reads, before its wait, what a slow producer has yet to write."""
+
+import ctypes
+
+import pytest
+import torch
+
+from specialized_decode import jit
+from specialized_decode.kernels.attention_decode import attention_decode
+from specialized_decode.kernels.gdn_decode import gdn_decode
+from specialized_decode.kernels.projection import project
+from specialized_decode.kernels.tokens import feed_greedy
+from specialized_decode.operands import GdnState, Rows
+from specialized_decode.tactics import Skinny, SplitK
+
+from ..tensors import random
+from . import test_attention, test_projection
+from .gdn_cases import SHIPPED, make_case
+
+pytestmark = pytest.mark.gpu
+
+
+class SlowCopy(jit.Kernel):
+    """Releases its dependents, idles for `cycles`, then copies. It never waits for its own producer."""
+
+    source = """
+        namespace config {}
+        #include <common.cuh>
+        struct Params { const uint4* from; uint4* to; i64 count, cycles; };
+        extern "C" __global__ void sd_slow_copy(const __grid_constant__ Params p) {
+          release_dependents();
+          for (const i64 start = clock64(); clock64() - start < p.cycles;) {}
+          for (i64 i = blockIdx.x * 256 + threadIdx.x; i < p.count; i += gridDim.x * 256) p.to[i] = p.from[i];
+        }
+    """
+
+
+def slow_copy(source, target, cycles, overlap):
+    params = (ctypes.c_int64 * 4)(source.data_ptr(), target.data_ptr(), source.nbytes // 16, cycles)
+    jit.launch(SlowCopy("slow_copy", 256, 0, 32, ()), params, (8,), source.device, overlap=overlap)
+
+
+def wrong_replays(late, consume, replays=10_000):
+    """`consume` gets copies of the tensors `late`, which hold all ones (NaN, or -1) until a slow producer is done."""
+    sizes = [-(-tensor.nbytes // 16) * 16 for tensor in late]
+    source, arena = torch.zeros(2, sum(sizes), dtype=torch.uint8, device="cuda")
+    if not jit.gpu_of(arena.device).pdl:
+        pytest.skip("this GPU has no PDL")
+
+    def views(memory):
+        return [part[: t.nbytes].view(t.dtype).view(t.shape) for part, t in zip(memory.split(sizes), late, strict=True)]
+
+    for view, tensor in zip(views(source), late, strict=True):
+        view.copy_(tensor)
+    slow_copy(source, arena, 0, overlap=False)
+    torch.cuda.synchronize()
+    expected, wrong = consume(*views(arena)).clone(), torch.zeros((), dtype=torch.int64, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(100):
+            arena.fill_(255)
+            slow_copy(source, arena, 20_000, overlap=False)
+            wrong += (consume(*views(arena)) != expected).any()
+    for _ in range(replays // 100):
+        graph.replay()
+    return wrong.item()
+
+
+def test_a_kernel_that_does_not_wait_is_caught():
+    def hasty(x):
+        slow_copy(x, out := torch.empty_like(x), 0, overlap=True)
+        return out
+
+    assert wrong_replays([random(64, device="cuda")], hasty, 100) > 50
+
+
+@pytest.mark.parametrize("tactic", [Skinny(20, 4, 3), SplitK(64, 2, 1, 4, 3)], ids=str)
+def test_projections(tactic):
+    projection = test_projection.make((180,), 1024, "cuda", residual=True)
+
+    def consume(x, residual):
+        project(x, projection, residual, tactic=tactic, chained=True)
+        return residual
+
+    assert wrong_replays([random(13, 1024, device="cuda"), random(13, 180, device="cuda")], consume) == 0
+
+
+@pytest.mark.parametrize("chained", [False, True])
+def test_gdn(chained):
+    """In a host's graph, the slots and both states may come late too."""
+    case = make_case(SHIPPED, 2, "cuda")
+    slots = torch.tensor([3, 1], device="cuda", dtype=torch.int32)
+    nowhere = torch.full_like(slots, -1)
+
+    def consume(qkv, a, b, z, slots=slots, recurrent=case.state.recurrent, conv=case.state.conv):
+        out = torch.empty_like(z)
+        gdn_decode(qkv, a, b, z, case.weights, GdnState(recurrent, conv), slots, nowhere, out, chained=chained)
+        return out
+
+    assert wrong_replays([*case.inputs, *([] if chained else [slots, *case.state])], consume) == 0
+
+
+def test_attention_and_its_merge():
+    qkv, weights, pages = test_attention.make(test_attention.QWEN3_5, 1, [700], "cuda")
+    rows = Rows(*torch.tensor([[0], [700]], device="cuda", dtype=torch.int32))
+    assert wrong_replays(qkv, lambda q, k, v: attention_decode(q, k, v, weights, pages, rows)) == 0
+
+
+def test_greedy_choice():
+    tokens, positions = torch.zeros(2, 3, device="cuda", dtype=torch.int32)
+    outbox = torch.zeros(4, 3, dtype=torch.int32, pin_memory=True)
+    assert wrong_replays([random(3, 9001, device="cuda")], lambda x: feed_greedy(x, tokens, positions, outbox) or tokens) == 0

@@ -1,0 +1,130 @@
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from specialized_decode import jit
+from specialized_decode.kernels.projection import project, tactic_misfit
+from specialized_decode.operands import Norm, Projection
+from specialized_decode.tactics import Skinny, SplitK
+
+from ..tensors import NAN, error, in_fp64, random, same_bits
+
+TACTICS = [Skinny(20, 4, 3), Skinny(8, 8, 1), SplitK(32, 2, 2, 1, 2), SplitK(64, 2, 1, 4, 3)]
+both_kernels = pytest.mark.parametrize("tactic", [TACTICS[0], TACTICS[3]], ids=str)
+
+
+def make(outputs, k, device, *, bias=False, norm=None, **fused):
+    weights = tuple(random(n, k, device=device, scale=k**-0.5) for n in outputs)
+    biases = tuple(random(n, device=device) if bias and i != 2 else None for i, n in enumerate(outputs))
+    norm = None if norm is None else Norm(random(k, device=device, scale=0.3) + (not norm), 1e-6, offset=norm)
+    return Projection(weights, biases, norm, **fused)
+
+
+def with_torch(x, projection, residual):
+    """The same equations in torch's own operations, in the dtype given."""
+    if norm := projection.norm:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        x = F.rms_norm(x.to(wide), x.shape[1:], norm.weight.to(wide) + norm.offset, norm.eps).to(x.dtype)
+    parts = [F.linear(x, *pair) for pair in zip(projection.weights, projection.biases, strict=True)]
+    out = F.silu(parts[0]) * parts[1] if projection.gated else torch.cat(parts, 1)
+    return out + residual if projection.residual else out
+
+
+def run(x, projection, tactic, out=None, **options):
+    if reason := tactic_misfit(projection.shape, len(x), tactic, jit.gpu_of(x.device)):
+        pytest.skip(reason)
+    out = x.new_full((len(x), projection.shape.width), NAN) if out is None else out
+    project(x, projection, out, tactic=tactic, **options)
+    return out
+
+
+@pytest.mark.parametrize("tactic", TACTICS, ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "k", "fused"),
+    [
+        (1, (200, 92, 6, 6), 576, {"norm": True}),
+        (3, (52, 20, 20), 200, {"norm": False, "bias": True}),
+        (8, (124, 124), 1096, {"norm": True, "gated": True, "bias": True}),
+        (13, (180,), 1024, {"residual": True}),
+    ],
+)
+def test_is_as_exact_as_torch(device, tactic, tokens, outputs, k, fused):
+    projection = make(outputs, k, device, **fused)
+    x, residual = random(tokens, k, device=device, scale=3), random(tokens, projection.shape.width, device=device)
+    exact = with_torch(*in_fp64((x, projection, residual)))
+    out = run(x, projection, tactic, residual.clone(), chained=True)
+    assert error(out, exact) <= 1.5 * error(with_torch(x, projection, residual), exact)
+
+
+@pytest.mark.parametrize(("tokens", "tactic"), [(17, SplitK(48, 3, 2, 2, 2)), (64, SplitK(80, 5, 1, 3, 4))], ids=str)
+def test_many_tokens(device, tokens, tactic):
+    projection, x = make((100, 100), 712, device, norm=True, gated=True), random(tokens, 712, device=device)
+    exact = with_torch(*in_fp64((x, projection, None)))
+    assert error(run(x, projection, tactic), exact) <= 1.5 * error(with_torch(x, projection, None), exact)
+
+
+@both_kernels
+@pytest.mark.parametrize("k", [8, 200])
+@pytest.mark.parametrize("n", [1, 48, 50257])
+def test_p2_tails_and_bias(device, tactic, n, k):
+    if n > 1000 and device.type == "cpu":
+        n = 257
+    projection = make((n,), k, device, bias=True)
+    x = torch.zeros(3, k, device=device, dtype=torch.bfloat16)
+    x[1, -1] = 1
+    around = x.new_full((5, n + 8), 7)
+    out = run(x, projection, tactic, around[1:4, 4:-4])
+    (weight,), (bias,) = projection.weights, projection.biases
+    assert same_bits(out, torch.stack([bias, weight[:, -1] + bias, bias]))
+    out.fill_(7)
+    assert (around == 7).all()
+
+
+@both_kernels
+def test_p1_reads_only_its_columns_of_a_wider_tensor(device, tactic):
+    projection, wide = make((48,), 128, device), torch.full((3, 6288), NAN, device=device, dtype=torch.bfloat16)
+    wide[:, -128:] = x = random(3, 128, device=device)
+    assert same_bits(run(wide[:, -128:], projection, tactic), run(x, projection, tactic))
+
+
+@both_kernels
+def test_p4_slices_are_added_in_fp32_in_a_fixed_order(device, tactic):
+    weight = torch.zeros(48, 8, 64, device=device, dtype=torch.bfloat16)
+    weight[:, :, 0] = torch.tensor([256, 1, 1, 1, 1, 1, 1, -256])
+    assert (run(weight.new_ones(3, 512), Projection((weight.flatten(1),), (None,)), tactic) == 6).all()
+
+    projection, x = make((48,), 2048, device), random(3, 2048, device=device)
+    first = run(x, projection, tactic)
+    assert all(same_bits(run(x, projection, tactic), first) for _ in range(200 if x.is_cuda else 1))
+
+
+@both_kernels
+def test_a_nan_stays_in_its_token(device, tactic):
+    projection, x = make((52, 20, 20), 200, device, norm=False, bias=True), random(3, 200, device=device)
+    clean = run(x, projection, tactic)
+    x[1, 5] = NAN
+    out = run(x, projection, tactic)
+    assert out[1].isnan().all() and same_bits(out[::2], clean[::2])
+
+
+@both_kernels
+def test_d3_a_small_norm_offset_survives(device, tactic):
+    projection, x = make((200, 92, 6, 6), 576, device, norm=True), random(1, 576, device=device)
+    with_offset, without = (
+        run(x, dataclasses.replace(projection, norm=Norm(x.new_full((576,), offset), 1e-6, True)), tactic).double()
+        for offset in (0.003, 0)
+    )
+    assert 1.0015 < (with_offset * without).sum() / without.square().sum() < 1.0045
+
+
+@pytest.mark.gpu
+@both_kernels
+def test_p3_a_weight_beyond_two_to_the_31_elements(tactic):
+    weight = torch.zeros(248320, 8704, device="cuda", dtype=torch.bfloat16)
+    weight[-320:] = random(320, 8704, device="cuda")
+    x = random(3, 8704, device="cuda")
+    out = run(x, Projection((weight,), (None,)), tactic)
+    assert same_bits(out[:, -320:], run(x, Projection((weight[-320:].clone(),), (None,)), tactic))
+    assert not out[:, :-320].any()
