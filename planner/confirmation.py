@@ -1,0 +1,90 @@
+"""Tries the choices on a whole step. A projection that wins alone can still slow its neighbours down."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from ..errors import PlanError, first_line
+from ..models.model import Model, Tactics
+from ..plan import Choice, Confirmation
+from ..runtime import routing
+from ..runtime.state import Sequences
+from ..runtime.steps import DecodeStep
+from ..tactics import Shape, Stock
+from .search import ranked, timing_of
+from .timing import Stopwatch, Timing
+
+TimeStep = Callable[[Tactics], Timing]
+
+_CONTEXT = 256
+_REPEATS = 7
+_MARGIN = 0.002
+_RIVALS = 3  # for each shape
+_RIVAL_WITHIN = 1.25  # of the best time alone
+
+
+def confirm(
+    choices: Mapping[Shape, Choice], tokens: int, time_step: TimeStep, advance: Callable[[], None]
+) -> tuple[list[Choice], Confirmation]:
+    """One sweep over the shapes, in which each close rival gets a turn in the step; then the result against all stock."""
+    tactics = {shape: choice.tactic for shape, choice in choices.items()}
+    best = time_step(tactics)
+    for shape, choice in choices.items():
+        trials = ranked(choice.trials)
+        close = [trial.tactic for trial in trials if timing_of(trial).us <= _RIVAL_WITHIN * timing_of(trials[0]).us]
+        for rival in [tactic for tactic in close if tactic != choice.tactic][:_RIVALS]:
+            if (timing := time_step(tactics | {shape: rival})).beats(best, _MARGIN):
+                tactics[shape], best = rival, timing
+        advance()
+    if not best.beats(stock := time_step({}), _MARGIN):
+        tactics, best = dict.fromkeys(tactics, Stock()), stock
+    return [replace(choice, tactic=tactics[shape]) for shape, choice in choices.items()], Confirmation(tokens, best.us, stock.us)
+
+
+def own_step(model: Model, tokens: int, stopwatch: Stopwatch) -> TimeStep:
+    """Our planned step, on scratch sequences."""
+    sequences = Sequences(model.spec, model.embedding, tokens, tokens * (_CONTEXT + _REPEATS + 1))
+    slots = sequences.open(tokens)
+    sequences.reserve(dict.fromkeys(slots, _CONTEXT + _REPEATS + 1))
+    sequences.lengths.update(dict.fromkeys(slots, _CONTEXT))
+
+    def time_step(tactics: Tactics) -> Timing:
+        step = DecodeStep(model, sequences, tokens, tactics, stopwatch.recorder)
+        step.load(slots, [slot % model.spec.vocabulary for slot in slots])
+        return stopwatch.time_replays(step.run, repeats=_REPEATS)
+
+    return time_step
+
+
+def host_step(modules: Iterable[nn.Module], step: Callable[[int], object], tokens: int, stopwatch: Stopwatch) -> TimeStep:
+    """The host's own step, with its modules routed for as long as it is being captured."""
+    shapes = {module: routing.projection_of(module).shape for module in modules}
+    step(tokens)  # lets the host compile and allocate
+
+    def time_step(tactics: Tactics) -> Timing:
+        with _routed(shapes, tokens, tactics), routing.planned_step():
+            try:
+                return stopwatch.time(lambda: step(tokens), repeats=_REPEATS)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise PlanError(f"step({tokens}) cannot be captured: {first_line(error)}") from error
+
+    return time_step
+
+
+@contextlib.contextmanager
+def _routed(shapes: Mapping[nn.Module, Shape], tokens: int, tactics: Tactics) -> Iterator[None]:
+    before = {module: routing.route_of(module) for module in shapes}
+    try:
+        for module, shape in shapes.items():
+            routing.install(module, routing.Route(shape, {tokens: tactics.get(shape, Stock())}))
+        yield
+    finally:
+        for module, route in before.items():
+            routing.uninstall(module)
+            if route is not None:
+                routing.install(module, route)

@@ -1,0 +1,138 @@
+"""Puts plans together: for our own step, for routed modules, or both."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+from torch import nn
+
+from .. import jit
+from ..errors import InputError, PlanError, UnsupportedError, warn
+from ..kernels.projection import MAX_TOKENS
+from ..models.binding import bind
+from ..models.model import Model
+from ..operands import Projection
+from ..plan import Choice, Confirmation, Plan
+from ..runtime import routing
+from ..tactics import Shape
+from .confirmation import confirm, host_step, own_step
+from .search import recall, search
+from .store import Store, environment_of
+from .timing import Stopwatch
+
+DEFAULT_TOKENS = (1, 2, 4, 8, 16, 32, 64)
+
+
+def checked_counts(counts: Iterable[int], name: str) -> tuple[int, ...]:
+    try:
+        found = sorted({operator.index(count) for count in counts})
+    except TypeError:
+        raise InputError(f"{name} must be a sequence of integers, not {counts!r}") from None
+    if bad := [count for count in found if not 1 <= count <= MAX_TOKENS]:
+        raise InputError(f"{name} must be from 1 to {MAX_TOKENS}, not {bad[0]}")
+    return tuple(found)
+
+
+def distinct(projections: Iterable[Projection]) -> dict[Shape, Projection]:
+    return {projection.shape: projection for projection in projections}
+
+
+class Planner:
+    """Measures on one GPU, with scratch tensors and a random generator of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.store = Store(environment_of(device), jit.gpu_of(device))
+        self._stopwatch: Stopwatch | None = None
+        self._advance: Callable[[], None] = lambda: None
+
+    @contextlib.contextmanager
+    def working(self, total: int) -> Iterator[Stopwatch]:
+        """Shows a progress bar of `total` units on a terminal. The outermost call counts."""
+        if self._stopwatch is not None:
+            yield self._stopwatch
+            return
+        if torch.cuda.is_current_stream_capturing():
+            raise PlanError("planning cannot run inside a capture; route or plan before it")
+        console = Console(stderr=True)
+        columns = (*Progress.get_default_columns()[:-1], TimeElapsedColumn())
+        bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
+        with bar, torch.cuda.device(self.device), torch.no_grad(), torch.autocast("cuda", enabled=False):
+            task = bar.add_task("Planning", total=total)
+            self._stopwatch, self._advance = Stopwatch(self.device), lambda: bar.advance(task)
+            try:
+                yield self._stopwatch
+            finally:
+                self._stopwatch = None
+
+    def choose(self, projections: Iterable[Projection], tokens: int) -> dict[Shape, Choice]:
+        """Each projection alone."""
+        subjects = distinct(projections)
+        choices = recall(subjects, tokens, self.store)
+        if missing := [projection for shape, projection in subjects.items() if shape not in choices]:
+            with self.working(len(missing)) as stopwatch:
+                choices |= search(missing, tokens, self.store, stopwatch, self._advance)
+        return {shape: choices[shape] for shape in subjects}
+
+    def for_own_step(self, model: Model, tokens: int) -> Plan:
+        subjects = distinct(site.projection for site in model.sites())
+        key = (model.spec, list(subjects), tokens)
+        if (stored := self.store.get(key, subjects, tokens)) is not None:
+            return stored
+        with self.working(2 * len(subjects)) as stopwatch:
+            choices = self.choose(subjects.values(), tokens)
+            try:
+                confirmed, step = confirm(choices, tokens, own_step(model, tokens, stopwatch), self._advance)
+            except torch.OutOfMemoryError:
+                warn(f"the plan for {tokens} tokens is unconfirmed: there is no memory for a scratch step")
+                return Plan(self.store.environment, choices.values())
+        self.store.put(key, plan := Plan(self.store.environment, confirmed, [step]))
+        return plan
+
+    def for_routing(self, modules: list[nn.Module], tokens: int, step: Callable[[int], object] | None) -> Plan:
+        choices = self.choose(map(routing.projection_of, modules), tokens)
+        if step is None:
+            return Plan(self.store.environment, choices.values())
+        with self.working(len(choices)) as stopwatch, torch.random.fork_rng([self.device]):
+            confirmed, timing = confirm(choices, tokens, host_step(modules, step, tokens, stopwatch), self._advance)
+        return Plan(self.store.environment, confirmed, [timing])
+
+
+def make_plan(model: nn.Module, tokens: Iterable[int] = DEFAULT_TOKENS, step: Callable[[int], object] | None = None) -> Plan:
+    """Measures the tactics for a model's linear layers at each token count, for `accelerate`, `Decoder` and `route`.
+
+    The choices are confirmed on our own step for a known family, and on `step(count)` if one is given. That function
+    is run and captured many times, so it must work on scratch state. With neither, the plan is unconfirmed.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch module, not {type(model).__name__}")
+    if not (counts := checked_counts(tokens, "tokens")):
+        raise InputError("tokens is empty")
+    if step is not None and not callable(step):
+        raise InputError(f"step must be callable, not {type(step).__name__}")
+    known = None
+    with contextlib.suppress(UnsupportedError):
+        known = bind(model)
+    names = [name for site in known.sites() for name in site.modules] if known else dict(model.named_modules())
+    refusals = {name: routing.refusal(model.get_submodule(name)) for name in names}
+    if not (modules := [model.get_submodule(name) for name, reason in refusals.items() if reason is None]):
+        linear = [(name, reason) for name, reason in refusals.items() if isinstance(model.get_submodule(name), nn.Linear)]
+        raise PlanError(
+            "there is nothing to plan: "
+            + (f"{linear[0][0] or 'the module'} stays stock: {linear[0][1]}" if linear else "the model has no linear layer")
+        )
+
+    planner = Planner(routing.projection_of(modules[0]).weights[0].device)
+    modules = [module for module in modules if routing.projection_of(module).weights[0].device == planner.device]
+    units = len(distinct(map(routing.projection_of, modules))) * (2 if step else 1)
+    units += 2 * len(distinct(site.projection for site in known.sites())) if known else 0
+    choices, steps = list[Choice](), list[Confirmation]()
+    with planner.working(units * len(counts)):
+        for count in counts:
+            for part in [*([planner.for_own_step(known, count)] if known else []), planner.for_routing(modules, count, step)]:
+                choices += part._choices.values()
+                steps += part._steps.values()  # the host's figures come last, and so are the ones kept
+    return Plan(planner.store.environment, choices, steps)

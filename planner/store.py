@@ -1,0 +1,57 @@
+"""Measurements kept in the user's cache. Each entry is a small plan in a file of its own, so writers never meet."""
+
+import hashlib
+from collections.abc import Iterable
+
+import torch
+import triton
+
+from .. import jit
+from .._files import read_cached, write_cached
+from ..errors import PlanError
+from ..kernels.projection import tactic_misfit
+from ..plan import Environment, Plan
+from ..tactics import Shape
+
+
+def environment_of(device: torch.device) -> Environment:
+    gpu = jit.gpu_of(device)
+    return Environment(
+        gpu=gpu.name,
+        sms=gpu.sms,
+        driver=jit.driver_version(),
+        nvrtc=jit.nvrtc_version(),
+        torch=str(torch.__version__),
+        triton=triton.__version__,
+        kernels=jit.source_digest(),
+    )
+
+
+def check_covers(plan: Plan, shapes: Iterable[Shape], tokens: int, gpu: jit.Gpu) -> None:
+    """Raises unless the plan has a tactic that can run for each shape."""
+    for shape in shapes:
+        if (choice := plan._choices.get((shape, tokens))) is None:
+            raise PlanError(f"the plan has no {shape} projection at {tokens} tokens; was it made for another model?")
+        if reason := tactic_misfit(shape, tokens, choice.tactic, gpu):
+            raise PlanError(f"the plan's {choice.tactic} cannot run {shape} at {tokens} tokens: {reason}")
+
+
+class Store:
+    """A key is any plain data with a stable repr. An entry that is damaged, stale or incomplete is a miss."""
+
+    def __init__(self, environment: Environment, gpu: jit.Gpu) -> None:
+        self.environment, self.gpu = environment, gpu
+
+    def get(self, key: object, shapes: Iterable[Shape], tokens: int) -> Plan | None:
+        try:
+            plan = Plan._from_bytes(read_cached(self._name(key)) or b"")
+            check_covers(plan, shapes, tokens, self.gpu)
+        except PlanError:
+            return None
+        return plan if plan._environment == self.environment else None
+
+    def put(self, key: object, plan: Plan) -> None:
+        write_cached(self._name(key), plan._to_bytes())
+
+    def _name(self, key: object) -> str:
+        return f"plans/{hashlib.sha256(repr((self.environment, self.gpu, key)).encode()).hexdigest()[:32]}.json"

@@ -1,0 +1,101 @@
+"""`specialized-decode generate`."""
+
+import json
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import InputError
+from .options import Json, Model, RandomWeights, TrustRemoteCode, say
+
+
+class _Stream:
+    """Notes when each token arrives, and passes it on to `printer`."""
+
+    def __init__(self, printer: Any) -> None:
+        self.printer, self.times = printer, list[float]()
+
+    def put(self, tokens: Any) -> None:
+        self.times.append(time.perf_counter())  # the first is the prompt's
+        if self.printer is not None:
+            self.printer.put(tokens)
+
+    def end(self) -> None:
+        if self.printer is not None:
+            self.printer.end()
+
+
+class _Numbers:
+    """Stands in for the tokenizer of a model that has none."""
+
+    def decode(self, tokens: list[int], **_: Any) -> str:
+        return "".join(f"{token} " for token in tokens)
+
+
+def _encode(prompt: str, tokenizer: Any, raw: bool, vocabulary: int) -> list[int]:
+    try:
+        data = prompt.encode()
+    except UnicodeEncodeError:
+        raise InputError("the prompt is not valid UTF-8") from None
+    if tokenizer is None:
+        return [byte % vocabulary for byte in data]
+    if raw or not tokenizer.chat_template:
+        return tokenizer(prompt)["input_ids"]
+    chat = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Option(help="The text to answer or continue.")] = "Explain what a GPU is.",
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    plan: Annotated[Path | None, typer.Option(help="A saved plan.")] = None,
+    random_weights: RandomWeights = False,
+    trust_remote_code: TrustRemoteCode = False,
+    as_json: Json = False,
+) -> None:
+    """Generate text greedily, then give the speed and what ran."""
+    import torch
+    from transformers import TextStreamer
+
+    from ..hosts import loading
+    from ..hosts.planning import named_plan
+    from ..hosts.reporting import report
+    from ..hosts.transformers import accelerate
+
+    given = named_plan(plan)
+    host = loading.load_model(model, loading.default_device(), random_weights=random_weights, trust_remote_code=trust_remote_code)
+    tokenizer = loading.load_tokenizer(model, trust_remote_code=trust_remote_code)
+    if tokenizer is None:
+        if not random_weights:
+            raise InputError(f"{model} has no tokenizer")
+        say("There is no tokenizer: the prompt's bytes are its tokens, and the output is token numbers.")
+    if not (prompt_ids := _encode(prompt, tokenizer, raw, host.get_input_embeddings().num_embeddings)):
+        raise InputError("the prompt is empty")
+    ids, decoder = torch.tensor([prompt_ids], device=host.device), tokenizer or _Numbers()
+    stream = _Stream(None if as_json else TextStreamer(decoder, skip_prompt=True, skip_special_tokens=True))
+
+    host.generation_config.update(do_sample=False, temperature=None, top_k=None, top_p=None, min_p=None, max_length=None)
+    output = accelerate(host, given).generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, streamer=stream
+    )
+
+    tokens, times = output[0, len(prompt_ids) :].tolist(), stream.times
+    # The first token waits for planning and the prefill, and the second for the capture.
+    speed = (len(times) - 3) / (times[-1] - times[2]) if len(times) > 3 else None
+    if as_json:
+        result = {
+            "text": decoder.decode(tokens, skip_special_tokens=True),
+            "tokens": tokens,
+            "prompt_tokens": len(prompt_ids),
+            "first_token_seconds": times[1] - times[0],
+            "tokens_per_second": speed,
+            "report": report(host).to_dict(),
+        }
+        print(json.dumps(result))
+    else:
+        rate = "" if speed is None else f", then {speed:.1f} tokens/s"
+        say(f"\n{len(tokens)} new tokens: the first after {times[1] - times[0]:.2f} s{rate}\n{report(host)}")

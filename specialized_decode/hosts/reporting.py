@@ -1,0 +1,98 @@
+"""`report`: what ran, or why it stayed stock."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import nn
+
+from ..errors import InputError
+from ..models.binding import WHOLE
+from ..runtime import routing
+from ..runtime.engine import Engine
+from ..tactics import Stock
+from .decoder import ON_CPU, Decoder
+from .routing import refusals
+from .transformers import Call, generate_of
+
+
+@dataclass(frozen=True)
+class ModuleReport:
+    name: str
+    tactics: dict[int, str]  # by token count
+    launches: dict[int, int]  # steps run, or for a routed module launches captured, by token count
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """Print it, or take `to_dict()`."""
+
+    _summary: str
+    _modules: tuple[ModuleReport, ...]
+    _calls: tuple[Call, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"summary": self._summary, "modules": [*map(asdict, self._modules)], "calls": [*map(asdict, self._calls)]}
+
+    def __str__(self) -> str:
+        alike = defaultdict[tuple[str, ...], list[str]](list)
+        for module in self._modules:
+            facts = [f"stays stock: {module.reason}"] if module.reason else []
+            facts += [f"at {tokens}: {tactic}" for tokens, tactic in sorted(module.tactics.items())]
+            if facts:
+                alike[re.sub(r"\.\d+\.", ".*.", module.name), *facts].append(module.name)
+        lines = [self._summary]
+        for (pattern, *described), names in alike.items():
+            lines.append(f"  {names[0] if len(names) == 1 else f'{pattern} ({len(names)})'} {'; '.join(described)}")
+        for call in self._calls:
+            sizes = f", batch {call.batch}, {call.new_tokens} new tokens" if call.batch else ""
+            lines.append(
+                f"generate: {call.path}{sizes}" + (f" ({call.reason})" if call.path != "references" and call.reason else "")
+            )
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def report(model: nn.Module | Decoder) -> Report:
+    """For a model or a `Decoder`: each module's tactic at the token counts used so far, and the latest `generate` calls."""
+    if isinstance(model, Decoder):
+        return Report(_summary(model._engine), tuple(_own_modules(model._engine)), ())
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch module or a Decoder, not {type(model).__name__}")
+    modules, title = list(_routed_modules(model)), type(model).__name__
+    if (generate := generate_of(model)) is None:
+        routed = sum(routing.route_of(module) is not None for module in model.modules())
+        return Report(f"{title}: not accelerated; {routed} routed module{'s' * (routed != 1)}", tuple(modules), ())
+    if generate.engine is not None:
+        return Report(_summary(generate.engine), (*_own_modules(generate.engine), *modules), tuple(generate.calls))
+    modules += [ModuleReport(name, {}, {}, reason) for name, reason in generate.refusals.items() if name != WHOLE]
+    why = generate.refusals.get(
+        WHOLE, "the modules below cannot be read" if generate.refusals else "it is a copy that has not run yet"
+    )
+    return Report(f"{title}: generate is stock: {why}", tuple(modules), tuple(generate.calls))
+
+
+def _summary(engine: Engine) -> str:
+    how = f"decode steps are CUDA graphs on {engine.sequences.device}, planned for {engine.counts} tokens"
+    return f"{engine.model.spec.family}: {how if engine.on_gpu else ON_CPU}"
+
+
+def _own_modules(engine: Engine) -> Iterator[ModuleReport]:
+    for site in engine.model.sites():
+        used = engine.tactics if engine.on_gpu else {}
+        tactics = {rows: str(chosen.get(site.projection.shape, Stock())) for rows, chosen in used.items()}
+        for name in site.modules:
+            yield ModuleReport(name, tactics, dict(engine.runs))
+
+
+def _routed_modules(model: nn.Module) -> Iterator[ModuleReport]:
+    for name, module in model.named_modules():
+        label = name or type(module).__name__
+        if (route := routing.route_of(module)) is not None:
+            yield ModuleReport(label, {n: str(tactic) for n, tactic in route.tactics.items()}, dict(route.launches), route.reason)
+        elif module in refusals:
+            yield ModuleReport(label, {}, {}, refusals[module])

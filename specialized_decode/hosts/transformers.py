@@ -1,0 +1,186 @@
+"""`accelerate` and `restore`: a transformers model whose `generate` runs planned steps."""
+
+import inspect
+import threading
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
+from ..models.binding import WHOLE, BindingError
+from ..runtime import routing
+from ..runtime.engine import Engine
+from .decoder import ON_CPU
+from .generation import call_refusal, decode_greedily, prepared_refusal
+from .planning import OwnStepPlanning, PlanArgument
+
+M = TypeVar("M", bound=nn.Module)
+
+_KEPT_CALLS = 32
+_KEPT_BYTES = 2**30  # pools that grew beyond this are given back after the call, as a stock cache would be
+
+
+@dataclass(frozen=True)
+class Call:
+    """`path` is "planned", "stock step" (our kernels with stock GEMMs), "references" (on a CPU) or "stock" (transformers)."""
+
+    path: str
+    batch: int | None = None
+    rows: int | None = None  # of the graph, with padding
+    new_tokens: int | None = None
+    reason: str | None = None
+
+
+class Generate:
+    """Stands in for one model's `generate`."""
+
+    def __init__(self, model: Any, planning: OwnStepPlanning, strict: bool, replaced: Any) -> None:
+        self._model, self.planning, self._strict, self.replaced = model, planning, strict, replaced
+        self._lock = threading.RLock()
+        self._warned: set[str] = set()
+        self.engine: Engine | None = None
+        self.refusals: dict[str, str] = {}
+        self.calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model gets an engine of its own at its first call."""
+        return type(self), (self._model, self.planning, self._strict, self.replaced)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.replaced or type(self._model).generate.__get__(self._model)
+
+    def decide(self) -> str | None:
+        """Brings the engine up to date with the model. Gives the reason if there can be none."""
+        try:
+            if self.engine is None:
+                self.engine = Engine(self._model, self.planning)
+            with self.engine.session():
+                self.refusals = {}
+        except BindingError as error:
+            self.engine, self.refusals = None, error.refusals
+            if self._strict:
+                raise
+            more = f" (and {len(error.reasons) - 1} more; see specialized_decode.report)" if len(error.reasons) > 1 else ""
+            name, reason = next(iter(error.refusals.items()))
+            return (reason if name == WHOLE else f"{name}: {reason}") + more
+        if not self.engine.on_gpu:
+            if self._strict:
+                raise UnsupportedError(ON_CPU)
+            self.warn_once(ON_CPU)
+        return None
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        stock = self.__wrapped__
+        arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
+        arguments |= arguments.pop("kwargs", {})
+        with self._lock:
+            reason = self.decide()
+        if reason := reason or self._override_refusal() or call_refusal(self._model, arguments):
+            self._stay_stock(reason)
+            return stock(*args, **kwargs)
+        streamer = arguments.get("streamer")
+
+        def decode(
+            model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **inputs: Any
+        ) -> Any:
+            mask = inputs.get("attention_mask")
+            with self._lock:
+                reason = prepared_refusal(input_ids, mask, logits_processor, stopping_criteria) or self._prepare(len(input_ids))
+                if reason is None:
+                    return self._run(input_ids, mask, stopping_criteria, generation_config._pad_token_tensor, streamer)
+            self._stay_stock(reason)
+            return model._sample(input_ids, logits_processor, stopping_criteria, generation_config, streamer=streamer, **inputs)
+
+        return stock(*args, **(kwargs | {"custom_generate": decode}))
+
+    def _override_refusal(self) -> str | None:
+        if self.replaced is not None:
+            return "the model's generate had been replaced already"
+        for name in ("generate", "_sample", "prepare_inputs_for_generation"):
+            method = getattr(type(self._model), name) if name == "generate" else getattr(self._model, name)
+            if not getattr(method, "__module__", "").startswith("transformers."):
+                return f"the model has a {name} of its own"
+        return None
+
+    def _prepare(self, batch: int) -> str | None:
+        """Plans and compiles before the first token is streamed, while stock can still take over."""
+        if self.engine is None:
+            return "the model changed during the call"
+        try:
+            with self.engine.session():
+                if self.engine.sequences.lengths:
+                    return "it was called from inside another generate"
+                self.engine.tactics_for(batch)
+        except KernelError as error:
+            return first_line(error)
+        return None
+
+    def _run(self, input_ids: Tensor, mask: Tensor | None, criteria: Any, pad: Tensor | None, streamer: Any) -> Tensor:
+        engine, batch = self.engine, len(input_ids)
+        assert engine is not None
+        try:
+            with engine.session():
+                output = decode_greedily(engine, input_ids, mask, criteria, pad, streamer)
+        finally:
+            if engine.sequences.nbytes > _KEPT_BYTES:
+                engine.release()
+        rows = engine.rows_for(batch)
+        if not engine.on_gpu:
+            path, reason = "references", ON_CPU
+        elif rows in engine.counts:
+            path, reason = "planned", None
+        else:
+            path, reason = "stock step", f"{batch} sequences are more than the plan's largest count"
+        self.calls.append(Call(path, batch, rows, output.shape[1] - input_ids.shape[1], reason))
+        return output
+
+    def _stay_stock(self, reason: str) -> None:
+        if self._strict:
+            raise UnsupportedError(f"generate stays stock: {reason}")
+        self.calls.append(Call("stock", reason=reason))
+        self.warn_once(f"generate stays stock: {reason}")
+
+
+def generate_of(model: nn.Module) -> Generate | None:
+    found = vars(model).get("generate")
+    return found if isinstance(found, Generate) else None
+
+
+def accelerate(model: M, plan: PlanArgument = None, strict: bool = False) -> M:
+    """Makes `model.generate` run each greedy decode step as one planned CUDA graph, and returns the same model.
+
+    Without a plan, each batch size is planned when it is first met, and remembered on disk. What cannot be planned
+    runs as it did before, with one warning; with `strict` it raises `UnsupportedError` instead.
+    """
+    if not isinstance(model, nn.Module) or not callable(getattr(type(model), "generate", None)):
+        raise InputError(f"{type(model).__name__} is not a model that generates; for its linear layers, see route")
+    previous = generate_of(model)
+    generate = Generate(
+        model, OwnStepPlanning(plan, strict=strict), strict, previous.replaced if previous else vars(model).get("generate")
+    )
+    if reason := generate.decide():
+        generate.warn_once(f"generate stays stock: {reason}")
+    vars(model)["generate"] = generate
+    return model
+
+
+def restore(model: M) -> M:
+    """Undoes `accelerate`, and `route` on every module inside, and frees what they held. Returns the same model."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch module, not {type(model).__name__}")
+    if (generate := generate_of(model)) is not None:
+        del vars(model)["generate"]
+        generate.engine = None
+        if generate.replaced is not None:
+            vars(model)["generate"] = generate.replaced
+    for module in model.modules():
+        routing.uninstall(module)
+    return model

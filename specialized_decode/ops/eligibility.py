@@ -1,0 +1,98 @@
+"""Whether a module can be read in place of being called. Each function gives the reason why not, or None.
+
+No other code may assume that a module has a `.weight`.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from .. import jit
+from ..errors import KernelError
+from ..kernels._launching import is_aligned
+
+_PACKED = {"qweight": "GPTQ- or AWQ-quantized", "weight_packed": "quantized with packed weights"}
+_SCALES = ("weight_scale", "weight_scale_inv", "scales", "scale_weight")
+_OWN_GEMMS = ("_use_min_latency_gemm", "use_skinny_gemm")
+
+
+class Transparent:
+    """Marks a `forward` of ours that computes what the module's own does."""
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def device_refusal(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return f"it is on {device}, not on an NVIDIA GPU"
+    gpu = jit.gpu_of(device)
+    if gpu.capability < (8, 0):
+        return f"{gpu.name} is {gpu.arch}, and the kernels need sm_80 or later"
+    try:
+        jit.nvrtc_version()
+    except KernelError as error:
+        return str(error)
+    return None
+
+
+def tensor_refusal(tensor: object, role: str, dtypes: tuple[torch.dtype, ...]) -> str | None:
+    if not isinstance(tensor, Tensor):
+        return f"it has no {role}"
+    # vLLM's parameter classes only add loaders; a subclass that takes over dispatch may hold anything.
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
+        return f"its {role} is a {type(tensor).__name__}, not a plain tensor"
+    if tensor.dtype not in dtypes:
+        return f"its {role} is {name_of(tensor.dtype)}, not {' or '.join(map(name_of, dtypes))}"
+    if not tensor.is_contiguous():
+        return f"its {role} is not contiguous"
+    return None
+
+
+def alignment_refusal(tensor: Tensor, role: str) -> str | None:
+    return None if is_aligned(tensor.view(-1), 8) else f"its {role} does not start on a 16-byte boundary"
+
+
+def linear_refusal(module: nn.Module, dtype: torch.dtype) -> str | None:
+    """For `nn.Linear`, and for layers that call `quant_method.apply`."""
+    weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
+    for attribute, kind in _PACKED.items():
+        if getattr(module, attribute, None) is not None:
+            return f"it is {kind} (it has {attribute})"
+    if reason := tensor_refusal(weight, "weight", (dtype,)):
+        return reason
+    assert isinstance(weight, Tensor)
+    if weight.dim() != 2:
+        return f"its weight has {weight.dim()} dimensions, not 2"
+    if scale := next((name for name in _SCALES if getattr(module, name, None) is not None), None):
+        return f"it is quantized (it has {scale})"
+    if any(getattr(module, flag, False) for flag in _OWN_GEMMS) or type(module).__name__ == "GateLinear":
+        return "it has a low-latency GEMM of its own"
+    if not calls_quant_method(module) and type(module).forward is not nn.Linear.forward:
+        return f"it is a {type(module).__name__}, which is no nn.Linear or has a forward of its own"
+    if bias is not None and (reason := tensor_refusal(bias, "bias", (dtype,))):
+        return reason
+    if bias is not None and (bias.shape != weight.shape[:1] or bias.device != weight.device):
+        return "its bias does not match its weight"
+    return None
+
+
+def calls_quant_method(module: nn.Module) -> bool:
+    return callable(getattr(getattr(module, "quant_method", None), "apply", None))
+
+
+def forward_refusal(module: nn.Module) -> str | None:
+    replaced = vars(module).get("forward")
+    restored = getattr(replaced, "__func__", None) is type(module).forward  # as accelerate leaves it when a hook is removed
+    return None if replaced is None or restored or isinstance(replaced, Transparent) else "its forward has been replaced"
+
+
+def bypass_refusal(module: nn.Module) -> str | None:
+    """Whether not calling this module would skip code that is neither torch's nor transformers'."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    # transformers leaves idle hooks behind once it has been asked for hidden states.
+    if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
+        return "it has a forward hook"
+    if not (home := type(module).forward.__module__).startswith(("transformers.", "torch.nn.modules.")):
+        return f"its forward comes from {home}"
+    return forward_refusal(module)

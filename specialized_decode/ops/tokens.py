@@ -1,0 +1,14 @@
+"""The two ends of a step."""
+
+from torch import Tensor
+
+from ..kernels import tokens as fused
+from ..reference import tokens as plain
+
+
+def embed(tokens: Tensor, table: Tensor) -> Tensor:
+    return (fused if table.is_cuda else plain).embed(tokens, table)
+
+
+def feed_greedy(logits: Tensor, tokens: Tensor, positions: Tensor, outbox: Tensor) -> None:
+    (fused if logits.is_cuda else plain).feed_greedy(logits, tokens, positions, outbox)

@@ -1,0 +1,91 @@
+"""`capture`: a host's own step as a planned CUDA graph."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from ..errors import InputError, first_line, warn
+from .graphs import Graph, Recorder
+from .routing import planned_step
+
+
+class CapturedStep:
+    """Call it as the step function. `captured` says whether that replays a graph, and `reason` why not."""
+
+    def __init__(self, step_fn: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
+        self._step_fn, self._lock = step_fn, threading.Lock()
+        leaves, self._structure = pytree.tree_flatten(inputs)
+        self._graph: Graph[Any] | None = None
+        self.reason: str | None = None
+        devices = {leaf.device for leaf in leaves if isinstance(leaf, Tensor)}
+        with torch.inference_mode(False):
+            self._leaves = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        if not torch.cuda.is_available():
+            self.reason = "there is no GPU"
+        elif len(devices) > 1 or any(device.type != "cuda" for device in devices):
+            self.reason = f"its inputs are on {' and '.join(sorted(map(str, devices)))}, not on one GPU"
+        else:
+            self._record(next(iter(devices), torch.device("cuda", torch.cuda.current_device())))
+        if self.reason:
+            warn(f"{getattr(step_fn, '__name__', type(step_fn).__name__)} runs eagerly: {self.reason}")
+
+    @property
+    def captured(self) -> bool:
+        return self._graph is not None
+
+    def _record(self, device: torch.device) -> None:
+        # An input that the step changes in place must be copied back after each replay.
+        with torch.no_grad(), planned_step():
+            versions = [leaf._version if isinstance(leaf, Tensor) else None for leaf in self._leaves]
+            try:
+                self._graph = Recorder(device).record(
+                    lambda: self._step_fn(*pytree.tree_unflatten(self._leaves, self._structure))
+                )
+            except RuntimeError as error:
+                self.reason = f"its capture failed ({first_line(error)})"
+        self._changed = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor) and leaf._version != versions[i]]
+
+    @torch.no_grad()
+    def __call__(self, *inputs: Any) -> Any:
+        if self._graph is None:
+            return self._step_fn(*inputs)
+        leaves = self._checked(inputs)
+        with self._lock:
+            for static, leaf in zip(self._leaves, leaves, strict=True):
+                if isinstance(static, Tensor):
+                    static.copy_(leaf)
+            self._graph.cuda.replay()
+            for index in self._changed:
+                leaves[index].copy_(self._leaves[index])
+            return pytree.tree_map_only(Tensor, Tensor.clone, self._graph.output)
+
+    def _checked(self, inputs: tuple[Any, ...]) -> list[Any]:
+        def describe(leaf: Any) -> str:
+            return f"{leaf.dtype} {list(leaf.shape)} on {leaf.device}" if isinstance(leaf, Tensor) else repr(leaf)
+
+        leaves, structure = pytree.tree_flatten(inputs)
+        if structure != self._structure:
+            raise InputError("the inputs are not as many, or not nested, as those that the step was captured with")
+        for index, (static, leaf) in enumerate(zip(self._leaves, leaves, strict=True)):
+            if isinstance(static, Tensor) and isinstance(leaf, Tensor):
+                same = (static.shape, static.dtype, static.device) == (leaf.shape, leaf.dtype, leaf.device)
+            else:
+                same = static is leaf or (type(static) is type(leaf) and bool(static == leaf))
+            if not same:
+                raise InputError(f"input {index} is {describe(leaf)}, but the step was captured with {describe(static)}")
+        return leaves
+
+
+def capture(step_fn: Callable[..., Any], *inputs: Any) -> CapturedStep:
+    """Captures `step_fn(*inputs)` as a planned step, without running it.
+
+    A call of the result copies its tensors in, replays the graph and returns copies of the outputs. Whatever else the
+    step uses (weights, caches) is held by address. A step that cannot be captured warns once and runs eagerly.
+    """
+    if not callable(step_fn):
+        raise InputError(f"step_fn must be callable, not {type(step_fn).__name__}")
+    return CapturedStep(step_fn, inputs)

@@ -1,0 +1,156 @@
+"""Runs a bound model's sequences: picks or captures the step for a batch, and follows the host's weights."""
+
+import contextlib
+import threading
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UnsupportedError
+from ..models.binding import bind
+from ..models.model import Model, Tactics
+from ..models.watch import Watch
+from .graphs import Recorder
+from .state import Sequences
+from .steps import DecodeStep, stock_step
+
+_STOCK_ROWS = 16  # above the plan, batches are padded to a multiple of this, which bounds the number of graphs
+_STRETCH = 256  # tokens generated between two reservations of pages
+_IN_FLIGHT = 2  # one step runs and one is queued: the GPU never waits, and a stop token wastes one step
+
+
+class Planning(Protocol):
+    """Where tactics come from. Asked once for each count, when it is first needed."""
+
+    def counts(self, model: Model) -> Sequence[int]: ...
+
+    def tactics(self, model: Model, tokens: int) -> Tactics: ...
+
+
+class Engine:
+    """Arguments are trusted; every call but the constructor must be made inside `session`."""
+
+    def __init__(
+        self, host: nn.Module, planning: Planning, max_sequences: int | None = None, max_tokens: int | None = None
+    ) -> None:
+        self._host, self._planning, self._limits = host, planning, (max_sequences, max_tokens)
+        self._lock = threading.RLock()
+        self._stream: torch.cuda.Stream | None = None
+        self._steps: dict[int, DecodeStep] = {}
+        self.tactics: dict[int, Tactics] = {}  # of every count that has been used
+        self.runs = Counter[int]()  # decode steps, by their rows
+        self._adopt(bind(host))
+        self.release()
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.sequences.device.type == "cuda"
+
+    @contextlib.contextmanager
+    def session(self, *, check: bool = True) -> Iterator[None]:
+        """One thread at a time, after the previous session's work whatever its stream, on the host's current weights."""
+        with self._lock, torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+            if check and self._watch.changed():
+                self.rebind()
+            device = self.sequences.device
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+            if self.on_gpu:
+                stack.enter_context(torch.cuda.device(device))
+                previous, self._stream = self._stream, torch.cuda.current_stream()
+                if previous is not None and previous != self._stream:
+                    self._stream.wait_stream(previous)
+            yield
+
+    def rebind(self) -> None:
+        model, old = bind(self._host), self.sequences
+        fits = (model.spec.mixers, model.embedding.device, model.embedding.dtype) == (
+            self.model.spec.mixers,
+            old.device,
+            old.dtype,
+        )
+        if not fits and old.lengths:
+            raise UnsupportedError("the model's device, dtype or layers have changed under open sequences; close them first")
+        self._adopt(model)
+        if not fits:
+            self.release()
+
+    def release(self) -> None:
+        """Starts again from the smallest pools. No sequence may be open."""
+        self._steps.clear()
+        with torch.inference_mode(False):
+            self.sequences = Sequences(self.model.spec, self.model.embedding, *self._limits)
+        self._epoch = self.sequences.epoch
+        self._recorder = Recorder(self.sequences.device) if self.on_gpu else None
+        self._stream = torch.cuda.current_stream(self.sequences.device) if self.on_gpu else None
+
+    def _adopt(self, model: Model) -> None:
+        self.counts = sorted(self._planning.counts(model)) if model.embedding.is_cuda else []
+        self.model, self._watch = model, Watch(self._host)
+        self._steps.clear()
+        self.tactics.clear()
+
+    def rows_for(self, batch: int) -> int:
+        """Padding costs a few idle columns in each GEMM, and nothing in the mixers."""
+        above = -(-batch // _STOCK_ROWS) * _STOCK_ROWS if self.on_gpu else batch
+        return next((count for count in self.counts if count >= batch), above)
+
+    def tactics_for(self, batch: int) -> Tactics:
+        rows = self.rows_for(batch)
+        if rows not in self.tactics:
+            self.tactics[rows] = self._planning.tactics(self.model, rows) if rows in self.counts else {}
+        return self.tactics[rows]
+
+    def prepare(self, batch: int) -> DecodeStep:
+        if self._epoch != self.sequences.epoch:
+            self._steps.clear()
+            self._epoch = self.sequences.epoch
+        rows = self.rows_for(batch)
+        if rows not in self._steps:
+            self._steps[rows] = DecodeStep(self.model, self.sequences, rows, self.tactics_for(batch), self._recorder)
+        return self._steps[rows]
+
+    def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
+        self.sequences.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})
+        with self.sequences.all_or_nothing(slots):
+            return stock_step(self.model, self.sequences, slots, prompts)
+
+    def step(self, slots: Sequence[int], tokens: Sequence[int]) -> Tensor:
+        self.sequences.reserve(dict.fromkeys(slots, 1))
+        step = self.prepare(len(slots))
+        step.load(slots, tokens)
+        embedding = self.model.embedding
+        logits = embedding.new_empty(len(slots), self.model.head.projection.shape.width)  # before anything advances
+        return logits.copy_(self._advance(step, slots)[: len(slots)])
+
+    def generate(self, slots: Sequence[int], tokens: Sequence[int], count: int) -> Generator[list[int], None, None]:
+        """Feeds `tokens`, then its own greedy choices, and yields `count` of those for every slot.
+
+        Steps are queued ahead, so a caller that stops early finds the slots one token further on.
+        """
+        for done in range(0, count, _STRETCH):
+            stretch = min(_STRETCH, count - done)
+            self.sequences.reserve(dict.fromkeys(slots, stretch))
+            step = self.prepare(len(slots))
+            step.load(slots, tokens)
+            queued = deque[tuple[list[int], torch.cuda.Event | None]]()
+            for index in range(stretch):
+                while len(queued) < min(_IN_FLIGHT if self.on_gpu else 1, stretch - index):
+                    positions = [self.sequences.lengths[slot] for slot in slots]
+                    self._advance(step, slots)
+                    queued.append((positions, self._stream.record_event() if self._stream else None))
+                positions, event = queued.popleft()
+                if event is not None:
+                    event.synchronize()
+                yield (tokens := step.chosen(positions))
+
+    def _advance(self, step: DecodeStep, slots: Sequence[int]) -> Tensor:
+        # A graph is launched whole or not at all.
+        with contextlib.nullcontext() if self.on_gpu else self.sequences.all_or_nothing(slots):
+            logits = step.run()
+            for slot in slots:
+                self.sequences.lengths[slot] += 1
+        self.runs[step.rows] += 1
+        return logits

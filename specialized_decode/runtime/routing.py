@@ -1,0 +1,167 @@
+"""Linear modules that take a planned tactic while a decode step is being captured, and are their own otherwise."""
+
+import contextlib
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import warn
+from ..kernels._launching import is_aligned
+from ..kernels.projection import shape_misfit
+from ..operands import Projection
+from ..ops import eligibility
+from ..ops.projection import prepare, project
+from ..tactics import Shape, Stock, Tactic
+
+_ATTRIBUTE = "_specialized_decode_route"
+
+
+class _Depth(threading.local):
+    value = 0
+
+
+_depth = _Depth()
+
+
+@contextlib.contextmanager
+def planned_step() -> Iterator[None]:
+    """Marks what this thread captures inside as a planned decode step. It nests, and changes nothing that runs eagerly."""
+    _depth.value += 1
+    try:
+        yield
+    finally:
+        _depth.value -= 1
+
+
+def planned() -> bool:
+    """Whether this thread is inside `planned_step`."""
+    return _depth.value > 0
+
+
+def refusal(module: nn.Module) -> str | None:
+    """Why a module cannot be routed, if it cannot."""
+    if reason := eligibility.linear_refusal(module, torch.bfloat16):
+        return reason
+    projection = projection_of(module)
+    return (
+        (None if eligibility.calls_quant_method(module) else eligibility.forward_refusal(module))
+        or shape_misfit(projection.shape)
+        or eligibility.alignment_refusal(projection.weights[0], "weight")
+        or eligibility.device_refusal(projection.weights[0].device)
+    )
+
+
+def projection_of(module: Any) -> Projection:
+    return Projection((module.weight,), (getattr(module, "bias", None),))
+
+
+@dataclass
+class Route:
+    shape: Shape
+    tactics: Mapping[int, Tactic]
+    launches: Counter[int] = field(default_factory=Counter)  # captured, by token count
+    reason: str | None = None  # why a planned call last stayed stock
+
+    def __call__(self, module: Any, x: Any, bias: Tensor | None) -> Tensor | None:
+        """The output, or None for a call that is the module's own."""
+        if torch.compiler.is_compiling() or not planned():
+            return None
+        if not (isinstance(x, Tensor) and x.is_cuda and x.dim() and torch.cuda.is_current_stream_capturing()):
+            return None
+        tokens = x.shape[:-1].numel()
+        if isinstance(tactic := self.tactics.get(tokens, Stock()), Stock):
+            return None
+        if reason := self._refusal(module, x, bias):
+            if reason != self.reason:
+                warn(f"a routed {self.shape} {type(module).__name__} stays stock: {reason}")
+            self.reason = reason
+            return None
+        rows = x.detach().reshape(tokens, -1)
+        if not is_aligned(rows, 8):
+            rows = rows.clone(memory_format=torch.contiguous_format)
+        (out,) = project(rows, Projection((module.weight,), (bias,)), tactic)
+        self.launches[tokens] += 1
+        return out.view(*x.shape[:-1], -1)
+
+    def _refusal(self, module: Any, x: Tensor, bias: Tensor | None) -> str | None:
+        """The module may have changed since it was routed, and the input may be anything."""
+        if reason := refusal(module) or (None if bias is None else eligibility.tensor_refusal(bias, "bias", (torch.bfloat16,))):
+            return reason
+        weight = module.weight
+        if weight.shape != (self.shape.width, self.shape.inputs):
+            return f"its weight has become {list(weight.shape)}"
+        if bias is not None and (bias.shape != weight.shape[:1] or bias.device != weight.device):
+            return "the bias does not match its weight"
+        if (x.dtype, x.device, x.shape[-1]) != (weight.dtype, weight.device, weight.shape[1]):
+            return f"its input is {eligibility.name_of(x.dtype)} {list(x.shape)} on {x.device}"
+        if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != torch.bfloat16:
+            return "autocast asks for another dtype"
+        return None
+
+
+class _Forward(eligibility.Transparent):
+    """An object, not a closure, so that a copy of the module gets a forward of its own."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self, input: Tensor) -> Tensor:
+        module: Any = self.module
+        out = vars(module)[_ATTRIBUTE](module, input, module.bias) if _ATTRIBUTE in vars(module) else None
+        return type(module).forward(module, input) if out is None else out
+
+
+class _Apply:
+    """Set on the host's own method object, whose identity and class the host checks. Layers may share that object."""
+
+    def __init__(self, method: Any) -> None:
+        self.method, self.layers = method, 0
+        self.replaced: Callable[..., Tensor] | None = vars(method).get("apply")
+
+    def __call__(self, layer: nn.Module, x: Tensor, *rest: Any, **named: Any) -> Tensor:
+        route = vars(layer).get(_ATTRIBUTE)
+        if route is not None and len(rest) + len(named) <= 1 and named.keys() <= {"bias"}:
+            out = route(layer, x, next(iter([*rest, *named.values()]), None))
+            if out is not None:
+                return out
+        own = self.replaced or inspect.getattr_static(type(self.method), "apply").__get__(self.method)
+        return own(layer, x, *rest, **named)
+
+
+def route_of(module: nn.Module) -> Route | None:
+    return vars(module).get(_ATTRIBUTE)
+
+
+def install(module: Any, route: Route) -> None:
+    """For a module that `refusal` accepts."""
+    for tokens, tactic in route.tactics.items():
+        # A host may add the bias itself, and then passes none.
+        for bias in {getattr(module, "bias", None), *([None] if eligibility.calls_quant_method(module) else [])}:
+            prepare(Projection((module.weight,), (bias,)), tokens, tactic)
+    uninstall(module)
+    vars(module)[_ATTRIBUTE] = route
+    if eligibility.calls_quant_method(module):
+        if not isinstance(module.quant_method.apply, _Apply):
+            module.quant_method.apply = _Apply(module.quant_method)
+        module.quant_method.apply.layers += 1
+    else:
+        module.forward = _Forward(module)
+
+
+def uninstall(module: Any) -> None:
+    if vars(module).pop(_ATTRIBUTE, None) is None:
+        return
+    if isinstance(vars(module).get("forward"), _Forward):
+        del module.forward
+    if isinstance(apply := getattr(getattr(module, "quant_method", None), "apply", None), _Apply):
+        apply.layers -= 1
+        if not apply.layers:
+            del module.quant_method.apply
+            if apply.replaced is not None:
+                module.quant_method.apply = apply.replaced

@@ -1,0 +1,145 @@
+"""The state of open sequences: a slot of GDN state each, and pages of keys and values."""
+
+import contextlib
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..errors import CapacityError
+from ..operands import PAGE, GdnState, Pages, upload
+from ..spec import GdnSpec, ModelSpec
+
+_FIRST_PAGES = 32
+
+
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+def _grown(pool: Tensor, *sizes: int) -> Tensor:
+    """`pool` with its first axes at least as long as `sizes`."""
+    shape = [*map(max, sizes, pool.shape), *pool.shape[len(sizes) :]]
+    if shape == list(pool.shape):
+        return pool
+    larger = pool.new_zeros(shape)
+    larger[tuple(map(slice, pool.shape))] = pool
+    return larger
+
+
+class Sequences:
+    """Pools grow a layer at a time, so growing needs little more than the new size. `epoch` counts the moves."""
+
+    def __init__(self, spec: ModelSpec, like: Tensor, max_sequences: int | None = None, max_tokens: int | None = None) -> None:
+        self.device, self.dtype, self.epoch = like.device, like.dtype, 0
+        self.lengths: dict[int, int] = {}  # of the open slots
+        self._max_sequences, self._max_tokens = max_sequences, max_tokens
+        self._pages: dict[int, list[int]] = {}
+        self._free_slots: list[int] = []
+        self._free_pages: list[int] = []
+        self._slot_count = self._page_count = 0
+        self._table = like.new_zeros(0, _FIRST_PAGES, dtype=torch.int32)
+        self._gdn: dict[int, list[Tensor]] = {}
+        self._attention: dict[int, list[Tensor]] = {}
+        wide = torch.promote_types(like.dtype, torch.float32)
+        for index, mixer in enumerate(spec.mixers):
+            if isinstance(mixer, GdnSpec):
+                recurrent = like.new_zeros(0, mixer.value_heads, mixer.value_dim, mixer.key_dim, dtype=wide)
+                self._gdn[index] = [recurrent, like.new_zeros(0, mixer.conv_width - 1, mixer.channels)]
+            else:
+                self._attention[index] = [like.new_zeros(0, mixer.kv_heads, PAGE, mixer.head_dim) for _ in "kv"]
+        # Limits are allocated at once, so that nothing moves later. Each sequence may leave its last page part empty.
+        self._grow(
+            max_sequences or 1,
+            _pages_for(max_tokens) + (max_sequences or 1) if max_tokens else _FIRST_PAGES,
+            _pages_for(max_tokens or 0),
+        )
+
+    def states(self) -> list[Pages | GdnState]:
+        """One for each layer."""
+        found: dict[int, Pages | GdnState] = {i: GdnState(recurrent, conv.mT) for i, (recurrent, conv) in self._gdn.items()}
+        found |= {i: Pages(keys, values, self._table) for i, (keys, values) in self._attention.items()}
+        return [found[index] for index in range(len(found))]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(pool.nbytes for pools in (*self._gdn.values(), *self._attention.values()) for pool in pools)
+
+    def open(self, count: int = 1) -> list[int]:
+        wanted = len(self.lengths) + count
+        if self._max_sequences is not None and wanted > self._max_sequences:
+            raise CapacityError(f"{len(self.lengths)} sequences are open and max_sequences is {self._max_sequences}")
+        if wanted > self._slot_count:
+            self._grow(slots=max(wanted, self._slot_count * 3 // 2))
+        slots = heapq.nsmallest(count, self._free_slots)
+        self._clear(slots)
+        self._free_slots = sorted(set(self._free_slots) - set(slots))
+        for slot in slots:
+            self.lengths[slot], self._pages[slot] = 0, []
+        return slots
+
+    def close(self, slot: int) -> None:
+        del self.lengths[slot]
+        self._free_pages += self._pages.pop(slot)
+        self._free_slots.append(slot)
+
+    def reserve(self, more: Mapping[int, int]) -> None:
+        """Makes room for more tokens in some slots: for all of them, or for none."""
+        total = sum(self.lengths.values()) + sum(more.values()) if self._max_tokens else 0
+        if self._max_tokens and total > self._max_tokens:
+            raise CapacityError(f"the open sequences would hold {total} tokens and max_tokens is {self._max_tokens}")
+        wanted = [
+            (slot, index)
+            for slot, count in more.items()
+            for index in range(len(self._pages[slot]), _pages_for(self.lengths[slot] + count))
+        ]
+        if not wanted:
+            return
+        short, width = len(wanted) - len(self._free_pages), max(index for _, index in wanted) + 1
+        self._grow(
+            pages=self._page_count + max(short, self._page_count // 2) if short > 0 else 0,
+            width=2 * width if width > self._table.shape[1] else 0,
+        )
+        entries = [(*place, page) for place, page in zip(wanted, self._free_pages[-len(wanted) :], strict=True)]
+        slots, indices, pages = upload(entries, self.device).T
+        self._table[slots, indices] = pages
+        del self._free_pages[-len(wanted) :]
+        for slot, _, page in entries:
+            self._pages[slot].append(page)
+
+    @contextlib.contextmanager
+    def all_or_nothing(self, slots: Sequence[int]) -> Iterator[None]:
+        """Puts the slots back as they were if the block fails. Keys and values past a length do not count."""
+        lengths = {slot: self.lengths[slot] for slot in slots}
+        begun = [slot for slot in slots if lengths[slot]]
+        index = upload(begun, self.device)
+        saved = [pool[index] for pool in self._slot_pools()] if begun else []
+        try:
+            yield
+        except BaseException:
+            self.lengths.update(lengths)
+            self._clear(slots)
+            for pool, rows in zip(self._slot_pools(), saved, strict=False):
+                pool[index] = rows
+            raise
+
+    def _slot_pools(self) -> list[Tensor]:
+        return [pool for pools in self._gdn.values() for pool in pools]
+
+    def _clear(self, slots: Sequence[int]) -> None:
+        if rows := [pool[slot] for pool in self._slot_pools() for slot in slots]:
+            torch._foreach_zero_(rows)
+
+    def _grow(self, slots: int = 0, pages: int = 0, width: int = 0) -> None:
+        """If memory runs out halfway, some pools are merely larger than they need be."""
+        if slots <= self._slot_count and pages <= self._page_count and width <= self._table.shape[1]:
+            return
+        self.epoch += 1
+        self._table = _grown(self._table, slots, width)
+        for layers, size in ((self._gdn, slots), (self._attention, pages)):
+            for pools in layers.values():
+                pools[:] = [_grown(pool, size) for pool in pools]
+        self._free_slots += range(self._slot_count, slots)
+        self._free_pages += range(self._page_count, pages)
+        self._slot_count, self._page_count = max(slots, self._slot_count), max(pages, self._page_count)

@@ -1,0 +1,105 @@
+"""The two ways through the layers: the decode step, which on a GPU is one graph, and the stock step over packed tokens."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..models.model import Model, Tactics
+from ..operands import Rows, Segment, Segments, upload
+from ..ops.tokens import embed, feed_greedy
+from .graphs import Recorder
+from .state import Sequences
+
+PREFILL_PIECE = 4096  # tokens in one pass, which bounds a long prompt's memory
+OUTBOX_DEPTH = 4
+
+
+class DecodeStep:
+    """One token for each of `rows` sequences, from the embedding to the greedy choice.
+
+    A run leaves its choices and the next positions as the inputs of the next run, so runs can be queued back to back.
+    It holds the addresses of the weights and of the pools, and is void once either moves.
+    """
+
+    def __init__(self, model: Model, sequences: Sequences, rows: int, tactics: Tactics, recorder: Recorder | None) -> None:
+        self.rows, self.tactics = rows, tactics
+        self._model, self._sequences = model, sequences
+        self._inputs = torch.empty(3, rows, dtype=torch.int32, device=sequences.device)
+        self._outbox = torch.empty(OUTBOX_DEPTH, rows, dtype=torch.int32, device="cpu", pin_memory=recorder is not None)
+        self._graph = None
+        if recorder is not None:
+            self._done = torch.cuda.Event()
+            weakref.finalize(self, _outlive, self._done, self._outbox).atexit = False
+            self.load([], [])
+            self._launch()  # all rows are padding, so this compiles and loads without touching a sequence
+            self._done.record()
+            self._graph = recorder.record(self._launch)
+
+    def load(self, slots: Sequence[int], tokens: Sequence[int]) -> None:
+        padding = self.rows - len(slots)
+        positions = [self._sequences.lengths[slot] for slot in slots]
+        values = [[*tokens, *[0] * padding], [*slots, *[-1] * padding], positions + [0] * padding]
+        staged = torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=self._inputs.is_cuda)
+        self._inputs.copy_(staged, non_blocking=True)
+
+    def run(self) -> Tensor:
+        """The logits, which last until the next run of any step from the same recorder."""
+        if self._graph is None:
+            return self._launch()
+        self._graph.cuda.replay()
+        self._done.record(torch.cuda.current_stream(self._inputs.device))
+        return self._graph.output
+
+    def chosen(self, positions: Sequence[int]) -> list[int]:
+        """The choices of a finished run whose rows stood at `positions`. They last for `OUTBOX_DEPTH` runs."""
+        outbox = self._outbox.tolist()
+        return [outbox[position % OUTBOX_DEPTH][row] for row, position in enumerate(positions)]
+
+    def _launch(self) -> Tensor:
+        model, (tokens, slots, positions) = self._model, self._inputs
+        hidden = embed(tokens, model.embedding)
+        hidden = model.run_layers(hidden, self._sequences.states(), Rows(slots, positions), self.tactics)
+        logits = model.logits(hidden, self.tactics)
+        feed_greedy(logits, tokens, positions, self._outbox)
+        return logits
+
+
+def _outlive(done: torch.cuda.Event, outbox: Tensor) -> None:
+    """torch does not know that a kernel writes to this pinned memory, and would hand it out again too early."""
+    done.synchronize()
+
+
+def stock_step(model: Model, sequences: Sequences, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
+    """Appends tokens to slots that have room for them. Gives the logits after each one's last."""
+    last_hidden = []
+    for piece in _pieces(prompts):
+        segments, tokens, ends = [], list[int](), []
+        for index, start, stop in piece:
+            slot = slots[index]
+            segments.append(Segment(len(tokens), stop - start, sequences.lengths[slot], slot, slot))
+            tokens += prompts[index][start:stop]
+            sequences.lengths[slot] += stop - start
+            if stop == len(prompts[index]):
+                ends.append(len(tokens) - 1)
+        hidden = embed(upload(tokens, sequences.device), model.embedding)
+        hidden = model.run_layers(hidden, sequences.states(), Segments(segments, sequences.device), {})
+        last_hidden.append(hidden[upload(ends, sequences.device)])
+    return model.logits(torch.cat(last_hidden), {})
+
+
+def _pieces(prompts: Sequence[Sequence[int]]) -> Iterator[list[tuple[int, int, int]]]:
+    """Each pass as (prompt, start, stop)."""
+    piece, room = [], PREFILL_PIECE
+    for index, prompt in enumerate(prompts):
+        start = 0
+        while start < len(prompt):
+            stop = min(len(prompt), start + room)
+            piece.append((index, start, stop))
+            room, start = room - (stop - start), stop
+            if not room:
+                yield piece
+                piece, room = [], PREFILL_PIECE
+    if piece:
+        yield piece

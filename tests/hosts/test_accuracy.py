@@ -1,0 +1,95 @@
+"""Whole models on real text, against transformers."""
+
+import argparse
+import copy
+import inspect
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import specialized_decode as sd
+from specialized_decode.hosts.loading import load_config, random_model
+
+from ..cut_smollm2 import save_cut
+from ..models import SMOLLM2, forward
+from ..tensors import error
+
+STEPS = 256
+FOUR_LAYERS = "four layers of qwen3.5-4b"
+THE_CUT = "the cut of SmolLM2"
+
+
+def pytest_generate_tests(metafunc):
+    if "subject" in metafunc.fixturenames:
+        names = metafunc.config.getoption("--checkpoint") or [pytest.param(THE_CUT, marks=pytest.mark.hub)]
+        metafunc.parametrize("subject", [*names, FOUR_LAYERS], indirect=True, scope="module", ids=lambda name: Path(name).name)
+
+
+@pytest.fixture(scope="module")
+def subject(request, tmp_path_factory):
+    """A BF16 model on the GPU, and text for it: Python and English in turn."""
+    if request.param == FOUR_LAYERS:
+        config = load_config("qwen3.5-4b")
+        config.num_hidden_layers, config.layer_types = 4, config.layer_types[:4]
+        return random_model(config, torch.device("cuda", 0)), torch.randint(config.vocab_size, (20000,)).tolist()
+    folder = request.param
+    if folder == THE_CUT:
+        save_cut(folder := tmp_path_factory.mktemp("cut"))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
+    code, prose = inspect.getsource(argparse), "".join(topics.values())
+    text = "".join(code[i : i + 4000] + prose[i : i + 4000] for i in range(0, 80000, 4000))
+    return model, [token for token in AutoTokenizer.from_pretrained(folder)(text)["input_ids"] if token < model.config.vocab_size]
+
+
+def assert_planned(report, rows, steps):
+    """The steps ran in a graph of that many rows, and some of its projections are ours."""
+    modules = report.to_dict()["modules"]
+    assert all(module["launches"].get(rows, 0) >= steps for module in modules)
+    assert any(module["tactics"][rows] != "Stock" for module in modules)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "rows"), [(1, 1), (3, 4), (8, 8), (33, 64)])
+def test_teacher_forced_logits_are_as_exact_as_transformers_in_bf16(subject, batch, rows):
+    model, text = subject
+    sequences = [text[400 * i : 400 * i + 70 + 2 * i + STEPS] for i in range(batch)]
+    decoder = sd.Decoder(model)
+    slots = [decoder.open() for _ in sequences]
+    logits = [decoder.prefill(slots, [tokens[:-STEPS] for tokens in sequences])]
+    logits += [decoder.step(slots, [tokens[step - STEPS] for tokens in sequences]) for step in range(STEPS)]
+    assert_planned(sd.report(decoder), rows, STEPS)
+
+    wide, ours, theirs = copy.deepcopy(model).float(), [], []
+    for row, tokens in enumerate(sequences):
+        exact = forward(wide, tokens)[-STEPS - 1 :]
+        ours.append(error(torch.stack([step[row] for step in logits]), exact))
+        theirs.append(error(forward(model, tokens)[-STEPS - 1 :], exact))
+    print(f"error {sum(ours) / batch:.5f}, transformers in BF16 {sum(theirs) / batch:.5f}")
+    assert all(mine <= 1.5 * stock for mine, stock in zip(ours, theirs, strict=True))
+
+
+@pytest.mark.gpu
+def test_generate_picks_what_transformers_would_but_for_near_ties(subject):
+    model, text = subject
+    ids = torch.tensor([text[:90]], device="cuda")
+    output = sd.accelerate(model, strict=True).generate(ids, max_new_tokens=300, do_sample=False, eos_token_id=[])[0].tolist()
+    assert_planned(sd.report(model), 1, 299)
+    exact = forward(copy.deepcopy(sd.restore(model)).float(), output)[89:-1]
+    noise = (forward(model, output)[89:-1] - exact).abs().max()
+    behind = exact.max(1).values - exact[range(300), output[90:]]
+    assert behind.max() <= 2 * noise and (behind == 0).float().mean() > 0.8
+
+
+@pytest.mark.hub
+def test_the_whole_of_smollm2_agrees_on_the_cpu():
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32), AutoTokenizer.from_pretrained(SMOLLM2)
+    text = tokenizer(topics["assert"])["input_ids"]
+    sequences, decoder = [text[:75], text[100:120]], sd.Decoder(model)
+    slots = [decoder.open(), decoder.open()]
+    logits = [decoder.prefill(slots, [tokens[:-12] for tokens in sequences])]
+    logits += [decoder.step(slots, [tokens[step] for tokens in sequences]) for step in range(-12, 0)]
+    for row, tokens in enumerate(sequences):
+        assert error(torch.stack(logits)[:, row], forward(model, tokens)[-13:]) < 1e-4

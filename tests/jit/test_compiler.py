@@ -1,0 +1,96 @@
+"""NVRTC needs no GPU, so every template is compiled here, for every architecture."""
+
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import specialized_decode as sd
+from specialized_decode import jit
+from specialized_decode.hosts.loading import load_config, random_model
+from specialized_decode.jit import compiler
+from specialized_decode.kernels import projection, tokens
+from specialized_decode.kernels.attention_decode import attention_decode
+from specialized_decode.kernels.gdn_decode import gdn_decode
+from specialized_decode.models.binding import bind
+from specialized_decode.operands import Rows
+from specialized_decode.planner.candidates import candidates
+from specialized_decode.runtime.state import Sequences
+
+from ..gpus import GPUS, H100
+
+
+def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, tactics):
+    """What a model of full size launches, with a slice of each projection's candidates. No weight is allocated."""
+    config, found = load_config(preset), {tokens.EMBED, *tokens.greedy_kernels(32, 8)}
+    config.num_hidden_layers = 4
+    monkeypatch.setattr("specialized_decode.ops.eligibility.device_refusal", lambda device: None)
+    monkeypatch.setattr(jit, "gpu_of", lambda device: gpu)
+    monkeypatch.setattr(jit, "launch", lambda kernel, *_, **__: found.add(kernel))
+    model = bind(random_model(config, torch.device("meta")))
+    states = Sequences(model.spec, model.embedding).states()
+    for count in counts:
+        rows = Rows(*torch.empty(2, count, dtype=torch.int32, device="meta"))
+        for layer, state in zip(model.layers, states, strict=True):
+            inputs = [model.embedding.new_empty(count, n) for n in layer.mixer_in.projection.shape.outputs]
+            if len(inputs) == 3:
+                attention_decode(*inputs, layer.mixer, state, rows)
+            else:
+                gdn_decode(*inputs, layer.mixer, state, rows.slots, rows.slots, inputs[3], chained=True)
+                host_state = type(state)(state.recurrent.mT.contiguous().mT, state.conv)
+                gdn_decode(*inputs, layer.mixer, host_state, rows.slots, rows.slots, inputs[3])
+        for site in model.sites():
+            chosen = candidates(site.projection.shape, count, gpu)[1:][tactics]
+            found |= {projection.kernel_for(site.projection, count, tactic) for tactic in chosen}
+    return list(found)
+
+
+def compile_each(kernels, gpu):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return [log for _, log in pool.map(lambda kernel: compiler.compile_with_log(kernel, gpu.arch), kernels)]
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
+def test_every_template_compiles_and_fits(gpu, monkeypatch):
+    kernels = kernels_of_a_step("qwen3.5-4b", [1, 64], gpu, monkeypatch, tactics=slice(1))
+    assert {kernel.stem for kernel in kernels} == {path.stem for path in compiler.source_folder().glob("*.cu")}
+    assert all(kernel.shared_bytes <= gpu.shared_per_block and (gpu.clusters or kernel.cluster == 1) for kernel in kernels)
+    assert not [log for log in compile_each(kernels, gpu) if "warning" in log]
+
+
+@pytest.mark.parametrize(
+    ("preset", "counts"), [("qwen3.5-4b", [1, 16, 64]), ("qwen3.5-0.8b", [8, 32]), ("qwen3-8b", [2]), ("llama-3.2-1b", [4])]
+)
+def test_no_candidate_spills_on_sm_90(preset, counts, monkeypatch):
+    kernels = kernels_of_a_step(preset, counts, H100, monkeypatch, tactics=slice(None))
+    local = [re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups() for log in compile_each(kernels, H100)]
+    assert not [(kernel, used) for kernel, used in zip(kernels, local, strict=True) if used != ("0", "0")]
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
+def test_the_triton_kernels_compile_and_fit(gpu):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, "-m", "tests.jit.compile_triton", gpu.arch], env=environment, check=True)
+
+
+def test_the_cache_serves_a_whole_cubin_and_replaces_a_damaged_one(empty_cache, monkeypatch):
+    compiled, compile_with_log, cubin_of = [], compiler.compile_with_log, compiler.cubin_of.__wrapped__
+    monkeypatch.setattr(compiler, "compile_with_log", lambda *args: compiled.append(args) or compile_with_log(*args))
+    cubin = cubin_of(tokens.EMBED, "sm_90")
+    assert cubin.startswith(b"\x7fELF") and cubin_of(tokens.EMBED, "sm_90") == cubin and len(compiled) == 1
+    (entry,) = (empty_cache / "cubins").iterdir()
+    for damaged in (b"", entry.read_bytes()[:-9], entry.read_bytes()[:-1] + b"!"):
+        entry.write_bytes(damaged)
+        assert cubin_of(tokens.EMBED, "sm_90") == cubin
+    monkeypatch.setattr(compiler, "source_digest", lambda: "edited")
+    cubin_of(tokens.EMBED, "sm_90")
+    assert len(compiled) == 5
+
+
+def test_params_that_the_launcher_lays_out_differently_do_not_compile():
+    with pytest.raises(sd.KernelError, match="lays Params out differently"):
+        compiler.compile_with_log(jit.Kernel("embed", 256, 0, 8, ()), "sm_90")

@@ -1,0 +1,94 @@
+"""Small transformers models with unequal sizes and no default weights, and what transformers answers for them."""
+
+import copy
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from .tensors import error
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 499
+GPU = {"device": "cuda", "dtype": torch.bfloat16}
+
+_DENSE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 120,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+}
+_LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+CONFIGS = {
+    "hybrid": _DENSE
+    | {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 48,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+    },
+    "qwen3": _DENSE
+    | {
+        "model_type": "qwen3",
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 4096,
+        "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024},
+    },
+    "llama": _DENSE
+    | {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **_LLAMA3_ROPE},
+    },
+}
+
+
+def make_model(kind="hybrid", device="cpu", dtype=torch.float32, seed=0, **changes):
+    fields = copy.deepcopy(CONFIGS["hybrid" if kind == "multimodal" else kind]) | changes
+    if kind == "multimodal":
+        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 120}
+        model = AutoModelForImageTextToText.from_config(
+            AutoConfig.for_model("qwen3_5", text_config=fields, vision_config=vision), dtype=dtype
+        )
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields), dtype=dtype)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if name.endswith("A_log"):
+            parameter.data.copy_(noise - 3)  # a long memory, so that a wrong state shows
+        elif parameter.dim() == 1:
+            parameter.data.add_(0.2 * noise)
+        else:
+            parameter.data.copy_(noise * parameter.shape[-1] ** -0.5)
+    return model.to(device).eval()
+
+
+def random_tokens(count):
+    return torch.randint(1, VOCABULARY, (count,)).tolist()
+
+
+@torch.no_grad()
+def forward(model, tokens):
+    """transformers' logits at every position, without a cache. cuDNN's attention would plan anew for each length."""
+    backends = [torch.nn.attention.SDPBackend.FLASH_ATTENTION, torch.nn.attention.SDPBackend.MATH]
+    with torch.nn.attention.sdpa_kernel(backends), torch.backends.cudnn.flags(enabled=False):
+        return model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
+
+
+def assert_as_transformers(model, tokens, logits):
+    """`logits` follow the last of `tokens`. In BF16 they must be about as close to FP32 as transformers' worst token is."""
+    logits = logits.view(-1, logits.shape[-1])
+    exact = forward(copy.deepcopy(model).float(), tokens)
+    worst = max(map(error, forward(model, tokens), exact))
+    assert error(logits, exact[-len(logits) :]) <= max(1e-4, 1.5 * worst)

@@ -1,0 +1,16 @@
+"""A made-up plan, for tests that need no measurement."""
+
+from specialized_decode.plan import Choice, Confirmation, Environment, Plan, Trial
+from specialized_decode.tactics import Shape, Skinny, SplitK, Stock
+
+ENVIRONMENT = Environment("NVIDIA H100 80GB HBM3", 132, "13.0", "13.0", "2.11.0", "3.6.0", "0123456789abcdef")
+SHAPE = Shape((512, 64), 1024, norm=True)
+
+
+def make_up(shape=SHAPE, tokens=1, environment=ENVIRONMENT):
+    trials = (
+        Trial(Stock(), 6.5, 0.1, 0.002),
+        Trial(Skinny(8, 8, 2), 3.25, 0.0, 0.002),
+        Trial(SplitK(16, 1, 4, 2, 2), rejected="wrong"),
+    )
+    return Plan(environment, [Choice(shape, tokens, Skinny(8, 8, 2), trials)], [Confirmation(tokens, 700.0, 1100.0)])

@@ -1,0 +1,76 @@
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+import specialized_decode as sd
+
+from .planner.plans import make_up
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_plan_comes_back_whole_however_it_was_saved_again(tmp_path, encoding):
+    path = tmp_path / "my plan.json"
+    make_up().save(path)
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    plan = sd.Plan.load(path)
+    assert plan == make_up() and plan.tokens == (1,) and plan.confirmed
+
+
+def test_format_version_1_still_opens_whole():
+    path = Path(__file__).with_name("plan-v1.json")
+    assert sd.Plan.load(path) == make_up() and sd.Plan.load(path).to_dict() == json.loads(path.read_text())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "format version is 2"),
+        ('"specialized-decode-plan"', '"other"', 'lacks "format"'),
+        ('"skinny"', '"warp_drive"', "unknown tactic 'warp_drive'"),
+        ('"rows": 8', '"rows": "8; evil()"', r"choices\[0\].tactic.rows must be a positive integer"),
+        ('"rows": 8', '"rows": 0', "positive integer"),
+        ('"rows": 8', '"height": 8', "unknown field 'height'"),
+        ('"us": 6.5', '"us": NaN', "must be a number"),
+    ],
+)
+def test_a_wrong_plan_names_its_fault(tmp_path, old, new, message):
+    path = tmp_path / "plan.json"
+    path.write_text(json.dumps(make_up().to_dict()).replace(old, new))
+    with pytest.raises(sd.PlanError, match=message):
+        sd.Plan.load(path)
+
+
+def test_damage_never_gives_another_kind_of_error(tmp_path):
+    whole, draw, path = make_up()._to_bytes(), random.Random(0), tmp_path / "plan.json"
+    for cut in [0, *draw.sample(range(len(whole) - 2), 40)]:
+        path.write_bytes(whole[:cut])
+        with pytest.raises(sd.PlanError, match=r"plan\.json: it is (empty|not whole JSON)"):
+            sd.Plan.load(path)
+    for _ in range(200):
+        data = node = make_up().to_dict()
+        while True:
+            key = draw.choice(list(node) if isinstance(node, dict) else range(len(node)))
+            if not isinstance(node[key], dict | list) or draw.random() < 0.3:
+                break
+            node = node[key]
+        node[key] = draw.choice([-1, [[]], {"name": []}])
+        path.write_text(json.dumps(data))
+        with pytest.raises(sd.PlanError):
+            sd.Plan.load(path)
+    for missing in (tmp_path, tmp_path / "none.json"):
+        with pytest.raises(sd.PlanError, match="cannot read"):
+            sd.Plan.load(missing)
+
+
+def test_a_save_that_fails_keeps_the_old_file(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    make_up().save(path := tmp_path / "plan.json")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(sd.PlanError, match="No space left"):
+        make_up(tokens=2).save(path)
+    assert sd.Plan.load(path) == make_up() and list(tmp_path.iterdir()) == [path]
