@@ -1,0 +1,152 @@
+"""The peer: a decode step as a serving engine runs it at its best, with no scheduler around it.
+
+Merged projections on cuBLAS, glue fused by Inductor, vLLM's Triton GDN kernels, flash attention on a dense cache of the exact
+length, and argmax. It computes the real model, so its logits can be checked against ours.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from specialized_decode.models.model import Model, Site
+from specialized_decode.operands import AttentionWeights, GdnState, GdnWeights, Norm, Pages
+
+from .peers import gdn_kernels
+
+torch._dynamo.config.recompile_limit = 1024  # one for each shape
+_inductor = torch.compile(fullgraph=True, dynamic=False)
+
+Mixer = Callable[[Tensor], Tensor]
+
+
+def _normed(x: Tensor, scale: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * scale
+
+
+def _scale(norm: Norm) -> Tensor:
+    return norm.weight.float() + norm.offset
+
+
+@_inductor
+def _residual_and_norm(hidden: Tensor, update: Tensor | None, weight: Tensor, offset: bool, eps: float) -> tuple[Tensor, Tensor]:
+    hidden = hidden if update is None else hidden + update
+    return hidden, _normed(hidden, weight.float() + int(offset), eps).to(hidden.dtype)
+
+
+@_inductor
+def _swiglu(merged: Tensor) -> Tensor:
+    half = merged.shape[1] // 2
+    return F.silu(merged[:, :half]) * merged[:, half:]
+
+
+@_inductor
+def _norm_then_gate(core: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return (_normed(core, weight, eps).flatten(1) * F.silu(z.float())).to(z.dtype)
+
+
+@_inductor
+def _finish_heads(
+    merged: Tensor, pick: Tensor, scales: Tensor, is_normed: Tensor | None, cos: Tensor, sin: Tensor, eps: float
+) -> Tensor:
+    """q, k and v in one kernel: v's rows of the tables are the identity."""
+    x = merged.unflatten(1, (-1, scales.shape[1]))[:, pick].float()
+    if is_normed is not None:
+        x = torch.where(is_normed, _normed(x, scales, eps), x)
+    half = cos.shape[1]
+    low, high = x[..., :half], x[..., half : 2 * half]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, x[..., 2 * half :]], -1).to(merged.dtype)
+
+
+@_inductor
+def _gate_output(out: Tensor, merged: Tensor) -> Tensor:
+    _, heads, dim = out.shape
+    return (out * merged.unflatten(1, (-1, dim))[:, 1 : 2 * heads : 2].sigmoid()).flatten(1)
+
+
+def gdn_mixer(weights: GdnWeights, state: GdnState, slots: list[int]) -> Mixer:
+    """Starts from a copy of `state`. vLLM's slot 0 means padding."""
+    update_conv, recur = gdn_kernels()
+    assert state.conv is not None and weights.conv_weight is not None and weights.norm is not None
+    recurrent, conv, norm = state.recurrent[[0, *slots]], state.conv.mT[[0, *slots]].contiguous().mT, weights.norm
+    (_, heads, dim, _), batch = recurrent.shape, len(slots)
+    indices = torch.arange(1, batch + 1, device=conv.device, dtype=torch.int32)
+
+    def mix(merged: Tensor) -> Tensor:
+        qkv, a, b, z = merged.split([conv.shape[1], heads, heads, heads * dim], dim=1)
+        qkv = update_conv(qkv, conv, weights.conv_weight, weights.conv_bias, "silu", conv_state_indices=indices)
+        core = merged.new_empty(batch, 1, heads, dim)
+        recur(qkv, a, b, weights.a_log, weights.dt_bias, weights.scale, recurrent, core, indices, use_qk_l2norm_in_kernel=True)
+        return _norm_then_gate(core.squeeze(1), z, norm.weight, norm.eps)
+
+    return mix
+
+
+def attention_mixer(weights: AttentionWeights, pages: Pages, slots: list[int], heads: int, context: int) -> Mixer:
+    """Always the token at `context - 1`, after a copy of what the pages hold."""
+    _, kv_heads, _, dim = pages.keys.shape
+    table, device = pages.table[slots].long(), pages.keys.device
+    cache = torch.stack([pool[table].transpose(1, 2).flatten(2, 3)[:, :, :context] for pool in pages[:2]], dim=1)
+    pitch = 1 + weights.gated
+    pick = torch.tensor([*range(0, pitch * heads, pitch), *range(pitch * heads, pitch * heads + 2 * kv_heads)], device=device)
+    turned = (torch.arange(len(pick), device=device) < heads + kv_heads)[:, None]
+    angles = (context - 1) * weights.frequencies
+    cos, sin = torch.where(turned, angles.cos() * weights.rotary_scale, 1), turned * angles.sin() * weights.rotary_scale
+    scales, eps = torch.ones(len(pick), dim, device=device), 0.0
+    if weights.q_norm and weights.k_norm:
+        scales[:heads], scales[heads:], eps = _scale(weights.q_norm), _scale(weights.k_norm), weights.q_norm.eps
+
+    def mix(merged: Tensor) -> Tensor:
+        finished = _finish_heads(merged, pick, scales, turned if weights.q_norm else None, cos, sin, eps)
+        cache[:, :, :, -1] = finished[:, heads:].unflatten(1, (2, kv_heads))
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            out = F.scaled_dot_product_attention(
+                finished[:, :heads, None], cache[:, 0], cache[:, 1], scale=weights.scale, enable_gqa=True
+            )
+        return _gate_output(out.squeeze(2), merged) if weights.gated else out.flatten(1)
+
+    return mix
+
+
+class StockModel:
+    """Holds the merged copies of the weights."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._merged = {
+            site.modules: torch.cat(weights) if len(weights := site.projection.weights) > 1 else weights[0]
+            for site in model.sites()
+        }
+
+    def step(self, states: list[Pages | GdnState], slots: list[int], context: int, tokens: Tensor) -> Callable[[], Tensor]:
+        """A function that runs one step, feeds its choice back into `tokens` and gives the logits."""
+        model, mixers = self._model, []
+        for layer, state, spec in zip(model.layers, states, model.spec.mixers, strict=True):
+            if isinstance(layer.mixer, GdnWeights) and isinstance(state, GdnState):
+                mixers.append(gdn_mixer(layer.mixer, state, slots))
+            else:
+                mixers.append(attention_mixer(layer.mixer, state, slots, spec.heads, context))  # type: ignore[arg-type, union-attr]
+
+        def linear(site: Site, x: Tensor) -> Tensor:
+            return F.linear(x, self._merged[site.modules])
+
+        def normed_linear(site: Site, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+            norm = site.projection.norm
+            assert norm is not None
+            hidden, x = _residual_and_norm(hidden, update, norm.weight, norm.offset, norm.eps)
+            return hidden, linear(site, x)
+
+        def run() -> Tensor:
+            hidden, update = F.embedding(tokens, model.embedding), None
+            for layer, mix in zip(model.layers, mixers, strict=True):
+                hidden, merged = normed_linear(layer.mixer_in, hidden, update)
+                hidden, merged = normed_linear(layer.gate_up, hidden, linear(layer.mixer_out, mix(merged)))
+                update = linear(layer.down, _swiglu(merged))
+            _, logits = normed_linear(model.head, hidden, update)
+            torch.argmax(logits, dim=1, out=tokens)
+            return logits
+
+        return run
