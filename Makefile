@@ -1,0 +1,42 @@
+# Each target sets up .venv first. To use an environment that has the dependencies, pass VENV= (empty).
+PYTHON ?= python3
+VENV ?= .venv
+RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
+READY := $(if $(VENV),$(VENV)/.ready)
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test lint wheel-check sanitize peers bench
+
+demo: $(READY)
+	$(RUN) -m specialized_decode generate $(DEMO_MODEL) --prompt "Explain what a GPU is." --max-new-tokens 64
+
+test: $(READY)
+	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(READY)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(if $(VENV),$(VENV)/bin/)lint-imports
+
+wheel-check: $(READY)
+	bash .ci/check-install $(RUN)
+
+# Needs a GPU and the CUDA toolkit. Without torch's allocator, memcheck sees where each tensor ends.
+sanitize: $(READY)
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=sd_ \
+	    $(RUN) -m pytest -q -m gpu -k "cuda and not (prefill or glue or test_d2 or test_p4)" tests/kernels || exit; \
+	done
+
+peers: .peers/fused_recurrent.py
+.peers/fused_recurrent.py: bench/peers.py | $(READY)
+	$(RUN) -m bench.peers
+
+bench: peers $(READY)
+	$(RUN) -m bench.step $(ARGS)
+
+$(VENV)/.ready: pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip install --quiet --editable ".[dev]"
+	touch $@
