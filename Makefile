@@ -10,8 +10,10 @@ DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 demo: $(READY)
 	$(RUN) -m specialized_decode generate $(DEMO_MODEL) --prompt "Explain what a GPU is." --max-new-tokens 64
 
+# The GPU tests run one at a time, because the planner measures. Status 5 means that ARGS selected none of them.
 test: $(READY)
-	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(RUN) -m pytest -q -m gpu $(ARGS) || test $$? = 5
+	$(RUN) -m pytest -q -m "not gpu" -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(RUN) -m ruff check .

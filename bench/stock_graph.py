@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from specialized_decode.models.model import Model, Site
-from specialized_decode.operands import AttentionWeights, GdnState, GdnWeights, Norm, Pages
+from specialized_decode.operands import PAGE, AttentionWeights, GdnState, GdnWeights, Norm, Pages
 
 from .peers import gdn_kernels
 
@@ -88,7 +88,7 @@ def gdn_mixer(weights: GdnWeights, state: GdnState, slots: list[int]) -> Mixer:
 def attention_mixer(weights: AttentionWeights, pages: Pages, slots: list[int], heads: int, context: int) -> Mixer:
     """Always the token at `context - 1`, after a copy of what the pages hold."""
     _, kv_heads, _, dim = pages.keys.shape
-    table, device = pages.table[slots].long(), pages.keys.device
+    table, device = pages.table[slots, : -(-context // PAGE)].long(), pages.keys.device
     cache = torch.stack([pool[table].transpose(1, 2).flatten(2, 3)[:, :, :context] for pool in pages[:2]], dim=1)
     pitch = 1 + weights.gated
     pick = torch.tensor([*range(0, pitch * heads, pitch), *range(pitch * heads, pitch * heads + 2 * kv_heads)], device=device)

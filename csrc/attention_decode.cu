@@ -148,8 +148,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_attention_decode(co
       const bf16* from = (values_next ? p.values : p.keys) + offset_of(page, next_token);
       SD_UNROLL for (int s = 0; s < kSteps; ++s) {
         const int chunk = s * 32 + lane, token = chunk / (kDim / 8);
-        copy_async_streaming(ring + stage * kStageBytes + token * kPitch + chunk % (kDim / 8) * 16, from + chunk * 8,
-                             next_token + token < position);
+        copy_async(ring + stage * kStageBytes + token * kPitch + chunk % (kDim / 8) * 16, from + chunk * 8,
+                   next_token + token < position);
       }
       if (values_next) next_token += kSplits * kWarps * kTile, page = page_after;
       values_next = !values_next;

@@ -71,7 +71,7 @@ struct PanelLoader {
     SD_UNROLL for (int i = 0; i < kCopies; ++i) {
       const int row = first_row + i * kRowsAtOnce;
       if ((i + 1) * kRowsAtOnce <= kRows || row < kRows)
-        copy_async_streaming(panel_chunk(panel, row, chunk), rows[i] + column, valid);
+        copy_async(panel_chunk(panel, row, chunk), rows[i] + column, valid);
     }
     if (kNorm && first_row == 0) copy_async(panel_chunk(panel, kNormRow, chunk), p.norm + column, valid);
   }

@@ -63,18 +63,10 @@ SD_INLINE T* in_block(int rank, T* pointer) {
 
 // Asynchronous 16-byte copies into shared memory. They read through L2 alone, so they are coherent.
 // A copy that is not `valid` reads nothing and writes zeros.
+// There is no L2 eviction hint: with one, NVRTC before 13.4 can emit an illegal instruction for sm_90.
 
 SD_INLINE void copy_async(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
-               : "memory");
-}
-
-// For bytes that are read once a step: they leave L2 first, which keeps activations and code there.
-SD_INLINE void copy_async_streaming(void* to, const void* from, bool valid) {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from),
-               "r"(valid ? 16 : 0), "l"(policy)
                : "memory");
 }
 

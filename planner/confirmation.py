@@ -15,12 +15,11 @@ from ..runtime.state import Sequences
 from ..runtime.steps import DecodeStep
 from ..tactics import Shape, Stock
 from .search import ranked, timing_of
-from .timing import Stopwatch, Timing
+from .timing import MAX_REPLAYS, Stopwatch, Timing
 
 TimeStep = Callable[[Tactics], Timing]
 
 _CONTEXT = 256
-_REPEATS = 7
 _MARGIN = 0.002
 _RIVALS = 3  # for each shape
 _RIVAL_WITHIN = 1.25  # of the best time alone
@@ -46,15 +45,15 @@ def confirm(
 
 def own_step(model: Model, tokens: int, stopwatch: Stopwatch) -> TimeStep:
     """Our planned step, on scratch sequences."""
-    sequences = Sequences(model.spec, model.embedding, tokens, tokens * (_CONTEXT + _REPEATS + 1))
+    sequences = Sequences(model.spec, model.embedding, tokens, tokens * (_CONTEXT + MAX_REPLAYS))
     slots = sequences.open(tokens)
-    sequences.reserve(dict.fromkeys(slots, _CONTEXT + _REPEATS + 1))
+    sequences.reserve(dict.fromkeys(slots, _CONTEXT + MAX_REPLAYS))
     sequences.lengths.update(dict.fromkeys(slots, _CONTEXT))
 
     def time_step(tactics: Tactics) -> Timing:
         step = DecodeStep(model, sequences, tokens, tactics, stopwatch.recorder)
         step.load(slots, [slot % model.spec.vocabulary for slot in slots])
-        return stopwatch.time_replays(step.run, repeats=_REPEATS)
+        return stopwatch.time_replays(step.run)
 
     return time_step
 
@@ -67,7 +66,7 @@ def host_step(modules: Iterable[nn.Module], step: Callable[[int], object], token
     def time_step(tactics: Tactics) -> Timing:
         with _routed(shapes, tokens, tactics), routing.planned_step():
             try:
-                return stopwatch.time(lambda: step(tokens), repeats=_REPEATS)
+                return stopwatch.time(lambda: step(tokens))
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:

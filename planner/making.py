@@ -65,6 +65,8 @@ class Planner:
             self._stopwatch, self._advance = Stopwatch(self.device), lambda: bar.advance(task)
             try:
                 yield self._stopwatch
+                if self._stopwatch.disturbed:
+                    warn("timings were too noisy to keep, so this plan may be slow; is something else using the GPU?")
             finally:
                 self._stopwatch = None
 
@@ -89,7 +91,9 @@ class Planner:
             except torch.OutOfMemoryError:
                 warn(f"the plan for {tokens} tokens is unconfirmed: there is no memory for a scratch step")
                 return Plan(self.store.environment, choices.values())
-        self.store.put(key, plan := Plan(self.store.environment, confirmed, [step]))
+        plan = Plan(self.store.environment, confirmed, [step])
+        if not stopwatch.disturbed:
+            self.store.put(key, plan)
         return plan
 
     def for_routing(self, modules: list[nn.Module], tokens: int, step: Callable[[int], object] | None) -> Plan:

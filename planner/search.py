@@ -62,7 +62,8 @@ def search(
         shape = projection.shape
         trials = try_all(projection, tokens, tactics[shape], stopwatch)
         choices[shape] = Choice(shape, tokens, winner(trials), trials)
-        store.put((shape, tokens), Plan(store.environment, [choices[shape]]))
+        if not stopwatch.disturbed:
+            store.put((shape, tokens), Plan(store.environment, [choices[shape]]))
         advance()
     return choices
 

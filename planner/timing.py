@@ -14,6 +14,10 @@ from ..runtime.graphs import Recorder
 
 _MIN_LAUNCHES = 8  # the start of a graph must not count for much
 _MAX_COPIES = 128
+_NOISY = 0.1  # a spread beyond this share of the median
+_ATTEMPTS = 3
+_REPEATS = 7
+MAX_REPLAYS = _ATTEMPTS * (_REPEATS + 1)
 
 
 class Timing(NamedTuple):
@@ -42,17 +46,29 @@ def rotated(projection: Projection, l2_bytes: int) -> list[Projection]:
 
 
 class Stopwatch:
+    """`disturbed` is set once a timing stays noisy, as it does when something else uses the GPU."""
+
     def __init__(self, device: torch.device) -> None:
+        self.disturbed = False
         self.recorder = Recorder(device)
         self._junk = torch.zeros(jit.gpu_of(device).l2_bytes // 2, dtype=torch.float32, device=device)  # twice the L2
 
-    def time(self, body: Callable[[], object], *, per: int = 1, repeats: int = 7) -> Timing:
+    def time(self, body: Callable[[], object], *, per: int = 1) -> Timing:
         """Captures `body`, whose kernels must be loaded already, and gives its time divided by `per`."""
         graph = self.recorder.record(body)
-        return self.time_replays(graph.cuda.replay, per=per, repeats=repeats)
+        return self.time_replays(graph.cuda.replay, per=per)
 
-    def time_replays(self, replay: Callable[[], object], *, per: int = 1, repeats: int = 7) -> Timing:
-        marks = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(repeats + 1)]
+    def time_replays(self, replay: Callable[[], object], *, per: int = 1) -> Timing:
+        """Calls `replay` at most `MAX_REPLAYS` times."""
+        for _ in range(_ATTEMPTS):
+            timing = self._time_once(replay, per)
+            if timing.spread_us <= _NOISY * timing.us + 2 / per:  # events resolve about a microsecond
+                return timing
+        self.disturbed = True
+        return timing
+
+    def _time_once(self, replay: Callable[[], object], per: int) -> Timing:
+        marks = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(_REPEATS + 1)]
         torch.cuda._sleep(2_000_000)  # about 1 ms, for the host to get ahead of the GPU
         for start, end in marks:
             self._junk.sum()

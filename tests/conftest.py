@@ -33,9 +33,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    """Keeps the tests out of the user's cache. Parallel workers share theirs."""
-    base = tmp_path_factory.getbasetemp()
-    os.environ["SPECIALIZED_DECODE_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    """Keeps the tests out of the user's cache."""
+    os.environ["SPECIALIZED_DECODE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("SPECIALIZED_DECODE_PLAN", None)
 
 

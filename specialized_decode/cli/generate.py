@@ -59,7 +59,7 @@ def generate(
 ) -> None:
     """Generate text greedily, then give the speed and what ran."""
     import torch
-    from transformers import TextStreamer
+    from transformers import GenerationConfig, TextStreamer
 
     from ..hosts import loading
     from ..hosts.planning import named_plan
@@ -78,7 +78,9 @@ def generate(
     ids, decoder = torch.tensor([prompt_ids], device=host.device), tokenizer or _Numbers()
     stream = _Stream(None if as_json else TextStreamer(decoder, skip_prompt=True, skip_special_tokens=True))
 
-    host.generation_config.update(do_sample=False, temperature=None, top_k=None, top_p=None, min_p=None, max_length=None)
+    # Of the checkpoint's defaults, only its special tokens apply.
+    special = {name: getattr(host.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    host.generation_config = GenerationConfig(**special)
     output = accelerate(host, given).generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, streamer=stream
     )

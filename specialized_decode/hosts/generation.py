@@ -12,6 +12,7 @@ from .decoder import checked_tokens
 
 _MODEL_INPUTS = {"input_ids", "attention_mask"}
 _HANDLED = {"inputs", "generation_config", "logits_processor", "stopping_criteria", "streamer", "tokenizer"}
+_OFF_BY_DEFAULT = {"synced_gpus", "trust_remote_code"}
 _STOCK_SETTINGS = ("return_dict_in_generate", "cache_implementation", "stop_strings", "token_healing", "is_assistant")
 
 
@@ -21,7 +22,8 @@ def call_refusal(model: Any, arguments: dict[str, Any]) -> str | None:
     config, extras = model._prepare_generation_config(arguments.get("generation_config"), **rest)
     if (mode := config.get_generation_mode().value) != "greedy_search":
         return f"it asks for {'sampling' if mode == 'sample' else mode.replace('_', ' ')}, and only greedy decoding is planned"
-    given = [name for name, value in extras.items() if name not in _MODEL_INPUTS and value is not None and value is not False]
+    given = [name for name, value in extras.items() if name not in _MODEL_INPUTS and value is not None]
+    given = [name for name in given if not (name in _OFF_BY_DEFAULT and extras[name] is False)]
     if unplanned := given + [name for name in _STOCK_SETTINGS if getattr(config, name, None)]:
         return f"it uses {unplanned[0]}"
     device = model.device.type

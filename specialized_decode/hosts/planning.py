@@ -52,5 +52,11 @@ class OwnStepPlanning:
         return self._plan.tokens
 
     def tactics(self, model: Model, tokens: int) -> Tactics:
-        plan = self._plan if self._plan and self._usable else Planner(model.embedding.device).for_own_step(model, tokens)
+        try:
+            plan = self._plan if self._plan and self._usable else Planner(model.embedding.device).for_own_step(model, tokens)
+        except torch.OutOfMemoryError:
+            if self._strict:
+                raise
+            warn(f"steps of {tokens} tokens keep the stock GEMMs: there is no memory to plan them; a saved plan needs none")
+            return {}
         return {site.projection.shape: plan._choices[site.projection.shape, tokens].tactic for site in model.sites()}

@@ -23,6 +23,8 @@ class Watch:
         self._empty, self._filled = [table for table in tables if not table], [table for table in tables if table]
         self._attributes = [vars(module) for module in modules]
         self._dropouts = [vars(module) for module in modules if getattr(module, "attention_dropout", 0)]
+        self._classes = list({type(module) for module in modules})
+        self._configs = [vars(module.config) for module in modules if hasattr(module, "embed_tokens")]
         self._members = self._current_members()  # held, so that no new object can take an old one's id
         self._tensors = [member for member in self._members if isinstance(member, Tensor) and torch._C._has_storage(member)]
         self._seen = self._look()
@@ -35,6 +37,8 @@ class Watch:
             *itertools.chain.from_iterable(map(dict.values, self._filled)),
             *map(dict.get, self._attributes, itertools.repeat("forward")),
             *map(dict.get, self._dropouts, itertools.repeat("training")),
+            *(kind.forward for kind in self._classes),
+            *(config.get(name) for config in self._configs for name in ("num_hidden_layers", "is_causal", "layer_types")),
         ]
 
     def _look(self) -> list[int]:

@@ -38,29 +38,29 @@ class CapturedStep:
         return self._graph is not None
 
     def _record(self, device: torch.device) -> None:
-        # An input that the step changes in place must be copied back after each replay.
         with torch.no_grad(), planned_step():
-            versions = [leaf._version if isinstance(leaf, Tensor) else None for leaf in self._leaves]
             try:
                 self._graph = Recorder(device).record(
                     lambda: self._step_fn(*pytree.tree_unflatten(self._leaves, self._structure))
                 )
             except RuntimeError as error:
                 self.reason = f"its capture failed ({first_line(error)})"
-        self._changed = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor) and leaf._version != versions[i]]
 
     @torch.no_grad()
     def __call__(self, *inputs: Any) -> Any:
         if self._graph is None:
             return self._step_fn(*inputs)
         leaves = self._checked(inputs)
+        pairs = [(static, leaf) for static, leaf in zip(self._leaves, leaves, strict=True) if isinstance(static, Tensor)]
         with self._lock:
-            for static, leaf in zip(self._leaves, leaves, strict=True):
-                if isinstance(static, Tensor):
-                    static.copy_(leaf)
+            for static, leaf in pairs:
+                static.copy_(leaf)
             self._graph.cuda.replay()
-            for index in self._changed:
-                leaves[index].copy_(self._leaves[index])
+            # Any input may have been changed in place: a custom kernel's write does not show in a tensor's version.
+            with torch.inference_mode():
+                for static, leaf in pairs:
+                    if 0 not in leaf.stride():
+                        leaf.data.copy_(static)
             return pytree.tree_map_only(Tensor, Tensor.clone, self._graph.output)
 
     def _checked(self, inputs: tuple[Any, ...]) -> list[Any]:
@@ -83,7 +83,7 @@ class CapturedStep:
 def capture(step_fn: Callable[..., Any], *inputs: Any) -> CapturedStep:
     """Captures `step_fn(*inputs)` as a planned step, without running it.
 
-    A call of the result copies its tensors in, replays the graph and returns copies of the outputs. Whatever else the
+    A call of the result copies its tensors in and back out, and returns copies of the outputs. Whatever else the
     step uses (weights, caches) is held by address. A step that cannot be captured warns once and runs eagerly.
     """
     if not callable(step_fn):

@@ -47,7 +47,7 @@ class Recorder:
         graph = torch.cuda.CUDAGraph()
         with _one_at_a_time, _without_gc(), torch.cuda.device(self._device):
             torch.cuda.current_blas_handle()  # cannot be created inside a capture
-            with torch.cuda.stream(self._stream):
+            with self._on_own_stream():
                 # "relaxed" lets a first call load modules and allocate, and leaves other threads alone.
                 graph.capture_begin(pool, capture_error_mode="relaxed")
                 try:
@@ -59,6 +59,15 @@ class Recorder:
                 self._end(graph, pool)
         self._latest = graph
         return Graph(graph, output, self)
+
+    @contextlib.contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        """In order with the caller's: starting a capture writes the random generator's tensors, which replays read."""
+        callers = torch.cuda.current_stream()
+        self._stream.wait_stream(callers)
+        with torch.cuda.stream(self._stream):
+            yield
+        callers.wait_stream(self._stream)
 
     def _end(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
         try:

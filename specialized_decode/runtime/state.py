@@ -25,6 +25,8 @@ def _grown(pool: Tensor, *sizes: int) -> Tensor:
         return pool
     larger = pool.new_zeros(shape)
     larger[tuple(map(slice, pool.shape))] = pool
+    if pool.is_cuda:  # it may have been allocated on another stream
+        pool.record_stream(torch.cuda.current_stream(pool.device))
     return larger
 
 

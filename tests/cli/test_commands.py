@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 import specialized_decode as sd
 from specialized_decode.cli import main
@@ -21,6 +21,7 @@ def folder(tmp_path_factory):
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words, chat_template="w7 {{ messages[0].content }}").save_pretrained(path)
     make_model("llama", dtype=torch.bfloat16 if torch.cuda.is_available() else torch.float32).save_pretrained(path)
+    GenerationConfig(do_sample=True, num_beams=2).save_pretrained(path)
     return path
 
 

@@ -166,7 +166,6 @@ inline void copy_async(void* to, const void* from, bool valid) {
   emulator::self->groups.back().push_back({to, valid ? from : nullptr});
 }
 
-inline void copy_async_streaming(void* to, const void* from, bool valid) { copy_async(to, from, valid); }
 inline void commit_copies() { emulator::self->groups.emplace_back(); }
 
 template <int kPending>

@@ -103,6 +103,7 @@ def test_other_spellings_of_a_greedy_call(options):
         ({"min_new_tokens": 4, "eos_token_id": 3}, "Min"),
         ({"return_dict_in_generate": True}, "return_dict_in_generate"),
         ({"stopping_criteria": StoppingCriteriaList([MaxTimeCriteria(1e6)])}, "MaxTimeCriteria"),
+        ({"is_causal": False}, "is_causal"),
         ({"position_ids": torch.arange(3, 8)[None]}, "position_ids"),
         ({"attention_mask": torch.tensor([[1, 0, 1, 1, 1]])}, "not left padding"),
     ],
@@ -135,6 +136,15 @@ def test_a_hook_keeps_the_model_stock_for_as_long_as_it_is_there(place):
     hook.remove()
     model.generate(**inputs, max_new_tokens=3)
     assert last_call(model)["path"] != "stock"
+
+
+def test_a_config_or_a_class_that_is_changed_later_is_followed(monkeypatch):
+    model, stock, inputs = sd.accelerate(make_model("llama")), make_model("llama"), batch_of(6) | {"max_new_tokens": 8}
+    model.config.num_hidden_layers = stock.config.num_hidden_layers = 1
+    assert torch.equal(model.generate(**inputs), stock.generate(**inputs)) and last_call(model)["path"] == "references"
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x)
+    with pytest.warns(sd.SlowPathWarning, match="its forward comes from tests"):
+        assert torch.equal(model.generate(**inputs), stock.generate(**inputs))
 
 
 def test_strict_gives_every_reason_and_leaves_the_model_alone():

@@ -7,6 +7,7 @@ from torch import nn
 
 import specialized_decode as sd
 from specialized_decode.planner import search
+from specialized_decode.planner.timing import Stopwatch, Timing
 from specialized_decode.runtime import routing
 
 from ..models import GPU, assert_as_transformers, make_model
@@ -73,6 +74,22 @@ def test_t1_a_plan_from_elsewhere_is_measured_again():
     with pytest.warns(sd.SlowPathWarning, match="planned again"):
         decoder = sd.Decoder(model, plan)
     assert_as_transformers(model, [5], decoder.step([decoder.open()], [5]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("trouble", ["noisy", "no memory"])
+def test_planning_on_a_crowded_gpu_warns_works_and_keeps_nothing(empty_cache, monkeypatch, trouble):
+    def crowded(*_):
+        if trouble == "no memory":
+            raise torch.OutOfMemoryError
+        return Timing(100, 60)
+
+    monkeypatch.setattr(Stopwatch, "_time_once", crowded)
+    model = make_model(**GPU)
+    decoder = sd.Decoder(model)
+    with pytest.warns(sd.SlowPathWarning, match=trouble):
+        assert_as_transformers(model, [5], decoder.step([decoder.open()], [5]))
+    assert not (empty_cache / "plans").exists()
 
 
 @pytest.mark.gpu

@@ -66,7 +66,7 @@ def test_g7_g8_replays_follow_their_inputs_and_keep_their_outputs(launches):
 @pytest.mark.gpu
 def test_an_input_changed_in_place_is_changed_for_the_caller():
     x = torch.zeros(2, device="cuda")
-    graph = sd.capture(lambda x, step: x.add_(step) * 2, x, 3)
+    graph = sd.capture(lambda x, step: x.data.add_(step) * 2, x, 3)
     assert [graph(x, 3).tolist() for _ in "ab"] == [[6, 6], [12, 12]] and x.tolist() == [6, 6]
     for inputs, message in [((x[:1], 3), r"input 0 is .*\[1\]"), ((x, 4), "input 1 is 4"), ((x,), "as many")]:
         with pytest.raises(sd.InputError, match=message):
