@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import jit
 from ..errors import KernelError, first_line
-from ..kernels.projection import kernel_for
+from ..kernels import projection as kernels
 from ..operands import Projection
 from ..ops.projection import project
 from ..plan import Choice, Plan, Trial
@@ -55,7 +55,7 @@ def search(
     """Measures a choice for each projection, and stores it."""
     tactics = {each.shape: candidates(each.shape, tokens, store.gpu) for each in projections}
     jit.compile_all(
-        (kernel_for(each, tokens, tactic) for each in projections for tactic in tactics[each.shape][1:]), store.gpu.arch
+        (kernels.kernel_for(each, tokens, tactic) for each in projections for tactic in tactics[each.shape][1:]), store.gpu.arch
     )
     choices = {}
     for projection in projections:
@@ -77,24 +77,27 @@ def try_all(projection: Projection, tokens: int, tactics: Sequence[Tactic], stop
         return torch.randn(size, generator=generator, device=device, dtype=torch.bfloat16)
 
     # A routed projection has one weight and nothing fused; the others only occur in our own chain.
-    chained, x, residual = shape.norm or shape.residual, draw(tokens, shape.inputs), draw(tokens, shape.width)
-    if shape.residual:
-        residual *= float(projection.weights[0][:64].float().std()) * shape.inputs**0.5 / 4  # must not drown the product
-    expected = residual.float()
-    reference.project(x, projection, expected)
+    chained, x, residual = shape.norm or shape.residual, draw(tokens, shape.inputs), None
+    if shape.residual:  # small enough not to drown the product
+        residual = draw(tokens, shape.width) * (float(projection.weights[0][:64].float().std()) * shape.inputs**0.5 / 4)
+    expected = x.new_empty(tokens, shape.width, dtype=torch.float32)
+    reference.project(x, projection, expected, residual)
     copies = rotated(projection, jit.gpu_of(device).l2_bytes)
 
     def error_of(tactic: Tactic) -> float:
-        onto = residual.clone() if shape.residual else None if tactic == Stock() else torch.full_like(residual, torch.nan)
-        out = torch.cat(project(x, projection, tactic, onto=onto, chained=chained), dim=1)
+        if isinstance(tactic, Stock):
+            out = torch.cat(project(x, projection, tactic, residual=None if residual is None else residual.clone()), dim=1)
+        else:  # fresh memory could still hold the previous candidate's answer
+            out = x.new_full(expected.shape, torch.nan)
+            kernels.project(x, projection, out, residual, tactic=tactic, chained=chained)
         return float((out - expected).norm() / expected.norm().clamp_min(1e-30))
 
     def time(tactic: Tactic) -> Timing:
-        onto = residual.clone() if shape.residual else None
+        spare = None if residual is None else residual.clone()
 
         def chain() -> None:
             for copy in copies:
-                project(x, copy, tactic, onto=onto, chained=chained)
+                project(x, copy, tactic, residual=spare, chained=chained)
 
         return stopwatch.time(chain, per=len(copies))
 

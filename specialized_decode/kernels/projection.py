@@ -101,8 +101,10 @@ def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor 
     )
 
 
-def project(x: Tensor, projection: Projection, out: Tensor, *, tactic: Tactic, chained: bool = False) -> None:
-    """Writes [tokens, width] into `out`; a residual projection adds to it."""
+def project(
+    x: Tensor, projection: Projection, out: Tensor, residual: Tensor | None = None, *, tactic: Tactic, chained: bool = False
+) -> None:
+    """Writes [tokens, width] into `out`; `residual` is laid out in the same way."""
     assert isinstance(tactic, Skinny | SplitK)
     shape, norm, gpu = projection.shape, projection.norm, jit.gpu_of(x.device)
     params = _Params(
@@ -110,7 +112,7 @@ def project(x: Tensor, projection: Projection, out: Tensor, *, tactic: Tactic, c
         bias=tuple(map(address, projection.biases)),
         x=address(x),
         norm=address(norm.weight) if norm else None,
-        residual=address(out),
+        residual=address(residual),
         out=address(out),
         x_stride=x.stride(0),
         out_stride=out.stride(0),

@@ -21,8 +21,8 @@ class Site:
     modules: tuple[str, ...]
     projection: Projection
 
-    def __call__(self, x: Tensor, tactics: Tactics, onto: Tensor | None = None) -> tuple[Tensor, ...]:
-        return project(x, self.projection, tactics.get(self.projection.shape, Stock()), onto=onto, chained=True)
+    def __call__(self, x: Tensor, tactics: Tactics, residual: Tensor | None = None) -> tuple[Tensor, ...]:
+        return project(x, self.projection, tactics.get(self.projection.shape, Stock()), residual=residual, chained=True)
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Model:
         yield self.head
 
     def run_layers(self, hidden: Tensor, states: Sequence[Pages | GdnState], batch: Rows | Segments, tactics: Tactics) -> Tensor:
-        """Takes the residual stream `hidden` through every layer, in place. Each norm is part of the site after it."""
+        """Takes the residual stream `hidden` through every layer, and may overwrite it. Each norm is part of the site after it."""
         for layer, state in zip(self.layers, states, strict=True):
             mixed = mix(layer.mixer_in(hidden, tactics), layer.mixer, state, batch)
-            layer.mixer_out(mixed, tactics, onto=hidden)
+            (hidden,) = layer.mixer_out(mixed, tactics, residual=hidden)
             (activated,) = layer.gate_up(hidden, tactics)
-            layer.down(activated, tactics, onto=hidden)
+            (hidden,) = layer.down(activated, tactics, residual=hidden)
         return hidden
 
     def logits(self, hidden: Tensor, tactics: Tactics) -> Tensor:

@@ -18,23 +18,23 @@ def prepare(projection: Projection, tokens: int, tactic: Tactic) -> None:
 
 
 def project(
-    x: Tensor, projection: Projection, tactic: Tactic, *, onto: Tensor | None = None, chained: bool = False
+    x: Tensor, projection: Projection, tactic: Tactic, *, residual: Tensor | None = None, chained: bool = False
 ) -> tuple[Tensor, ...]:
-    """One output for each weight, or a single one if gated. A residual projection adds `onto` in place."""
+    """One output for each weight, or a single one if gated. `residual` is used up: the sum may take its place."""
     if isinstance(tactic, Stock):
-        return _stock(x, projection, onto)
+        return _stock(x, projection, residual)
     shape = projection.shape
-    out = x.new_empty(len(x), shape.width) if onto is None else onto
-    kernels.project(x, projection, out, tactic=tactic, chained=chained)
+    out = x.new_empty(len(x), shape.width)
+    kernels.project(x, projection, out, residual, tactic=tactic, chained=chained)
     return (out,) if shape.gated else out.split(list(shape.outputs), dim=1)
 
 
-def _stock(x: Tensor, projection: Projection, onto: Tensor | None) -> tuple[Tensor, ...]:
+def _stock(x: Tensor, projection: Projection, residual: Tensor | None) -> tuple[Tensor, ...]:
     glue = fused_glue if x.is_cuda else plain_glue
     if projection.norm is not None:
         x = glue.rms_norm(x, projection.norm)
-    if onto is not None:
+    if residual is not None:
         (weight,), (bias,) = projection.weights, projection.biases
-        return (onto.addmm_(x, weight.T) if bias is None else onto.add_(F.linear(x, weight, bias)),)
+        return (residual.addmm_(x, weight.T) if bias is None else residual.add_(F.linear(x, weight, bias)),)
     parts = tuple(F.linear(x, weight, bias) for weight, bias in zip(projection.weights, projection.biases, strict=True))
     return (glue.silu_multiply(*parts),) if projection.gated else parts

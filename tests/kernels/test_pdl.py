@@ -78,8 +78,8 @@ def test_projections(tactic):
     projection = test_projection.make((180,), 1024, "cuda", residual=True)
 
     def consume(x, residual):
-        project(x, projection, residual, tactic=tactic, chained=True)
-        return residual
+        project(x, projection, out := torch.empty_like(residual), residual, tactic=tactic, chained=True)
+        return out
 
     assert wrong_replays([random(13, 1024, device="cuda"), random(13, 180, device="cuda")], consume) == 0
 

@@ -54,7 +54,7 @@ def test_is_as_exact_as_torch(device, tactic, tokens, outputs, k, fused):
     projection = make(outputs, k, device, **fused)
     x, residual = random(tokens, k, device=device, scale=3), random(tokens, projection.shape.width, device=device)
     exact = with_torch(*in_fp64((x, projection, residual)))
-    out = run(x, projection, tactic, residual.clone(), chained=True)
+    out = run(x, projection, tactic, residual=residual, chained=True)
     assert error(out, exact) <= 1.5 * error(with_torch(x, projection, residual), exact)
 
 
