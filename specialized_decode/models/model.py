@@ -47,7 +47,7 @@ class Model:
         yield self.head
 
     def run_layers(self, hidden: Tensor, states: Sequence[Pages | GdnState], batch: Rows | Segments, tactics: Tactics) -> Tensor:
-        """Takes the residual stream `hidden` through every layer, and may overwrite it. Each norm is part of the site after it."""
+        """Takes the residual stream `hidden` through every layer, and may overwrite it. Norms are part of the sites."""
         for layer, state in zip(self.layers, states, strict=True):
             mixed = mix(layer.mixer_in(hidden, tactics), layer.mixer, state, batch)
             (hidden,) = layer.mixer_out(mixed, tactics, residual=hidden)
