@@ -18,12 +18,12 @@ import transformers
 import specialized_decode as sd
 from specialized_decode.hosts.loading import load_model
 from specialized_decode.models.model import Model
+from specialized_decode.planner.roof import roof_gb_per_s
 from specialized_decode.planner.store import environment_of
 from specialized_decode.runtime.graphs import Recorder
 from specialized_decode.spec import GdnSpec
 
 from .peers import VLLM
-from .roof import roof_gb_per_s
 from .stock_graph import StockModel
 
 DEFAULT_CASES = ["qwen3.5-0.8b:1,8", "qwen3.5-4b:1,8,32,64", "qwen3.5-9b:1"]

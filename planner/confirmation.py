@@ -7,10 +7,11 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from ..errors import PlanError, first_line
+from ..errors import PlanError
 from ..models.model import Model, Tactics
 from ..plan import Choice, Confirmation
 from ..runtime import routing
+from ..runtime.blame import blame
 from ..runtime.state import Sequences
 from ..runtime.steps import DecodeStep
 from ..tactics import Shape, Stock
@@ -64,13 +65,13 @@ def host_step(modules: Iterable[nn.Module], step: Callable[[int], object], token
     step(tokens)  # lets the host compile and allocate
 
     def time_step(tactics: Tactics) -> Timing:
-        with _routed(shapes, tokens, tactics), routing.planned_step():
+        with _routed(shapes, tokens, tactics), routing.active():
             try:
                 return stopwatch.time(lambda: step(tokens))
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
-                raise PlanError(f"step({tokens}) cannot be captured: {first_line(error)}") from error
+                raise PlanError(f"step({tokens}) cannot be captured; it failed {blame(error)}") from error
 
     return time_step
 

@@ -47,10 +47,10 @@ class Planner:
         self.device = device
         self.store = Store(environment_of(device), jit.gpu_of(device))
         self._stopwatch: Stopwatch | None = None
-        self._advance: Callable[[], None] = lambda: None
+        self.advance: Callable[[], None] = lambda: None
 
     @contextlib.contextmanager
-    def working(self, total: int) -> Iterator[Stopwatch]:
+    def working(self, total: int, label: str = "Planning") -> Iterator[Stopwatch]:
         """Shows a progress bar of `total` units on a terminal. The outermost call counts."""
         if self._stopwatch is not None:
             yield self._stopwatch
@@ -61,12 +61,12 @@ class Planner:
         columns = (*Progress.get_default_columns()[:-1], TimeElapsedColumn())
         bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
         with bar, torch.cuda.device(self.device), torch.no_grad(), torch.autocast("cuda", enabled=False):
-            task = bar.add_task("Planning", total=total)
-            self._stopwatch, self._advance = Stopwatch(self.device), lambda: bar.advance(task)
+            task = bar.add_task(label, total=total)
+            self._stopwatch, self.advance = Stopwatch(self.device), lambda: bar.advance(task)
             try:
                 yield self._stopwatch
                 if self._stopwatch.disturbed:
-                    warn("timings were too noisy to keep, so this plan may be slow; is something else using the GPU?")
+                    warn("timings were too noisy to trust or keep; is something else using the GPU?")
             finally:
                 self._stopwatch = None
 
@@ -76,7 +76,7 @@ class Planner:
         choices = recall(subjects, tokens, self.store)
         if missing := [projection for shape, projection in subjects.items() if shape not in choices]:
             with self.working(len(missing)) as stopwatch:
-                choices |= search(missing, tokens, self.store, stopwatch, self._advance)
+                choices |= search(missing, tokens, self.store, stopwatch, self.advance)
         return {shape: choices[shape] for shape in subjects}
 
     def for_own_step(self, model: Model, tokens: int) -> Plan:
@@ -87,7 +87,7 @@ class Planner:
         with self.working(2 * len(subjects)) as stopwatch:
             choices = self.choose(subjects.values(), tokens)
             try:
-                confirmed, step = confirm(choices, tokens, own_step(model, tokens, stopwatch), self._advance)
+                confirmed, step = confirm(choices, tokens, own_step(model, tokens, stopwatch), self.advance)
             except torch.OutOfMemoryError:
                 warn(f"the plan for {tokens} tokens is unconfirmed: there is no memory for a scratch step")
                 return Plan(self.store.environment, choices.values())
@@ -101,7 +101,7 @@ class Planner:
         if step is None:
             return Plan(self.store.environment, choices.values())
         with self.working(len(choices)) as stopwatch, torch.random.fork_rng([self.device]):
-            confirmed, timing = confirm(choices, tokens, host_step(modules, step, tokens, stopwatch), self._advance)
+            confirmed, timing = confirm(choices, tokens, host_step(modules, step, tokens, stopwatch), self.advance)
         return Plan(self.store.environment, confirmed, [timing])
 
 

@@ -60,7 +60,7 @@ def search(
     choices = {}
     for projection in projections:
         shape = projection.shape
-        trials = try_all(projection, tokens, tactics[shape], stopwatch)
+        trials = Subject(projection, tokens).try_all(tactics[shape], stopwatch)
         choices[shape] = Choice(shape, tokens, winner(trials), trials)
         if not stopwatch.disturbed:
             store.put((shape, tokens), Plan(store.environment, [choices[shape]]))
@@ -68,47 +68,53 @@ def search(
     return choices
 
 
-def try_all(projection: Projection, tokens: int, tactics: Sequence[Tactic], stopwatch: Stopwatch) -> tuple[Trial, ...]:
-    """`tactics` starts with stock, whose error sets the bound for the others."""
-    shape, device = projection.shape, projection.weights[0].device
-    generator = torch.Generator(device).manual_seed(0)
+class Subject:
+    """A projection with seeded inputs, and the reference's answer to them."""
 
-    def draw(*size: int) -> Tensor:
-        return torch.randn(size, generator=generator, device=device, dtype=torch.bfloat16)
+    def __init__(self, projection: Projection, tokens: int) -> None:
+        shape, weight = projection.shape, projection.weights[0]
+        generator = torch.Generator(weight.device).manual_seed(0)
 
-    # A routed projection has one weight and nothing fused; the others only occur in our own chain.
-    chained, x, residual = shape.norm or shape.residual, draw(tokens, shape.inputs), None
-    if shape.residual:  # small enough not to drown the product
-        residual = draw(tokens, shape.width) * (float(projection.weights[0][:64].float().std()) * shape.inputs**0.5 / 4)
-    expected = x.new_empty(tokens, shape.width, dtype=torch.float32)
-    reference.project(x, projection, expected, residual)
-    copies = rotated(projection, jit.gpu_of(device).l2_bytes)
+        def draw(width: int) -> Tensor:
+            return torch.randn(tokens, width, generator=generator, device=weight.device, dtype=torch.bfloat16)
 
-    def error_of(tactic: Tactic) -> float:
-        if isinstance(tactic, Stock):
-            out = torch.cat(project(x, projection, tactic, residual=None if residual is None else residual.clone()), dim=1)
-        else:  # fresh memory could still hold the previous candidate's answer
-            out = x.new_full(expected.shape, torch.nan)
-            kernels.project(x, projection, out, residual, tactic=tactic, chained=chained)
-        return float((out - expected).norm() / expected.norm().clamp_min(1e-30))
+        self.projection, self.x, self._residual = projection, draw(shape.inputs), None
+        if shape.residual:  # small enough not to drown the product
+            self._residual = draw(shape.width) * (float(weight[:64].float().std()) * shape.inputs**0.5 / 4)
+        # A routed projection has one weight and nothing fused; the others only occur in our own chain.
+        self._chained = shape.norm or shape.residual
+        self._expected = self.x.new_empty(tokens, shape.width, dtype=torch.float32)
+        reference.project(self.x, projection, self._expected, self._residual)
 
-    def time(tactic: Tactic) -> Timing:
-        spare = None if residual is None else residual.clone()
+    def error(self, out: Tensor) -> float:
+        return float((out - self._expected).norm() / self._expected.norm().clamp_min(1e-30))
 
-        def chain() -> None:
-            for copy in copies:
-                project(x, copy, tactic, residual=spare, chained=chained)
+    def try_all(self, tactics: Sequence[Tactic], stopwatch: Stopwatch) -> tuple[Trial, ...]:
+        """`tactics` starts with stock, whose error sets the bound for the others."""
+        copies = rotated(self.projection, jit.gpu_of(self.x.device).l2_bytes)
 
-        return stopwatch.time(chain, per=len(copies))
+        def time(tactic: Tactic) -> Timing:
+            residual = self._spare_residual()
 
-    stock_error = error_of(tactics[0])
-    trials = [Trial(tactics[0], *time(tactics[0]), stock_error if stock_error < 1 else None)]
-    for tactic in tactics[1:]:
-        try:
-            if (error := error_of(tactic)) <= _ERROR_FACTOR * max(stock_error, _ONE_ROUNDING):
-                trials.append(Trial(tactic, *time(tactic), error))
-            else:
-                trials.append(Trial(tactic, rejected=f"its error is {error:.2g}, and stock's {stock_error:.2g}"))
-        except KernelError as failure:
-            trials.append(Trial(tactic, rejected=first_line(failure)))
-    return tuple(trials)
+            def chain() -> None:
+                for copy in copies:
+                    project(self.x, copy, tactic, residual=residual, chained=self._chained)
+
+            return stopwatch.time(chain, per=len(copies))
+
+        stock_error = self.error(torch.cat(project(self.x, self.projection, Stock(), residual=self._spare_residual()), dim=1))
+        trials = [Trial(Stock(), *time(Stock()), stock_error if stock_error < 1 else None)]
+        for tactic in tactics[1:]:
+            out = self.x.new_full(self._expected.shape, torch.nan)  # fresh memory could hold the previous candidate's answer
+            try:
+                kernels.project(self.x, self.projection, out, self._residual, tactic=tactic, chained=self._chained)
+                if (error := self.error(out)) <= _ERROR_FACTOR * max(stock_error, _ONE_ROUNDING):
+                    trials.append(Trial(tactic, *time(tactic), error))
+                else:
+                    trials.append(Trial(tactic, rejected=f"its error is {error:.2g}, and stock's {stock_error:.2g}"))
+            except KernelError as failure:
+                trials.append(Trial(tactic, rejected=first_line(failure)))
+        return tuple(trials)
+
+    def _spare_residual(self) -> Tensor | None:
+        return None if self._residual is None else self._residual.clone()

@@ -38,10 +38,13 @@ def rotation(weight_bytes: int, l2_bytes: int) -> tuple[int, int]:
     return copies, max(copies, _MIN_LAUNCHES if weight_bytes < 8 * l2_bytes else 2)
 
 
+def cloned(projection: Projection) -> Projection:
+    return replace(projection, weights=tuple(weight.detach().clone() for weight in projection.weights))
+
+
 def rotated(projection: Projection, l2_bytes: int) -> list[Projection]:
     copies, launches = rotation(projection.shape.weight_bytes, l2_bytes)
-    clones = (replace(projection, weights=tuple(w.detach().clone() for w in projection.weights)) for _ in range(copies - 1))
-    distinct = [projection, *clones]
+    distinct = [projection, *(cloned(projection) for _ in range(copies - 1))]
     return [distinct[index % copies] for index in range(launches)]
 
 

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from .plan import Plan
     from .planner.making import make_plan
     from .runtime.capturing import capture
-    from .runtime.routing import planned, planned_step
+    from .runtime.planned import planned_step
+    from .runtime.routing import planned
 
 __version__ = "0.1.0"
 
@@ -50,7 +51,7 @@ _HOMES = {
     "gdn_decode": "ops.host_gdn",
     "make_plan": "planner.making",
     "planned": "runtime.routing",
-    "planned_step": "runtime.routing",
+    "planned_step": "runtime.planned",
     "report": "hosts.reporting",
     "restore": "hosts.transformers",
     "route": "hosts.routing",

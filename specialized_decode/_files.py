@@ -1,7 +1,10 @@
-"""The cache folder, and writes that leave either the old file or the new one."""
+"""The cache folder, writes that leave either the old file or the new one, and CSV."""
 
+import csv
+import io
 import os
 import uuid
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .errors import warn
@@ -51,3 +54,14 @@ def write_cached(name: str, content: bytes) -> None:
                 f"cannot write to the cache folder {folder} ({error.strerror}), so each run compiles and plans anew; "
                 "set SPECIALIZED_DECODE_CACHE to another folder"
             )
+
+
+def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def cell(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+    writer = csv.writer(text := io.StringIO())
+    writer.writerows([*map(list, rows[:1]), *([*map(cell, row.values())] for row in rows)])
+    return text.getvalue()

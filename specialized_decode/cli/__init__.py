@@ -8,6 +8,9 @@ import typer
 
 from .. import __version__
 from ..errors import Error, first_line
+from .bench import bench
+from .doctor import doctor
+from .dump import dump
 from .generate import generate
 from .options import say
 from .plan import plan
@@ -15,6 +18,9 @@ from .plan import plan
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate)
 app.command()(plan)
+app.command()(bench)
+app.command()(dump)
+app.command()(doctor)
 
 
 @app.callback(invoke_without_command=True)

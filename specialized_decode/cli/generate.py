@@ -2,13 +2,12 @@
 
 import json
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ..errors import InputError
-from .options import Json, Model, RandomWeights, TrustRemoteCode, say
+from .options import Json, Model, PlanFile, RandomWeights, TrustRemoteCode, say
 
 
 class _Stream:
@@ -52,7 +51,7 @@ def generate(
     prompt: Annotated[str, typer.Option(help="The text to answer or continue.")] = "Explain what a GPU is.",
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
-    plan: Annotated[Path | None, typer.Option(help="A saved plan.")] = None,
+    plan: PlanFile = None,
     random_weights: RandomWeights = False,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,

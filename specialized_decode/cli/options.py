@@ -1,9 +1,14 @@
 """What the commands share. Each imports torch only when it runs, so that `--help` is quick."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
+from rich.table import Column, Table
 
 from ..errors import InputError
 
@@ -12,6 +17,8 @@ Model = Annotated[
 ]
 RandomWeights = Annotated[bool, typer.Option("--random-weights", help="Run at full size with random weights and no download.")]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run its own Python code.")]
+PlanFile = Annotated[Path | None, typer.Option("--plan", help="A saved plan.")]
+Context = Annotated[int, typer.Option("--context", min=1, help="The tokens that each sequence holds.")]
 Json = Annotated[bool, typer.Option("--json", help="Write the result as JSON.")]
 
 
@@ -24,3 +31,20 @@ def parse_counts(text: str, option: str) -> list[int]:
         return [int(part) for part in text.split(",")]
     except ValueError:
         raise InputError(f"{option} takes integers with commas between them, such as 1,2,4, not {text!r}") from None
+
+
+def new_table(*names: str, figures: tuple[str, ...]) -> Table:
+    return Table(*names, *(Column(name, justify="right") for name in figures), box=None, pad_edge=False)
+
+
+def show(table: Table) -> None:
+    """At its full width, whatever the terminal's: a wrapped line is better than a figure cut short."""
+    Console(width=400, markup=False, highlight=False).print(table, crop=False)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.table import Table
 
 from ..errors import PlanError
 from ..plan import Plan
 from ..tactics import Stock
-from .options import Json, Model, RandomWeights, TrustRemoteCode, parse_counts, say
+from .options import Json, Model, RandomWeights, TrustRemoteCode, new_table, parse_counts, say, show
 
 
 def _table(made: Plan) -> Table:
-    table = Table("Tokens", "Projection", "Tactic", "us", "Stock us", title=made._environment.gpu, box=None)
+    table = new_table("Tokens", "Projection", "Tactic", figures=("us", "Stock us"))
     for tokens in made.tokens:
         for choice in (choice for choice in made._choices.values() if choice.tokens == tokens):
             times = {trial.tactic: trial.us for trial in choice.trials}
@@ -56,5 +55,5 @@ def plan(
     if as_json:
         print(json.dumps(made.to_dict()))
     else:
-        console = Console()
-        Console(width=console.width if console.is_terminal else 160).print(_table(made))
+        print(made._environment.gpu)
+        show(_table(made))

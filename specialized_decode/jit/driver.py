@@ -39,11 +39,16 @@ class Gpu:
         return self.shared_per_sm // 2 - 3 * 1024 if self.pdl else min(self.shared_per_block, 112 * 1024)
 
 
-def _check(result: tuple[Any, ...], doing: str) -> Any:
+def check_all(result: tuple[Any, ...], doing: str) -> list[Any]:
+    """What a driver call gave, after its status."""
     status, *values = result
     if status != driver.CUresult.CUDA_SUCCESS:
         raise KernelError(f"{doing} failed with {status.name}")
-    return values[0] if values else None
+    return values
+
+
+def check(result: tuple[Any, ...], doing: str) -> Any:
+    return next(iter(check_all(result, doing)), None)
 
 
 @functools.cache
@@ -62,21 +67,21 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 def driver_version() -> str:
-    version = _check(driver.cuDriverGetVersion(), "asking for the driver's version")
+    version = check(driver.cuDriverGetVersion(), "asking for the driver's version")
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
 @functools.cache
 def _primary_context(device: torch.device) -> Any:
     torch.cuda.init()
-    handle = _check(driver.cuDeviceGet(device.index), f"opening {device}")
-    return _check(driver.cuDevicePrimaryCtxRetain(handle), f"opening {device}")
+    handle = check(driver.cuDeviceGet(device.index), f"opening {device}")
+    return check(driver.cuDevicePrimaryCtxRetain(handle), f"opening {device}")
 
 
 @contextlib.contextmanager
 def _context(device: torch.device) -> Iterator[None]:
     """A new thread has no current context, and the current one may be another GPU's."""
-    _check(driver.cuCtxPushCurrent(_primary_context(device)), f"entering {device}")
+    check(driver.cuCtxPushCurrent(_primary_context(device)), f"entering {device}")
     try:
         yield
     finally:
@@ -86,7 +91,7 @@ def _context(device: torch.device) -> Iterator[None]:
 def create_stream(device: torch.device) -> torch.cuda.Stream:
     """A stream that nobody else has: torch hands out the same 32 in turn. It is never destroyed."""
     with _context(device):
-        handle = _check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "creating a stream")
+        handle = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "creating a stream")
     return torch.cuda.ExternalStream(int(handle), device)
 
 
@@ -96,14 +101,14 @@ def load(kernel: Kernel, device: torch.device) -> Any:
     gpu, doing = gpu_of(device), f"loading {kernel.entry}"
     cubin, attribute = cubin_of(kernel, gpu.arch), driver.CUfunction_attribute
     with _context(device):
-        module = _check(driver.cuModuleLoadData(cubin), doing)
-        function = _check(driver.cuModuleGetFunction(module, kernel.entry.encode()), doing)
+        module = check(driver.cuModuleLoadData(cubin), doing)
+        function = check(driver.cuModuleGetFunction(module, kernel.entry.encode()), doing)
         for name, value in [
             (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, gpu.shared_per_block),
             # Kernels that divide an SM's memory differently between L1 and shared cannot overlap on it.
             (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ]:
-            _check(driver.cuFuncSetAttribute(function, name, value), doing)
+            check(driver.cuFuncSetAttribute(function, name, value), doing)
     return function
 
 
@@ -135,4 +140,4 @@ def launch(
     config.attrs, config.numAttrs = attributes, len(attributes)
     function, arguments = load(kernel, device), (ctypes.c_void_p * 1)(ctypes.addressof(params))
     with _context(device):
-        _check(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0), f"launching {kernel.entry}")
+        check(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0), f"launching {kernel.entry}")

@@ -21,9 +21,9 @@ def _rms_norm(
 
 
 @triton.jit
-def _silu_multiply(gate: tl.tensor, up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _silu_multiply(gate: tl.tensor, up: tl.tensor, stride: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    at, inside = tl.program_id(0).to(tl.int64) * stride + columns, columns < WIDTH
     values = tl.load(gate + at, inside).to(tl.float32)
     tl.store(gate + at, values * tl.sigmoid(values) * tl.load(up + at, inside).to(tl.float32), inside)
 
@@ -37,6 +37,6 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def silu_multiply(gate: Tensor, up: Tensor) -> Tensor:
-    """SiLU(gate) * up, in the place of `gate`. Both are contiguous."""
-    _silu_multiply[(len(gate), triton.cdiv(gate.shape[1], 1024))](gate, up, gate.shape[1], 1024)
+    """SiLU(gate) * up, in the place of `gate`. Both have the same strides."""
+    _silu_multiply[(len(gate), triton.cdiv(gate.shape[1], 1024))](gate, up, gate.stride(0), gate.shape[1], 1024)
     return gate

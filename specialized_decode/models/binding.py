@@ -92,7 +92,7 @@ class _Reader:
         kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(names)
         layers = [self.layer(name, kind) for name, kind in zip(names, kinds, strict=False)]
         embedding = self.tensor(f"{prefix}.embed_tokens", "weight", aligned=True)
-        head = self.site("", "lm_head", norm=f"{prefix}.norm")
+        head = self.site("LM head", "", "lm_head", norm=f"{prefix}.norm")
         for name, module in modules_of_step(self.host).items():
             self.refuse(name, eligibility.bypass_refusal(module))
         if head.projection.shape.width > len(embedding):
@@ -116,11 +116,14 @@ class _Reader:
         if type(activation := self.host.get_submodule(f"{name}.mlp.act_fn")).__name__ not in ("SiLU", "SiLUActivation"):
             self.refuse(f"{name}.mlp", f"its activation is {type(activation).__name__}, not SiLU")
         return spec, Layer(
-            mixer_in=self.site(mixer, inputs, norm=f"{name}.input_layernorm"),
+            mixer_in=self.site("in projection", mixer, inputs, norm=f"{name}.input_layernorm"),
+            mixer_module=mixer,
             mixer=weights,
-            mixer_out=self.site(mixer, output, residual=True),
-            gate_up=self.site(f"{name}.mlp", "gate_proj up_proj", norm=f"{name}.post_attention_layernorm", gated=True),
-            down=self.site(f"{name}.mlp", "down_proj", residual=True),
+            mixer_out=self.site("out projection", mixer, output, residual=True),
+            gate_up=self.site(
+                "gate and up", f"{name}.mlp", "gate_proj up_proj", norm=f"{name}.post_attention_layernorm", gated=True
+            ),
+            down=self.site("down", f"{name}.mlp", "down_proj", residual=True),
         )
 
     def attention(self, name: str) -> tuple[AttentionSpec, AttentionWeights]:
@@ -145,7 +148,9 @@ class _Reader:
             norm=Norm(self.tensor(f"{name}.norm", "weight", small), module.norm.variance_epsilon),
         )
 
-    def site(self, parent: str, children: str, *, norm: str | None = None, gated: bool = False, residual: bool = False) -> Site:
+    def site(
+        self, operation: str, parent: str, children: str, *, norm: str | None = None, gated: bool = False, residual: bool = False
+    ) -> Site:
         names = tuple(f"{parent}.{child}".lstrip(".") for child in children.split())
         for name in names:
             self.refuse(name, eligibility.linear_refusal(self.host.get_submodule(name), self.dtype))
@@ -154,7 +159,7 @@ class _Reader:
         projection = Projection(weights, biases, self.norm(norm) if norm else None, gated, residual)
         if self.on_gpu:
             self.refuse(names[0], shape_misfit(projection.shape))
-        return Site(names, projection)
+        return Site(operation, names, projection)
 
     def norm(self, name: str) -> Norm:
         module = self.host.get_submodule(name)

@@ -18,26 +18,39 @@ def misfit(spec: AttentionSpec | GdnSpec) -> str | None:
     return attention_decode.misfit(spec.head_dim)
 
 
+def state_bytes(state: Pages | GdnState, rows: int, context: int | None) -> int | None:
+    """What one token a row moves: GDN state in and out, or the keys and values of a context that may be unknown."""
+    if isinstance(state, GdnState):
+        return 2 * rows * sum(pool[0].nbytes for pool in state if pool is not None)
+    return context and rows * context * 2 * state.keys[0, :, 0].nbytes
+
+
 def mix(
-    inputs: tuple[Tensor, ...], weights: AttentionWeights | GdnWeights, state: Pages | GdnState, batch: Rows | Segments
+    inputs: tuple[Tensor, ...],
+    weights: AttentionWeights | GdnWeights,
+    state: Pages | GdnState,
+    batch: Rows | Segments,
+    *,
+    plain: bool = False,
 ) -> Tensor:
-    """`inputs` are q, k, v for attention and qkv, a, b, z for GDN."""
+    """`inputs` are q, k, v for attention and qkv, a, b, z for GDN. `plain` asks for the reference, which a CPU gets anyway."""
+    fused = inputs[0].is_cuda and not plain
     if isinstance(weights, GdnWeights):
         assert isinstance(state, GdnState)
-        return _gdn(inputs, weights, state, batch)
+        return _gdn(inputs, weights, state, batch, fused)
     assert isinstance(state, Pages)
     q, k, v = inputs
     if isinstance(batch, Segments):
-        return (attention_prefill if q.is_cuda else plain_attention_prefill).attention_prefill(q, k, v, weights, state, batch)
-    return (attention_decode if q.is_cuda else plain_attention_decode).attention_decode(q, k, v, weights, state, batch)
+        return (attention_prefill if fused else plain_attention_prefill).attention_prefill(q, k, v, weights, state, batch)
+    return (attention_decode if fused else plain_attention_decode).attention_decode(q, k, v, weights, state, batch)
 
 
-def _gdn(inputs: tuple[Tensor, ...], weights: GdnWeights, state: GdnState, batch: Rows | Segments) -> Tensor:
+def _gdn(inputs: tuple[Tensor, ...], weights: GdnWeights, state: GdnState, batch: Rows | Segments, fused: bool) -> Tensor:
     qkv, a, b, z = inputs
     if isinstance(batch, Segments):
-        return (gdn_prefill if qkv.is_cuda else plain_gdn_prefill).gdn_prefill(qkv, a, b, z, weights, state, batch)
+        return (gdn_prefill if fused else plain_gdn_prefill).gdn_prefill(qkv, a, b, z, weights, state, batch)
     out = torch.empty_like(z, memory_format=torch.contiguous_format)
-    if qkv.is_cuda:
+    if fused:
         gdn_decode.gdn_decode(qkv, a, b, z, weights, state, batch.slots, batch.slots, out, chained=True)
     else:
         plain_gdn_decode.gdn_decode(qkv, a, b, z, weights, state, batch.slots, batch.slots, out)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..errors import InputError, first_line, warn
+from ..errors import InputError, warn
+from .blame import blame
 from .graphs import Graph, Recorder
-from .routing import planned_step
+from .planned import planned_step
 
 
 class CapturedStep:
@@ -44,7 +45,7 @@ class CapturedStep:
                     lambda: self._step_fn(*pytree.tree_unflatten(self._leaves, self._structure))
                 )
             except RuntimeError as error:
-                self.reason = f"its capture failed ({first_line(error)})"
+                self.reason = f"its capture failed {blame(error)}"
 
     @torch.no_grad()
     def __call__(self, *inputs: Any) -> Any:

@@ -13,6 +13,7 @@ from ..errors import UnsupportedError
 from ..models.binding import bind
 from ..models.model import Model, Tactics
 from ..models.watch import Watch
+from . import dumping
 from .graphs import Recorder
 from .state import Sequences
 from .steps import DecodeStep, stock_step
@@ -109,8 +110,13 @@ class Engine:
             self._epoch = self.sequences.epoch
         rows = self.rows_for(batch)
         if rows not in self._steps:
-            self._steps[rows] = DecodeStep(self.model, self.sequences, rows, self.tactics_for(batch), self._recorder)
+            tactics = self.tactics_for(batch)  # the planner's scratch graphs are not dumped
+            with dumping.if_asked(f"{self.model.spec.family}, batch {rows}", why_stock=self.why_stock(rows)):
+                self._steps[rows] = DecodeStep(self.model, self.sequences, rows, tactics, self._recorder)
         return self._steps[rows]
+
+    def why_stock(self, rows: int) -> str:
+        return f"the plan has nothing faster at {rows} tokens" if rows in self.counts else f"{rows} tokens are beyond the plan"
 
     def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
         self.sequences.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})

@@ -30,8 +30,8 @@ _depth = _Depth()
 
 
 @contextlib.contextmanager
-def planned_step() -> Iterator[None]:
-    """Marks what this thread captures inside as a planned decode step. It nests, and changes nothing that runs eagerly."""
+def active() -> Iterator[None]:
+    """Turns routing on for what this thread captures inside."""
     _depth.value += 1
     try:
         yield
@@ -66,6 +66,7 @@ class Route:
     shape: Shape
     tactics: Mapping[int, Tactic]
     launches: Counter[int] = field(default_factory=Counter)  # captured, by token count
+    latest: Tactic | None = None  # of the last of those
     reason: str | None = None  # why a planned call last stayed stock
 
     def __call__(self, module: Any, x: Any, bias: Tensor | None) -> Tensor | None:
@@ -87,6 +88,7 @@ class Route:
             rows = rows.clone(memory_format=torch.contiguous_format)
         (out,) = project(rows, Projection((module.weight,), (bias,)), tactic)
         self.launches[tokens] += 1
+        self.latest = tactic
         return out.view(*x.shape[:-1], -1)
 
     def _refusal(self, module: Any, x: Tensor, bias: Tensor | None) -> str | None:

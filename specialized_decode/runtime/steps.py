@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from ..dump.records import Stage
 from ..models.model import Model, Tactics
 from ..operands import Rows, Segment, Segments, upload
+from ..ops.stages import stage
 from ..ops.tokens import embed, feed_greedy
 from .graphs import Recorder
 from .state import Sequences
@@ -59,10 +61,12 @@ class DecodeStep:
 
     def _launch(self) -> Tensor:
         model, (tokens, slots, positions) = self._model, self._inputs
-        hidden = embed(tokens, model.embedding)
+        with stage(lambda _: Stage("embedding")):
+            hidden = embed(tokens, model.embedding)
         hidden = model.run_layers(hidden, self._sequences.states(), Rows(slots, positions), self.tactics)
         logits = model.logits(hidden, self.tactics)
-        feed_greedy(logits, tokens, positions, self._outbox)
+        with stage(lambda _: Stage("greedy choice")):
+            feed_greedy(logits, tokens, positions, self._outbox)
         return logits
 
 

@@ -45,7 +45,7 @@ def test_a_saved_plan_serves_every_entry_point_without_measuring(tmp_path, monke
     assert plan.confirmed and plan.tokens == (1, 3) and sd.Plan.load(path) == plan
     assert all(choice["trials"][0]["tactic"] == {"name": "stock"} for choice in plan.to_dict()["choices"])
 
-    monkeypatch.setattr(search, "try_all", None)
+    monkeypatch.setattr(search, "Subject", None)
     assert sd.make_plan(model, tokens=(1, 3)) == plan  # from the store
     monkeypatch.setenv("SPECIALIZED_DECODE_CACHE", str(tmp_path / "empty"))
     decoder = sd.Decoder(model, path)

@@ -8,7 +8,7 @@ from specialized_decode.kernels import projection as kernels
 from specialized_decode.plan import Choice, Trial
 from specialized_decode.planner.candidates import candidates
 from specialized_decode.planner.confirmation import confirm
-from specialized_decode.planner.search import try_all, winner
+from specialized_decode.planner.search import Subject, winner
 from specialized_decode.planner.timing import Stopwatch, Timing, rotated
 from specialized_decode.tactics import Shape, Skinny, SplitK, Stock
 
@@ -40,8 +40,8 @@ def test_t4_a_tactic_that_writes_half_its_output_is_rejected(monkeypatch, residu
         project(x, projection, out, residual, tactic=tactic, chained=chained)
 
     monkeypatch.setattr(kernels, "project", lazy)
-    trials = try_all(
-        make((512,), 1024, "cuda", residual=residual), 1, [Stock(), STEADY, FAST], Stopwatch(torch.device("cuda", 0))
+    trials = Subject(make((512,), 1024, "cuda", residual=residual), 1).try_all(
+        [Stock(), STEADY, FAST], Stopwatch(torch.device("cuda", 0))
     )
     assert trials[1].us > 0 and trials[2].us is None and "its error is" in trials[2].rejected and winner(trials) != FAST
 

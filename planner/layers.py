@@ -1,0 +1,182 @@
+"""The microbenchmark: one layer's operations and the whole of it, planned against stock.
+
+Stock is at its best here: the weights that share an input are merged into one cuBLAS call, as serving engines merge them.
+The mixers have no stock form in this package, so both sides run the fused kernel.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .. import jit
+from ..kernels import glue
+from ..kernels._launching import ceil_div
+from ..models.model import Layer, Model, Site, Tactics
+from ..operands import GdnState, Pages, Rows, upload
+from ..ops.mixers import mix, state_bytes
+from ..ops.projection import project
+from ..plan import Choice, Trial
+from ..reference import projection as reference
+from ..runtime.state import Sequences
+from ..tactics import Stock, Tactic
+from .candidates import candidates
+from .confirmation import confirm
+from .search import Subject, winner
+from .timing import Stopwatch, Timing, cloned, rotated, rotation
+
+_MIN_LAYERS = 4
+
+
+@dataclass(frozen=True)
+class Result:
+    operation: str
+    tokens: int
+    shape: str
+    bytes: int
+    planned: Trial
+    stock: Trial | None = None
+    others: tuple[Trial, ...] = ()
+    label: str | None = None  # in place of the tactic, for what is no projection
+
+
+@dataclass(frozen=True)
+class _MergedSite(Site):
+    """`projection` has one weight, whose outputs `parts` divides."""
+
+    parts: tuple[int, ...] = ()
+    gated: bool = False
+
+    @classmethod
+    def of(cls, site: Site) -> "_MergedSite":
+        was = site.projection
+        biases = [w.new_zeros(len(w)) if b is None else b for w, b in zip(was.weights, was.biases, strict=True)]
+        weight = torch.cat(was.weights) if len(was.weights) > 1 else was.weights[0]
+        merged = replace(was, weights=(weight,), biases=(torch.cat(biases) if was.shape.bias else None,), gated=False)
+        return cls(site.operation, site.modules, merged, was.shape.outputs, was.gated)
+
+    def __call__(self, x: Tensor, tactics: Tactics, residual: Tensor | None = None) -> tuple[Tensor, ...]:
+        parts = project(x, self.projection, Stock(), residual=residual)[0].split(list(self.parts), dim=1)
+        return (glue.silu_multiply(*parts),) if self.gated else parts
+
+
+def _error(output: Tensor, expected: Tensor) -> float:
+    return float((output - expected).norm() / expected.norm())
+
+
+def _measure(site: Site, tokens: int, stopwatch: Stopwatch, forced: Tactics) -> tuple[Choice, Trial]:
+    """Every candidate, measured now; and the merged stock."""
+    shape, gpu = site.projection.shape, jit.gpu_of(site.projection.weights[0].device)
+    tactics = list(dict.fromkeys([*candidates(shape, tokens, gpu), forced.get(shape, Stock())]))
+    subject, merged = Subject(site.projection, tokens), _MergedSite.of(site)
+    trials = subject.try_all(tactics, stopwatch)
+    stock = trials[0]
+    if len(merged.parts) > 1:
+        copies = [replace(merged, projection=copy) for copy in rotated(merged.projection, gpu.l2_bytes)]
+        error = subject.error(torch.cat(merged(subject.x, {}), dim=1))
+        timing = stopwatch.time(lambda: [copy(subject.x, {}) and None for copy in copies], per=len(copies))
+        stock = Trial(Stock(), *timing, error) if timing.us < (stock.us or 0) else stock
+    return Choice(shape, tokens, forced.get(shape, winner(trials)), trials), stock
+
+
+def _result(site: Site, choice: Choice, stock: Trial, tactic: Tactic) -> Result:
+    (planned,) = (trial for trial in choice.trials if trial.tactic == tactic)
+    others = tuple(trial for trial in choice.trials if trial is not planned)
+    return Result(site.operation, choice.tokens, str(choice.shape), choice.shape.weight_bytes, planned, stock, others)
+
+
+def bench_site(site: Site, tokens: int, stopwatch: Stopwatch, forced: Tactics) -> Result:
+    choice, stock = _measure(site, tokens, stopwatch, forced)
+    return _result(site, choice, stock, choice.tactic)
+
+
+class _Chain:
+    """Copies of one layer and of its state, enough that nothing is still in L2 when its turn comes."""
+
+    def __init__(self, model: Model, index: int, tokens: int, context: int) -> None:
+        self.model, self.layer, device = model, model.layers[index], model.embedding.device
+        self.l2_bytes, generator = jit.gpu_of(device).l2_bytes, torch.Generator(device).manual_seed(0)
+
+        def sequences(copies: int, count: int, length: int) -> Sequences:
+            return Sequences(
+                replace(model.spec, mixers=(model.spec.mixers[index],) * copies), model.embedding, count, count * length
+            )
+
+        self.state_bytes = state_bytes(sequences(1, 1, 1).states()[0], tokens, context) or 0
+        # GDN state counts twice in those bytes, as read and as written.
+        pools = sequences(max(2, rotation(self.state_bytes // 2, self.l2_bytes)[0]), tokens, context)
+        slots = pools.open(tokens)
+        pools.reserve(dict.fromkeys(slots, context))
+        self.states = pools.states()
+        for state in self.states:
+            for pool in state[:2]:
+                pool.normal_(std=0.3, generator=generator)  # type: ignore[union-attr]
+        self.rows = Rows(upload(slots, device), upload([context - 1] * tokens, device))
+        self.hidden = torch.randn(tokens, model.spec.hidden, generator=generator, device=device, dtype=model.embedding.dtype)
+
+    def state(self) -> Pages | GdnState:
+        return type(self.states[0])(*(pool.clone() for pool in self.states[0]))  # type: ignore[union-attr]
+
+    def mixer_trial(self, stopwatch: Stopwatch) -> Trial:
+        layer, inputs = self.layer, self.layer.mixer_in(self.hidden, {})
+        expected = mix(tuple(x.float() for x in inputs), layer.mixer, self.state(), self.rows, plain=True)
+        error = _error(layer.mix(inputs, self.state(), self.rows), expected)
+        states = self.states * ceil_div(8, len(self.states))
+        return Trial(
+            Stock(),
+            *stopwatch.time(lambda: [layer.mix(inputs, state, self.rows) is None for state in states], per=len(states)),
+            error,
+        )
+
+    def expected(self) -> Tensor:
+        """The layer in FP32."""
+
+        def site(each: Site, x: Tensor, residual: Tensor | None = None) -> Tensor:
+            reference.project(x, each.projection, out := x.new_empty(len(x), each.projection.shape.width), residual)
+            return out
+
+        layer, hidden = self.layer, self.hidden.float()
+        inputs = site(layer.mixer_in, hidden).split(list(layer.mixer_in.projection.shape.outputs), dim=1)
+        hidden = site(layer.mixer_out, mix(inputs, layer.mixer, self.state(), self.rows, plain=True), hidden)
+        return site(layer.down, site(layer.gate_up, hidden), hidden)
+
+    def copies(self, layer: Layer) -> Model:
+        distinct, _ = rotation(sum(site.projection.shape.weight_bytes for site in layer.sites()), self.l2_bytes)
+        layers = [
+            layer,
+            *(layer.with_sites(lambda site: replace(site, projection=cloned(site.projection))) for _ in range(distinct - 1)),
+        ]
+        return replace(self.model, layers=tuple(layers) * ceil_div(_MIN_LAYERS, distinct))
+
+    def run(self, model: Model, tactics: Tactics, states: Sequence[Pages | GdnState]) -> Tensor:
+        return model.run_layers(
+            self.hidden.clone(), [states[i % len(states)] for i in range(len(model.layers))], self.rows, tactics
+        )
+
+    def time(self, model: Model, tactics: Tactics, stopwatch: Stopwatch) -> Timing:
+        return stopwatch.time(lambda: self.run(model, tactics, self.states), per=len(model.layers))
+
+    def trial(self, model: Model, tactics: Tactics, stopwatch: Stopwatch) -> Trial:
+        error = _error(self.run(replace(model, layers=model.layers[:1]), tactics, [self.state()]), self.expected())
+        return Trial(Stock(), *self.time(model, tactics, stopwatch), error)
+
+
+def bench_layer(model: Model, index: int, tokens: int, context: int, stopwatch: Stopwatch, forced: Tactics) -> Iterator[Result]:
+    """Without `forced` tactics, the winners are confirmed on this layer as the planner confirms them on a step."""
+    layer = model.layers[index]
+    measured = {site.projection.shape: _measure(site, tokens, stopwatch, forced) for site in layer.sites()}
+    chain, choices = _Chain(model, index, tokens, context), [choice for choice, _ in measured.values()]
+    mixer, ours = chain.mixer_trial(stopwatch), chain.copies(layer)
+    if not forced:
+        by_shape = {choice.shape: choice for choice in choices}
+        choices, _ = confirm(by_shape, tokens, lambda tactics: chain.time(ours, tactics, stopwatch), lambda: None)
+    tactics = {choice.shape: choice.tactic for choice in choices}
+    results = [_result(site, *measured[site.projection.shape], tactics[site.projection.shape]) for site in layer.sites()]
+    results.insert(1, Result(layer.mixer_operation, tokens, "", chain.state_bytes, mixer, label="fused"))
+    yield from results
+    planned, stock = (
+        chain.trial(ours, tactics, stopwatch),
+        chain.trial(chain.copies(layer.with_sites(_MergedSite.of)), {}, stopwatch),
+    )
+    yield Result("whole layer", tokens, "", sum(result.bytes for result in results), planned, stock, label="")

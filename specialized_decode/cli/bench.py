@@ -1,0 +1,110 @@
+"""`specialized-decode bench`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .._files import to_csv
+from ..errors import InputError, UnsupportedError
+from . import plots
+from .options import Context, Json, PlanFile, TrustRemoteCode, new_table, parse_counts, show
+
+
+def _parse_shape(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"\s*([1-9][0-9]{0,8})\s*[xX]\s*([1-9][0-9]{0,8})\s*", text)):
+        raise InputError(f"--shape takes output by input features, such as 4096x2560, not {text!r}")
+    return int(found[1]), int(found[2])
+
+
+def show_tables(result: dict[str, Any]) -> None:
+    def figure(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    def timed(us: float | None, spread: float | None) -> str:
+        return "" if us is None else f"{us:.2f} +-{spread:.2f}"
+
+    print(f"{result['title']} on {result['environment']['gpu']}, whose roof is {result['roof_gb_per_s']} GB/s")
+    for tokens in dict.fromkeys(row["tokens"] for row in result["rows"]):
+        heads = (f"{tokens} token{'s' * (tokens > 1)}", "Shape", "Tactic")
+        table = new_table(*heads, figures=("Stock us", "us", "Gain", "GB/s", "Roof", "Error", "Stock error"))
+        for row in (row for row in result["rows"] if row["tokens"] == tokens):
+            own = row if row["planned"] else dict.fromkeys(row)  # what a loser would only repeat
+            table.add_row(
+                own["operation"],
+                (own["shape"] or "").split(" norm")[0].removesuffix(" residual"),
+                row["tactic"] + (f": {row['rejected']}" if row["rejected"] else ""),
+                timed(own["stock_us"], own["stock_spread_us"]),
+                timed(row["us"], row["spread_us"]),
+                figure(row["speedup"], ".2f"),
+                figure(row["gb_per_s"], "d"),
+                figure(row["share_of_roof"], ".0%"),
+                figure(row["error"], ".4f"),
+                figure(own["stock_error"], ".4f"),
+                style=None if row["planned"] else "dim",
+            )
+        print()
+        show(table)
+
+
+def bench(
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="A hub name, a folder, a config.json or a preset.")
+    ] = None,
+    layer: Annotated[str | None, typer.Option(help="An index, or gdn, attention or lm_head. By default the first layer.")] = None,
+    shape: Annotated[
+        str | None, typer.Option(metavar="NxK", help="Time one plain projection instead of a model's layer.")
+    ] = None,
+    tokens: Annotated[str, typer.Option(help="The token counts, from 1 to 64.")] = "1,2,4,8",
+    context: Context = 1024,
+    all_tactics: Annotated[bool, typer.Option("--all-tactics", help="Show the candidates that lost too.")] = False,
+    plan: PlanFile = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the result into this PNG, SVG or PDF file as well.")] = None,
+    trust_remote_code: TrustRemoteCode = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Write the result as CSV.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Time one layer's operations, planned against stock. It needs no weights."""
+    if (model is None) == (shape is None) or (shape and layer):
+        raise InputError("give either MODEL, with --layer if you like, or --shape")
+    if as_csv and as_json:
+        raise InputError("give either --csv or --json")
+    size = None if shape is None else _parse_shape(shape)
+    if plot is not None:
+        plots.check(plot)
+
+    from ..hosts import benchmarking, loading
+    from ..hosts.planning import named_plan
+    from ..planner.making import checked_counts
+
+    counts, given, device = (
+        checked_counts(parse_counts(tokens, "--tokens"), "--tokens"),
+        named_plan(plan),
+        loading.default_device(),
+    )
+    if model is not None:
+        config = loading.load_config(model, trust_remote_code=trust_remote_code)
+        kind = benchmarking.layer_kind(config, layer)
+    if device.type != "cuda":
+        raise UnsupportedError("bench measures on a GPU, and torch finds none; `roofline` needs none")
+    subject: Any
+    if size is not None:
+        title, subject = f"A {size[0]} x {size[1]} projection", benchmarking.bare_site(*size, device)
+    else:
+        title, subject = (
+            f"{model}, {kind}",
+            benchmarking.one_layer_model(config, kind, device, trust_remote_code=trust_remote_code),
+        )
+        subject = subject.head if kind == benchmarking.HEAD else subject
+    result = {"title": title, **benchmarking.run(subject, counts, context, given, all_tactics=all_tactics)}
+
+    if as_json:
+        print(json.dumps(result))
+    elif as_csv:
+        print(to_csv(result["rows"]), end="")
+    else:
+        show_tables(result)
+    if plot is not None:
+        plots.draw(result, plot)

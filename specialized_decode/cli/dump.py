@@ -1,0 +1,105 @@
+"""`specialized-decode dump`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .._files import write_atomically
+from ..dump import formats
+from ..dump.folding import folds
+from ..dump.records import Dump
+from ..errors import InputError, UnsupportedError
+from .options import Context, Json, Model, PlanFile, RandomWeights, TrustRemoteCode, new_table, show, writing
+
+
+def _show(dump: Dump) -> None:
+    spans = dump.spans()
+    table = new_table("Where", "Stage", "Tactic", figures=("Own us", "Gap us", "MB", "us at the roof", "In all, us"))
+    for fold in folds(dump):
+        for position, run in enumerate(fold.members[0]):
+            if span := fold.typical(position, spans):
+                size, where = (
+                    run.stage.bytes,
+                    f"{len(fold.layers)} x layer {fold.layers[0]}" if fold.layers and not position else "",
+                )
+                sizes = (
+                    [f"{size / 1e6:.1f}", f"{size / dump.roof_gb_per_s / 1e3:.1f}"] if size and dump.roof_gb_per_s else ["", ""]
+                )
+                total = len(fold.members) * (span.own_us + span.gap_us)
+                table.add_row(
+                    where,
+                    run.stage.operation,
+                    run.stage.tactic or "",
+                    f"{span.own_us:.1f}",
+                    f"{span.gap_us:.1f}",
+                    *sizes,
+                    f"{total:.0f}",
+                )
+    programmatic = sum(edge.programmatic for edge in dump.edges)
+    print(
+        f"{dump.title}: {len(dump.nodes)} nodes, {programmatic} of {len(dump.edges)} edges programmatic"
+        + (f", {dump.step_us:.0f} us" if dump.step_us else "")
+    )
+    if spans:
+        show(table)
+
+
+def compare_and_save(inspection: Any, folder: Path) -> dict[str, Any]:
+    from safetensors.torch import save
+
+    passed, error, check = inspection.compare()
+    result = {"passed": passed, "largest_error": error, "stage": None, "fault": None, "tensors": None}
+    if check is not None:
+        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in check.tensors.items()}
+        with writing(path := folder / "fault.safetensors"):
+            write_atomically(path, save(tensors, {"format_version": "1", "stage": check.stage, "fault": check.fault}))
+        result |= {"stage": check.stage, "fault": check.fault, "tensors": str(path)}
+    return result
+
+
+def dump(
+    model: Model,
+    tokens: Annotated[int, typer.Option(min=1, help="The token count: one for each sequence of the batch.")] = 1,
+    context: Context = 1024,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the files.")] = Path("dump"),
+    compare: Annotated[bool, typer.Option("--compare", help="Check each stage against its reference.")] = False,
+    plan: PlanFile = None,
+    random_weights: RandomWeights = False,
+    trust_remote_code: TrustRemoteCode = False,
+    as_json: Json = False,
+) -> None:
+    """Read a planned step back from its CUDA graph, time its nodes and write it as a page, JSON, DOT, CSV and a trace."""
+    from ..hosts import loading
+    from ..hosts.inspecting import Inspection
+    from ..hosts.planning import named_plan
+
+    given, device = named_plan(plan), loading.default_device()
+    loading.load_config(model, trust_remote_code=trust_remote_code)
+    if output.exists() and not output.is_dir():
+        raise InputError(f"{output} is not a folder")
+    if device.type != "cuda":
+        raise UnsupportedError("a dump is read from a CUDA graph, and torch finds no GPU")
+    with writing(output):
+        output.mkdir(parents=True, exist_ok=True)
+    random_weights = random_weights or loading.is_shapes_only(model)
+    host = loading.load_model(model, device, random_weights=random_weights, trust_remote_code=trust_remote_code)
+    inspection = Inspection(host, given, tokens, context)
+    compared = compare_and_save(inspection, output) if compare else None
+    made, stem = inspection.dump(f"{model}, batch {tokens}, context {context}"), f"step-{tokens}"
+    with writing(output):
+        files = [*map(str, formats.write(made, output, stem))]
+
+    if as_json:
+        print(json.dumps({"nodes": len(made.nodes), "step_us": made.step_us, "files": files, "compare": compared}))
+    else:
+        _show(made)
+        print(f"Wrote {', '.join(files)}")
+        if compared and compared["fault"]:
+            print(f"The first fault is in {compared['stage']}: {compared['fault']}. Its tensors are in {compared['tensors']}")
+        elif compared:
+            print(
+                f"All {compared['passed']} checks agree with the references; the largest error is {compared['largest_error']:.2g}"
+            )
+    raise typer.Exit(1 if compared and compared["fault"] else 0)

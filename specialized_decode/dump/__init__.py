@@ -1,0 +1,1 @@
+"""A CUDA graph as plain data, and the files that it is written as. See docs/dumps.md."""

@@ -1,0 +1,114 @@
+"""What `bench` measures, from a config or a bare shape, with random weights."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from .. import jit
+from ..errors import InputError, UnsupportedError
+from ..kernels.projection import kernel_for, shape_misfit
+from ..models.binding import bind
+from ..models.model import Model, Site
+from ..operands import Projection
+from ..ops.eligibility import device_refusal
+from ..plan import Plan, Trial
+from ..planner.candidates import candidates
+from ..planner.layers import Result, bench_layer, bench_site
+from ..planner.making import Planner
+from ..planner.roof import roof_gb_per_s
+from ..planner.store import check_covers
+from ..tactics import Shape
+from .loading import random_model
+from .planning import is_current
+
+HEAD = "lm_head"
+_ALIASES = {"gdn": "linear_attention", "attention": "full_attention", "head": HEAD}
+
+
+def layer_kind(config: Any, layer: str | None) -> str:
+    """`layer` is an index or a kind. None is the first layer."""
+    text = config.get_text_config(decoder=True)
+    kinds = list(getattr(text, "layer_types", None) or ["full_attention"] * getattr(text, "num_hidden_layers", 1))
+    layer = "0" if layer is None else layer
+    if layer.isdecimal() and int(layer) < len(kinds):
+        return kinds[int(layer)]
+    if (kind := _ALIASES.get(layer.lower(), layer.lower())) in (*kinds, HEAD):
+        return kind
+    raise InputError(
+        f"--layer must be from 0 to {len(kinds) - 1}, or one of {', '.join([*sorted(set(kinds)), HEAD])}; not {layer!r}"
+    )
+
+
+def one_layer_model(config: Any, kind: str, device: torch.device, *, trust_remote_code: bool = False) -> Model:
+    text = copy.deepcopy(config.get_text_config(decoder=True))
+    text.num_hidden_layers, text.tie_word_embeddings = 1, True
+    if getattr(text, "layer_types", None):
+        text.layer_types = text.layer_types[:1] if kind == HEAD else [kind]
+    if kind != HEAD:
+        text.vocab_size, text.pad_token_id, text.bos_token_id, text.eos_token_id = 64, None, None, None
+    return bind(random_model(text, device, trust_remote_code=trust_remote_code))
+
+
+def bare_site(outputs: int, inputs: int, device: torch.device) -> Site:
+    if reason := device_refusal(device) or shape_misfit(Shape((outputs,), inputs)):
+        raise UnsupportedError(f"a {outputs} x {inputs} projection stays stock: {reason}")
+    weight = torch.empty(outputs, inputs, device=device, dtype=torch.bfloat16)
+    weight.normal_(std=inputs**-0.5, generator=torch.Generator(device).manual_seed(0))
+    return Site("projection", (), Projection((weight,), (None,)))
+
+
+def run(subject: Model | Site, counts: Sequence[int], context: int, plan: Plan | None, *, all_tactics: bool) -> dict[str, Any]:
+    """A model stands for its first layer."""
+    sites = [subject] if isinstance(subject, Site) else subject.layers[0].sites()
+    device, shapes = sites[0].projection.weights[0].device, [site.projection.shape for site in sites]
+    planner, gpu, results = Planner(device), jit.gpu_of(device), list[Result]()
+    plan = plan if plan is not None and is_current(plan, device) else None
+    for tokens in counts if plan else ():
+        check_covers(plan, shapes, tokens, gpu)  # type: ignore[arg-type]
+    with planner.working(len(counts) + 1, "Timing") as stopwatch:
+        projections = [site.projection for site in sites]
+        jit.compile_all(
+            (kernel_for(p, n, tactic) for p in projections for n in counts for tactic in candidates(p.shape, n, gpu)[1:]),
+            gpu.arch,
+        )
+        roof = roof_gb_per_s(device)
+        planner.advance()
+        for tokens in counts:
+            forced = {shape: plan._choices[shape, tokens].tactic for shape in shapes} if plan else {}
+            if isinstance(subject, Site):
+                results.append(bench_site(subject, tokens, stopwatch, forced))
+            else:
+                results += bench_layer(subject, 0, tokens, context, stopwatch, forced)
+            planner.advance()
+    rows = [row for result in results for row in rows_of(result, roof, all_tactics)]
+    return {"environment": asdict(planner.store.environment), "roof_gb_per_s": round(roof), "context": context, "rows": rows}
+
+
+def rows_of(result: Result, roof: float, all_tactics: bool) -> Iterator[dict[str, Any]]:
+    stock = result.stock
+
+    def row(trial: Trial) -> dict[str, Any]:
+        return {
+            "tokens": result.tokens,
+            "operation": result.operation,
+            "shape": result.shape,
+            "bytes": result.bytes,
+            "tactic": str(trial.tactic) if result.label is None else result.label,
+            "planned": trial is result.planned,
+            "us": trial.us,
+            "spread_us": trial.spread_us,
+            "gb_per_s": trial.us and round(result.bytes / trial.us / 1e3),
+            "share_of_roof": trial.us and round(result.bytes / trial.us / 1e3 / roof, 3),
+            "error": trial.error and round(trial.error, 6),
+            "stock_us": stock and stock.us,
+            "stock_spread_us": stock and stock.spread_us,
+            "stock_error": stock and stock.error and round(stock.error, 6),
+            "speedup": round(stock.us / trial.us, 3) if stock and stock.us and trial.us else None,
+            "rejected": trial.rejected,
+        }
+
+    yield row(result.planned)
+    yield from map(row, sorted(result.others, key=lambda trial: trial.us or float("inf")) if all_tactics else ())

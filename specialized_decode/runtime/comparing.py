@@ -1,0 +1,122 @@
+"""Replays a step and checks each stage against its reference, on the inputs that the stage really had.
+
+The graph is the usual one, with no node added. Its stages' outputs are merely held, so that their memory is not reused.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ..models.model import Layer, Model, Site, Tactics
+from ..operands import GdnState, Pages, Rows, Segments, upload
+from ..ops.mixers import mix
+from ..reference import projection as reference
+from ..tactics import Stock
+from .graphs import Recorder
+from .state import Sequences
+from .steps import DecodeStep
+
+_L2_BOUND = 2**-6  # of a row's norm; one rounding to BF16 is about 2 ** -9
+_ELEMENT_BOUND = 2**-4  # of a row's largest element
+
+_Seen = dict[str, tuple[tuple[Tensor, ...], tuple[Tensor, ...]]]  # inputs and outputs, by a stage's first module
+
+
+@dataclass(frozen=True)
+class Check:
+    """`error` is the worst row's, in relative L2 norm. `tensors` holds the inputs, `output` and `expected`."""
+
+    stage: str
+    error: float
+    fault: str | None
+    tensors: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class _WatchedSite(Site):
+    seen: _Seen = field(default_factory=dict)
+
+    def __call__(self, x: Tensor, tactics: Tactics, residual: Tensor | None = None) -> tuple[Tensor, ...]:
+        overwrites = residual is not None and tactics.get(self.projection.shape, Stock()) == Stock()
+        outputs = super().__call__(x, tactics, residual.clone() if residual is not None and overwrites else residual)
+        self.seen[self.modules[0]] = ((x,) if residual is None else (x, residual), outputs)
+        return outputs
+
+
+@dataclass(frozen=True)
+class _WatchedLayer(Layer):
+    seen: _Seen = field(default_factory=dict)
+
+    def mix(self, inputs: tuple[Tensor, ...], state: Pages | GdnState, batch: Rows | Segments) -> Tensor:
+        self.seen[self.mixer_module] = (inputs, (output := super().mix(inputs, state, batch),))
+        return output
+
+
+def _watched(model: Model, seen: _Seen) -> Model:
+    def watch(part: object) -> object:
+        return _WatchedSite(**vars(part), seen=seen) if isinstance(part, Site) else part
+
+    layers = (_WatchedLayer(**{name: watch(part) for name, part in vars(layer).items()}, seen=seen) for layer in model.layers)  # type: ignore[arg-type]
+    return replace(model, layers=tuple(layers), head=_WatchedSite(**vars(model.head), seen=seen))
+
+
+def _check(stage: str, output: Tensor, expected: Tensor, inputs: Sequence[Tensor] = ()) -> Check:
+    difference, rows = (output.double() - expected).flatten(1), expected.double().flatten(1)
+    error = float((difference.norm(dim=1) / rows.norm(dim=1).clamp_min(1e-30)).max())
+    fault = None
+    if not output.isfinite().all():
+        fault = f"{int((~output.isfinite()).sum())} of its {output.numel()} values are not finite"
+    elif not error <= _L2_BOUND:
+        fault = f"it is {error:.2g} from the reference, in relative L2 norm"
+    elif (wrong := difference.abs() > _ELEMENT_BOUND * rows.abs().amax(1, keepdim=True)).any():
+        fault = f"{int(wrong.sum())} of its values are far from the reference"
+    return Check(stage, error, fault, {"output": output, "expected": expected} | {f"input_{i}": x for i, x in enumerate(inputs)})
+
+
+def compare(
+    model: Model,
+    sequences: Sequences,
+    slots: Sequence[int],
+    tokens: Sequence[int],
+    rows: int,
+    tactics: Tactics,
+    recorder: Recorder | None,
+) -> Iterator[Check]:
+    """Runs one step for slots that have room for it, and yields the checks in the order of the stages."""
+    seen: _Seen = {}
+    step, live = DecodeStep(_watched(model, seen), sequences, rows, tactics, recorder), slice(len(slots))
+    positions = [sequences.lengths[slot] for slot in slots]
+    batch = Rows(upload(slots, sequences.device), upload(positions, sequences.device))
+    states = sequences.states()
+    copies = [type(state)(*(pool.clone() for pool in state)) for state in states]  # type: ignore[union-attr]
+    step.load(slots, tokens)
+    logits = step.run()[live]
+    for slot in slots:
+        sequences.lengths[slot] += 1
+
+    def recorded(name: str) -> tuple[list[Tensor], Tensor]:
+        inputs, outputs = seen[name]
+        return [x[live] for x in inputs], torch.cat(outputs, dim=1)[live]
+
+    def projected(site: Site) -> Check:
+        inputs, output = recorded(site.modules[0])
+        reference.project(inputs[0], site.projection, expected := torch.empty_like(output, dtype=torch.float32), *inputs[1:])
+        return _check(", ".join(site.modules), output, expected, inputs)
+
+    yield _check("embedding", recorded(model.layers[0].mixer_in.modules[0])[0][0], model.embedding.detach()[list(tokens)])
+    for layer, state, copy in zip(model.layers, states, copies, strict=True):
+        yield projected(layer.mixer_in)
+        inputs, output = recorded(layer.mixer_module)
+        yield _check(
+            layer.mixer_module, output, mix(tuple(x.float() for x in inputs), layer.mixer, copy, batch, plain=True), inputs
+        )
+        for name, pool, expected in zip(state._fields[:2], state, copy, strict=False):
+            yield _check(f"{layer.mixer_module}, its {name} state", pool, expected)  # type: ignore[arg-type]
+        yield from map(projected, (layer.mixer_out, layer.gate_up, layer.down))
+    yield projected(model.head)
+    best = logits.argmax(1).tolist()  # waits for the step
+    chosen = step.chosen(positions)
+    fault = None if chosen == best else f"it chose {chosen}, and the best are {best}"
+    yield Check("greedy choice", 0, fault, {"input_0": logits, "output": torch.tensor(chosen), "expected": torch.tensor(best)})

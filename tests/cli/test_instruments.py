@@ -1,0 +1,128 @@
+"""bench, dump and doctor."""
+
+import csv
+import io
+import json
+
+import pytest
+import torch
+
+from specialized_decode.cli import plots
+from specialized_decode.cli.bench import show_tables
+from specialized_decode.hosts import benchmarking
+from specialized_decode.hosts.loading import load_config
+from specialized_decode.plan import Trial
+from specialized_decode.planner.layers import Result
+from specialized_decode.tactics import Skinny, SplitK, Stock
+
+from ..models import CONFIGS
+
+OPERATIONS = ["in projection", "GDN", "out projection", "gate and up", "down", "whole layer"]
+
+
+@pytest.fixture
+def config(tmp_path):
+    (path := tmp_path / "my config.json").write_text(json.dumps(CONFIGS["hybrid"]))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench"], "either MODEL"),
+        (["bench", "qwen3.5-4b", "--shape", "8x8"], "either MODEL"),
+        (["bench", "--shape", "4096"], "such as 4096x2560"),
+        (["bench", "--shape", "0x8"], "such as 4096x2560"),
+        (["bench", "qwen3.5-4b", "--layer", "32"], "from 0 to 31, or one of full_attention, linear_attention, lm_head"),
+        (["bench", "qwen3-8b", "--layer", "gdn"], "not 'gdn'"),
+        (["bench", "qwen3.5-4b", "--tokens", "65"], "from 1 to 64"),
+        (["bench", "qwen3.5-4b", "--context", "0"], "--context"),
+        (["bench", "qwen3.5-4b", "--csv", "--json"], "either --csv or --json"),
+        (["bench", "qwen3.5-4b", "--plot", "plot.txt"], ".png, .svg or .pdf"),
+        (["bench", "qwen3.5-4b", "--plan", __file__], "not whole JSON"),
+        (["dump", "qwen3.5-4b", "-o", __file__], "is not a folder"),
+        (["dump", "./nowhere"], "no file or folder"),
+    ],
+)
+def test_a_mistake_gets_one_line(command, arguments, message):
+    status, out, err = command(*arguments)
+    assert status and not out and err.count("\n") == 1 and message in err
+
+
+@pytest.mark.parametrize(
+    ("layer", "kind"), [(None, "linear_attention"), ("3", "full_attention"), ("attention", "full_attention")]
+)
+def test_a_layer_is_built_alone(layer, kind):
+    config = load_config("qwen3.5-0.8b")
+    assert benchmarking.layer_kind(config, layer) == kind
+    model = benchmarking.one_layer_model(config, kind, torch.device("cpu"))
+    assert [each.mixer_operation for each in model.layers] == ["GDN" if kind == "linear_attention" else "attention"]
+    assert model.spec.vocabulary < 100 and config.num_hidden_layers == 24
+
+
+def test_figures_follow_from_the_times_and_are_shown_and_drawn(capsys, tmp_path):
+    losers = (Trial(SplitK(16, 1, 4, 2, 2), rejected="its error is [red]1"), Trial(Stock(), 16, 0.2, 0.002))
+    result = Result(
+        "down", 2, "512 x 1024", 24_000_000, Trial(Skinny(8, 8, 2), 10, 0.1, 0.001), Trial(Stock(), 15, 0.2, 0.002), losers
+    )
+    rows = list(benchmarking.rows_of(result, 3000, all_tactics=True))
+    assert [(row["gb_per_s"], row["share_of_roof"], row["speedup"]) for row in rows] == [
+        (2400, 0.8, 1.5),
+        (1500, 0.5, 0.938),
+        (None,) * 3,
+    ]
+    whole = {"title": "$a$", "environment": {"gpu": "H100"}, "roof_gb_per_s": 3000, "rows": rows}
+    show_tables(whole)
+    out = capsys.readouterr().out
+    assert all(text in out for text in ("15.00 +-0.20", "10.00 +-0.10", "2400", "80%", "its error is [red]1"))
+    plots.draw(whole, tmp_path / "plot.svg")
+    assert all(text in (tmp_path / "plot.svg").read_text() for text in ("$a$ on H100", "down", "at the roof"))
+
+
+@pytest.mark.gpu
+def test_bench_times_each_operation_and_the_layer(command, config, tmp_path):
+    status, out, _ = command("bench", config, "--tokens", "1,3", "--context", 100, "--json", "--plot", tmp_path / "plot.png")
+    rows = json.loads(out)["rows"]
+    assert status == 0 and [(row["tokens"], row["operation"]) for row in rows] == [
+        (n, name) for n in (1, 3) for name in OPERATIONS
+    ]
+    assert all(row["us"] > 0 and 0 < row["error"] < 0.02 for row in rows)
+    assert all(0 < row["stock_error"] < 0.02 for row in rows if row["operation"] != "GDN")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    assert "attention" in command("bench", config, "--layer", 1, "--tokens", 1)[1]
+    assert "LM head" in command("bench", config, "--layer", "lm_head", "--tokens", 1)[1]
+
+
+@pytest.mark.gpu
+def test_bench_of_a_bare_shape_shows_the_losers(command):
+    rows = list(csv.DictReader(io.StringIO(command("bench", "--shape", "520x1024", "--tokens", 4, "--all-tactics", "--csv")[1])))
+    assert [row["planned"] for row in rows].count("True") == 1
+    assert {row["tactic"].split("(")[0] for row in rows} == {"Stock", "Skinny", "SplitK"}
+    assert "not a multiple of 8" in command("bench", "--shape", "8x4097")[2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [3, 65])
+def test_dump_times_every_node(command, config, tmp_path, tokens):
+    status, out, _ = command("dump", config, "--tokens", tokens, "--context", 70, "-o", tmp_path / "out", "--compare", "--json")
+    result, dump = json.loads(out), json.loads((tmp_path / "out" / f"step-{tokens}.json").read_text())
+    assert status == 0 and len(result["files"]) == 5 and result["compare"]["passed"] == 24
+    assert all(0 <= node["start_us"] < node["end_us"] <= result["step_us"] for node in dump["nodes"])
+    assert [stage["bytes"] for stage in dump["stages"] if stage["operation"] == "attention"] == [tokens * 70 * 2 * 2 * 32 * 2]
+    assert tokens < 64 or set(dump["stock"].values()) == {"80 tokens are beyond the plan"}
+
+
+def test_doctor_finds_what_this_machine_has(command):
+    status, out, _ = command("doctor", "--json")
+    found, has_gpu = {check["check"]: check for check in json.loads(out)["checks"]}, torch.cuda.is_available()
+    assert status == (not has_gpu) and found["compile"]["status"] == found["cache"]["status"] == found["torch"]["status"] == "ok"
+    assert [found[name]["status"] for name in ("GPU", "CUDA kernels")] == (["ok", "ok"] if has_gpu else ["problem", "skipped"])
+
+
+def test_doctor_says_what_to_do_about_each_problem(command, empty_cache, monkeypatch):
+    empty_cache.touch()
+    monkeypatch.setenv("SPECIALIZED_DECODE_PLAN", "none.json")
+    monkeypatch.setattr("specialized_decode.hosts.doctor._FLOORS", {"torch": (99, 0), "no-such-package": (1, 0)})
+    status, out, _ = command("doctor")
+    advice = ("Set SPECIALIZED_DECODE_CACHE", "Unset SPECIALIZED_DECODE_PLAN", "'torch>=99.0'", "'no-such-package>=1.0'")
+    assert status == 1 and all(text in out for text in advice)
