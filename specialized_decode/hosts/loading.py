@@ -3,12 +3,12 @@
 import contextlib
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from ..errors import Error, InputError, first_line
 from .presets import PRESETS
@@ -39,37 +39,68 @@ def _loading(what: str) -> Iterator[None]:
         raise InputError(f"cannot load {what}: {first_line(error)}") from error
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, what: str, max_bytes: int) -> Any:
     if not path.is_file():
-        raise InputError(f"{path.parent} has no {path.name}")
-    if path.stat().st_size > _MAX_CONFIG_BYTES:
-        raise InputError(f"{path} is too large to be a model's config")
+        raise InputError(f"{path.parent} has no {path.name}" if not path.exists() else f"{path} is not a regular file")
     try:
-        fields = json.loads(path.read_bytes())  # takes a byte-order mark and UTF-16, as transformers does not
-    except ValueError as error:
-        raise InputError(f"{path} is not whole JSON: {error}") from None
+        if path.stat().st_size > max_bytes:
+            raise InputError(f"{path} is too large to be {what}")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        return json.loads(content)  # takes a byte-order mark and UTF-16, as transformers does not
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not whole JSON: {error}" if content.strip() else f"{path} is empty") from None
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """The fields as they were saved."""
+    path = Path(name)
+    with _loading(f"the config of {name}"):
+        if is_preset(name):
+            return copy.deepcopy(PRESETS[name.lower()])
+        if path.exists():
+            path = path / "config.json" if path.is_dir() else path
+            fields = read_json(path, "a model's config", _MAX_CONFIG_BYTES)
+        elif name.count("/") > 1 or name.startswith(("/", ".", "~")) or name.endswith(".json"):
+            raise InputError(f"there is no file or folder {name}")
+        else:
+            try:
+                fields, _ = PreTrainedConfig.get_config_dict(name)
+            except OSError as error:
+                raise InputError(
+                    f"{name} is no folder and no preset ({', '.join(PRESETS)}), and the hub says: {first_line(error)}"
+                ) from error
     if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
         raise InputError(f"{path} is not a model's config: it has no model_type")
     return fields
 
 
+def parse_config(fields: Mapping[str, Any]) -> Any:
+    """With transformers' own class, never the model's remote code."""
+    if (family := fields["model_type"]) not in CONFIG_MAPPING:
+        raise InputError(f"this version of transformers does not know the model_type {family!r:.60}")
+    try:
+        return CONFIG_MAPPING[family].from_dict(_with_floats(copy.deepcopy(dict(fields))))
+    except Exception as error:  # its validators put the cause on a second line
+        raise InputError(f"the {family} config is not valid: {' '.join(str(error).split()):.300}") from error
+
+
+def _with_floats(value: Any) -> Any:
+    """transformers saves an infinity as {"__float__": "Infinity"}, and only `from_pretrained` reads that back."""
+    if isinstance(value, dict):
+        return float(value["__float__"]) if "__float__" in value else {key: _with_floats(item) for key, item in value.items()}
+    return [*map(_with_floats, value)] if isinstance(value, list) else value
+
+
 def load_config(name: str, *, trust_remote_code: bool = False) -> Any:
-    path = Path(name)
+    fields = read_config(name)
+    remote_code = "auto_map" in fields and (trust_remote_code or fields["model_type"] not in CONFIG_MAPPING)
+    if not remote_code and (is_preset(name) or Path(name).exists()):
+        return parse_config(fields)
     with _loading(f"the config of {name}"):
-        if is_preset(name):
-            return AutoConfig.for_model(**copy.deepcopy(PRESETS[name.lower()]))
-        if path.exists():
-            fields = _read_json(path / "config.json" if path.is_dir() else path)
-            if "auto_map" not in fields:
-                return AutoConfig.for_model(**fields)
-        elif name.count("/") > 1 or name.startswith(("/", ".", "~")) or name.endswith(".json"):
-            raise InputError(f"there is no file or folder {name}")
-        try:
-            return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        except OSError as error:
-            raise InputError(
-                f"{name} is no folder and no preset ({', '.join(PRESETS)}), and the hub says: {first_line(error)}"
-            ) from error
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
 def random_model(config: Any, device: torch.device, *, trust_remote_code: bool = False) -> Any:
