@@ -1,0 +1,42 @@
+"""Checks the count from a config against the tensors that a checkpoint holds."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from ..errors import InputError
+from .families import read_model
+from .storage import Storage
+
+# Other towers, draft heads and buffers: a text step reads none of them as a parameter.
+_BESIDE = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mtp)\.|(inv_freq|e_score_correction_bias)$")
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+_TOLERANCE = 0.02  # writers of one quantized format differ in the dtypes of scales, and in small tensors of their own
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    elements: int
+    bytes: int
+
+
+def audit(fields: Mapping[str, object], tensors: Iterable[Stored]) -> None:
+    """Layer by layer: parameters exactly, or bytes if the weights are quantized, since packing hides their number."""
+    model, storage = read_model(fields), Storage(fields)
+    quantized = storage.quantized
+    expected, found = Counter[int | None](), Counter[int | None]()
+    for layer, blocks in [*enumerate(model.layers), (None, (model.head,))]:
+        expected[layer] = sum(storage.held_bytes(block, layer) if quantized else block.parameters for block in blocks)
+    if not model.tied:
+        expected[None] += model.embedding * (storage.element_bytes if quantized else 1)
+    for tensor in tensors:
+        if not _BESIDE.search(tensor.name) and not (model.tied and tensor.name.endswith("lm_head.weight")):
+            match = _LAYER.search(tensor.name)
+            found[int(match[1]) if match else None] += tensor.bytes if quantized else tensor.elements
+    for layer in expected | found:
+        if abs(found[layer] - expected[layer]) > (_TOLERANCE * expected[layer] if quantized else 0):
+            where = "outside the layers" if layer is None else f"in layer {layer}"
+            unit = "bytes" if quantized else "parameters"
+            raise InputError(f"the weights have {found[layer]:,} {unit} {where}, and the config gives {expected[layer]:,}")

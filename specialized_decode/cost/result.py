@@ -1,0 +1,97 @@
+"""A step's cost against a GPU's peaks, as data and as text."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from .gpus import NAMES, Gpu
+from .step import Cost, Stage, Step
+
+
+def _figure(amount: float) -> str:
+    """Only zero reads as zero."""
+    return f"{amount:.2g}" if amount < 0.01 else f"{amount:,.2f}"
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Print it, or take `to_dict()`."""
+
+    _family: str
+    _step: Step
+    _stage: Stage
+    _gpu: Gpu | None
+    _measured_us: float | None
+
+    def to_dict(self) -> dict[str, Any]:
+        stage = self._stage
+        result: dict[str, Any] = {
+            "components": {name: asdict(cost) for name, cost in stage.components.items()},
+            "total": asdict(stage.total),
+            "embedding_parameters": stage.embedding_parameters,
+            "kv_bytes_per_token": stage.kv_bytes_per_token,
+            "state_bytes_per_sequence": stage.state_bytes_per_sequence,
+            "stage": stage.index,
+            "gpu": self._gpu.name if self._gpu else "unknown",
+            **dict.fromkeys(("floor_us", "bound", "mbu", "mfu")),
+        }
+        if self._gpu:
+            memory_us, compute_us = stage.total.bytes / self._gpu.gbps / 1e3, stage.total.flops / self._gpu.tflops / 1e6
+            result |= {"floor_us": max(memory_us, compute_us), "bound": "memory" if memory_us >= compute_us else "compute"}
+            if self._measured_us:
+                result |= {"mbu": memory_us / self._measured_us, "mfu": compute_us / self._measured_us}
+        return result
+
+    def __str__(self) -> str:
+        return "\n".join([self._title(), "", *self._table(), "", *self._memory(), *self._limits()])
+
+    __repr__ = __str__
+
+    def _title(self) -> str:
+        step, layers = self._step, self._stage.layers
+        what = f"prefill of {step.prefill:,} tokens a sequence" if step.prefill else "decode step"
+        title = f"{self._family}: {what}, batch {step.batch:,}, context {step.context:,}"
+        if step.tp * step.pp > 1:
+            title += f", one GPU of tp={step.tp} x pp={step.pp}"
+        if step.pp > 1:
+            title += f" (stage {self._stage.index}, the busiest: layers {layers[0]} to {layers[-1]})"
+        return title
+
+    def _table(self) -> list[str]:
+        total = self._stage.total
+
+        def row(name: str, cost: Cost) -> tuple[str, ...]:
+            amounts = (cost.parameters / 1e6, cost.read_bytes / 1e6, cost.write_bytes / 1e6, cost.flops / 1e9)
+            return name, str(cost.layers), *map(_figure, amounts), f"{cost.bytes / total.bytes:.0%}"
+
+        rows = [
+            ("Component", "Layers", "Parameters (M)", "Read (MB)", "Written (MB)", "GFLOP", "Of bytes"),
+            *(row(name, cost) for name, cost in self._stage.components.items()),
+            row("total", total),
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return ["  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in rows]
+
+    def _memory(self) -> list[str]:
+        stage, lines = self._stage, []
+        if stage.embedding_parameters:
+            lines.append(f"Embedding table: {stage.embedding_parameters / 1e6:,.2f} M more parameters")
+        if stage.kv_bytes_per_token:
+            lines.append(f"Keys and values: {stage.kv_bytes_per_token:,} bytes a token")
+        if stage.state_bytes_per_sequence:
+            lines.append(f"Recurrent state: {stage.state_bytes_per_sequence / 2**20:,.2f} MiB a sequence")
+        return lines
+
+    def _limits(self) -> list[str]:
+        gpu, us, total, result = self._gpu, self._measured_us, self._stage.total, self.to_dict()
+        if gpu:
+            peaks = f"{gpu.gbps:,g} GB/s, {gpu.tflops:,g} TFLOP/s"
+            lines = [f"GPU: {gpu.name} ({peaks}); at least {result['floor_us']:,.1f} us, bound by {result['bound']}"]
+        else:
+            lines = [f"GPU: unknown; give its peaks, or one of {', '.join(NAMES)}"]
+        if us:
+            mbu, mfu = (f"{result[key]:.1%}" if gpu else "unknown" for key in ("mbu", "mfu"))
+            rates = f"{total.bytes / us / 1e3:,.0f} GB/s (MBU {mbu}), {total.flops / us / 1e6:,.1f} TFLOP/s (MFU {mfu})"
+            lines.append(f"Measured: {us:,.1f} us; {rates}")
+            if gpu and us < result["floor_us"]:
+                lines.append("That is faster than the peaks allow: check the time's unit, the GPU, the batch and the dtypes.")
+        return lines

@@ -1,0 +1,145 @@
+"""What a step costs one GPU. Only traffic that no kernel can avoid is counted: weights, keys and values, and state."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass
+
+from ..errors import InputError
+from .blocks import Block, Weight
+from .families import Model, read_model
+from .fields import Fields, checked_count, dtype_bytes
+from .storage import Storage
+
+_COMPONENTS = ("attention", "linear_attention", "mamba", "mlp", "experts", "lm_head")
+
+
+@dataclass(frozen=True)
+class Step:
+    """`batch` sequences hold `context` tokens each, and gain `prefill` more, or one. A dtype of None is the config's."""
+
+    batch: int
+    context: int
+    prefill: int
+    tp: int
+    pp: int
+    kv_dtype: object = None
+    state_dtype: object = None
+    conv_dtype: object = None
+
+    def __post_init__(self) -> None:
+        for name, least in {"batch": 1, "context": 0, "prefill": 0, "tp": 1, "pp": 1}.items():
+            object.__setattr__(self, name, checked_count(getattr(self, name), name, least))
+
+    @property
+    def new_tokens(self) -> int:
+        return max(self.prefill, 1)
+
+
+@dataclass(frozen=True)
+class Cost:
+    layers: int = 0
+    parameters: int = 0
+    read_bytes: int = 0
+    write_bytes: int = 0
+    flops: int = 0
+
+    @property
+    def bytes(self) -> int:
+        return self.read_bytes + self.write_bytes
+
+    @classmethod
+    def sum(cls, costs: Iterable["Cost"]) -> "Cost":
+        return cls(*map(sum, zip(*map(astuple, costs), strict=True)))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One GPU of one pipeline stage."""
+
+    index: int
+    layers: range
+    components: dict[str, Cost]
+    embedding_parameters: int  # of a table that is not also the head
+    kv_bytes_per_token: int
+    state_bytes_per_sequence: int
+
+    @property
+    def total(self) -> Cost:
+        return Cost(len(self.layers), *astuple(Cost.sum(self.components.values()))[1:])
+
+
+@dataclass(frozen=True)
+class _ElementBytes:
+    kv: int
+    state: int
+    conv: int
+
+
+def _element_bytes(config: Fields, step: Step, model_bytes: int) -> _ElementBytes:
+    def chosen(option: str, default: int, *keys: str) -> int:
+        if (dtype := getattr(step, option)) is not None:
+            return dtype_bytes(dtype, option)
+        given = (dtype_bytes(config.get(key), f"the config's {key}") for key in keys if config.get(key, "auto") != "auto")
+        return next(given, default)
+
+    return _ElementBytes(
+        chosen("kv_dtype", model_bytes),
+        chosen("state_dtype", 4, "mamba_ssm_dtype", "mamba_ssm_cache_dtype"),
+        chosen("conv_dtype", model_bytes, "mamba_cache_dtype"),
+    )
+
+
+def _distinct_experts(block: Block, tokens: int) -> float:
+    """The expected number, if each token picks its own uniformly."""
+    return block.experts * (1 - (1 - block.active / block.experts) ** tokens) if block.experts else 0
+
+
+def _keys_seen(tokens: int, window: int | None) -> int:
+    """Summed over the first `tokens` of a sequence, each of which sees itself and those before it in its window."""
+    growing = tokens if window is None else min(tokens, window)
+    return growing * (growing + 1) // 2 + (tokens - growing) * growing
+
+
+def _products(weights: Iterable[Weight]) -> int:
+    return 2 * sum(weight.rows * weight.columns for weight in weights)
+
+
+def _cost(block: Block, layer: int | None, step: Step, storage: Storage, sizes: _ElementBytes) -> Cost:
+    # The head takes only each sequence's last token.
+    tokens = step.batch * (1 if layer is None else step.new_tokens)
+    common, expert = storage.bytes(block, layer)
+    weights = common + round(_distinct_experts(block, tokens) * expert)
+    state = step.batch * (block.state * sizes.state + block.conv_state * sizes.conv)
+    kv = step.batch * block.kv * sizes.kv
+    old, new = (min(count, block.window or count) for count in (step.context, step.new_tokens))
+    keys = _keys_seen(step.context + step.new_tokens, block.window) - _keys_seen(step.context, block.window)
+    flops = tokens * (_products(block.weights) + block.active * _products(block.expert) + block.state_flops)
+    flops += step.batch * keys * block.key_flops
+    return Cost(1, block.parameters, weights + state + old * kv, state + new * kv, flops)
+
+
+def _stage(model: Model, index: int, step: Step, storage: Storage, sizes: _ElementBytes) -> Stage:
+    # Rounding up gives the spare layers to early stages, since the last also has the head.
+    layers = range(*(-(-len(model.layers) * edge // step.pp) for edge in (index, index + 1)))
+    placed: list[tuple[Block, int | None]] = [(block, layer) for layer in layers for block in model.layers[layer]]
+    if index == step.pp - 1:
+        placed.append((model.head, None))
+    costs = {
+        name: [_cost(block, layer, step, storage, sizes) for block, layer in placed if block.component == name]
+        for name in _COMPONENTS
+    }
+    return Stage(
+        index,
+        layers,
+        {name: Cost.sum(each) for name, each in costs.items() if each},
+        embedding_parameters=model.embedding if index == 0 and not (model.tied and step.pp == 1) else 0,
+        kv_bytes_per_token=sum(block.kv for block, _ in placed) * sizes.kv,
+        state_bytes_per_sequence=sum(block.state for block, _ in placed) * sizes.state,
+    )
+
+
+def stages(fields: Mapping[str, object], step: Step) -> list[Stage]:
+    model, storage = read_model(fields, step.tp), Storage(fields)
+    if step.pp > len(model.layers):
+        raise InputError(f"pp={step.pp} is more than the {len(model.layers)} layers")
+    sizes = _element_bytes(Fields(fields), step, storage.element_bytes)
+    return [_stage(model, index, step, storage, sizes) for index in range(step.pp)]
