@@ -11,6 +11,7 @@ from .errors import CapacityError, Error, InputError, KernelError, PlanError, Sl
 if TYPE_CHECKING:
     from .hosts.decoder import Decoder
     from .hosts.reporting import report
+    from .hosts.roofline import roofline
     from .hosts.routing import route
     from .hosts.transformers import accelerate, restore
     from .ops.host_gdn import gdn_decode
@@ -39,6 +40,7 @@ __all__ = [
     "planned_step",
     "report",
     "restore",
+    "roofline",
     "route",
 ]
 
@@ -53,6 +55,7 @@ _HOMES = {
     "planned_step": "runtime.routing",
     "report": "hosts.reporting",
     "restore": "hosts.transformers",
+    "roofline": "hosts.roofline",
     "route": "hosts.routing",
 }
 

@@ -11,10 +11,12 @@ from ..errors import Error, first_line
 from .generate import generate
 from .options import say
 from .plan import plan
+from .roofline import roofline
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate)
 app.command()(plan)
+app.command()(roofline)
 
 
 @app.callback(invoke_without_command=True)

@@ -8,7 +8,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 import specialized_decode as sd
-from specialized_decode.cli import main
 
 from ..models import VOCABULARY, make_model
 
@@ -23,18 +22,6 @@ def folder(tmp_path_factory):
     make_model("llama", dtype=torch.bfloat16 if torch.cuda.is_available() else torch.float32).save_pretrained(path)
     GenerationConfig(do_sample=True, num_beams=2).save_pretrained(path)
     return path
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, recwarn):
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["specialized-decode", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return (stopped.value.code or 0, *capsys.readouterr())
-
-    return run
 
 
 @pytest.mark.parametrize(("flags", "prompt"), [([], [7, 3, 4]), (["--raw"], [3, 4])])
