@@ -11,6 +11,7 @@ from .errors import CapacityError, Error, InputError, KernelError, PlanError, Sl
 if TYPE_CHECKING:
     from .hosts.decoder import Decoder
     from .hosts.reporting import report
+    from .hosts.roofline import roofline
     from .hosts.routing import route
     from .hosts.transformers import accelerate, restore
     from .ops.host_gdn import gdn_decode
@@ -40,6 +41,7 @@ __all__ = [
     "planned_step",
     "report",
     "restore",
+    "roofline",
     "route",
 ]
 
@@ -54,6 +56,7 @@ _HOMES = {
     "planned_step": "runtime.planned",
     "report": "hosts.reporting",
     "restore": "hosts.transformers",
+    "roofline": "hosts.roofline",
     "route": "hosts.routing",
 }
 

@@ -14,6 +14,7 @@ from .dump import dump
 from .generate import generate
 from .options import say
 from .plan import plan
+from .roofline import roofline
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate)
@@ -21,6 +22,7 @@ app.command()(plan)
 app.command()(bench)
 app.command()(dump)
 app.command()(doctor)
+app.command()(roofline)
 
 
 @app.callback(invoke_without_command=True)
