@@ -118,7 +118,7 @@ def time_generate(host: Any, context: int) -> dict[str, Any]:
     ids = torch.ones(1, max(1, context - GENERATED // 2), dtype=torch.long, device=host.device)
     sd.accelerate(host, strict=True)
     for _ in range(2):
-        host.generate(ids, attention_mask=ids, max_new_tokens=GENERATED + 1, eos_token_id=[], streamer=(clock := _Clock()))
+        host.generate(ids, attention_mask=ids, max_new_tokens=GENERATED + 1, eos_token_id=None, streamer=(clock := _Clock()))
     gc.collect()
     held = torch.cuda.memory_allocated() - before
     state = vars(host)["generate"].engine.sequences.nbytes

@@ -1,6 +1,6 @@
 """Saves SmolLM2-135M-Instruct's first four layers and 8,192 tokens (38 MB): real weights for a GPU without a network.
 
-Usage: python -m tests.cut_smollm2 FOLDER, then pytest --checkpoint FOLDER.
+Usage: python -m tests.cut_smollm2 FOLDER, then pytest --checkpoint=FOLDER.
 """
 
 import sys

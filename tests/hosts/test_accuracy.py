@@ -75,7 +75,7 @@ def test_teacher_forced_logits_are_as_exact_as_transformers_in_bf16(subject, bat
 def test_generate_picks_what_transformers_would_but_for_near_ties(subject):
     model, text = subject
     ids = torch.tensor([text[:90]], device="cuda")
-    output = sd.accelerate(model, strict=True).generate(ids, max_new_tokens=300, do_sample=False, eos_token_id=[])[0].tolist()
+    output = sd.accelerate(model, strict=True).generate(ids, max_new_tokens=300, do_sample=False, eos_token_id=None)[0].tolist()
     assert_planned(sd.report(model), 1, 299)
     exact = forward(copy.deepcopy(sd.restore(model)).float(), output)[89:-1]
     noise = (forward(model, output)[89:-1] - exact).abs().max()
