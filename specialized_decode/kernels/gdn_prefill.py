@@ -5,6 +5,8 @@ Let G be the running sum of the log-decays in a chunk and S the state before it.
 I + A for all chunks at once, which leaves `_scan` five products a chunk, with S in FP32 registers throughout.
 
 q and k stay as the conv left them, and their L2 norms are FP32 factors of rows and columns: that spares a rounding.
+The deltas are solved for in three TF32 passes and used in one. Where keys repeat, the deltas cancel and their rounding
+errors do not: in BF16 the state would be six times further off than transformers' is.
 No size that varies with the prompt is a compile-time constant.
 """
 
@@ -96,7 +98,7 @@ def _solve(
     inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0))
     for level in range(1, 6):
         corner = tl.where((i ^ j) >> level == 1, lower, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, corner), inverse)
+        inverse -= tl.dot(tl.dot(inverse, corner, input_precision="tf32x3"), inverse, input_precision="tf32x3")
 
     matrices += (chunk * HEADS + head) * 2 * CHUNK * CHUNK + i * CHUNK + j
     tl.store(matrices, inverse * beta[None, :])
@@ -137,12 +139,12 @@ def _scan(
 
         rounded = s.to(k.dtype)
         surprise = v.to(tl.float32) - tl.dot(k, rounded) * tl.load(factor + rows)[:, None]
-        delta = tl.dot(tl.load(matrix), surprise.to(k.dtype))
+        delta = tl.dot(tl.load(matrix), surprise, input_precision="tf32x3")
         result = tl.dot(q, rounded) * tl.load(factor + CHUNK + rows)[:, None]
-        result = tl.dot(tl.load(matrix + CHUNK * CHUNK), delta.to(k.dtype), result)
+        result = tl.dot(tl.load(matrix + CHUNK * CHUNK), delta, result)
         tl.store(out + tokens * (HEADS * V) + head * V + columns, result, live & (columns < V))
         delta *= tl.load(factor + 2 * CHUNK + rows)[:, None]
-        s = tl.dot(tl.trans(k), delta.to(k.dtype), s * tl.load(factor + 4 * CHUNK - 1))
+        s = tl.dot(tl.trans(k).to(tl.float32), delta, s * tl.load(factor + 4 * CHUNK - 1))
 
     tl.store(state + write_slot * slot_stride, s, held & (write_slot >= 0))
 
@@ -177,7 +179,7 @@ def gdn_prefill(qkv: Tensor, a: Tensor, b: Tensor, z: Tensor, weights: GdnWeight
     _keep_history[(sequences, triton.cdiv(channels, 256))](
         qkv, state.conv, segments.table, *strides, channels, history, pow2(max(1, history)), 256
     )
-    matrices = qkv.new_empty(chunks, heads, 2, CHUNK, CHUNK)
+    matrices = qkv.new_empty(chunks, heads, 2, CHUNK, CHUNK, dtype=torch.float32)
     factors = qkv.new_empty(chunks, heads, 4, CHUNK, dtype=torch.float32)
     _solve[(chunks, heads)](
         mixed, a, b, weights.a_log, weights.dt_bias, matrices, factors, segments.table, segments.chunks,
