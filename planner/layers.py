@@ -1,11 +1,12 @@
 """The microbenchmark: one layer's operations and the whole of it, planned against stock.
 
 Stock is at its best here: the weights that share an input are merged into one cuBLAS call, as serving engines merge them.
-The mixers have no stock form in this package, so both sides run the fused kernel.
+An engine's mixers are far better than torch's own operations, so the whole stock layer gets our fused mixer.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from ..tactics import Stock, Tactic
 from .candidates import candidates
 from .confirmation import confirm
 from .search import Subject, winner
+from .stock_mixers import stock_mixer
 from .timing import Stopwatch, Timing, cloned, rotated, rotation
 
 _MIN_LAYERS = 4
@@ -112,22 +114,24 @@ class _Chain:
         for state in self.states:
             for pool in state[:2]:
                 pool.normal_(std=0.3, generator=generator)  # type: ignore[union-attr]
+        self.context = context
         self.rows = Rows(upload(slots, device), upload([context - 1] * tokens, device))
         self.hidden = torch.randn(tokens, model.spec.hidden, generator=generator, device=device, dtype=model.embedding.dtype)
 
     def state(self) -> Pages | GdnState:
         return type(self.states[0])(*(pool.clone() for pool in self.states[0]))  # type: ignore[union-attr]
 
-    def mixer_trial(self, stopwatch: Stopwatch) -> Trial:
+    def mixer_trials(self, stopwatch: Stopwatch) -> tuple[Trial, Trial]:
+        """The fused kernel, and torch's own operations."""
         layer, inputs = self.layer, self.layer.mixer_in(self.hidden, {})
         expected = mix(tuple(x.float() for x in inputs), layer.mixer, self.state(), self.rows, plain=True)
-        error = _error(layer.mix(inputs, self.state(), self.rows), expected)
-        states = self.states * ceil_div(8, len(self.states))
-        return Trial(
-            Stock(),
-            *stopwatch.time(lambda: [layer.mix(inputs, state, self.rows) is None for state in states], per=len(states)),
-            error,
-        )
+
+        def trial(mixers: Sequence[Callable[[], Tensor]]) -> Trial:
+            error, calls = _error(mixers[0](), expected), [*mixers] * ceil_div(8, len(mixers))
+            return Trial(Stock(), *stopwatch.time(lambda: [call() is None for call in calls], per=len(calls)), error)
+
+        stock = trial([partial(stock_mixer(layer.mixer, state, self.context), *inputs) for state in self.states])
+        return trial([partial(layer.mix, inputs, state, self.rows) for state in self.states]), stock
 
     def expected(self) -> Tensor:
         """The layer in FP32."""
@@ -167,13 +171,13 @@ def bench_layer(model: Model, index: int, tokens: int, context: int, stopwatch: 
     layer = model.layers[index]
     measured = {site.projection.shape: _measure(site, tokens, stopwatch, forced) for site in layer.sites()}
     chain, choices = _Chain(model, index, tokens, context), [choice for choice, _ in measured.values()]
-    mixer, ours = chain.mixer_trial(stopwatch), chain.copies(layer)
+    (fused, unfused), ours = chain.mixer_trials(stopwatch), chain.copies(layer)
     if not forced:
         by_shape = {choice.shape: choice for choice in choices}
         choices, _ = confirm(by_shape, tokens, lambda tactics: chain.time(ours, tactics, stopwatch), lambda: None)
     tactics = {choice.shape: choice.tactic for choice in choices}
     results = [_result(site, *measured[site.projection.shape], tactics[site.projection.shape]) for site in layer.sites()]
-    results.insert(1, Result(layer.mixer_operation, tokens, "", chain.state_bytes, mixer, label="fused"))
+    results.insert(1, Result(layer.mixer_operation, tokens, "", chain.state_bytes, fused, unfused, label="fused"))
     yield from results
     planned, stock = (
         chain.trial(ours, tactics, stopwatch),

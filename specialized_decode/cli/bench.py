@@ -85,7 +85,7 @@ def bench(
         loading.default_device(),
     )
     if model is not None:
-        config = loading.load_config(model, trust_remote_code=trust_remote_code)
+        config = loading.load_known_config(model, trust_remote_code=trust_remote_code)
         kind = benchmarking.layer_kind(config, layer)
     if device.type != "cuda":
         raise UnsupportedError("bench measures on a GPU, and torch finds none; `roofline` needs none")

@@ -76,9 +76,10 @@ def dump(
     from ..hosts.planning import named_plan
 
     given, device = named_plan(plan), loading.default_device()
-    loading.load_config(model, trust_remote_code=trust_remote_code)
-    if output.exists() and not output.is_dir():
-        raise InputError(f"{output} is not a folder")
+    loading.load_known_config(model, trust_remote_code=trust_remote_code)
+    with writing(output):
+        if output.exists() and not output.is_dir():
+            raise InputError(f"{output} is not a folder")
     if device.type != "cuda":
         raise UnsupportedError("a dump is read from a CUDA graph, and torch finds no GPU")
     with writing(output):

@@ -33,12 +33,12 @@ def layer_kind(config: Any, layer: str | None) -> str:
     text = config.get_text_config(decoder=True)
     kinds = list(getattr(text, "layer_types", None) or ["full_attention"] * getattr(text, "num_hidden_layers", 1))
     layer = "0" if layer is None else layer
-    if layer.isdecimal() and int(layer) < len(kinds):
+    if layer in map(str, range(len(kinds))):
         return kinds[int(layer)]
     if (kind := _ALIASES.get(layer.lower(), layer.lower())) in (*kinds, HEAD):
         return kind
     raise InputError(
-        f"--layer must be from 0 to {len(kinds) - 1}, or one of {', '.join([*sorted(set(kinds)), HEAD])}; not {layer!r}"
+        f"--layer must be from 0 to {len(kinds) - 1}, or one of {', '.join([*sorted(set(kinds)), HEAD])}; not {layer!r:.40}"
     )
 
 

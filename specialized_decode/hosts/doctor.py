@@ -13,7 +13,7 @@ from .._files import cache_folder
 from ..errors import first_line
 from ..plan import Plan
 
-_FLOORS = {"torch": (2, 11), "triton": (3, 6), "transformers": (5, 17), "cuda-core": (1, 2), "cuda-bindings": (13, 0)}
+_FLOORS = {"torch": (2, 11), "triton": (3, 6), "transformers": (5, 17), "cuda-core": (1, 2), "cuda-bindings": (13, 3)}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..dump.records import Dump
-from ..errors import UnsupportedError, warn
+from ..errors import UnsupportedError
 from ..plan import Plan
 from ..planner.roof import roof_gb_per_s
 from ..planner.store import environment_of
@@ -60,8 +60,4 @@ class Inspection:
             device = engine.sequences.device
             dump = replace(dumps[0], environment=asdict(environment_of(device)), roof_gb_per_s=round(roof_gb_per_s(device)))
             step.load(self._slots, self._tokens)
-            try:
-                return with_times(dump, step.run)
-            except UnsupportedError as error:
-                warn(f"the dump has no times: {error}; is another profiler attached?")
-                return dump
+            return with_times(dump, step.run)

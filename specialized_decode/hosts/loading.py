@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ..errors import Error, InputError, first_line
+from ..errors import Error, InputError, UnsupportedError, first_line
+from ..models.families import FAMILIES, KNOWN
 from .presets import PRESETS
 
 _MAX_CONFIG_BYTES = 16 * 2**20
@@ -135,3 +137,11 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
     with _loading(f"the tokenizer of {name}"):
         config = load_config(name, trust_remote_code=trust_remote_code)
         return AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trust_remote_code)
+
+
+def load_known_config(name: str, *, trust_remote_code: bool = False) -> Any:
+    """For commands that need our own step: another family is refused before any model is built."""
+    config = load_config(name, trust_remote_code=trust_remote_code)
+    if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) not in FAMILIES:
+        raise UnsupportedError(f"{config.model_type} is not of a known family ({KNOWN}), so it has no planned step")
+    return config

@@ -10,7 +10,7 @@ from ..kernels.projection import shape_misfit
 from ..operands import AttentionWeights, GdnWeights, Norm, Projection
 from ..ops import eligibility, mixers
 from ..spec import AttentionSpec, GdnSpec, ModelSpec
-from .families import FAMILIES, Family, family_of
+from .families import KNOWN, Family, family_of
 from .model import Layer, Model, Site
 
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change their frequencies with the length
@@ -28,8 +28,7 @@ class BindingError(UnsupportedError):
 def bind(host: nn.Module) -> Model:
     refusals: dict[str, str] = {}
     if (family := family_of(host)) is None:
-        known = ", ".join(sorted({each.name for each in FAMILIES.values()}))
-        refusals[WHOLE] = f"{type(host).__name__} is not a causal model of a known family ({known})"
+        refusals[WHOLE] = f"{type(host).__name__} is not a causal model of a known family ({KNOWN})"
     else:
         try:
             model = _Reader(host, family, refusals).model()

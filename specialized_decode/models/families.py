@@ -20,6 +20,7 @@ FAMILIES = {
         "Qwen3.5", stack="model.language_model", norm_offset=True, qk_norm=True, attention_gate=True
     ),
 }
+KNOWN = ", ".join(sorted({family.name for family in FAMILIES.values()}))
 
 
 def family_of(host: object) -> Family | None:

@@ -1,6 +1,6 @@
 """Times a graph's nodes with CUPTI, through torch's profiler. Events between the nodes would break their PDL edges."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..dump.records import Dump, Node
-from ..errors import UnsupportedError
+from ..errors import warn
 
 _REPLAYS = 5
 
@@ -20,20 +20,32 @@ class Activity(NamedTuple):
 
 
 def _key(name: str) -> str:
-    """The profiler names a copy or a fill by its direction too."""
-    return name.split()[0].lower() if name.startswith(("Memcpy", "Memset")) else name
+    """A copy or a fill is reported with its direction, or as one of the driver's kernels, such as memcpy32_post."""
+    return name[:6].lower() if name[:6].lower() in ("memcpy", "memset") else name
 
 
 def attach_times(nodes: Sequence[Node], activities: Iterable[Activity], replays: int) -> tuple[Node, ...]:
-    """Launches of one kernel start in the order of their nodes. Of the replays, the one of median length is kept."""
+    """Launches of one kernel start in the order of their nodes. Of the replays, the one of median length is kept.
+
+    Nodes whose launches cannot be told apart stay untimed, with a warning.
+    """
     queues = defaultdict[str, deque[Activity]](deque)
     for activity in sorted(activities):
         queues[_key(activity.name)].append(activity)
-    timed = [index for index, node in enumerate(nodes) if node.kernel or node.kind in ("memcpy", "memset")]
-    keys = [nodes[index].kernel or nodes[index].kind for index in timed]
-    for key in dict.fromkeys(keys):
-        if len(queues[key]) != keys.count(key) * replays:
-            raise UnsupportedError(f"CUPTI saw {len(queues[key])} launches of {key:.60}, not {keys.count(key) * replays}")
+    seen = {key: len(queue) for key, queue in queues.items()}
+    names = {
+        i: _key(node.kernel or node.kind) for i, node in enumerate(nodes) if node.kernel or node.kind in ("memcpy", "memset")
+    }
+    expected = Counter([*names.values()] * replays)
+    timed = [index for index, key in names.items() if seen.get(key) == expected[key]]
+    if len(timed) < len(names):
+        key = next(key for key in expected if seen.get(key) != expected[key])
+        others = "".join(f"; it saw {name:.60}" for name in sorted(seen.keys() - expected.keys())[:3])
+        cause = f"CUPTI saw {seen.get(key, 0)} of {expected[key]} launches of {key:.60}{others}"
+        warn(f"{len(names) - len(timed)} nodes have no time: {cause if seen else 'is another profiler attached?'}")
+    if not timed:
+        return tuple(nodes)
+    keys = [names[index] for index in timed]
     runs = [[queues[key].popleft() for key in keys] for _ in range(replays)]
     run = sorted(runs, key=lambda run: max(each.end_us for each in run) - min(run).start_us)[replays // 2]
     result, origin = list(nodes), min(run).start_us

@@ -41,6 +41,8 @@ def config(tmp_path):
         (["bench", "qwen3.5-4b", "--plot", "plot.txt"], ".png, .svg or .pdf"),
         (["bench", "qwen3.5-4b", "--plan", __file__], "not whole JSON"),
         (["dump", "qwen3.5-4b", "-o", __file__], "is not a folder"),
+        (["bench", "qwen3.5-4b", "--layer", "9" * 5000], "--layer must be"),
+        (["dump", "qwen3.5-4b", "-o", "x" * 300], "cannot write"),
         (["dump", "./nowhere"], "no file or folder"),
     ],
 )
@@ -58,6 +60,13 @@ def test_a_layer_is_built_alone(layer, kind):
     model = benchmarking.one_layer_model(config, kind, torch.device("cpu"))
     assert [each.mixer_operation for each in model.layers] == ["GDN" if kind == "linear_attention" else "attention"]
     assert model.spec.vocabulary < 100 and config.num_hidden_layers == 24
+
+
+@pytest.mark.parametrize("name", ["bench", "dump"])
+def test_another_family_is_refused_before_it_is_built(command, tmp_path, name):
+    (tmp_path / "config.json").write_text('{"model_type": "jamba"}')
+    status, _, err = command(name, tmp_path)
+    assert status == 1 and err.count("\n") == 1 and "jamba is not of a known family" in err
 
 
 def test_figures_follow_from_the_times_and_are_shown_and_drawn(capsys, tmp_path):
@@ -87,9 +96,10 @@ def test_bench_times_each_operation_and_the_layer(command, config, tmp_path):
         (n, name) for n in (1, 3) for name in OPERATIONS
     ]
     assert all(row["us"] > 0 and 0 < row["error"] < 0.02 for row in rows)
-    assert all(0 < row["stock_error"] < 0.02 for row in rows if row["operation"] != "GDN")
+    assert all(0 < row["stock_error"] < 0.02 for row in rows)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    assert "attention" in command("bench", config, "--layer", 1, "--tokens", 1)[1]
+    attention = json.loads(command("bench", config, "--layer", 1, "--tokens", 2, "--json")[1])["rows"][1]
+    assert attention["operation"] == "attention" and 0 < attention["error"] <= 1.5 * attention["stock_error"] < 0.03
     assert "LM head" in command("bench", config, "--layer", "lm_head", "--tokens", 1)[1]
 
 

@@ -1,9 +1,11 @@
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from specialized_decode.cli.dump import compare_and_save
 from specialized_decode.hosts.inspecting import Inspection
 from specialized_decode.models import model as layer_loop
+from specialized_decode.runtime.comparing import _check
 
 from ..models import make_model
 from ..tensors import NAN, error
@@ -20,7 +22,6 @@ def test_a_sound_step_passes_every_check(place, tmp_path, context):
     [
         (lambda out: out[1, 7].fill_(NAN), "1 of its 360 values are not finite"),
         (lambda out: out[2].mul_(1.05), "from the reference"),
-        (lambda out: out[0, 3].add_(out[0].abs().max() / 8), "from the reference"),
     ],
 )
 def test_a_planted_fault_is_found_at_its_stage_and_its_tensors_are_saved(place, tmp_path, monkeypatch, spoil, fault):
@@ -51,3 +52,9 @@ def test_a_state_that_is_written_wrongly_is_found_though_the_output_is_right(pla
 
     monkeypatch.setattr(layer_loop, "mix", faulty)
     assert compare_and_save(inspection, tmp_path)["stage"] == "model.layers.0.linear_attn, its recurrent state"
+
+
+def test_one_wrong_value_in_a_wide_row_is_found():
+    output = (expected := torch.randn(2, 50000)).clone()
+    output[1, 9] += expected[1].abs().max() / 10
+    assert _check("head", output, expected).fault == "1 of its values are far from the reference"

@@ -103,9 +103,10 @@ def test_blame_reads_the_traceback():
     )
 
 
-def test_times_go_to_their_nodes_from_the_median_replay():
+@pytest.mark.parametrize("copy", ["Memcpy DtoD (Device -> Device)", "memcpy32_post"])
+def test_times_go_to_their_nodes_from_the_median_replay(copy):
     nodes = [Node("kernel", "a"), Node("empty"), Node("memcpy"), Node("kernel", "a")]
-    names = ["a", "Memcpy DtoD (Device -> Device)", "a"]
+    names = ["a", copy, "a"]
     activities = [
         Activity(100 * run + i, 100 * run + i + us, name) for run, us in enumerate([9, 3, 5]) for i, name in enumerate(names)
     ]
@@ -115,5 +116,5 @@ def test_times_go_to_their_nodes_from_the_median_replay():
         (1, 6),
         (2, 7),
     ]
-    with pytest.raises(sd.UnsupportedError, match="saw 5 launches of a, not 6"):
-        attach_times(nodes, activities[1:], 3)
+    with pytest.warns(sd.SlowPathWarning, match="2 nodes have no time: CUPTI saw 5 of 6 launches of a"):
+        assert [node.end_us for node in attach_times(nodes, activities[1:], 3)] == [None, None, 5, None]
