@@ -7,5 +7,9 @@ MAPPED = {"specialized_decode.planner": "planner", "specialized_decode.csrc": "c
 setup(
     packages=[*find_packages(include=["specialized_decode*"], exclude=list(MAPPED)), *MAPPED],
     package_dir=MAPPED,
-    package_data={"specialized_decode": ["py.typed", "dump/page.css"], "specialized_decode.csrc": ["*.cu", "*.cuh"]},
+    package_data={
+        "specialized_decode": ["py.typed", "dump/page.css"],
+        "specialized_decode.csrc": ["*.cu", "*.cuh"],
+        "specialized_decode.planner": ["plans/*/*.json"],
+    },
 )

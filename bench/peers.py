@@ -1,6 +1,6 @@
-"""vLLM's Triton kernels for a GDN decode step, run without installing vLLM.
+"""The peers' Triton kernels, run without installing them: vLLM's GDN decode step, and fla's chunked GDN.
 
-`make peers` puts their two files into .peers, from the pinned wheel. They are loaded unchanged, against stand-ins for the
+`make peers` puts them into .peers, from the pinned wheels. They are loaded unchanged; vLLM's against stand-ins for the
 few vLLM modules that they import.
 """
 
@@ -16,7 +16,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
-VLLM = "0.35.0"
+VLLM, FLA = "0.35.0", "0.6.2"
 FOLDER = Path(__file__).resolve().parents[1] / ".peers"
 _FILES = (
     "vllm/model_executor/layers/mamba/ops/causal_conv1d.py",
@@ -27,9 +27,11 @@ _FILES = (
 def fetch() -> None:
     with tempfile.TemporaryDirectory() as downloads:
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
-        subprocess.run([*pip, "--dest", downloads, f"vllm=={VLLM}"], check=True)
+        subprocess.run([*pip, "--dest", downloads, f"vllm=={VLLM}", f"fla-core=={FLA}"], check=True)
         FOLDER.mkdir(exist_ok=True)
-        with zipfile.ZipFile(next(Path(downloads).glob("*.whl"))) as wheel:
+        with zipfile.ZipFile(next(Path(downloads).glob("fla*.whl"))) as wheel:
+            wheel.extractall(FOLDER, [name for name in wheel.namelist() if name.startswith("fla/")])
+        with zipfile.ZipFile(next(Path(downloads).glob("vllm*.whl"))) as wheel:
             for name in _FILES:
                 (FOLDER / Path(name).name).write_bytes(wheel.read(name))
 
@@ -81,6 +83,13 @@ def gdn_kernels() -> tuple[Callable[..., Any], Callable[..., Any]]:
 
     conv, recurrent = (load(FOLDER / Path(name).name) for name in _FILES)
     return conv.causal_conv1d_update, recurrent.fused_recurrent_gated_delta_rule_packed_decode
+
+
+def chunked_gdn() -> Callable[..., Any]:
+    if not (FOLDER / "fla").exists():
+        sys.exit(f"{FOLDER / 'fla'} is missing; run `make peers`")
+    sys.path.append(str(FOLDER))
+    return importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
 
 
 if __name__ == "__main__":

@@ -1,32 +1,26 @@
 """Measures the roof, the stock graph and our step in one run: python -m bench.step --output FILE."""
 
-import argparse
-import datetime
 import gc
-import json
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 import specialized_decode as sd
 from specialized_decode.hosts.loading import load_model
 from specialized_decode.models.model import Model
 from specialized_decode.planner.roof import roof_gb_per_s
-from specialized_decode.planner.store import environment_of
 from specialized_decode.runtime.graphs import Recorder
 from specialized_decode.spec import GdnSpec
 
-from .peers import VLLM
+from . import results
 from .stock_graph import StockModel
 
-DEFAULT_CASES = ["qwen3.5-0.8b:1,8", "qwen3.5-4b:1,8,32,64", "qwen3.5-9b:1"]
+DEFAULT_CASES = ["qwen3.5-0.8b:1,8", "qwen3.5-4b:1,8,32,64,1@32768", "qwen3.5-9b:1", "llama-3.2-1b:1@96", "qwen3-8b:1@576"]
+CONTEXT = 1024
 ROUNDS, REPLAYS = 5, 8
 GENERATED = 256
 
@@ -58,9 +52,9 @@ def replay_us(replay: Callable[[], object]) -> float:
     return start.elapsed_time(end) * 1e3 / REPLAYS
 
 
-def compare_steps(host: Any, batches: list[int], context: int, roof: float) -> Iterator[dict[str, Any]]:
+def compare_steps(host: Any, sizes: list[tuple[int, int]], roof: float) -> Iterator[dict[str, Any]]:
     stock_model = None
-    for batch in batches:
+    for batch, context in sizes:
         decoder = sd.Decoder(host, max_sequences=batch, max_tokens=batch * (context + REPLAYS + 2))
         engine, slots = decoder._engine, [decoder.open() for _ in range(batch)]
         ids = torch.randint(engine.model.spec.vocabulary, (batch, context), generator=torch.Generator().manual_seed(0))
@@ -88,6 +82,7 @@ def compare_steps(host: Any, batches: list[int], context: int, roof: float) -> I
         )
         yield {
             "batch": batch,
+            "context": context,
             "step_mb": round(size / 1e6),
             "stock_us": round(stock_us, 1),
             "us": round(us, 1),
@@ -114,17 +109,22 @@ class _Clock:
 def time_generate(host: Any, context: int) -> dict[str, Any]:
     """What a user of `accelerate` sees at batch 1, over tokens whose mean context is `context`, and the memory it keeps."""
     gc.collect()
-    before = torch.cuda.memory_allocated()
-    ids = torch.ones(1, max(1, context - GENERATED // 2), dtype=torch.long, device=host.device)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    count = min(GENERATED, max(2, 2 * context - 64))
+    ids = torch.ones(1, context - count // 2, dtype=torch.long, device=host.device)
     sd.accelerate(host, strict=True)
     for _ in range(2):
-        host.generate(ids, attention_mask=ids, max_new_tokens=GENERATED + 1, eos_token_id=None, streamer=(clock := _Clock()))
+        host.generate(ids, attention_mask=ids, max_new_tokens=count + 1, eos_token_id=None, streamer=(clock := _Clock()))
     gc.collect()
-    held = torch.cuda.memory_allocated() - before
+    torch.cuda.empty_cache()
+    held = torch.cuda.memory_reserved() - before  # reserved, so that the graphs' own pools count
     state = vars(host)["generate"].engine.sequences.nbytes
     sd.restore(host)
     return {
-        "us_per_token": round((clock.times[-1] - clock.times[1]) * 1e6 / GENERATED, 1),
+        "us_per_token": round((clock.times[-1] - clock.times[1]) * 1e6 / count, 1),
+        "prompt_tokens": ids.shape[1],
+        "new_tokens": count,
         "weights_mb": round(sum(parameter.nbytes for parameter in host.parameters()) / 1e6),
         "state_and_pages_mb": round(state / 1e6),
         "other_mb": round((held - state) / 1e6),
@@ -133,34 +133,21 @@ def time_generate(host: Any, context: int) -> dict[str, Any]:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, metavar="PRESET:BATCH,BATCH")
-    parser.add_argument("--context", type=int, default=1024)
-    parser.add_argument("--output", type=Path, help="where to write the JSON, instead of standard output")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("the benchmark needs a GPU")
-    device = torch.device("cuda", torch.cuda.current_device())
-    roof = roof_gb_per_s(device)
-    models = {}
+    parser = results.parser(__doc__)
+    parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, metavar="PRESET:BATCH,BATCH@CONTEXT")
+    options, device = parser.parse_args(), results.gpu()
+    roof, models = roof_gb_per_s(device), {}
     for case in options.cases:
-        name, _, batches = case.partition(":")
+        name, _, sizes = case.partition(":")
         host = load_model(name, device, random_weights=True)
-        steps: list[dict[str, Any]] = []
-        models[name] = {"generate": time_generate(host, options.context), "steps": steps}
-        for row in compare_steps(host, [int(batch) for batch in (batches or "1").split(",")], options.context, roof):
-            steps.append(row)
-            print(name, *(f"{key}={value}" for key, value in row.items() if key != "tactics"), file=sys.stderr, flush=True)
+        pairs = [
+            (int(batch), int(context or CONTEXT))
+            for batch, _, context in (size.partition("@") for size in (sizes or "1").split(","))
+        ]
+        generate = results.shown({"model": name} | time_generate(host, pairs[0][1]))
+        models[name] = {"generate": generate, "steps": [*map(results.shown, compare_steps(host, pairs, roof))]}
         del host
-    results = {
-        "date": datetime.date.today().isoformat(),
-        "environment": asdict(environment_of(device)) | {"transformers": transformers.__version__, "vllm": VLLM},
-        "context": options.context,
-        "roof_gb_per_s": round(roof),
-        "models": models,
-    }
-    text = json.dumps(results, indent=1) + "\n"
-    options.output.write_text(text) if options.output else print(text, end="")
+    results.write({"roof_gb_per_s": round(roof), "models": models}, options.output)
 
 
 if __name__ == "__main__":

@@ -45,15 +45,16 @@ def _swiglu(merged: Tensor) -> Tensor:
 
 @_inductor
 def _norm_then_gate(core: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return (_normed(core, weight, eps).flatten(1) * F.silu(z.float())).to(z.dtype)
+    return (_normed(core, weight, eps) * F.silu(z.view(core.shape).float())).to(z.dtype).flatten(1)
 
 
 @_inductor
 def _finish_heads(
-    merged: Tensor, pick: Tensor, scales: Tensor, is_normed: Tensor | None, cos: Tensor, sin: Tensor, eps: float
+    merged: Tensor, heads: int, pitch: int, scales: Tensor, is_normed: Tensor | None, cos: Tensor, sin: Tensor, eps: float
 ) -> Tensor:
     """q, k and v in one kernel: v's rows of the tables are the identity."""
-    x = merged.unflatten(1, (-1, scales.shape[1]))[:, pick].float()
+    x = merged.unflatten(1, (-1, scales.shape[1]))
+    x = torch.cat([x[:, : pitch * heads : pitch], x[:, pitch * heads :]], 1).float()
     if is_normed is not None:
         x = torch.where(is_normed, _normed(x, scales, eps), x)
     half = cos.shape[1]
@@ -90,17 +91,15 @@ def attention_mixer(weights: AttentionWeights, pages: Pages, slots: list[int], h
     _, kv_heads, _, dim = pages.keys.shape
     table, device = pages.table[slots, : -(-context // PAGE)].long(), pages.keys.device
     cache = torch.stack([pool[table].transpose(1, 2).flatten(2, 3)[:, :, :context] for pool in pages[:2]], dim=1)
-    pitch = 1 + weights.gated
-    pick = torch.tensor([*range(0, pitch * heads, pitch), *range(pitch * heads, pitch * heads + 2 * kv_heads)], device=device)
-    turned = (torch.arange(len(pick), device=device) < heads + kv_heads)[:, None]
+    turned = (torch.arange(heads + 2 * kv_heads, device=device) < heads + kv_heads)[:, None]
     angles = (context - 1) * weights.frequencies
     cos, sin = torch.where(turned, angles.cos() * weights.rotary_scale, 1), turned * angles.sin() * weights.rotary_scale
-    scales, eps = torch.ones(len(pick), dim, device=device), 0.0
+    scales, eps = torch.ones(len(turned), dim, device=device), 0.0
     if weights.q_norm and weights.k_norm:
         scales[:heads], scales[heads:], eps = _scale(weights.q_norm), _scale(weights.k_norm), weights.q_norm.eps
 
     def mix(merged: Tensor) -> Tensor:
-        finished = _finish_heads(merged, pick, scales, turned if weights.q_norm else None, cos, sin, eps)
+        finished = _finish_heads(merged, heads, 1 + weights.gated, scales, turned if weights.q_norm else None, cos, sin, eps)
         cache[:, :, :, -1] = finished[:, heads:].unflatten(1, (2, kv_heads))
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             out = F.scaled_dot_product_attention(

@@ -139,19 +139,22 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_attention_decode(co
   const auto page_of = [&](int token) { return p.table[slot * p.table_stride + lesser(token, position) / kPage]; };
   const auto offset_of = [&](int page, int token) { return ((i64(page) * p.kv_heads + kv_head) * kPage + token % kPage) * kDim; };
 
-  // The ring takes a tile's keys, then its values. The next page is looked up a tile early. Stale rows become zeros.
-  int next_token = first_tile * kTile, page = page_of(next_token), page_after = 0;
+  // The ring takes a tile's keys, then its values. Each lane looks up the page of one of the next 32 tiles, so that the
+  // stream seldom waits for the table. Stale rows become zeros.
+  constexpr int kStride = kSplits * kWarps * kTile;
+  int next_token = first_tile * kTile, requested = 0, pages = 0;
   bool values_next = false;
   const auto request = [&](int stage) {
     if (next_token < position) {
-      if (!values_next) page_after = page_of(next_token + kSplits * kWarps * kTile);
+      if (!values_next && requested % 32 == 0) pages = page_of(next_token + lane * kStride);
+      const int page = __shfl_sync(~0u, pages, requested % 32);
       const bf16* from = (values_next ? p.values : p.keys) + offset_of(page, next_token);
       SD_UNROLL for (int s = 0; s < kSteps; ++s) {
         const int chunk = s * 32 + lane, token = chunk / (kDim / 8);
         copy_async(ring + stage * kStageBytes + token * kPitch + chunk % (kDim / 8) * 16, from + chunk * 8,
                    next_token + token < position);
       }
-      if (values_next) next_token += kSplits * kWarps * kTile, page = page_after;
+      if (values_next) next_token += kStride, ++requested;
       values_next = !values_next;
     }
     commit_copies();

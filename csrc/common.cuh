@@ -7,9 +7,6 @@
 
 using namespace config;
 
-#define SD_UNROLL _Pragma("unroll")
-#define SD_NO_UNROLL _Pragma("unroll 1")
-
 struct bf16 {
   u16 bits;
   bf16() = default;

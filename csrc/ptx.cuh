@@ -2,6 +2,8 @@
 #pragma once
 
 #define SD_INLINE __device__ __forceinline__
+#define SD_UNROLL _Pragma("unroll")
+#define SD_NO_UNROLL _Pragma("unroll 1")
 
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -9,11 +11,17 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 SD_INLINE char* shared_memory() {
-  extern __shared__ __align__(128) char memory[];
+  extern __shared__ __align__(1024) char memory[];
   return memory;
 }
 
 SD_INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// A barrier for the block's first kCount threads.
+template <int kCount>
+SD_INLINE void sync_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kCount) : "memory");
+}
 
 // Programmatic dependent launch (PDL).
 
@@ -33,16 +41,17 @@ SD_INLINE void wait_for_producer() {
 
 // Clusters.
 
+// Arriving publishes no writes. A release to the whole cluster would wait for every store to global memory.
 SD_INLINE void cluster_arrive() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 #endif
 }
 
-// Arrives without publishing this thread's writes, so it does not wait for them either.
-SD_INLINE void cluster_arrive_relaxed() {
+// Makes the next arrival publish this thread's writes to its own block's shared memory.
+SD_INLINE void publish_shared() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 #endif
 }
 
@@ -76,6 +85,78 @@ SD_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memo
 template <int kPending>
 SD_INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Hints. They may come before the PDL wait, whoever writes the data.
+
+SD_INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+// A value that may yet change, read past L1 so that no stale line is left there.
+template <typename T>
+SD_INLINE T peek(const T* from) {
+  return *static_cast<const volatile T*>(from);
+}
+
+// Stores what will not be read again soon, so that it is the first to leave L2.
+SD_INLINE void store_once(float* to, const float (&value)[4]) {
+  asm volatile("st.global.cs.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(value[0]), "f"(value[1]), "f"(value[2]), "f"(value[3]));
+}
+
+// The copy engine (TMA) and the barriers that it reports to. These need sm_90.
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+struct Barrier {
+  u64 state;
+
+  SD_INLINE void start(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  SD_INLINE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+
+  // The phase then also lasts until that many bytes have landed.
+  SD_INLINE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  // Returns when the phase is over. The barrier must be in that phase or the next. After seconds of waiting, it traps.
+  SD_INLINE void wait(int phase) {
+    SD_NO_UNROLL for (u32 over, tries = 0;; ++tries) {
+      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                   : "=r"(over)
+                   : "r"(shared_address(this)), "r"(phase & 1)
+                   : "memory");
+      if (over) return;
+      if (tries == 1 << 26) __trap();
+    }
+  }
+};
+
+// Writes to the same place in a block of the cluster, and counts as four bytes landed at its barrier.
+SD_INLINE void send(int rank, float* to, float value, Barrier& barrier) {
+  asm volatile(
+      "{.reg .u32 to, barrier; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %3, %0;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %2, [barrier];}"
+      ::"r"(rank), "r"(shared_address(to)), "f"(value), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// Shows the copy engine, and the cluster, the barriers that this thread has started.
+SD_INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+SD_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Copies the map's box from a row and a panel on. What lies outside the tensor becomes zeros. Data that is read `once`
+// is the first to leave L2.
+SD_INLINE void copy_box(void* to, const TensorMap& map, int row, int panel, Barrier& barrier, bool once = false) {
+  constexpr u64 kEvictFirst = 0x12f0000000000000, kEvictNormal = 0x1000000000000000;
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;"
+      ::"r"(shared_address(to)), "l"(&map), "r"(row), "r"(panel), "r"(shared_address(&barrier)), "l"(once ? kEvictFirst : kEvictNormal)
+      : "memory");
 }
 
 // Tensor cores.

@@ -5,7 +5,8 @@
 // is summed.
 //
 // Before the PDL wait: the rings are filled with weights.
-#include <projection.cuh>
+#include <accumulator.cuh>
+#include <panels.cuh>
 
 constexpr int kRingBytes = kStages * kPanelBytes;
 static_assert(kThreads == kWarps * 32 && kSharedBytes == kWarps * (kRingBytes + kPlaneFloats * sizeof(float)));
@@ -36,13 +37,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_skinny(const __grid
 
   int stage = 0;
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const Epilogue<kThreads> epilogue(p, tile, threadIdx.x);
+    const Epilogue<kThreads> epilogue(p, tile * kColumns, p.n, threadIdx.x);
     Accumulator<ceil_div(kRows, 16), 1> accumulator(0, lane);
     SD_NO_UNROLL for (int step = 0; step < steps; ++step) {
       char* const panel = ring + stage * kPanelBytes;
       wait_for_copies<kStages - 1>();
       __syncwarp();
-      accumulator.add(panel);
+      accumulator.add(Panel{panel});
       __syncwarp();
       if (next_tile < tiles) request(panel, true);
       commit_copies();

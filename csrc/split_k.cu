@@ -6,7 +6,8 @@
 // shared memory, so there is no scratch and no atomic.
 //
 // Before the PDL wait: the ring is filled with weights.
-#include <projection.cuh>
+#include <accumulator.cuh>
+#include <panels.cuh>
 
 constexpr int kTeam = kThreads / kSlices, kRowWarps = kTeam / 32;
 constexpr int kStageBytes = kSlices * kPanelBytes;
@@ -31,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __gri
     commit_copies();
   }
 
-  const Epilogue<kThreads * kSplits> epilogue(p, tile, rank * kThreads + threadIdx.x);
+  const Epilogue<kThreads * kSplits> epilogue(p, tile * kColumns, p.n, rank * kThreads + threadIdx.x);
   Accumulator<kRows / (16 * kRowWarps), kRowWarps> accumulator(thread / 32, thread % 32);
   SD_NO_UNROLL for (int step = 0, stage = 0, spent = 0; step < steps; ++step) {
     wait_for_copies<kStages - 2>();
@@ -43,17 +44,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __gri
       }
       commit_copies();
     }
-    accumulator.add(panel(stage));
+    accumulator.add(Panel{panel(stage)});
     spent = stage, stage = stage + 1 == kStages ? 0 : stage + 1;
   }
 
   __syncthreads();  // the planes take the ring's place
   float* const planes = reinterpret_cast<float*>(shared_memory());
   accumulator.write(planes + slice * kPlaneFloats);
-  if (kSplits > 1) cluster_arrive(), cluster_wait();
+  if (kSplits > 1) publish_shared(), cluster_arrive(), cluster_wait();
   else __syncthreads();
   epilogue.finish<kSplits * kSlices>(p, [&](int i) {
     return (kSplits > 1 ? in_block(i / kSlices, planes) : planes) + i % kSlices * kPlaneFloats;
   });
-  if (kSplits > 1) cluster_arrive_relaxed(), cluster_wait();  // no block leaves while its planes may be read
+  if (kSplits > 1) cluster_arrive(), cluster_wait();  // no block leaves while its planes may be read
 }

@@ -1,6 +1,7 @@
 """Tries the choices on a whole step. A projection that wins alone can still slow its neighbours down."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -20,28 +21,57 @@ from .timing import MAX_REPLAYS, Stopwatch, Timing
 
 TimeStep = Callable[[Tactics], Timing]
 
-_CONTEXT = 256
+_CONTEXT = 512
 _MARGIN = 0.002
-_RIVALS = 3  # for each shape
-_RIVAL_WITHIN = 1.25  # of the best time alone
+_RIVALS = (8, 2)  # for each shape, in each sweep
+_RIVAL_WITHIN = 1.5  # of the best time alone
+_SHORT_LAYERS = 8
 
 
 def confirm(
-    choices: Mapping[Shape, Choice], tokens: int, time_step: TimeStep, advance: Callable[[], None]
+    choices: Mapping[Shape, Choice],
+    tokens: int,
+    time_step: TimeStep,
+    advance: Callable[[], None],
+    time_part: TimeStep | None = None,
 ) -> tuple[list[Choice], Confirmation]:
-    """One sweep over the shapes, in which each close rival gets a turn in the step; then the result against all stock."""
-    tactics = {shape: choice.tactic for shape, choice in choices.items()}
-    best = time_step(tactics)
+    """Sweeps over the shapes, giving each close rival a turn in the step; then times the result against all stock.
+
+    `time_part` is a shorter chain of the same layers, for the sweeps.
+    """
+    tactics, rivals = {shape: choice.tactic for shape, choice in choices.items()}, {}
     for shape, choice in choices.items():
         trials = ranked(choice.trials)
-        close = [trial.tactic for trial in trials if timing_of(trial).us <= _RIVAL_WITHIN * timing_of(trials[0]).us]
-        for rival in [tactic for tactic in close if tactic != choice.tactic][:_RIVALS]:
-            if (timing := time_step(tactics | {shape: rival})).beats(best, _MARGIN):
-                tactics[shape], best = rival, timing
-        advance()
-    if not best.beats(stock := time_step({}), _MARGIN):
+        rivals[shape] = [trial.tactic for trial in trials if timing_of(trial).us <= _RIVAL_WITHIN * timing_of(trials[0]).us]
+    time_part = time_part or time_step
+    best = time_part(tactics)
+    for sweep, count in enumerate(_RIVALS):
+        before = dict(tactics)
+        for shape in choices:
+            timings = {tactics[shape]: best}
+            for rival in [tactic for tactic in rivals[shape] if tactic != tactics[shape]][:count]:
+                timings[rival] = time_part(tactics | {shape: rival})
+            rivals[shape] = sorted(timings, key=timings.__getitem__)
+            if timings[fastest := rivals[shape][0]].beats(best, _MARGIN):
+                tactics[shape], best = fastest, timings[fastest]
+            if not sweep:
+                advance()
+        if tactics == before:
+            break
+    best, stock = best if time_part is time_step else time_step(tactics), time_step({})
+    if not best.beats(stock, _MARGIN):
         tactics, best = dict.fromkeys(tactics, Stock()), stock
     return [replace(choice, tactic=tactics[shape]) for shape, choice in choices.items()], Confirmation(tokens, best.us, stock.us)
+
+
+def shortened(model: Model) -> Model:
+    """Its first layers, as many as show every shape."""
+    shapes = {site.projection.shape for site in model.sites()}
+    for count in itertools.count(_SHORT_LAYERS):
+        short = replace(model, layers=model.layers[:count], spec=replace(model.spec, mixers=model.spec.mixers[:count]))
+        if {site.projection.shape for site in short.sites()} == shapes:
+            break
+    return short
 
 
 def own_step(model: Model, tokens: int, stopwatch: Stopwatch) -> TimeStep:

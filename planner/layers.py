@@ -58,7 +58,9 @@ class _MergedSite(Site):
         merged = replace(was, weights=(weight,), biases=(torch.cat(biases) if was.shape.bias else None,), gated=False)
         return cls(site.operation, site.modules, merged, was.shape.outputs, was.gated)
 
-    def __call__(self, x: Tensor, tactics: Tactics, residual: Tensor | None = None) -> tuple[Tensor, ...]:
+    def __call__(
+        self, x: Tensor, tactics: Tactics, residual: Tensor | None = None, candidates: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         parts = project(x, self.projection, Stock(), residual=residual)[0].split(list(self.parts), dim=1)
         return (glue.silu_multiply(*parts),) if self.gated else parts
 

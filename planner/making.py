@@ -11,15 +11,16 @@ from torch import nn
 
 from .. import jit
 from ..errors import InputError, PlanError, UnsupportedError, warn
-from ..kernels.projection import MAX_TOKENS
+from ..kernels.tiling import MAX_TOKENS
 from ..models.binding import bind
 from ..models.model import Model
 from ..operands import Projection
 from ..plan import Choice, Confirmation, Plan
 from ..runtime import routing
 from ..tactics import Shape
-from .confirmation import confirm, host_step, own_step
+from .confirmation import confirm, host_step, own_step, shortened
 from .search import recall, search
+from .shipped import shipped_plan
 from .store import Store, environment_of
 from .timing import Stopwatch
 
@@ -79,15 +80,18 @@ class Planner:
                 choices |= search(missing, tokens, self.store, stopwatch, self.advance)
         return {shape: choices[shape] for shape in subjects}
 
-    def for_own_step(self, model: Model, tokens: int) -> Plan:
+    def for_own_step(self, model: Model, tokens: int, *, take_shipped: bool = False) -> Plan:
         subjects = distinct(site.projection for site in model.sites())
         key = (model.spec, list(subjects), tokens)
         if (stored := self.store.get(key, subjects, tokens)) is not None:
             return stored
+        if take_shipped and (shipped := shipped_plan(subjects, tokens, self.store.gpu)) is not None:
+            return shipped
         with self.working(2 * len(subjects)) as stopwatch:
             choices = self.choose(subjects.values(), tokens)
             try:
-                confirmed, step = confirm(choices, tokens, own_step(model, tokens, stopwatch), self.advance)
+                whole, part = own_step(model, tokens, stopwatch), own_step(shortened(model), tokens, stopwatch)
+                confirmed, step = confirm(choices, tokens, whole, self.advance, part)
             except torch.OutOfMemoryError:
                 warn(f"the plan for {tokens} tokens is unconfirmed: there is no memory for a scratch step")
                 return Plan(self.store.environment, choices.values())

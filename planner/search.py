@@ -8,8 +8,9 @@ from torch import Tensor
 from .. import jit
 from ..errors import KernelError, first_line
 from ..kernels import projection as kernels
+from ..kernels.tiling import tactic_misfit
 from ..operands import Projection
-from ..ops.projection import project
+from ..ops.projection import compile_all, project
 from ..plan import Choice, Plan, Trial
 from ..reference import projection as reference
 from ..tactics import Shape, Stock, Tactic
@@ -54,9 +55,7 @@ def search(
 ) -> dict[Shape, Choice]:
     """Measures a choice for each projection, and stores it."""
     tactics = {each.shape: candidates(each.shape, tokens, store.gpu) for each in projections}
-    jit.compile_all(
-        (kernels.kernel_for(each, tokens, tactic) for each in projections for tactic in tactics[each.shape][1:]), store.gpu.arch
-    )
+    compile_all(((each, tokens, tactic) for each in projections for tactic in tactics[each.shape]), store.gpu)
     choices = {}
     for projection in projections:
         shape = projection.shape
@@ -85,12 +84,12 @@ class Subject:
         self._chained = shape.norm or shape.residual
         self._expected = self.x.new_empty(tokens, shape.width, dtype=torch.float32)
         reference.project(self.x, projection, self._expected, self._residual)
+        self._stock_error = self.error(torch.cat(project(self.x, projection, Stock(), residual=self._spare_residual()), dim=1))
 
     def error(self, out: Tensor) -> float:
         return float((out - self._expected).norm() / self._expected.norm().clamp_min(1e-30))
 
     def try_all(self, tactics: Sequence[Tactic], stopwatch: Stopwatch) -> tuple[Trial, ...]:
-        """`tactics` starts with stock, whose error sets the bound for the others."""
         copies = rotated(self.projection, jit.gpu_of(self.x.device).l2_bytes)
 
         def time(tactic: Tactic) -> Timing:
@@ -102,19 +101,23 @@ class Subject:
 
             return stopwatch.time(chain, per=len(copies))
 
-        stock_error = self.error(torch.cat(project(self.x, self.projection, Stock(), residual=self._spare_residual()), dim=1))
-        trials = [Trial(Stock(), *time(Stock()), stock_error if stock_error < 1 else None)]
-        for tactic in tactics[1:]:
-            out = self.x.new_full(self._expected.shape, torch.nan)  # fresh memory could hold the previous candidate's answer
-            try:
-                kernels.project(self.x, self.projection, out, self._residual, tactic=tactic, chained=self._chained)
-                if (error := self.error(out)) <= _ERROR_FACTOR * max(stock_error, _ONE_ROUNDING):
-                    trials.append(Trial(tactic, *time(tactic), error))
-                else:
-                    trials.append(Trial(tactic, rejected=f"its error is {error:.2g}, and stock's {stock_error:.2g}"))
-            except KernelError as failure:
-                trials.append(Trial(tactic, rejected=first_line(failure)))
-        return tuple(trials)
+        trials = [self.check(tactic) for tactic in tactics]
+        return tuple(trial if trial.rejected else Trial(trial.tactic, *time(trial.tactic), trial.error) for trial in trials)
+
+    def check(self, tactic: Tactic) -> Trial:
+        """Without a time. Stock's error sets the bound for the others."""
+        if isinstance(tactic, Stock):
+            return Trial(tactic, error=self._stock_error if self._stock_error < 1 else None)
+        if reason := tactic_misfit(self.projection.shape, len(self.x), tactic, jit.gpu_of(self.x.device)):
+            return Trial(tactic, rejected=reason)
+        out = self.x.new_full(self._expected.shape, torch.nan)  # fresh memory could hold the previous candidate's answer
+        try:
+            kernels.project(self.x, self.projection, out, self._residual, tactic=tactic, chained=self._chained)
+        except KernelError as failure:
+            return Trial(tactic, rejected=first_line(failure))
+        if (error := self.error(out)) <= _ERROR_FACTOR * max(self._stock_error, _ONE_ROUNDING):
+            return Trial(tactic, error=error)
+        return Trial(tactic, rejected=f"its error is {error:.2g}, and stock's {self._stock_error:.2g}")
 
     def _spare_residual(self) -> Tensor | None:
         return None if self._residual is None else self._residual.clone()

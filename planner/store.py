@@ -9,7 +9,8 @@ import triton
 from .. import jit
 from .._files import read_cached, write_cached
 from ..errors import PlanError
-from ..kernels.projection import tactic_misfit
+from ..jit import cutlass
+from ..kernels.tiling import tactic_misfit
 from ..plan import Environment, Plan
 from ..tactics import Shape
 
@@ -54,4 +55,6 @@ class Store:
         write_cached(self._name(key), plan._to_bytes())
 
     def _name(self, key: object) -> str:
-        return f"plans/{hashlib.sha256(repr((self.environment, self.gpu, key)).encode()).hexdigest()[:32]}.json"
+        return (
+            f"plans/{hashlib.sha256(repr((self.environment, self.gpu, cutlass.version(), key)).encode()).hexdigest()[:32]}.json"
+        )

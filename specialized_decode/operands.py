@@ -12,6 +12,7 @@ from .tactics import Shape
 
 PAGE = 64  # tokens in a page of keys and values
 CHUNK = 64  # tokens that a prefill kernel takes at once
+CANDIDATES = 32  # int64 a row, from which the greedy choice is made
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The shape of a projection, and the ways to run one."""
 
 from dataclasses import astuple, dataclass, fields
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
@@ -61,5 +62,35 @@ class SplitK(Tactic):
     stages: int
 
 
+@dataclass(frozen=True)
+class Stream(Tactic):
+    """csrc/stream.cu: as `SplitK`, but fed by the copy engine, in stages of `depth` panels, `window` of them in flight."""
+
+    rows: int
+    warps: int
+    slices: int
+    splits: int
+    depth: int
+    stages: int
+    window: int
+
+
+@dataclass(frozen=True)
+class Wide(Tactic):
+    """csrc/wide.cu: as `Stream`, with one warpgroup on wgmma and the whole ring in flight."""
+
+    rows: int
+    splits: int
+    stages: int
+
+    warps: ClassVar[int] = 4
+    slices: ClassVar[int] = 1
+    depth: ClassVar[int] = 1
+
+    @property
+    def window(self) -> int:
+        return self.stages
+
+
 # The names that plans are stored with.
-TACTICS: dict[str, type[Tactic]] = {"stock": Stock, "skinny": Skinny, "split_k": SplitK}
+TACTICS: dict[str, type[Tactic]] = {"stock": Stock, "skinny": Skinny, "split_k": SplitK, "stream": Stream, "wide": Wide}

@@ -57,6 +57,7 @@ def device(request, monkeypatch):
     if not shutil.which("g++"):
         pytest.skip("the emulator needs g++")
     monkeypatch.setattr(jit, "launch", emulator.launch)
+    monkeypatch.setattr(jit, "tensor_map", emulator.tensor_map)
     monkeypatch.setattr(jit, "gpu_of", lambda device: emulator.GPU)
     return torch.device("cpu")
 

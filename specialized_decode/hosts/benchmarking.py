@@ -9,11 +9,12 @@ import torch
 
 from .. import jit
 from ..errors import InputError, UnsupportedError
-from ..kernels.projection import kernel_for, shape_misfit
+from ..kernels.tiling import shape_misfit
 from ..models.binding import bind
 from ..models.model import Model, Site
 from ..operands import Projection
 from ..ops.eligibility import device_refusal
+from ..ops.projection import compile_all
 from ..plan import Plan, Trial
 from ..planner.candidates import candidates
 from ..planner.layers import Result, bench_layer, bench_site
@@ -70,10 +71,7 @@ def run(subject: Model | Site, counts: Sequence[int], context: int, plan: Plan |
         check_covers(plan, shapes, tokens, gpu)  # type: ignore[arg-type]
     with planner.working(len(counts) + 1, "Timing") as stopwatch:
         projections = [site.projection for site in sites]
-        jit.compile_all(
-            (kernel_for(p, n, tactic) for p in projections for n in counts for tactic in candidates(p.shape, n, gpu)[1:]),
-            gpu.arch,
-        )
+        compile_all(((p, n, tactic) for p in projections for n in counts for tactic in candidates(p.shape, n, gpu)), gpu)
         roof = roof_gb_per_s(device)
         planner.advance()
         for tokens in counts:

@@ -8,8 +8,9 @@ import torch
 from .. import jit
 from ..errors import InputError, PlanError, warn
 from ..models.model import Model, Tactics
+from ..ops.projection import compile_all, prepare
 from ..plan import Plan
-from ..planner.making import DEFAULT_TOKENS, Planner
+from ..planner.making import DEFAULT_TOKENS, Planner, distinct
 from ..planner.store import check_covers, environment_of
 
 PlanArgument = Plan | str | os.PathLike[str] | None
@@ -52,11 +53,16 @@ class OwnStepPlanning:
         return self._plan.tokens
 
     def tactics(self, model: Model, tokens: int) -> Tactics:
+        device, projections = model.embedding.device, distinct(site.projection for site in model.sites())
         try:
-            plan = self._plan if self._plan and self._usable else Planner(model.embedding.device).for_own_step(model, tokens)
+            plan = self._plan if self._plan and self._usable else Planner(device).for_own_step(model, tokens, take_shipped=True)
         except torch.OutOfMemoryError:
             if self._strict:
                 raise
             warn(f"steps of {tokens} tokens keep the stock GEMMs: there is no memory to plan them; a saved plan needs none")
             return {}
-        return {site.projection.shape: plan._choices[site.projection.shape, tokens].tactic for site in model.sites()}
+        uses = [(projection, tokens, plan._choices[shape, tokens].tactic) for shape, projection in projections.items()]
+        compile_all(uses, jit.gpu_of(device))
+        for use in uses:
+            prepare(*use)
+        return {projection.shape: tactic for projection, _, tactic in uses}

@@ -1,7 +1,7 @@
 """From csrc to a launch: NVRTC, the cubin cache and the driver. No other package imports `cuda`."""
 
 from .compiler import Kernel, compile_all, nvrtc_version, source_digest
-from .driver import Gpu, create_stream, driver_version, gpu_of, launch, load
+from .driver import Gpu, create_stream, driver_version, gpu_of, launch, load, tensor_map
 
 __all__ = [
     "Gpu",
@@ -14,4 +14,5 @@ __all__ = [
     "load",
     "nvrtc_version",
     "source_digest",
+    "tensor_map",
 ]

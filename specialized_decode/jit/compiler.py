@@ -16,10 +16,12 @@ from cuda.core import Program, ProgramOptions
 
 from .._files import read_cached, write_cached
 from ..errors import KernelError, first_line
+from . import cutlass
 
 Constant = int | bool | torch.dtype
 
 _C_TYPES = {torch.bfloat16: "bf16", torch.float32: "float", torch.int32: "int", torch.int64: "long long"}
+_failures: dict[str, str] = {}  # failing can take as long as compiling
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Kernel:
     params_bytes: int
     constants: tuple[tuple[str, Constant], ...]
     cluster: int = 1
+    cutlass: bool = False  # it includes CUTLASS, and is built for one architecture alone
 
     @property
     def entry(self) -> str:
@@ -84,9 +87,9 @@ def nvrtc_version() -> str:
 def compile_with_log(kernel: Kernel, arch: str) -> tuple[bytes, str]:
     """The cubin, and the assembler's report of registers and spills."""
     options = ProgramOptions(
-        arch=arch,
+        arch=f"{arch}a" if kernel.cutlass else arch,
         std="c++17",
-        include_path=str(source_folder()),
+        include_path=[str(source_folder()), *(cutlass.include_folders() if kernel.cutlass else ())],
         device_as_default_execution_space=True,
         ptxas_options=["-v"],
         no_cache=True,  # a hit in NVRTC's own cache would leave the log empty
@@ -95,19 +98,27 @@ def compile_with_log(kernel: Kernel, arch: str) -> tuple[bytes, str]:
     try:
         cubin = bytes(Program(kernel.source, "c++", options).compile("cubin", logs=log).code)
     except Exception as error:  # cuda.core does not export its error classes
-        raise KernelError(f"{kernel.stem}.cu does not compile for {arch}: {error}") from error
+        cause = next((line.strip() for line in str(error).splitlines() if "error:" in line), first_line(error))
+        raise KernelError(f"{kernel.stem}.cu does not compile for {arch}: {cause}\n{error}") from error
     return cubin, log.getvalue()
 
 
 @functools.cache
 def cubin_of(kernel: Kernel, arch: str) -> bytes:
-    key = hashlib.sha256("\0".join([kernel.source, arch, source_digest(), nvrtc_version()]).encode()).hexdigest()
+    inputs = [kernel.source, arch, source_digest(), nvrtc_version(), cutlass.version() if kernel.cutlass else None]
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     name = f"cubins/{kernel.stem}-{key[:32]}"
     # An entry starts with its own checksum: the driver would run damaged code without complaint.
     entry = read_cached(name) or b""
     if entry[:32] == hashlib.sha256(entry[32:]).digest():
         return entry[32:]
-    cubin, _ = compile_with_log(kernel, arch)
+    if name in _failures:
+        raise KernelError(_failures[name])
+    try:
+        cubin, _ = compile_with_log(kernel, arch)
+    except KernelError as error:
+        _failures[name] = str(error)
+        raise
     write_cached(name, hashlib.sha256(cubin).digest() + cubin)
     return cubin
 

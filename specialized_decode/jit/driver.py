@@ -30,13 +30,9 @@ class Gpu:
         return "sm_{}{}".format(*self.capability)
 
     @property
-    def footprint(self) -> int:
-        """The shared memory that a stage of a chain may take.
-
-        With PDL, two stages share an SM: one runs while the next loads its weights. The rest is for the driver's
-        1 KiB a block and for a small kernel between them.
-        """
-        return self.shared_per_sm // 2 - 3 * 1024 if self.pdl else min(self.shared_per_block, 112 * 1024)
+    def tma(self) -> bool:
+        """Whether the tactics on the copy engine and wgmma are offered. Later GPUs have the engine too, but are untried."""
+        return self.clusters and self.capability == (9, 0)
 
 
 def check_all(result: tuple[Any, ...], doing: str) -> list[Any]:
@@ -86,6 +82,29 @@ def _context(device: torch.device) -> Iterator[None]:
         yield
     finally:
         driver.cuCtxPopCurrent()
+
+
+def tensor_map(matrix: torch.Tensor, rows: int, panels: int) -> bytes:
+    """Describes a BF16 matrix to the copy engine, in swizzled boxes of `panels` times `rows` by 64 columns."""
+    sizes, strides = (
+        (64, len(matrix), matrix.shape[1] // 64),
+        (2 * (matrix.stride(0) if len(matrix) > 1 else matrix.shape[1]), 128),
+    )
+    with _context(matrix.device):
+        result = driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            3,
+            matrix.data_ptr(),
+            [*map(driver.cuuint64_t, sizes)],
+            [*map(driver.cuuint64_t, strides)],
+            [*map(driver.cuuint32_t, (64, rows, panels))],
+            [*map(driver.cuuint32_t, (1, 1, 1))],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return ctypes.string_at(check(result, "describing a matrix to the copy engine").getPtr(), 128)
 
 
 def create_stream(device: torch.device) -> torch.cuda.Stream:

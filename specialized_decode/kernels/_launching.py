@@ -32,6 +32,13 @@ def is_aligned(tensor: Tensor, width: int) -> bool:
 
 
 def describe(
-    stem: str, params: type[ctypes.Structure], *, threads: int, shared_bytes: int = 0, cluster: int = 1, **constants: Constant
+    stem: str,
+    params: type[ctypes.Structure],
+    *,
+    threads: int,
+    shared_bytes: int = 0,
+    cluster: int = 1,
+    cutlass: bool = False,
+    **constants: Constant,
 ) -> Kernel:
-    return Kernel(stem, threads, shared_bytes, ctypes.sizeof(params), tuple(constants.items()), cluster)
+    return Kernel(stem, threads, shared_bytes, ctypes.sizeof(params), tuple(constants.items()), cluster, cutlass)

@@ -1,12 +1,14 @@
 """Launches csrc/attention_decode.cu and, where the context is split, csrc/attention_merge.cu."""
 
 import ctypes
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import jit
 from ..operands import PAGE, AttentionWeights, Pages, Rows
+from . import footprints
 from ._launching import address, ceil_div, describe, fields
 
 _MAX_SPLITS = 72
@@ -40,8 +42,8 @@ def _merge_lanes(splits: int) -> int:
 def kernels_for(group: int, dim: int, splits: int, weights: AttentionWeights, gpu: jit.Gpu) -> tuple[jit.Kernel, jit.Kernel]:
     pitch, warps = (dim + 8) * 2, 4 if dim > 128 else 8
     vectors = (min(group, 8) + 2) * pitch
-    stages = max(2, min(6, (gpu.footprint - vectors) // (warps * 16 * pitch)))
-    common = {"kDim": dim, "kGroup": group, "kGated": weights.gated, "kWarps": warps, "kSplits": splits}
+    stages = max(2, min(6, (footprints.room(gpu, large=False) - vectors) // (warps * 16 * pitch)))
+    common: dict[str, Any] = {"kDim": dim, "kGroup": group, "kGated": weights.gated, "kWarps": warps, "kSplits": splits}
     decode = describe(
         "attention_decode",
         _Params,
@@ -79,7 +81,7 @@ def attention_decode(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights,
         scale=weights.scale,
         rotary_scale=weights.rotary_scale,
     )
-    jit.launch(decode, params, (splits, head_tiles, len(q)), q.device, footprint=gpu.footprint)
+    jit.launch(decode, params, (splits, head_tiles, len(q)), q.device, footprint=footprints.least(gpu, large=False))
     if splits > 1:
         jit.launch(merge, params, (ceil_div(heads * dim // 4 * _merge_lanes(splits), _MERGE_THREADS), len(q)), q.device)
     return out

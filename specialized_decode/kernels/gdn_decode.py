@@ -1,16 +1,20 @@
-"""Launches csrc/gdn_decode.cu."""
+"""Launches csrc/gdn_decode.cu or, for a large batch, csrc/gdn_batch.cu."""
 
 import ctypes
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import jit
 from ..operands import GdnState, GdnWeights
-from ._launching import address, describe, fields, is_aligned
+from . import footprints
+from ._launching import address, ceil_div, describe, fields, is_aligned
 
 _MAX_CLUSTER = 8
 _MAX_THREADS = 512
+_MAX_ROWS_A_BLOCK = 32
+FROM, STAGES, PER_SM, GUESS = 1, 6, 1, True
 
 
 class _Params(ctypes.Structure):
@@ -19,7 +23,7 @@ class _Params(ctypes.Structure):
         *fields(ctypes.c_void_p, "read_slots write_slots state history out"),
         *fields(ctypes.c_int64, "qkv_stride a_stride b_stride z_stride out_stride"),
         *fields(ctypes.c_int64 * 3, "state_strides history_strides"),
-        *fields(ctypes.c_int, "slots key_heads"),
+        *fields(ctypes.c_int, "rows slots key_heads"),
         *fields(ctypes.c_float, "scale eps"),
     )
 
@@ -42,30 +46,45 @@ def _splits(heads: int, group: int, value_dim: int, gpu: jit.Gpu) -> int:
     return 1
 
 
-def kernel_for(
-    rows: int, key_heads: int, weights: GdnWeights, state: GdnState, slot_dtype: torch.dtype, gpu: jit.Gpu, chained: bool
-) -> jit.Kernel:
-    _, value_heads, value_dim, key_dim = state.recurrent.shape
-    group, key_major = value_heads // key_heads, state.recurrent.stride(3) != 1
+def _shared_constants(weights: GdnWeights, state: GdnState, slot_dtype: torch.dtype, chained: bool) -> dict[str, Any]:
+    conv_weight, norm = weights.conv_weight, weights.norm
+    return {
+        "kKeyDim": state.recurrent.shape[3],
+        "kValueDim": state.recurrent.shape[2],
+        "kConvWidth": 0 if conv_weight is None else conv_weight.shape[1],
+        "kHistory": 0 if state.conv is None else state.conv.shape[2],
+        "kNorm": norm is not None,
+        "kEarly": chained,
+        "State": state.recurrent.dtype,
+        "History": torch.bfloat16 if state.conv is None else state.conv.dtype,
+        "Slot": slot_dtype,
+        "ALog": weights.a_log.dtype,
+        "DtBias": weights.dt_bias.dtype,
+        "ConvWeight": torch.bfloat16 if conv_weight is None else conv_weight.dtype,
+        "NormWeight": torch.bfloat16 if norm is None else norm.weight.dtype,
+    }
+
+
+def _in_registers(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared: dict[str, Any]) -> tuple[jit.Kernel, int]:
+    """csrc/gdn_decode.cu, and its blocks."""
+    _, value_heads, value_dim, key_dim = recurrent.shape
+    group, key_major = value_heads // key_heads, recurrent.stride(3) != 1
     clustered = gpu.clusters and group <= _MAX_CLUSTER
     heads = 1 if clustered else group
     splits = _splits(rows * value_heads, group, value_dim, gpu) if clustered else 1
     columns = value_dim // splits
     # A key-major state is read along its columns, so a thread holds four; otherwise as few as make 256 threads.
     held = 4 if key_major else next((n for n in (1, 2) if columns <= 32 * n), 4)
-    aligned = is_aligned(state.recurrent.mT if key_major else state.recurrent, 4)
+    aligned = is_aligned(recurrent.mT if key_major else recurrent, 4)
     width = 4 if key_dim % 32 == 0 and (aligned or key_major) else 1
     threads = columns // held * 8
-    conv_weight, norm = weights.conv_weight, weights.norm
-    return describe(
+    kernel = describe(
         "gdn_decode",
         _Params,
         threads=threads,
-        shared_bytes=4 * (2 * key_dim + heads * (columns + splits * threads // 32)),
+        shared_bytes=4 * (2 * key_dim + heads * (columns + splits * threads // 32)) + 12,
         cluster=group // heads * splits,
         kBlocksPerSm=_MAX_THREADS // threads if heads == 1 and aligned and threads >= 256 else 1,
-        kKeyDim=key_dim,
-        kValueDim=value_dim,
         kGroup=group,
         kHeads=heads,
         kSplits=splits,
@@ -73,18 +92,31 @@ def kernel_for(
         kWidth=width,
         kRun=(held if aligned else 1) if key_major else width,
         kKeyMajor=key_major,
-        kConvWidth=0 if conv_weight is None else conv_weight.shape[1],
-        kHistory=0 if state.conv is None else state.conv.shape[2],
-        kNorm=norm is not None,
-        kEarly=chained,
-        State=state.recurrent.dtype,
-        History=torch.bfloat16 if state.conv is None else state.conv.dtype,
-        Slot=slot_dtype,
-        ALog=weights.a_log.dtype,
-        DtBias=weights.dt_bias.dtype,
-        ConvWeight=torch.bfloat16 if conv_weight is None else conv_weight.dtype,
-        NormWeight=torch.bfloat16 if norm is None else norm.weight.dtype,
+        kGuesses=GUESS
+        and gpu.pdl
+        and not shared["kEarly"]
+        and rows * value_heads <= 2 * gpu.sms,  # later waves have nothing to wait for
+        **shared,
     )
+    return kernel, rows * key_heads * kernel.cluster
+
+
+def _streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu) -> bool:
+    _, value_heads, value_dim, key_dim = recurrent.shape
+    takes = recurrent.dtype == torch.float32 and is_aligned(recurrent, 4) and key_dim % 32 == value_dim % 32 == 0
+    return takes and value_heads <= 8 * key_heads and rows * value_heads > FROM * gpu.sms
+
+
+def _streamed(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared: dict[str, Any]) -> tuple[jit.Kernel, int]:
+    """csrc/gdn_batch.cu, and its blocks."""
+    _, value_heads, value_dim, key_dim = recurrent.shape
+    group, stage = value_heads // key_heads, 32 * key_dim * 4
+    mixed = 2 * 4 * (2 * key_dim + group * value_dim)
+    stages = min(STAGES, (footprints.room(gpu, large=False) - mixed) // stage)
+    kernel = describe(
+        "gdn_batch", _Params, threads=256, shared_bytes=stages * stage + mixed, kGroup=group, kStages=stages, kWidth=4, **shared
+    )
+    return kernel, max(PER_SM * gpu.sms, key_heads * ceil_div(rows, _MAX_ROWS_A_BLOCK))
 
 
 def gdn_decode(
@@ -104,7 +136,8 @@ def gdn_decode(
     recurrent, gpu = state.recurrent, jit.gpu_of(qkv.device)
     slots, value_heads, value_dim, key_dim = recurrent.shape
     key_heads = (qkv.shape[1] - value_heads * value_dim) // (2 * key_dim)
-    kernel = kernel_for(len(qkv), key_heads, weights, state, read_slots.dtype, gpu, chained)
+    streams, shared = _streams(len(qkv), key_heads, recurrent, gpu), _shared_constants(weights, state, read_slots.dtype, chained)
+    kernel, blocks = (_streamed if streams else _in_registers)(len(qkv), key_heads, recurrent, gpu, shared)
     params = _Params(
         *map(address, (qkv, a, b, z, weights.a_log, weights.dt_bias, weights.conv_weight, weights.conv_bias)),
         address(weights.norm.weight) if weights.norm else None,
@@ -112,9 +145,10 @@ def gdn_decode(
         *(0 if rows is None else rows.stride(0) for rows in (qkv, a, b, z, out)),
         state_strides=(*recurrent.stride()[:2], recurrent.stride(2 if recurrent.stride(3) == 1 else 3)),
         history_strides=() if state.conv is None else state.conv.stride(),
+        rows=len(qkv),
         slots=slots if state.conv is None else min(slots, len(state.conv)),
         key_heads=key_heads,
         scale=weights.scale,
         eps=weights.norm.eps if weights.norm else 0,
     )
-    jit.launch(kernel, params, (len(qkv) * key_heads * kernel.cluster,), qkv.device)
+    jit.launch(kernel, params, (blocks,), qkv.device, footprint=footprints.least(gpu, large=False) if streams and chained else 0)

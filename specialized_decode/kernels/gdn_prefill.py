@@ -20,32 +20,30 @@ from ._packed import chunk_of, segment_of
 
 
 @triton.jit
-def _conv_input(
-    x: tl.tensor, x_stride: int, history: tl.tensor, time_stride: int, times: tl.tensor, mask: tl.tensor, HISTORY: tl.constexpr
-) -> tl.tensor:
-    """The conv's inputs at `times` of a segment; before its start they come from the conv state."""
-    new = tl.load(x + times * x_stride, mask & (times >= 0), 0.0).to(tl.float32)
-    return new + tl.load(history + (times + HISTORY) * time_stride, mask & (times < 0), 0.0).to(tl.float32)
-
-
-@triton.jit
 def _convolve(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, history: tl.tensor, out: tl.tensor,
     segments: tl.tensor, chunks: tl.tensor, x_stride: int, slot_stride: int, channel_stride: int, time_stride: int,
-    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HISTORY: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HISTORY: tl.constexpr, TIMES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index, offset = chunk_of(chunks, tl.program_id(0))
     start, length, _, slot, _, _ = segment_of(segments, index)
-    times, channels = offset + tl.arange(0, CHUNK)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    offset += tl.program_id(2) * TIMES
+    times, channels = offset + tl.arange(0, TIMES)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = (times < length) & (channels < CHANNELS)
     x += start * x_stride + channels
     history += slot * slot_stride + channels * channel_stride
-    total = tl.zeros((CHUNK, BLOCK), tl.float32)
+    total = tl.zeros((TIMES, BLOCK), tl.float32)
     if bias is not None:
         total += tl.load(bias + channels, channels < CHANNELS, 0.0).to(tl.float32)
     for tap in tl.static_range(WIDTH):
         factor = tl.load(weight + channels * WIDTH + tap, channels < CHANNELS, 0.0).to(tl.float32)
-        total += factor * _conv_input(x, x_stride, history, time_stride, times + tap - (WIDTH - 1), mask, HISTORY)
+        at = times + tap - (WIDTH - 1)
+        total += factor * tl.load(x + at * x_stride, mask & (at >= 0), 0.0).to(tl.float32)
+    if offset < WIDTH:  # only a segment's start reads the conv state
+        for tap in tl.static_range(WIDTH - 1):
+            factor = tl.load(weight + channels * WIDTH + tap, channels < CHANNELS, 0.0).to(tl.float32)
+            at = times + tap - (WIDTH - 1)
+            total += factor * tl.load(history + (at + HISTORY) * time_stride, mask & (at < 0), 0.0).to(tl.float32)
     tl.store(out + (start + times) * CHANNELS + channels, total * tl.sigmoid(total), mask)
 
 
@@ -60,7 +58,9 @@ def _keep_history(
     mask = (rows < HISTORY) & (channels < CHANNELS) & (write_slot >= 0)
     x += start * x_stride + channels
     history += channels * channel_stride
-    last = _conv_input(x, x_stride, history + read_slot * slot_stride, time_stride, length - HISTORY + rows, mask, HISTORY)
+    times = length - HISTORY + rows  # before the segment's start, the inputs come from the old state
+    last = tl.load(x + times * x_stride, mask & (times >= 0), 0.0).to(tl.float32)
+    last += tl.load(history + read_slot * slot_stride + (times + HISTORY) * time_stride, mask & (times < 0), 0.0).to(tl.float32)
     tl.debug_barrier()  # a short segment shifts the state in place
     tl.store(history + write_slot * slot_stride + rows * time_stride, last, mask)
 
@@ -162,32 +162,40 @@ def _gated_norm(
     tl.store(out + token * (HEADS * V) + at, x * gate * tl.sigmoid(gate), mask)
 
 
-def gdn_prefill(qkv: Tensor, a: Tensor, b: Tensor, z: Tensor, weights: GdnWeights, state: GdnState, segments: Segments) -> Tensor:
-    """The whole mixer for packed tokens, from each segment's read slot to its write slot. Gives [tokens, heads * V]."""
-    conv, norm, recurrent = weights.conv_weight, weights.norm, state.recurrent
-    assert conv is not None and norm is not None and state.conv is not None
-    (tokens, channels), (_, heads, value_dim, key_dim) = qkv.shape, recurrent.shape
-    chunks, sequences, history = len(segments.chunks), len(segments.all), state.conv.shape[2]
+def delta_rule(mixed: Tensor, a: Tensor, b: Tensor, weights: GdnWeights, recurrent: Tensor, segments: Segments) -> Tensor:
+    """What lies between the conv and the norm. `mixed` is the conv's contiguous q, k and v."""
+    (tokens, channels), (_, heads, value_dim, key_dim) = mixed.shape, recurrent.shape
+    chunks, sequences, block_k = len(segments.chunks), len(segments.all), max(16, triton.next_power_of_2(key_dim))
     sizes = ((channels - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim)
-    block_k, pow2 = max(16, triton.next_power_of_2(key_dim)), triton.next_power_of_2
-
-    mixed, strides = qkv.new_empty(tokens, channels), (qkv.stride(0), *state.conv.stride())
-    _convolve[(chunks, triton.cdiv(channels, 64))](
-        qkv, conv, weights.conv_bias, state.conv, mixed, segments.table, segments.chunks, *strides,
-        channels, conv.shape[1], history, CHUNK, 64, num_warps=8,
-    )  # fmt: skip
-    _keep_history[(sequences, triton.cdiv(channels, 256))](
-        qkv, state.conv, segments.table, *strides, channels, history, pow2(max(1, history)), 256
-    )
-    matrices = qkv.new_empty(chunks, heads, 2, CHUNK, CHUNK, dtype=torch.float32)
-    factors = qkv.new_empty(chunks, heads, 4, CHUNK, dtype=torch.float32)
+    matrices = mixed.new_empty(chunks, heads, 2, CHUNK, CHUNK, dtype=torch.float32)
+    factors = mixed.new_empty(chunks, heads, 4, CHUNK, dtype=torch.float32)
     _solve[(chunks, heads)](
         mixed, a, b, weights.a_log, weights.dt_bias, matrices, factors, segments.table, segments.chunks,
         a.stride(0), b.stride(0), weights.scale, *sizes, block_k, CHUNK,
     )  # fmt: skip
-    out = qkv.new_empty(tokens, heads * value_dim)
+    out = mixed.new_empty(tokens, heads * value_dim)
     _scan[(sequences, heads, triton.cdiv(value_dim, 32))](
         mixed, matrices, factors, recurrent, out, segments.table, *recurrent.stride(), *sizes, block_k, 32, CHUNK, num_stages=2
     )
+    return out
+
+
+def gdn_prefill(qkv: Tensor, a: Tensor, b: Tensor, z: Tensor, weights: GdnWeights, state: GdnState, segments: Segments) -> Tensor:
+    """The whole mixer for packed tokens, from each segment's read slot to its write slot. Gives [tokens, heads * V]."""
+    conv, norm, recurrent = weights.conv_weight, weights.norm, state.recurrent
+    assert conv is not None and norm is not None and state.conv is not None
+    (tokens, channels), (_, heads, value_dim, _) = qkv.shape, recurrent.shape
+    chunks, sequences, history = len(segments.chunks), len(segments.all), state.conv.shape[2]
+    pow2 = triton.next_power_of_2
+
+    mixed, strides = qkv.new_empty(tokens, channels), (qkv.stride(0), *state.conv.stride())
+    _convolve[(chunks, triton.cdiv(channels, 128), CHUNK // 32)](
+        qkv, conv, weights.conv_bias, state.conv, mixed, segments.table, segments.chunks, *strides,
+        channels, conv.shape[1], history, 32, 128,
+    )  # fmt: skip
+    _keep_history[(sequences, triton.cdiv(channels, 256))](
+        qkv, state.conv, segments.table, *strides, channels, history, pow2(max(1, history)), 256
+    )
+    out = delta_rule(mixed, a, b, weights, recurrent, segments)
     _gated_norm[(tokens,)](out, z, norm.weight, z.stride(0), norm.eps, heads, value_dim, pow2(heads), pow2(value_dim))
     return out

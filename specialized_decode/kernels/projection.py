@@ -1,4 +1,4 @@
-"""Launches csrc/skinny.cu and csrc/split_k.cu, and knows what each can take."""
+"""Launches csrc/skinny.cu, split_k.cu, stream.cu and wide.cu."""
 
 import ctypes
 import itertools
@@ -7,19 +7,18 @@ from torch import Tensor
 
 from .. import jit
 from ..operands import Projection
-from ..tactics import Shape, Skinny, SplitK, Tactic
-from ._launching import address, ceil_div, describe, fields, is_aligned
+from ..tactics import Shape, Skinny, SplitK, Tactic, Wide
+from . import footprints, tiling
+from ._launching import address, describe, fields, is_aligned
+from .tiling import MAX_PARTS, Piped, Tiled
 
-MAX_PARTS = 4
-MAX_SKINNY_TOKENS = 16
-MAX_TOKENS = 64
-PANEL_K = 64
+_TensorMap = ctypes.c_ubyte * 128
 
 
-class _Params(ctypes.Structure):
+class _Operands(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_void_p * MAX_PARTS, "weight bias"),
-        *fields(ctypes.c_void_p, "x norm residual out"),
+        *fields(ctypes.c_void_p, "x norm residual out candidates"),
         *fields(ctypes.c_int64, "x_stride out_stride"),
         *fields(ctypes.c_int * MAX_PARTS, "first_column"),
         *fields(ctypes.c_int, "n k"),
@@ -27,67 +26,46 @@ class _Params(ctypes.Structure):
     )
 
 
-def tiles(shape: Shape, rows: int) -> int:
-    return ceil_div(shape.width, rows // 2 if shape.gated else rows)
+class _PipedParams(ctypes.Structure):
+    _fields_ = (
+        *fields(_Operands, "operands"),
+        *fields(ctypes.c_int * (MAX_PARTS + 1), "first_tile"),
+        *fields(ctypes.c_int * 5, "padding"),  # maps start on multiples of 64 bytes
+        *fields(_TensorMap * MAX_PARTS, "weight"),
+        *fields(_TensorMap, "norm x"),
+    )
 
 
-def shared_bytes(shape: Shape, tokens: int, tactic: Skinny | SplitK) -> int:
-    panel = (tactic.rows + tokens + shape.norm) * PANEL_K * 2
-    plane = tokens * (ceil_div(tactic.rows - 3, 16) * 16 + 4) * 4
-    if isinstance(tactic, Skinny):
-        return tactic.warps * (tactic.stages * panel + plane)
-    return tactic.slices * max(tactic.stages * panel, plane)
-
-
-def shape_misfit(shape: Shape) -> str | None:
-    """Why no tactic takes this shape, if none does."""
-    if shape.inputs % 8:
-        return f"its {shape.inputs} input features are not a multiple of 8"
-    if not shape.inputs or not all(shape.outputs):
-        return "its weight is empty"
-    if len(shape.outputs) > MAX_PARTS:
-        return f"one launch takes at most {MAX_PARTS} weights"
-    return None
-
-
-def tactic_misfit(shape: Shape, tokens: int, tactic: Tactic, gpu: jit.Gpu) -> str | None:
-    """Why this tactic cannot run, if it cannot. Tactics come from files too."""
-    if isinstance(tactic, Skinny):
-        limit = MAX_SKINNY_TOKENS
-        sound = tactic.rows % 4 == 0 and tactic.rows <= 64 and tactic.warps <= 16 and tactic.stages <= 32
-    elif isinstance(tactic, SplitK):
-        limit = MAX_TOKENS
-        sound = tactic.rows % (16 * tactic.warps) == 0 and tactic.warps * tactic.slices <= 16
-        sound = sound and tactic.splits <= 8 and 2 <= tactic.stages <= 32
-        if tactic.splits > 1 and not gpu.clusters:
-            return f"{gpu.name} has no clusters"
-    else:
-        return None
-    if not sound:
-        return "the kernel has no such variant"
-    if tokens > limit:
-        return f"it takes at most {limit} tokens"
-    if shared_bytes(shape, tokens, tactic) > gpu.shared_per_block:
-        return f"it needs more shared memory than {gpu.name} has"
-    return shape_misfit(shape)
+def _is_head(shape: Shape) -> bool:
+    return shape.norm and len(shape.outputs) == 1
 
 
 def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor | None = None) -> jit.Kernel:
-    assert isinstance(tactic, Skinny | SplitK)
+    assert isinstance(tactic, Tiled)
     shape = projection.shape
     if isinstance(tactic, Skinny):
-        stem, warps, cluster, own = "skinny", tactic.warps, 1, {"kWarps": tactic.warps, "kWidth": 1}
+        stem, warps, own = "skinny", tactic.warps, {"kWarps": tactic.warps, "kWidth": 1}
     else:
-        wide = all(n % 4 == 0 for n in shape.outputs)
-        wide = wide and all(t is None or is_aligned(t, 4) for t in (*projection.biases, out))
-        stem, warps, cluster = "split_k", tactic.warps * tactic.slices, tactic.splits
-        own = {"kSlices": tactic.slices, "kSplits": tactic.splits, "kWidth": 4 if wide else 1}
+        in_fours = all(n % 4 == 0 for n in (*shape.outputs, tactic.rows // (1 + shape.gated)))
+        in_fours = in_fours and all(t is None or is_aligned(t, 4) for t in (*projection.biases, out))
+        stem, warps = "split_k", tactic.warps * tactic.slices
+        own = {"kSlices": tactic.slices, "kSplits": tactic.splits, "kWidth": 4 if in_fours else 1}
+    if isinstance(tactic, Piped):
+        stem, warps = "wide" if isinstance(tactic, Wide) else "stream", warps + 1
+        own |= {
+            "kDepth": tactic.depth,
+            "kWindow": tactic.window,
+            "kStageBytes": tiling.stage_bytes(shape, tokens, tactic),
+            "kWidth": own["kWidth"] if tokens > 2 else 1,
+            "kBlocksPerSm": 3 if tokens <= 8 else 2,  # a third leaves registers for a GDN kernel between two projections
+        }
     return describe(
         stem,
-        _Params,
+        _PipedParams if isinstance(tactic, Piped) else _Operands,
         threads=32 * warps,
-        shared_bytes=shared_bytes(shape, tokens, tactic),
-        cluster=cluster,
+        shared_bytes=tiling.shared_bytes(shape, tokens, tactic),
+        cluster=own.get("kSplits", 1),
+        cutlass=isinstance(tactic, Wide),
         kTokens=tokens,
         kRows=tactic.rows,
         kStages=tactic.stages,
@@ -97,23 +75,47 @@ def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor 
         kNormOffset=projection.norm is not None and projection.norm.offset,
         kGated=shape.gated,
         kResidual=shape.residual,
+        kChooses=_is_head(shape),
         **own,
     )
 
 
+def _piped(operands: _Operands, x: Tensor, projection: Projection, tactic: Piped) -> _PipedParams:
+    def boxes(matrix: Tensor, rows: int) -> ctypes.Array[ctypes.c_ubyte]:
+        return _TensorMap.from_buffer_copy(jit.tensor_map(matrix, rows, tactic.depth))
+
+    shape = projection.shape
+    counts = [*tiling.tiles_by_part(shape, tactic.rows), *[0] * MAX_PARTS][:MAX_PARTS]
+    return _PipedParams(
+        operands,
+        tuple(itertools.accumulate(counts, initial=0)),
+        weight=tuple(boxes(weight, tactic.rows // (1 + shape.gated)) for weight in projection.weights),
+        norm=boxes(projection.norm.weight[None], 1) if projection.norm else (),
+        x=boxes(x, len(x)),
+    )
+
+
 def project(
-    x: Tensor, projection: Projection, out: Tensor, residual: Tensor | None = None, *, tactic: Tactic, chained: bool = False
+    x: Tensor,
+    projection: Projection,
+    out: Tensor,
+    residual: Tensor | None = None,
+    *,
+    tactic: Tactic,
+    candidates: Tensor | None = None,
+    chained: bool = False,
 ) -> None:
-    """Writes [tokens, width] into `out`; `residual` is laid out in the same way."""
-    assert isinstance(tactic, Skinny | SplitK)
+    """Writes [tokens, width] into `out`; `residual` is laid out in the same way. See `tokens.nominate` for `candidates`."""
     shape, norm, gpu = projection.shape, projection.norm, jit.gpu_of(x.device)
-    params = _Params(
+    assert isinstance(tactic, Tiled) and (candidates is None or _is_head(shape))
+    operands = _Operands(
         weight=tuple(map(address, projection.weights)),
         bias=tuple(map(address, projection.biases)),
         x=address(x),
         norm=address(norm.weight) if norm else None,
         residual=address(residual),
         out=address(out),
+        candidates=address(candidates),
         x_stride=x.stride(0),
         out_stride=out.stride(0),
         first_column=tuple(itertools.accumulate(shape.outputs[:-1], initial=0)),
@@ -121,11 +123,10 @@ def project(
         k=shape.inputs,
         eps=norm.eps if norm else 0,
     )
-    # In a chain every stage takes one half of every SM, even where it has no tile for it. Otherwise two blocks of one
-    # stage can land on one SM, and the stages no longer alternate.
-    if isinstance(tactic, SplitK):
-        blocks = tiles(shape, tactic.rows) * tactic.splits
-    else:
-        blocks = gpu.sms if chained else min(gpu.sms, tiles(shape, tactic.rows))
-    kernel = kernel_for(projection, len(x), tactic, out)
-    jit.launch(kernel, params, (blocks,), x.device, footprint=gpu.footprint if chained else 0)
+    kernel, blocks = kernel_for(projection, len(x), tactic, out), tiling.busy_blocks(shape, tactic, gpu)
+    # In a chain a stage takes its place on every SM, even where it has no tile: the next could put two blocks there.
+    if chained and kernel.cluster == 1 and not isinstance(tactic, SplitK):
+        blocks = max(blocks, gpu.sms)
+    params = _piped(operands, x, projection, tactic) if isinstance(tactic, Piped) else operands
+    footprint = footprints.least(gpu, large=tiling.is_large(shape, tactic, gpu)) if chained else 0
+    jit.launch(kernel, params, (blocks,), x.device, footprint=footprint)

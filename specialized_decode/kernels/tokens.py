@@ -2,11 +2,11 @@
 
 import ctypes
 
-import torch
 from torch import Tensor
 
 from .. import jit
-from ._launching import address, ceil_div, describe, fields, is_aligned
+from ..operands import CANDIDATES
+from ._launching import address, describe, fields, is_aligned
 
 _THREADS = 256
 
@@ -15,20 +15,21 @@ class _EmbedParams(ctypes.Structure):
     _fields_ = (*fields(ctypes.c_void_p, "tokens table out"), *fields(ctypes.c_int, "hidden"))
 
 
-class _GreedyParams(ctypes.Structure):
+class _ScanParams(ctypes.Structure):
     _fields_ = (
-        *fields(ctypes.c_void_p, "logits candidates tokens positions outbox"),
-        *fields(ctypes.c_int64, "logits_stride"),
-        *fields(ctypes.c_int, "vocabulary outbox_depth"),
+        *fields(ctypes.c_void_p, "logits candidates"),
+        *fields(ctypes.c_int64, "stride"),
+        *fields(ctypes.c_int, "vocabulary"),
     )
 
 
+class _FeedParams(ctypes.Structure):
+    _fields_ = (*fields(ctypes.c_void_p, "candidates tokens positions outbox"), *fields(ctypes.c_int, "outbox_depth"))
+
+
 EMBED = describe("embed", _EmbedParams, threads=_THREADS)
-
-
-def greedy_kernels(parts: int, width: int) -> tuple[jit.Kernel, jit.Kernel]:
-    scan = describe("greedy_scan", _GreedyParams, threads=_THREADS, shared_bytes=_THREADS // 4, kParts=parts, kWidth=width)
-    return scan, describe("greedy_feed", _GreedyParams, threads=32, kParts=parts)
+SCANS = {width: describe("greedy_scan", _ScanParams, threads=_THREADS, kWidth=width) for width in (1, 8)}
+FEED = describe("greedy_feed", _FeedParams, threads=32)
 
 
 def embed(tokens: Tensor, table: Tensor) -> Tensor:
@@ -38,14 +39,17 @@ def embed(tokens: Tensor, table: Tensor) -> Tensor:
     return out
 
 
-def feed_greedy(logits: Tensor, tokens: Tensor, positions: Tensor, outbox: Tensor) -> None:
-    """Each row's argmax goes to `tokens` and to `outbox[position % len(outbox), row]`; then `positions` move on."""
+def nominate(logits: Tensor, candidates: Tensor) -> None:
+    """Raises each row's `candidates`, which start as zeros, so that the best of them is its argmax."""
     rows, vocabulary = logits.shape
-    width = 8 if vocabulary % 8 == 0 and is_aligned(logits, 8) else 1
-    parts = min(32, ceil_div(vocabulary, _THREADS * width))
-    candidates = logits.new_empty(rows, parts, dtype=torch.int64)
-    pointers = map(address, (logits, candidates, tokens, positions, outbox))
-    params = _GreedyParams(*pointers, logits.stride(0), vocabulary, len(outbox))
-    scan, feed = greedy_kernels(parts, width)
-    jit.launch(scan, params, (parts, rows), logits.device)
-    jit.launch(feed, params, (rows,), logits.device)
+    params = _ScanParams(address(logits), address(candidates), logits.stride(0), vocabulary)
+    jit.launch(SCANS[8 if vocabulary % 8 == 0 and is_aligned(logits, 8) else 1], params, (CANDIDATES, rows), logits.device)
+
+
+def feed_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, outbox: Tensor) -> None:
+    """Each row's best goes to `tokens` and to `outbox[position % len(outbox), row]`.
+
+    Then `positions` move on, and `candidates` are cleared.
+    """
+    params = _FeedParams(*map(address, (candidates, tokens, positions, outbox)), len(outbox))
+    jit.launch(FEED, params, (len(tokens),), tokens.device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError
-from ..kernels.projection import shape_misfit
+from ..kernels.tiling import shape_misfit
 from ..operands import AttentionWeights, GdnWeights, Norm, Projection
 from ..ops import eligibility, mixers
 from ..spec import AttentionSpec, GdnSpec, ModelSpec

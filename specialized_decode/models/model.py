@@ -24,11 +24,13 @@ class Site:
     modules: tuple[str, ...]
     projection: Projection
 
-    def __call__(self, x: Tensor, tactics: Tactics, residual: Tensor | None = None) -> tuple[Tensor, ...]:
+    def __call__(
+        self, x: Tensor, tactics: Tactics, residual: Tensor | None = None, candidates: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         shape = self.projection.shape
         tactic = tactics.get(shape, Stock())
         with stage(lambda _: Stage(self.operation, self.modules, str(tactic), shape.weight_bytes)):
-            return project(x, self.projection, tactic, residual=residual, chained=True)
+            return project(x, self.projection, tactic, residual=residual, candidates=candidates, chained=True)
 
 
 @dataclass(frozen=True)
@@ -81,5 +83,5 @@ class Model:
             (hidden,) = layer.down(activated, tactics, residual=hidden)
         return hidden
 
-    def logits(self, hidden: Tensor, tactics: Tactics) -> Tensor:
-        return self.head(hidden, tactics)[0]
+    def logits(self, hidden: Tensor, tactics: Tactics, candidates: Tensor | None = None) -> Tensor:
+        return self.head(hidden, tactics, candidates=candidates)[0]

@@ -1,14 +1,24 @@
 """A projection under any tactic."""
 
+from collections.abc import Iterable
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import jit
 from ..kernels import glue as fused_glue
 from ..kernels import projection as kernels
+from ..kernels.tiling import tactic_misfit
 from ..operands import Projection
 from ..reference import glue as plain_glue
 from ..tactics import Stock, Tactic
+from .tokens import nominate
+
+
+def compile_all(uses: Iterable[tuple[Projection, int, Tactic]], gpu: jit.Gpu) -> None:
+    """Fills the cache, on every core, for projections with a token count and a tactic."""
+    ours = (use for use in uses if not isinstance(use[2], Stock) and not tactic_misfit(use[0].shape, *use[1:], gpu))
+    jit.compile_all((kernels.kernel_for(*use) for use in ours), gpu.arch)
 
 
 def prepare(projection: Projection, tokens: int, tactic: Tactic) -> None:
@@ -18,14 +28,26 @@ def prepare(projection: Projection, tokens: int, tactic: Tactic) -> None:
 
 
 def project(
-    x: Tensor, projection: Projection, tactic: Tactic, *, residual: Tensor | None = None, chained: bool = False
+    x: Tensor,
+    projection: Projection,
+    tactic: Tactic,
+    *,
+    residual: Tensor | None = None,
+    candidates: Tensor | None = None,
+    chained: bool = False,
 ) -> tuple[Tensor, ...]:
-    """One output for each weight, or a single one if gated. `residual` is used up: the sum may take its place."""
+    """One output for each weight, or a single one if gated. `residual` is used up: the sum may take its place.
+
+    An LM head also nominates `candidates` for the greedy choice.
+    """
     if isinstance(tactic, Stock):
-        return _stock(x, projection, residual)
+        outputs = _stock(x, projection, residual)
+        if candidates is not None:
+            nominate(outputs[0], candidates)
+        return outputs
     shape = projection.shape
     out = x.new_empty(len(x), shape.width)
-    kernels.project(x, projection, out, residual, tactic=tactic, chained=chained)
+    kernels.project(x, projection, out, residual, tactic=tactic, candidates=candidates, chained=chained)
     return (out,) if shape.gated else out.split(list(shape.outputs), dim=1)
 
 

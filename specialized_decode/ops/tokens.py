@@ -10,5 +10,9 @@ def embed(tokens: Tensor, table: Tensor) -> Tensor:
     return (fused if table.is_cuda else plain).embed(tokens, table)
 
 
-def feed_greedy(logits: Tensor, tokens: Tensor, positions: Tensor, outbox: Tensor) -> None:
-    (fused if logits.is_cuda else plain).feed_greedy(logits, tokens, positions, outbox)
+def nominate(logits: Tensor, candidates: Tensor) -> None:
+    (fused if logits.is_cuda else plain).nominate(logits, candidates)
+
+
+def feed_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, outbox: Tensor) -> None:
+    (fused if tokens.is_cuda else plain).feed_greedy(candidates, tokens, positions, outbox)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import warn
 from ..kernels._launching import is_aligned
-from ..kernels.projection import shape_misfit
+from ..kernels.tiling import shape_misfit
 from ..operands import Projection
 from ..ops import eligibility
 from ..ops.projection import prepare, project

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..dump.records import Stage
 from ..models.model import Model, Tactics
-from ..operands import Rows, Segment, Segments, upload
+from ..operands import CANDIDATES, Rows, Segment, Segments, upload
 from ..ops.stages import stage
 from ..ops.tokens import embed, feed_greedy
 from .graphs import Recorder
@@ -29,6 +29,7 @@ class DecodeStep:
         self.rows, self.tactics = rows, tactics
         self._model, self._sequences = model, sequences
         self._inputs = torch.empty(3, rows, dtype=torch.int32, device=sequences.device)
+        self._candidates = torch.zeros(rows, CANDIDATES, dtype=torch.int64, device=sequences.device)
         self._outbox = torch.empty(OUTBOX_DEPTH, rows, dtype=torch.int32, device="cpu", pin_memory=recorder is not None)
         self._graph = None
         if recorder is not None:
@@ -64,9 +65,9 @@ class DecodeStep:
         with stage(lambda _: Stage("embedding")):
             hidden = embed(tokens, model.embedding)
         hidden = model.run_layers(hidden, self._sequences.states(), Rows(slots, positions), self.tactics)
-        logits = model.logits(hidden, self.tactics)
+        logits = model.logits(hidden, self.tactics, self._candidates)
         with stage(lambda _: Stage("greedy choice")):
-            feed_greedy(logits, tokens, positions, self._outbox)
+            feed_greedy(self._candidates, tokens, positions, self._outbox)
         return logits
 
 

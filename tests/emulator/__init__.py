@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,10 +14,10 @@ from specialized_decode.jit.compiler import source_folder
 GPU = jit.Gpu("emulator", (9, 0), 8, 2**20, 228 * 1024, 227 * 1024, pdl=True, clusters=True)
 
 _ENTRY = """
-static const Params* params;
-extern "C" int run(const Params* p, unsigned x, unsigned y, unsigned z, unsigned cluster) {
-  params = p;
-  return emulator::run([] { %s(*params); }, {x, y, z}, kThreads, cluster, kSharedBytes);
+static Params params;
+extern "C" int run(const void* p, unsigned x, unsigned y, unsigned z, unsigned cluster) {
+  memcpy(&params, p, sizeof params);
+  return emulator::run([] { %s(params); }, {x, y, z}, kThreads, cluster, kSharedBytes);
 }
 """
 
@@ -31,6 +32,10 @@ def _build(kernel):
         built = subprocess.run(command, input=kernel.source + _ENTRY % kernel.entry, text=True, capture_output=True, check=False)
         assert built.returncode == 0, built.stderr
         return ctypes.CDLL(str(library))
+
+
+def tensor_map(matrix, rows, panels):
+    return struct.pack("6q80x", matrix.data_ptr(), len(matrix), matrix.shape[1] // 64, 2 * matrix.stride(0), rows, panels)
 
 
 def launch(kernel, params, grid, device, *, overlap=True, footprint=0):

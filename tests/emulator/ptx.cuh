@@ -11,9 +11,13 @@
 #include <cstdint>
 #include <cstring>
 #include <deque>
+#include <functional>
+#include <map>
 #include <vector>
 
 #define SD_INLINE inline
+#define SD_UNROLL
+#define SD_NO_UNROLL
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -27,9 +31,11 @@ namespace emulator {
 
 struct Dim { unsigned x, y, z; };
 struct Copy { void* to; const void* from; };
-struct Barrier { int members = 0, arrived = 0; long phase = 0; };
-struct Warp { Barrier barrier; alignas(8) char posted[2][32][32]; };
-struct Block { Barrier barrier; Dim index; std::vector<char> memory; std::vector<Warp> warps; };
+struct Meeting { int members = 0, arrived = 0; long phase = 0; };
+struct Warp { Meeting barrier; alignas(8) char posted[2][32][32]; };
+using BoxCopies = std::vector<std::function<int()>>;
+struct Mailbox { Meeting meeting; long bytes = 0; BoxCopies copies; };
+struct Block { Meeting barrier; Dim index; std::vector<char> memory; std::vector<Warp> warps; Meeting some; std::map<void*, Mailbox> mailboxes; };
 
 struct Thread {
   ucontext_t context;
@@ -37,7 +43,8 @@ struct Thread {
   Block* block;
   Warp* warp;
   std::deque<std::vector<Copy>> groups{1};
-  const Barrier* waits_at = nullptr;
+  const Meeting* waits_at = nullptr;
+  const BoxCopies* or_for = nullptr;
   long waits_in = 0, cluster_phase = 0;
   bool done = false;
 };
@@ -45,22 +52,22 @@ struct Thread {
 static ucontext_t scheduler;
 static Thread* self;
 static Dim grid;
-static Barrier cluster;
+static Meeting cluster;
 static std::vector<Block> blocks;
 static bool misaligned;
 
-inline void settle(Barrier& b) {
+inline void settle(Meeting& b) {
   if (b.arrived >= b.members) b.arrived = 0, ++b.phase;
 }
 
-inline long arrive(Barrier& b) {
+inline long arrive(Meeting& b) {
   const long phase = b.phase;
   ++b.arrived, settle(b);
   return phase;
 }
 
-inline void wait(Barrier& b, long phase) {
-  self->waits_at = &b, self->waits_in = phase;
+inline void wait(Meeting& b, long phase, const BoxCopies* or_for = nullptr) {
+  self->waits_at = &b, self->waits_in = phase, self->or_for = or_for;
   if (b.phase == phase) swapcontext(&self->context, &scheduler);
   self->waits_at = nullptr;
 }
@@ -89,7 +96,7 @@ static void (*body)();
 inline void run_thread() {
   body();
   self->done = true;
-  for (Barrier* b : {&self->warp->barrier, &self->block->barrier, &cluster}) --b->members, settle(*b);
+  for (Meeting* b : {&self->warp->barrier, &self->block->barrier, &cluster}) --b->members, settle(*b);
   if (!self->block->barrier.members) self->block->memory.assign(self->block->memory.size(), char(0xff));
 }
 
@@ -101,7 +108,7 @@ inline int run(void (*kernel)(), Dim size, unsigned threads, unsigned cluster_si
   bool stuck = false;
   for (unsigned first = 0; first < size.x * size.y * size.z && !stuck; first += cluster_size) {
     std::vector<Thread> all(threads * cluster_size);
-    blocks.assign(cluster_size, {{int(threads)}, {}, std::vector<char>(shared_bytes + 128, char(0xff)), {threads / 32, {{32}}}});
+    blocks.assign(cluster_size, {{int(threads)}, {}, std::vector<char>(shared_bytes + 1024, char(0xff)), {threads / 32, {{32}}}});
     cluster = {int(all.size())};
     for (unsigned i = 0; i < all.size(); ++i) {
       Thread& t = all[i];
@@ -118,7 +125,8 @@ inline int run(void (*kernel)(), Dim size, unsigned threads, unsigned cluster_si
         for (bool moved = true; moved;) {
           moved = false;
           for (self = &all[warp]; self < &all[warp] + 32; ++self) {
-            if (self->done || (self->waits_at && self->waits_at->phase == self->waits_in)) continue;
+            const bool blocked = self->waits_at && self->waits_at->phase == self->waits_in;
+            if (self->done || (blocked && (!self->or_for || self->or_for->empty()))) continue;
             swapcontext(&scheduler, &self->context);
             moved = true, stuck = false;
           }
@@ -130,7 +138,7 @@ inline int run(void (*kernel)(), Dim size, unsigned threads, unsigned cluster_si
   return stuck ? 1 : misaligned ? 2 : 0;
 }
 
-inline char* memory_of(Block& block) { return block.memory.data() + -reinterpret_cast<uintptr_t>(block.memory.data()) % 128; }
+inline char* memory_of(Block& block) { return block.memory.data() + -reinterpret_cast<uintptr_t>(block.memory.data()) % 1024; }
 
 }  // namespace emulator
 
@@ -143,16 +151,25 @@ inline void __syncthreads() { emulator::wait(emulator::self->block->barrier, emu
 inline void __syncwarp() { emulator::exchange(0); }
 template <typename T>
 T __shfl_xor_sync(u32, T value, int bit) { return emulator::exchange(value)(emulator::lane() ^ bit); }
+template <typename T>
+T __shfl_sync(u32, T value, int from) { return emulator::exchange(value)(from); }
+inline void atomicMax(u64* to, u64 value) { *to = std::max(*to, value); }
 inline float __uint_as_float(u32 bits) { float value; memcpy(&value, &bits, 4); return value; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(x * M_PI), *cosine = cos(x * M_PI); }
 
 inline char* shared_memory() { return emulator::memory_of(*emulator::self->block); }
+template <int kCount>
+void sync_threads() {
+  emulator::Meeting& some = emulator::self->block->some;
+  some.members = kCount, emulator::wait(some, emulator::arrive(some));
+}
+
 inline void release_dependents() {}
 inline void wait_for_producer() {}
 inline void cluster_arrive() { emulator::self->cluster_phase = emulator::arrive(emulator::cluster); }
-inline void cluster_arrive_relaxed() { cluster_arrive(); }
+inline void publish_shared() {}
 inline void cluster_wait() { emulator::wait(emulator::cluster, emulator::self->cluster_phase); }
 
 template <typename T>
@@ -172,6 +189,63 @@ template <int kPending>
 void wait_for_copies() {
   for (auto& groups = emulator::self->groups; groups.size() > kPending + 1; groups.pop_front())
     for (const auto& copy : groups.front()) copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
+}
+
+inline void prefetch_to_l2(const void*) {}
+
+// Every other block peeks at a value that is about to change.
+template <typename T>
+T peek(const T* from) { return *from - blockIdx.x % 2; }
+
+inline void store_once(float* to, const float (&value)[4]) {
+  emulator::misaligned |= uintptr_t(to) % 16 != 0;
+  memcpy(to, value, 16);
+}
+
+// As tensor_map in __init__.py packs it.
+struct alignas(64) TensorMap { const char* start; i64 rows, panels, stride, box_rows, box_panels, unused[10]; };
+
+// A phase ends when all have arrived and the bytes are in. Copies land only once somebody waits.
+struct Barrier {
+  u64 state;
+
+  emulator::Mailbox& box() { return emulator::self->block->mailboxes.at(this); }
+  void start(int arrivals) { emulator::self->block->mailboxes[this] = {{arrivals}}; }
+  void arrive() { emulator::arrive(box().meeting); }
+  void arrive_expecting(int bytes) { box().bytes += bytes; }
+
+  void wait(int phase) {
+    for (emulator::Mailbox& b = box(); b.meeting.phase % 2 == (phase & 1);) {
+      const bool due = !b.copies.empty();
+      for (const auto& copy : b.copies) b.bytes -= copy();
+      b.copies.clear();
+      if (due && !b.bytes) arrive();
+      else emulator::wait(b.meeting, b.meeting.phase, &b.copies);
+    }
+  }
+};
+
+inline void send(int rank, float* to, float value, Barrier& barrier) {
+  float* const there = in_block(rank, to);
+  emulator::blocks.at(rank).mailboxes.at(in_block(rank, &barrier)).copies.push_back([=] { return *there = value, 4; });
+}
+
+inline void publish_barriers() {}
+inline void prefetch_map(const TensorMap&) {}
+
+inline void copy_box(void* to, const TensorMap& map, int row, int panel, Barrier& barrier, bool = false) {
+  emulator::misaligned |= uintptr_t(to) % 128 || (uintptr_t(map.start) | map.stride) % 16;
+  const int lines = map.box_rows * map.box_panels;
+  memset(to, 0xff, lines * 128);
+  barrier.box().copies.push_back([=] {
+    for (int i = 0; i < lines * 8; ++i) {
+      const i64 r = row + i / 8 % map.box_rows, p = panel + i / 8 / map.box_rows;
+      const uintptr_t at = uintptr_t(to) + i * 16;
+      char* const chunk = reinterpret_cast<char*>(at ^ (at >> 3 & 0x70));
+      r < map.rows && p < map.panels ? memcpy(chunk, map.start + r * map.stride + p * 128 + i % 8 * 16, 16) : memset(chunk, 0, 16);
+    }
+    return lines * 128;
+  });
 }
 
 inline void load_matrices(u32 (&m)[4], const void* row) {

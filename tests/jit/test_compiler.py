@@ -24,9 +24,9 @@ from specialized_decode.runtime.state import Sequences
 from ..gpus import GPUS, H100
 
 
-def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, tactics):
-    """What a model of full size launches, with a slice of each projection's candidates. No weight is allocated."""
-    config, found = load_config(preset), {tokens.EMBED, *tokens.greedy_kernels(32, 8)}
+def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
+    """What a model of full size launches, with one or all of each kind of a projection's candidates. No weight is allocated."""
+    config, found = load_config(preset), {tokens.EMBED, tokens.SCANS[8], tokens.FEED}
     config.num_hidden_layers = 4
     monkeypatch.setattr("specialized_decode.ops.eligibility.device_refusal", lambda device: None)
     monkeypatch.setattr(jit, "gpu_of", lambda device: gpu)
@@ -44,7 +44,8 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, tactics):
                 host_state = type(state)(state.recurrent.mT.contiguous().mT, state.conv)
                 gdn_decode(*inputs, layer.mixer, host_state, rows.slots, rows.slots, inputs[3])
         for site in model.sites():
-            chosen = candidates(site.projection.shape, count, gpu)[1:][tactics]
+            chosen = candidates(site.projection.shape, count, gpu)[1:]
+            chosen = chosen if every_tactic else {type(tactic): tactic for tactic in chosen}.values()
             found |= {projection.kernel_for(site.projection, count, tactic) for tactic in chosen}
     return list(found)
 
@@ -56,8 +57,9 @@ def compile_each(kernels, gpu):
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
 def test_every_template_compiles_and_fits(gpu, monkeypatch):
-    kernels = kernels_of_a_step("qwen3.5-4b", [1, 64], gpu, monkeypatch, tactics=slice(1))
-    assert {kernel.stem for kernel in kernels} == {path.stem for path in compiler.source_folder().glob("*.cu")}
+    kernels = kernels_of_a_step("qwen3.5-4b", [1, 64], gpu, monkeypatch, every_tactic=False)
+    stems = {path.stem for path in compiler.source_folder().glob("*.cu")}
+    assert {kernel.stem for kernel in kernels} == (stems if gpu.tma else stems - {"stream", "wide"})
     assert all(kernel.shared_bytes <= gpu.shared_per_block and (gpu.clusters or kernel.cluster == 1) for kernel in kernels)
     assert not [log for log in compile_each(kernels, gpu) if "warning" in log]
 
@@ -66,7 +68,7 @@ def test_every_template_compiles_and_fits(gpu, monkeypatch):
     ("preset", "counts"), [("qwen3.5-4b", [1, 16, 64]), ("qwen3.5-0.8b", [8, 32]), ("qwen3-8b", [2]), ("llama-3.2-1b", [4])]
 )
 def test_no_candidate_spills_on_sm_90(preset, counts, monkeypatch):
-    kernels = kernels_of_a_step(preset, counts, H100, monkeypatch, tactics=slice(None))
+    kernels = kernels_of_a_step(preset, counts, H100, monkeypatch, every_tactic=True)
     local = [re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups() for log in compile_each(kernels, H100)]
     assert not [(kernel, used) for kernel, used in zip(kernels, local, strict=True) if used != ("0", "0")]
 

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
 
+from specialized_decode import jit
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.attention_prefill import attention_prefill
 from specialized_decode.operands import PAGE, AttentionWeights, Norm, Pages, Rows, Segment, Segments
@@ -77,6 +78,10 @@ def test_decode(device, family, lengths):
     exact_pages = in_fp64(pages)
     exact = decode_reference.attention_decode(*in_fp64(qkv), in_fp64(weights), exact_pages, rows)
     check(attention_decode(*qkv, weights, pages, rows), stock, exact, pages, exact_pages)
+
+
+def test_decode_with_more_tiles_a_warp_than_it_looks_up_at_once(device):
+    test_decode(device, (2, 2, 32, 32, False, False), [4300, *[3] * (jit.gpu_of(device).sms // 2)])
 
 
 @pytest.mark.gpu

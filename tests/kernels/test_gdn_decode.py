@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 
+from specialized_decode import jit
 from specialized_decode.kernels.gdn_decode import gdn_decode
 from specialized_decode.operands import GdnState
 from specialized_decode.reference import gdn_decode as reference
@@ -78,6 +79,35 @@ def test_slots_skip_branch_and_leave_the_rest_alone(device):
         assert same_bits(pool[:4], old[:4]) and error(pool[4], new[4]) < 1e-5
 
 
+def rows_that_stream(spec, device):
+    return 2 * jit.gpu_of(device).sms // spec.value_heads + 3
+
+
+@pytest.mark.parametrize("chained", [False, True])
+@pytest.mark.parametrize("spec", [SHIPPED, GdnSpec(3, 9, 32, 96, 2), GdnSpec(5, 5, 64, 32, 4)], ids=str)
+def test_a_large_batch_is_streamed_and_as_exact(device, launches, spec, chained):
+    rows = rows_that_stream(spec, device)
+    case = make_case(spec, rows, device, slots=rows + 1, history=spec.conv_width - chained)
+    check_against_transformers(case, torch.randperm(rows + 1)[:rows].tolist(), chained=chained)
+    assert launches == {"gdn_batch": 1}
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_streamed_batch_skips_and_branches_over_more_rows_than_a_block_takes(device, launches, bare):
+    spec = GdnSpec(4, 4, 32, 32, 4)
+    rows = 9 * jit.gpu_of(device).sms * 2
+    case = make_case(spec, rows, device, slots=2 * rows)
+    if bare:
+        case.weights = dataclasses.replace(case.weights, conv_weight=None, conv_bias=None, norm=None)
+        case.state = GdnState(case.state.recurrent, None)
+    reads = [(row, row, -1, row, 2 * rows)[kind] for row, kind in enumerate(torch.randint(5, (rows,)).tolist())]
+    writes = [(row, rows + row, -1, 2 * rows)[kind] for row, kind in enumerate(torch.randint(4, (rows,)).tolist())]
+    out, exact, exact_state = run_beside_fp64(case, reads, writes)
+    assert error(out, exact) < 3e-3 and not out[[slot in (-1, 2 * rows) for slot in reads]].any()
+    assert torch.allclose(case.state.recurrent.double(), exact_state.recurrent, rtol=1e-4, atol=1e-5)
+    assert (bare or torch.equal(case.state.conv.double(), exact_state.conv)) and launches == {"gdn_batch": 1}
+
+
 @pytest.mark.parametrize("dt", [-100, 0, 20, 89, 1e4])
 @pytest.mark.parametrize("silent", [False, True])
 def test_d1_extreme_gates_and_zero_keys(device, dt, silent):
@@ -111,9 +141,9 @@ def test_without_conv_and_norm(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 2, 96])
-def test_the_shared_conv_state_shifts_once_however_many_blocks_there_are(rows):
-    case = make_case(GdnSpec(16, 32, 128, 128, 4), rows, "cuda", slots=rows)
+@pytest.mark.parametrize(("rows", "key_major"), [(1, False), (2, False), (96, False), (96, True)])
+def test_the_shared_conv_state_shifts_once_however_many_blocks_there_are(rows, key_major):
+    case = make_case(GdnSpec(16, 32, 128, 128, 4), rows, "cuda", slots=rows, key_major=key_major)
     check_against_transformers(case, list(range(rows)))
 
 

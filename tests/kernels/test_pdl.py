@@ -9,9 +9,9 @@ from specialized_decode import jit
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.gdn_decode import gdn_decode
 from specialized_decode.kernels.projection import project
-from specialized_decode.kernels.tokens import feed_greedy
-from specialized_decode.operands import GdnState, Rows
-from specialized_decode.tactics import Skinny, SplitK
+from specialized_decode.kernels.tokens import feed_greedy, nominate
+from specialized_decode.operands import CANDIDATES, GdnState, Rows
+from specialized_decode.tactics import Skinny, SplitK, Stream, Wide
 
 from ..tensors import random
 from . import test_attention, test_projection
@@ -73,7 +73,9 @@ def test_a_kernel_that_does_not_wait_is_caught():
     assert wrong_replays([random(64, device="cuda")], hasty, 100) > 50
 
 
-@pytest.mark.parametrize("tactic", [Skinny(20, 4, 3), SplitK(64, 2, 1, 4, 3)], ids=str)
+@pytest.mark.parametrize(
+    "tactic", [Skinny(20, 4, 3), SplitK(64, 2, 1, 4, 3), Stream(20, 1, 3, 1, 2, 4, 2), Wide(48, 2, 3)], ids=str
+)
 def test_projections(tactic):
     projection = test_projection.make((180,), 1024, "cuda", residual=True)
 
@@ -85,10 +87,11 @@ def test_projections(tactic):
 
 
 @pytest.mark.parametrize("chained", [False, True])
-def test_gdn(chained):
+@pytest.mark.parametrize("rows", [2, 160])
+def test_gdn(chained, rows):
     """In a host's graph, the slots and both states may come late too."""
-    case = make_case(SHIPPED, 2, "cuda")
-    slots = torch.tensor([3, 1], device="cuda", dtype=torch.int32)
+    case = make_case(SHIPPED, rows, "cuda")
+    slots = torch.tensor([3, 1] * (rows // 2), device="cuda", dtype=torch.int32)
     nowhere = torch.full_like(slots, -1)
 
     def consume(qkv, a, b, z, slots=slots, recurrent=case.state.recurrent, conv=case.state.conv):
@@ -108,4 +111,11 @@ def test_attention_and_its_merge():
 def test_greedy_choice():
     tokens, positions = torch.zeros(2, 3, device="cuda", dtype=torch.int32)
     outbox = torch.zeros(4, 3, dtype=torch.int32, pin_memory=True)
-    assert wrong_replays([random(3, 9001, device="cuda")], lambda x: feed_greedy(x, tokens, positions, outbox) or tokens) == 0
+    candidates = torch.zeros(3, CANDIDATES, dtype=torch.int64, device="cuda")
+
+    def consume(logits):
+        nominate(logits, candidates)
+        feed_greedy(candidates, tokens, positions, outbox)
+        return tokens
+
+    assert wrong_replays([random(3, 9001, device="cuda")], consume) == 0

@@ -5,14 +5,22 @@ import torch
 import torch.nn.functional as F
 
 from specialized_decode import jit
-from specialized_decode.kernels.projection import project, tactic_misfit
-from specialized_decode.operands import Norm, Projection
-from specialized_decode.tactics import Skinny, SplitK
+from specialized_decode.kernels.projection import project
+from specialized_decode.kernels.tiling import tactic_misfit
+from specialized_decode.kernels.tokens import feed_greedy
+from specialized_decode.operands import CANDIDATES, Norm, Projection
+from specialized_decode.tactics import Skinny, SplitK, Stream, Wide
 
 from ..tensors import NAN, error, in_fp64, random, same_bits
 
 TACTICS = [Skinny(20, 4, 3), Skinny(8, 8, 1), SplitK(32, 2, 2, 1, 2), SplitK(64, 2, 1, 4, 3)]
-both_kernels = pytest.mark.parametrize("tactic", [TACTICS[0], TACTICS[3]], ids=str)
+TACTICS += [Stream(20, 1, 3, 1, 2, 4, 2), Stream(64, 2, 2, 2, 1, 4, 4), Stream(56, 1, 7, 1, 3, 7, 1), Wide(48, 2, 3)]
+each_kernel = pytest.mark.parametrize("tactic", [TACTICS[i] for i in (0, 3, 4, 7)], ids=str)
+
+
+def taken(k, tactic):
+    """`k`, or the next that the tactic takes."""
+    return -(-k // 64) * 64 if isinstance(tactic, Stream | Wide) else k
 
 
 def make(outputs, k, device, *, bias=False, norm=None, **fused):
@@ -51,27 +59,38 @@ def run(x, projection, tactic, out=None, **options):
     ],
 )
 def test_is_as_exact_as_torch(device, tactic, tokens, outputs, k, fused):
-    projection = make(outputs, k, device, **fused)
+    projection = make(outputs, k := taken(k, tactic), device, **fused)
     x, residual = random(tokens, k, device=device, scale=3), random(tokens, projection.shape.width, device=device)
     exact = with_torch(*in_fp64((x, projection, residual)))
     out = run(x, projection, tactic, residual=residual, chained=True)
     assert error(out, exact) <= 1.5 * error(with_torch(x, projection, residual), exact)
 
 
-@pytest.mark.parametrize(("tokens", "tactic"), [(17, SplitK(48, 3, 2, 2, 2)), (64, SplitK(80, 5, 1, 3, 4))], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "tactic"),
+    [
+        (17, SplitK(48, 3, 2, 2, 2)),
+        (64, SplitK(80, 5, 1, 3, 4)),
+        (33, Stream(96, 3, 2, 2, 1, 3, 2)),
+        (23, Wide(80, 1, 3)),
+        (64, Wide(144, 4, 2)),
+    ],
+    ids=str,
+)
 def test_many_tokens(device, tokens, tactic):
-    projection, x = make((100, 100), 712, device, norm=True, gated=True), random(tokens, 712, device=device)
+    k = taken(712, tactic)
+    projection, x = make((100, 100), k, device, norm=True, gated=True), random(tokens, k, device=device)
     exact = with_torch(*in_fp64((x, projection, None)))
     assert error(run(x, projection, tactic), exact) <= 1.5 * error(with_torch(x, projection, None), exact)
 
 
-@both_kernels
+@each_kernel
 @pytest.mark.parametrize("k", [8, 200])
 @pytest.mark.parametrize("n", [1, 48, 50257])
 def test_p2_tails_and_bias(device, tactic, n, k):
     if n > 1000 and device.type == "cpu":
         n = 257
-    projection = make((n,), k, device, bias=True)
+    projection = make((n,), k := taken(k, tactic), device, bias=True)
     x = torch.zeros(3, k, device=device, dtype=torch.bfloat16)
     x[1, -1] = 1
     around = x.new_full((5, n + 8), 7)
@@ -82,14 +101,14 @@ def test_p2_tails_and_bias(device, tactic, n, k):
     assert (around == 7).all()
 
 
-@both_kernels
+@each_kernel
 def test_p1_reads_only_its_columns_of_a_wider_tensor(device, tactic):
     projection, wide = make((48,), 128, device), torch.full((3, 6288), NAN, device=device, dtype=torch.bfloat16)
     wide[:, -128:] = x = random(3, 128, device=device)
     assert same_bits(run(wide[:, -128:], projection, tactic), run(x, projection, tactic))
 
 
-@both_kernels
+@each_kernel
 def test_p4_slices_are_added_in_fp32_in_a_fixed_order(device, tactic):
     weight = torch.zeros(48, 8, 64, device=device, dtype=torch.bfloat16)
     weight[:, :, 0] = torch.tensor([256, 1, 1, 1, 1, 1, 1, -256])
@@ -100,16 +119,16 @@ def test_p4_slices_are_added_in_fp32_in_a_fixed_order(device, tactic):
     assert all(same_bits(run(x, projection, tactic), first) for _ in range(200 if x.is_cuda else 1))
 
 
-@both_kernels
+@each_kernel
 def test_a_nan_stays_in_its_token(device, tactic):
-    projection, x = make((52, 20, 20), 200, device, norm=False, bias=True), random(3, 200, device=device)
+    projection, x = make((52, 20, 20), 192, device, norm=False, bias=True), random(3, 192, device=device)
     clean = run(x, projection, tactic)
     x[1, 5] = NAN
     out = run(x, projection, tactic)
     assert out[1].isnan().all() and same_bits(out[::2], clean[::2])
 
 
-@both_kernels
+@each_kernel
 def test_d3_a_small_norm_offset_survives(device, tactic):
     projection, x = make((200, 92, 6, 6), 576, device, norm=True), random(1, 576, device=device)
     with_offset, without = (
@@ -119,8 +138,21 @@ def test_d3_a_small_norm_offset_survives(device, tactic):
     assert 1.0015 < (with_offset * without).sum() / without.square().sum() < 1.0045
 
 
+@each_kernel
+@pytest.mark.parametrize(("tokens", "vocabulary"), [(1, 1001), (5, 1200)])
+def test_a_head_nominates_torchs_argmax(device, tactic, tokens, vocabulary):
+    projection, x = make((vocabulary,), 128, device, norm=False), random(tokens, 128, device=device)
+    projection.weights[0][[-1, 700, 333]] = x[0] * 4
+    x[3:4] = NAN
+    candidates = torch.zeros(tokens, CANDIDATES, dtype=torch.int64, device=device)
+    expected = run(x, projection, tactic, candidates=candidates).argmax(1).tolist()
+    chosen, positions = torch.zeros(2, tokens, dtype=torch.int32, device=device)
+    feed_greedy(candidates, chosen, positions, torch.zeros(1, tokens, dtype=torch.int32, pin_memory=x.is_cuda))
+    assert chosen.tolist() == expected and expected[0] == 333
+
+
 @pytest.mark.gpu
-@both_kernels
+@each_kernel
 def test_p3_a_weight_beyond_two_to_the_31_elements(tactic):
     weight = torch.zeros(248320, 8704, device="cuda", dtype=torch.bfloat16)
     weight[-320:] = random(320, 8704, device="cuda")

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from specialized_decode.kernels.tokens import embed, feed_greedy
+from specialized_decode.kernels.tokens import embed, feed_greedy, nominate
+from specialized_decode.operands import CANDIDATES
 
 from ..tensors import NAN, random, same_bits
 
@@ -22,7 +23,8 @@ def test_greedy_choice_is_torchs_argmax_and_feeds_the_next_step(device, vocabula
     logits[5, 9], logits[5, 20] = -0.0, 0.0
     tokens, positions = torch.zeros(6, device=device, dtype=torch.int32), torch.arange(6, device=device, dtype=torch.int32)
     outbox = torch.full((4, 6), -1, dtype=torch.int32, pin_memory=logits.is_cuda)
-    feed_greedy(logits, tokens, positions, outbox)
+    nominate(logits, candidates := torch.zeros(6, CANDIDATES, dtype=torch.int64, device=device))
+    feed_greedy(candidates, tokens, positions, outbox)
     expected = logits.argmax(-1).tolist()
-    assert tokens.tolist() == expected and positions.tolist() == [1, 2, 3, 4, 5, 6]
+    assert tokens.tolist() == expected and positions.tolist() == [1, 2, 3, 4, 5, 6] and not candidates.any()
     assert [outbox[row % 4, row] for row in range(6)] == expected and (outbox >= 0).sum() == 6

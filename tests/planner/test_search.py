@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 
+from specialized_decode.kernels import footprints, tiling
 from specialized_decode.kernels import projection as kernels
 from specialized_decode.plan import Choice, Trial
 from specialized_decode.planner.candidates import candidates
@@ -66,8 +67,11 @@ def test_the_whole_step_overrules_a_projection_alone(step_us, expected):
 def test_every_shape_has_stock_and_each_kernel_among_its_candidates(gpu):
     draw = random.Random(0)
     for _ in range(300):
-        shape = Shape((int(2 ** draw.uniform(0, 18)),), 8 * int(2 ** draw.uniform(0, 12)), norm=draw.random() < 0.5)
+        outputs, gated = tuple(int(2 ** draw.uniform(0, 18)) for _ in range(draw.randint(1, 4))), draw.random() < 0.3
+        inputs = draw.choice((8, 64)) * int(2 ** draw.uniform(0, 10))
+        shape = Shape(outputs[:1] * 2 if gated else outputs, inputs, norm=draw.random() < 0.5, gated=gated)
         found = candidates(shape, tokens := draw.randint(1, 64), gpu)
         assert found[0] == Stock() and len(set(found)) == len(found)
         assert {type(tactic) for tactic in found} >= {SplitK, Skinny if tokens <= 8 else SplitK}
-        assert all(kernels.shared_bytes(shape, tokens, tactic) <= gpu.footprint for tactic in found[1:])
+        assert all(tiling.shared_bytes(shape, tokens, tactic) <= footprints.most(gpu) for tactic in found[1:])
+        assert {tiling.tactic_misfit(shape, tokens, tactic, gpu) for tactic in found} <= {None, "it needs the cutlass extra"}

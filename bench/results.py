@@ -1,0 +1,42 @@
+"""What the benchmarks share: their command line, and JSON that says where it was measured."""
+
+import argparse
+import datetime
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from specialized_decode.jit import cutlass
+from specialized_decode.planner.store import environment_of
+
+from .peers import FLA, VLLM
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--output", type=Path, help="where to write the JSON, instead of standard output")
+    return made
+
+
+def gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        sys.exit("the benchmark needs a GPU")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def shown(row: dict[str, Any]) -> dict[str, Any]:
+    """Prints a row's figures as progress, and passes it on."""
+    print(*(f"{key}={value}" for key, value in row.items() if not isinstance(value, dict | list)), file=sys.stderr, flush=True)
+    return row
+
+
+def write(results: dict[str, Any], output: Path | None) -> None:
+    versions = {"transformers": transformers.__version__, "cutlass": cutlass.version(), "vllm": VLLM, "fla": FLA}
+    where = {"date": datetime.date.today().isoformat(), "environment": asdict(environment_of(gpu())) | versions}
+    text = json.dumps(where | results, indent=1) + "\n"
+    output.write_text(text) if output else print(text, end="")

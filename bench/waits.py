@@ -1,0 +1,89 @@
+"""What a user waits for before decoding: start-up, planning and prefill. python -m bench.waits --output FILE."""
+
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import specialized_decode as sd
+from specialized_decode.hosts.loading import load_model
+from specialized_decode.planner import shipped
+
+from . import results
+
+PROMPT = 1024
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def start_up(model: Any) -> float:
+    """To the second token, so that the capture counts too."""
+    ids = torch.ones(1, 32, dtype=torch.long, device=model.device)
+    return _seconds(
+        lambda: sd.accelerate(model, strict=True).generate(ids, attention_mask=ids, max_new_tokens=2, eos_token_id=None)
+    )
+
+
+def start_up_unshipped(model: Any) -> float:
+    shipped.FOLDER = Path(os.devnull)
+    return start_up(model)
+
+
+def full_plan(model: Any) -> float:
+    return _seconds(lambda: sd.make_plan(model))
+
+
+def prefill(model: Any) -> float:
+    """Each prompt has a length that has not been seen."""
+    decoder, times = sd.Decoder(model), []
+    for length in range(PROMPT - 4, PROMPT + 5):
+        slot = decoder.open()
+        times.append(_seconds(lambda slot=slot, length=length: decoder.prefill([slot], [range(length)])))  # type: ignore[misc]
+        decoder.close(slot)
+    return statistics.median(times)
+
+
+def _on_model(measure: Callable[[Any], float], name: str, caches: Path) -> float:
+    os.environ.update(
+        SPECIALIZED_DECODE_CACHE=str(caches / "ours"), TRITON_CACHE_DIR=str(caches / "triton"), CUDA_CACHE_DISABLE="1"
+    )
+    return measure(load_model(name, results.gpu(), random_weights=True))
+
+
+def in_new_process(measure: Callable[[Any], float], name: str, caches: Path) -> float:
+    """This process must not have used the GPU yet."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return round(pool.submit(_on_model, measure, name, caches).result(), 4)
+
+
+def main() -> None:
+    parser = results.parser(__doc__)
+    parser.add_argument("model", nargs="?", default="qwen3.5-4b")
+    options, seconds = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as folder:
+        for label, measure, caches in (
+            ("start-up, empty caches", start_up, "first"),
+            ("start-up, warm caches", start_up, "first"),
+            (f"prefill of {PROMPT} tokens", prefill, "first"),
+            ("start-up, empty caches and no shipped plan", start_up_unshipped, "second"),
+            ("full plan, empty caches", full_plan, "third"),
+        ):
+            seconds |= results.shown({label: in_new_process(measure, options.model, Path(folder, caches))})
+    results.write({"model": options.model, "cpus": os.cpu_count(), "seconds": seconds}, options.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""Plans for the presets' own steps, measured ahead of time. `python -m bench.ship_plans` makes them for a GPU.
+
+They are matched by the GPU and the shapes alone, so that a new driver or torch costs no planning. Instead of trusting the
+versions, each tactic is checked against the reference before it is used.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..jit import Gpu
+from ..operands import Projection
+from ..ops.projection import compile_all
+from ..plan import Plan
+from ..tactics import Shape, Stock
+from .search import Subject
+
+FOLDER = Path(__file__).parent / "plans"
+
+
+def folder_for(gpu: Gpu) -> Path:
+    return FOLDER / re.sub(r"[^a-z0-9]+", "-", gpu.name.lower())
+
+
+def shipped_plan(projections: Mapping[Shape, Projection], tokens: int, gpu: Gpu) -> Plan | None:
+    for path in sorted(folder_for(gpu).glob("*.json")):
+        plan = Plan.load(path)
+        if plan._environment.sms == gpu.sms and {shape for shape, count in plan._choices if count == tokens} == set(projections):
+            uses = [(projection, tokens, plan._choices[shape, tokens].tactic) for shape, projection in projections.items()]
+            compile_all(uses, gpu)
+            trials = (Subject(projection, tokens).check(tactic) for projection, _, tactic in uses if tactic != Stock())
+            return None if any(trial.rejected for trial in trials) else plan
+    return None
