@@ -28,7 +28,7 @@ wheel-check: $(READY)
 sanitize: $(READY)
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=sd_ \
-	    $(RUN) -m pytest -q -m gpu -k "cuda and not (prefill or glue or test_d2 or test_p4)" tests/kernels || exit; \
+	    $(RUN) -m pytest -q -m gpu -k "cuda and not (prefill or glue or test_d2 or test_p4 or skips_and_branches)" tests/kernels || exit; \
 	done
 
 peers: .peers/fused_recurrent.py

@@ -51,7 +51,7 @@ def gdn_decode(stopwatch: Stopwatch) -> Iterator[dict[str, Any]]:
     """`sd.gdn_decode`, as a host calls it, against vLLM's conv and recurrence and a fused norm."""
     weights = _gdn_weights()
     assert weights.norm is not None
-    shared = {
+    shared: dict[str, Any] = {
         "a_log": weights.a_log,
         "dt_bias": weights.dt_bias,
         "conv_weight": weights.conv_weight,

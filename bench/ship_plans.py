@@ -10,7 +10,7 @@ from specialized_decode.hosts.presets import PRESETS
 from specialized_decode.models.binding import bind
 from specialized_decode.plan import Plan
 from specialized_decode.planner import shipped
-from specialized_decode.planner.making import DEFAULT_TOKENS, Planner
+from specialized_decode.planner.making import Planner
 
 from . import results
 
@@ -19,7 +19,7 @@ def ship(preset: str) -> None:
     """The losers' times are left out, and a choice takes one line."""
     planner = Planner(results.gpu())
     model = bind(load_model(preset, planner.device, random_weights=True))
-    parts = [planner.for_own_step(model, tokens) for tokens in DEFAULT_TOKENS]
+    parts = [planner.for_own_step(model, tokens) for tokens in shipped.TOKENS]
     if not all(part.confirmed for part in parts):
         sys.exit(f"{preset} could not be confirmed")
     choices = [replace(choice, trials=()) for part in parts for choice in part._choices.values()]

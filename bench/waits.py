@@ -5,8 +5,9 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,14 +47,17 @@ def full_plan(model: Any) -> float:
     return _seconds(lambda: sd.make_plan(model))
 
 
-def prefill(model: Any) -> float:
-    """Each prompt has a length that has not been seen."""
+def prefill(model: Any, lengths: Iterable[int] = (PROMPT,) * 9) -> float:
     decoder, times = sd.Decoder(model), []
-    for length in range(PROMPT - 4, PROMPT + 5):
+    for length in lengths:
         slot = decoder.open()
-        times.append(_seconds(lambda slot=slot, length=length: decoder.prefill([slot], [range(length)])))  # type: ignore[misc]
+        times.append(_seconds(partial(decoder.prefill, [slot], [range(length)])))
         decoder.close(slot)
     return statistics.median(times)
+
+
+def prefill_of_new_lengths(model: Any) -> float:
+    return prefill(model, range(PROMPT - 4, PROMPT + 5))
 
 
 def _on_model(measure: Callable[[Any], float], name: str, caches: Path) -> float:
@@ -72,12 +76,13 @@ def in_new_process(measure: Callable[[Any], float], name: str, caches: Path) -> 
 def main() -> None:
     parser = results.parser(__doc__)
     parser.add_argument("model", nargs="?", default="qwen3.5-4b")
-    options, seconds = parser.parse_args(), {}
+    options, seconds = parser.parse_args(), dict[str, float]()
     with tempfile.TemporaryDirectory() as folder:
         for label, measure, caches in (
             ("start-up, empty caches", start_up, "first"),
             ("start-up, warm caches", start_up, "first"),
             (f"prefill of {PROMPT} tokens", prefill, "first"),
+            ("prefill of as many, at a new length", prefill_of_new_lengths, "first"),
             ("start-up, empty caches and no shipped plan", start_up_unshipped, "second"),
             ("full plan, empty caches", full_plan, "third"),
         ):

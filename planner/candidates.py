@@ -92,6 +92,8 @@ def _stream(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Stream]:
                 for warps in range(1, _WORKERS + 1)
                 if rows <= 16 * tall * warps and (warps == 1 or rows % (16 * warps) == 0)
             )
+            if tokens > 32 and rows > 192:  # its warps would spill
+                continue
             panels, slices = ceil_div(shape.inputs, PANEL_K * splits), (_WORKERS if tokens <= 32 else 4) // warps or 1
             depth = max(1, min(16, (136 if tokens <= 4 else 80) // (rows + tokens), ceil_div(panels, slices)))
             steps = ceil_div(panels, depth)

@@ -16,6 +16,7 @@ from ..tactics import Shape, Stock
 from .search import Subject
 
 FOLDER = Path(__file__).parent / "plans"
+TOKENS = (1, 2, 4, 8)  # the counts of low-latency use, whose tactics need no extra
 
 
 def folder_for(gpu: Gpu) -> Path:

@@ -1,4 +1,5 @@
 import gc
+import json
 import random
 import threading
 
@@ -168,6 +169,24 @@ def test_g9_pools_grow_under_a_live_sequence(place):
     epoch = decoder._engine.sequences.epoch
     assert_as_transformers(model, tokens, run(decoder, tokens, 2040))
     assert decoder._engine.sequences.epoch > epoch
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("batch", [1, 30])
+def test_a_planned_step_without_pdl_and_clusters(before_hopper, tmp_path, monkeypatch, batch):
+    monkeypatch.setenv("SPECIALIZED_DECODE_DUMP", str(tmp_path))
+    model, prompts = make_model(**GPU, hidden_size=128, linear_value_head_dim=64), [random_tokens(9) for _ in range(batch)]
+    decoder = sd.Decoder(model)
+    slots = [decoder.open() for _ in prompts]
+    decoder.prefill(slots, [tokens[:5] for tokens in prompts])
+    logits = torch.stack([decoder.step(slots, [tokens[i] for tokens in prompts]) for i in range(5, 9)])
+    assert_as_transformers(model, prompts[-1], logits[:, -1].contiguous())
+    (dump,) = (json.loads(path.read_text()) for path in tmp_path.glob("*.json"))
+    ours = {index: node for index, node in enumerate(dump["nodes"]) if (node["kernel"] or "").startswith("sd_")}
+    assert {node["kernel"] for node in ours.values()} & {"sd_skinny", "sd_split_k"}
+    assert all(node["cluster"] == [1, 1, 1] for node in ours.values())
+    assert not any(edge["programmatic"] for edge in dump["edges"] if edge["target"] in ours)
 
 
 @pytest.mark.gpu

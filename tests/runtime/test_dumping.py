@@ -38,7 +38,7 @@ def test_our_own_step_is_dumped_and_the_planners_graphs_are_not(dumps):
         [f"model.layers.{i}.linear_attn"] for i in (0, 2)
     ]
     for node in nodes:
-        ours = {"sd_skinny": "Skinny", "sd_split_k": "SplitK"}.get(node["kernel"])
+        ours = {"sd_skinny": "Skinny", "sd_split_k": "SplitK", "sd_stream": "Stream"}.get(node["kernel"])
         assert not ours or (node["tactic"] == tactics[node["modules"][0]] and node["tactic"].startswith(ours))
         assert node["kernel"] != "sd_gdn_decode" or node["cluster"][0] == (3 if torch.cuda.get_device_capability()[0] >= 9 else 1)
         assert node["kind"] != "kernel" or 0 < node["registers"] < 256

@@ -1,0 +1,48 @@
+import dataclasses
+
+import pytest
+import torch
+
+import specialized_decode as sd
+from specialized_decode import jit
+from specialized_decode.hosts.loading import load_config, random_model
+from specialized_decode.hosts.presets import PRESETS
+from specialized_decode.models.binding import bind
+from specialized_decode.plan import Choice
+from specialized_decode.planner import making, shipped
+from specialized_decode.planner.store import check_covers, environment_of
+from specialized_decode.tactics import Skinny
+
+from ..gpus import H100
+from ..models import GPU, assert_as_transformers, make_model
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_card_has_a_plan_that_runs_the_preset(preset, monkeypatch):
+    monkeypatch.setattr("specialized_decode.ops.eligibility.device_refusal", lambda device: None)
+    config = load_config(preset)
+    config.num_hidden_layers = 4
+    shapes = {site.projection.shape for site in bind(random_model(config, torch.device("meta"))).sites()}
+    cards = list(shipped.FOLDER.iterdir())
+    for folder in cards:
+        plan = sd.Plan.load(folder / f"{preset}.json")
+        gpu = dataclasses.replace(H100, name=plan._environment.gpu)
+        assert shipped.folder_for(gpu) == folder and plan.confirmed and plan.tokens == shipped.TOKENS
+        for tokens in plan.tokens:
+            check_covers(plan, shapes, tokens, gpu)
+    assert cards
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tactic", "is_taken"), [(Skinny(24, 2, 3), True), (Skinny(7, 2, 3), False)])
+def test_a_shipped_plan_spares_the_measuring_unless_it_fails_its_check(empty_cache, tmp_path, monkeypatch, tactic, is_taken):
+    model = make_model(**GPU)
+    monkeypatch.setattr(shipped, "FOLDER", tmp_path)
+    (folder := shipped.folder_for(jit.gpu_of(model.device))).mkdir()
+    elsewhere = dataclasses.replace(environment_of(model.device), torch="2.0")
+    sd.Plan(elsewhere, [Choice(site.projection.shape, 1, tactic, ()) for site in bind(model).sites()]).save(folder / "a.json")
+    searches, search = [], making.search
+    monkeypatch.setattr(making, "search", lambda *args: searches.append(args) or search(*args))
+    decoder = sd.Decoder(model)
+    assert_as_transformers(model, [5], decoder.step([decoder.open()], [5]))
+    assert (sd.report(decoder).to_dict()["modules"][0]["tactics"][1] == str(tactic)) == is_taken == (not searches)
