@@ -19,8 +19,9 @@ from specialized_decode.models.binding import bind
 from specialized_decode.operands import GdnState, GdnWeights, Norm, Segment, Segments
 from specialized_decode.ops.projection import compile_all
 from specialized_decode.planner.candidates import candidates
-from specialized_decode.planner.layers import bench_site
+from specialized_decode.planner.search import Subject, timing_of, winner
 from specialized_decode.planner.timing import Stopwatch
+from specialized_decode.tactics import Stock
 
 from . import results
 from .peers import chunked_gdn
@@ -98,7 +99,7 @@ def gdn_prefill(stopwatch: Stopwatch) -> Iterator[dict[str, Any]]:
 
 
 def projections(stopwatch: Stopwatch) -> Iterator[dict[str, Any]]:
-    """The merged shapes of Qwen3.5-0.8B and 4B with nothing fused, as `route` runs them, against cuBLAS."""
+    """The merged shapes of Qwen3.5-0.8B and 4B with nothing fused, as `route` runs them with a plan, against cuBLAS."""
     device, sizes = results.gpu(), set()
     for preset in ("qwen3.5-0.8b", "qwen3.5-4b"):
         config = load_config(preset)
@@ -113,11 +114,15 @@ def projections(stopwatch: Stopwatch) -> Iterator[dict[str, Any]]:
             ((site.projection, tokens, tactic) for site in sites for tactic in candidates(site.projection.shape, tokens, gpu)),
             gpu,
         )
-        found = [bench_site(site, tokens, stopwatch, {}) for site in sites]
-        times = [(each.stock.us, each.planned.us) for each in found if each.stock and each.stock.us and each.planned.us]
-        shapes = {
-            each.shape: f"{us} us against {stock}: {each.planned.tactic}" for each, (stock, us) in zip(found, times, strict=True)
-        }
+        times, shapes = [], {}
+        for site in sites:
+            subject, shape = Subject(site.projection, tokens), site.projection.shape
+            tactic = winner(subject.try_all(candidates(shape, tokens, gpu), stopwatch))
+            stock, us = (
+                timing_of(trial).us for trial in subject.try_all([Stock(), tactic], stopwatch)
+            )  # not the sample that chose
+            times.append((stock, us))
+            shapes[str(shape)] = f"{us} us against {stock}: {tactic}"
         gains = [stock / us for stock, us in times]
         yield {
             "tokens": tokens,

@@ -2,9 +2,10 @@
 
 import argparse
 import json
-import sys
+import warnings
 from dataclasses import replace
 
+from specialized_decode.errors import SlowPathWarning
 from specialized_decode.hosts.loading import load_model
 from specialized_decode.hosts.presets import PRESETS
 from specialized_decode.models.binding import bind
@@ -19,9 +20,8 @@ def ship(preset: str) -> None:
     """The losers' times are left out, and a choice takes one line."""
     planner = Planner(results.gpu())
     model = bind(load_model(preset, planner.device, random_weights=True))
-    parts = [planner.for_own_step(model, tokens) for tokens in shipped.TOKENS]
-    if not all(part.confirmed for part in parts):
-        sys.exit(f"{preset} could not be confirmed")
+    with warnings.catch_warnings(action="error", category=SlowPathWarning):  # noisy or unconfirmed
+        parts = [planner.for_own_step(model, tokens) for tokens in shipped.TOKENS]
     choices = [replace(choice, trials=()) for part in parts for choice in part._choices.values()]
     plan = Plan(planner.store.environment, choices, [step for part in parts for step in part._steps.values()])
     (folder := shipped.folder_for(planner.store.gpu)).mkdir(parents=True, exist_ok=True)

@@ -47,17 +47,22 @@ def full_plan(model: Any) -> float:
     return _seconds(lambda: sd.make_plan(model))
 
 
-def prefill(model: Any, lengths: Iterable[int] = (PROMPT,) * 9) -> float:
+def _prefills(model: Any, lengths: Iterable[int]) -> list[float]:
+    """After one longer prompt, which loads the kernels and grows the pools."""
     decoder, times = sd.Decoder(model), []
-    for length in lengths:
+    for length in (PROMPT + 64, *lengths):
         slot = decoder.open()
         times.append(_seconds(partial(decoder.prefill, [slot], [range(length)])))
         decoder.close(slot)
-    return statistics.median(times)
+    return times[1:]
 
 
-def prefill_of_new_lengths(model: Any) -> float:
-    return prefill(model, range(PROMPT - 4, PROMPT + 5))
+def prefill(model: Any) -> float:
+    return statistics.median(_prefills(model, [PROMPT] * 9))
+
+
+def slowest_new_length(model: Any) -> float:
+    return max(_prefills(model, [1, 17, 500, PROMPT - 1, PROMPT, PROMPT + 1]))
 
 
 def _on_model(measure: Callable[[Any], float], name: str, caches: Path) -> float:
@@ -82,7 +87,7 @@ def main() -> None:
             ("start-up, empty caches", start_up, "first"),
             ("start-up, warm caches", start_up, "first"),
             (f"prefill of {PROMPT} tokens", prefill, "first"),
-            ("prefill of as many, at a new length", prefill_of_new_lengths, "first"),
+            ("the slowest prefill at a new length", slowest_new_length, "first"),
             ("start-up, empty caches and no shipped plan", start_up_unshipped, "second"),
             ("full plan, empty caches", full_plan, "third"),
         ):

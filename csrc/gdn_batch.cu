@@ -16,7 +16,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_gdn_batch(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) sd_gdn_batch(const __grid_constant__ Params p) {
   release_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int key_head = blockIdx.x % p.key_heads, first_row = blockIdx.x / p.key_heads, stride = gridDim.x / p.key_heads;

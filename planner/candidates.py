@@ -20,7 +20,9 @@ _WINDOW_BYTES = 36 * 1024  # about what one SM must have in flight to fill the b
 def candidates(shape: Shape, tokens: int, gpu: Gpu) -> list[Tactic]:
     """Stock comes first."""
     piped = gpu.tma and shape.inputs % PANEL_K == 0
-    found: list[Tactic] = [Stock(), *_skinny(shape, tokens, gpu), *_split_k(shape, tokens, 2 if piped or tokens < 4 else 6, gpu)]
+    # In our own chain the piped kernels mostly beat split_k.cu, but `route` without a plan takes only that.
+    tilings = 2 if tokens < 4 or (piped and (shape.norm or shape.residual)) else 4 if piped else 6
+    found: list[Tactic] = [Stock(), *_skinny(shape, tokens, gpu), *_split_k(shape, tokens, tilings, gpu)]
     if piped:
         found += [*_stream(shape, tokens, gpu), *_wide(shape, tokens, gpu)]
     return list(dict.fromkeys(found))

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -64,29 +65,29 @@ def confirm(
     return [replace(choice, tactic=tactics[shape]) for shape, choice in choices.items()], Confirmation(tokens, best.us, stock.us)
 
 
-def shortened(model: Model) -> Model:
+def _shortened(model: Model) -> Model:
     """Its first layers, as many as show every shape."""
     shapes = {site.projection.shape for site in model.sites()}
     for count in itertools.count(_SHORT_LAYERS):
-        short = replace(model, layers=model.layers[:count], spec=replace(model.spec, mixers=model.spec.mixers[:count]))
+        short = replace(model, layers=model.layers[:count])
         if {site.projection.shape for site in short.sites()} == shapes:
             break
     return short
 
 
-def own_step(model: Model, tokens: int, stopwatch: Stopwatch) -> TimeStep:
-    """Our planned step, on scratch sequences."""
+def own_step(model: Model, tokens: int, stopwatch: Stopwatch) -> tuple[TimeStep, TimeStep]:
+    """Our planned step on scratch sequences: all of it, and its first layers."""
     sequences = Sequences(model.spec, model.embedding, tokens, tokens * (_CONTEXT + MAX_REPLAYS))
     slots = sequences.open(tokens)
     sequences.reserve(dict.fromkeys(slots, _CONTEXT + MAX_REPLAYS))
     sequences.lengths.update(dict.fromkeys(slots, _CONTEXT))
 
-    def time_step(tactics: Tactics) -> Timing:
+    def time_step(model: Model, tactics: Tactics) -> Timing:
         step = DecodeStep(model, sequences, tokens, tactics, stopwatch.recorder)
         step.load(slots, [slot % model.spec.vocabulary for slot in slots])
         return stopwatch.time_replays(step.run)
 
-    return time_step
+    return partial(time_step, model), partial(time_step, _shortened(model))
 
 
 def host_step(modules: Iterable[nn.Module], step: Callable[[int], object], tokens: int, stopwatch: Stopwatch) -> TimeStep:

@@ -18,7 +18,7 @@ from ..operands import Projection
 from ..plan import Choice, Confirmation, Plan
 from ..runtime import routing
 from ..tactics import Shape
-from .confirmation import confirm, host_step, own_step, shortened
+from .confirmation import confirm, host_step, own_step
 from .search import recall, search
 from .shipped import shipped_plan
 from .store import Store, environment_of
@@ -90,7 +90,7 @@ class Planner:
         with self.working(2 * len(subjects)) as stopwatch:
             choices = self.choose(subjects.values(), tokens)
             try:
-                whole, part = own_step(model, tokens, stopwatch), own_step(shortened(model), tokens, stopwatch)
+                whole, part = own_step(model, tokens, stopwatch)
                 confirmed, step = confirm(choices, tokens, whole, self.advance, part)
             except torch.OutOfMemoryError:
                 warn(f"the plan for {tokens} tokens is unconfirmed: there is no memory for a scratch step")

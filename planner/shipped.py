@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..errors import PlanError
 from ..jit import Gpu
 from ..operands import Projection
 from ..ops.projection import compile_all
@@ -25,7 +26,10 @@ def folder_for(gpu: Gpu) -> Path:
 
 def shipped_plan(projections: Mapping[Shape, Projection], tokens: int, gpu: Gpu) -> Plan | None:
     for path in sorted(folder_for(gpu).glob("*.json")):
-        plan = Plan.load(path)
+        try:
+            plan = Plan.load(path)
+        except PlanError:
+            continue
         if plan._environment.sms == gpu.sms and {shape for shape, count in plan._choices if count == tokens} == set(projections):
             uses = [(projection, tokens, plan._choices[shape, tokens].tactic) for shape, projection in projections.items()]
             compile_all(uses, gpu)

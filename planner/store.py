@@ -9,8 +9,7 @@ import triton
 from .. import jit
 from .._files import read_cached, write_cached
 from ..errors import PlanError
-from ..jit import cutlass
-from ..kernels.tiling import tactic_misfit
+from ..kernels.tiling import MAX_SKINNY_TOKENS, tactic_misfit
 from ..plan import Environment, Plan
 from ..tactics import Shape
 
@@ -45,16 +44,15 @@ class Store:
 
     def get(self, key: object, shapes: Iterable[Shape], tokens: int) -> Plan | None:
         try:
-            plan = Plan._from_bytes(read_cached(self._name(key)) or b"")
+            plan = Plan._from_bytes(read_cached(self._name(key, tokens)) or b"")
             check_covers(plan, shapes, tokens, self.gpu)
         except PlanError:
             return None
         return plan if plan._environment == self.environment else None
 
     def put(self, key: object, plan: Plan) -> None:
-        write_cached(self._name(key), plan._to_bytes())
+        write_cached(self._name(key, max(plan.tokens)), plan._to_bytes())
 
-    def _name(self, key: object) -> str:
-        return (
-            f"plans/{hashlib.sha256(repr((self.environment, self.gpu, cutlass.version(), key)).encode()).hexdigest()[:32]}.json"
-        )
+    def _name(self, key: object, tokens: int) -> str:
+        has_wide = self.gpu.tma and tokens > MAX_SKINNY_TOKENS and not jit.cutlass_fault()
+        return f"plans/{hashlib.sha256(repr((self.environment, self.gpu, has_wide, key)).encode()).hexdigest()[:32]}.json"

@@ -4,13 +4,14 @@ import importlib.metadata
 import os
 import platform
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from .. import __version__
 from .._files import cache_folder
-from ..errors import first_line
+from ..errors import KernelError, first_line
 from ..plan import Plan
 
 _FLOORS = {"torch": (2, 11), "triton": (3, 6), "transformers": (5, 17), "cuda-core": (1, 2), "cuda-bindings": (13, 3)}
@@ -50,6 +51,10 @@ def examine() -> Iterator[Finding]:
         lambda: _compile(gpu.status == "ok"),
         "Install a CUDA build of torch, which brings NVRTC, and cuda-bindings of the same major version.",
     )
+    if _is_installed("nvidia-cutlass"):
+        yield _attempt("CUTLASS", _cutlass, "Install the cutlass extra, beside a torch with NVRTC 13.0.")
+    else:
+        yield Finding("CUTLASS", "skipped", "the cutlass extra speeds up batches of 17 to 64 on Hopper")
     for check, probe, advice in (
         ("CUDA kernels", _run_cuda, "Update the NVIDIA driver to one that supports NVRTC's major version."),
         (
@@ -113,6 +118,19 @@ def _compile(has_gpu: bool) -> str:
     version = jit.nvrtc_version()
     compile_with_log(kernel_for(Projection((torch.empty(8, 8),), (None,)), 1, Skinny(8, 4, 2)), arch)
     return f"NVRTC {version} builds for {arch}"
+
+
+def _is_installed(name: str) -> bool:
+    return any(importlib.metadata.distributions(name=name))
+
+
+def _cutlass() -> str:
+    from .. import jit
+
+    with warnings.catch_warnings(action="ignore"):
+        if fault := jit.cutlass_fault():
+            raise KernelError(fault)
+    return f"{importlib.metadata.version('nvidia-cutlass')} compiles"
 
 
 def _run_cuda() -> str:

@@ -12,6 +12,7 @@ from ..ops.projection import compile_all, prepare
 from ..plan import Plan
 from ..planner.making import DEFAULT_TOKENS, Planner, distinct
 from ..planner.store import check_covers, environment_of
+from ..tactics import Wide
 
 PlanArgument = Plan | str | os.PathLike[str] | None
 
@@ -28,7 +29,10 @@ def named_plan(plan: PlanArgument) -> Plan | None:
 
 def is_current(plan: Plan, device: torch.device, *, strict: bool = False) -> bool:
     """A plan from another GPU or other versions still names the token counts, but its tactics are measured again."""
-    if differences := plan._environment.differences(environment_of(device)):
+    differences = plan._environment.differences(environment_of(device))
+    if any(isinstance(choice.tactic, Wide) for choice in plan._choices.values()) and (fault := jit.cutlass_fault()):
+        differences.append(f"its wide tactic cannot run here: {fault}")
+    if differences:
         message = f"the plan was measured elsewhere ({'; '.join(differences)})"
         if strict:
             raise PlanError(message)

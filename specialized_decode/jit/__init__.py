@@ -1,6 +1,6 @@
 """From csrc to a launch: NVRTC, the cubin cache and the driver. No other package imports `cuda`."""
 
-from .compiler import Kernel, compile_all, nvrtc_version, source_digest
+from .compiler import Kernel, compile_all, cutlass_fault, nvrtc_version, source_digest
 from .driver import Gpu, create_stream, driver_version, gpu_of, launch, load, tensor_map
 
 __all__ = [
@@ -8,6 +8,7 @@ __all__ = [
     "Kernel",
     "compile_all",
     "create_stream",
+    "cutlass_fault",
     "driver_version",
     "gpu_of",
     "launch",

@@ -15,7 +15,7 @@ from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 
 from .._files import read_cached, write_cached
-from ..errors import KernelError, first_line
+from ..errors import KernelError, first_line, warn
 from . import cutlass
 
 Constant = int | bool | torch.dtype
@@ -86,20 +86,37 @@ def nvrtc_version() -> str:
 
 def compile_with_log(kernel: Kernel, arch: str) -> tuple[bytes, str]:
     """The cubin, and the assembler's report of registers and spills."""
+    return _compile(f"{kernel.stem}.cu", kernel.source, arch, kernel.cutlass)
+
+
+@functools.cache
+def cutlass_fault() -> str | None:
+    """Why kernels that need CUTLASS cannot be built here, if they cannot."""
+    if cutlass.version() is None:
+        return "it needs the cutlass extra"
+    try:
+        _compile("CUTLASS", "#include <wgmma.cuh>", "sm_90", with_cutlass=True)
+    except KernelError as error:
+        warn(f"the wide tactic is left out: {first_line(error)}")
+        return first_line(error)
+    return None
+
+
+def _compile(name: str, source: str, arch: str, with_cutlass: bool) -> tuple[bytes, str]:
     options = ProgramOptions(
-        arch=f"{arch}a" if kernel.cutlass else arch,
+        arch=f"{arch}a" if with_cutlass else arch,
         std="c++17",
-        include_path=[str(source_folder()), *(cutlass.include_folders() if kernel.cutlass else ())],
+        include_path=[str(source_folder()), *(cutlass.include_folders() if with_cutlass else ())],
         device_as_default_execution_space=True,
         ptxas_options=["-v"],
         no_cache=True,  # a hit in NVRTC's own cache would leave the log empty
     )
     log = io.StringIO()
     try:
-        cubin = bytes(Program(kernel.source, "c++", options).compile("cubin", logs=log).code)
+        cubin = bytes(Program(source, "c++", options).compile("cubin", logs=log).code)
     except Exception as error:  # cuda.core does not export its error classes
         cause = next((line.strip() for line in str(error).splitlines() if "error:" in line), first_line(error))
-        raise KernelError(f"{kernel.stem}.cu does not compile for {arch}: {cause}\n{error}") from error
+        raise KernelError(f"{name} does not compile for {arch}: {cause}\n{error}") from error
     return cubin, log.getvalue()
 
 

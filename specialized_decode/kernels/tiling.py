@@ -1,7 +1,6 @@
 """What each projection tactic makes of a shape: its tiles, its shared memory, and whether it can run."""
 
 from .. import jit
-from ..jit import cutlass
 from ..tactics import Shape, Skinny, SplitK, Stream, Tactic, Wide
 from ._launching import ceil_div
 
@@ -87,8 +86,8 @@ def tactic_misfit(shape: Shape, tokens: int, tactic: Tactic, gpu: jit.Gpu) -> st
         return f"{gpu.name} has no clusters"
     if isinstance(tactic, Piped) and not gpu.tma:
         return f"{gpu.name} is not a Hopper GPU"
-    if isinstance(tactic, Wide) and cutlass.version() is None:
-        return "it needs the cutlass extra"
+    if isinstance(tactic, Wide) and (fault := jit.cutlass_fault()):
+        return fault
     if isinstance(tactic, Piped) and shape.inputs % PANEL_K:
         return f"it takes input features in multiples of {PANEL_K}"
     if tokens > (limit := MAX_SKINNY_TOKENS if isinstance(tactic, Skinny) else MAX_TOKENS):

@@ -84,7 +84,9 @@ class Route:
             self.reason = reason
             return None
         rows = x.detach().reshape(tokens, -1)
-        if not is_aligned(rows, 8):
+        if not is_aligned(rows, 8) or (
+            tokens > 1 and rows.stride(0) < rows.shape[1]
+        ):  # the copy engine takes no rows that overlap
             rows = rows.clone(memory_format=torch.contiguous_format)
         (out,) = project(rows, Projection((module.weight,), (bias,)), tactic)
         self.launches[tokens] += 1

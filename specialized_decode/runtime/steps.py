@@ -64,7 +64,7 @@ class DecodeStep:
         model, (tokens, slots, positions) = self._model, self._inputs
         with stage(lambda _: Stage("embedding")):
             hidden = embed(tokens, model.embedding)
-        hidden = model.run_layers(hidden, self._sequences.states(), Rows(slots, positions), self.tactics)
+        hidden = model.run_layers(hidden, self._sequences.states()[: len(model.layers)], Rows(slots, positions), self.tactics)
         logits = model.logits(hidden, self.tactics, self._candidates)
         with stage(lambda _: Stage("greedy choice")):
             feed_greedy(self._candidates, tokens, positions, self._outbox)

@@ -161,6 +161,7 @@ def test_p1_views(launches):
     for view in (wide[:, -128:], shifted, x.T.contiguous().T, x[:, None], x[None]):
         assert same_bits(captured(module, view), dense.view(*view.shape[:-1], 48))
     assert same_bits(captured(module, x[0]), captured(module, x[:1])[0]) and launches["skinny"] == 8
+    assert same_bits(captured(module, x[1].expand(2, -1)), dense[[1, 1]])
 
 
 @pytest.mark.gpu

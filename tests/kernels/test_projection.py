@@ -15,6 +15,7 @@ from ..tensors import NAN, error, in_fp64, random, same_bits
 
 TACTICS = [Skinny(20, 4, 3), Skinny(8, 8, 1), SplitK(32, 2, 2, 1, 2), SplitK(64, 2, 1, 4, 3)]
 TACTICS += [Stream(20, 1, 3, 1, 2, 4, 2), Stream(64, 2, 2, 2, 1, 4, 4), Stream(56, 1, 7, 1, 3, 7, 1), Wide(48, 2, 3)]
+TACTICS += [Stream(20, 1, 3, 1, 1, 4, 4)]  # a group can run a whole ring ahead of the one that had its stage
 each_kernel = pytest.mark.parametrize("tactic", [TACTICS[i] for i in (0, 3, 4, 7)], ids=str)
 
 

@@ -74,4 +74,4 @@ def test_every_shape_has_stock_and_each_kernel_among_its_candidates(gpu):
         assert found[0] == Stock() and len(set(found)) == len(found)
         assert {type(tactic) for tactic in found} >= {SplitK, Skinny if tokens <= 8 else SplitK}
         assert all(tiling.shared_bytes(shape, tokens, tactic) <= footprints.most(gpu) for tactic in found[1:])
-        assert {tiling.tactic_misfit(shape, tokens, tactic, gpu) for tactic in found} <= {None, "it needs the cutlass extra"}
+        assert {tiling.tactic_misfit(shape, tokens, tactic, gpu) for tactic in found} == {None}

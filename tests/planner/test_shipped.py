@@ -41,6 +41,7 @@ def test_a_shipped_plan_spares_the_measuring_unless_it_fails_its_check(empty_cac
     (folder := shipped.folder_for(jit.gpu_of(model.device))).mkdir()
     elsewhere = dataclasses.replace(environment_of(model.device), torch="2.0")
     sd.Plan(elsewhere, [Choice(site.projection.shape, 1, tactic, ()) for site in bind(model).sites()]).save(folder / "a.json")
+    (folder / "._a.json").write_bytes(b"\0\5")
     searches, search = [], making.search
     monkeypatch.setattr(making, "search", lambda *args: searches.append(args) or search(*args))
     decoder = sd.Decoder(model)

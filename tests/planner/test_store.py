@@ -7,10 +7,18 @@ import sys
 import pytest
 
 import specialized_decode as sd
+from specialized_decode import jit
+from specialized_decode.hosts import planning
+from specialized_decode.plan import Choice
 from specialized_decode.planner.store import Store
+from specialized_decode.tactics import SplitK, Wide
 
 from ..emulator import GPU
 from .plans import ENVIRONMENT, SHAPE, make_up
+
+
+def with_tactic(tactic):
+    return sd.Plan(ENVIRONMENT, [Choice(SHAPE, 32, tactic, ())])
 
 
 @pytest.fixture
@@ -79,3 +87,21 @@ def test_t2_a_cache_that_cannot_be_written_warns_once(empty_cache, monkeypatch, 
     with pytest.warns(sd.SlowPathWarning, match="cannot write to the cache") as caught:
         store.put(1, make_up()), store.put(2, make_up())
     assert len(caught) == 1 and store.get(1, [SHAPE], 1) is None
+
+
+def test_t1_a_choice_made_without_the_wide_tactic_is_a_miss_once_it_can_be_built(empty_cache, monkeypatch):
+    store = Store(ENVIRONMENT, GPU)
+    with monkeypatch.context() as patch:
+        patch.setattr(jit, "cutlass_fault", lambda: "no headers")
+        store.put("few", make_up())
+        store.put("many", with_tactic(SplitK(16, 1, 1, 1, 2)))
+        assert store.get("many", [SHAPE], 32) is not None
+    assert store.get("many", [SHAPE], 32) is None and store.get("few", [SHAPE], 1) is not None
+
+
+def test_a_named_plan_whose_wide_tactic_cannot_be_built_is_planned_again(monkeypatch):
+    monkeypatch.setattr(planning, "environment_of", lambda device: ENVIRONMENT)
+    assert planning.is_current(plan := with_tactic(Wide(16, 1, 2)), None)
+    monkeypatch.setattr(jit, "cutlass_fault", lambda: "no headers")
+    with pytest.warns(sd.SlowPathWarning, match="no headers"):
+        assert not planning.is_current(plan, None)
