@@ -104,6 +104,8 @@ SD_INLINE void store_once(float* to, const float (&value)[4]) {
 
 // The copy engine (TMA) and the barriers that it reports to. These need sm_90.
 
+constexpr u64 kEvictFirst = 0x12f0000000000000, kEvictNormal = 0x1000000000000000;  // L2 policies
+
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -152,11 +154,33 @@ SD_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tenso
 // Copies the map's box from a row and a panel on. What lies outside the tensor becomes zeros. Data that is read `once`
 // is the first to leave L2.
 SD_INLINE void copy_box(void* to, const TensorMap& map, int row, int panel, Barrier& barrier, bool once = false) {
-  constexpr u64 kEvictFirst = 0x12f0000000000000, kEvictNormal = 0x1000000000000000;
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;"
       ::"r"(shared_address(to)), "l"(&map), "r"(row), "r"(panel), "r"(shared_address(&barrier)), "l"(once ? kEvictFirst : kEvictNormal)
       : "memory");
+}
+
+// Plain copies by the engine, of data that is used once. Starts and sizes are multiples of 16 bytes.
+
+SD_INLINE void copy_bytes_in(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(kEvictFirst)
+               : "memory");
+}
+
+// Each thread that wrote the source must have called `publish_to_engine`.
+SD_INLINE void copy_bytes_out(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes), "l"(kEvictFirst)
+               : "memory");
+}
+
+SD_INLINE void publish_to_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Ends a group of this thread's copies out. Returns when at most kPending groups have yet to read their source.
+template <int kPending>
+SD_INLINE void commit_and_wait_for_sources() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 // Tensor cores.

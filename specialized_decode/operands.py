@@ -96,7 +96,7 @@ class Segment(NamedTuple):
 
 
 class Segments:
-    """A packed batch. Its tables are built once a pass and reach the device in one copy."""
+    """A packed batch, after which there may be padding. Its tables are built once a pass and reach the device in one copy."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self.all = tuple(segments)

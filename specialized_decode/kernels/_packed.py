@@ -1,7 +1,18 @@
-"""Reads the tables of `operands.Segments` inside a Triton kernel. What scales an address comes back as 64 bits."""
+"""What the kernels over `operands.Segments` share. From its tables, what scales an address comes back as 64 bits."""
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from ..operands import Segments
+
+
+def output_for(x: Tensor, width: int, segments: Segments) -> Tensor:
+    """A row for each of `x`. Those of the padding are zeros."""
+    out = x.new_empty(len(x), width)
+    if len(x) > (used := len(segments.tokens.slots)):
+        out[used:].zero_()
+    return out
 
 
 @triton.jit

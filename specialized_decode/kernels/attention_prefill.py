@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..operands import CHUNK, PAGE, AttentionWeights, Pages, Segments
-from ._packed import chunk_of, segment_of
+from ._packed import chunk_of, output_for, segment_of
 
 
 @triton.jit
@@ -96,8 +96,8 @@ def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights
     _, kv_heads, _, dim = pages.keys.shape
     pitch, norm, pow2 = 2 * dim if weights.gated else dim, weights.q_norm, triton.next_power_of_2
     heads = q.shape[1] // pitch
-    out = q.new_empty(len(q), heads * dim)  # holds the finished queries in between
-    _append[(len(q),)](
+    out = output_for(q, heads * dim, segments)  # holds the finished queries in between
+    _append[(len(segments.tokens.slots),)](
         q, k, v, *(each.weight if each else None for each in (weights.q_norm, weights.k_norm)), weights.frequencies,
         *segments.tokens, pages.table, pages.keys, pages.values, out,
         q.stride(0), k.stride(0), v.stride(0), pages.table.stride(0), norm.eps if norm else 0.0, weights.rotary_scale,

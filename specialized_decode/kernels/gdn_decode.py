@@ -14,7 +14,7 @@ from ._launching import address, ceil_div, describe, fields, is_aligned
 _MAX_CLUSTER = 8
 _MAX_THREADS = 512
 _MAX_ROWS_A_BLOCK = 32
-FROM, STAGES, PER_SM, GUESS = 1, 6, 1, True
+MODE, STAGES, TWO_FROM = 0, (6, 3), (2, 12)
 
 
 class _Params(ctypes.Structure):
@@ -92,19 +92,17 @@ def _in_registers(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, sh
         kWidth=width,
         kRun=(held if aligned else 1) if key_major else width,
         kKeyMajor=key_major,
-        kGuesses=GUESS
-        and gpu.pdl
-        and not shared["kEarly"]
-        and rows * value_heads <= 2 * gpu.sms,  # later waves have nothing to wait for
+        kGuesses=gpu.pdl and not shared["kEarly"] and rows * value_heads <= gpu.sms,  # with more blocks, it measures slower
         **shared,
     )
     return kernel, rows * key_heads * kernel.cluster
 
 
-def _streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu) -> bool:
+def _streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, chained: bool) -> bool:
     _, value_heads, value_dim, key_dim = recurrent.shape
     takes = recurrent.dtype == torch.float32 and is_aligned(recurrent, 4) and key_dim % 32 == value_dim % 32 == 0
-    return takes and value_heads <= 8 * key_heads and rows * value_heads > FROM * gpu.sms
+    takes = takes and (not MODE or (gpu.tma and recurrent.stride(2) == key_dim))
+    return takes and value_heads <= 8 * key_heads and rows * value_heads > (1 if chained else 2) * gpu.sms
 
 
 def _streamed(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared: dict[str, Any]) -> tuple[jit.Kernel, int]:
@@ -112,11 +110,21 @@ def _streamed(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared
     _, value_heads, value_dim, key_dim = recurrent.shape
     group, stage = value_heads // key_heads, 32 * key_dim * 4
     mixed = 2 * 4 * (2 * key_dim + group * value_dim)
-    stages = min(STAGES, (footprints.room(gpu, large=False) - mixed) // stage)
+    per_sm = 2 if rows * value_heads > TWO_FROM[shared["kEarly"]] * gpu.sms else 1
+    stage += 8 * 8  # and its barriers
+    stages = min(STAGES[per_sm - 1], (footprints.room(gpu, large=False) - mixed) // stage)
     kernel = describe(
-        "gdn_batch", _Params, threads=256, shared_bytes=stages * stage + mixed, kGroup=group, kStages=stages, kWidth=4, **shared
+        "gdn_batch",
+        _Params,
+        threads=256,
+        shared_bytes=stages * stage + mixed,
+        kGroup=group,
+        kStages=stages,
+        kMode=MODE,
+        kWidth=4,
+        **shared,
     )
-    return kernel, max(PER_SM * gpu.sms, key_heads * ceil_div(rows, _MAX_ROWS_A_BLOCK))
+    return kernel, max(per_sm * gpu.sms, key_heads * ceil_div(rows, _MAX_ROWS_A_BLOCK))
 
 
 def gdn_decode(
@@ -136,7 +144,10 @@ def gdn_decode(
     recurrent, gpu = state.recurrent, jit.gpu_of(qkv.device)
     slots, value_heads, value_dim, key_dim = recurrent.shape
     key_heads = (qkv.shape[1] - value_heads * value_dim) // (2 * key_dim)
-    streams, shared = _streams(len(qkv), key_heads, recurrent, gpu), _shared_constants(weights, state, read_slots.dtype, chained)
+    streams, shared = (
+        _streams(len(qkv), key_heads, recurrent, gpu, chained),
+        _shared_constants(weights, state, read_slots.dtype, chained),
+    )
     kernel, blocks = (_streamed if streams else _in_registers)(len(qkv), key_heads, recurrent, gpu, shared)
     params = _Params(
         *map(address, (qkv, a, b, z, weights.a_log, weights.dt_bias, weights.conv_weight, weights.conv_bias)),

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..operands import CHUNK, GdnState, GdnWeights, Segments
-from ._packed import chunk_of, segment_of
+from ._packed import chunk_of, output_for, segment_of
 
 
 @triton.jit
@@ -164,7 +164,7 @@ def _gated_norm(
 
 def delta_rule(mixed: Tensor, a: Tensor, b: Tensor, weights: GdnWeights, recurrent: Tensor, segments: Segments) -> Tensor:
     """What lies between the conv and the norm. `mixed` is the conv's contiguous q, k and v."""
-    (tokens, channels), (_, heads, value_dim, key_dim) = mixed.shape, recurrent.shape
+    channels, (_, heads, value_dim, key_dim) = mixed.shape[1], recurrent.shape
     chunks, sequences, block_k = len(segments.chunks), len(segments.all), max(16, triton.next_power_of_2(key_dim))
     sizes = ((channels - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim)
     matrices = mixed.new_empty(chunks, heads, 2, CHUNK, CHUNK, dtype=torch.float32)
@@ -173,7 +173,7 @@ def delta_rule(mixed: Tensor, a: Tensor, b: Tensor, weights: GdnWeights, recurre
         mixed, a, b, weights.a_log, weights.dt_bias, matrices, factors, segments.table, segments.chunks,
         a.stride(0), b.stride(0), weights.scale, *sizes, block_k, CHUNK,
     )  # fmt: skip
-    out = mixed.new_empty(tokens, heads * value_dim)
+    out = output_for(mixed, heads * value_dim, segments)
     _scan[(sequences, heads, triton.cdiv(value_dim, 32))](
         mixed, matrices, factors, recurrent, out, segments.table, *recurrent.stride(), *sizes, block_k, 32, CHUNK, num_stages=2
     )

@@ -40,4 +40,4 @@ def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights
     for start, length, position, slot, _ in segments.all:
         own = slice(start, start + length)
         outputs.append(run_sequence(q[own], k[own], v[own], weights, pages, slot, position))
-    return torch.cat(outputs)
+    return F.pad(out := torch.cat(outputs), (0, 0, 0, len(q) - len(out)))

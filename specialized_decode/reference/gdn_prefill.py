@@ -47,4 +47,4 @@ def gdn_prefill(qkv: Tensor, a: Tensor, b: Tensor, z: Tensor, weights: GdnWeight
     for start, length, _, read_slot, write_slot in segments.all:
         own = slice(start, start + length)
         outputs.append(run_sequence(qkv[own], a[own], b[own], z[own], weights, state, read_slot, write_slot))
-    return torch.cat(outputs)
+    return F.pad(out := torch.cat(outputs), (0, 0, 0, len(qkv) - len(out)))

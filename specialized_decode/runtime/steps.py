@@ -16,6 +16,7 @@ from .state import Sequences
 
 PREFILL_PIECE = 4096  # tokens in one pass, which bounds a long prompt's memory
 OUTBOX_DEPTH = 4
+_TILE = 128  # passes are padded to whole GEMM tiles: cuBLAS spends milliseconds choosing a kernel for each new shape
 
 
 class DecodeStep:
@@ -88,6 +89,7 @@ def stock_step(model: Model, sequences: Sequences, slots: Sequence[int], prompts
             sequences.lengths[slot] += stop - start
             if stop == len(prompts[index]):
                 ends.append(len(tokens) - 1)
+        tokens += [0] * (-len(tokens) % (_TILE if len(tokens) > _TILE else _TILE // 4))
         hidden = embed(upload(tokens, sequences.device), model.embedding)
         hidden = model.run_layers(hidden, sequences.states(), Segments(segments, sequences.device), {})
         last_hidden.append(hidden[upload(ends, sequences.device)])

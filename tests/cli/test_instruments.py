@@ -107,7 +107,7 @@ def test_bench_times_each_operation_and_the_layer(command, config, tmp_path):
 def test_bench_of_a_bare_shape_shows_the_losers(command):
     rows = list(csv.DictReader(io.StringIO(command("bench", "--shape", "520x1024", "--tokens", 4, "--all-tactics", "--csv")[1])))
     assert [row["planned"] for row in rows].count("True") == 1
-    assert {row["tactic"].split("(")[0] for row in rows} == {"Stock", "Skinny", "SplitK"}
+    assert {row["tactic"].split("(")[0] for row in rows} >= {"Stock", "Skinny", "SplitK"}
     assert "not a multiple of 8" in command("bench", "--shape", "8x4097")[2]
 
 

@@ -110,3 +110,11 @@ def test_prefill(triton_target, family):
     packed, exact_pages = Segments(segments, device), in_fp64(pages)
     exact = prefill_reference.attention_prefill(*in_fp64(qkv), in_fp64(weights), exact_pages, packed)
     check(attention_prefill(*qkv, weights, pages, packed), torch.cat(stock), exact, pages, exact_pages)
+
+
+def test_prefill_padding_gives_zeros_and_changes_nothing(triton_target):
+    device, dtype = triton_target
+    (qkv, weights, pages), packed = make(QWEN3_5, 32, [0], device, dtype), Segments([Segment(0, 5, 0, 0, 0)], device)
+    out, before = attention_prefill(*(x[:5] for x in qkv), weights, pages, packed), [pool.clone() for pool in pages]
+    padded = attention_prefill(*qkv, weights, pages, packed)
+    assert same_bits(padded[:5], out) and not padded[5:].any() and all(map(same_bits, pages, before))

@@ -56,3 +56,12 @@ def test_d1_extreme_gates(triton_target, gates):
         qkv[1:, :128] = qkv[0, :128]
         a.fill_(-100), b.fill_(3)
     check(case, [Segment(0, 64, 0, 1, 1)])
+
+
+def test_padding_gives_zeros_and_changes_nothing(triton_target):
+    device, dtype = triton_target
+    case, packed = make_case(UNEQUAL, 32, device, dtype=dtype), Segments([Segment(0, 5, 0, 0, -1)], device)
+    for x in case.inputs:
+        x[5:] = torch.nan
+    out = gdn_prefill(*case.inputs, case.weights, case.state, packed)
+    assert same_bits(out[:5], gdn_prefill(*(x[:5] for x in case.inputs), case.weights, case.state, packed)) and not out[5:].any()

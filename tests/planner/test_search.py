@@ -35,10 +35,10 @@ def test_t4_the_rotated_copies_of_a_small_weight_exceed_l2():
 def test_t4_a_tactic_that_writes_half_its_output_is_rejected(monkeypatch, residual):
     project = kernels.project
 
-    def lazy(x, projection, out, residual, *, tactic, chained):
+    def lazy(x, projection, out, residual, *, tactic, **options):
         if tactic == FAST:
             projection = dataclasses.replace(projection, weights=(projection.weights[0][:256],))
-        project(x, projection, out, residual, tactic=tactic, chained=chained)
+        project(x, projection, out, residual, tactic=tactic, **options)
 
     monkeypatch.setattr(kernels, "project", lazy)
     trials = Subject(make((512,), 1024, "cuda", residual=residual), 1).try_all(
