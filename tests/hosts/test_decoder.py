@@ -75,13 +75,13 @@ def test_d4_short_prompts(place):
 
 def test_long_prompts_go_in_pieces(place, monkeypatch):
     sizes, mix = [], layer_loop.mix
-    monkeypatch.setattr(steps, "PREFILL_PIECE", 50)
+    monkeypatch.setattr(steps, "PREFILL_PIECE", 64)
     monkeypatch.setattr(layer_loop, "mix", lambda inputs, *rest: sizes.append(len(inputs[0])) or mix(inputs, *rest))
     model, prompts = make_model(**place), [random_tokens(count) for count in (130, 20, 1, 60)]
     decoder = sd.Decoder(model)
     for tokens, logits in zip(prompts, decoder.prefill([decoder.open() for _ in prompts], prompts), strict=True):
         assert_as_transformers(model, tokens, logits)
-    assert max(sizes) == 50
+    assert set(sizes) == {64, 32}  # the last 19 tokens are padded
 
 
 def test_g1_padding_leaves_idle_slots_alone(place):
