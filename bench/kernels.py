@@ -23,7 +23,7 @@ from specialized_decode.planner.search import Subject, timing_of, winner
 from specialized_decode.planner.timing import Stopwatch
 from specialized_decode.tactics import Stock
 
-from . import results
+from . import harness
 from .peers import chunked_gdn
 from .stock_graph import gdn_mixer
 
@@ -100,7 +100,7 @@ def gdn_prefill(stopwatch: Stopwatch) -> Iterator[dict[str, Any]]:
 
 def projections(stopwatch: Stopwatch) -> Iterator[dict[str, Any]]:
     """The merged shapes of Qwen3.5-0.8B and 4B with nothing fused, as `route` runs them with a plan, against cuBLAS."""
-    device, sizes = results.gpu(), set()
+    device, sizes = harness.gpu(), set()
     for preset in ("qwen3.5-0.8b", "qwen3.5-4b"):
         config = load_config(preset)
         config.num_hidden_layers, config.layer_types = 4, config.layer_types[:4]
@@ -135,11 +135,11 @@ def projections(stopwatch: Stopwatch) -> Iterator[dict[str, Any]]:
 @torch.no_grad()
 def main() -> None:
     parts = {part.__name__: part for part in (gdn_decode, projections, gdn_prefill)}
-    parser = results.parser(__doc__)
+    parser = harness.parser(__doc__)
     parser.add_argument("--only", action="append", choices=parts, help="fla tunes itself for over a minute before gdn_prefill")
-    options, stopwatch = parser.parse_args(), Stopwatch(results.gpu())
+    options, stopwatch = parser.parse_args(), Stopwatch(harness.gpu())
     torch.manual_seed(0)
-    results.write({name: [*map(results.shown, parts[name](stopwatch))] for name in options.only or parts}, options.output)
+    harness.write({name: [*map(harness.shown, parts[name](stopwatch))] for name in options.only or parts}, options.output)
 
 
 if __name__ == "__main__":

@@ -13,12 +13,12 @@ from specialized_decode.plan import Plan
 from specialized_decode.planner import shipped
 from specialized_decode.planner.making import Planner
 
-from . import results
+from . import harness
 
 
 def ship(preset: str) -> None:
     """The losers' times are left out, and a choice takes one line."""
-    planner = Planner(results.gpu())
+    planner = Planner(harness.gpu())
     model = bind(load_model(preset, planner.device, random_weights=True))
     with warnings.catch_warnings(action="error", category=SlowPathWarning):  # noisy or unconfirmed
         parts = [planner.for_own_step(model, tokens) for tokens in shipped.TOKENS]
@@ -27,7 +27,7 @@ def ship(preset: str) -> None:
     (folder := shipped.folder_for(planner.store.gpu)).mkdir(parents=True, exist_ok=True)
     text = json.dumps(plan.to_dict()).replace('{"shape"', '\n{"shape"').replace('"steps"', '\n"steps"').replace(" \n", "\n")
     (folder / f"{preset}.json").write_text(text + "\n")
-    results.shown({"model": preset} | {f"us_at_{step.tokens}": round(step.planned_us) for step in plan._steps.values()})
+    harness.shown({"model": preset} | {f"us_at_{step.tokens}": round(step.planned_us) for step in plan._steps.values()})
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from specialized_decode.planner.roof import roof_gb_per_s
 from specialized_decode.runtime.graphs import Recorder
 from specialized_decode.spec import GdnSpec
 
-from . import results
+from . import harness
 from .stock_graph import StockModel
 
 DEFAULT_CASES = ["qwen3.5-0.8b:1,8", "qwen3.5-4b:1,8,32,64,1@32768", "qwen3.5-9b:1", "llama-3.2-1b:1@96", "qwen3-8b:1@576"]
@@ -133,9 +133,9 @@ def time_generate(host: Any, context: int) -> dict[str, Any]:
 
 @torch.no_grad()
 def main() -> None:
-    parser = results.parser(__doc__)
+    parser = harness.parser(__doc__)
     parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, metavar="PRESET:BATCH,BATCH@CONTEXT")
-    options, device = parser.parse_args(), results.gpu()
+    options, device = parser.parse_args(), harness.gpu()
     roof, models = roof_gb_per_s(device), {}
     for case in options.cases:
         name, _, sizes = case.partition(":")
@@ -144,10 +144,10 @@ def main() -> None:
             (int(batch), int(context or CONTEXT))
             for batch, _, context in (size.partition("@") for size in (sizes or "1").split(","))
         ]
-        generate = results.shown({"model": name} | time_generate(host, pairs[0][1]))
-        models[name] = {"generate": generate, "steps": [*map(results.shown, compare_steps(host, pairs, roof))]}
+        generate = harness.shown({"model": name} | time_generate(host, pairs[0][1]))
+        models[name] = {"generate": generate, "steps": [*map(harness.shown, compare_steps(host, pairs, roof))]}
         del host
-    results.write({"roof_gb_per_s": round(roof), "models": models}, options.output)
+    harness.write({"roof_gb_per_s": round(roof), "models": models}, options.output)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import specialized_decode as sd
 from specialized_decode.hosts.loading import load_model
 from specialized_decode.planner import shipped
 
-from . import results
+from . import harness
 
 PROMPT = 1024
 
@@ -69,7 +69,7 @@ def _on_model(measure: Callable[[Any], float], name: str, caches: Path) -> float
     os.environ.update(
         SPECIALIZED_DECODE_CACHE=str(caches / "ours"), TRITON_CACHE_DIR=str(caches / "triton"), CUDA_CACHE_DISABLE="1"
     )
-    return measure(load_model(name, results.gpu(), random_weights=True))
+    return measure(load_model(name, harness.gpu(), random_weights=True))
 
 
 def in_new_process(measure: Callable[[Any], float], name: str, caches: Path) -> float:
@@ -79,7 +79,7 @@ def in_new_process(measure: Callable[[Any], float], name: str, caches: Path) -> 
 
 
 def main() -> None:
-    parser = results.parser(__doc__)
+    parser = harness.parser(__doc__)
     parser.add_argument("model", nargs="?", default="qwen3.5-4b")
     options, seconds = parser.parse_args(), dict[str, float]()
     with tempfile.TemporaryDirectory() as folder:
@@ -91,8 +91,8 @@ def main() -> None:
             ("start-up, empty caches and no shipped plan", start_up_unshipped, "second"),
             ("full plan, empty caches", full_plan, "third"),
         ):
-            seconds |= results.shown({label: in_new_process(measure, options.model, Path(folder, caches))})
-    results.write({"model": options.model, "cpus": os.cpu_count(), "seconds": seconds}, options.output)
+            seconds |= harness.shown({label: in_new_process(measure, options.model, Path(folder, caches))})
+    harness.write({"model": options.model, "cpus": os.cpu_count(), "seconds": seconds}, options.output)
 
 
 if __name__ == "__main__":

@@ -2,18 +2,17 @@
 //
 // A block owns one key head, with its conv state and its kGroup value heads, in every `stride`-th row; 32 rows at most.
 // A *pass* is 32 columns of a head. Each thread copies just what it will read, so the ring needs no barrier.
+// The copy engine measures no faster here, for the reads or the writes.
 //
 // Before the PDL wait: the small weights; if kEarly, also the slots and both states, which no earlier node may write.
 // Otherwise the first read slot is peeked at and its state prefetched. Assumes an FP32 state with 16-byte runs of keys.
 #include <gdn.cuh>
 
 constexpr int kPasses = kValueDim / 32, kRowPasses = kGroup * kPasses, kValues = kGroup * kValueDim;
-constexpr int kWarpBytes = 4 * kKeyDim * sizeof(float);  // of a pass
 static_assert(kThreads == 256 && kWidth == 4 && kValueDim % 32 == 0 && kGroup <= kThreads / 32);
 
 struct Shared {
   float ring[kStages][32][kKeyDim];
-  Barrier landed[kThreads / 32][kStages];
   float mixed[2][2 * kKeyDim + kValues];  // for even and odd rows; the outputs take the place of v
 };
 static_assert(sizeof(Shared) == kSharedBytes);
@@ -28,11 +27,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) s
     return p.state + slot * p.state_slot_stride + (key_head * kGroup + pass / kPasses) * p.state_head_stride +
            (pass % kPasses * 32 + threadIdx.x / 8) * p.state_row_stride;
   };
-
-  if constexpr (kMode > 0) {
-    if (lane < kStages) shared.landed[warp][lane].start(1), publish_barriers();
-    __syncwarp();
-  }
 
   // Lane h has the gates of head h, and warp h applies its norm.
   const int gated_head = key_head * kGroup + lesser(lane, kGroup - 1), first_output = (key_head * kGroup + warp) * kValueDim + lane;
@@ -57,14 +51,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) s
     const int slot = read_slot_of(requested / kRowPasses);
     const float* const from = state_of(slot, requested % kRowPasses);
     float* const to = shared.ring[requested % kStages][threadIdx.x / 8];
-    if constexpr (kMode > 0) {
-      Barrier& landed = shared.landed[warp][requested % kStages];
-      if (lane == 0 && slot < 0) landed.arrive();
-      if (lane == 0 && slot >= 0) landed.arrive_expecting(kWarpBytes), copy_bytes_in(to, from, kWarpBytes, landed);
-    } else {
-      if (slot >= 0) SD_UNROLL for (int i = 0; i < kKeys; i += 4) copy_async(to + key_of(i), from + key_of(i), true);
-      commit_copies();
-    }
+    if (slot >= 0) SD_UNROLL for (int i = 0; i < kKeys; i += 4) copy_async(to + key_of(i), from + key_of(i), true);
+    commit_copies();
     ++requested;
   };
   bf16 a, b;
@@ -101,29 +89,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) s
       float* const v = mixed + 2 * kKeyDim + pass * 32 + threadIdx.x / 8;
       Vector<float, 4> state[kKeys / 4];
       float sk = 0, sq = 0, delta;
-      const int taken = i * kRowPasses + pass;
-      float* const column = shared.ring[taken % kStages][threadIdx.x / 8];
-      if constexpr (kMode > 0) shared.landed[warp][taken % kStages].wait(taken / kStages);
-      else wait_for_copies<kStages - 1>();
+      const float* const column = shared.ring[(i * kRowPasses + pass) % kStages][threadIdx.x / 8];
+      wait_for_copies<kStages - 1>();
       SD_UNROLL for (int r = 0; r < kKeys / 4; ++r) {
         state[r] = load<4>(column + key_of(4 * r));
         SD_UNROLL for (int j = 0; j < 4; ++j) sk += state[r].at[j] * k[r].at[j], sq += state[r].at[j] * q[r].at[j];
       }
       const float output = scales.solve(decay, beta, *v, sk, sq, delta);
       __syncwarp();
-      if (kMode < 2) request();
+      request();
       if (lane % 8 == 0) *v = output;
-      if (kMode < 2 && write_slot < 0) continue;
+      if (write_slot < 0) continue;
       SD_UNROLL for (int r = 0; r < kKeys / 4; ++r) {
         SD_UNROLL for (int j = 0; j < 4; ++j) state[r].at[j] = decay * state[r].at[j] + k[r].at[j] * delta;
-        if (kMode < 2) store_once(state_of(write_slot, pass) + key_of(4 * r), state[r].at);
-        else store(column + key_of(4 * r), state[r]);
-      }
-      if constexpr (kMode == 2) {
-        publish_to_engine(), __syncwarp();
-        if (lane == 0 && write_slot >= 0) copy_bytes_out(state_of(write_slot, pass), column, kWarpBytes);
-        if (lane == 0) commit_and_wait_for_sources<1>();
-        if (taken > 0) request();  // into the stage of the pass before
+        store_once(state_of(write_slot, pass) + key_of(4 * r), state[r].at);
       }
     }
     __syncthreads();
@@ -137,5 +116,4 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) s
       p.out[row * p.out_stride + first_output + j * 32] = bf16(live ? result : 0.f);
     }
   }
-  if constexpr (kMode == 2) if (lane == 0) commit_and_wait_for_sources<0>();
 }

@@ -160,29 +160,6 @@ SD_INLINE void copy_box(void* to, const TensorMap& map, int row, int panel, Barr
       : "memory");
 }
 
-// Plain copies by the engine, of data that is used once. Starts and sizes are multiples of 16 bytes.
-
-SD_INLINE void copy_bytes_in(void* to, const void* from, int bytes, Barrier& barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(kEvictFirst)
-               : "memory");
-}
-
-// Each thread that wrote the source must have called `publish_to_engine`.
-SD_INLINE void copy_bytes_out(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;"
-               ::"l"(to), "r"(shared_address(from)), "r"(bytes), "l"(kEvictFirst)
-               : "memory");
-}
-
-SD_INLINE void publish_to_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// Ends a group of this thread's copies out. Returns when at most kPending groups have yet to read their source.
-template <int kPending>
-SD_INLINE void commit_and_wait_for_sources() {
-  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
-
 // Tensor cores.
 
 // Four 8x8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.

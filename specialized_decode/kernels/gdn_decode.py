@@ -14,7 +14,6 @@ from ._launching import address, ceil_div, describe, fields, is_aligned
 _MAX_CLUSTER = 8
 _MAX_THREADS = 512
 _MAX_ROWS_A_BLOCK = 32
-MODE, STAGES, TWO_FROM = 0, (6, 3), (2, 12)
 
 
 class _Params(ctypes.Structure):
@@ -99,9 +98,9 @@ def _in_registers(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, sh
 
 
 def _streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, chained: bool) -> bool:
+    """Whether csrc/gdn_batch.cu takes this state, and measures faster at this size."""
     _, value_heads, value_dim, key_dim = recurrent.shape
     takes = recurrent.dtype == torch.float32 and is_aligned(recurrent, 4) and key_dim % 32 == value_dim % 32 == 0
-    takes = takes and (not MODE or (gpu.tma and recurrent.stride(2) == key_dim))
     return takes and value_heads <= 8 * key_heads and rows * value_heads > (1 if chained else 2) * gpu.sms
 
 
@@ -110,9 +109,10 @@ def _streamed(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared
     _, value_heads, value_dim, key_dim = recurrent.shape
     group, stage = value_heads // key_heads, 32 * key_dim * 4
     mixed = 2 * 4 * (2 * key_dim + group * value_dim)
-    per_sm = 2 if rows * value_heads > TWO_FROM[shared["kEarly"]] * gpu.sms else 1
-    stage += 8 * 8  # and its barriers
-    stages = min(STAGES[per_sm - 1], (footprints.room(gpu, large=False) - mixed) // stage)
+    # Two blocks an SM stream faster than one. In a chain they keep the next projection from loading early, which only a
+    # long stream makes up for.
+    per_sm = 2 if not shared["kEarly"] or rows * value_heads > 12 * gpu.sms else 1
+    stages = min(3 * per_sm, (footprints.room(gpu, large=False) - mixed) // stage)
     kernel = describe(
         "gdn_batch",
         _Params,
@@ -120,7 +120,6 @@ def _streamed(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared
         shared_bytes=stages * stage + mixed,
         kGroup=group,
         kStages=stages,
-        kMode=MODE,
         kWidth=4,
         **shared,
     )

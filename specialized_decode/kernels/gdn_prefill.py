@@ -197,5 +197,7 @@ def gdn_prefill(qkv: Tensor, a: Tensor, b: Tensor, z: Tensor, weights: GdnWeight
         qkv, state.conv, segments.table, *strides, channels, history, pow2(max(1, history)), 256
     )
     out = delta_rule(mixed, a, b, weights, recurrent, segments)
-    _gated_norm[(len(segments.tokens.slots),)](out, z, norm.weight, z.stride(0), norm.eps, heads, value_dim, pow2(heads), pow2(value_dim))
+    _gated_norm[(len(segments.tokens.slots),)](
+        out, z, norm.weight, z.stride(0), norm.eps, heads, value_dim, pow2(heads), pow2(value_dim)
+    )
     return out

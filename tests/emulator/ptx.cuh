@@ -248,21 +248,6 @@ inline void copy_box(void* to, const TensorMap& map, int row, int panel, Barrier
   });
 }
 
-inline void copy_bytes_in(void* to, const void* from, int bytes, Barrier& barrier) {
-  emulator::misaligned |= (uintptr_t(to) | uintptr_t(from) | bytes) % 16 != 0;
-  memset(to, 0xff, bytes);
-  barrier.box().copies.push_back([=] { return memcpy(to, from, bytes), bytes; });
-}
-
-inline void copy_bytes_out(void* to, const void* from, int bytes) {
-  for (int i = 0; i < bytes; i += 16) emulator::self->groups.back().push_back({(char*)to + i, (const char*)from + i});
-}
-
-inline void publish_to_engine() {}
-
-template <int kPending>
-void commit_and_wait_for_sources() { commit_copies(), wait_for_copies<kPending>(); }
-
 inline void load_matrices(u32 (&m)[4], const void* row) {
   struct Row { u32 pairs[4]; };
   const auto rows = emulator::exchange(*static_cast<const Row*>(row));

@@ -1,7 +1,7 @@
 """A made-up plan, for tests that need no measurement."""
 
 from specialized_decode.plan import Choice, Confirmation, Environment, Plan, Trial
-from specialized_decode.tactics import Shape, Skinny, SplitK, Stock
+from specialized_decode.tactics import Shape, Skinny, SplitK, Stock, Stream, Wide
 
 ENVIRONMENT = Environment("NVIDIA H100 80GB HBM3", 132, "13.0", "13.0", "2.11.0", "3.6.0", "0123456789abcdef")
 SHAPE = Shape((512, 64), 1024, norm=True)
@@ -12,5 +12,7 @@ def make_up(shape=SHAPE, tokens=1, environment=ENVIRONMENT):
         Trial(Stock(), 6.5, 0.1, 0.002),
         Trial(Skinny(8, 8, 2), 3.25, 0.0, 0.002),
         Trial(SplitK(16, 1, 4, 2, 2), rejected="wrong"),
+        Trial(Stream(64, 2, 3, 1, 2, 8, 3), 3.5, 0.1, 0.002),
+        Trial(Wide(80, 4, 5), rejected="it needs the cutlass extra"),
     )
     return Plan(environment, [Choice(shape, tokens, Skinny(8, 8, 2), trials)], [Confirmation(tokens, 700.0, 1100.0)])
