@@ -13,6 +13,6 @@ def make_up(shape=SHAPE, tokens=1, environment=ENVIRONMENT):
         Trial(Skinny(8, 8, 2), 3.25, 0.0, 0.002),
         Trial(SplitK(16, 1, 4, 2, 2), rejected="wrong"),
         Trial(Stream(64, 2, 3, 1, 2, 8, 3), 3.5, 0.1, 0.002),
-        Trial(Wide(80, 4, 5), rejected="it needs the cutlass extra"),
+        Trial(Wide(96, 4, 5), rejected="it needs the cutlass extra"),
     )
     return Plan(environment, [Choice(shape, tokens, Skinny(8, 8, 2), trials)], [Confirmation(tokens, 700.0, 1100.0)])
