@@ -11,10 +11,10 @@ import torch
 
 import specialized_decode as sd
 from specialized_decode.hosts.loading import load_model
-from specialized_decode.models.model import Model
+from specialized_decode.ops.mixers import state_bytes
 from specialized_decode.planner.roof import roof_gb_per_s
+from specialized_decode.runtime.engine import Engine
 from specialized_decode.runtime.graphs import Recorder
-from specialized_decode.spec import GdnSpec
 
 from . import harness
 from .stock_graph import StockModel
@@ -25,19 +25,10 @@ ROUNDS, REPLAYS = 5, 8
 GENERATED = 256
 
 
-def step_bytes(model: Model, batch: int, context: int) -> int:
+def step_bytes(engine: Engine, batch: int, context: int) -> int:
     """Weights, GDN state read and written, and keys and values read."""
-    total = sum(site.projection.shape.weight_bytes for site in model.sites())
-    for mixer in model.spec.mixers:
-        if isinstance(mixer, GdnSpec):
-            total += (
-                2
-                * batch
-                * (4 * mixer.value_heads * mixer.key_dim * mixer.value_dim + 2 * mixer.channels * (mixer.conv_width - 1))
-            )
-        else:
-            total += batch * context * 4 * mixer.kv_heads * mixer.head_dim
-    return total
+    weights = sum(site.projection.shape.weight_bytes for site in engine.model.sites())
+    return weights + sum(state_bytes(state, batch, context) or 0 for state in engine.sequences.states())
 
 
 def replay_us(replay: Callable[[], object]) -> float:
@@ -78,7 +69,7 @@ def compare_steps(host: Any, sizes: list[tuple[int, int]], roof: float) -> Itera
         stock_us, us, size = (
             statistics.median(stock_times),
             statistics.median(our_times),
-            step_bytes(engine.model, batch, context),
+            step_bytes(engine, batch, context),
         )
         yield {
             "batch": batch,

@@ -7,7 +7,7 @@ from typing import TypeVar
 from ..jit import Gpu
 from ..kernels import footprints
 from ..kernels._launching import ceil_div
-from ..kernels.tiling import MAX_SKINNY_TOKENS, PANEL_K, ROW_BYTES, is_large, shared_bytes, tiles_by_part
+from ..kernels.tiling import MAX_SKINNY_TOKENS, PANEL_K, ROW_BYTES, is_large, shared_bytes, tiles, tiles_by_part
 from ..tactics import Shape, Skinny, SplitK, Stock, Stream, Tactic, Wide
 
 T = TypeVar("T", Skinny, SplitK, Stream, Wide)
@@ -28,13 +28,9 @@ def candidates(shape: Shape, tokens: int, gpu: Gpu) -> list[Tactic]:
     return list(dict.fromkeys(found))
 
 
-def _tiles(shape: Shape, rows: int) -> int:
-    return ceil_div(shape.width, rows // 2 if shape.gated else rows)
-
-
 def _cost(shape: Shape, tokens: int, rows: int, splits: int, gpu: Gpu) -> float:
     """The rows of weights that the busiest SM reads. Tokens come from L2 and count a third; each tile has an overhead."""
-    return ceil_div(_tiles(shape, rows) * splits, gpu.sms) * ((rows + tokens / 3) / splits + 512 / shape.inputs)
+    return ceil_div(tiles(shape, rows) * splits, gpu.sms) * ((rows + tokens / 3) / splits + 512 / shape.inputs)
 
 
 def _deepest(shape: Shape, tokens: int, tactic: T, needed: int, gpu: Gpu) -> list[T]:
@@ -51,7 +47,7 @@ def _skinny(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Skinny]:
     for heights in ((8, 12, 16), (20, 24, 28, 32)) if tokens <= MAX_SKINNY_TOKENS else ():
         rows = min(heights, key=lambda rows: _cost(shape, tokens, rows, 1, gpu))
         for warps in (4, 8) if shape.inputs >= 8 * PANEL_K else (4,):
-            panels = ceil_div(shape.inputs, PANEL_K * warps) * ceil_div(_tiles(shape, rows), gpu.sms)
+            panels = ceil_div(shape.inputs, PANEL_K * warps) * ceil_div(tiles(shape, rows), gpu.sms)
             yield from _deepest(shape, tokens, Skinny(rows, warps, min(2, panels)), panels, gpu)
 
 
@@ -60,7 +56,7 @@ def _split_k(shape: Shape, tokens: int, count: int, gpu: Gpu) -> Iterator[SplitK
         (rows, splits)
         for rows in range(16, 129, 16)
         for splits in ((1, 2, 3, 4, 6, 8) if gpu.clusters else (1,))
-        if splits == 1 or (_tiles(shape, rows) * splits <= 2 * gpu.sms and 2 * splits * PANEL_K <= shape.inputs)
+        if splits == 1 or (tiles(shape, rows) * splits <= 2 * gpu.sms and 2 * splits * PANEL_K <= shape.inputs)
     ]
     tilings.sort(key=lambda tiling: _cost(shape, tokens, tiling[0], tiling[1], gpu) + (tiling[1] > 1))
     for rows, splits in tilings[:count]:

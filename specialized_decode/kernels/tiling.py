@@ -14,19 +14,19 @@ Piped = Stream | Wide
 Tiled = Skinny | SplitK | Piped
 
 
+def tiles(shape: Shape, rows: int) -> int:
+    """Where a tile may run on from one weight into the next."""
+    return ceil_div(shape.width, rows // 2 if shape.gated else rows)
+
+
 def tiles_by_part(shape: Shape, rows: int) -> list[int]:
     """Where a tile must lie within one weight."""
-    return [ceil_div(shape.width, rows // 2)] if shape.gated else [ceil_div(outputs, rows) for outputs in shape.outputs]
-
-
-def tiles(shape: Shape, tactic: Tiled) -> int:
-    if shape.gated or isinstance(tactic, Piped):
-        return sum(tiles_by_part(shape, tactic.rows))
-    return ceil_div(shape.width, tactic.rows)
+    return [tiles(shape, rows)] if shape.gated else [ceil_div(outputs, rows) for outputs in shape.outputs]
 
 
 def busy_blocks(shape: Shape, tactic: Tiled, gpu: jit.Gpu) -> int:
-    return min(gpu.sms, tiles(shape, tactic)) if isinstance(tactic, Skinny) else tiles(shape, tactic) * tactic.splits
+    count = sum(tiles_by_part(shape, tactic.rows)) if isinstance(tactic, Piped) else tiles(shape, tactic.rows)
+    return min(gpu.sms, count) if isinstance(tactic, Skinny) else count * tactic.splits
 
 
 def is_large(shape: Shape, tactic: Tiled, gpu: jit.Gpu) -> bool:
