@@ -18,7 +18,7 @@ def doctor(as_json: Json = False) -> None:
             print(f"{finding.status:8} {finding.check:19} {finding.detail}", flush=True)
             if finding.advice:
                 print(f"{'':28} {finding.advice}")
-    healthy = all(finding.status == "ok" for finding in findings)
+    healthy = all(finding.status != "problem" for finding in findings)
     if as_json:
         print(json.dumps({"ok": healthy, "checks": [*map(asdict, findings)]}))
     raise typer.Exit(0 if healthy else 1)
