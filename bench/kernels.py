@@ -17,9 +17,8 @@ from specialized_decode.hosts.loading import load_config, random_model
 from specialized_decode.kernels.gdn_prefill import delta_rule
 from specialized_decode.models.binding import bind
 from specialized_decode.operands import GdnState, GdnWeights, Norm, Segment, Segments
-from specialized_decode.ops.projection import compile_all
 from specialized_decode.planner.candidates import candidates
-from specialized_decode.planner.search import Subject, timing_of, winner
+from specialized_decode.planner.search import Subject, compile_candidates, timing_of, winner
 from specialized_decode.planner.timing import Stopwatch
 from specialized_decode.tactics import Stock
 
@@ -110,10 +109,7 @@ def projections(stopwatch: Stopwatch) -> Iterator[dict[str, Any]]:
         }
     sites, gpu = [bare_site(*size, device) for size in sorted(sizes)], jit.gpu_of(device)
     for tokens in (1, 8, 32, 64):
-        compile_all(
-            ((site.projection, tokens, tactic) for site in sites for tactic in candidates(site.projection.shape, tokens, gpu)),
-            gpu,
-        )
+        compile_candidates((site.projection for site in sites), [tokens], gpu)
         times, shapes = [], {}
         for site in sites:
             subject, shape = Subject(site.projection, tokens), site.projection.shape

@@ -12,6 +12,7 @@ from specialized_decode.models.binding import bind
 from specialized_decode.plan import Plan
 from specialized_decode.planner import shipped
 from specialized_decode.planner.making import Planner
+from specialized_decode.planner.search import compile_candidates
 
 from . import harness
 
@@ -20,6 +21,7 @@ def ship(preset: str) -> None:
     """The losers' times are left out, and a choice takes one line."""
     planner = Planner(harness.gpu())
     model = bind(load_model(preset, planner.device, random_weights=True))
+    compile_candidates((site.projection for site in model.sites()), shipped.TOKENS, planner.store.gpu)
     with warnings.catch_warnings(action="error", category=SlowPathWarning):  # noisy or unconfirmed
         parts = [planner.for_own_step(model, tokens) for tokens in shipped.TOKENS]
     choices = [replace(choice, trials=()) for part in parts for choice in part._choices.values()]

@@ -19,7 +19,7 @@ from ..plan import Choice, Confirmation, Plan
 from ..runtime import routing
 from ..tactics import Shape
 from .confirmation import confirm, host_step, own_step
-from .search import recall, search
+from .search import compile_candidates, recall, search
 from .shipped import shipped_plan
 from .store import Store, environment_of
 from .timing import Stopwatch
@@ -139,6 +139,8 @@ def make_plan(model: nn.Module, tokens: Iterable[int] = DEFAULT_TOKENS, step: Ca
     units += 2 * len(distinct(site.projection for site in known.sites())) if known else 0
     choices, steps = list[Choice](), list[Confirmation]()
     with planner.working(units * len(counts)):
+        own = [site.projection for site in known.sites()] if known else []
+        compile_candidates([*own, *map(routing.projection_of, modules)], counts, planner.store.gpu)
         for count in counts:
             for part in [*([planner.for_own_step(known, count)] if known else []), planner.for_routing(modules, count, step)]:
                 choices += part._choices.values()

@@ -50,16 +50,20 @@ def recall(shapes: Iterable[Shape], tokens: int, store: Store) -> dict[Shape, Ch
     return found
 
 
+def compile_candidates(projections: Iterable[Projection], counts: Iterable[int], gpu: jit.Gpu) -> None:
+    by_shape = {projection.shape: projection for projection in projections}
+    compile_all(((by_shape[s], n, tactic) for n in counts for s in by_shape for tactic in candidates(s, n, gpu)), gpu)
+
+
 def search(
     projections: Sequence[Projection], tokens: int, store: Store, stopwatch: Stopwatch, advance: Callable[[], None]
 ) -> dict[Shape, Choice]:
     """Measures a choice for each projection, and stores it."""
-    tactics = {each.shape: candidates(each.shape, tokens, store.gpu) for each in projections}
-    compile_all(((each, tokens, tactic) for each in projections for tactic in tactics[each.shape]), store.gpu)
+    compile_candidates(projections, [tokens], store.gpu)
     choices = {}
     for projection in projections:
         shape = projection.shape
-        trials = Subject(projection, tokens).try_all(tactics[shape], stopwatch)
+        trials = Subject(projection, tokens).try_all(candidates(shape, tokens, store.gpu), stopwatch)
         choices[shape] = Choice(shape, tokens, winner(trials), trials)
         if not stopwatch.disturbed:
             store.put((shape, tokens), Plan(store.environment, [choices[shape]]))

@@ -14,12 +14,11 @@ from ..models.binding import bind
 from ..models.model import Model, Site
 from ..operands import Projection
 from ..ops.eligibility import device_refusal
-from ..ops.projection import compile_all
 from ..plan import Plan, Trial
-from ..planner.candidates import candidates
 from ..planner.layers import Result, bench_layer, bench_site
 from ..planner.making import Planner
 from ..planner.roof import roof_gb_per_s
+from ..planner.search import compile_candidates
 from ..planner.store import check_covers
 from ..tactics import Shape
 from .loading import random_model
@@ -70,8 +69,7 @@ def run(subject: Model | Site, counts: Sequence[int], context: int, plan: Plan |
     for tokens in counts if plan else ():
         check_covers(plan, shapes, tokens, gpu)  # type: ignore[arg-type]
     with planner.working(len(counts) + 1, "Timing") as stopwatch:
-        projections = [site.projection for site in sites]
-        compile_all(((p, n, tactic) for p in projections for n in counts for tactic in candidates(p.shape, n, gpu)), gpu)
+        compile_candidates((site.projection for site in sites), counts, gpu)
         roof = roof_gb_per_s(device)
         planner.advance()
         for tokens in counts:

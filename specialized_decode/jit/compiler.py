@@ -3,25 +3,25 @@
 import contextlib
 import functools
 import hashlib
-import io
 import os
+from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from cuda.bindings import nvrtc
-from cuda.core import Program, ProgramOptions
 
 from .._files import read_cached, write_cached
 from ..errors import KernelError, first_line, warn
-from . import cutlass
+from . import cutlass, nvrtc
 
 Constant = int | bool | torch.dtype
 
 _C_TYPES = {torch.bfloat16: "bf16", torch.float32: "float", torch.int32: "int", torch.int64: "long long"}
+_cubins: dict[str, bytes] = {}
 _failures: dict[str, str] = {}  # failing can take as long as compiling
+_KERNELS_A_HELPER = 4  # fewer are not worth its start
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,9 @@ def source_digest() -> str:
 @functools.cache
 def nvrtc_version() -> str:
     try:
-        _, major, minor = nvrtc.nvrtcVersion()
+        return nvrtc.version()
     except RuntimeError as error:
         raise KernelError(f"NVRTC cannot be loaded ({first_line(error)}); it comes with a CUDA build of torch") from error
-    return f"{major}.{minor}"
 
 
 def compile_with_log(kernel: Kernel, arch: str) -> tuple[bytes, str]:
@@ -102,50 +101,69 @@ def cutlass_fault() -> str | None:
     return None
 
 
+def _job(source: str, arch: str, with_cutlass: bool) -> nvrtc.Job:
+    folders = [str(source_folder()), *(cutlass.include_folders() if with_cutlass else ())]
+    return nvrtc.Job(source, f"{arch}a" if with_cutlass else arch, folders)
+
+
 def _compile(name: str, source: str, arch: str, with_cutlass: bool) -> tuple[bytes, str]:
-    options = ProgramOptions(
-        arch=f"{arch}a" if with_cutlass else arch,
-        std="c++17",
-        include_path=[str(source_folder()), *(cutlass.include_folders() if with_cutlass else ())],
-        device_as_default_execution_space=True,
-        ptxas_options=["-v"],
-        no_cache=True,  # a hit in NVRTC's own cache would leave the log empty
-    )
-    log = io.StringIO()
+    job = _job(source, arch, with_cutlass)
     try:
-        cubin = bytes(Program(source, "c++", options).compile("cubin", logs=log).code)
+        return nvrtc.build(job)
     except Exception as error:  # cuda.core does not export its error classes
         cause = next((line.strip() for line in str(error).splitlines() if "error:" in line), first_line(error))
         raise KernelError(f"{name} does not compile for {arch}: {cause}\n{error}") from error
-    return cubin, log.getvalue()
 
 
-@functools.cache
-def cubin_of(kernel: Kernel, arch: str) -> bytes:
+def _name(kernel: Kernel, arch: str) -> str:
     inputs = [kernel.source, arch, source_digest(), nvrtc_version(), cutlass.version() if kernel.cutlass else None]
-    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
-    name = f"cubins/{kernel.stem}-{key[:32]}"
-    # An entry starts with its own checksum: the driver would run damaged code without complaint.
-    entry = read_cached(name) or b""
-    if entry[:32] == hashlib.sha256(entry[32:]).digest():
-        return entry[32:]
-    if name in _failures:
-        raise KernelError(_failures[name])
-    try:
-        cubin, _ = compile_with_log(kernel, arch)
-    except KernelError as error:
-        _failures[name] = str(error)
-        raise
+    return f"cubins/{kernel.stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
+
+
+def _recall(name: str) -> bytes | None:
+    """An entry starts with its own checksum: the driver would run damaged code without complaint."""
+    if name not in _cubins and (entry := read_cached(name) or b"")[:32] == hashlib.sha256(entry[32:]).digest():
+        _cubins[name] = entry[32:]
+    return _cubins.get(name)
+
+
+def _keep(name: str, cubin: bytes) -> bytes:
+    _cubins[name] = cubin
     write_cached(name, hashlib.sha256(cubin).digest() + cubin)
     return cubin
 
 
+def cubin_of(kernel: Kernel, arch: str) -> bytes:
+    if cubin := _recall(name := _name(kernel, arch)):
+        return cubin
+    if name in _failures:
+        raise KernelError(_failures[name])
+    try:
+        return _keep(name, compile_with_log(kernel, arch)[0])
+    except KernelError as error:
+        _failures[name] = str(error)
+        raise
+
+
 def compile_all(kernels: Iterable[Kernel], arch: str) -> None:
     """Fills the cache on every core. A kernel that fails here raises when it is loaded."""
+    names = {kernel: _name(kernel, arch) for kernel in set(kernels)}
+    missing = [kernel for kernel, name in names.items() if name not in _failures and not _recall(name)]
+    waiting = deque(sorted(missing, key=lambda kernel: kernel.cutlass))  # taken from the end, where the slowest are
+    workers = min(16, os.cpu_count() or 1, len(missing))
+    helpers = min(workers - 1, len(missing) // _KERNELS_A_HELPER)
 
-    def attempt(kernel: Kernel) -> None:
-        with contextlib.suppress(KernelError):
-            cubin_of(kernel, arch)
+    def work(index: int) -> None:
+        with nvrtc.helper() if index < helpers else contextlib.nullcontext() as ask, contextlib.suppress(IndexError):
+            while kernel := waiting.pop():
+                with contextlib.suppress(KernelError):
+                    if ask and (cubin := ask(_job(kernel.source, arch, kernel.cutlass))):
+                        _keep(names[kernel], cubin)
+                    else:
+                        cubin_of(kernel, arch)
 
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        list(pool.map(attempt, set(kernels)))
+    with ThreadPoolExecutor(max(1, workers)) as pool:
+        try:
+            list(pool.map(work, range(workers)))
+        finally:
+            waiting.clear()  # after Ctrl-C, nothing more is begun

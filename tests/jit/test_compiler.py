@@ -1,5 +1,6 @@
 """NVRTC needs no GPU, so every template is compiled here, for every architecture."""
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -80,7 +81,12 @@ def test_the_triton_kernels_compile_and_fit(gpu):
 
 
 def test_the_cache_serves_a_whole_cubin_and_replaces_a_damaged_one(empty_cache, monkeypatch):
-    compiled, compile_with_log, cubin_of = [], compiler.compile_with_log, compiler.cubin_of.__wrapped__
+    compiled, compile_with_log = [], compiler.compile_with_log
+
+    def cubin_of(*args):
+        monkeypatch.setattr(compiler, "_cubins", {})  # as in a new process
+        return compiler.cubin_of(*args)
+
     monkeypatch.setattr(compiler, "compile_with_log", lambda *args: compiled.append(args) or compile_with_log(*args))
     cubin = cubin_of(tokens.EMBED, "sm_90")
     assert cubin.startswith(b"\x7fELF") and cubin_of(tokens.EMBED, "sm_90") == cubin and len(compiled) == 1
@@ -91,6 +97,26 @@ def test_the_cache_serves_a_whole_cubin_and_replaces_a_damaged_one(empty_cache, 
     monkeypatch.setattr(compiler, "source_digest", lambda: "edited")
     cubin_of(tokens.EMBED, "sm_90")
     assert len(compiled) == 5
+
+
+@pytest.mark.parametrize("helpers", ["work", "cannot start", "die", "have another NVRTC"])
+def test_helper_processes_give_the_same_cubins_or_are_done_without(empty_cache, monkeypatch, tmp_path, helpers):
+    kernels = [dataclasses.replace(tokens.EMBED, threads=32 * n) for n in range(1, 17)]
+    broken, here, compile_with_log = jit.Kernel("embed", 256, 0, 8, ()), [], compiler.compile_with_log
+    expected = [compile_with_log(kernel, "sm_90")[0] for kernel in kernels]
+    monkeypatch.setattr(compiler, "compile_with_log", lambda *args: here.append(args[0]) or compile_with_log(*args))
+    monkeypatch.setattr(compiler, "_cubins", {}), monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    if helpers == "cannot start":
+        monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    elif helpers == "die":
+        monkeypatch.setattr(compiler.nvrtc, "__file__", os.devnull)
+    elif helpers == "have another NVRTC":
+        jit.nvrtc_version(), monkeypatch.setattr(compiler.nvrtc, "version", lambda: "1.0")
+    jit.compile_all([*kernels, broken], "sm_90")
+    assert (set(kernels) <= set(here)) == (helpers != "work") and len(list((empty_cache / "cubins").iterdir())) == 16
+    assert [compiler.cubin_of(kernel, "sm_90") for kernel in kernels] == expected
+    with pytest.raises(sd.KernelError, match="lays Params out differently"):
+        compiler.cubin_of(broken, "sm_90")
 
 
 def test_params_that_the_launcher_lays_out_differently_do_not_compile():
