@@ -172,9 +172,8 @@ def _cache() -> str:
 def _plan(path: str, has_gpu: bool) -> str:
     plan = Plan.load(path)
     if has_gpu:
-        from ..planner.store import environment_of
         from .loading import default_device
+        from .planning import is_current
 
-        if differences := plan._environment.differences(environment_of(default_device())):
-            raise ValueError(f"{path} was measured elsewhere: {'; '.join(differences)}")
+        is_current(plan, default_device(), strict=True)
     return f"{path}: {plan!r}"
