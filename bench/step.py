@@ -97,19 +97,24 @@ class _Clock:
         pass
 
 
-def time_generate(host: Any, context: int) -> dict[str, Any]:
-    """What a user of `accelerate` sees at batch 1, over tokens whose mean context is `context`, and the memory it keeps."""
+def held_bytes() -> int:
+    """Live tensors, the whole of the graphs' pools, and what the driver holds for modules and graphs. Not torch's free gaps."""
     gc.collect()
     torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved()
+    free, total = torch.cuda.mem_get_info()
+    ordinary = [each for each in torch.cuda.memory_snapshot() if not any(each["segment_pool_id"])]
+    return total - free - sum(each["total_size"] - each["allocated_size"] for each in ordinary)
+
+
+def time_generate(host: Any, context: int) -> dict[str, Any]:
+    """What a user of `accelerate` sees at batch 1, over tokens whose mean context is `context`, and the memory it keeps."""
+    before = held_bytes()
     count = min(GENERATED, max(2, 2 * context - 64))
     ids = torch.ones(1, context - count // 2, dtype=torch.long, device=host.device)
     sd.accelerate(host, strict=True)
     for _ in range(2):
         host.generate(ids, attention_mask=ids, max_new_tokens=count + 1, eos_token_id=None, streamer=(clock := _Clock()))
-    gc.collect()
-    torch.cuda.empty_cache()
-    held = torch.cuda.memory_reserved() - before  # reserved, so that the graphs' own pools count
+    held = held_bytes() - before
     state = vars(host)["generate"].engine.sequences.nbytes
     sd.restore(host)
     return {
