@@ -1,7 +1,6 @@
 """Tries the choices on a whole step. A projection that wins alone can still slow its neighbours down."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -65,16 +64,6 @@ def confirm(
     return [replace(choice, tactic=tactics[shape]) for shape, choice in choices.items()], Confirmation(tokens, best.us, stock.us)
 
 
-def _shortened(model: Model) -> Model:
-    """Its first layers, as many as show every shape."""
-    shapes = {site.projection.shape for site in model.sites()}
-    for count in itertools.count(_SHORT_LAYERS):
-        short = replace(model, layers=model.layers[:count])
-        if {site.projection.shape for site in short.sites()} == shapes:
-            break
-    return short
-
-
 def own_step(model: Model, tokens: int, stopwatch: Stopwatch) -> tuple[TimeStep, TimeStep]:
     """Our planned step on scratch sequences: all of it, and its first layers."""
     sequences = Sequences(model.spec, model.embedding, tokens, tokens * (_CONTEXT + MAX_REPLAYS))
@@ -87,7 +76,7 @@ def own_step(model: Model, tokens: int, stopwatch: Stopwatch) -> tuple[TimeStep,
         step.load(slots, [slot % model.spec.vocabulary for slot in slots])
         return stopwatch.time_replays(step.run)
 
-    return partial(time_step, model), partial(time_step, _shortened(model))
+    return partial(time_step, model), partial(time_step, model.shortened(_SHORT_LAYERS))
 
 
 def host_step(modules: Iterable[nn.Module], step: Callable[[int], object], tokens: int, stopwatch: Stopwatch) -> TimeStep:

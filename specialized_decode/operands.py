@@ -92,35 +92,59 @@ class Segment(NamedTuple):
     length: int
     position: int
     read_slot: int
-    write_slot: int  # negative: the GDN state is not written
+    write_slot: int  # negative: neither GDN state nor pages are written
+
+
+class PassSize(NamedTuple):
+    tokens: int
+    segments: int
 
 
 class Segments:
-    """A packed batch, after which there may be padding. Its tables are built once a pass and reach the device in one copy."""
+    """A packed batch, after which there may be padding. Its tables are built once a pass and reach the device in one copy.
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self.all = tuple(segments)
-        table: list[int] = []
-        chunks: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
+    With `room`, the tables keep their size and address, so a graph can hold them, and `load` takes any batch that fits.
+    """
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device, room: PassSize | None = None) -> None:
+        tokens, count = room or (sum(segment.length for segment in segments), len(segments))
+        chunks = (tokens + (CHUNK - 1) * count) // CHUNK if room else sum(-(-segment.length // CHUNK) for segment in segments)
+        sizes = (1, 6 * count, 2 * min(tokens, chunks), tokens, tokens)
+        # Triton compiles anew for a pointer that is not 16-byte aligned, so each part starts on such a boundary.
+        self._sizes = [size + -size % 4 for size in sizes]
+        self._tables = torch.empty(sum(self._sizes), dtype=torch.int32, device=device)
+        parts = [part[:size] for part, size in zip(self._tables.split(self._sizes), sizes, strict=True)]
+        self.used = parts[0]  # the tokens before the padding
+        self.table = parts[1].view(-1, 6)  # a Segment, then its first chunk; a spare one has no length and writes nothing
+        self.chunks = parts[2].view(-1, 2)  # the segment, and the offset in it; a spare one lies beyond its segment
+        self.tokens = Rows(slots=parts[3], positions=parts[4])  # with each one's write slot
+        self.load(segments)
+
+    def load(self, segments: Sequence[Segment]) -> None:
+        table, chunks, slots, positions = (list[int]() for _ in range(4))
         for index, segment in enumerate(segments):
             table += [*segment, len(chunks) // 2]
             for offset in range(0, segment.length, CHUNK):
                 chunks += [index, offset]
+            slots += [segment.write_slot] * segment.length
             positions += range(segment.position, segment.position + segment.length)
-            slots += [segment.read_slot] * segment.length
-        parts = (table, chunks, positions, slots)
-        # Triton compiles anew for a pointer that is not 16-byte aligned, so each part starts on such a boundary.
-        padded = [part + [0] * (-len(part) % 4) for part in parts]
-        pieces = upload([value for part in padded for value in part], device).split([len(part) for part in padded])
-        on_device = [piece[: len(part)] for piece, part in zip(pieces, parts, strict=True)]
-        self.table = on_device[0].view(-1, 6)  # a Segment, then its first chunk
-        self.chunks = on_device[1].view(-1, 2)  # the segment, and the offset in it
-        self.tokens = Rows(slots=on_device[3], positions=on_device[2])
+        table += [0, 0, 0, 0, -1, 0] * (len(self.table) - len(segments))
+        chunks += [0, len(slots)] * (len(self.chunks) - len(chunks) // 2)
+        values = list[int]()
+        for part, size in zip(([len(slots)], table, chunks, slots, positions), self._sizes, strict=True):
+            values += part + [0] * (size - len(part))
+        self.all, self.length = tuple(segments), len(slots)
+        upload_to(self._tables, values)
+
+
+def upload_to(target: Tensor, values: Sequence[int] | Sequence[Sequence[int]]) -> None:
+    """Without waiting for the work that is queued on the device."""
+    target.copy_(_staged(values, target.device), non_blocking=True)
 
 
 def upload(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    """Integers on the device, without waiting for the work that is queued there."""
-    staged = torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-    return staged.to(device, non_blocking=True)
+    return _staged(values, device).to(device, non_blocking=True)
+
+
+def _staged(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")

@@ -2,17 +2,6 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from ..operands import Segments
-
-
-def output_for(x: Tensor, width: int, segments: Segments) -> Tensor:
-    """A row for each of `x`. Those of the padding are zeros."""
-    out = x.new_empty(len(x), width)
-    if len(x) > (used := len(segments.tokens.slots)):
-        out[used:].zero_()
-    return out
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Causal attention for packed sequences over their pages, in Triton.
 
-The new keys and values go to the pages first, so old and new context are read in one way. No size that varies with the
-prompt is a compile-time constant.
+A segment reads its old context from the pages, and its own keys and values from a scratch tensor with the same row pitch, so
+one loop serves both, and nothing depends on whether it writes. No size that varies with the prompt is a compile-time constant.
 """
 
 import triton
@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..operands import CHUNK, PAGE, AttentionWeights, Pages, Segments
-from ._packed import chunk_of, output_for, segment_of
+from ._packed import chunk_of, segment_of
+from .ahead import launch
 
 
 @triton.jit
@@ -29,42 +30,52 @@ def _turn(
 @triton.jit(do_not_specialize=["table_stride"])
 def _append(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, frequencies: tl.tensor,
-    slots: tl.tensor, positions: tl.tensor, table: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
+    slots: tl.tensor, positions: tl.tensor, used: tl.tensor, table: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    new_keys: tl.tensor, new_values: tl.tensor, out: tl.tensor,
     q_stride: int, k_stride: int, v_stride: int, table_stride: int, eps: float, rotary_scale: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, Q_PITCH: tl.constexpr, HALF: tl.constexpr, OFFSET: tl.constexpr,
     PAGE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_KV: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
+    heads = tl.arange(0, BLOCK_H)[:, None]
+    out += (token * HEADS + heads) * D + columns
+    mask = (heads < HEADS) & (columns < D)
+    if token >= tl.load(used):
+        tl.store(out, 0.0, mask)
+        return
+
     position, turned = tl.load(positions + token), columns < 2 * HALF
     angle = position.to(tl.float32) * tl.load(frequencies + columns % HALF)
     cos = tl.where(turned, tl.cos(angle) * rotary_scale, 1.0)
     sin = tl.where(turned, tl.sin(angle) * tl.where(columns < HALF, -rotary_scale, rotary_scale), 0.0)
     partners = tl.where(turned, (columns + HALF) % (2 * HALF), columns)
+    tl.store(out, _turn(q + token * q_stride + heads * Q_PITCH, mask, q_norm, columns, partners, cos, sin, eps, D, OFFSET), mask)
 
-    heads = tl.arange(0, BLOCK_H)[:, None]
-    mask = (heads < HEADS) & (columns < D)
-    query = _turn(q + token * q_stride + heads * Q_PITCH, mask, q_norm, columns, partners, cos, sin, eps, D, OFFSET)
-    tl.store(out + (token * HEADS + heads) * D + columns, query, mask)
-
-    kv_heads = tl.arange(0, BLOCK_KV)[:, None]
+    kv_heads, slot = tl.arange(0, BLOCK_KV)[:, None], tl.load(slots + token).to(tl.int64)
     kv_mask = (kv_heads < KV_HEADS) & (columns < D)
-    page = tl.load(table + tl.load(slots + token).to(tl.int64) * table_stride + position // PAGE).to(tl.int64)
-    at = ((page * KV_HEADS + kv_heads) * PAGE + position % PAGE) * D + columns
     key = _turn(k + token * k_stride + kv_heads * D, kv_mask, k_norm, columns, partners, cos, sin, eps, D, OFFSET)
-    tl.store(keys + at, key, kv_mask)
-    tl.store(values + at, tl.load(v + token * v_stride + kv_heads * D + columns, kv_mask), kv_mask)
+    value = tl.load(v + token * v_stride + kv_heads * D + columns, kv_mask)
+    at = (kv_heads.to(tl.int64) * tl.num_programs(0) + token) * D + columns
+    tl.store(new_keys + at, key, kv_mask)
+    tl.store(new_values + at, value, kv_mask)
+    page = tl.load(table + slot * table_stride + position // PAGE, slot >= 0, 0).to(tl.int64)
+    at = ((page * KV_HEADS + kv_heads) * PAGE + position % PAGE) * D + columns
+    tl.store(keys + at, key, kv_mask & (slot >= 0))
+    tl.store(values + at, value, kv_mask & (slot >= 0))
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "tokens"])
 def _attend(
-    out: tl.tensor, gates: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor,
-    segments: tl.tensor, chunks: tl.tensor, gate_stride: int, table_stride: int, scale: float,
+    out: tl.tensor, gates: tl.tensor, keys: tl.tensor, values: tl.tensor, new_keys: tl.tensor, new_values: tl.tensor,
+    table: tl.tensor, segments: tl.tensor, chunks: tl.tensor, gate_stride: int, table_stride: int, tokens: int, scale: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    head = tl.program_id(1)
-    index, offset = chunk_of(chunks, tl.num_programs(0) - 1 - tl.program_id(0))  # the longest first
+    head = tl.program_id(0) % HEADS
+    index, offset = chunk_of(chunks, (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS)  # the longest first
     start, length, position, slot, _, _ = segment_of(segments, index)
+    if offset >= length:
+        return
     rows, columns = offset + tl.arange(0, CHUNK)[:, None], tl.arange(0, BLOCK_D)[None, :]
     mask = (rows < length) & (columns < D)
     out += ((start + rows) * HEADS + head) * D + columns
@@ -72,16 +83,23 @@ def _attend(
 
     peak, total = tl.full((CHUNK,), -float("inf"), tl.float32), tl.zeros((CHUNK,), tl.float32)
     result = tl.zeros((CHUNK, BLOCK_D), tl.float32)
-    end = position + tl.minimum(offset + CHUNK, length)
-    for first in range(0, end, BLOCK_N):
-        page, seen = tl.load(table + slot * table_stride + first // PAGE).to(tl.int64), first + tl.arange(0, BLOCK_N)
-        at = ((page * KV_HEADS + head // (HEADS // KV_HEADS)) * PAGE + seen[:, None] % PAGE) * D + columns
-        written = (seen[:, None] < end) & (columns < D)  # the rest of a page may hold anything
-        scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0.0))) * (scale * 1.4426950408889634)
-        scores = tl.where(seen[None, :] <= position + rows, scores, -float("inf"))
+    kv_head, within = (head // (HEADS // KV_HEADS)).to(tl.int64), tl.arange(0, BLOCK_N)
+    end = tl.minimum(offset + CHUNK, length)
+    # Tiles count from the segment's start. The negative ones are its old context, from the first token on.
+    old_span = tl.cdiv(position, BLOCK_N) * BLOCK_N
+    for tile in range(-old_span, end, BLOCK_N):
+        old = tile < 0
+        first, limit = tl.where(old, tile + old_span, tile), tl.where(old, position, end)
+        page = tl.load(table + slot * table_stride + first // PAGE, old, 0).to(tl.int64)
+        at = tl.where(old, (page * KV_HEADS + kv_head) * PAGE + first % PAGE, kv_head * tokens + start + first) * D
+        at += within[:, None] * D + columns
+        written = (first + within[:, None] < limit) & (columns < D)  # the rest of a page may hold anything
+        scores = tl.dot(q, tl.trans(tl.load(tl.where(old, keys, new_keys) + at, written, 0.0))) * (scale * 1.4426950408889634)
+        scores = tl.where(first + within[None, :] <= tl.where(old, position - 1, rows), scores, -float("inf"))
         top = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - top[:, None]), tl.exp2(peak - top)
-        result = tl.dot(weights.to(q.dtype), tl.load(values + at, written, 0.0), result * shrink[:, None])
+        seen = tl.load(tl.where(old, values, new_values) + at, written, 0.0)
+        result = tl.dot(weights.to(q.dtype), seen, result * shrink[:, None])
         peak, total = top, total * shrink + tl.sum(weights, 1)
 
     result /= total[:, None]
@@ -92,21 +110,22 @@ def _attend(
 
 
 def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, segments: Segments) -> Tensor:
-    """Appends the segments' k and v to their pages and attends over them. Gives [tokens, heads * head dim]."""
+    """Attends over each segment and the pages before it, and appends k and v if it writes. Gives [tokens, heads * head dim]."""
     _, kv_heads, _, dim = pages.keys.shape
     pitch, norm, pow2 = 2 * dim if weights.gated else dim, weights.q_norm, triton.next_power_of_2
     heads = q.shape[1] // pitch
-    out = output_for(q, heads * dim, segments)  # holds the finished queries in between
-    _append[(len(segments.tokens.slots),)](
-        q, k, v, *(each.weight if each else None for each in (weights.q_norm, weights.k_norm)), weights.frequencies,
-        *segments.tokens, pages.table, pages.keys, pages.values, out,
+    out = q.new_empty(len(q), heads * dim)  # holds the finished queries in between
+    pools = (pages.keys, pages.values, *(k.new_empty(kv_heads, len(k), dim) for _ in "kv"))
+    launch(
+        _append, (len(q),), q, k, v, *(each.weight if each else None for each in (weights.q_norm, weights.k_norm)),
+        weights.frequencies, *segments.tokens, segments.used, pages.table, *pools, out,
         q.stride(0), k.stride(0), v.stride(0), pages.table.stride(0), norm.eps if norm else 0.0, weights.rotary_scale,
         heads, kv_heads, dim, pitch, len(weights.frequencies), int(norm is not None and norm.offset),
         PAGE, pow2(heads), pow2(kv_heads), pow2(dim),
     )  # fmt: skip
-    _attend[(len(segments.chunks), heads)](
-        out, q if weights.gated else None, pages.keys, pages.values, pages.table, segments.table, segments.chunks,
-        q.stride(0), pages.table.stride(0), weights.scale,
+    launch(
+        _attend, (len(segments.chunks) * heads,), out, q if weights.gated else None, *pools, pages.table, segments.table,
+        segments.chunks, q.stride(0), pages.table.stride(0), len(q), weights.scale,
         heads, kv_heads, dim, PAGE, CHUNK, 32 if dim > 128 else 64, pow2(dim), num_stages=2,
     )  # fmt: skip
     return out

@@ -1,13 +1,13 @@
 """Gated DeltaNet over packed sequences, a chunk of 64 tokens at a time, in Triton.
 
-Let G be the running sum of the log-decays in a chunk and S the state before it. The chunk's deltas solve
-(I + A) D = beta (V - exp(G) K S), with A[i, j] = beta_i exp(G_i - G_j) k_i . k_j below the diagonal. `_solve` inverts
-I + A for all chunks at once, which leaves `_scan` five products a chunk, with S in FP32 registers throughout.
+Let G be the running sum of the log-decays in a chunk, S the state before it, and U = V - exp(G) K S. The chunk's deltas are
+T beta U, where T inverts I + A, and A[i, j] = beta_i exp(G_i - G_j) k_i . k_j below the diagonal. `_solve` finds T for all
+chunks at once, and multiplies it into the two matrices that take U to the outputs and to the next state. That leaves `_scan`
+four products a chunk, only two of them in series, with S in FP32 registers throughout.
 
-q and k stay as the conv left them, and their L2 norms are FP32 factors of rows and columns: that spares a rounding.
-The deltas are solved for in three TF32 passes and used in one. Where keys repeat, the deltas cancel and their rounding
-errors do not: in BF16 the state would be six times further off than transformers' is.
-No size that varies with the prompt is a compile-time constant.
+Where keys repeat, the deltas cancel and their rounding errors would not. So they are never formed: the cancelling happens
+inside those two matrices, before they are rounded. q and k stay as the conv left them, and their L2 norms are FP32 factors of
+rows and columns, which spares another rounding. No size that varies with the prompt is a compile-time constant.
 """
 
 import torch
@@ -16,7 +16,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..operands import CHUNK, GdnState, GdnWeights, Segments
-from ._packed import chunk_of, output_for, segment_of
+from ._packed import chunk_of, segment_of
+from .ahead import launch
 
 
 @triton.jit
@@ -28,6 +29,8 @@ def _convolve(
     index, offset = chunk_of(chunks, tl.program_id(0))
     start, length, _, slot, _, _ = segment_of(segments, index)
     offset += tl.program_id(2) * TIMES
+    if offset >= length:
+        return
     times, channels = offset + tl.arange(0, TIMES)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = (times < length) & (channels < CHANNELS)
     x += start * x_stride + channels
@@ -68,12 +71,15 @@ def _keep_history(
 @triton.jit
 def _solve(
     mixed: tl.tensor, a: tl.tensor, b: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor,
-    matrices: tl.tensor, factors: tl.tensor, segments: tl.tensor, chunks: tl.tensor, a_stride: int, b_stride: int, scale: float,
+    to_outputs: tl.tensor, to_state: tl.tensor, factors: tl.tensor, segments: tl.tensor, chunks: tl.tensor,
+    a_stride: int, b_stride: int, scale: float,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BLOCK_K: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     chunk, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     index, offset = chunk_of(chunks, chunk)
     start, length, _, _, _, _ = segment_of(segments, index)
+    if offset >= length:
+        return
     rows, keys = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
     tokens, live = start + offset + rows, offset + rows < length
 
@@ -88,38 +94,45 @@ def _solve(
     queries = mixed + tokens[:, None] * (2 * KEY_HEADS * K + HEADS * V) + head // (HEADS // KEY_HEADS) * K + keys
     q = tl.load(queries, live[:, None] & (keys < K), 0.0)
     k = tl.load(queries + KEY_HEADS * K, live[:, None] & (keys < K), 0.0)
-    q_scale = tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1) + 1e-6) * scale
+    q_scale = tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1) + 1e-6)
     k_scale = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1) + 1e-6)
 
+    # No entry of these matrices is far above 1, so FP16 serves, with three bits more than BF16.
+    half: tl.constexpr = tl.float16 if k.dtype == tl.bfloat16 else k.dtype
     i, j = rows[:, None], rows[None, :]
     between = tl.where(i >= j, tl.exp(tl.minimum(decays[:, None] - decays[None, :], 0.0)) * k_scale[None, :], 0.0)
     lower = tl.where(i > j, tl.dot(k, tl.trans(k)) * between * (beta * k_scale)[:, None], 0.0)
+    attended = (tl.dot(q, tl.trans(k)) * between * q_scale[:, None]).to(half)
     # Invert by doubling: given the diagonal blocks of one size, two products give those of twice the size.
     inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0))
     for level in range(1, 6):
-        corner = tl.where((i ^ j) >> level == 1, lower, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, corner, input_precision="tf32x3"), inverse, input_precision="tf32x3")
+        corner, known = tl.where((i ^ j) >> level == 1, -lower, 0.0).to(half), inverse.to(half)
+        inverse = tl.dot(tl.dot(known, corner).to(half), known, inverse)
 
-    matrices += (chunk * HEADS + head) * 2 * CHUNK * CHUNK + i * CHUNK + j
-    tl.store(matrices, inverse * beta[None, :])
-    tl.store(matrices + CHUNK * CHUNK, tl.dot(q, tl.trans(k)) * between * q_scale[:, None])
+    solved = chunk * HEADS + head
+    tl.store(to_outputs + (solved * CHUNK + i) * CHUNK + j, tl.dot(attended, inverse.to(half)) * (beta * scale)[None, :])
     last = tl.sum(tl.where(rows == CHUNK - 1, decays, 0.0))
-    factors += (chunk * HEADS + head) * 4 * CHUNK + rows
+    remaining = (tl.exp(last - decays) * k_scale)[:, None] * inverse * beta[None, :]
+    high = remaining.to(k.dtype)  # with this part alone, the state could be twenty times further off
+    product = tl.dot(tl.trans(k), high, tl.dot(tl.trans(k), (remaining - high.to(tl.float32)).to(k.dtype)))
+    tl.store(to_state + (solved * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]) * CHUNK + j, product)
+    factors += solved * 3 * CHUNK + rows
     tl.store(factors, tl.exp(decays) * k_scale)
-    tl.store(factors + CHUNK, tl.exp(decays) * q_scale)
-    tl.store(factors + 2 * CHUNK, tl.exp(last - decays) * k_scale)
-    tl.store(factors + 3 * CHUNK, tl.exp(decays))
+    tl.store(factors + CHUNK, tl.exp(decays) * q_scale * scale)
+    tl.store(factors + 2 * CHUNK, tl.exp(decays))
 
 
 @triton.jit
 def _scan(
-    mixed: tl.tensor, matrices: tl.tensor, factors: tl.tensor, state: tl.tensor, out: tl.tensor, segments: tl.tensor,
-    slot_stride: int, head_stride: int, value_stride: int, key_stride: int,
+    mixed: tl.tensor, to_outputs: tl.tensor, to_state: tl.tensor, factors: tl.tensor, state: tl.tensor, out: tl.tensor,
+    segments: tl.tensor, slot_stride: int, head_stride: int, value_stride: int, key_stride: int,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(1)
     start, length, _, read_slot, write_slot, first_chunk = segment_of(segments, tl.program_id(0))
+    if length == 0:
+        return
     rows, keys = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)
     columns = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     state += head * head_stride + keys[:, None] * key_stride + columns * value_stride
@@ -134,49 +147,52 @@ def _scan(
         k = tl.load(queries + KEY_HEADS * K, live & (keys[None, :] < K), 0.0)
         v = tl.load(token_rows + 2 * KEY_HEADS * K + head * V + columns, live & (columns < V), 0.0)
         solved = (first_chunk + chunk) * HEADS + head
-        matrix = matrices + solved * 2 * CHUNK * CHUNK + rows[:, None] * CHUNK + rows[None, :]
-        factor = factors + solved * 4 * CHUNK
+        outputs = tl.load(to_outputs + (solved * CHUNK + rows[:, None]) * CHUNK + rows[None, :])
+        changes = tl.load(to_state + (solved * BLOCK_K + keys[:, None]) * CHUNK + rows[None, :])
+        factor = factors + solved * 3 * CHUNK
 
         rounded = s.to(k.dtype)
-        surprise = v.to(tl.float32) - tl.dot(k, rounded) * tl.load(factor + rows)[:, None]
-        delta = tl.dot(tl.load(matrix), surprise, input_precision="tf32x3")
-        result = tl.dot(q, rounded) * tl.load(factor + CHUNK + rows)[:, None]
-        result = tl.dot(tl.load(matrix + CHUNK * CHUNK), delta, result)
+        surprise = (v.to(tl.float32) - tl.dot(k, rounded) * tl.load(factor + rows)[:, None]).to(k.dtype)
+        result = tl.dot(outputs, surprise, tl.dot(q, rounded) * tl.load(factor + CHUNK + rows)[:, None])
+        s = tl.dot(changes, surprise, s * tl.load(factor + 3 * CHUNK - 1))
         tl.store(out + tokens * (HEADS * V) + head * V + columns, result, live & (columns < V))
-        delta *= tl.load(factor + 2 * CHUNK + rows)[:, None]
-        s = tl.dot(tl.trans(k).to(tl.float32), delta, s * tl.load(factor + 4 * CHUNK - 1))
 
     tl.store(state + write_slot * slot_stride, s, held & (write_slot >= 0))
 
 
 @triton.jit
 def _gated_norm(
-    out: tl.tensor, z: tl.tensor, weight: tl.tensor, z_stride: int, eps: float,
+    out: tl.tensor, z: tl.tensor, weight: tl.tensor, used: tl.tensor, z_stride: int, eps: float,
     HEADS: tl.constexpr, V: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_V: tl.constexpr,
 ) -> None:  # fmt: skip
     token, heads, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_V)[None, :]
     at, mask = heads * V + columns, (heads < HEADS) & (columns < V)
-    x = tl.load(out + token * (HEADS * V) + at, mask, 0.0).to(tl.float32)
-    gate = tl.load(z + token * z_stride + at, mask, 0.0).to(tl.float32)
+    live = mask & (token < tl.load(used))
+    x = tl.load(out + token * (HEADS * V) + at, live, 0.0).to(tl.float32)
+    gate = tl.load(z + token * z_stride + at, live, 0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1) / V + eps)[:, None] * tl.load(weight + columns, columns < V, 0.0).to(tl.float32)
-    tl.store(out + token * (HEADS * V) + at, x * gate * tl.sigmoid(gate), mask)
+    tl.store(out + token * (HEADS * V) + at, tl.where(live, x * gate * tl.sigmoid(gate), 0.0), mask)
 
 
 def delta_rule(mixed: Tensor, a: Tensor, b: Tensor, weights: GdnWeights, recurrent: Tensor, segments: Segments) -> Tensor:
     """What lies between the conv and the norm. `mixed` is the conv's contiguous q, k and v."""
     channels, (_, heads, value_dim, key_dim) = mixed.shape[1], recurrent.shape
-    chunks, sequences, block_k = len(segments.chunks), len(segments.all), max(16, triton.next_power_of_2(key_dim))
+    chunks, block_k = len(segments.chunks), max(16, triton.next_power_of_2(key_dim))
     sizes = ((channels - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim)
-    matrices = mixed.new_empty(chunks, heads, 2, CHUNK, CHUNK, dtype=torch.float32)
-    factors = mixed.new_empty(chunks, heads, 4, CHUNK, dtype=torch.float32)
-    _solve[(chunks, heads)](
-        mixed, a, b, weights.a_log, weights.dt_bias, matrices, factors, segments.table, segments.chunks,
+    solved = (
+        mixed.new_empty(chunks, heads, CHUNK, CHUNK),
+        mixed.new_empty(chunks, heads, block_k, CHUNK),
+        mixed.new_empty(chunks, heads, 3, CHUNK, dtype=torch.float32),
+    )
+    launch(
+        _solve, (chunks, heads), mixed, a, b, weights.a_log, weights.dt_bias, *solved, segments.table, segments.chunks,
         a.stride(0), b.stride(0), weights.scale, *sizes, block_k, CHUNK,
     )  # fmt: skip
-    out = output_for(mixed, heads * value_dim, segments)
-    _scan[(sequences, heads, triton.cdiv(value_dim, 32))](
-        mixed, matrices, factors, recurrent, out, segments.table, *recurrent.stride(), *sizes, block_k, 32, CHUNK, num_stages=2
-    )
+    out = mixed.new_empty(len(mixed), heads * value_dim)
+    launch(
+        _scan, (len(segments.table), heads, triton.cdiv(value_dim, 32)), mixed, *solved, recurrent, out, segments.table,
+        *recurrent.stride(), *sizes, block_k, 32, CHUNK, num_stages=2,
+    )  # fmt: skip
     return out
 
 
@@ -185,19 +201,20 @@ def gdn_prefill(qkv: Tensor, a: Tensor, b: Tensor, z: Tensor, weights: GdnWeight
     conv, norm, recurrent = weights.conv_weight, weights.norm, state.recurrent
     assert conv is not None and norm is not None and state.conv is not None
     (tokens, channels), (_, heads, value_dim, _) = qkv.shape, recurrent.shape
-    chunks, sequences, history = len(segments.chunks), len(segments.all), state.conv.shape[2]
-    pow2 = triton.next_power_of_2
+    history, pow2 = state.conv.shape[2], triton.next_power_of_2
 
     mixed, strides = qkv.new_empty(tokens, channels), (qkv.stride(0), *state.conv.stride())
-    _convolve[(chunks, triton.cdiv(channels, 128), CHUNK // 32)](
-        qkv, conv, weights.conv_bias, state.conv, mixed, segments.table, segments.chunks, *strides,
-        channels, conv.shape[1], history, 32, 128,
+    launch(
+        _convolve, (len(segments.chunks), triton.cdiv(channels, 128), CHUNK // 32), qkv, conv, weights.conv_bias, state.conv,
+        mixed, segments.table, segments.chunks, *strides, channels, conv.shape[1], history, 32, 128,
     )  # fmt: skip
-    _keep_history[(sequences, triton.cdiv(channels, 256))](
-        qkv, state.conv, segments.table, *strides, channels, history, pow2(max(1, history)), 256
-    )
+    launch(
+        _keep_history, (len(segments.table), triton.cdiv(channels, 256)), qkv, state.conv, segments.table, *strides,
+        channels, history, pow2(max(1, history)), 256,
+    )  # fmt: skip
     out = delta_rule(mixed, a, b, weights, recurrent, segments)
-    _gated_norm[(len(segments.tokens.slots),)](
-        out, z, norm.weight, z.stride(0), norm.eps, heads, value_dim, pow2(heads), pow2(value_dim)
-    )
+    launch(
+        _gated_norm, (tokens,), out, z, norm.weight, segments.used, z.stride(0), norm.eps,
+        heads, value_dim, pow2(heads), pow2(value_dim),
+    )  # fmt: skip
     return out

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..operands import Norm
+from .ahead import launch
 
 
 @triton.jit
@@ -30,13 +31,12 @@ def _silu_multiply(gate: tl.tensor, up: tl.tensor, stride: int, WIDTH: tl.conste
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     out, block = torch.empty_like(x, memory_format=torch.contiguous_format), triton.next_power_of_2(x.shape[1])
-    _rms_norm[(len(x),)](
-        x, norm.weight, out, x.stride(0), norm.eps, x.shape[1], block, int(norm.offset), num_warps=8 if block > 2048 else 4
-    )
+    warps = 8 if block > 2048 else 4
+    launch(_rms_norm, (len(x),), x, norm.weight, out, x.stride(0), norm.eps, x.shape[1], block, int(norm.offset), num_warps=warps)
     return out
 
 
 def silu_multiply(gate: Tensor, up: Tensor) -> Tensor:
     """SiLU(gate) * up, in the place of `gate`. Both have the same strides."""
-    _silu_multiply[(len(gate), triton.cdiv(gate.shape[1], 1024))](gate, up, gate.stride(0), gate.shape[1], 1024)
+    launch(_silu_multiply, (len(gate), triton.cdiv(gate.shape[1], 1024)), gate, up, gate.stride(0), gate.shape[1], 1024)
     return gate

@@ -55,7 +55,7 @@ class Layer:
 
     def mix(self, inputs: tuple[Tensor, ...], state: Pages | GdnState, batch: Rows | Segments) -> Tensor:
         def describe(notes: Notes) -> Stage:
-            size = state_bytes(state, notes.live or len(inputs[0]), notes.context)
+            size = state_bytes(state, notes.live or len(inputs[0]), notes.context) if isinstance(batch, Rows) else None
             return Stage(self.mixer_operation, (self.mixer_module,), None, size)
 
         with stage(describe):
@@ -73,6 +73,11 @@ class Model:
         for layer in self.layers:
             yield from layer.sites()
         yield self.head
+
+    def shortened(self, least: int) -> "Model":
+        """Its first layers: at least so many, and as many as show every shape."""
+        firsts = {site.projection.shape: index for index, layer in reversed([*enumerate(self.layers)]) for site in layer.sites()}
+        return replace(self, layers=self.layers[: max(least, max(firsts.values(), default=0) + 1)])
 
     def run_layers(self, hidden: Tensor, states: Sequence[Pages | GdnState], batch: Rows | Segments, tactics: Tactics) -> Tensor:
         """Takes the residual stream `hidden` through every layer, and may overwrite it. Norms are part of the sites."""

@@ -16,18 +16,24 @@ def _turn(x: Tensor, norm: Norm | None, positions: Tensor, weights: AttentionWei
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
-def run_sequence(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, slot: int, position: int) -> Tensor:
+def run_sequence(
+    q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, slot: int, position: int, *, write: bool = True
+) -> Tensor:
     dim = pages.keys.shape[3]
     context = torch.arange(position + len(q), device=q.device)
-    page, offset, new = pages.table[slot, context // PAGE].long(), context % PAGE, slice(position, None)
+    old, new = context[:position], context[position:]
     heads = q.unflatten(1, (-1, 2 * dim if weights.gated else dim))
-    query = _turn(heads[..., :dim], weights.q_norm, context[new], weights)
-    key = _turn(k.unflatten(1, (-1, dim)), weights.k_norm, context[new], weights)
-    pages.keys[page[new], :, offset[new]] = key.to(pages.keys.dtype)
-    pages.values[page[new], :, offset[new]] = v.unflatten(1, (-1, dim)).to(pages.values.dtype)
+    query = _turn(heads[..., :dim], weights.q_norm, new, weights)
+    key = _turn(k.unflatten(1, (-1, dim)), weights.k_norm, new, weights)
 
-    keys, values = (widen(pool[page, :, offset]).transpose(0, 1)[None] for pool in (pages.keys, pages.values))
-    visible = context <= context[new, None]
+    def extended(pool: Tensor, own: Tensor) -> Tensor:
+        own = own.to(pool.dtype)
+        if write:
+            pool[pages.table[slot, new // PAGE].long(), :, new % PAGE] = own
+        return widen(torch.cat([pool[pages.table[slot, old // PAGE].long(), :, old % PAGE], own])).transpose(0, 1)[None]
+
+    keys, values = extended(pages.keys, key), extended(pages.values, v.unflatten(1, (-1, dim)))
+    visible = context <= new[:, None]
     out = F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, visible, scale=weights.scale, enable_gqa=True)
     out = out[0].transpose(0, 1)
     if weights.gated:
@@ -37,7 +43,7 @@ def run_sequence(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pag
 
 def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, segments: Segments) -> Tensor:
     outputs = []
-    for start, length, position, slot, _ in segments.all:
+    for start, length, position, slot, write_slot in segments.all:
         own = slice(start, start + length)
-        outputs.append(run_sequence(q[own], k[own], v[own], weights, pages, slot, position))
+        outputs.append(run_sequence(q[own], k[own], v[own], weights, pages, slot, position, write=write_slot >= 0))
     return F.pad(out := torch.cat(outputs), (0, 0, 0, len(q) - len(out)))

@@ -15,8 +15,9 @@ from ..models.model import Model, Tactics
 from ..models.watch import Watch
 from . import dumping
 from .graphs import Recorder
+from .passes import Passes
 from .state import Sequences
-from .steps import DecodeStep, stock_step
+from .steps import DecodeStep
 
 _STOCK_ROWS = 16  # above the plan, batches are padded to a multiple of this, which bounds the number of graphs
 _STRETCH = 256  # tokens generated between two reservations of pages
@@ -75,7 +76,9 @@ class Engine:
         if not fits and old.lengths:
             raise UnsupportedError("the model's device, dtype or layers have changed under open sequences; close them first")
         self._adopt(model)
-        if not fits:
+        if fits:
+            self.passes = Passes(model, old)
+        else:
             self.release()
 
     def release(self) -> None:
@@ -83,7 +86,7 @@ class Engine:
         self._steps.clear()
         with torch.inference_mode(False):
             self.sequences = Sequences(self.model.spec, self.model.embedding, *self._limits)
-        self._epoch = self.sequences.epoch
+        self._epoch, self.passes = self.sequences.epoch, Passes(self.model, self.sequences)
         self._recorder = Recorder(self.sequences.device) if self.on_gpu else None
         self._stream = torch.cuda.current_stream(self.sequences.device) if self.on_gpu else None
 
@@ -121,7 +124,7 @@ class Engine:
     def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
         self.sequences.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})
         with self.sequences.all_or_nothing(slots):
-            return stock_step(self.model, self.sequences, slots, prompts)
+            return self.model.logits(self.passes.prefill(slots, prompts), {})
 
     def step(self, slots: Sequence[int], tokens: Sequence[int]) -> Tensor:
         self.sequences.reserve(dict.fromkeys(slots, 1))

@@ -1,22 +1,20 @@
-"""The two ways through the layers: the decode step, which on a GPU is one graph, and the stock step over packed tokens."""
+"""The decode step, which on a GPU is one graph."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..dump.records import Stage
 from ..models.model import Model, Tactics
-from ..operands import CANDIDATES, Rows, Segment, Segments, upload
+from ..operands import CANDIDATES, Rows, upload_to
 from ..ops.stages import stage
 from ..ops.tokens import embed, feed_greedy
 from .graphs import Recorder
 from .state import Sequences
 
-PREFILL_PIECE = 4096  # tokens in one pass, which bounds a long prompt's memory
 OUTBOX_DEPTH = 4
-_TILE = 128  # passes are padded to whole GEMM tiles: cuBLAS spends milliseconds choosing a kernel for each new shape
 
 
 class DecodeStep:
@@ -44,9 +42,7 @@ class DecodeStep:
     def load(self, slots: Sequence[int], tokens: Sequence[int]) -> None:
         padding = self.rows - len(slots)
         positions = [self._sequences.lengths[slot] for slot in slots]
-        values = [[*tokens, *[0] * padding], [*slots, *[-1] * padding], positions + [0] * padding]
-        staged = torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=self._inputs.is_cuda)
-        self._inputs.copy_(staged, non_blocking=True)
+        upload_to(self._inputs, [[*tokens, *[0] * padding], [*slots, *[-1] * padding], positions + [0] * padding])
 
     def run(self) -> Tensor:
         """The logits, which last until the next run of any step from the same recorder."""
@@ -75,38 +71,3 @@ class DecodeStep:
 def _outlive(done: torch.cuda.Event, outbox: Tensor) -> None:
     """torch does not know that a kernel writes to this pinned memory, and would hand it out again too early."""
     done.synchronize()
-
-
-def stock_step(model: Model, sequences: Sequences, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
-    """Appends tokens to slots that have room for them. Gives the logits after each one's last."""
-    last_hidden = []
-    for piece in _pieces(prompts):
-        segments, tokens, ends = [], list[int](), []
-        for index, start, stop in piece:
-            slot = slots[index]
-            segments.append(Segment(len(tokens), stop - start, sequences.lengths[slot], slot, slot))
-            tokens += prompts[index][start:stop]
-            sequences.lengths[slot] += stop - start
-            if stop == len(prompts[index]):
-                ends.append(len(tokens) - 1)
-        tokens += [0] * (-len(tokens) % (_TILE if len(tokens) > _TILE else _TILE // 4))
-        hidden = embed(upload(tokens, sequences.device), model.embedding)
-        hidden = model.run_layers(hidden, sequences.states(), Segments(segments, sequences.device), {})
-        last_hidden.append(hidden[upload(ends, sequences.device)])
-    return model.logits(torch.cat(last_hidden), {})
-
-
-def _pieces(prompts: Sequence[Sequence[int]]) -> Iterator[list[tuple[int, int, int]]]:
-    """Each pass as (prompt, start, stop)."""
-    piece, room = [], PREFILL_PIECE
-    for index, prompt in enumerate(prompts):
-        start = 0
-        while start < len(prompt):
-            stop = min(len(prompt), start + room)
-            piece.append((index, start, stop))
-            room, start = room - (stop - start), stop
-            if not room:
-                yield piece
-                piece, room = [], PREFILL_PIECE
-    if piece:
-        yield piece

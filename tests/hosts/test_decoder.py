@@ -8,7 +8,8 @@ import torch
 
 import specialized_decode as sd
 from specialized_decode.models import model as layer_loop
-from specialized_decode.runtime import steps
+from specialized_decode.operands import PassSize
+from specialized_decode.runtime import passes
 
 from ..models import CONFIGS, GPU, VOCABULARY, assert_as_transformers, make_model, random_tokens
 from ..tensors import NAN, error, same_bits
@@ -75,13 +76,39 @@ def test_d4_short_prompts(place):
 
 def test_long_prompts_go_in_pieces(place, monkeypatch):
     sizes, mix = [], layer_loop.mix
-    monkeypatch.setattr(steps, "PREFILL_PIECE", 64)
+    monkeypatch.setattr(passes, "PIECE", PassSize(64, 2))
     monkeypatch.setattr(layer_loop, "mix", lambda inputs, *rest: sizes.append(len(inputs[0])) or mix(inputs, *rest))
     model, prompts = make_model(**place), [random_tokens(count) for count in (130, 20, 1, 60)]
     decoder = sd.Decoder(model)
     for tokens, logits in zip(prompts, decoder.prefill([decoder.open() for _ in prompts], prompts), strict=True):
         assert_as_transformers(model, tokens, logits)
     assert set(sizes) == {64, 32}  # the last 19 tokens are padded
+
+
+@pytest.mark.gpu
+def test_a_pass_of_a_known_size_is_a_graph_with_the_same_bits(monkeypatch):
+    model, draw, mix, mixed = make_model(**GPU), random.Random(0), layer_loop.mix, []
+    monkeypatch.setattr(passes, "_KEPT_GRAPHS", 2)
+    monkeypatch.setattr(layer_loop, "mix", lambda *args: mixed.append(1) or mix(*args))
+    decoder = sd.Decoder(model, max_sequences=4, max_tokens=2000)
+
+    def prefill(prompts):
+        slots = [decoder.open() for _ in prompts]
+        logits = decoder.prefill(slots, prompts)
+        found = [logits, *(pool for slot in slots for pool in pools(decoder, slot)), decoder.step(slots, [1] * len(slots))]
+        for slot in slots:
+            decoder.close(slot)
+        return found
+
+    for lengths in ([20], [70, 1, 65], [300], [5, 9], [40], [1, 1, 1]):
+        prompts = [random_tokens(length) for length in lengths]
+        eager = prefill(prompts)
+        assert all(map(same_bits, prefill(prompts), eager))
+        others, before = [random_tokens(length - (length > 1)) for length in draw.sample(lengths, len(lengths))], len(mixed)
+        logits = prefill(others)[0]
+        assert len(mixed) == before and len(decoder._engine.passes._captured) <= 2
+        for tokens, row in zip(others, logits, strict=True):
+            assert_as_transformers(model, tokens, row)
 
 
 def test_g1_padding_leaves_idle_slots_alone(place):

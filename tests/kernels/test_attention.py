@@ -6,7 +6,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
 from specialized_decode import jit
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.attention_prefill import attention_prefill
-from specialized_decode.operands import PAGE, AttentionWeights, Norm, Pages, Rows, Segment, Segments
+from specialized_decode.operands import PAGE, AttentionWeights, Norm, Pages, PassSize, Rows, Segment, Segments
 from specialized_decode.reference import attention_decode as decode_reference
 from specialized_decode.reference import attention_prefill as prefill_reference
 
@@ -102,8 +102,8 @@ def test_padding_rows_give_zeros_and_write_nothing(device, count):
 @families
 def test_prefill(triton_target, family):
     device, dtype = triton_target
-    segments = [Segment(0, 1, 0, 2, 2), Segment(1, 70, 0, 0, 0), Segment(71, 9, 60, 1, 1)]
-    qkv, weights, pages = make(family, 80, [0, 60, 0], device, dtype)
+    segments = [Segment(0, 1, 0, 2, 2), Segment(1, 70, 0, 0, 0), Segment(71, 9, 60, 1, 1), Segment(80, 66, 67, 3, -1)]
+    qkv, weights, pages = make(family, 146, [0, 60, 0, 67], device, dtype)
     stock = [
         as_transformers([x[s.start : s.start + s.length] for x in qkv], weights, pages, s.read_slot, s.position) for s in segments
     ]
@@ -116,5 +116,5 @@ def test_prefill_padding_gives_zeros_and_changes_nothing(triton_target):
     device, dtype = triton_target
     (qkv, weights, pages), packed = make(QWEN3_5, 32, [0], device, dtype), Segments([Segment(0, 5, 0, 0, 0)], device)
     out, before = attention_prefill(*(x[:5] for x in qkv), weights, pages, packed), [pool.clone() for pool in pages]
-    padded = attention_prefill(*qkv, weights, pages, packed)
+    padded = attention_prefill(*qkv, weights, pages, Segments(packed.all, device, PassSize(32, 4)))
     assert same_bits(padded[:5], out) and not padded[5:].any() and all(map(same_bits, pages, before))

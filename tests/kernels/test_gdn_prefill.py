@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from specialized_decode.kernels.gdn_prefill import gdn_prefill
-from specialized_decode.operands import Segment, Segments
+from specialized_decode.operands import PassSize, Segment, Segments
 from specialized_decode.reference import gdn_prefill as reference
 
 from ..tensors import error, in_fp64, same_bits
@@ -37,7 +37,7 @@ def test_packed_segments_go_from_their_read_slot_to_their_write_slot(triton_targ
     assert all(same_bits(pool[2:4], old[2:4]) for pool, old in zip(case.state, before, strict=True))
 
 
-@pytest.mark.parametrize("gates", ["log-decay -25", "log-decay 0", "mixed extremes", "zero keys", "one key"])
+@pytest.mark.parametrize("gates", ["log-decay -25", "log-decay 0", "mixed extremes", "zero keys", "one key", "two keys"])
 def test_d1_extreme_gates(triton_target, gates):
     device, dtype = triton_target
     case = make_case(UNEQUAL, 64, device, dtype=dtype, key_major=True)
@@ -52,8 +52,8 @@ def test_d1_extreme_gates(triton_target, gates):
         case.weights.a_log[0] = math.log(16)
     elif gates == "zero keys":
         case.weights.conv_weight[:128], case.weights.conv_bias[:128] = 0, 0
-    else:  # the worst case for the triangular solve
-        qkv[1:, :128] = qkv[0, :128]
+    else:  # the worst cases for the triangular solve
+        qkv[:, :128] = qkv[:1, :128].clone() if gates == "one key" else qkv[:2, :128].repeat(32, 1) + qkv[:, :128] / 50
         a.fill_(-100), b.fill_(3)
     check(case, [Segment(0, 64, 0, 1, 1)])
 
@@ -63,5 +63,7 @@ def test_padding_gives_zeros_and_changes_nothing(triton_target):
     case, packed = make_case(UNEQUAL, 32, device, dtype=dtype), Segments([Segment(0, 5, 0, 0, -1)], device)
     for x in case.inputs:
         x[5:] = torch.nan
-    out = gdn_prefill(*case.inputs, case.weights, case.state, packed)
+    before = [pool.clone() for pool in case.state]
+    out = gdn_prefill(*case.inputs, case.weights, case.state, Segments(packed.all, device, PassSize(32, 4)))
     assert same_bits(out[:5], gdn_prefill(*(x[:5] for x in case.inputs), case.weights, case.state, packed)) and not out[5:].any()
+    assert all(map(same_bits, case.state, before))
