@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .hosts.reporting import report
     from .hosts.roofline import roofline
     from .hosts.routing import route
+    from .hosts.scoring import loglikelihood, score
     from .hosts.transformers import accelerate, restore
     from .ops.host_gdn import gdn_decode
     from .plan import Plan
@@ -36,6 +37,7 @@ __all__ = [
     "accelerate",
     "capture",
     "gdn_decode",
+    "loglikelihood",
     "make_plan",
     "planned",
     "planned_step",
@@ -43,6 +45,7 @@ __all__ = [
     "restore",
     "roofline",
     "route",
+    "score",
 ]
 
 _HOMES = {
@@ -51,6 +54,7 @@ _HOMES = {
     "accelerate": "hosts.transformers",
     "capture": "runtime.capturing",
     "gdn_decode": "ops.host_gdn",
+    "loglikelihood": "hosts.scoring",
     "make_plan": "planner.making",
     "planned": "runtime.routing",
     "planned_step": "runtime.planned",
@@ -58,6 +62,7 @@ _HOMES = {
     "restore": "hosts.transformers",
     "roofline": "hosts.roofline",
     "route": "hosts.routing",
+    "score": "hosts.scoring",
 }
 
 

@@ -98,6 +98,11 @@ class Segment(NamedTuple):
 class PassSize(NamedTuple):
     tokens: int
     segments: int
+    phases: int = 1  # 2 where some segments write and some do not: those that do not then see what the others wrote
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment]) -> "PassSize":
+        return cls(sum(each.length for each in segments), len(segments), len({each.write_slot < 0 for each in segments}) or 1)
 
 
 class Segments:
@@ -107,7 +112,7 @@ class Segments:
     """
 
     def __init__(self, segments: Sequence[Segment], device: torch.device, room: PassSize | None = None) -> None:
-        tokens, count = room or (sum(segment.length for segment in segments), len(segments))
+        tokens, count, self.phases = room or PassSize.of(segments)
         chunks = (tokens + (CHUNK - 1) * count) // CHUNK if room else sum(-(-segment.length // CHUNK) for segment in segments)
         sizes = (1, 6 * count, 2 * min(tokens, chunks), tokens, tokens)
         # Triton compiles anew for a pointer that is not 16-byte aligned, so each part starts on such a boundary.

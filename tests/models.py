@@ -86,6 +86,16 @@ def forward(model, tokens):
         return model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
 
 
+def separately(model, query, items, labels):
+    """From a forward pass of each query + item: the labels' log-probabilities after it, and the item's own, summed."""
+    after, sums = [], []
+    for item in items:
+        logs = forward(model, query + item).double().log_softmax(1)
+        after.append(logs[-1, labels])
+        sums.append(logs[range(len(query) - 1, len(logs) - 1), item].sum() if query else logs.new_zeros(()))
+    return torch.stack(after), torch.stack(sums)
+
+
 def assert_as_transformers(model, tokens, logits):
     """`logits` follow the last of `tokens`. In BF16 they must be about as close to FP32 as transformers' worst token is."""
     logits = logits.view(-1, logits.shape[-1])

@@ -15,9 +15,11 @@ from .generate import generate
 from .options import say
 from .plan import plan
 from .roofline import roofline
+from .score import score
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate)
+app.command()(score)
 app.command()(plan)
 app.command()(bench)
 app.command()(dump)

@@ -1,6 +1,5 @@
 """`Decoder`: for a host that schedules its own sequences."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,33 +7,11 @@ from torch import Tensor, nn
 
 from ..errors import InputError, warn
 from ..runtime.engine import Engine
+from ..runtime.scoring import Request, label_probabilities
+from .arguments import Integers, as_list, checked_token_lists, checked_tokens, integers
 from .planning import OwnStepPlanning, PlanArgument
 
 ON_CPU = "the model is not on a GPU, so it runs the stock step on the plain torch references"
-
-Integers = Sequence[int] | Tensor
-
-
-def _as_list(values: Any, name: str) -> list[Any]:
-    try:
-        return list(values.tolist() if hasattr(values, "tolist") else values)
-    except TypeError:
-        raise InputError(f"{name} must be a sequence, not {type(values).__name__}") from None
-
-
-def _integers(values: Any, name: str) -> list[int]:
-    try:
-        return [operator.index(value) for value in _as_list(values, name)]
-    except TypeError as error:
-        raise InputError(f"{name} must be a flat sequence of integers ({error})") from None
-
-
-def checked_tokens(values: Any, name: str, vocabulary: int) -> list[int]:
-    tokens = _integers(values, name)
-    if tokens and not (min(tokens) >= 0 and max(tokens) < vocabulary):
-        bad = next(token for token in tokens if not 0 <= token < vocabulary)
-        raise InputError(f"{name} holds the token {bad}, outside the vocabulary of {vocabulary}")
-    return tokens
 
 
 class Decoder:
@@ -61,6 +38,11 @@ class Decoder:
         with self._engine.session():
             return self._engine.sequences.open()[0]
 
+    def fork(self, slot: int) -> int:
+        """The slot of a new sequence that continues from this one. They share their pages until one of them is written."""
+        with self._engine.session():
+            return self._engine.sequences.fork(self._checked_slots([slot], 1)[0])
+
     def close(self, slot: int) -> None:
         """Frees the slot, whose number `open` may give out again."""
         with self._engine.session(check=False):
@@ -69,12 +51,7 @@ class Decoder:
     def prefill(self, slots: Integers, token_ids: Sequence[Integers] | Tensor) -> Tensor:
         """Appends one or more tokens to each slot. Gives the logits after the last: [sequences, vocabulary]."""
         with self._engine.session():
-            vocabulary = self._engine.model.spec.vocabulary
-            prompts = [
-                checked_tokens(ids, f"token_ids[{i}]", vocabulary) for i, ids in enumerate(_as_list(token_ids, "token_ids"))
-            ]
-            if [] in prompts:
-                raise InputError(f"token_ids[{prompts.index([])}] is empty")
+            prompts = checked_token_lists(token_ids, "token_ids", self._engine.model.spec.vocabulary)
             checked = self._checked_slots(slots, len(prompts))
             return self._engine.prefill(checked, prompts) if checked else self._no_logits()
 
@@ -85,13 +62,26 @@ class Decoder:
             checked = self._checked_slots(slots, len(ids))
             return self._engine.step(checked, ids) if checked else self._no_logits()
 
+    def score(
+        self, slots: Integers, items_ids: Sequence[Any] | Tensor, label_token_ids: Integers, *, apply_softmax: bool = False
+    ) -> list[Tensor]:
+        """For each slot and its list of items: [items, labels], as `score` gives them. No slot changes."""
+        with self._engine.session():
+            model = self._engine.model
+            labels = checked_tokens(label_token_ids, "label_token_ids", model.head.projection.shape.width)
+            requests = [
+                Request((), checked_token_lists(items, f"items_ids[{index}]", model.spec.vocabulary), labels, bool(apply_softmax))
+                for index, items in enumerate(as_list(items_ids, "items_ids"))
+            ]
+            return label_probabilities(self._engine, self._checked_slots(slots, len(requests)), requests)
+
     def refresh_weights(self) -> None:
         """Reads the model again. Open sequences go on from the state that the old weights left."""
         with self._engine.session(check=False):
             self._engine.rebind()
 
     def _checked_slots(self, slots: Any, count: int) -> list[int]:
-        found = _integers(slots, "slots")
+        found = integers(slots, "slots")
         if len(found) != count:
             raise InputError(f"there are {len(found)} slots, but tokens for {count}")
         if closed := [slot for slot in found if slot not in self._engine.sequences.lengths]:

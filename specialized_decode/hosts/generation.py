@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria
 
 from ..runtime.engine import Engine
-from .decoder import checked_tokens
+from .arguments import checked_tokens
 
 _MODEL_INPUTS = {"input_ids", "attention_mask"}
 _HANDLED = {"inputs", "generation_config", "logits_processor", "stopping_criteria", "streamer", "tokenizer"}
@@ -68,15 +68,11 @@ def decode_greedily(
             streamer.put(torch.tensor(columns[-1], device="cpu"))
         return any(running)
 
-    slots = engine.sequences.open(rows)
-    try:
+    with engine.sequences.scratch(rows) as slots:
         first = engine.prefill(slots, prompts).argmax(-1).tolist()
         if emit(first):
             with contextlib.closing(engine.generate(slots, first, budget - 1)) as steps:
                 all(map(emit, steps))
-    finally:
-        for slot in slots:
-            engine.sequences.close(slot)
     if streamer is not None:
         streamer.end()
     return torch.cat([input_ids, torch.tensor(columns, device=input_ids.device).T], dim=1)

@@ -40,6 +40,16 @@ def is_current(plan: Plan, device: torch.device, *, strict: bool = False) -> boo
     return not differences
 
 
+class NoPlanning:
+    """Every step keeps the stock GEMMs."""
+
+    def counts(self, model: Model) -> Sequence[int]:
+        return ()
+
+    def tactics(self, model: Model, tokens: int) -> Tactics:
+        return {}
+
+
 class OwnStepPlanning:
     """The tactics for our own step."""
 

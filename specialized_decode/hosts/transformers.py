@@ -1,8 +1,10 @@
 """`accelerate` and `restore`: a transformers model whose `generate` runs planned steps."""
 
+import contextlib
 import inspect
 import threading
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -31,6 +33,15 @@ class Call:
     rows: int | None = None  # of the graph, with padding
     new_tokens: int | None = None
     reason: str | None = None
+
+
+@contextlib.contextmanager
+def _trimmed(engine: Engine) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if engine.sequences.nbytes > _KEPT_BYTES:
+            engine.release()
 
 
 class Generate:
@@ -71,6 +82,17 @@ class Generate:
                 raise UnsupportedError(ON_CPU)
             self.warn_once(ON_CPU)
         return None
+
+    @contextlib.contextmanager
+    def idle_engine(self) -> Iterator[Engine | None]:
+        """Lends the engine to another kind of call, unless there is none or a `generate` on this thread is using it."""
+        with self._lock:
+            self.decide()
+            if self.engine is None or self.engine.sequences.lengths:
+                yield None
+            else:
+                with _trimmed(self.engine):
+                    yield self.engine
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -126,12 +148,8 @@ class Generate:
     def _run(self, input_ids: Tensor, mask: Tensor | None, criteria: Any, pad: Tensor | None, streamer: Any) -> Tensor:
         engine, batch = self.engine, len(input_ids)
         assert engine is not None
-        try:
-            with engine.session():
-                output = decode_greedily(engine, input_ids, mask, criteria, pad, streamer)
-        finally:
-            if engine.sequences.nbytes > _KEPT_BYTES:
-                engine.release()
+        with _trimmed(engine), engine.session():
+            output = decode_greedily(engine, input_ids, mask, criteria, pad, streamer)
         rows = engine.rows_for(batch)
         if not engine.on_gpu:
             path, reason = "references", ON_CPU

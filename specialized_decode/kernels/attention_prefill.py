@@ -76,10 +76,11 @@ def _attend(
     start, length, position, slot, _, _ = segment_of(segments, index)
     if offset >= length:
         return
-    rows, columns = offset + tl.arange(0, CHUNK)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    mask = (rows < length) & (columns < D)
-    out += ((start + rows) * HEADS + head) * D + columns
-    q = tl.load(out, mask, 0.0)
+    # Only a tile's start is 64-bit: whole tiles of such offsets would spill.
+    rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    mask = (offset + rows < length) & (columns < D)
+    out += ((start + offset) * HEADS + head) * D
+    q = tl.load(out + (rows * HEADS * D + columns), mask, 0.0)
 
     peak, total = tl.full((CHUNK,), -float("inf"), tl.float32), tl.zeros((CHUNK,), tl.float32)
     result = tl.zeros((CHUNK, BLOCK_D), tl.float32)
@@ -92,21 +93,22 @@ def _attend(
         first, limit = tl.where(old, tile + old_span, tile), tl.where(old, position, end)
         page = tl.load(table + slot * table_stride + first // PAGE, old, 0).to(tl.int64)
         at = tl.where(old, (page * KV_HEADS + kv_head) * PAGE + first % PAGE, kv_head * tokens + start + first) * D
-        at += within[:, None] * D + columns
+        inside = within[:, None] * D + columns
         written = (first + within[:, None] < limit) & (columns < D)  # the rest of a page may hold anything
-        scores = tl.dot(q, tl.trans(tl.load(tl.where(old, keys, new_keys) + at, written, 0.0))) * (scale * 1.4426950408889634)
-        scores = tl.where(first + within[None, :] <= tl.where(old, position - 1, rows), scores, -float("inf"))
+        seen_keys = tl.load(tl.where(old, keys, new_keys) + at + inside, written, 0.0)
+        scores = tl.dot(q, tl.trans(seen_keys)) * (scale * 1.4426950408889634)
+        scores = tl.where(first + within[None, :] <= tl.where(old, position - 1, offset + rows), scores, -float("inf"))
         top = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - top[:, None]), tl.exp2(peak - top)
-        seen = tl.load(tl.where(old, values, new_values) + at, written, 0.0)
-        result = tl.dot(weights.to(q.dtype), seen, result * shrink[:, None])
+        seen_values = tl.load(tl.where(old, values, new_values) + at + inside, written, 0.0)
+        result = tl.dot(weights.to(q.dtype), seen_values, result * shrink[:, None])
         peak, total = top, total * shrink + tl.sum(weights, 1)
 
     result /= total[:, None]
     if gates is not None:
-        gate = tl.load(gates + (start + rows) * gate_stride + (2 * head + 1) * D + columns, mask, 0.0)
+        gate = tl.load(gates + (start + offset) * gate_stride + (2 * head + 1) * D + (rows * gate_stride + columns), mask, 0.0)
         result *= tl.sigmoid(gate.to(tl.float32))
-    tl.store(out, result, mask)
+    tl.store(out + (rows * HEADS * D + columns), result, mask)
 
 
 def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, segments: Segments) -> Tensor:

@@ -20,16 +20,21 @@ from ._packed import chunk_of, segment_of
 from .ahead import launch
 
 
-@triton.jit
+def _phases(segments: Segments) -> tuple[int, ...]:
+    """For each launch, the segments that sit it out: 1 those that do not write, 0 those that do, -1 none."""
+    return (1, 0) if segments.phases == 2 else (-1,)
+
+
+@triton.jit(do_not_specialize=["idle"])
 def _convolve(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, history: tl.tensor, out: tl.tensor,
-    segments: tl.tensor, chunks: tl.tensor, x_stride: int, slot_stride: int, channel_stride: int, time_stride: int,
+    segments: tl.tensor, chunks: tl.tensor, idle: int, x_stride: int, slot_stride: int, channel_stride: int, time_stride: int,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HISTORY: tl.constexpr, TIMES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index, offset = chunk_of(chunks, tl.program_id(0))
-    start, length, _, slot, _, _ = segment_of(segments, index)
+    start, length, _, slot, write_slot, _ = segment_of(segments, index)
     offset += tl.program_id(2) * TIMES
-    if offset >= length:
+    if (offset >= length) | ((write_slot < 0).to(tl.int32) == idle):
         return
     times, channels = offset + tl.arange(0, TIMES)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = (times < length) & (channels < CHANNELS)
@@ -110,28 +115,29 @@ def _solve(
         inverse = tl.dot(tl.dot(known, corner).to(half), known, inverse)
 
     solved = chunk * HEADS + head
-    tl.store(to_outputs + (solved * CHUNK + i) * CHUNK + j, tl.dot(attended, inverse.to(half)) * (beta * scale)[None, :])
+    tl.store(to_outputs + solved * CHUNK * CHUNK + (i * CHUNK + j), tl.dot(attended, inverse.to(half)) * (beta * scale)[None, :])
     last = tl.sum(tl.where(rows == CHUNK - 1, decays, 0.0))
     remaining = (tl.exp(last - decays) * k_scale)[:, None] * inverse * beta[None, :]
     high = remaining.to(k.dtype)  # with this part alone, the state could be twenty times further off
     product = tl.dot(tl.trans(k), high, tl.dot(tl.trans(k), (remaining - high.to(tl.float32)).to(k.dtype)))
-    tl.store(to_state + (solved * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]) * CHUNK + j, product)
+    tl.store(to_state + solved * BLOCK_K * CHUNK + (tl.arange(0, BLOCK_K)[:, None] * CHUNK + j), product)
     factors += solved * 3 * CHUNK + rows
     tl.store(factors, tl.exp(decays) * k_scale)
     tl.store(factors + CHUNK, tl.exp(decays) * q_scale * scale)
     tl.store(factors + 2 * CHUNK, tl.exp(decays))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["idle"])
 def _scan(
     mixed: tl.tensor, to_outputs: tl.tensor, to_state: tl.tensor, factors: tl.tensor, state: tl.tensor, out: tl.tensor,
-    segments: tl.tensor, slot_stride: int, head_stride: int, value_stride: int, key_stride: int,
+    segments: tl.tensor, idle: int, slot_stride: int, head_stride: int, value_stride: int, key_stride: int,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     head = tl.program_id(1)
     start, length, _, read_slot, write_slot, first_chunk = segment_of(segments, tl.program_id(0))
-    if length == 0:
+    if (length == 0) | ((write_slot < 0).to(tl.int32) == idle):
         return
     rows, keys = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)
     columns = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
@@ -140,22 +146,22 @@ def _scan(
     s = tl.load(state + read_slot * slot_stride, held, 0.0).to(tl.float32)
 
     for chunk in range(tl.cdiv(length, CHUNK)):
-        tokens, live = start + chunk * CHUNK + rows[:, None], chunk * CHUNK + rows[:, None] < length
-        token_rows = mixed + tokens * (2 * KEY_HEADS * K + HEADS * V)
-        queries = token_rows + head // (HEADS // KEY_HEADS) * K + keys[None, :]
+        first, live = start + chunk * CHUNK, chunk * CHUNK + rows[:, None] < length  # only a tile's start is 64-bit
+        queries = mixed + first * CHANNELS + head // (HEADS // KEY_HEADS) * K + (rows[:, None] * CHANNELS + keys[None, :])
         q = tl.load(queries, live & (keys[None, :] < K), 0.0)
         k = tl.load(queries + KEY_HEADS * K, live & (keys[None, :] < K), 0.0)
-        v = tl.load(token_rows + 2 * KEY_HEADS * K + head * V + columns, live & (columns < V), 0.0)
+        values = mixed + first * CHANNELS + 2 * KEY_HEADS * K + head * V
+        v = tl.load(values + (rows[:, None] * CHANNELS + columns), live & (columns < V), 0.0)
         solved = (first_chunk + chunk) * HEADS + head
-        outputs = tl.load(to_outputs + (solved * CHUNK + rows[:, None]) * CHUNK + rows[None, :])
-        changes = tl.load(to_state + (solved * BLOCK_K + keys[:, None]) * CHUNK + rows[None, :])
+        outputs = tl.load(to_outputs + solved * CHUNK * CHUNK + (rows[:, None] * CHUNK + rows[None, :]))
+        changes = tl.load(to_state + solved * BLOCK_K * CHUNK + (keys[:, None] * CHUNK + rows[None, :]))
         factor = factors + solved * 3 * CHUNK
 
         rounded = s.to(k.dtype)
         surprise = (v.to(tl.float32) - tl.dot(k, rounded) * tl.load(factor + rows)[:, None]).to(k.dtype)
         result = tl.dot(outputs, surprise, tl.dot(q, rounded) * tl.load(factor + CHUNK + rows)[:, None])
         s = tl.dot(changes, surprise, s * tl.load(factor + 3 * CHUNK - 1))
-        tl.store(out + tokens * (HEADS * V) + head * V + columns, result, live & (columns < V))
+        tl.store(out + (first * HEADS + head) * V + (rows[:, None] * HEADS * V + columns), result, live & (columns < V))
 
     tl.store(state + write_slot * slot_stride, s, held & (write_slot >= 0))
 
@@ -189,10 +195,11 @@ def delta_rule(mixed: Tensor, a: Tensor, b: Tensor, weights: GdnWeights, recurre
         a.stride(0), b.stride(0), weights.scale, *sizes, block_k, CHUNK,
     )  # fmt: skip
     out = mixed.new_empty(len(mixed), heads * value_dim)
-    launch(
-        _scan, (len(segments.table), heads, triton.cdiv(value_dim, 32)), mixed, *solved, recurrent, out, segments.table,
-        *recurrent.stride(), *sizes, block_k, 32, CHUNK, num_stages=2,
-    )  # fmt: skip
+    for idle in _phases(segments):
+        launch(
+            _scan, (len(segments.table), heads, triton.cdiv(value_dim, 32)), mixed, *solved, recurrent, out, segments.table,
+            idle, *recurrent.stride(), *sizes, block_k, 32, CHUNK, num_stages=2,
+        )  # fmt: skip
     return out
 
 
@@ -204,14 +211,16 @@ def gdn_prefill(qkv: Tensor, a: Tensor, b: Tensor, z: Tensor, weights: GdnWeight
     history, pow2 = state.conv.shape[2], triton.next_power_of_2
 
     mixed, strides = qkv.new_empty(tokens, channels), (qkv.stride(0), *state.conv.stride())
-    launch(
-        _convolve, (len(segments.chunks), triton.cdiv(channels, 128), CHUNK // 32), qkv, conv, weights.conv_bias, state.conv,
-        mixed, segments.table, segments.chunks, *strides, channels, conv.shape[1], history, 32, 128,
-    )  # fmt: skip
-    launch(
-        _keep_history, (len(segments.table), triton.cdiv(channels, 256)), qkv, state.conv, segments.table, *strides,
-        channels, history, pow2(max(1, history)), 256,
-    )  # fmt: skip
+    for idle in _phases(segments):
+        launch(
+            _convolve, (len(segments.chunks), triton.cdiv(channels, 128), CHUNK // 32), qkv, conv, weights.conv_bias,
+            state.conv, mixed, segments.table, segments.chunks, idle, *strides, channels, conv.shape[1], history, 32, 128,
+        )  # fmt: skip
+        if idle:
+            launch(
+                _keep_history, (len(segments.table), triton.cdiv(channels, 256)), qkv, state.conv, segments.table, *strides,
+                channels, history, pow2(max(1, history)), 256,
+            )  # fmt: skip
     out = delta_rule(mixed, a, b, weights, recurrent, segments)
     launch(
         _gated_norm, (tokens,), out, z, norm.weight, segments.used, z.stride(0), norm.eps,

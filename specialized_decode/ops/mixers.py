@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from ..kernels import attention_decode, attention_prefill, gdn_decode, gdn_prefill
 from ..operands import AttentionWeights, GdnState, GdnWeights, Pages, Rows, Segments
 from ..reference import attention_decode as plain_attention_decode
@@ -34,6 +35,8 @@ def mix(
     plain: bool = False,
 ) -> Tensor:
     """`inputs` are q, k, v for attention and qkv, a, b, z for GDN. `plain` asks for the reference, which a CPU gets anyway."""
+    if isinstance(batch, Segments) and batch.length > len(inputs[0]):
+        raise InputError(f"the segments hold {batch.length} tokens, but the input only {len(inputs[0])}")
     fused = inputs[0].is_cuda and not plain
     if isinstance(weights, GdnWeights):
         assert isinstance(state, GdnState)

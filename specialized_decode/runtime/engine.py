@@ -15,7 +15,7 @@ from ..models.model import Model, Tactics
 from ..models.watch import Watch
 from . import dumping
 from .graphs import Recorder
-from .passes import Passes
+from .passes import Passes, Run
 from .state import Sequences
 from .steps import DecodeStep
 
@@ -107,6 +107,9 @@ class Engine:
             self.tactics[rows] = self._planning.tactics(self.model, rows) if rows in self.counts else {}
         return self.tactics[rows]
 
+    def planned_for(self, tokens: int) -> tuple[int, Tactics] | None:
+        return (self.rows_for(tokens), self.tactics_for(tokens)) if self.rows_for(tokens) in self.counts else None
+
     def prepare(self, batch: int) -> DecodeStep:
         if self._epoch != self.sequences.epoch:
             self._steps.clear()
@@ -124,7 +127,7 @@ class Engine:
     def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
         self.sequences.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})
         with self.sequences.all_or_nothing(slots):
-            return self.model.logits(self.passes.prefill(slots, prompts), {})
+            return self.model.logits(torch.cat([*self.passes.outputs([*map(Run, slots, prompts)])]), {})
 
     def step(self, slots: Sequence[int], tokens: Sequence[int]) -> Tensor:
         self.sequences.reserve(dict.fromkeys(slots, 1))

@@ -1,14 +1,15 @@
 """The stock step: packed tokens of any length go through the layers in passes of bounded size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..dump.records import Stage
 from ..kernels import ahead
-from ..models.model import Model
+from ..models.model import Model, Tactics
 from ..operands import PassSize, Segment, Segments, upload, upload_to
 from ..ops.stages import stage
 from ..ops.tokens import embed
@@ -21,6 +22,17 @@ _TILE, _SHORT_TILE = 128, 32  # passes are padded to whole GEMM tiles, so that f
 _CAPTURED_TOKENS = 2048  # beyond this, the GPU takes longer than the host's launches do
 _KEPT_GRAPHS = 32
 
+Planned = Callable[[int], tuple[int, Tactics] | None]  # for some tokens: the planned count that holds them, and its tactics
+
+
+class Run(NamedTuple):
+    """Tokens that continue a slot. A branch leaves the slot as it is. Outputs are wanted for the last `wanted` tokens."""
+
+    slot: int
+    tokens: Sequence[int]
+    wanted: int = 1
+    branch: bool = False
+
 
 @dataclass(frozen=True)
 class _Captured:
@@ -30,7 +42,7 @@ class _Captured:
 
 
 class Passes:
-    """A size runs eagerly when it is new, and as a graph from its second time on."""
+    """On stock GEMMs, a size runs eagerly when it is new and as a graph from its second time on. A planned one is a graph."""
 
     def __init__(self, model: Model, sequences: Sequences) -> None:
         self._model, self._sequences, self._device = model, sequences, sequences.device
@@ -40,80 +52,89 @@ class Passes:
     def _start_again(self) -> None:
         self._epoch = self._sequences.epoch
         self._seen: set[PassSize] = set()
-        self._captured: dict[PassSize, _Captured] = {}
+        self._captured: dict[tuple[PassSize, bool], _Captured] = {}  # by size and whether it is planned; the latest last
         self._recorder: Recorder | None = None
-        self._largest = PassSize(0, 0)
+        self._largest = (0, 0)
 
-    def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
-        """Appends tokens to slots that have room for them. Gives the residual stream at each one's last."""
-        lengths, last = self._sequences.lengths, []
-        for piece in _pieces(prompts):
-            segments, tokens, ends = [], list[int](), []
-            for index, start, stop in piece:
-                slot = slots[index]
-                segments.append(Segment(len(tokens), stop - start, lengths[slot], slot, slot))
-                tokens += prompts[index][start:stop]
-                lengths[slot] += stop - start
-                if stop == len(prompts[index]):
-                    ends.append(len(tokens) - 1)
-            last.append(self.run(tokens, segments)[upload(ends, self._device)])
-        return torch.cat(last)
+    def outputs(self, runs: Sequence[Run], planned: Planned | None = None) -> Iterator[Tensor]:
+        """The wanted rows of the residual stream after the last layer, in order, a pass at a time.
 
-    def run(self, tokens: Sequence[int], segments: Sequence[Segment]) -> Tensor:
-        """The residual stream after the last layer, with padding behind it. It lasts until the next pass."""
+        Branches come last, and see what the other runs have appended. The slots of those must have room for it.
+        """
+        lengths = self._sequences.lengths
+        for piece in _pieces(runs):
+            segments, tokens, rows = [], list[int](), list[int]()
+            for run in piece:
+                segments.append(
+                    Segment(len(tokens), len(run.tokens), lengths[run.slot], run.slot, -1 if run.branch else run.slot)
+                )
+                tokens += run.tokens
+                rows += range(len(tokens) - run.wanted, len(tokens))
+                lengths[run.slot] += 0 if run.branch else len(run.tokens)
+            yield self._run(tokens, segments, planned(len(tokens)) if planned else None)[upload(rows, self._device)]
+
+    def _run(self, tokens: list[int], segments: list[Segment], planned: tuple[int, Tactics] | None) -> Tensor:
         if self._epoch != self._sequences.epoch:
             self._start_again()
         if not self._compiled:
             self._compile()
-        padded = [*tokens, *[0] * (-len(tokens) % (_TILE if len(tokens) > _TILE else _SHORT_TILE))]
-        size = PassSize(len(padded), 1 << (len(segments) - 1).bit_length())
-        if size not in self._seen:
-            hidden = self._launch(self._model, upload(padded, self._device), Segments(segments, self._device))
-            if self._device.type == "cuda" and size.tokens <= _CAPTURED_TOKENS:
+        count, tactics = planned or (len(tokens) + -len(tokens) % (_TILE if len(tokens) > _TILE else _SHORT_TILE), {})
+        padded = tokens + [0] * (count - len(tokens))
+        size = PassSize(count, 1 << (len(segments) - 1).bit_length(), PassSize.of(segments).phases)
+        if not planned and size not in self._seen:
+            hidden = self._launch(self._model, upload(padded, self._device), Segments(segments, self._device), {})
+            if self._device.type == "cuda" and count <= _CAPTURED_TOKENS:
                 self._seen.add(size)
             return hidden
-        captured = self._captured.pop(size) if size in self._captured else self._capture(size)
-        self._captured[size] = captured  # the latest comes last
+        key = (size, bool(planned))
+        captured = self._captured.pop(key) if key in self._captured else self._capture(size, tactics)
+        self._captured[key] = captured
         upload_to(captured.tokens, padded)
         captured.segments.load(segments)
         captured.graph.cuda.replay()
         return captured.graph.output
 
-    def _capture(self, size: PassSize) -> _Captured:
+    def _capture(self, size: PassSize, tactics: Tactics) -> _Captured:
         # A graph fits into the memory that larger ones have used, but never the reverse: the pool would hold their sum.
-        largest = PassSize(*map(max, size, self._largest))
+        largest = (max(size.tokens, self._largest[0]), max(size.segments, self._largest[1]))
         if self._recorder is None or largest != self._largest:
             self._captured.clear()
             self._recorder, self._largest = Recorder(self._device), largest
         if len(self._captured) == _KEPT_GRAPHS:
             del self._captured[next(iter(self._captured))]
-        tokens, segments = upload([0] * size.tokens, self._device), Segments([], self._device, size)
-        with dumping.if_asked(f"{self._model.spec.family}, {size.tokens} packed tokens", why_stock="it is no decode step"):
-            return _Captured(tokens, segments, self._recorder.record(lambda: self._launch(self._model, tokens, segments)))
-
-    def _launch(self, model: Model, tokens: Tensor, segments: Segments) -> Tensor:
-        with stage(lambda _: Stage("embedding")):
-            hidden = embed(tokens, model.embedding)
-        return model.run_layers(hidden, self._sequences.states()[: len(model.layers)], segments, {})
+        tokens, segments = self._padding(size)
+        launch = partial(self._launch, self._model, tokens, segments, tactics)
+        if size not in self._seen or tactics:
+            launch()  # compiles and loads, and touches no sequence
+        with dumping.if_asked(f"{self._model.spec.family}, {size.tokens} packed tokens", why_stock="this pass plans no other"):
+            return _Captured(tokens, segments, self._recorder.record(launch))
 
     def _compile(self) -> None:
-        size = PassSize(_SHORT_TILE, 1)
         with ahead.compiling(self._device):
-            self._launch(self._model.shortened(1), upload([0] * size.tokens, self._device), Segments([], self._device, size))
+            self._launch(self._model.shortened(1), *self._padding(PassSize(_SHORT_TILE, 1)), {})
         self._compiled = True
 
+    def _padding(self, size: PassSize) -> tuple[Tensor, Segments]:
+        return upload([0] * size.tokens, self._device), Segments([], self._device, size)
 
-def _pieces(prompts: Sequence[Sequence[int]]) -> Iterator[list[tuple[int, int, int]]]:
-    """Each pass as (prompt, start, stop)."""
-    piece, room = [], PIECE.tokens
-    for index, prompt in enumerate(prompts):
+    def _launch(self, model: Model, tokens: Tensor, segments: Segments, tactics: Tactics) -> Tensor:
+        with stage(lambda _: Stage("embedding")):
+            hidden = embed(tokens, model.embedding)
+        return model.run_layers(hidden, self._sequences.states()[: len(model.layers)], segments, tactics)
+
+
+def _pieces(runs: Sequence[Run]) -> Iterator[list[Run]]:
+    """A branch has nowhere to keep its state between two passes, so it is never cut, even if it is longer than a piece."""
+    piece, room = list[Run](), PIECE.tokens
+    for run in runs:
         start = 0
-        while start < len(prompt):
-            stop = min(len(prompt), start + room)
-            piece.append((index, start, stop))
-            room, start = room - (stop - start), stop
-            if not room or len(piece) == PIECE.segments:
+        while left := len(run.tokens) - start:
+            if piece and (room < (left if run.branch else 1) or len(piece) == PIECE.segments):
                 yield piece
                 piece, room = [], PIECE.tokens
+            taken = left if run.branch else min(left, room)
+            wanted = min(taken, max(0, run.wanted - (left - taken)))
+            piece.append(run._replace(tokens=run.tokens[start : start + taken], wanted=wanted))
+            room, start = room - taken, start + taken
     if piece:
         yield piece

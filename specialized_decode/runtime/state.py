@@ -2,6 +2,8 @@
 
 import contextlib
 import heapq
+import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -38,6 +40,7 @@ class Sequences:
         self.lengths: dict[int, int] = {}  # of the open slots
         self._max_sequences, self._max_tokens = max_sequences, max_tokens
         self._pages: dict[int, list[int]] = {}
+        self._sharers = Counter[int]()  # of a page: its holders beyond the first
         self._free_slots: list[int] = []
         self._free_pages: list[int] = []
         self._slot_count = self._page_count = 0
@@ -81,17 +84,41 @@ class Sequences:
             self.lengths[slot], self._pages[slot] = 0, []
         return slots
 
+    def fork(self, slot: int) -> int:
+        """The GDN state is copied. The pages are shared until `reserve` finds that one of them is about to be written."""
+        length = self.lengths[slot]
+        self._check_room(length)
+        (twin,) = self.open()
+        try:
+            for pool in (self._table, *self._slot_pools()):
+                pool[twin] = pool[slot]
+        except BaseException:
+            self.close(twin)
+            raise
+        self.lengths[twin], self._pages[twin] = length, self._pages[slot][: _pages_for(length)]
+        self._sharers.update(self._pages[twin])
+        return twin
+
     def close(self, slot: int) -> None:
         del self.lengths[slot]
-        self._free_pages += self._pages.pop(slot)
+        for page in self._pages.pop(slot):
+            self._let_go(page)
         self._free_slots.append(slot)
+
+    @contextlib.contextmanager
+    def scratch(self, count: int) -> Iterator[list[int]]:
+        slots = self.open(count)
+        try:
+            yield slots
+        finally:
+            for slot in slots:
+                self.close(slot)
 
     def reserve(self, more: Mapping[int, int]) -> None:
         """Makes room for more tokens in some slots: for all of them, or for none."""
-        total = sum(self.lengths.values()) + sum(more.values()) if self._max_tokens else 0
-        if self._max_tokens and total > self._max_tokens:
-            raise CapacityError(f"the open sequences would hold {total} tokens and max_tokens is {self._max_tokens}")
-        wanted = [
+        self._check_room(sum(more.values()))
+        shared = self._shared_ends([slot for slot, count in more.items() if count]) if self._sharers else []
+        wanted = shared + [
             (slot, index)
             for slot, count in more.items()
             for index in range(len(self._pages[slot]), _pages_for(self.lengths[slot] + count))
@@ -105,10 +132,37 @@ class Sequences:
         )
         entries = [(*place, page) for place, page in zip(wanted, self._free_pages[-len(wanted) :], strict=True)]
         slots, indices, pages = upload(entries, self.device).T
+        if shared:
+            originals = upload([self._pages[slot][index] for slot, index in shared], self.device)
+            for pool in itertools.chain.from_iterable(self._attention.values()):
+                pool[pages[: len(shared)]] = pool[originals]
         self._table[slots, indices] = pages
         del self._free_pages[-len(wanted) :]
-        for slot, _, page in entries:
-            self._pages[slot].append(page)
+        for slot, index in shared:
+            self._let_go(self._pages[slot][index])
+        for slot, index, page in entries:
+            self._pages[slot][index : index + 1] = [page]
+
+    def _check_room(self, more: int) -> None:
+        if self._max_tokens and (total := sum(self.lengths.values()) + more) > self._max_tokens:
+            raise CapacityError(f"the open sequences would hold {total} tokens and max_tokens is {self._max_tokens}")
+
+    def _shared_ends(self, slots: Sequence[int]) -> list[tuple[int, int]]:
+        """Where a slot's next token falls into a page that others hold too. The last holder keeps the original."""
+        found, leaving = [], Counter[int]()
+        for slot in slots:
+            index, filled = divmod(self.lengths[slot], PAGE)
+            if filled and self._sharers[page := self._pages[slot][index]] > leaving[page]:
+                leaving[page] += 1
+                found.append((slot, index))
+        return found
+
+    def _let_go(self, page: int) -> None:
+        sharers = self._sharers.pop(page, 0)
+        if sharers > 1:
+            self._sharers[page] = sharers - 1
+        elif not sharers:
+            self._free_pages.append(page)
 
     @contextlib.contextmanager
     def all_or_nothing(self, slots: Sequence[int]) -> Iterator[None]:

@@ -4,24 +4,10 @@ import sys
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 import specialized_decode as sd
 
-from ..models import VOCABULARY, make_model
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """A checkpoint whose words are w0, w1, ..., and whose chat template puts w7 in front."""
-    path = tmp_path_factory.mktemp("my model")
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, chat_template="w7 {{ messages[0].content }}").save_pretrained(path)
-    make_model("llama", dtype=torch.bfloat16 if torch.cuda.is_available() else torch.float32).save_pretrained(path)
-    GenerationConfig(do_sample=True, num_beams=2).save_pretrained(path)
-    return path
+from ..models import make_model
 
 
 @pytest.mark.parametrize(("flags", "prompt"), [([], [7, 3, 4]), (["--raw"], [3, 4])])

@@ -14,7 +14,7 @@ import specialized_decode as sd
 from specialized_decode.hosts.loading import load_config, random_model
 
 from ..cut_smollm2 import save_cut
-from ..models import SMOLLM2, forward
+from ..models import SMOLLM2, forward, separately
 from ..tensors import error
 
 STEPS = 256
@@ -26,11 +26,22 @@ def pytest_generate_tests(metafunc):
     if "subject" in metafunc.fixturenames:
         names = metafunc.config.getoption("--checkpoint") or [pytest.param(THE_CUT, marks=pytest.mark.hub)]
         metafunc.parametrize("subject", [*names, FOUR_LAYERS], indirect=True, scope="module", ids=lambda name: Path(name).name)
+    if "checkpoint" in metafunc.fixturenames:
+        names = metafunc.config.getoption("--checkpoint") or [pytest.param(SMOLLM2, marks=pytest.mark.hub)]
+        metafunc.parametrize("checkpoint", names, ids=lambda name: Path(name).name)
+
+
+def text_for(folder):
+    """Python and English in turn."""
+    code, prose = inspect.getsource(argparse), "".join(topics.values())
+    text = "".join(code[i : i + 4000] + prose[i : i + 4000] for i in range(0, 80000, 4000))
+    vocabulary = load_config(str(folder)).get_text_config().vocab_size
+    return [token for token in AutoTokenizer.from_pretrained(folder)(text)["input_ids"] if token < vocabulary]
 
 
 @pytest.fixture(scope="module")
 def subject(request, tmp_path_factory):
-    """A BF16 model on the GPU, and text for it: Python and English in turn."""
+    """A BF16 model on the GPU, and text for it."""
     if request.param == FOUR_LAYERS:
         config = load_config("qwen3.5-4b")
         config.num_hidden_layers, config.layer_types = 4, config.layer_types[:4]
@@ -38,10 +49,7 @@ def subject(request, tmp_path_factory):
     folder = request.param
     if folder == THE_CUT:
         save_cut(folder := tmp_path_factory.mktemp("cut"))
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
-    code, prose = inspect.getsource(argparse), "".join(topics.values())
-    text = "".join(code[i : i + 4000] + prose[i : i + 4000] for i in range(0, 80000, 4000))
-    return model, [token for token in AutoTokenizer.from_pretrained(folder)(text)["input_ids"] if token < model.config.vocab_size]
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda(), text_for(folder)
 
 
 def assert_planned(report, rows, steps):
@@ -81,6 +89,31 @@ def test_generate_picks_what_transformers_would_but_for_near_ties(subject):
     noise = (forward(model, output)[89:-1] - exact).abs().max()
     behind = exact.max(1).values - exact[range(300), output[90:]]
     assert behind.max() <= 2 * noise and (behind == 0).float().mean() > 0.8
+
+
+def check_scores(model, text, queries):
+    """Against a forward pass of each query + item: within 1.5 times the error of transformers in the same dtype."""
+    labels, items = sorted(set(text[:200])), [text[300 + 80 * i :][:length] for i, length in enumerate([1, 2, 7, 70, 33, 12])]
+    wide, found = copy.deepcopy(model).float(), []
+    for query in (text[:length] for length in queries):
+        ours = (sd.score(model, query, items, labels).log(), sd.loglikelihood(model, query, items))
+        found.append((ours, *(separately(each, query, items, labels) for each in (model, wide))))
+    for kind in range(2):
+        mine, stock, exact = (torch.cat([side[kind] for side in sides]) for sides in zip(*found, strict=True))
+        print(f"error {error(mine, exact):.5f}, transformers {error(stock, exact):.5f}")
+        assert error(mine, exact) <= max(1e-5, (1.5, 3)[kind] * error(stock, exact))  # a few sums are a small sample
+        assert (mine - exact).abs().max() <= max(1e-3, 3 * (stock - exact).abs().max())
+
+
+@pytest.mark.gpu
+def test_scores_are_as_exact_as_transformers_in_bf16(subject):
+    model, text = subject
+    check_scores(model, text, [1, 63, 64, 65, 200])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_scores_on_the_cpu(checkpoint, dtype):
+    check_scores(AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype), text_for(checkpoint), [1, 65])
 
 
 @pytest.mark.hub

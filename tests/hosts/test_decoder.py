@@ -38,14 +38,17 @@ def test_each_family_agrees_with_transformers(place, kind):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_sequences_of_any_length_join_and_leave(place, seed):
+def test_sequences_of_any_length_join_fork_and_leave(place, seed):
     draw, model = random.Random(seed), make_model(**place)
     decoder, held, last = sd.Decoder(model), {}, {}
-    for _ in range(60):
+    for _ in range(90):
         some = draw.sample(sorted(held), draw.randint(0, len(held)))
-        action = draw.choice(["open", "prefill", "step", "step", "close"])
+        action = draw.choice(["open", "fork", "prefill", "prefill", "step", "step", "close"])
         if action == "open" and len(held) < 4:
             held[decoder.open()] = []
+        elif action == "fork" and some and len(held) < 6:
+            twin = decoder.fork(some[0])
+            held[twin], last[twin] = held[some[0]], last.get(some[0])
         elif action == "close" and some:
             if tokens := held.pop(some[0]):
                 assert_as_transformers(model, tokens, last.pop(some[0]))
@@ -56,12 +59,29 @@ def test_sequences_of_any_length_join_and_leave(place, seed):
             assert logits.shape == (len(some), VOCABULARY)
             for slot, tokens, row in zip(some, new, logits, strict=True):
                 held[slot], last[slot] = held[slot] + tokens, row
-    for slot, row in last.items():
-        assert_as_transformers(model, held[slot], row)
-    for slot in held:
+    for slot, tokens in held.items():
+        assert_as_transformers(model, [*tokens, 1], decoder.step([slot], [1]))
         decoder.close(slot)
     sequences = decoder._engine.sequences
     assert sorted(sequences._free_pages) == list(range(sequences._page_count))
+
+
+@pytest.mark.parametrize("length", [0, 1, 63, 64, 65, 130])
+def test_a_fork_shares_pages_until_it_writes_and_outlives_its_origin(place, length):
+    model, tokens = make_model(**place), random_tokens(length)
+    decoder = sd.Decoder(model)
+    sequences, origin = decoder._engine.sequences, decoder.open()
+    if tokens:
+        decoder.prefill([origin], [tokens])
+    free = len(sequences._free_pages)
+    slots = [origin, twin := decoder.fork(origin), decoder.fork(twin)]
+    assert len(sequences._free_pages) == free
+    decoder.step(slots, [1, 2, 3])
+    assert len(sequences._free_pages) == free - (2 if length % 64 else 3)  # no full page is ever copied
+    decoder.close(origin)
+    decoder.prefill([decoder.open()], [random_tokens(200)])  # takes whatever has been freed
+    for token, row in zip((2, 3), decoder.step(slots[1:], [9, 9]), strict=True):
+        assert_as_transformers(model, [*tokens, token, 9], row)
 
 
 def test_d4_short_prompts(place):
@@ -185,6 +205,8 @@ def test_g9_limits_raise_before_anything_changes(place):
         decoder.prefill([slot], [random_tokens(200)])
     with pytest.raises(sd.CapacityError, match="max_sequences is 1"):
         decoder.open()
+    with pytest.raises(sd.CapacityError, match="120 tokens and max_tokens is 64"):
+        decoder.fork(slot)
     assert_as_transformers(model, tokens, torch.cat([decoder.step([slot], [token]) for token in tokens[60:]]))
     with pytest.raises(sd.CapacityError):
         decoder.step([slot], [1])
@@ -299,6 +321,11 @@ def test_changed_weights_are_seen(place, change):
         (lambda d: d.step([0, 1], [1, 2]), "slot 1 is not open"),
         (lambda d: d.step([0], [1, 2]), "1 slots, but tokens for 2"),
         (lambda d: d.close(3), "slot 3 is not open"),
+        (lambda d: d.fork(3), "slot 3 is not open"),
+        (lambda d: d.score([0], [[[1], []]], [2]), r"items_ids\[0\]\[1\] is empty"),
+        (lambda d: d.score([0], [[1]], [2]), r"items_ids\[0\]\[0\] must be a sequence"),
+        (lambda d: d.score([0], [[[1]]], [VOCABULARY]), "label_token_ids holds the token 499"),
+        (lambda d: d.score([0, 1], [[[1]]], [2]), "2 slots, but tokens for 1"),
     ],
 )
 def test_bad_input_names_its_cause_and_changes_nothing(call, message):

@@ -35,7 +35,9 @@ def compile_only(function, grid):
 triton.JITFunction.__getitem__ = compile_only
 counts = []
 for lengths in ([1], [64, 3], [1111, 16, 7]):
-    segments = Segments([Segment(sum(lengths[:i]), n, 0, i, i) for i, n in enumerate(lengths)], torch.device("cpu"))
+    segments = Segments(
+        [Segment(sum(lengths[:i]), n, 0, i, -1 if i == 2 else i) for i, n in enumerate(lengths)], torch.device("cpu")
+    )
     case = make_case(SHIPPED, sum(lengths), "cpu")
     inputs = [x.clone(memory_format=torch.contiguous_format) for x in case.inputs]
     out = gdn_prefill.gdn_prefill(*inputs, case.weights, case.state, segments)

@@ -3,8 +3,10 @@ import math
 import pytest
 import torch
 
+from specialized_decode.errors import InputError
 from specialized_decode.kernels.gdn_prefill import gdn_prefill
-from specialized_decode.operands import PassSize, Segment, Segments
+from specialized_decode.operands import GdnState, PassSize, Segment, Segments
+from specialized_decode.ops.mixers import mix
 from specialized_decode.reference import gdn_prefill as reference
 
 from ..tensors import error, in_fp64, same_bits
@@ -35,6 +37,25 @@ def test_packed_segments_go_from_their_read_slot_to_their_write_slot(triton_targ
     before = [pool.clone() for pool in case.state]
     check(case, [Segment(0, 1, 0, 0, 0), Segment(1, 2, 9, 1, 1), Segment(3, 64, 0, 2, -1), Segment(67, 131, 5, 3, 4)])
     assert all(same_bits(pool[2:4], old[2:4]) for pool, old in zip(case.state, before, strict=True))
+
+
+def test_d7_branches_see_what_their_own_pass_writes(triton_target):
+    device, dtype = triton_target
+    case = make_case(UNEQUAL, 66 + 2 + 70, device, dtype=dtype)
+    apart, exact = GdnState(*(pool.clone() for pool in case.state)), in_fp64(case)
+    segments = [Segment(0, 66, 0, 1, 1), Segment(66, 2, 66, 1, -1), Segment(68, 70, 66, 1, -1)]
+    out = gdn_prefill(*case.inputs, case.weights, case.state, Segments(segments, device))
+    for each in segments:
+        own, alone = slice(each.start, each.start + each.length), Segments([each._replace(start=0)], device)
+        assert error(out[own], gdn_prefill(*(x[own] for x in case.inputs), case.weights, apart, alone)) < 1e-3
+    assert error(out, reference.gdn_prefill(*exact.inputs, exact.weights, exact.state, Segments(segments, device))) < 0.01
+    assert all(error(pool, expected) < 1e-4 for pool, expected in zip(case.state, apart, strict=True))
+
+
+def test_d7_segments_longer_than_the_input_are_an_error():
+    case = make_case(UNEQUAL, 4, "cpu")
+    with pytest.raises(InputError, match="hold 5 tokens, but the input only 4"):
+        mix(case.inputs, case.weights, case.state, Segments([Segment(0, 5, 0, 0, 0)], torch.device("cpu")))
 
 
 @pytest.mark.parametrize("gates", ["log-decay -25", "log-decay 0", "mixed extremes", "zero keys", "one key", "two keys"])

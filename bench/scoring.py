@@ -1,0 +1,103 @@
+"""Multi-item scoring against scoring each query + item on its own: python -m bench.scoring --output FILE."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import specialized_decode as sd
+from specialized_decode.hosts.loading import load_model
+
+from . import harness
+
+CASES = [(120, 10, 180), (2000, 100, 20)]  # the query's tokens, the items, and each one's tokens
+LABELS = list(range(1000, 1008))
+MOST_CALLS, LEAST_CALLS, SECONDS = 100, 3, 3.0
+STOCK_TOKENS = 16384  # in one batch of transformers
+
+
+def timed(call: Callable[[], Tensor], items: int, seconds: float = SECONDS) -> dict[str, Any]:
+    """From lists of ids to scores on the host, after two calls that warm up, or one if it is slow."""
+    start = time.perf_counter()
+    call().cpu()
+    if time.perf_counter() - start < 1:
+        call().cpu()
+    torch.cuda.reset_peak_memory_stats()
+    before, times = torch.cuda.memory_allocated(), list[float]()
+    while len(times) < LEAST_CALLS or (len(times) < MOST_CALLS and sum(times) < seconds):
+        start = time.perf_counter()
+        call().cpu()
+        times.append(time.perf_counter() - start)
+    return {
+        "calls": len(times),
+        "items_per_s": round(items / statistics.mean(times), 1),
+        "p50_ms": round(1e3 * statistics.median(times), 2),
+        "p99_ms": round(1e3 * statistics.quantiles(times, n=100, method="inclusive")[-1], 2),
+        "peak_mb": round((torch.cuda.max_memory_allocated() - before) / 1e6),
+    }
+
+
+def with_transformers(model: Any, sequences: list[list[int]]) -> Tensor:
+    """In batches, with no cache and the last logits alone."""
+    batches = torch.tensor(sequences, device=model.device).split(max(1, STOCK_TOKENS // len(sequences[0])))
+    logits = [model(input_ids=batch, use_cache=False, logits_to_keep=1).logits[:, -1] for batch in batches]
+    return torch.cat(logits).float().softmax(1)[:, LABELS]
+
+
+def draw(model: Any, *size: int) -> list[Any]:
+    return torch.randint(model.config.vocab_size, size).tolist()
+
+
+def compare(model: Any) -> Iterator[dict[str, Any]]:
+    for tokens, count, length in CASES:
+        query, items = draw(model, tokens), draw(model, count, length)
+        whole = [query + item for item in items]
+        ways = {
+            "shared query": partial(sd.score, model, query, items, LABELS),
+            "each on its own": partial(sd.score, model, [], whole, LABELS),
+            "transformers": partial(with_transformers, model, whole),
+        }
+        ours, stock = ways["shared query"]()[:2].log(), with_transformers(model, whole[:2]).log()
+        if not (distance := float((ours - stock).norm() / (stock - stock.mean()).norm())) < 0.3:  # unrelated ones are 1.4 apart
+            sys.exit(f"the scores disagree: they are {distance:.3f} apart")
+        for way, call in ways.items():
+            yield {"query": tokens, "items": count, "item": length, "way": way, **timed(call, count)}
+
+
+def scaling(model: Any) -> Iterator[dict[str, Any]]:
+    for tokens, count, length in CASES:
+        for many in (count, 10 * count, 30 * count):
+            call = partial(sd.score, model, draw(model, tokens), draw(model, many, length), LABELS)
+            yield {"query": tokens, "items": many, "item": length, **timed(call, many, 0.5)}
+
+
+def choices(model: Any) -> Iterator[dict[str, Any]]:
+    """Single-token items against a query that is already in a slot."""
+    decoder = sd.Decoder(model)
+    decoder.prefill([slot := decoder.open()], [draw(model, 2000)])
+
+    def call(items: list[Any]) -> Tensor:
+        return decoder.score([slot], [items], LABELS)[0]
+
+    for count in (4, 8):
+        yield {"query": 2000, "items": count, "item": 1, **timed(partial(call, draw(model, count, 1)), count)}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("model", nargs="?", default="qwen3.5-4b")
+    options = parser.parse_args()
+    model = sd.accelerate(load_model(options.model, harness.gpu(), random_weights=True), strict=True)
+    torch.manual_seed(0)
+    results = {part.__name__: [*map(harness.shown, part(model))] for part in (compare, scaling, choices)}
+    harness.write({"model": options.model, **results}, options.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Reads scoring requests in the form of SGLang's /v1/score, from JSON or JSON Lines."""
+
+import itertools
+import json
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import InputError
+from ..runtime.scoring import Request
+from .arguments import checked_tokens
+
+_FIELDS = ("query", "items", "label_token_ids")
+_OPTIONAL = ("apply_softmax", "item_first", "model")
+
+
+def entries(content: bytes, name: str) -> list[tuple[str, Any]]:
+    """Where each request stands, and its value; or an `InputError`, for a line that is not JSON."""
+    try:
+        text = content.decode(json.detect_encoding(content), "surrogateescape")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not text: {error.reason}") from None
+    # Only a line feed ends a line: JSON's strings may hold Unicode's other separators as they are.
+    lines = [(number, line.lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), 1) if line.strip("\ufeff \t\r")]
+    if not lines:
+        return []
+    whole = _parsed(text)
+    if isinstance(whole, list):
+        return [(f"request {index}", each) for index, each in enumerate(whole)]
+    if not isinstance(whole, InputError):
+        return [(f"line {lines[0][0]}", whole)]
+    found = [(f"line {number}", _parsed(line, one_line=True)) for number, line in lines]
+    if len(found) > 1 and lines[0][1].strip() in ("[", "{", "[{"):  # one document, indented
+        raise InputError(f"{name}: {whole}")
+    return found
+
+
+def _parsed(text: str, *, one_line: bool = False) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        return InputError(f"it is not JSON ({error.msg}: {'' if one_line else f'line {error.lineno}, '}column {error.colno})")
+    except (ValueError, RecursionError):
+        return InputError("it is nested too deeply, or has too long a number")
+
+
+def request_of(entry: Any, tokenizer: Any, vocabulary: int, scored: int) -> Request:
+    if isinstance(entry, InputError):
+        raise entry
+    if not isinstance(entry, dict):
+        raise InputError(f"a request must be an object with {', '.join(_FIELDS)}")
+    for fault in _faults(entry):
+        raise InputError(fault)
+    query = entry["query"]
+    items: list[Any] = [entry["items"]] if isinstance(entry["items"], str) else entry["items"]
+    labels = _ids(entry["label_token_ids"], "label_token_ids", scored)
+
+    def tokens(part: Any, name: str, *, first: bool) -> list[int]:
+        return _ids(_encode([part], tokenizer, special=first)[0] if isinstance(part, str) else part, name, vocabulary)
+
+    if isinstance(query, str) and items and all(isinstance(item, str) for item in items):
+        # Text is tokenized whole, since a token may span the join. What all of those have in common is the query.
+        whole = _encode([query + item for item in items], tokenizer, special=True)
+        shared = sum(itertools.takewhile(bool, map(operator.eq, min(whole), max(whole))))
+        query, items = whole[0][:shared], [each[shared:] for each in whole]
+    query = tokens(query, "query", first=True)
+    items = [tokens(item, f"items[{index}]", first=False) for index, item in enumerate(items)]
+    if not query and [] in items:
+        raise InputError(f"query and items[{items.index([])}] are both empty, so no token comes before a label")
+    return Request(query, items, labels, bool(entry.get("apply_softmax")))
+
+
+def _faults(entry: dict[str, Any]) -> Iterator[str]:
+    yield from (f"it has an unknown field, {name!r:.40}" for name in entry if name not in _FIELDS + _OPTIONAL)
+    yield from (f"it has no {name}" for name in _FIELDS if entry.get(name) is None)
+    if not isinstance(entry["items"], list | str):
+        yield "items must be a list"
+    if not isinstance(entry.get("apply_softmax"), bool | None):
+        yield "apply_softmax must be true or false"
+    if entry.get("item_first"):
+        yield "item_first is not supported; put each item and the query together, with an empty query"
+
+
+def _ids(value: Any, name: str, vocabulary: int) -> list[int]:
+    if not isinstance(value, list) or any(type(each) is not int for each in value):
+        raise InputError(f"{name} must be {'' if name == 'label_token_ids' else 'text or '}a list of token ids")
+    return checked_tokens(value, name, vocabulary)
+
+
+def _encode(texts: list[str], tokenizer: Any, *, special: bool) -> list[list[int]]:
+    if tokenizer is None:
+        raise InputError("the model has no tokenizer, so it takes only token ids")
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError:
+        raise InputError("its text is not valid UTF-8") from None
+    return tokenizer(texts, add_special_tokens=special)["input_ids"]
