@@ -85,18 +85,14 @@ def bench(
         loading.default_device(),
     )
     if model is not None:
-        config = loading.load_known_config(model, trust_remote_code=trust_remote_code)
-        kind = benchmarking.layer_kind(config, layer)
+        kind, build = benchmarking.find_layer(model, layer, trust_remote_code=trust_remote_code)
     if device.type != "cuda":
         raise UnsupportedError("bench measures on a GPU, and torch finds none; `roofline` needs none")
     subject: Any
     if size is not None:
         title, subject = f"A {size[0]} x {size[1]} projection", benchmarking.bare_site(*size, device)
     else:
-        title, subject = (
-            f"{model}, {kind}",
-            benchmarking.one_layer_model(config, kind, device, trust_remote_code=trust_remote_code),
-        )
+        title, subject = f"{model}, {kind}", build(device)
         subject = subject.head if kind == benchmarking.HEAD else subject
     result = {"title": title, **benchmarking.run(subject, counts, context, given, all_tactics=all_tactics)}
 

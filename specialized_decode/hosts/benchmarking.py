@@ -1,8 +1,9 @@
 """What `bench` measures, from a config or a bare shape, with random weights."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,17 +22,29 @@ from ..planner.roof import roof_gb_per_s
 from ..planner.search import compile_candidates
 from ..planner.store import check_covers
 from ..tactics import Shape
-from .loading import random_model
+from . import loading, preset_layers
 from .planning import is_current
 
 HEAD = "lm_head"
+_FEW_TOKENS = 64  # the vocabulary of a model whose head is not timed
 _ALIASES = {"gdn": "linear_attention", "attention": "full_attention", "head": HEAD}
 
 
-def layer_kind(config: Any, layer: str | None) -> str:
+def find_layer(name: str, layer: str | None, *, trust_remote_code: bool = False) -> tuple[str, Callable[[torch.device], Model]]:
+    """The layer's kind, and what builds a model of that one layer."""
+    if loading.is_preset(name):
+        preset = loading.read_config(name)
+        kinds = preset_layers.layer_kinds(preset)
+        if (kind := _kind(kinds, layer)) == HEAD:
+            return kind, partial(preset_layers.one_layer, preset, kinds[0], preset["vocab_size"])
+        return kind, partial(preset_layers.one_layer, preset, kind, _FEW_TOKENS)
+    text = loading.load_known_config(name, trust_remote_code=trust_remote_code).get_text_config(decoder=True)
+    kind = _kind(list(getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers), layer)
+    return kind, partial(_one_layer, text, kind, trust_remote_code=trust_remote_code)
+
+
+def _kind(kinds: list[str], layer: str | None) -> str:
     """`layer` is an index or a kind. None is the first layer."""
-    text = config.get_text_config(decoder=True)
-    kinds = list(getattr(text, "layer_types", None) or ["full_attention"] * getattr(text, "num_hidden_layers", 1))
     layer = "0" if layer is None else layer
     if layer in map(str, range(len(kinds))):
         return kinds[int(layer)]
@@ -42,14 +55,14 @@ def layer_kind(config: Any, layer: str | None) -> str:
     )
 
 
-def one_layer_model(config: Any, kind: str, device: torch.device, *, trust_remote_code: bool = False) -> Model:
-    text = copy.deepcopy(config.get_text_config(decoder=True))
+def _one_layer(config: Any, kind: str, device: torch.device, *, trust_remote_code: bool = False) -> Model:
+    text = copy.deepcopy(config)
     text.num_hidden_layers, text.tie_word_embeddings = 1, True
     if getattr(text, "layer_types", None):
         text.layer_types = text.layer_types[:1] if kind == HEAD else [kind]
     if kind != HEAD:
-        text.vocab_size, text.pad_token_id, text.bos_token_id, text.eos_token_id = 64, None, None, None
-    return bind(random_model(text, device, trust_remote_code=trust_remote_code))
+        text.vocab_size, text.pad_token_id, text.bos_token_id, text.eos_token_id = _FEW_TOKENS, None, None, None
+    return bind(loading.random_model(text, device, trust_remote_code=trust_remote_code))
 
 
 def bare_site(outputs: int, inputs: int, device: torch.device) -> Site:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+import transformers  # its names load on first use, which takes seconds
 
 from ..errors import Error, InputError, UnsupportedError, first_line
 from ..models.families import FAMILIES, KNOWN
@@ -69,7 +68,7 @@ def read_config(name: str) -> dict[str, Any]:
             raise InputError(f"there is no file or folder {name}")
         else:
             try:
-                fields, _ = PreTrainedConfig.get_config_dict(name)
+                fields, _ = transformers.PreTrainedConfig.get_config_dict(name)
             except OSError as error:
                 raise InputError(
                     f"{name} is no folder and no preset ({', '.join(PRESETS)}), and the hub says: {first_line(error)}"
@@ -81,10 +80,10 @@ def read_config(name: str) -> dict[str, Any]:
 
 def parse_config(fields: Mapping[str, Any]) -> Any:
     """With transformers' own class, never the model's remote code."""
-    if (family := fields["model_type"]) not in CONFIG_MAPPING:
+    if (family := fields["model_type"]) not in transformers.CONFIG_MAPPING:
         raise InputError(f"this version of transformers does not know the model_type {family!r:.60}")
     try:
-        return CONFIG_MAPPING[family].from_dict(_with_floats(copy.deepcopy(dict(fields))))
+        return transformers.CONFIG_MAPPING[family].from_dict(_with_floats(copy.deepcopy(dict(fields))))
     except Exception as error:  # its validators put the cause on a second line
         raise InputError(f"the {family} config is not valid: {' '.join(str(error).split()):.300}") from error
 
@@ -98,11 +97,11 @@ def _with_floats(value: Any) -> Any:
 
 def load_config(name: str, *, trust_remote_code: bool = False) -> Any:
     fields = read_config(name)
-    remote_code = "auto_map" in fields and (trust_remote_code or fields["model_type"] not in CONFIG_MAPPING)
+    remote_code = "auto_map" in fields and (trust_remote_code or fields["model_type"] not in transformers.CONFIG_MAPPING)
     if not remote_code and (is_preset(name) or Path(name).exists()):
         return parse_config(fields)
     with _loading(f"the config of {name}"):
-        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
 def random_model(config: Any, device: torch.device, *, trust_remote_code: bool = False) -> Any:
@@ -110,7 +109,9 @@ def random_model(config: Any, device: torch.device, *, trust_remote_code: bool =
     with _loading(f"a {config.model_type} model"), torch.random.fork_rng([device] if device.type == "cuda" else []), device:
         torch.manual_seed(0)
         text = config.get_text_config(decoder=True)
-        return AutoModelForCausalLM.from_config(text, dtype=torch.bfloat16, trust_remote_code=trust_remote_code).eval()
+        return transformers.AutoModelForCausalLM.from_config(
+            text, dtype=torch.bfloat16, trust_remote_code=trust_remote_code
+        ).eval()
 
 
 def load_model(name: str, device: torch.device, *, random_weights: bool = False, trust_remote_code: bool = False) -> Any:
@@ -120,7 +121,7 @@ def load_model(name: str, device: torch.device, *, random_weights: bool = False,
     if is_shapes_only(name):
         raise InputError(f"{name} gives only shapes; add --random-weights, or name a checkpoint")
     with _loading(f"the weights of {name}"):
-        model, info = AutoModelForCausalLM.from_pretrained(
+        model, info = transformers.AutoModelForCausalLM.from_pretrained(
             name, config=config, dtype="auto", use_safetensors=True, trust_remote_code=trust_remote_code, output_loading_info=True
         )
     if missing := sorted(info["missing_keys"]):
@@ -136,11 +137,13 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
         return None
     with _loading(f"the tokenizer of {name}"):
         config = load_config(name, trust_remote_code=trust_remote_code)
-        return AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trust_remote_code)
+        return transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trust_remote_code)
 
 
 def load_known_config(name: str, *, trust_remote_code: bool = False) -> Any:
     """For commands that need our own step: another family is refused before any model is built."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
     config = load_config(name, trust_remote_code=trust_remote_code)
     if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) not in FAMILIES:
         raise UnsupportedError(f"{config.model_type} is not of a known family ({KNOWN}), so it has no planned step")

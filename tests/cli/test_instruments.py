@@ -1,16 +1,20 @@
 """bench, dump and doctor."""
 
 import csv
+import dataclasses
 import io
 import json
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from specialized_decode.cli import plots
 from specialized_decode.cli.bench import show_tables
-from specialized_decode.hosts import benchmarking
-from specialized_decode.hosts.loading import load_config
+from specialized_decode.hosts import benchmarking, preset_layers
+from specialized_decode.hosts.presets import PRESETS
 from specialized_decode.plan import Trial
 from specialized_decode.planner.layers import Result
 from specialized_decode.tactics import Skinny, SplitK, Stock
@@ -55,11 +59,36 @@ def test_a_mistake_gets_one_line(command, arguments, message):
     ("layer", "kind"), [(None, "linear_attention"), ("3", "full_attention"), ("attention", "full_attention")]
 )
 def test_a_layer_is_built_alone(layer, kind):
-    config = load_config("qwen3.5-0.8b")
-    assert benchmarking.layer_kind(config, layer) == kind
-    model = benchmarking.one_layer_model(config, kind, torch.device("cpu"))
+    found, build = benchmarking.find_layer("qwen3.5-0.8b", layer)
+    model = build(torch.device("cpu"))
     assert [each.mixer_operation for each in model.layers] == ["GDN" if kind == "linear_attention" else "attention"]
-    assert model.spec.vocabulary < 100 and config.num_hidden_layers == 24
+    assert found == kind and model.spec.vocabulary < 100
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("layer", ["2", "3", "head"])
+def test_a_presets_layer_is_what_transformers_would_build(tmp_path, monkeypatch, preset, layer):
+    def outline(part):
+        if dataclasses.is_dataclass(part):
+            return {name: outline(value) for name, value in vars(part).items() if "module" not in name and name != "shape"}
+        if isinstance(part, tuple):
+            return [*map(outline, part)]
+        return (part.shape, part.dtype) if isinstance(part, torch.Tensor) else part
+
+    monkeypatch.setattr("specialized_decode.ops.eligibility.device_refusal", lambda device: None)
+    monkeypatch.setattr(preset_layers, "torch", SimpleNamespace(**vars(torch) | {"Generator": lambda meta: torch.Generator()}))
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS[preset]))
+    (kind, build), (expected, with_transformers) = (benchmarking.find_layer(name, layer) for name in (preset, str(tmp_path)))
+    assert kind == expected and outline(build(torch.device("meta"))) == outline(with_transformers(torch.device("meta")))
+
+
+def test_timing_a_preset_imports_no_model_of_transformers():
+    script = (
+        "import sys, torch; from specialized_decode.hosts.benchmarking import find_layer;"
+        "find_layer('qwen3.5-0.8b', None)[1](torch.device('cpu')); print(*sys.modules)"
+    )
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "specialized_decode.planner.layers" in modules and not {"transformers.modeling_utils", "sympy"} & set(modules)
 
 
 @pytest.mark.parametrize("name", ["bench", "dump"])
