@@ -4,6 +4,8 @@ A segment reads its old context from the pages, and its own keys and values from
 one loop serves both, and nothing depends on whether it writes. No size that varies with the prompt is a compile-time constant.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -69,23 +71,27 @@ def _attend(
     out: tl.tensor, gates: tl.tensor, keys: tl.tensor, values: tl.tensor, new_keys: tl.tensor, new_values: tl.tensor,
     table: tl.tensor, segments: tl.tensor, chunks: tl.tensor, gate_stride: int, table_stride: int, tokens: int, scale: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    CHUNK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    CHUNK: tl.constexpr, PACK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    head = tl.program_id(0) % HEADS
-    index, offset = chunk_of(chunks, (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS)  # the longest first
+    # A block's rows are TOKENS tokens of PACK heads that share their keys, so a short segment leaves fewer of them idle.
+    TOKENS: tl.constexpr = CHUNK // PACK
+    block = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest first
+    index, offset = chunk_of(chunks, block // HEADS)
     start, length, position, slot, _, _ = segment_of(segments, index)
+    head, offset = block % (HEADS // PACK) * PACK, offset + block % HEADS // (HEADS // PACK) * TOKENS
     if offset >= length:
         return
     # Only a tile's start is 64-bit: whole tiles of such offsets would spill.
-    rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    rows, heads = tl.arange(0, CHUNK)[:, None] // PACK, head + tl.arange(0, CHUNK)[:, None] % PACK
+    columns = tl.arange(0, BLOCK_D)[None, :]
     mask = (offset + rows < length) & (columns < D)
-    out += ((start + offset) * HEADS + head) * D
-    q = tl.load(out + (rows * HEADS * D + columns), mask, 0.0)
+    out += (start + offset) * HEADS * D
+    q = tl.load(out + ((rows * HEADS + heads) * D + columns), mask, 0.0)
 
     peak, total = tl.full((CHUNK,), -float("inf"), tl.float32), tl.zeros((CHUNK,), tl.float32)
     result = tl.zeros((CHUNK, BLOCK_D), tl.float32)
     kv_head, within = (head // (HEADS // KV_HEADS)).to(tl.int64), tl.arange(0, BLOCK_N)
-    end = tl.minimum(offset + CHUNK, length)
+    end = tl.minimum(offset + TOKENS, length)
     # Tiles count from the segment's start. The negative ones are its old context, from the first token on.
     old_span = tl.cdiv(position, BLOCK_N) * BLOCK_N
     for tile in range(-old_span, end, BLOCK_N):
@@ -106,9 +112,9 @@ def _attend(
 
     result /= total[:, None]
     if gates is not None:
-        gate = tl.load(gates + (start + offset) * gate_stride + (2 * head + 1) * D + (rows * gate_stride + columns), mask, 0.0)
+        gate = tl.load(gates + (start + offset) * gate_stride + (rows * gate_stride + (2 * heads + 1) * D + columns), mask, 0.0)
         result *= tl.sigmoid(gate.to(tl.float32))
-    tl.store(out + (rows * HEADS * D + columns), result, mask)
+    tl.store(out + ((rows * HEADS + heads) * D + columns), result, mask)
 
 
 def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, segments: Segments) -> Tensor:
@@ -128,6 +134,6 @@ def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights
     launch(
         _attend, (len(segments.chunks) * heads,), out, q if weights.gated else None, *pools, pages.table, segments.table,
         segments.chunks, q.stride(0), pages.table.stride(0), len(q), weights.scale,
-        heads, kv_heads, dim, PAGE, CHUNK, 32 if dim > 128 else 64, pow2(dim), num_stages=2,
+        heads, kv_heads, dim, PAGE, CHUNK, math.gcd(heads // kv_heads, 16), 32 if dim > 128 else 64, pow2(dim), num_stages=2,
     )  # fmt: skip
     return out

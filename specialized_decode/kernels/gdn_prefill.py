@@ -36,23 +36,27 @@ def _convolve(
     offset += tl.program_id(2) * TIMES
     if (offset >= length) | ((write_slot < 0).to(tl.int32) == idle):
         return
-    times, channels = offset + tl.arange(0, TIMES)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    mask = (times < length) & (channels < CHANNELS)
-    x += start * x_stride + channels
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = channels < CHANNELS
     history += slot * slot_stride + channels * channel_stride
-    total = tl.zeros((TIMES, BLOCK), tl.float32)
-    if bias is not None:
-        total += tl.load(bias + channels, channels < CHANNELS, 0.0).to(tl.float32)
+    # A thread keeps its channels' whole window in registers.
+    inputs, taps = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
+    for step in tl.static_range(WIDTH - 1 + TIMES):
+        at = offset + step - (WIDTH - 1)
+        value = tl.load(x + (start + at) * x_stride + channels, inside & (at >= 0) & (at < length), 0.0)
+        if step < WIDTH - 1:
+            value = tl.load(history + (at + HISTORY) * time_stride, inside & (at < 0), value)
+        inputs += (value,)
     for tap in tl.static_range(WIDTH):
-        factor = tl.load(weight + channels * WIDTH + tap, channels < CHANNELS, 0.0).to(tl.float32)
-        at = times + tap - (WIDTH - 1)
-        total += factor * tl.load(x + at * x_stride, mask & (at >= 0), 0.0).to(tl.float32)
-    if offset < WIDTH:  # only a segment's start reads the conv state
-        for tap in tl.static_range(WIDTH - 1):
-            factor = tl.load(weight + channels * WIDTH + tap, channels < CHANNELS, 0.0).to(tl.float32)
-            at = times + tap - (WIDTH - 1)
-            total += factor * tl.load(history + (at + HISTORY) * time_stride, mask & (at < 0), 0.0).to(tl.float32)
-    tl.store(out + (start + times) * CHANNELS + channels, total * tl.sigmoid(total), mask)
+        taps += (tl.load(weight + channels * WIDTH + tap, inside, 0.0).to(tl.float32),)
+    base = tl.zeros((BLOCK,), tl.float32) if bias is None else tl.load(bias + channels, inside, 0.0).to(tl.float32)
+    for step in tl.static_range(TIMES):
+        total = base
+        for tap in tl.static_range(WIDTH):
+            total += taps[tap] * inputs[step + tap].to(tl.float32)
+        tl.store(
+            out + (start + offset + step) * CHANNELS + channels, total * tl.sigmoid(total), inside & (offset + step < length)
+        )
 
 
 @triton.jit
@@ -82,7 +86,7 @@ def _solve(
 ) -> None:  # fmt: skip
     chunk, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     index, offset = chunk_of(chunks, chunk)
-    start, length, _, _, _, _ = segment_of(segments, index)
+    start, length, _, _, write_slot, _ = segment_of(segments, index)
     if offset >= length:
         return
     rows, keys = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
@@ -116,15 +120,17 @@ def _solve(
 
     solved = chunk * HEADS + head
     tl.store(to_outputs + solved * CHUNK * CHUNK + (i * CHUNK + j), tl.dot(attended, inverse.to(half)) * (beta * scale)[None, :])
+    factors += solved * 3 * CHUNK + rows
+    tl.store(factors, tl.exp(decays) * k_scale)
+    tl.store(factors + CHUNK, tl.exp(decays) * q_scale * scale)
+    tl.store(factors + 2 * CHUNK, tl.exp(decays))
+    if (write_slot < 0) & (offset + CHUNK >= length):  # nothing reads the state after this chunk
+        return
     last = tl.sum(tl.where(rows == CHUNK - 1, decays, 0.0))
     remaining = (tl.exp(last - decays) * k_scale)[:, None] * inverse * beta[None, :]
     high = remaining.to(k.dtype)  # with this part alone, the state could be twenty times further off
     product = tl.dot(tl.trans(k), high, tl.dot(tl.trans(k), (remaining - high.to(tl.float32)).to(k.dtype)))
     tl.store(to_state + solved * BLOCK_K * CHUNK + (tl.arange(0, BLOCK_K)[:, None] * CHUNK + j), product)
-    factors += solved * 3 * CHUNK + rows
-    tl.store(factors, tl.exp(decays) * k_scale)
-    tl.store(factors + CHUNK, tl.exp(decays) * q_scale * scale)
-    tl.store(factors + 2 * CHUNK, tl.exp(decays))
 
 
 @triton.jit(do_not_specialize=["idle"])
@@ -154,7 +160,8 @@ def _scan(
         v = tl.load(values + (rows[:, None] * CHANNELS + columns), live & (columns < V), 0.0)
         solved = (first_chunk + chunk) * HEADS + head
         outputs = tl.load(to_outputs + solved * CHUNK * CHUNK + (rows[:, None] * CHUNK + rows[None, :]))
-        changes = tl.load(to_state + solved * BLOCK_K * CHUNK + (keys[:, None] * CHUNK + rows[None, :]))
+        goes_on = (write_slot >= 0) | ((chunk + 1) * CHUNK < length)
+        changes = tl.load(to_state + solved * BLOCK_K * CHUNK + (keys[:, None] * CHUNK + rows[None, :]), goes_on, 0.0)
         factor = factors + solved * 3 * CHUNK
 
         rounded = s.to(k.dtype)
@@ -213,8 +220,8 @@ def gdn_prefill(qkv: Tensor, a: Tensor, b: Tensor, z: Tensor, weights: GdnWeight
     mixed, strides = qkv.new_empty(tokens, channels), (qkv.stride(0), *state.conv.stride())
     for idle in _phases(segments):
         launch(
-            _convolve, (len(segments.chunks), triton.cdiv(channels, 128), CHUNK // 32), qkv, conv, weights.conv_bias,
-            state.conv, mixed, segments.table, segments.chunks, idle, *strides, channels, conv.shape[1], history, 32, 128,
+            _convolve, (len(segments.chunks), triton.cdiv(channels, 512), CHUNK // 8), qkv, conv, weights.conv_bias,
+            state.conv, mixed, segments.table, segments.chunks, idle, *strides, channels, conv.shape[1], history, 8, 512,
         )  # fmt: skip
         if idle:
             launch(
