@@ -85,6 +85,7 @@ def gdn_kernels() -> tuple[Callable[..., Any], Callable[..., Any]]:
     return conv.causal_conv1d_update, recurrent.fused_recurrent_gated_delta_rule_packed_decode
 
 
+@functools.cache
 def chunked_gdn() -> Callable[..., Any]:
     if not (FOLDER / "fla").exists():
         sys.exit(f"{FOLDER / 'fla'} is missing; run `make peers`")

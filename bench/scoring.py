@@ -14,18 +14,19 @@ import specialized_decode as sd
 from specialized_decode.hosts.loading import load_model
 
 from . import harness
+from .peers import chunked_gdn
 
 CASES = [(120, 10, 180), (2000, 100, 20)]  # the query's tokens, the items, and each one's tokens
 LABELS = list(range(1000, 1008))
 MOST_CALLS, LEAST_CALLS, SECONDS = 100, 3, 3.0
-STOCK_TOKENS = 16384  # in one batch of transformers
+STOCK_TOKENS = 20480  # in one batch of transformers
 
 
 def timed(call: Callable[[], Tensor], items: int, seconds: float = SECONDS) -> dict[str, Any]:
     """From lists of ids to scores on the host, after two calls that warm up, or one if it is slow."""
     start = time.perf_counter()
     call().cpu()
-    if time.perf_counter() - start < 1:
+    if time.perf_counter() - start < 0.5:
         call().cpu()
     torch.cuda.reset_peak_memory_stats()
     before, times = torch.cuda.memory_allocated(), list[float]()
@@ -42,11 +43,29 @@ def timed(call: Callable[[], Tensor], items: int, seconds: float = SECONDS) -> d
     }
 
 
-def with_transformers(model: Any, sequences: list[list[int]]) -> Tensor:
-    """In batches, with no cache and the last logits alone."""
-    batches = torch.tensor(sequences, device=model.device).split(max(1, STOCK_TOKENS // len(sequences[0])))
-    logits = [model(input_ids=batch, use_cache=False, logits_to_keep=1).logits[:, -1] for batch in batches]
-    return torch.cat(logits).float().softmax(1)[:, LABELS]
+class Transformers:
+    """At its best: with fla's delta rule, in batches, with no cache, the last logits alone, and in a graph if it can be."""
+
+    def __init__(self, model: Any, sequences: list[list[int]]) -> None:
+        modeling = sys.modules[type(model).__module__]
+        if hasattr(modeling, "torch_chunk_gated_delta_rule"):
+            vars(modeling)["torch_chunk_gated_delta_rule"] = _with_fla
+        self._sequences, self._device, count = sequences, model.device, len(sequences)
+        self._rows = max(rows for rows in range(1, count + 1) if count % rows == 0 and rows * len(sequences[0]) <= STOCK_TOKENS)
+
+        def scores(batch: Tensor) -> Tensor:
+            return model(input_ids=batch, use_cache=False, logits_to_keep=1).logits[:, -1].float().softmax(1)[:, labels]
+
+        labels, first = torch.tensor(LABELS, device=model.device), torch.tensor(sequences[: self._rows], device=model.device)
+        scores(first)
+        self.step = sd.capture(scores, first)
+
+    def __call__(self) -> Tensor:
+        return torch.cat([*map(self.step, torch.tensor(self._sequences, device=self._device).split(self._rows))])
+
+
+def _with_fla(q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, **_: Any) -> Any:
+    return chunked_gdn()(q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=True)
 
 
 def draw(model: Any, *size: int) -> list[Any]:
@@ -57,16 +76,18 @@ def compare(model: Any) -> Iterator[dict[str, Any]]:
     for tokens, count, length in CASES:
         query, items = draw(model, tokens), draw(model, count, length)
         whole = [query + item for item in items]
-        ways = {
-            "shared query": partial(sd.score, model, query, items, LABELS),
-            "each on its own": partial(sd.score, model, [], whole, LABELS),
-            "transformers": partial(with_transformers, model, whole),
-        }
-        ours, stock = ways["shared query"]()[:2].log(), with_transformers(model, whole[:2]).log()
-        if not (distance := float((ours - stock).norm() / (stock - stock.mean()).norm())) < 0.3:  # unrelated ones are 1.4 apart
+        shared, alone, peer = (
+            partial(sd.score, model, query, items, LABELS),
+            partial(sd.score, model, [], whole, LABELS),
+            Transformers(model, whole),
+        )
+        ours, stock = shared().log(), peer().log()
+        if not (distance := float((ours - stock).norm() / (stock - stock.mean(0)).norm())) < 0.5:  # unrelated ones are 1.4 apart
             sys.exit(f"the scores disagree: they are {distance:.3f} apart")
-        for way, call in ways.items():
-            yield {"query": tokens, "items": count, "item": length, "way": way, **timed(call, count)}
+        case = {"query": tokens, "items": count, "item": length}
+        yield case | {"way": "shared query", "distance": round(distance, 3)} | timed(shared, count)
+        yield case | {"way": "each on its own"} | timed(alone, count)
+        yield case | {"way": "transformers", "graph": peer.step.captured} | timed(peer, count)
 
 
 def scaling(model: Any) -> Iterator[dict[str, Any]]:

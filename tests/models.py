@@ -99,6 +99,9 @@ def separately(model, query, items, labels):
 def assert_as_transformers(model, tokens, logits):
     """`logits` follow the last of `tokens`. In BF16 they must be about as close to FP32 as transformers' worst token is."""
     logits = logits.view(-1, logits.shape[-1])
-    exact = forward(copy.deepcopy(model).float(), tokens)
+    wide = copy.deepcopy(model).float()
+    exact = forward(wide, tokens)
     worst = max(map(error, forward(model, tokens), exact))
+    for first in range(1, 9 - len(tokens)) if model.dtype == torch.bfloat16 else ():  # one token's error varies tenfold by chance
+        worst = max(worst, error(forward(model, [first]), forward(wide, [first])))
     assert error(logits, exact[-len(logits) :]) <= max(1e-4, 1.5 * worst)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -49,6 +50,16 @@ def project(
     out = x.new_empty(len(x), shape.width)
     kernels.project(x, projection, out, residual, tactic=tactic, candidates=candidates, chained=chained)
     return (out,) if shape.gated else out.split(list(shape.outputs), dim=1)
+
+
+def project_unrounded(x: Tensor, projection: Projection) -> Tensor:
+    """A norm and one weight on the stock GEMM. A GPU gives its FP32 sums as they are; BF16 rounds a logit of 20 by 0.06."""
+    (weight,), (bias,) = projection.weights, projection.biases
+    if not x.is_cuda:
+        return plain_glue.widen(_stock(x, projection, None)[0])
+    normed = x if projection.norm is None else fused_glue.rms_norm(x, projection.norm)
+    out = torch.mm(normed, weight.T, out_dtype=torch.float32)
+    return out if bias is None else out.add_(bias)
 
 
 def _stock(x: Tensor, projection: Projection, residual: Tensor | None) -> tuple[Tensor, ...]:

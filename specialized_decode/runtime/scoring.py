@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..models.model import Site
-from ..operands import upload
+from ..operands import Projection, upload
+from ..ops.projection import project_unrounded
 from .engine import Engine
 from .passes import Run
 
@@ -33,7 +33,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def label_probabilities(engine: Engine, slots: Sequence[int], requests: Sequence[Request]) -> list[Tensor]:
     """[items, labels] for each request."""
-    device, head = engine.sequences.device, engine.model.head
+    device, head = engine.sequences.device, engine.model.head.projection
     runs, last_rows, fresh = _queries(slots, requests, [not all(each.items) for each in requests])
     rows = [[next(fresh) if item else last for item in each.items] for each, last in zip(requests, last_rows, strict=True)]
     runs += [Run(slot, item, branch=True) for slot, each in zip(slots, requests, strict=True) for item in each.items]
@@ -64,7 +64,7 @@ def loglikelihoods(engine: Engine, slots: Sequence[int], requests: Sequence[Requ
     terms += [(next(fresh), token, owner) for owner, (_, item) in enumerate(items) for token in item[1:]]
 
     sums, first = torch.zeros(len(items), device=device, dtype=wide(engine.sequences.dtype)), 0
-    for block in _log_probabilities(engine, runs, engine.model.head):
+    for block in _log_probabilities(engine, runs, engine.model.head.projection):
         if inside := terms[bisect.bisect(terms, (first,)) : bisect.bisect(terms, (first + len(block),))]:
             rows, tokens, owners = upload(inside, device).T
             sums.index_put_((owners,), block[rows - first, tokens], accumulate=True)  # in a fixed order, unlike index_add_
@@ -78,14 +78,13 @@ def _queries(slots: Sequence[int], requests: Sequence[Request], wanted: list[boo
     return runs, [count - 1 for count in itertools.accumulate(wanted)], itertools.count(sum(wanted))
 
 
-def _cut(head: Site, labels: Tensor) -> Site:
-    (weight,), (bias,) = head.projection.weights, head.projection.biases
-    cut = replace(head.projection, weights=(weight[labels],), biases=(None if bias is None else bias[labels],))
-    return replace(head, projection=cut)
+def _cut(head: Projection, labels: Tensor) -> Projection:
+    (weight,), (bias,) = head.weights, head.biases
+    return replace(head, weights=(weight[labels],), biases=(None if bias is None else bias[labels],))
 
 
-def _log_probabilities(engine: Engine, runs: Sequence[Run], head: Site) -> Iterator[Tensor]:
+def _log_probabilities(engine: Engine, runs: Sequence[Run], head: Projection) -> Iterator[Tensor]:
     engine.sequences.reserve({run.slot: len(run.tokens) for run in runs if not run.branch})
     for hidden in engine.passes.outputs(runs, engine.planned_for):
         for rows in hidden.split(_ROWS) if len(hidden) else ():
-            yield head(rows, {})[0].log_softmax(1, dtype=wide(rows.dtype))
+            yield project_unrounded(rows, head).log_softmax(1)

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import inspect
+import itertools
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -93,9 +94,9 @@ def test_generate_picks_what_transformers_would_but_for_near_ties(subject):
 
 def check_scores(model, text, queries):
     """Against a forward pass of each query + item: within 1.5 times the error of transformers in the same dtype."""
-    labels, items = sorted(set(text[:200])), [text[300 + 80 * i :][:length] for i, length in enumerate([1, 2, 7, 70, 33, 12])]
-    wide, found = copy.deepcopy(model).float(), []
-    for query in (text[:length] for length in queries):
+    labels, wide, found, rest = sorted(set(text[:200])), copy.deepcopy(model).float(), [], iter(text)
+    for length in queries:
+        query, *items = (list(itertools.islice(rest, count)) for count in (length, 1, 2, 7, 70, 33, 12, 3, 5))
         ours = (sd.score(model, query, items, labels).log(), sd.loglikelihood(model, query, items))
         found.append((ours, *(separately(each, query, items, labels) for each in (model, wide))))
     for kind in range(2):

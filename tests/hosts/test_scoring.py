@@ -14,17 +14,18 @@ from specialized_decode.operands import PassSize
 from specialized_decode.runtime import passes
 from specialized_decode.runtime import scoring as reading
 
-from ..models import CONFIGS, GPU, VOCABULARY, assert_as_transformers, make_model, random_tokens, separately
+from ..models import CONFIGS, GPU, VOCABULARY, assert_as_transformers, forward, make_model, random_tokens, separately
 from ..tensors import same_bits
 
 LABELS = list(range(3, VOCABULARY, 7))
 
 
 def assert_as_separate_forwards(model, query, items, scores=None, sums=None, *, apply_softmax=False):
-    """In log space. In BF16, no further from FP32 than twice the worst of transformers' own scores."""
-    exact, exact_sums = separately(copy.deepcopy(model).float(), query, items, LABELS)
-    stock, _ = separately(model, query, items, LABELS)
-    bound = max(1e-4, 2 * float((stock - exact).abs().max()))
+    """In log space. In BF16, no further from FP32 than twice the worst of transformers' logits over the items."""
+    wide = copy.deepcopy(model).float()
+    exact, exact_sums = separately(wide, query, items, LABELS)
+    noise = (forward(model, query + item)[-len(item) - 1 :] - forward(wide, query + item)[-len(item) - 1 :] for item in items)
+    bound = max(1e-4, 2 * max(float(each.abs().max()) for each in noise))
     if scores is not None:
         assert scores.shape == exact.shape and scores.dtype == torch.float32 and not scores.requires_grad
         assert (scores.log() - (exact.log_softmax(1) if apply_softmax else exact)).abs().max() <= bound
@@ -35,15 +36,11 @@ def assert_as_separate_forwards(model, query, items, scores=None, sums=None, *, 
 @pytest.fixture
 def seen(monkeypatch):
     """The segments of each pass, and the rows that reach the head."""
-    found, run, call = {"passes": [], "logits": []}, passes.Passes._run, layer_loop.Site.__call__
-
-    def watched_site(site, x, *args, **options):
-        if site.operation == "LM head":
-            found["logits"].append((len(x), site.projection.shape.width))
-        return call(site, x, *args, **options)
-
+    found, run, project = {"passes": [], "logits": []}, passes.Passes._run, reading.project_unrounded
     monkeypatch.setattr(passes.Passes, "_run", lambda self, *args: found["passes"].append(args[1]) or run(self, *args))
-    monkeypatch.setattr(layer_loop.Site, "__call__", watched_site)
+    monkeypatch.setattr(
+        reading, "project_unrounded", lambda x, head: found["logits"].append((len(x), head.shape.width)) or project(x, head)
+    )
     return found
 
 
