@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -59,11 +60,13 @@ def helper() -> Iterator[Callable[[Job], bytes | None]]:
     def ask(job: Job) -> bytes | None:
         if process is None or process.stdin is None or process.stdout is None:
             return None
+        tag = uuid.uuid4().hex.encode()  # whatever else the process prints must not pass for this job's answer
         try:
-            process.stdin.write(json.dumps(job).encode() + b"\n")
+            process.stdin.write(tag + b" " + json.dumps(job).encode() + b"\n")
             process.stdin.flush()
-            return bytes.fromhex(json.loads(process.stdout.readline()))
-        except (OSError, ValueError, TypeError):
+            answer = next((line.split() for line in process.stdout if line.startswith(tag)), [])
+            return bytes.fromhex(answer[1].decode()) if answer[2:] == [tag] else None
+        except (OSError, ValueError):
             return None
 
     try:
@@ -75,12 +78,12 @@ def helper() -> Iterator[Callable[[Job], bytes | None]]:
 
 
 def _serve() -> None:
-    """A line of JSON for each line. The caller's NVRTC may be one that it loaded itself, so the versions must agree."""
+    """A line for each line. The caller's NVRTC may be one that it loaded itself, so the versions must agree."""
     for line in sys.stdin if version() == sys.argv[1] else ():
-        cubin = None
+        (tag, job), cubin = line.split(" ", 1), b""
         with contextlib.suppress(Exception):
-            cubin = build(Job(*json.loads(line)))[0].hex()
-        print(json.dumps(cubin), flush=True)
+            cubin, _ = build(Job(*json.loads(job)))
+        print(f"\n{tag} {cubin.hex()} {tag}", flush=True)
 
 
 if __name__ == "__main__":

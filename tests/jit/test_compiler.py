@@ -99,21 +99,26 @@ def test_the_cache_serves_a_whole_cubin_and_replaces_a_damaged_one(empty_cache, 
     assert len(compiled) == 5
 
 
-@pytest.mark.parametrize("helpers", ["work", "cannot start", "die", "have another NVRTC"])
+@pytest.mark.parametrize("helpers", ["work", "also print", "cannot start", "die", "have another NVRTC"])
 def test_helper_processes_give_the_same_cubins_or_are_done_without(empty_cache, monkeypatch, tmp_path, helpers):
     kernels = [dataclasses.replace(tokens.EMBED, threads=32 * n) for n in range(1, 17)]
     broken, here, compile_with_log = jit.Kernel("embed", 256, 0, 8, ()), [], compiler.compile_with_log
     expected = [compile_with_log(kernel, "sm_90")[0] for kernel in kernels]
     monkeypatch.setattr(compiler, "compile_with_log", lambda *args: here.append(args[0]) or compile_with_log(*args))
     monkeypatch.setattr(compiler, "_cubins", {}), monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    if helpers == "cannot start":
+    if helpers == "also print":
+        (tmp_path / "sitecustomize.py").write_text("print('hello\\nand', end=' ')")
+        monkeypatch.syspath_prepend(tmp_path)
+    elif helpers == "cannot start":
         monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     elif helpers == "die":
         monkeypatch.setattr(compiler.nvrtc, "__file__", os.devnull)
     elif helpers == "have another NVRTC":
         jit.nvrtc_version(), monkeypatch.setattr(compiler.nvrtc, "version", lambda: "1.0")
     jit.compile_all([*kernels, broken], "sm_90")
-    assert (set(kernels) <= set(here)) == (helpers != "work") and len(list((empty_cache / "cubins").iterdir())) == 16
+    assert (set(kernels) <= set(here)) == (helpers not in ("work", "also print")) and len(
+        list((empty_cache / "cubins").iterdir())
+    ) == 16
     assert [compiler.cubin_of(kernel, "sm_90") for kernel in kernels] == expected
     with pytest.raises(sd.KernelError, match="lays Params out differently"):
         compiler.cubin_of(broken, "sm_90")
