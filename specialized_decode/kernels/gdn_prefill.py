@@ -15,9 +15,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import jit
 from ..operands import CHUNK, GdnState, GdnWeights, Segments
 from ._packed import chunk_of, segment_of
 from .ahead import launch
+
+FEW_SEGMENTS = 2
+_DEEP_SCAN_BYTES = 160 * 1024  # of shared memory, for a third stage
 
 
 def _phases(segments: Segments) -> tuple[int, ...]:
@@ -145,30 +149,30 @@ def _scan(
     start, length, _, read_slot, write_slot, first_chunk = segment_of(segments, tl.program_id(0))
     if (length == 0) | ((write_slot < 0).to(tl.int32) == idle):
         return
-    rows, keys = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)
-    columns = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-    state += head * head_stride + keys[:, None] * key_stride + columns * value_stride
-    held = (keys[:, None] < K) & (columns < V)
+    # Everything is transposed, so that the left operand of each product is already in registers.
+    times, keys = tl.arange(0, CHUNK)[None, :], tl.arange(0, BLOCK_K)[:, None]
+    times_down, keys_across = tl.arange(0, CHUNK)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    rows = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
+    state += head * head_stride + keys_across * key_stride + rows * value_stride
+    held = (keys_across < K) & (rows < V)
     s = tl.load(state + read_slot * slot_stride, held, 0.0).to(tl.float32)
 
     for chunk in range(tl.cdiv(length, CHUNK)):
-        first, live = start + chunk * CHUNK, chunk * CHUNK + rows[:, None] < length  # only a tile's start is 64-bit
-        queries = mixed + first * CHANNELS + head // (HEADS // KEY_HEADS) * K + (rows[:, None] * CHANNELS + keys[None, :])
-        q = tl.load(queries, live & (keys[None, :] < K), 0.0)
-        k = tl.load(queries + KEY_HEADS * K, live & (keys[None, :] < K), 0.0)
-        values = mixed + first * CHANNELS + 2 * KEY_HEADS * K + head * V
-        v = tl.load(values + (rows[:, None] * CHANNELS + columns), live & (columns < V), 0.0)
-        solved = (first_chunk + chunk) * HEADS + head
-        outputs = tl.load(to_outputs + solved * CHUNK * CHUNK + (rows[:, None] * CHUNK + rows[None, :]))
-        goes_on = (write_slot >= 0) | ((chunk + 1) * CHUNK < length)
-        changes = tl.load(to_state + solved * BLOCK_K * CHUNK + (keys[:, None] * CHUNK + rows[None, :]), goes_on, 0.0)
+        first, live = start + chunk * CHUNK, chunk * CHUNK + times < length  # only a tile's start is 64-bit
+        queries = mixed + first * CHANNELS + head // (HEADS // KEY_HEADS) * K + (times * CHANNELS + keys)
+        q = tl.load(queries, live & (keys < K), 0.0)
+        k = tl.load(queries + KEY_HEADS * K, live & (keys < K), 0.0)
+        v = tl.load(mixed + first * CHANNELS + 2 * KEY_HEADS * K + head * V + (times * CHANNELS + rows), live & (rows < V), 0.0)
+        solved, goes_on = (first_chunk + chunk) * HEADS + head, (write_slot >= 0) | ((chunk + 1) * CHUNK < length)
+        outputs = tl.load(to_outputs + solved * CHUNK * CHUNK + (times * CHUNK + times_down))
+        changes = tl.load(to_state + solved * BLOCK_K * CHUNK + (keys_across * CHUNK + times_down), goes_on, 0.0)
         factor = factors + solved * 3 * CHUNK
 
         rounded = s.to(k.dtype)
-        surprise = (v.to(tl.float32) - tl.dot(k, rounded) * tl.load(factor + rows)[:, None]).to(k.dtype)
-        result = tl.dot(outputs, surprise, tl.dot(q, rounded) * tl.load(factor + CHUNK + rows)[:, None])
-        s = tl.dot(changes, surprise, s * tl.load(factor + 3 * CHUNK - 1))
-        tl.store(out + (first * HEADS + head) * V + (rows[:, None] * HEADS * V + columns), result, live & (columns < V))
+        surprise = (v.to(tl.float32) - tl.dot(rounded, k) * tl.load(factor + tl.arange(0, CHUNK))[None, :]).to(k.dtype)
+        result = tl.dot(surprise, outputs, tl.dot(rounded, q) * tl.load(factor + CHUNK + tl.arange(0, CHUNK))[None, :])
+        s = tl.dot(surprise, changes, s * tl.load(factor + 3 * CHUNK - 1))
+        tl.store(out + (first * HEADS + head) * V + (times * HEADS * V + rows), result, live & (rows < V))
 
     tl.store(state + write_slot * slot_stride, s, held & (write_slot >= 0))
 
@@ -202,10 +206,13 @@ def delta_rule(mixed: Tensor, a: Tensor, b: Tensor, weights: GdnWeights, recurre
         a.stride(0), b.stride(0), weights.scale, *sizes, block_k, CHUNK,
     )  # fmt: skip
     out = mixed.new_empty(len(mixed), heads * value_dim)
+    # Few segments fill the GPU only if their heads are cut up, and then each block reads all of q and k.
+    rows = 32 if len(segments.table) <= FEW_SEGMENTS else min(128, max(32, triton.next_power_of_2(value_dim)))
+    deep = rows == 32 and mixed.is_cuda and jit.gpu_of(mixed.device).shared_per_block > _DEEP_SCAN_BYTES
     for idle in _phases(segments):
         launch(
-            _scan, (len(segments.table), heads, triton.cdiv(value_dim, 32)), mixed, *solved, recurrent, out, segments.table,
-            idle, *recurrent.stride(), *sizes, block_k, 32, CHUNK, num_stages=2,
+            _scan, (len(segments.table), heads, triton.cdiv(value_dim, rows)), mixed, *solved, recurrent, out, segments.table,
+            idle, *recurrent.stride(), *sizes, block_k, rows, CHUNK, num_warps=max(4, rows // 16), num_stages=2 + deep,
         )  # fmt: skip
     return out
 

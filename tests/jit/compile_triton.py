@@ -34,7 +34,7 @@ def compile_only(function, grid):
 
 triton.JITFunction.__getitem__ = compile_only
 counts = []
-for lengths in ([1], [64, 3], [1111, 16, 7]):
+for lengths in ([1], [5, 5, 5], [64, 3], [1111, 16, 7, 1]):
     segments = Segments(
         [Segment(sum(lengths[:i]), n, 0, i, -1 if i == 2 else i) for i, n in enumerate(lengths)], torch.device("cpu")
     )
@@ -48,5 +48,5 @@ for lengths in ([1], [64, 3], [1111, 16, 7]):
     counts.append(len(compiled))
 
 shared = [(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]
-assert len(set(counts)) == 1 and counts[0] >= 9, counts
+assert counts[0] >= 9 and set(counts[1:]) == {counts[0] + 1}, counts  # the scan has a second form, for many segments
 assert all(size <= gpu.shared_per_block for _, size in shared), shared

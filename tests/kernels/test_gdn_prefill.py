@@ -85,6 +85,6 @@ def test_padding_gives_zeros_and_changes_nothing(triton_target):
     for x in case.inputs:
         x[5:] = torch.nan
     before = [pool.clone() for pool in case.state]
-    out = gdn_prefill(*case.inputs, case.weights, case.state, Segments(packed.all, device, PassSize(32, 4)))
+    out = gdn_prefill(*case.inputs, case.weights, case.state, Segments(packed.all, device, PassSize(32, 2)))
     assert same_bits(out[:5], gdn_prefill(*(x[:5] for x in case.inputs), case.weights, case.state, packed)) and not out[5:].any()
     assert all(map(same_bits, case.state, before))
