@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._inductor.runtime.benchmarking import benchmarker
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from specialized_decode.models.model import Model, Site
@@ -16,6 +17,23 @@ from specialized_decode.operands import PAGE, AttentionWeights, GdnState, GdnWei
 
 from .peers import gdn_kernels
 
+
+def _back_to_back_ms(launch: Callable[[], object], **_: object) -> float:
+    """Inductor's own tuner sees little but the host's jitter in kernels this short, and may pick one that is 3 us slower."""
+    times = []
+    for _attempt in range(3):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in "ab")
+        torch.cuda._sleep(10_000_000)  # the host gets ahead
+        start.record()
+        for _call in range(32):
+            launch()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 32)
+    return min(times)
+
+
+vars(benchmarker)["benchmark_gpu"] = _back_to_back_ms
 torch._dynamo.config.recompile_limit = 1024  # one for each shape
 _inductor = torch.compile(fullgraph=True, dynamic=False)
 
