@@ -1,7 +1,10 @@
 """`specialized-decode score`."""
 
+import contextlib
 import json
 import sys
+from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..errors import InputError
-from .options import Model, RandomWeights, TrustRemoteCode, say
+from .options import Model, PlanFile, RandomWeights, TrustRemoteCode, say
 
 
 def _read(file: str) -> bytes:
@@ -20,9 +23,26 @@ def _read(file: str) -> bytes:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
 
 
+def _scored(scorer: Any, requests: list[Any]) -> Iterator[Any]:
+    """Once memory has run out, the rest go one at a time, and one that still does not fit gives None."""
+    import torch
+
+    done = 0
+    with contextlib.suppress(torch.OutOfMemoryError):
+        for scores in scorer.probabilities(requests):
+            yield scores
+            done += 1
+    for request in requests[done:]:
+        scores = None
+        with contextlib.suppress(torch.OutOfMemoryError):
+            (scores,) = scorer.probabilities([request])
+        yield scores
+
+
 def score(
     model: Model,
     file: Annotated[str, typer.Argument(metavar="FILE", help="Requests in JSON or JSON Lines; - is standard input.")],
+    plan: PlanFile = None,
     random_weights: RandomWeights = False,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Annotated[bool, typer.Option("--json", help="Write one JSON array instead of a line for each request.")] = False,
@@ -31,30 +51,34 @@ def score(
     content = _read(file)
 
     from ..hosts import loading, requests
+    from ..hosts.planning import NoPlanning, OwnStepPlanning, named_plan
     from ..hosts.scoring import Scorer
 
-    entries = requests.entries(content, file)
+    entries, given = requests.entries(content, file), named_plan(plan)
     host = loading.load_model(model, loading.default_device(), random_weights=random_weights, trust_remote_code=trust_remote_code)
-    scorer, tokenizer = Scorer(host), loading.load_tokenizer(model, trust_remote_code=trust_remote_code)
+    tokenizer = loading.load_tokenizer(model, trust_remote_code=trust_remote_code)
+    scorer = Scorer(host, OwnStepPlanning(given) if given else NoPlanning())  # planning takes longer than it would save here
     good, results = {}, list[dict[str, Any]]()
     for index, (place, entry) in enumerate(entries):
         try:
-            good[index] = requests.request_of(entry, tokenizer, scorer.vocabulary, scorer.scored)
+            scorer.check_length(request := requests.request_of(entry, tokenizer, scorer.vocabulary, scorer.scored))
+            good[index] = request
         except InputError as error:
             say(f"error: {place}: {error}")
 
     console, failed = Console(stderr=True), len(entries) - len(good)
     with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()) as bar:
-        task = bar.add_task("Scoring", total=len(good))
-        for index, scores in zip(good, scorer.probabilities([*good.values()]), strict=True):
-            if not scores.isfinite().all():
-                say(f"error: {entries[index][0]}: the model gives scores that are not finite")
+        task = bar.add_task("Scoring", total=sum(len(request.items) for request in good.values()))
+        scorer.advance = partial(bar.advance, task)
+        for index, scores in zip(good, _scored(scorer, [*good.values()]), strict=True):
+            if scores is None or not scores.isfinite().all():
+                cause = "there is no memory to score it" if scores is None else "the model gives scores that are not finite"
+                say(f"error: {entries[index][0]}: {cause}")
                 failed += 1
             elif as_json:
                 results.append({"index": index, "scores": scores.tolist()})
             else:
                 print(json.dumps({"index": index, "scores": scores.tolist()}), flush=True)
-            bar.advance(task)
     if as_json:
         print(json.dumps(results))
     say(f"Scored {len(entries) - failed} of {len(entries)} requests.")

@@ -12,6 +12,7 @@ from .arguments import checked_tokens
 
 _FIELDS = ("query", "items", "label_token_ids")
 _OPTIONAL = ("apply_softmax", "item_first", "model")
+_TEXTS = 32  # tokenized at once
 
 
 def entries(content: bytes, name: str) -> list[tuple[str, Any]]:
@@ -30,7 +31,8 @@ def entries(content: bytes, name: str) -> list[tuple[str, Any]]:
     if not isinstance(whole, InputError):
         return [(f"line {lines[0][0]}", whole)]
     found = [(f"line {number}", _parsed(line, one_line=True)) for number, line in lines]
-    if len(found) > 1 and lines[0][1].strip() in ("[", "{", "[{"):  # one document, indented
+    bracketed = lines[0][1].lstrip().startswith("[") and lines[-1][1].rstrip().endswith("]")
+    if len(found) > 1 and (bracketed or not any(isinstance(value, dict) for _, value in found)):  # one document after all
         raise InputError(f"{name}: {whole}")
     return found
 
@@ -59,15 +61,23 @@ def request_of(entry: Any, tokenizer: Any, vocabulary: int, scored: int) -> Requ
         return _ids(_encode([part], tokenizer, special=first)[0] if isinstance(part, str) else part, name, vocabulary)
 
     if isinstance(query, str) and items and all(isinstance(item, str) for item in items):
-        # Text is tokenized whole, since a token may span the join. What all of those have in common is the query.
-        whole = _encode([query + item for item in items], tokenizer, special=True)
-        shared = sum(itertools.takewhile(bool, map(operator.eq, min(whole), max(whole))))
-        query, items = whole[0][:shared], [each[shared:] for each in whole]
+        query, items = _split_at_common_start(query, items, tokenizer)
     query = tokens(query, "query", first=True)
     items = [tokens(item, f"items[{index}]", first=False) for index, item in enumerate(items)]
     if not query and [] in items:
         raise InputError(f"query and items[{items.index([])}] are both empty, so no token comes before a label")
     return Request(query, items, labels, bool(entry.get("apply_softmax")))
+
+
+def _split_at_common_start(query: str, items: list[str], tokenizer: Any) -> tuple[list[int], list[list[int]]]:
+    """Each query + item is tokenized whole, since a token may span the join. Only what follows the common start is kept."""
+    (first,), tails = _encode([query + items[0]], tokenizer, special=True), []
+    for start in range(0, len(items), _TEXTS):
+        for tokens in _encode([query + item for item in items[start : start + _TEXTS]], tokenizer, special=True):
+            common = sum(itertools.takewhile(bool, map(operator.eq, first, tokens)))
+            tails.append((common, tokens[common:]))
+    shared = min(common for common, _ in tails)
+    return first[:shared], [first[shared:common] + tail for common, tail in tails]
 
 
 def _faults(entry: dict[str, Any]) -> Iterator[str]:

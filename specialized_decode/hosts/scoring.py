@@ -3,14 +3,15 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, UnsupportedError, warn
+from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
 from ..runtime import scoring
-from ..runtime.engine import Engine
+from ..runtime.engine import Engine, Planning
 from ..runtime.passes import PIECE
 from ..runtime.scoring import Request
 from .arguments import Integers, as_list, checked_token_lists, checked_tokens
@@ -18,25 +19,36 @@ from .decoder import ON_CPU
 from .planning import NoPlanning
 from .transformers import generate_of
 
-_QUERIES = 16  # that hold a slot at once
-_QUERY_TOKENS = 8 * PIECE.tokens  # that hold pages at once, unless one query has more
+_QUERIES = 8  # that hold a slot at once
+_QUERY_TOKENS = 2 * PIECE.tokens  # that hold pages at once, unless one query has more
 
 
 class Scorer:
-    """Uses an accelerated model's engine, with its graphs, or else one of its own, which leaves nothing behind in the model."""
+    """Uses an accelerated model's engine, with its graphs, or else one of its own, which leaves nothing behind in the model.
 
-    def __init__(self, model: Any) -> None:
+    Without `planning` it is meant for one call, and captures nothing.
+    """
+
+    def __init__(self, model: Any, planning: Planning | None = None) -> None:
         if not isinstance(model, nn.Module) or not callable(getattr(model, "generate", None)):
             raise InputError(f"model must be a causal transformers model, not {type(model).__name__}")
-        self._model = cast(Any, model)
-        self._own: Engine | None = None
-        self._warned: set[str] = set()
-        embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
-        self.vocabulary = getattr(embedding, "num_embeddings", 0) or self._model.config.get_text_config().vocab_size
-        self.scored = min(self.vocabulary, getattr(head, "out_features", self.vocabulary))  # the tokens that have a logit
+        self._model, self._planning = cast(Any, model), planning
+        if self._model.config.is_encoder_decoder:
+            raise InputError(f"model must be a causal transformers model, and {type(model).__name__} has an encoder")
+        self.advance: Callable[[int], None] = lambda items: None
+        config, embedding = self._model.config.get_text_config(), self._model.get_input_embeddings()
+        self.vocabulary = getattr(embedding, "num_embeddings", 0) or config.vocab_size
+        self.scored = min(self.vocabulary, getattr(self._model.get_output_embeddings(), "out_features", self.vocabulary))
+        # Rotary positions go on for ever, but a table of them ends.
+        self._positions = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+
+    def check_length(self, request: Request) -> None:
+        longest = len(request.query) + max(map(len, request.items), default=-len(request.query))
+        if self._positions is not None and longest > self._positions:
+            raise InputError(f"the query and an item have {longest} tokens, and the model has {self._positions} positions")
 
     def probabilities(self, requests: Sequence[Request]) -> Iterator[Tensor]:
-        return self._results(requests, scoring.label_probabilities, self._stock_probabilities)
+        return self._results(requests, partial(scoring.label_probabilities, advance=self.advance), self._stock_probabilities)
 
     def loglikelihoods(self, requests: Sequence[Request]) -> Iterator[Tensor]:
         return self._results(requests, scoring.loglikelihoods, self._stock_loglikelihoods)
@@ -47,30 +59,38 @@ class Scorer:
         ours: Callable[[Engine, Sequence[int], Sequence[Request]], list[Tensor]],
         stock: Callable[[Request], Tensor],
     ) -> Iterator[Tensor]:
-        for group in _groups([each if each.items else each._replace(query=()) for each in requests]):
-            with self._engine() as engine:
-                if engine is None:
-                    results = [*map(stock, group)]
-                else:
-                    with engine.session(check=False), engine.sequences.scratch(len(group)) as slots:
-                        results = ours(engine, slots, group)
-            yield from results
-
-    @contextlib.contextmanager
-    def _engine(self) -> Iterator[Engine | None]:
+        for request in requests:
+            self.check_length(request)
         generate = generate_of(self._model)
-        with generate.idle_engine() if generate else contextlib.nullcontext() as engine:
-            message = None
-            if engine is None and self._own is None:
-                try:
-                    self._own = Engine(self._model, NoPlanning())
-                    message = None if self._own.on_gpu else ON_CPU
-                except UnsupportedError as error:
-                    message = f"each item is scored by a forward pass of its own: {error.reasons[0]}"
-            if message is not None and message not in self._warned:
-                self._warned.add(message)
-                (generate.warn_once if generate else warn)(message)
-            yield engine or self._own
+        with generate.idle_engine() if generate else contextlib.nullcontext() as lent:
+            engine = lent or self._own_engine
+            for group in _groups([each if each.items else each._replace(query=()) for each in requests]):
+                results = None
+                if engine is not None:
+                    try:
+                        with engine.session(check=False), engine.sequences.scratch(len(group)) as slots:
+                            results = ours(engine, slots, group)
+                    except KernelError as error:
+                        self._stay_stock(first_line(error))
+                        engine = None
+                yield from results or map(stock, group)
+
+    @cached_property
+    def _own_engine(self) -> Engine | None:
+        try:
+            engine = Engine(self._model, self._planning or NoPlanning(), brief=self._planning is None)
+        except UnsupportedError as error:
+            self._stay_stock(error.reasons[0])
+            return None
+        if not engine.on_gpu and generate_of(self._model) is None:
+            warn(ON_CPU)
+        return engine
+
+    def _stay_stock(self, reason: str) -> None:
+        message, generate = f"each item is scored by a forward pass of its own: {reason}", generate_of(self._model)
+        if generate and generate.strict:
+            raise UnsupportedError(message)
+        (generate.warn_once if generate else warn)(message)
 
     @torch.no_grad()
     def _stock_logits(self, tokens: Sequence[int], count: int) -> Tensor:
@@ -88,6 +108,7 @@ class Scorer:
         for row, item in enumerate(request.items):
             (logits,) = self._stock_logits([*request.query, *item], 1)
             found[row] = logits[labels].softmax(0) if request.apply_softmax else logits.softmax(0)[labels]
+            self.advance(1)
         return found
 
     def _stock_loglikelihoods(self, request: Request) -> Tensor:
@@ -111,12 +132,19 @@ def _groups(requests: Sequence[Request]) -> Iterator[list[Request]]:
         yield group
 
 
+def _is_flat(values: list[Any]) -> bool:
+    return bool(values) and not getattr(values[0], "ndim", isinstance(values[0], Sequence))
+
+
 def _requests(query_ids: Any, items_ids: Any, vocabulary: int, item_vocabulary: int) -> tuple[dict[str, Request], bool]:
     """Each by the subscript that names it in an error; and whether the call has a list of them."""
     queries, items = as_list(query_ids, "query_ids"), as_list(items_ids, "items_ids")
-    several = bool(queries) and getattr(queries[0], "ndim", isinstance(queries[0], Sequence)) > 0
-    if several and len(queries) != len(items):
-        raise InputError(f"there are {len(queries)} queries, but items_ids has {len(items)} lists of items")
+    several = bool(queries) and not _is_flat(queries)
+    if several and (len(queries) != len(items) or any(_is_flat(as_list(own, "items_ids")) for own in items)):
+        raise InputError(
+            f"query_ids is a list of queries, so items_ids must hold as many lists of items ({len(queries)}); "
+            "for one query, pass flat ids"
+        )
     pairs = {f"[{i}]": pair for i, pair in enumerate(zip(queries, items, strict=True))} if several else {"": (queries, items)}
     return {
         at: Request(

@@ -48,7 +48,7 @@ class Generate:
     """Stands in for one model's `generate`."""
 
     def __init__(self, model: Any, planning: OwnStepPlanning, strict: bool, replaced: Any) -> None:
-        self._model, self.planning, self._strict, self.replaced = model, planning, strict, replaced
+        self._model, self.planning, self.strict, self.replaced = model, planning, strict, replaced
         self._lock = threading.RLock()
         self._warned: set[str] = set()
         self.engine: Engine | None = None
@@ -57,7 +57,7 @@ class Generate:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model gets an engine of its own at its first call."""
-        return type(self), (self._model, self.planning, self._strict, self.replaced)
+        return type(self), (self._model, self.planning, self.strict, self.replaced)
 
     @property
     def __wrapped__(self) -> Any:
@@ -72,13 +72,13 @@ class Generate:
                 self.refusals = {}
         except BindingError as error:
             self.engine, self.refusals = None, error.refusals
-            if self._strict:
+            if self.strict:
                 raise
             more = f" (and {len(error.reasons) - 1} more; see specialized_decode.report)" if len(error.reasons) > 1 else ""
             name, reason = next(iter(error.refusals.items()))
             return (reason if name == WHOLE else f"{name}: {reason}") + more
         if not self.engine.on_gpu:
-            if self._strict:
+            if self.strict:
                 raise UnsupportedError(ON_CPU)
             self.warn_once(ON_CPU)
         return None
@@ -161,7 +161,7 @@ class Generate:
         return output
 
     def _stay_stock(self, reason: str) -> None:
-        if self._strict:
+        if self.strict:
             raise UnsupportedError(f"generate stays stock: {reason}")
         self.calls.append(Call("stock", reason=reason))
         self.warn_once(f"generate stays stock: {reason}")

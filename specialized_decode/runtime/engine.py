@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -36,8 +37,16 @@ class Engine:
     """Arguments are trusted; every call but the constructor must be made inside `session`."""
 
     def __init__(
-        self, host: nn.Module, planning: Planning, max_sequences: int | None = None, max_tokens: int | None = None
+        self,
+        host: nn.Module,
+        planning: Planning,
+        max_sequences: int | None = None,
+        max_tokens: int | None = None,
+        *,
+        brief: bool = False,
     ) -> None:
+        """A `brief` engine lasts for one call, so it captures no pass."""
+        self._new_passes = partial(Passes, capturing=not brief)
         self._host, self._planning, self._limits = host, planning, (max_sequences, max_tokens)
         self._lock = threading.RLock()
         self._stream: torch.cuda.Stream | None = None
@@ -77,7 +86,7 @@ class Engine:
             raise UnsupportedError("the model's device, dtype or layers have changed under open sequences; close them first")
         self._adopt(model)
         if fits:
-            self.passes = Passes(model, old)
+            self.passes = self._new_passes(model, old)
         else:
             self.release()
 
@@ -86,7 +95,7 @@ class Engine:
         self._steps.clear()
         with torch.inference_mode(False):
             self.sequences = Sequences(self.model.spec, self.model.embedding, *self._limits)
-        self._epoch, self.passes = self.sequences.epoch, Passes(self.model, self.sequences)
+        self._epoch, self.passes = self.sequences.epoch, self._new_passes(self.model, self.sequences)
         self._recorder = Recorder(self.sequences.device) if self.on_gpu else None
         self._stream = torch.cuda.current_stream(self.sequences.device) if self.on_gpu else None
 

@@ -85,6 +85,12 @@ class Recorder:
             raise
 
 
+def free_dropped_pools() -> None:
+    """torch keeps the memory of dropped graphs until it runs out, and cannot then free it inside a capture."""
+    with _one_at_a_time:
+        torch.cuda.empty_cache()
+
+
 @contextlib.contextmanager
 def _without_gc() -> Iterator[None]:
     """A collection could destroy some other graph in the middle of this one's capture."""

@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..dump.records import Stage
+from ..errors import warn
 from ..kernels import ahead
+from ..kernels.gdn_prefill import FEW_SEGMENTS
 from ..models.model import Model, Tactics
 from ..operands import PassSize, Segment, Segments, upload, upload_to
 from ..ops.stages import stage
 from ..ops.tokens import embed
 from . import dumping
-from .graphs import Graph, Recorder
+from .graphs import Graph, Recorder, free_dropped_pools
 from .state import Sequences
 
 PIECE = PassSize(tokens=4096, segments=128)  # bounds the memory of a pass
@@ -44,9 +47,9 @@ class _Captured:
 class Passes:
     """On stock GEMMs, a size runs eagerly when it is new and as a graph from its second time on. A planned one is a graph."""
 
-    def __init__(self, model: Model, sequences: Sequences) -> None:
+    def __init__(self, model: Model, sequences: Sequences, *, capturing: bool = True) -> None:
         self._model, self._sequences, self._device = model, sequences, sequences.device
-        self._compiled = self._device.type != "cuda"
+        self._compiled, self._capturing = self._device.type != "cuda", capturing and self._device.type == "cuda"
         self._start_again()
 
     def _start_again(self) -> None:
@@ -81,13 +84,19 @@ class Passes:
         count, tactics = planned or (len(tokens) + -len(tokens) % (_TILE if len(tokens) > _TILE else _SHORT_TILE), {})
         padded = tokens + [0] * (count - len(tokens))
         size = PassSize(count, 1 << (len(segments) - 1).bit_length(), PassSize.of(segments).phases)
-        if not planned and size not in self._seen:
-            hidden = self._launch(self._model, upload(padded, self._device), Segments(segments, self._device), {})
-            if self._device.type == "cuda" and count <= _CAPTURED_TOKENS:
-                self._seen.add(size)
-            return hidden
         key = (size, bool(planned))
-        captured = self._captured.pop(key) if key in self._captured else self._capture(size, tactics)
+        captured = self._captured.pop(key) if key in self._captured else None
+        if captured is None and self._capturing and (planned or size in self._seen):
+            try:
+                captured = self._capture(size, tactics)
+            except torch.OutOfMemoryError:
+                self._capturing = False
+                self._start_again()
+                warn("prompts run without graphs from now on: there is no memory to capture one")
+        if captured is None:
+            if count <= _CAPTURED_TOKENS:
+                self._seen.add(size)
+            return self._launch(self._model, upload(padded, self._device), Segments(segments, self._device), tactics)
         self._captured[key] = captured
         upload_to(captured.tokens, padded)
         captured.segments.load(segments)
@@ -100,6 +109,7 @@ class Passes:
         if self._recorder is None or largest != self._largest:
             self._captured.clear()
             self._recorder, self._largest = Recorder(self._device), largest
+            free_dropped_pools()
         if len(self._captured) == _KEPT_GRAPHS:
             del self._captured[next(iter(self._captured))]
         tokens, segments = self._padding(size)
@@ -111,7 +121,8 @@ class Passes:
 
     def _compile(self) -> None:
         with ahead.compiling(self._device):
-            self._launch(self._model.shortened(1), *self._padding(PassSize(_SHORT_TILE, 1)), {})
+            for segments in (1, FEW_SEGMENTS + 1):
+                self._launch(self._model.shortened(1), *self._padding(PassSize(_SHORT_TILE, segments)), {})
         self._compiled = True
 
     def _padding(self, size: PassSize) -> tuple[Tensor, Segments]:

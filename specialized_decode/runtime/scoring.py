@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,7 +31,9 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def label_probabilities(engine: Engine, slots: Sequence[int], requests: Sequence[Request]) -> list[Tensor]:
+def label_probabilities(
+    engine: Engine, slots: Sequence[int], requests: Sequence[Request], advance: Callable[[int], None] = lambda items: None
+) -> list[Tensor]:
     """[items, labels] for each request."""
     device, head = engine.sequences.device, engine.model.head.projection
     runs, last_rows, fresh = _queries(slots, requests, [not all(each.items) for each in requests])
@@ -43,8 +45,11 @@ def label_probabilities(engine: Engine, slots: Sequence[int], requests: Sequence
     # Over the labels alone, the rest of the vocabulary cancels.
     if 0 < len(labels) <= _FEW_LABELS and all(each.apply_softmax for each in requests):
         head, labels = _cut(head, labels), torch.arange(len(labels), device=device)
-    none = torch.empty(0, len(labels), device=device, dtype=wide(engine.sequences.dtype))
-    table = torch.cat([none, *(block[:, labels] for block in _log_probabilities(engine, runs, head))])
+    blocks = [torch.empty(0, len(labels), device=device, dtype=wide(engine.sequences.dtype))]
+    for block in _log_probabilities(engine, runs, head):
+        blocks.append(block[:, labels])
+        advance(len(block))
+    table = torch.cat(blocks)
 
     found = (
         table[upload(own, device)][:, upload([columns[label] for label in each.labels], device)]

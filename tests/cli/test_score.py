@@ -2,7 +2,10 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from specialized_decode.hosts import requests
+from specialized_decode.runtime import scoring
 
 from ..models import separately
 
@@ -82,10 +85,39 @@ def test_a_bad_line_is_reported_with_its_number_and_the_rest_are_scored(score, l
     assert [json.loads(each)["index"] for each in out.splitlines()] == [0, 2]
 
 
+@pytest.mark.parametrize("first", ["{", "[", '{"query": "w1",'])
+def test_a_first_line_that_is_cut_spares_the_others(score, first):
+    status, out, err = score("\n".join([first, *LINES]))
+    assert status == 1 and len(out.splitlines()) == 4 and "error: line 1: " in err
+
+
+def test_a_request_that_does_not_fit_in_memory_spares_the_others(score, monkeypatch):
+    expected, real = score("\n".join(LINES), "--json")[1], scoring.label_probabilities
+
+    def short_of_memory(engine, slots, requests, advance):
+        if any(request.apply_softmax for request in requests):
+            raise torch.OutOfMemoryError
+        return real(engine, slots, requests, advance)
+
+    monkeypatch.setattr(scoring, "label_probabilities", short_of_memory)
+    status, out, err = score("\n".join(LINES), "--json")
+    assert status == 1 and "error: line 2: there is no memory" in err and [each["index"] for each in json.loads(out)] == [0, 2, 3]
+    assert json.loads(out)[0]["scores"][2] == pytest.approx(json.loads(expected)[0]["scores"][2], rel=0.1)
+
+
+def test_many_texts_are_split_where_their_tokens_part(folder):
+    tokenizer, items = AutoTokenizer.from_pretrained(folder), [f" w5 w{n % 7} w{n}" for n in range(70)] + ["1", ""]
+    request = requests.request_of({"query": "w3 w4", "items": items, "label_token_ids": []}, tokenizer, 499, 499)
+    assert request.query == [3] and [[3, *item] for item in request.items] == [
+        tokenizer("w3 w4" + item).input_ids for item in items
+    ]
+
+
 def test_a_missing_or_cut_file_gets_one_line(score, command, folder, tmp_path):
     for (status, out, err), message in (
         (command("score", folder, tmp_path / "none"), "No such file"),
         (command("score", folder, tmp_path), "Is a directory"),
         (score(json.dumps(GOOD, indent=2)[:200]), "not JSON"),
+        (score(f"[{LINES[0]},\n{LINES[1][1:]},\n{LINES[2]}\n]"), "line 2, column"),
     ):
         assert status == 1 and not out and message in err and len(err.splitlines()) == 1

@@ -131,6 +131,23 @@ def test_a_pass_of_a_known_size_is_a_graph_with_the_same_bits(monkeypatch):
             assert_as_transformers(model, tokens, row)
 
 
+@pytest.mark.gpu
+def test_g6_a_pass_with_no_memory_for_its_graph_runs_eagerly(monkeypatch):
+    model, tokens, mix = make_model(**GPU), random_tokens(20), layer_loop.mix
+
+    def greedy(*args):
+        if torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError
+        return mix(*args)
+
+    monkeypatch.setattr(layer_loop, "mix", greedy)
+    decoder = sd.Decoder(model, max_sequences=4)
+    with pytest.warns(sd.SlowPathWarning, match="no memory to capture") as caught:
+        logits = [decoder.prefill([decoder.open()], [tokens]) for _ in range(4)]
+    assert len([each for each in caught if each.category is sd.SlowPathWarning]) == 1
+    assert all(same_bits(each, logits[0]) for each in logits)
+
+
 def test_g1_padding_leaves_idle_slots_alone(place):
     model = make_model(**place)
     decoder, held = sd.Decoder(model), [random_tokens(5 + slot) for slot in range(8)]

@@ -1,11 +1,12 @@
 import copy
+import gc
 import json
 import random
 import warnings
 
 import pytest
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, T5Config, T5ForConditionalGeneration
 
 import specialized_decode as sd
 from specialized_decode.hosts import scoring
@@ -18,6 +19,12 @@ from ..models import CONFIGS, GPU, VOCABULARY, assert_as_transformers, forward, 
 from ..tensors import same_bits
 
 LABELS = list(range(3, VOCABULARY, 7))
+
+
+def gpt2():
+    return GPT2LMHeadModel(
+        GPT2Config(vocab_size=VOCABULARY, n_positions=16, n_embd=32, n_layer=1, n_head=2, initializer_range=0.3)
+    ).eval()
 
 
 def assert_as_separate_forwards(model, query, items, scores=None, sums=None, *, apply_softmax=False):
@@ -140,6 +147,27 @@ def test_an_accelerated_model_lends_its_engine_except_inside_generate(place):
         assert_as_separate_forwards(plain, query, items, scores)
 
 
+def test_a_kernel_that_cannot_be_built_leaves_the_call_to_transformers(monkeypatch):
+    def broken(*args):
+        raise sd.KernelError("NVRTC cannot be loaded")
+
+    monkeypatch.setattr(passes, "embed", broken)
+    model, query, items = make_model(), random_tokens(5), [random_tokens(2)]
+    with pytest.warns(sd.SlowPathWarning, match="of its own: NVRTC cannot be loaded"):
+        assert_as_separate_forwards(model, query, items, sd.score(model, query, items, LABELS))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_g7_dropped_graphs_do_not_pile_up(accelerated):
+    model, items, pools = make_model(**GPU), [random_tokens(3)] * 400, []
+    for _ in range(8):
+        sd.score(sd.accelerate(model) if accelerated else model, random_tokens(9), items, LABELS)  # with a new engine
+        gc.collect()
+        pools.append({each["segment_pool_id"] for each in torch.cuda.memory_snapshot()})
+    assert len(pools[-1]) <= len(pools[1])
+
+
 def test_a_call_that_fails_frees_its_slots(place, monkeypatch):
     model = sd.accelerate(make_model(**place))
     sequences = vars(model)["generate"].engine.sequences
@@ -155,7 +183,7 @@ def test_a_call_that_fails_frees_its_slots(place, monkeypatch):
 
 @pytest.mark.parametrize("apply_softmax", [False, True])
 def test_another_family_gets_stocks_result_and_one_warning(apply_softmax):
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, n_embd=32, n_layer=1, n_head=2, initializer_range=0.3)).eval()
+    model = gpt2()
     query, items = random_tokens(5), [random_tokens(3), [], random_tokens(1)]
     with warnings.catch_warnings(record=True, action="always") as caught:
         scores = sd.score(model, [query] * 20, [items] * 20, LABELS, apply_softmax)[-1]
@@ -184,7 +212,15 @@ def test_empty_lists_give_empty_results(place):
         (lambda m: sd.score(m, [1], [1, 2], [2]), r"items_ids\[0\] must be a sequence"),
         (lambda m: sd.score(m, "Is it?", [[1]], [2]), "query_ids must hold integers, not text"),
         (lambda m: sd.score(m, [1], [[0.5]], [2]), "flat sequence of integers"),
-        (lambda m: sd.score(m, torch.tensor([[1, 2]]), [[1], [2]], [2]), "1 queries, but items_ids has 2"),
+        (lambda m: sd.score(m, torch.tensor([[1, 2]]), [[1], [2]], [2]), "for one query, pass flat ids"),
+        (lambda m: sd.score(m, torch.tensor([[1, 2]]), [[1]], [2]), "for one query, pass flat ids"),
+        (lambda m: sd.score(gpt2(), [1] * 15, [[1, 2]], [2]), "17 tokens, and the model has 16 positions"),
+        (
+            lambda m: sd.score(
+                T5ForConditionalGeneration(T5Config(vocab_size=9, d_model=8, d_ff=8, num_layers=1)), [1], [[1]], [2]
+            ),
+            "has an encoder",
+        ),
         (lambda m: sd.score(m, [], [[1], []], [2]), r"query_ids and items_ids\[1\] are both empty"),
         (lambda m: sd.loglikelihood(m, [], [[1]]), "query_ids is empty"),
         (lambda m: sd.loglikelihood(m, [1], [[1, VOCABULARY]]), "holds the token 499"),
