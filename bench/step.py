@@ -22,6 +22,7 @@ from .stock_graph import StockModel
 DEFAULT_CASES = ["qwen3.5-0.8b:1,8", "qwen3.5-4b:1,8,32,64,1@32768", "qwen3.5-9b:1", "llama-3.2-1b:1@96", "qwen3-8b:1@576"]
 CONTEXT = 1024
 ROUNDS, REPLAYS = 5, 8
+PAUSE_SECONDS = 0.1
 GENERATED = 256
 
 
@@ -55,19 +56,22 @@ def compare_steps(host: Any, sizes: list[tuple[int, int]], roof: float) -> Itera
         stock_model = stock_model or StockModel(engine.model)
         stock = stock_model.step(engine.sequences.states(), slots, context, ids[:, -1].to(host.device, copy=True))
         expected = stock().float()
-        stock_graph, ours = Recorder(host.device).record(stock), engine.prepare(batch)
+        recorder, ours = Recorder(host.device), engine.prepare(batch)
         ours.load(slots, ids[:, -1].tolist())
         distance = float((ours.run()[:batch] - expected).norm() / expected.norm())
         if not distance < 0.25:  # BF16 rounding adds up over many random layers; unrelated logits are 1.4 apart
             sys.exit(f"the two steps disagree: their logits are {distance:.3f} apart")
 
-        stock_times, our_times = [], []
+        # A graph without PDL has spells in which each node takes 0.4 us longer, so stock gets many chances and keeps its best.
+        stock_graphs, stock_times, our_times = [], list[float](), []
         for _ in range(ROUNDS):
-            stock_times.append(replay_us(stock_graph.cuda.replay))
+            stock_graphs.append(recorder.record(stock))
+            time.sleep(PAUSE_SECONDS)
+            stock_times += (replay_us(graph.cuda.replay) for graph in stock_graphs)
             ours.load(slots, ids[:, -1].tolist())
             our_times.append(replay_us(ours.run))
         stock_us, us, size = (
-            statistics.median(stock_times),
+            min(stock_times),
             statistics.median(our_times),
             step_bytes(engine, batch, context),
         )
@@ -76,6 +80,7 @@ def compare_steps(host: Any, sizes: list[tuple[int, int]], roof: float) -> Itera
             "context": context,
             "step_mb": round(size / 1e6),
             "stock_us": round(stock_us, 1),
+            "stock_times_us": [*map(round, stock_times)],
             "us": round(us, 1),
             "spread_us": round(max(our_times) - min(our_times), 1),
             "speedup": round(stock_us / us, 3),
