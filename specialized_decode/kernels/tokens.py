@@ -1,12 +1,12 @@
-"""The two ends of a planned step: csrc/embed.cu, and csrc/greedy_scan.cu with csrc/greedy_feed.cu."""
+"""The two ends of a planned step: csrc/embed.cu, and csrc/sample.cu or csrc/greedy_scan.cu with csrc/greedy_feed.cu."""
 
 import ctypes
 
 from torch import Tensor
 
 from .. import jit
-from ..operands import CANDIDATES
-from ._launching import address, describe, fields, is_aligned
+from ..operands import CANDIDATES, Mark, Rows, Sampler
+from ._launching import address, ceil_div, describe, fields, is_aligned
 
 _THREADS = 256
 
@@ -25,6 +25,14 @@ class _ScanParams(ctypes.Structure):
 
 class _FeedParams(ctypes.Structure):
     _fields_ = (*fields(ctypes.c_void_p, "candidates tokens positions outbox"), *fields(ctypes.c_int, "outbox_depth"))
+
+
+class _SampleParams(ctypes.Structure):
+    _fields_ = (
+        *fields(ctypes.c_void_p, "logits settings seeds marks tokens slots positions outbox"),
+        *fields(ctypes.c_int64, "stride"),
+        *fields(ctypes.c_int, "vocabulary outbox_depth"),
+    )
 
 
 EMBED = describe("embed", _EmbedParams, threads=_THREADS)
@@ -53,3 +61,20 @@ def feed_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, outbox: T
     """
     params = _FeedParams(*map(address, (candidates, tokens, positions, outbox)), len(outbox))
     jit.launch(FEED, params, (len(tokens),), tokens.device)
+
+
+def sample_kernel(vocabulary: int, width: int) -> jit.Kernel:
+    threads = min(1024, 32 * ceil_div(vocabulary, 256))
+    marks = {"kSeen": int(Mark.SEEN), "kBanned": int(Mark.BANNED), "kStops": int(Mark.STOPS)}
+    return describe(
+        "sample", _SampleParams, threads=threads, shared_bytes=512 + 8 * threads, cluster=1, cutlass=False, kWidth=width, **marks
+    )
+
+
+def feed_sampled(logits: Tensor, sampler: Sampler, tokens: Tensor, rows: Rows, outbox: Tensor) -> None:
+    """As `feed_greedy`, but it skips padding, marks the token as seen, and turns a row that draws a stop token into padding."""
+    vocabulary = logits.shape[1]
+    tensors = (logits, sampler.settings, sampler.seeds, sampler.marks, tokens, *rows, outbox)
+    params = _SampleParams(*map(address, tensors), logits.stride(0), vocabulary, len(outbox))
+    kernel = sample_kernel(vocabulary, 8 if vocabulary % 8 == 0 and is_aligned(logits, 8) else 1)
+    jit.launch(kernel, params, (len(tokens),), tokens.device)

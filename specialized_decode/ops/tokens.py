@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ..kernels import tokens as fused
+from ..operands import Rows, Sampler
 from ..reference import tokens as plain
 
 
@@ -16,3 +17,7 @@ def nominate(logits: Tensor, candidates: Tensor) -> None:
 
 def feed_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, outbox: Tensor) -> None:
     (fused if tokens.is_cuda else plain).feed_greedy(candidates, tokens, positions, outbox)
+
+
+def feed_sampled(logits: Tensor, sampler: Sampler, tokens: Tensor, rows: Rows, outbox: Tensor) -> None:
+    (fused if tokens.is_cuda else plain).feed_sampled(logits, sampler, tokens, rows, outbox)

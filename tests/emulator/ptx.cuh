@@ -35,7 +35,7 @@ struct Meeting { int members = 0, arrived = 0; long phase = 0; };
 struct Warp { Meeting barrier; alignas(8) char posted[2][32][32]; };
 using BoxCopies = std::vector<std::function<int()>>;
 struct Mailbox { Meeting meeting; long bytes = 0; BoxCopies copies; };
-struct Block { Meeting barrier; Dim index; std::vector<char> memory; std::vector<Warp> warps; Meeting some; std::map<void*, Mailbox> mailboxes; };
+struct Block { Meeting barrier; Dim index; std::vector<char> memory; std::vector<Warp> warps; Meeting some; std::map<void*, Mailbox> mailboxes; int count; };
 
 struct Thread {
   ucontext_t context;
@@ -148,6 +148,15 @@ inline char* memory_of(Block& block) { return block.memory.data() + -reinterpret
 #define __expf expf
 
 inline void __syncthreads() { emulator::wait(emulator::self->block->barrier, emulator::arrive(emulator::self->block->barrier)); }
+inline int __syncthreads_count(bool counts) {
+  int& count = emulator::self->block->count;
+  count += counts, __syncthreads();
+  const int total = count;
+  __syncthreads(), count = 0, __syncthreads();
+  return total;
+}
+inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
+inline u32 __float_as_uint(float value) { u32 bits; memcpy(&bits, &value, 4); return bits; }
 inline void __syncwarp() { emulator::exchange(0); }
 template <typename T>
 T __shfl_xor_sync(u32, T value, int bit) { return emulator::exchange(value)(emulator::lane() ^ bit); }

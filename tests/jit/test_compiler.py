@@ -27,7 +27,7 @@ from ..gpus import GPUS, H100
 
 def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
     """What a model of full size launches, with one or all of each kind of a projection's candidates. No weight is allocated."""
-    config, found = load_config(preset), {tokens.EMBED, tokens.SCANS[8], tokens.FEED}
+    config, found = load_config(preset), {tokens.EMBED, tokens.SCANS[8], tokens.FEED, tokens.sample_kernel(248320, 8)}
     config.num_hidden_layers = 4
     monkeypatch.setattr("specialized_decode.ops.eligibility.device_refusal", lambda device: None)
     monkeypatch.setattr(jit, "gpu_of", lambda device: gpu)
