@@ -4,6 +4,7 @@ import argparse
 import datetime
 import json
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,19 @@ def gpu() -> torch.device:
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs a GPU")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+class Clock:
+    """A streamer that notes when each token arrives. The first time is the prompt's."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
 
 
 def shown(row: dict[str, Any]) -> dict[str, Any]:

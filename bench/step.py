@@ -91,17 +91,6 @@ def compare_steps(host: Any, sizes: list[tuple[int, int]], roof: float) -> Itera
         }
 
 
-class _Clock:
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: object) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
 def held_bytes() -> int:
     """Live tensors, the whole of the graphs' pools, and what the driver holds for modules and graphs. Not torch's free gaps."""
     gc.collect()
@@ -118,7 +107,7 @@ def time_generate(host: Any, context: int) -> dict[str, Any]:
     ids = torch.ones(1, context - count // 2, dtype=torch.long, device=host.device)
     sd.accelerate(host, strict=True)
     for _ in range(2):
-        host.generate(ids, attention_mask=ids, max_new_tokens=count + 1, eos_token_id=None, streamer=(clock := _Clock()))
+        host.generate(ids, attention_mask=ids, max_new_tokens=count + 1, eos_token_id=None, streamer=(clock := harness.Clock()))
     held = held_bytes() - before
     state = vars(host)["generate"].engine.sequences.nbytes
     sd.restore(host)

@@ -3,12 +3,14 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from .tensors import error
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 499
+IMAGE = 3  # the multimodal model's placeholder
 GPU = {"device": "cuda", "dtype": torch.bfloat16}
 
 _DENSE = {
@@ -57,8 +59,9 @@ def make_model(kind="hybrid", device="cpu", dtype=torch.float32, seed=0, **chang
     fields = copy.deepcopy(CONFIGS["hybrid" if kind == "multimodal" else kind]) | changes
     if kind == "multimodal":
         vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 120}
+        marks = {"image_token_id": IMAGE, "vision_start_token_id": 1, "vision_end_token_id": 2}
         model = AutoModelForImageTextToText.from_config(
-            AutoConfig.for_model("qwen3_5", text_config=fields, vision_config=vision), dtype=dtype
+            AutoConfig.for_model("qwen3_5", text_config=fields, vision_config=vision, **marks), dtype=dtype
         )
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields), dtype=dtype)
@@ -72,6 +75,15 @@ def make_model(kind="hybrid", device="cpu", dtype=torch.float32, seed=0, **chang
         else:
             parameter.data.copy_(noise * parameter.shape[-1] ** -0.5)
     return model.to(device).eval()
+
+
+def word_tokenizer():
+    """Its words are "w0.", "w1." and so on, and "abcdef" for the last, which transformers' stop strings need."""
+    words = Tokenizer(
+        models.WordLevel({f"w{i}.": i for i in range(VOCABULARY - 1)} | {"abcdef": VOCABULARY - 1}, unk_token="w0.")
+    )
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words)
 
 
 def random_tokens(count):

@@ -1,78 +1,148 @@
-"""One call of transformers' `generate` on our engine, after transformers has prepared it, or why it cannot be."""
+"""One call of transformers' `generate` on our engine, after transformers has prepared it."""
 
-import contextlib
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, MaxLengthCriteria
+from transformers.generation import GenerateDecoderOnlyOutput
 
+from ..operands import Settings
+from ..runtime import generating
 from ..runtime.engine import Engine
+from . import caches, choosing
 from .arguments import checked_tokens
-
-_MODEL_INPUTS = {"input_ids", "attention_mask"}
-_HANDLED = {"inputs", "generation_config", "logits_processor", "stopping_criteria", "streamer", "tokenizer"}
-_OFF_BY_DEFAULT = {"synced_gpus", "trust_remote_code"}
-_STOCK_SETTINGS = ("return_dict_in_generate", "cache_implementation", "stop_strings", "token_healing", "is_assistant")
+from .calls import CACHE_NAMES, Prompt
 
 
-def call_refusal(model: Any, arguments: dict[str, Any]) -> str | None:
-    """Judges a call by its arguments. What is not known to be harmless stays stock."""
-    rest = {name: value for name, value in arguments.items() if name not in _HANDLED}
-    config, extras = model._prepare_generation_config(arguments.get("generation_config"), **rest)
-    if (mode := config.get_generation_mode().value) != "greedy_search":
-        return f"it asks for {'sampling' if mode == 'sample' else mode.replace('_', ' ')}, and only greedy decoding is planned"
-    given = [name for name, value in extras.items() if name not in _MODEL_INPUTS and value is not None]
-    given = [name for name in given if not (name in _OFF_BY_DEFAULT and extras[name] is False)]
-    if unplanned := given + [name for name in _STOCK_SETTINGS if getattr(config, name, None)]:
-        return f"it uses {unplanned[0]}"
-    device = model.device.type
-    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != model.dtype:
-        return "autocast asks for another dtype"
-    return None
+@dataclasses.dataclass
+class Generation:
+    """Gives what transformers' own loop would: a finished row is padded until the last one finishes.
 
+    The caller's own code (processors, criteria, the cache) runs outside the engine's session, in the caller's modes.
+    """
 
-def prepared_refusal(input_ids: Tensor, mask: Tensor | None, processors: list[Any], criteria: list[Any]) -> str | None:
-    """Judges what transformers made of the arguments."""
-    if processors:
-        return f"it uses {type(processors[0]).__name__}"
-    if other := [each for each in criteria if type(each) not in (MaxLengthCriteria, EosTokenCriteria)]:
-        return f"it uses {type(other[0]).__name__}"
-    if input_ids.dim() != 2 or not input_ids.numel() or input_ids.is_floating_point():
-        return "its input_ids are not a batch of tokens"
-    if mask is not None:
-        kept = mask.cpu()
-        binary = kept.shape == input_ids.shape and bool(((kept == 0) | (kept == 1)).all())
-        if not binary or not kept[:, -1].all() or (kept.long().diff() < 0).any():
-            return "its attention_mask is not left padding"
-    return None
+    engine: Engine
+    prompt: Prompt
+    ids: Tensor  # grows as tokens are chosen
+    processors: Any
+    criteria: Any
+    config: Any
+    streamer: Any
 
+    def __post_init__(self) -> None:
+        kept = [name for name in ("scores", "logits") if getattr(self.config, f"output_{name}")]
+        self._kept: dict[str, tuple[Tensor, ...]] = dict.fromkeys(kept if self.config.return_dict_in_generate else (), ())
+        self._running = torch.ones(len(self.ids), dtype=torch.bool, device=self.ids.device)
+        self._stops, self._given = choosing.stop_tokens(self.criteria), self.ids.shape[1]
+        self._rule = choosing.rule_of(self.processors, self.criteria, self.config.do_sample, self.ids.shape)
+        if self._kept:
+            self._rule = f"output_{kept[0]}"
+        elif self.prompt.hands_back and len(self.ids) > 1 and self._stops:  # the finished rows' padding goes into the cache too
+            self._rule = "stop tokens in a batch whose cache is handed back"
 
-def decode_greedily(
-    engine: Engine, input_ids: Tensor, mask: Tensor | None, criteria: list[Any], pad: Tensor | None, streamer: Any
-) -> Tensor:
-    """What transformers' own loop returns: a finished row is padded until the last one finishes."""
-    rows, width = input_ids.shape
-    lengths = [width] * rows if mask is None else mask.long().sum(1).tolist()
-    vocabulary = engine.model.spec.vocabulary
-    prompts = [checked_tokens(ids[-n:], "input_ids", vocabulary) for ids, n in zip(input_ids.tolist(), lengths, strict=True)]
-    stops = {token for each in criteria if type(each) is EosTokenCriteria for token in each.eos_token_id.view(-1).tolist()}
-    budget = min(each.max_length for each in criteria if type(each) is MaxLengthCriteria) - width
-    padding = None if pad is None else int(pad)
-    columns, running = list[list[int]](), [True] * rows
+    @property
+    def new_tokens(self) -> int:
+        return self.ids.shape[1] - self._given
 
-    def emit(tokens: list[int]) -> bool:
-        columns.append([token if live or padding is None else padding for token, live in zip(tokens, running, strict=True)])
-        running[:] = [live and token not in stops for token, live in zip(tokens, running, strict=True)]
-        if streamer is not None:
-            streamer.put(torch.tensor(columns[-1], device="cpu"))
-        return any(running)
+    @property
+    def host_reason(self) -> str | None:
+        return f"tokens are chosen on the host, for {self._rule}" if isinstance(self._rule, str) else None
 
-    with engine.sequences.scratch(rows) as slots:
-        first = engine.prefill(slots, prompts).argmax(-1).tolist()
-        if emit(first):
-            with contextlib.closing(engine.generate(slots, first, budget - 1)) as steps:
-                all(map(emit, steps))
-    if streamer is not None:
-        streamer.end()
-    return torch.cat([input_ids, torch.tensor(columns, device=input_ids.device).T], dim=1)
+    def run(self, model: Any, inputs: dict[str, Any]) -> Any:
+        engine, prompt, slots = self.engine, self.prompt, list[int]()
+        try:
+            logits = self._prefill(model, inputs, slots)
+            if self._choose(logits):
+                if isinstance(self._rule, str):
+                    self._decode_on_host(slots, logits)
+                else:
+                    self._decode_on_device(slots, self._rule)
+            fed = self.new_tokens - 1
+            if prompt.hands_back and (count := prompt.width + fed - int(prompt.cache.get_seq_length())):
+                caches.extend(prompt.cache, engine, slots, [length + fed for length in prompt.lengths], prompt.shifts, count)
+        finally:
+            for slot in slots:
+                engine.sequences.close(slot)
+        if self.streamer is not None:
+            self.streamer.end()
+        if not self.config.return_dict_in_generate:
+            return self.ids
+        name = next(field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput) if field.name in CACHE_NAMES)
+        return GenerateDecoderOnlyOutput(sequences=self.ids, **self._kept, **{name: prompt.cache if prompt.hands_back else None})
+
+    def _prefill(self, model: Any, inputs: dict[str, Any], slots: list[int]) -> Tensor:
+        """Opens a slot for each row, into `slots`."""
+        engine, prompt = self.engine, self.prompt
+        if prompt.by_host:
+            logits = model._prefill(self.ids, self.config, inputs).logits[:, -1]
+            with engine.session(check=False):
+                slots += engine.sequences.open(len(self.ids))
+                caches.read(prompt.cache, engine, slots, prompt.lengths, prompt.shifts)
+            return logits
+
+        counts = [min(length, prompt.width - prompt.past) for length in prompt.lengths]
+        vocabulary = engine.model.spec.vocabulary
+        rows = [
+            checked_tokens(ids[-count:], "input_ids", vocabulary) for ids, count in zip(self.ids.tolist(), counts, strict=True)
+        ]
+        with engine.session(check=False):
+            slots += engine.sequences.open(len(rows))
+            if prompt.past:
+                held = [length - count for length, count in zip(prompt.lengths, counts, strict=True)]
+                caches.read(prompt.cache, engine, slots, held, prompt.shifts)
+                return engine.prefill(slots, rows)
+            # Equal prompts, as num_return_sequences makes them, are computed once.
+            firsts = {tuple(tokens): row for row, tokens in reversed([*enumerate(rows)])}
+            sources, distinct = [firsts[tuple(tokens)] for tokens in rows], sorted(firsts.values())
+            logits = engine.prefill([slots[row] for row in distinct], [rows[row] for row in distinct])
+            for row, source in enumerate(sources):
+                if row != source:
+                    engine.sequences.copy(slots[source], slots[row])
+            return logits if len(distinct) == len(rows) else logits[[*map(distinct.index, sources)]]
+
+    def _choose(self, logits: Tensor) -> bool:
+        """One token for each row, as transformers chooses it. Gives whether any row goes on."""
+        logits = logits.to(self.ids.device, torch.float32, copy=True)
+        scores = self.processors(self.ids, logits)
+        self._kept = {name: (*kept, scores if name == "scores" else logits) for name, kept in self._kept.items()}
+        tokens = torch.multinomial(scores.softmax(-1), 1).squeeze(1) if self.config.do_sample else scores.argmax(-1)
+        if any(hasattr(each, "eos_token_id") for each in self.criteria):
+            tokens = torch.where(self._running, tokens, self.config._pad_token_tensor.to(tokens.device))
+        self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
+        if self.streamer is not None:
+            self.streamer.put(tokens.cpu())
+        self._running &= ~self.criteria(self.ids, self._kept.get("scores"))
+        return bool(self._running.any())
+
+    def _decode_on_host(self, slots: Sequence[int], logits: Tensor) -> None:
+        # A finished row leaves, unless its logits, its cache or its further tokens are part of the result.
+        leave = not self._kept and not self.prompt.hands_back and any(hasattr(each, "eos_token_id") for each in self.criteria)
+        while True:
+            live = self._running.nonzero().squeeze(1).tolist() if leave else list(range(len(slots)))
+            column = self.ids[:, -1].tolist()
+            tokens = checked_tokens([column[row] for row in live], "the chosen tokens", self.engine.model.spec.vocabulary)
+            with self.engine.session(check=False):
+                fresh = self.engine.step([slots[row] for row in live], tokens)
+            logits = fresh if len(live) == len(slots) else logits.index_put((torch.tensor(live, device=fresh.device),), fresh)
+            if not self._choose(logits):
+                return
+
+    def _decode_on_device(self, slots: Sequence[int], rule: generating.Rule) -> None:
+        size, device = (len(slots),), self.engine.sequences.device
+        seeds = torch.randint(2**63 - 1, size, device=device).tolist() if self.config.do_sample else [0] * len(slots)
+        rows, columns = [*map(generating.Row, slots, self.ids.tolist(), seeds)], list[list[int]]()
+        # Plain argmax is fused into the head, but it overruns a stop token, which a cache would show.
+        plain = rule.settings == Settings(0) and rule.banned_until <= self.ids.shape[1]
+        plain = plain and not (self.prompt.hands_back and self._stops)
+        count, pad = (
+            choosing.max_length(self.criteria) - self.ids.shape[1],
+            int(self.config._pad_token_tensor) if self._stops else 0,
+        )
+        with self.engine.session(check=False):
+            for chosen in generating.generate(self.engine, rows, count, self._stops, None if plain else rule):
+                columns.append([chosen.get(row, pad) for row in range(len(rows))])
+                if self.streamer is not None:
+                    self.streamer.put(torch.tensor(columns[-1], device="cpu"))
+        self.ids = torch.cat([self.ids, torch.tensor(columns, device=self.ids.device).T], dim=1)

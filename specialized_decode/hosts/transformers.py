@@ -14,8 +14,9 @@ from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
 from ..models.binding import WHOLE, BindingError
 from ..runtime import routing
 from ..runtime.engine import Engine
+from .calls import Prompt, call_refusal, read_prompt, without_stop_strings
 from .decoder import ON_CPU
-from .generation import call_refusal, decode_greedily, prepared_refusal
+from .generation import Generation
 from .planning import OwnStepPlanning, PlanArgument
 
 M = TypeVar("M", bound=nn.Module)
@@ -113,15 +114,16 @@ class Generate:
         def decode(
             model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **inputs: Any
         ) -> Any:
-            mask = inputs.get("attention_mask")
+            prepared = (logits_processor, stopping_criteria, generation_config)
             with self._lock:
-                reason = prepared_refusal(input_ids, mask, logits_processor, stopping_criteria) or self._prepare(len(input_ids))
-                if reason is None:
-                    return self._run(input_ids, mask, stopping_criteria, generation_config._pad_token_tensor, streamer)
-            self._stay_stock(reason)
-            return model._sample(input_ids, logits_processor, stopping_criteria, generation_config, streamer=streamer, **inputs)
+                prompt = self._prepare(input_ids, inputs, arguments, generation_config)
+                if not isinstance(prompt, str):
+                    assert self.engine is not None
+                    return self._run(Generation(self.engine, prompt, input_ids, *prepared, streamer), inputs)
+            self._stay_stock(prompt)
+            return model._sample(input_ids, *prepared, streamer=streamer, **inputs)
 
-        return stock(*args, **(kwargs | {"custom_generate": decode}))
+        return stock(**(without_stop_strings(arguments) | {"custom_generate": decode}))
 
     def _override_refusal(self) -> str | None:
         if self.replaced is not None:
@@ -132,24 +134,25 @@ class Generate:
                 return f"the model has a {name} of its own"
         return None
 
-    def _prepare(self, batch: int) -> str | None:
+    def _prepare(self, input_ids: Tensor, inputs: dict[str, Any], given: dict[str, Any], config: Any) -> Prompt | str:
         """Plans and compiles before the first token is streamed, while stock can still take over."""
         if self.engine is None:
             return "the model changed during the call"
+        if self.engine.sequences.lengths:
+            return "it was called from inside another generate"
         try:
             with self.engine.session():
-                if self.engine.sequences.lengths:
-                    return "it was called from inside another generate"
-                self.engine.tactics_for(batch)
+                prompt = read_prompt(self.engine, input_ids, inputs, given, bool(config.return_dict_in_generate))
+                if not isinstance(prompt, str):
+                    self.engine.tactics_for(len(input_ids))
         except KernelError as error:
             return first_line(error)
-        return None
+        return prompt
 
-    def _run(self, input_ids: Tensor, mask: Tensor | None, criteria: Any, pad: Tensor | None, streamer: Any) -> Tensor:
-        engine, batch = self.engine, len(input_ids)
-        assert engine is not None
-        with _trimmed(engine), engine.session():
-            output = decode_greedily(engine, input_ids, mask, criteria, pad, streamer)
+    def _run(self, generation: Generation, inputs: dict[str, Any]) -> Any:
+        engine, batch = generation.engine, len(generation.ids)
+        with _trimmed(engine):
+            output = generation.run(self._model, inputs)
         rows = engine.rows_for(batch)
         if not engine.on_gpu:
             path, reason = "references", ON_CPU
@@ -157,7 +160,8 @@ class Generate:
             path, reason = "planned", None
         else:
             path, reason = "stock step", f"{batch} sequences are more than the plan's largest count"
-        self.calls.append(Call(path, batch, rows, output.shape[1] - input_ids.shape[1], reason))
+        reason = "; ".join(filter(None, (reason, generation.host_reason))) or None
+        self.calls.append(Call(path, batch, rows, generation.new_tokens, reason))
         return output
 
     def _stay_stock(self, reason: str) -> None:
@@ -173,7 +177,7 @@ def generate_of(model: nn.Module) -> Generate | None:
 
 
 def accelerate(model: M, plan: PlanArgument = None, strict: bool = False) -> M:
-    """Makes `model.generate` run each greedy decode step as one planned CUDA graph, and returns the same model.
+    """Makes `model.generate` run each decode step as one planned CUDA graph, and returns the same model.
 
     Without a plan, each batch size is planned when it is first met, and remembered on disk. What cannot be planned
     runs as it did before, with one warning; with `strict` it raises `UnsupportedError` instead.

@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections import Counter, deque
-from collections.abc import Generator, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -21,8 +21,6 @@ from .state import Sequences
 from .steps import DecodeStep
 
 _STOCK_ROWS = 16  # above the plan, batches are padded to a multiple of this, which bounds the number of graphs
-_STRETCH = 256  # tokens generated between two reservations of pages
-_IN_FLIGHT = 2  # one step runs and one is queued: the GPU never waits, and a stop token wastes one step
 
 
 class Planning(Protocol):
@@ -50,7 +48,7 @@ class Engine:
         self._host, self._planning, self._limits = host, planning, (max_sequences, max_tokens)
         self._lock = threading.RLock()
         self._stream: torch.cuda.Stream | None = None
-        self._steps: dict[int, DecodeStep] = {}
+        self._steps: dict[tuple[int, bool], DecodeStep] = {}  # by rows, and whether it samples
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
         self.runs = Counter[int]()  # decode steps, by their rows
         self._adopt(bind(host))
@@ -119,16 +117,18 @@ class Engine:
     def planned_for(self, tokens: int) -> tuple[int, Tactics] | None:
         return (self.rows_for(tokens), self.tactics_for(tokens)) if self.rows_for(tokens) in self.counts else None
 
-    def prepare(self, batch: int) -> DecodeStep:
+    def prepare(self, batch: int, *, sampling: bool = False) -> DecodeStep:
         if self._epoch != self.sequences.epoch:
             self._steps.clear()
             self._epoch = self.sequences.epoch
         rows = self.rows_for(batch)
-        if rows not in self._steps:
+        if (rows, sampling) not in self._steps:
             tactics = self.tactics_for(batch)  # the planner's scratch graphs are not dumped
             with dumping.if_asked(f"{self.model.spec.family}, batch {rows}", why_stock=self.why_stock(rows)):
-                self._steps[rows] = DecodeStep(self.model, self.sequences, rows, tactics, self._recorder)
-        return self._steps[rows]
+                self._steps[rows, sampling] = DecodeStep(
+                    self.model, self.sequences, rows, tactics, self._recorder, sampling=sampling
+                )
+        return self._steps[rows, sampling]
 
     def why_stock(self, rows: int) -> str:
         return f"the plan has nothing faster at {rows} tokens" if rows in self.counts else f"{rows} tokens are beyond the plan"
@@ -144,30 +144,9 @@ class Engine:
         step.load(slots, tokens)
         embedding = self.model.embedding
         logits = embedding.new_empty(len(slots), self.model.head.projection.shape.width)  # before anything advances
-        return logits.copy_(self._advance(step, slots)[: len(slots)])
+        return logits.copy_(self.advance(step, slots)[: len(slots)])
 
-    def generate(self, slots: Sequence[int], tokens: Sequence[int], count: int) -> Generator[list[int], None, None]:
-        """Feeds `tokens`, then its own greedy choices, and yields `count` of those for every slot.
-
-        Steps are queued ahead, so a caller that stops early finds the slots one token further on.
-        """
-        for done in range(0, count, _STRETCH):
-            stretch = min(_STRETCH, count - done)
-            self.sequences.reserve(dict.fromkeys(slots, stretch))
-            step = self.prepare(len(slots))
-            step.load(slots, tokens)
-            queued = deque[tuple[list[int], torch.cuda.Event | None]]()
-            for index in range(stretch):
-                while len(queued) < min(_IN_FLIGHT if self.on_gpu else 1, stretch - index):
-                    positions = [self.sequences.lengths[slot] for slot in slots]
-                    self._advance(step, slots)
-                    queued.append((positions, self._stream.record_event() if self._stream else None))
-                positions, event = queued.popleft()
-                if event is not None:
-                    event.synchronize()
-                yield (tokens := step.chosen(positions))
-
-    def _advance(self, step: DecodeStep, slots: Sequence[int]) -> Tensor:
+    def advance(self, step: DecodeStep, slots: Sequence[int]) -> Tensor:
         # A graph is launched whole or not at all.
         with contextlib.nullcontext() if self.on_gpu else self.sequences.all_or_nothing(slots):
             logits = step.run()

@@ -85,19 +85,22 @@ class Sequences:
         return slots
 
     def fork(self, slot: int) -> int:
-        """The GDN state is copied. The pages are shared until `reserve` finds that one of them is about to be written."""
-        length = self.lengths[slot]
-        self._check_room(length)
+        self._check_room(self.lengths[slot])
         (twin,) = self.open()
         try:
-            for pool in (self._table, *self._slot_pools()):
-                pool[twin] = pool[slot]
+            self.copy(slot, twin)
         except BaseException:
             self.close(twin)
             raise
+        return twin
+
+    def copy(self, slot: int, twin: int) -> None:
+        """Into a slot that is newly open. The pages are shared until `reserve` finds that one of them is about to be written."""
+        length = self.lengths[slot]
+        for pool in (self._table, *self._slot_pools()):
+            pool[twin] = pool[slot]
         self.lengths[twin], self._pages[twin] = length, self._pages[slot][: _pages_for(length)]
         self._sharers.update(self._pages[twin])
-        return twin
 
     def close(self, slot: int) -> None:
         del self.lengths[slot]

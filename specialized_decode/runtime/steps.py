@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..dump.records import Stage
 from ..models.model import Model, Tactics
-from ..operands import CANDIDATES, Rows, upload_to
+from ..operands import CANDIDATES, Rows, Sampler, upload_to
 from ..ops.stages import stage
-from ..ops.tokens import embed, feed_greedy
+from ..ops.tokens import embed, feed_greedy, feed_sampled
 from .graphs import Recorder
 from .state import Sequences
 
@@ -18,14 +18,24 @@ OUTBOX_DEPTH = 4
 
 
 class DecodeStep:
-    """One token for each of `rows` sequences, from the embedding to the greedy choice.
+    """One token for each of `rows` sequences, from the embedding to the greedy choice, or to the one that `sampler` asks for.
 
     A run leaves its choices and the next positions as the inputs of the next run, so runs can be queued back to back.
     It holds the addresses of the weights and of the pools, and is void once either moves.
     """
 
-    def __init__(self, model: Model, sequences: Sequences, rows: int, tactics: Tactics, recorder: Recorder | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        sequences: Sequences,
+        rows: int,
+        tactics: Tactics,
+        recorder: Recorder | None,
+        *,
+        sampling: bool = False,
+    ) -> None:
         self.rows, self.tactics = rows, tactics
+        self.sampler = Sampler(rows, model.head.projection.shape.width, sequences.device) if sampling else None
         self._model, self._sequences = model, sequences
         self._inputs = torch.empty(3, rows, dtype=torch.int32, device=sequences.device)
         self._candidates = torch.zeros(rows, CANDIDATES, dtype=torch.int64, device=sequences.device)
@@ -62,9 +72,12 @@ class DecodeStep:
         with stage(lambda _: Stage("embedding")):
             hidden = embed(tokens, model.embedding)
         hidden = model.run_layers(hidden, self._sequences.states()[: len(model.layers)], Rows(slots, positions), self.tactics)
-        logits = model.logits(hidden, self.tactics, self._candidates)
-        with stage(lambda _: Stage("greedy choice")):
-            feed_greedy(self._candidates, tokens, positions, self._outbox)
+        logits = model.logits(hidden, self.tactics, None if self.sampler else self._candidates)
+        with stage(lambda _: Stage("sampling" if self.sampler else "greedy choice")):
+            if self.sampler:
+                feed_sampled(logits, self.sampler, tokens, Rows(slots, positions), self._outbox)
+            else:
+                feed_greedy(self._candidates, tokens, positions, self._outbox)
         return logits
 
 

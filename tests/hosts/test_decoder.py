@@ -184,6 +184,34 @@ def test_g2_planning_and_capture_touch_no_sequence_and_no_generator(empty_cache)
     assert_as_transformers(model, tokens, torch.cat([cold[0], cold[1][:1]]))
 
 
+@pytest.mark.gpu
+def test_a_soak_ends_with_flat_memory_and_no_lost_page():
+    draw, model, held, memory = random.Random(0), make_model(**GPU), {}, []
+    decoder = sd.Decoder(model, sd.make_plan(model, tokens=(8,)))
+    for step in range(100_000):
+        if len(held) < 2 or (len(held) < 8 and draw.random() < 0.02):
+            if held and draw.random() < 0.5:
+                origin = draw.choice(sorted(held))
+                held[decoder.fork(origin)] = held[origin].copy()
+            else:
+                held[slot := decoder.open()] = random_tokens(draw.randint(1, 90))
+                decoder.prefill([slot], [held[slot]])
+        slots, token = list(held), draw.randrange(VOCABULARY)
+        logits = decoder.step(slots, [token] * len(slots))
+        for row, slot in enumerate(slots):
+            held[slot].append(token)
+            if step % 20_000 == 19_999 and not row:
+                assert_as_transformers(model, held[slot], logits[row])
+                memory.append(torch.cuda.memory_allocated() - decoder._engine.sequences.nbytes)
+            if len(held[slot]) > 400 or draw.random() < 0.003:
+                decoder.close(slot), held.pop(slot)
+    for slot in held:
+        decoder.close(slot)
+    sequences = decoder._engine.sequences
+    assert sorted(sequences._free_pages) == list(range(sequences._page_count)) and not sequences._sharers
+    assert sequences._page_count <= 1.5 * 8 * 7 and memory[-1] <= memory[1] + 2**18
+
+
 def test_g7_logits_are_the_callers_own(place):
     decoder = sd.Decoder(make_model(**place))
     slot, kept, copies = decoder.open(), [], []

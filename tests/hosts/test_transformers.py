@@ -6,33 +6,13 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from transformers import GenerationConfig, GPT2Config, GPT2LMHeadModel, MaxTimeCriteria, StoppingCriteriaList
+from transformers import GenerationConfig, GPT2Config, GPT2LMHeadModel
 
 import specialized_decode as sd
-from specialized_decode.runtime import engine
+from specialized_decode.runtime import generating
 
-from ..models import CONFIGS, GPU, VOCABULARY, forward, make_model, random_tokens
-
-
-def batch_of(*lengths, device="cpu"):
-    width = max(lengths)
-    ids = torch.tensor([[0] * (width - length) + random_tokens(length) for length in lengths], device=device)
-    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
-
-
-def last_call(model):
-    return sd.report(model).to_dict()["calls"][-1]
-
-
-class Collector:
-    def __init__(self):
-        self.seen = []
-
-    def put(self, tokens):
-        self.seen.append(tokens.tolist())
-
-    def end(self):
-        self.seen.append("end")
+from ..models import CONFIGS, GPU, VOCABULARY, forward, make_model
+from .calls import Collector, batch_of, last_call
 
 
 @pytest.mark.parametrize("kind", [*CONFIGS, "multimodal"])
@@ -46,7 +26,7 @@ def test_greedy_output_is_transformers_own(kind):
 
 @pytest.mark.parametrize("lengths", [[1], [5, 1], [3, 70, 8]], ids=str)
 def test_d4_left_padding_is_as_no_padding(place, lengths, monkeypatch):
-    monkeypatch.setattr(engine, "_STRETCH", 7)
+    monkeypatch.setattr(generating, "_STRETCH", 7)
     model, inputs = make_model(**place), batch_of(*lengths, device=place["device"])
     inputs = {name: nn.functional.pad(tensor, (2, 0)) for name, tensor in inputs.items()}
     output = sd.accelerate(model).generate(**inputs, max_new_tokens=20)
@@ -97,12 +77,9 @@ def test_other_spellings_of_a_greedy_call(options):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"do_sample": True}, "sampling"),
         ({"num_beams": 2}, "beam search"),
-        ({"repetition_penalty": 1.5}, "RepetitionPenalty"),
-        ({"min_new_tokens": 4, "eos_token_id": 3}, "Min"),
-        ({"return_dict_in_generate": True}, "return_dict_in_generate"),
-        ({"stopping_criteria": StoppingCriteriaList([MaxTimeCriteria(1e6)])}, "MaxTimeCriteria"),
+        ({"cache_implementation": "static", "disable_compile": True}, "cache_implementation"),
+        ({"return_dict_in_generate": True, "output_hidden_states": True}, "output_hidden_states"),
         ({"is_causal": False}, "is_causal"),
         ({"position_ids": torch.arange(3, 8)[None]}, "position_ids"),
         ({"attention_mask": torch.tensor([[1, 0, 1, 1, 1]])}, "not left padding"),
@@ -168,8 +145,8 @@ def test_strict_gives_every_reason_and_leaves_the_model_alone():
 
 @pytest.mark.gpu
 def test_strict_raises_for_a_call_that_would_be_stock():
-    with pytest.raises(sd.UnsupportedError, match="sampling"):
-        sd.accelerate(make_model(**GPU), strict=True).generate(**batch_of(3, device="cuda"), do_sample=True, max_new_tokens=2)
+    with pytest.raises(sd.UnsupportedError, match="beam search"):
+        sd.accelerate(make_model(**GPU), strict=True).generate(**batch_of(3, device="cuda"), num_beams=2, max_new_tokens=2)
     with pytest.raises(sd.UnsupportedError, match="float16, not bfloat16"):
         sd.accelerate(make_model(device="cuda", dtype=torch.float16), strict=True)
 
