@@ -12,16 +12,8 @@ from ..runtime.engine import Engine
 from .caches import cache_refusal
 
 CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
-_HOST_INPUTS = {"inputs_embeds", "pixel_values", "pixel_values_videos"}  # which only the host's own prefill takes
-_MODEL_INPUTS = {
-    "input_ids",
-    "attention_mask",
-    "image_grid_thw",
-    "video_grid_thw",
-    "mm_token_type_ids",
-    *_HOST_INPUTS,
-    *CACHE_NAMES,
-}
+_HOST_INPUTS = {"inputs_embeds", "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw"}  # for its prefill
+_MODEL_INPUTS = {"input_ids", "attention_mask", "mm_token_type_ids", *_HOST_INPUTS, *CACHE_NAMES}
 _HANDLED = {
     *("inputs", "generation_config", "logits_processor", "stopping_criteria", "streamer", "tokenizer"),
     *("prefix_allowed_tokens_fn", "negative_prompt_ids", "negative_prompt_attention_mask"),
@@ -30,7 +22,8 @@ _OFF_BY_DEFAULT = {"synced_gpus", "trust_remote_code", "output_attentions", "out
 _STOCK_SETTINGS = ("cache_implementation", "token_healing", "is_assistant", "output_attentions", "output_hidden_states")
 
 
-def call_refusal(model: Any, arguments: dict[str, Any]) -> str | None:
+def planned_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | str:
+    """What to hand to transformers along with our decoding loop. Or else the reason why the call stays stock."""
     rest = {name: value for name, value in arguments.items() if name not in _HANDLED}
     config, extras = model._prepare_generation_config(arguments.get("generation_config"), **rest)
     if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
@@ -39,25 +32,24 @@ def call_refusal(model: Any, arguments: dict[str, Any]) -> str | None:
     given = [name for name in given if not (name in _OFF_BY_DEFAULT and extras[name] is False)]
     if unplanned := given + [name for name in _STOCK_SETTINGS if getattr(config, name, None)]:
         return f"it uses {unplanned[0]}"
-    if config.stop_strings is not None and (
-        arguments.get("tokenizer") is None or model.generation_config.stop_strings is not None
-    ):
-        return "it uses stop_strings without a tokenizer, or from the model's own generation_config"
+    if config.stop_strings is not None and arguments.get("tokenizer") is None:
+        return "it uses stop_strings without a tokenizer"
     device = model.device.type
     if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != model.dtype:
         return "autocast asks for another dtype"
-    return None
+    return arguments if config.stop_strings is None else _without_stop_strings(model, arguments, config.stop_strings)
 
 
-def without_stop_strings(arguments: dict[str, Any]) -> dict[str, Any]:
+def _without_stop_strings(model: Any, arguments: dict[str, Any], strings: Any) -> dict[str, Any]:
     """With their criterion in their place. transformers drops the tokenizer when it is given another decoding loop."""
     arguments, config = dict(arguments), arguments.get("generation_config")
-    strings = arguments.pop("stop_strings", None) or getattr(config, "stop_strings", None)
-    if getattr(config, "stop_strings", None) is not None:
+    if config is not None:
         arguments["generation_config"] = copy.copy(config)
         arguments["generation_config"].stop_strings = None
+    if "stop_strings" in arguments or model.generation_config.stop_strings is not None:
+        arguments["stop_strings"] = None
     given = arguments.get("stopping_criteria") or []
-    if strings and not any(type(each) is transformers.StopStringCriteria for each in given):  # the caller's own comes first
+    if not any(type(each) is transformers.StopStringCriteria for each in given):  # the caller's own comes first
         criterion = transformers.StopStringCriteria(arguments["tokenizer"], strings)
         arguments["stopping_criteria"] = transformers.StoppingCriteriaList([criterion, *given])
     return arguments
@@ -76,9 +68,7 @@ class Prompt:
     hands_back: bool
 
 
-def read_prompt(
-    engine: Engine, input_ids: Tensor, inputs: dict[str, Any], given: dict[str, Any], returns_dict: bool
-) -> Prompt | str:
+def read_prompt(engine: Engine, input_ids: Tensor, inputs: dict[str, Any], given: dict[str, Any], config: Any) -> Prompt | str:
     """`inputs` are what transformers made of the arguments `given`. Gives a reason if the call must stay stock."""
     embeds, mask = inputs.get("inputs_embeds"), inputs.get("attention_mask")
     size = input_ids.shape if embeds is None else embeds.shape[:2]
@@ -86,17 +76,20 @@ def read_prompt(
         return "its input_ids are not a batch of tokens"
     cache = next((inputs[name] for name in CACHE_NAMES if inputs.get(name) is not None), None)
     by_host = any(given.get(name) is not None for name in _HOST_INPUTS)
-    hands_back = cache is not None and (returns_dict or any(given.get(name) is not None for name in CACHE_NAMES))
+    wanted = config.return_dict_in_generate or any(given.get(name) is not None for name in CACHE_NAMES)
+    hands_back = cache is not None and wanted
     if (by_host or hands_back) and (
         reason := cache_refusal(cache, engine, size[0]) if inputs["use_cache"] else "use_cache is off"
     ):
         return reason
     past = int(cache.get_seq_length()) if cache is not None and hands_back else 0
+    if (past or by_host) and config.prefill_chunk_size is not None:
+        return "it uses prefill_chunk_size with a filled cache, embeddings or images"
 
-    # With a cache, the ids may be the new ones alone; the mask is always whole. One of only ones may have been dropped.
+    # With a cache, the ids may be the new ones alone, but not the embeddings. The mask is always whole, if it was kept.
     whole = given.get("attention_mask") if mask is None else mask
     width = size[1] if whole is None else whole.shape[-1]
-    if width not in (size[1], past + size[1]) or width <= past:
+    if width not in (size[1], size[1] + (past if embeds is None else 0)) or width <= past:
         return "its attention_mask, ids and cache do not fit together"
     kept = torch.ones(size[0], width, device="cpu") if mask is None else mask.cpu()
     binary = kept.shape == (size[0], width) and bool(((kept == 0) | (kept == 1)).all())

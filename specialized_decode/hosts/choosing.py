@@ -26,6 +26,11 @@ def _is(value: object, name: str) -> bool:
     return type(value) is getattr(transformers, name)
 
 
+def _whole(length: Any) -> int:
+    """transformers only compares lengths, so it takes a float, a tensor or infinity."""
+    return math.ceil(min(float(length), 2**53))
+
+
 def rule_of(processors: list[Any], criteria: list[Any], do_sample: bool, size: torch.Size) -> Rule | str:
     """For ids of that size. Or else the name of the first thing that only the host can run."""
     for each in criteria:
@@ -46,8 +51,14 @@ def rule_of(processors: list[Any], criteria: list[Any], do_sample: bool, size: t
         if until and banned != set(each.eos_token_id.view(-1).tolist()):
             return name
         banned = set(each.eos_token_id.view(-1).tolist())
-        until = max(until, each.min_length if hasattr(each, "min_length") else each.prompt_length_to_skip + each.min_new_tokens)
+        least = each.min_length if hasattr(each, "min_length") else each.prompt_length_to_skip + each.min_new_tokens
+        until = max(until, _whole(least))
     return Rule(Settings(**fields) if do_sample else Settings(0, penalty=fields.get("penalty", 1)), ignored, banned, until)
+
+
+def keep_rows_apart(processors: list[Any]) -> bool:
+    """transformers' own do. A caller's may mix rows, as guidance does."""
+    return all(type(each).__module__.startswith("transformers.") for each in processors)
 
 
 def stop_tokens(criteria: list[Any]) -> set[int]:
@@ -55,4 +66,4 @@ def stop_tokens(criteria: list[Any]) -> set[int]:
 
 
 def max_length(criteria: list[Any]) -> int:
-    return min(each.max_length for each in criteria if _is(each, "MaxLengthCriteria"))
+    return min(_whole(each.max_length) for each in criteria if _is(each, "MaxLengthCriteria"))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from ..errors import UnsupportedError
 from ..operands import Settings
 from ..runtime import generating
 from ..runtime.engine import Engine
@@ -35,6 +36,7 @@ class Generation:
         kept = [name for name in ("scores", "logits") if getattr(self.config, f"output_{name}")]
         self._kept: dict[str, tuple[Tensor, ...]] = dict.fromkeys(kept if self.config.return_dict_in_generate else (), ())
         self._running = torch.ones(len(self.ids), dtype=torch.bool, device=self.ids.device)
+        self._pads = any(hasattr(each, "eos_token_id") for each in self.criteria)
         self._stops, self._given = choosing.stop_tokens(self.criteria), self.ids.shape[1]
         self._rule = choosing.rule_of(self.processors, self.criteria, self.config.do_sample, self.ids.shape)
         if self._kept:
@@ -77,6 +79,8 @@ class Generation:
         engine, prompt = self.engine, self.prompt
         if prompt.by_host:
             logits = model._prefill(self.ids, self.config, inputs).logits[:, -1]
+            if (held := int(prompt.cache.get_seq_length())) != prompt.width:
+                raise UnsupportedError(f"the model's prefill left {held} tokens in its cache, not the prompt's {prompt.width}")
             with engine.session(check=False):
                 slots += engine.sequences.open(len(self.ids))
                 caches.read(prompt.cache, engine, slots, prompt.lengths, prompt.shifts)
@@ -90,8 +94,8 @@ class Generation:
         with engine.session(check=False):
             slots += engine.sequences.open(len(rows))
             if prompt.past:
-                held = [length - count for length, count in zip(prompt.lengths, counts, strict=True)]
-                caches.read(prompt.cache, engine, slots, held, prompt.shifts)
+                cached = [length - count for length, count in zip(prompt.lengths, counts, strict=True)]
+                caches.read(prompt.cache, engine, slots, cached, prompt.shifts)
                 return engine.prefill(slots, rows)
             # Equal prompts, as num_return_sequences makes them, are computed once.
             firsts = {tuple(tokens): row for row, tokens in reversed([*enumerate(rows)])}
@@ -108,7 +112,7 @@ class Generation:
         scores = self.processors(self.ids, logits)
         self._kept = {name: (*kept, scores if name == "scores" else logits) for name, kept in self._kept.items()}
         tokens = torch.multinomial(scores.softmax(-1), 1).squeeze(1) if self.config.do_sample else scores.argmax(-1)
-        if any(hasattr(each, "eos_token_id") for each in self.criteria):
+        if self._pads:
             tokens = torch.where(self._running, tokens, self.config._pad_token_tensor.to(tokens.device))
         self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
         if self.streamer is not None:
@@ -117,14 +121,14 @@ class Generation:
         return bool(self._running.any())
 
     def _decode_on_host(self, slots: Sequence[int], logits: Tensor) -> None:
-        # A finished row leaves, unless its logits, its cache or its further tokens are part of the result.
-        leave = not self._kept and not self.prompt.hands_back and any(hasattr(each, "eos_token_id") for each in self.criteria)
+        # A finished row leaves, unless its logits, its cache or its further tokens can reach the result.
+        leave = self._pads and not self._kept and not self.prompt.hands_back and choosing.keep_rows_apart(self.processors)
         while True:
             live = self._running.nonzero().squeeze(1).tolist() if leave else list(range(len(slots)))
             column = self.ids[:, -1].tolist()
             tokens = checked_tokens([column[row] for row in live], "the chosen tokens", self.engine.model.spec.vocabulary)
             with self.engine.session(check=False):
-                fresh = self.engine.step([slots[row] for row in live], tokens)
+                fresh = self.engine.step([slots[row] for row in live], tokens, self.engine.shrunk(len(slots), len(live)))
             logits = fresh if len(live) == len(slots) else logits.index_put((torch.tensor(live, device=fresh.device),), fresh)
             if not self._choose(logits):
                 return
@@ -136,10 +140,8 @@ class Generation:
         # Plain argmax is fused into the head, but it overruns a stop token, which a cache would show.
         plain = rule.settings == Settings(0) and rule.banned_until <= self.ids.shape[1]
         plain = plain and not (self.prompt.hands_back and self._stops)
-        count, pad = (
-            choosing.max_length(self.criteria) - self.ids.shape[1],
-            int(self.config._pad_token_tensor) if self._stops else 0,
-        )
+        count = choosing.max_length(self.criteria) - self.ids.shape[1]
+        pad = int(self.config._pad_token_tensor) if self._stops else 0
         with self.engine.session(check=False):
             for chosen in generating.generate(self.engine, rows, count, self._stops, None if plain else rule):
                 columns.append([chosen.get(row, pad) for row in range(len(rows))])

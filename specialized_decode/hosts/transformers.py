@@ -14,7 +14,7 @@ from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
 from ..models.binding import WHOLE, BindingError
 from ..runtime import routing
 from ..runtime.engine import Engine
-from .calls import Prompt, call_refusal, read_prompt, without_stop_strings
+from .calls import Prompt, planned_arguments, read_prompt
 from .decoder import ON_CPU
 from .generation import Generation
 from .planning import OwnStepPlanning, PlanArgument
@@ -23,6 +23,7 @@ M = TypeVar("M", bound=nn.Module)
 
 _KEPT_CALLS = 32
 _KEPT_BYTES = 2**30  # pools that grew beyond this are given back after the call, as a stock cache would be
+_BYPASSED = ("generate", "_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,8 @@ class Generate:
         arguments |= arguments.pop("kwargs", {})
         with self._lock:
             reason = self.decide()
-        if reason := reason or self._override_refusal() or call_refusal(self._model, arguments):
-            self._stay_stock(reason)
+        if isinstance(planned := reason or self._override_refusal() or planned_arguments(self._model, arguments), str):
+            self._stay_stock(planned)
             return stock(*args, **kwargs)
         streamer = arguments.get("streamer")
 
@@ -123,26 +124,26 @@ class Generate:
             self._stay_stock(prompt)
             return model._sample(input_ids, *prepared, streamer=streamer, **inputs)
 
-        return stock(**(without_stop_strings(arguments) | {"custom_generate": decode}))
+        return stock(**(planned | {"custom_generate": decode}))
 
     def _override_refusal(self) -> str | None:
         if self.replaced is not None:
             return "the model's generate had been replaced already"
-        for name in ("generate", "_sample", "prepare_inputs_for_generation"):
+        for name in _BYPASSED:
             method = getattr(type(self._model), name) if name == "generate" else getattr(self._model, name)
             if not getattr(method, "__module__", "").startswith("transformers."):
                 return f"the model has a {name} of its own"
         return None
 
     def _prepare(self, input_ids: Tensor, inputs: dict[str, Any], given: dict[str, Any], config: Any) -> Prompt | str:
-        """Plans and compiles before the first token is streamed, while stock can still take over."""
+        """Plans before the first token is streamed, while stock can still take over."""
         if self.engine is None:
             return "the model changed during the call"
         if self.engine.sequences.lengths:
             return "it was called from inside another generate"
         try:
             with self.engine.session():
-                prompt = read_prompt(self.engine, input_ids, inputs, given, bool(config.return_dict_in_generate))
+                prompt = read_prompt(self.engine, input_ids, inputs, given, config)
                 if not isinstance(prompt, str):
                     self.engine.tactics_for(len(input_ids))
         except KernelError as error:

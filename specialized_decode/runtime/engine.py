@@ -108,6 +108,10 @@ class Engine:
         above = -(-batch // _STOCK_ROWS) * _STOCK_ROWS if self.on_gpu else batch
         return next((count for count in self.counts if count >= batch), above)
 
+    def shrunk(self, batch: int, left: int) -> int:
+        """The rows for what is `left` of a batch: a count that has been used, so that no call stops halfway to plan."""
+        return min([self.rows_for(batch), *(rows for rows in self.tactics if rows >= left)])
+
     def tactics_for(self, batch: int) -> Tactics:
         rows = self.rows_for(batch)
         if rows not in self.tactics:
@@ -138,9 +142,9 @@ class Engine:
         with self.sequences.all_or_nothing(slots):
             return self.model.logits(torch.cat([*self.passes.outputs([*map(Run, slots, prompts)])]), {})
 
-    def step(self, slots: Sequence[int], tokens: Sequence[int]) -> Tensor:
+    def step(self, slots: Sequence[int], tokens: Sequence[int], rows: int | None = None) -> Tensor:
         self.sequences.reserve(dict.fromkeys(slots, 1))
-        step = self.prepare(len(slots))
+        step = self.prepare(rows or len(slots))
         step.load(slots, tokens)
         embedding = self.model.embedding
         logits = embedding.new_empty(len(slots), self.model.head.projection.shape.width)  # before anything advances

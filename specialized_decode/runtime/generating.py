@@ -10,7 +10,7 @@ from ..operands import Mark, Settings
 from .engine import Engine
 
 _STRETCH = 256  # tokens generated between two reservations of pages
-_IN_FLIGHT = 2  # one step runs and one is queued: the GPU never waits, and a stop token wastes one step
+_IN_FLIGHT = {"cuda": 2}  # one step runs and one is queued: the GPU never waits, and a stop token wastes one step
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def generate(
         banning = max(0, rule.banned_until - len(histories[0])) if rule else 0
         unlaunched = min(_STRETCH, count, banning or count)
         engine.sequences.reserve(dict.fromkeys(slots, unlaunched))
-        step = engine.prepare(len(slots), sampling=rule is not None)
+        step = engine.prepare(engine.shrunk(len(rows), len(slots)), sampling=rule is not None)
         step.load(slots, [history[-1] for history in histories])
         if rule and step.sampler:
             marks = {Mark.STOPS: stops, Mark.BANNED: rule.banned if banning else ()}
@@ -55,7 +55,7 @@ def generate(
             step.sampler.load(rule.settings, [row.seed for row in batch.values()], seen, marks)
 
         while running and (queued or unlaunched):
-            while unlaunched and len(queued) < (_IN_FLIGHT if engine.on_gpu else 1):
+            while unlaunched and len(queued) < _IN_FLIGHT.get(engine.sequences.device.type, 1):
                 positions = [engine.sequences.lengths[slot] for slot in slots]
                 engine.advance(step, slots)
                 queued.append((positions, torch.cuda.current_stream().record_event() if engine.on_gpu else None))

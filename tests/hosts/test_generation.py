@@ -20,6 +20,11 @@ from .calls import Collector, batch_of, last_call
 pytestmark = pytest.mark.filterwarnings("error:generate stays stock")
 
 
+@pytest.fixture(autouse=True)
+def _queued_ahead(monkeypatch):
+    monkeypatch.setitem(generating._IN_FLIGHT, "cpu", generating._IN_FLIGHT["cuda"])
+
+
 class Pair:
     """A model, and its accelerated twin. In FP32 their tokens are equal; in BF16 a near-tie may part them."""
 
@@ -156,13 +161,31 @@ def test_sampling_on_the_host_takes_the_same_random_numbers_as_transformers():
     assert outputs[0] == outputs[1]
 
 
-@pytest.mark.parametrize("in_config", [False, True])
-def test_stop_strings(place, in_config):
+def test_a_processor_that_mixes_rows_sees_the_finished_ones_too():
+    pair, inputs = Pair({"device": "cpu"}), batch_of(5, 9) | {"max_new_tokens": 20, "pad_token_id": 0}
+    inputs["logits_processor"] = LogitsProcessorList([lambda ids, scores: scores - scores.flip(0)])
+    stop = pair.stock.generate(**inputs)[0, 11].item()
+    tokens = pair.check(on_host=True, **inputs, eos_token_id=stop)
+    assert tokens[0, -3] == 0 != tokens[1, -1]
+
+
+@pytest.mark.parametrize("length", [11.5, 12.0, torch.tensor(12), torch.inf], ids=str)
+def test_a_length_need_not_be_an_int(length):
+    stopping = StoppingCriteriaList([transformers.MaxLengthCriteria(length)])
+    options = {"min_new_tokens": 9, "eos_token_id": list(range(1, 300)), "max_new_tokens": 30}
+    assert Pair({"device": "cpu"}).check(**batch_of(5), **options, stopping_criteria=stopping).shape[1] >= 12
+
+
+@pytest.mark.parametrize("where", ["argument", "config", "model"])
+def test_stop_strings(place, where):
     pair, inputs, tokenizer = Pair(place), batch_of(5, device=place["device"]), word_tokenizer()
     free = pair.ours.generate(**inputs, max_new_tokens=12)[0].tolist()
     options = {"max_new_tokens": 12, "stop_strings": [f"w{free[10]}."]}
-    options = {"generation_config": GenerationConfig(**options)} if in_config else options
+    if where == "model":
+        pair.ours.generation_config.stop_strings = pair.stock.generation_config.stop_strings = options.pop("stop_strings")
+    options = {"generation_config": GenerationConfig(**options)} if where == "config" else options
     assert pair.check(on_host=True, **inputs, **options, tokenizer=tokenizer)[0].tolist() == free[: free.index(free[10], 5) + 1]
+    assert pair.check(**inputs, **options | {"stop_strings": None}, tokenizer=tokenizer)[0].tolist() == free
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.5}, {"no_repeat_ngram_size": 2}], ids=str)
@@ -170,10 +193,12 @@ def test_finished_rows_leave_the_batch(place, options):
     pair, inputs = Pair(place), batch_of(5, 9, 2, device=place["device"]) | options | {"max_new_tokens": 30, "pad_token_id": 0}
     free = pair.ours.generate(**inputs)[:, 9:].tolist()
     stops = [next(token for token in free[row][2:] if token not in free[2]) for row in (0, 1)]
-    runs = vars(pair.ours)["generate"].engine.runs
-    runs.clear()
-    tokens = pair.check(on_host="no_repeat_ngram_size" in options, **inputs, eos_token_id=stops)
-    assert runs[1] >= 3 and (tokens[:2, -1] == 0).all()
+    engine, inputs = vars(pair.ours)["generate"].engine, inputs | {"eos_token_id": stops}
+    tokens = pair.check(on_host="no_repeat_ngram_size" in options, **inputs)
+    assert len(engine.runs) == 1 and (tokens[:2, -1] == 0).all()  # no count is planned in the middle of a call
+    pair.ours.generate(**batch_of(3, device=place["device"]), max_new_tokens=1)
+    pair.check(on_host="no_repeat_ngram_size" in options, **inputs)
+    assert engine.runs[1] >= 3
 
 
 def test_returned_sequences_share_one_prefill(place, monkeypatch):
@@ -246,6 +271,18 @@ def test_inputs_embeds(place):
     pair, inputs = Pair(place), batch_of(3, 70, device=place["device"])
     embeds = pair.stock.get_input_embeddings()(inputs.pop("input_ids")).detach()
     assert pair.check(inputs_embeds=embeds, **inputs, max_new_tokens=12).shape == (2, 12)
+
+
+@pytest.mark.parametrize("reason", ["do not fit together", "prefill_chunk_size"])
+def test_a_filled_cache_that_transformers_would_slice_in_its_own_way_stays_stock(reason):
+    pair, ids, outputs = Pair({"device": "cpu"}, "llama"), batch_of(12)["input_ids"], []
+    embeds = pair.stock.get_input_embeddings()(ids[:, 4:]).detach()
+    inputs = {"input_ids": ids[:, 4:], "prefill_chunk_size": 3} if "chunk" in reason else {"inputs_embeds": embeds}
+    with pytest.warns(sd.SlowPathWarning, match=reason):
+        for model in (pair.stock, pair.ours):
+            cache = cache_of(pair.stock.generate(ids[:, :4], max_new_tokens=1, return_dict_in_generate=True))
+            outputs.append(model.generate(**inputs, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=5))
+    assert torch.equal(*outputs)
 
 
 def test_m5_the_host_encodes_an_image_and_later_text_is_as_if_alone(place):
