@@ -3,7 +3,6 @@
 import gc
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,10 +10,11 @@ import torch
 
 import specialized_decode as sd
 from specialized_decode.hosts.loading import load_model
+from specialized_decode.models.binding import bind
 from specialized_decode.ops.mixers import state_bytes
 from specialized_decode.planner.roof import roof_gb_per_s
 from specialized_decode.runtime.engine import Engine
-from specialized_decode.runtime.graphs import Recorder
+from specialized_decode.runtime.state import Sequences
 
 from . import harness
 from .stock_graph import StockModel
@@ -22,7 +22,6 @@ from .stock_graph import StockModel
 DEFAULT_CASES = ["qwen3.5-0.8b:1,8", "qwen3.5-4b:1,8,32,64,1@32768", "qwen3.5-9b:1", "llama-3.2-1b:1@96", "qwen3-8b:1@576"]
 CONTEXT = 1024
 ROUNDS, REPLAYS = 5, 8
-PAUSE_SECONDS = 0.1
 GENERATED = 256
 
 
@@ -44,9 +43,30 @@ def replay_us(replay: Callable[[], object]) -> float:
     return start.elapsed_time(end) * 1e3 / REPLAYS
 
 
-def compare_steps(host: Any, sizes: list[tuple[int, int]], roof: float) -> Iterator[dict[str, Any]]:
-    stock_model = None
+def captured(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    return graph
+
+
+def stock_alone(host: Any, sizes: list[tuple[int, int]]) -> Iterator[float]:
+    """To be run first. In a process that has held several graphs, each node of one without PDL takes up to 0.6 us longer."""
+    stock_model = StockModel(model := bind(host))
     for batch, context in sizes:
+        sequences = Sequences(model.spec, model.embedding, batch, batch * context)
+        sequences.reserve(dict.fromkeys(slots := sequences.open(batch), context))
+        for pool in (pool for state in sequences.states() for pool in state[:2] if pool is not None):
+            pool.normal_(std=0.1)
+        tokens = torch.randint(model.spec.vocabulary, (batch,), device=host.device)
+        graph = captured(stock := stock_model.step(sequences.states(), slots, context, tokens))
+        yield statistics.median(replay_us(graph.replay) for _ in range(ROUNDS))
+        del graph, stock
+
+
+def compare_steps(host: Any, sizes: list[tuple[int, int]], alone: list[float], roof: float) -> Iterator[dict[str, Any]]:
+    stock_model = None
+    for (batch, context), alone_us in zip(sizes, alone, strict=True):
         decoder = sd.Decoder(host, max_sequences=batch, max_tokens=batch * (context + REPLAYS + 2))
         engine, slots = decoder._engine, [decoder.open() for _ in range(batch)]
         ids = torch.randint(engine.model.spec.vocabulary, (batch, context), generator=torch.Generator().manual_seed(0))
@@ -56,31 +76,26 @@ def compare_steps(host: Any, sizes: list[tuple[int, int]], roof: float) -> Itera
         stock_model = stock_model or StockModel(engine.model)
         stock = stock_model.step(engine.sequences.states(), slots, context, ids[:, -1].to(host.device, copy=True))
         expected = stock().float()
-        recorder, ours = Recorder(host.device), engine.prepare(batch)
+        ours = engine.prepare(batch)
         ours.load(slots, ids[:, -1].tolist())
         distance = float((ours.run()[:batch] - expected).norm() / expected.norm())
         if not distance < 0.25:  # BF16 rounding adds up over many random layers; unrelated logits are 1.4 apart
             sys.exit(f"the two steps disagree: their logits are {distance:.3f} apart")
 
-        # A graph without PDL has spells in which each node takes 0.4 us longer, so stock gets many chances and keeps its best.
-        stock_graphs, stock_times, our_times = [], list[float](), []
+        graph, stock_times, our_times = captured(stock), [], []
         for _ in range(ROUNDS):
-            stock_graphs.append(recorder.record(stock))
-            time.sleep(PAUSE_SECONDS)
-            stock_times += (replay_us(graph.cuda.replay) for graph in stock_graphs)
+            stock_times.append(replay_us(graph.replay))
             ours.load(slots, ids[:, -1].tolist())
             our_times.append(replay_us(ours.run))
-        stock_us, us, size = (
-            min(stock_times),
-            statistics.median(our_times),
-            step_bytes(engine, batch, context),
-        )
+        beside_us, us = statistics.median(stock_times), statistics.median(our_times)
+        stock_us, size = min(alone_us, beside_us), step_bytes(engine, batch, context)
         yield {
             "batch": batch,
             "context": context,
             "step_mb": round(size / 1e6),
             "stock_us": round(stock_us, 1),
-            "stock_times_us": [*map(round, stock_times)],
+            "stock_alone_us": round(alone_us, 1),
+            "stock_beside_us": round(beside_us, 1),
             "us": round(us, 1),
             "spread_us": round(max(our_times) - min(our_times), 1),
             "speedup": round(stock_us / us, 3),
@@ -121,21 +136,24 @@ def time_generate(host: Any, context: int) -> dict[str, Any]:
     }
 
 
+def parse_case(case: str) -> tuple[str, list[tuple[int, int]]]:
+    name, _, sizes = case.partition(":")
+    parts = (size.partition("@") for size in (sizes or "1").split(","))
+    return name, [(int(batch), int(context or CONTEXT)) for batch, _, context in parts]
+
+
 @torch.no_grad()
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, metavar="PRESET:BATCH,BATCH@CONTEXT")
     options, device = parser.parse_args(), harness.gpu()
+    cases = [*map(parse_case, options.cases)]
+    alone = [[*stock_alone(load_model(name, device, random_weights=True), sizes)] for name, sizes in cases]
     roof, models = roof_gb_per_s(device), {}
-    for case in options.cases:
-        name, _, sizes = case.partition(":")
+    for (name, sizes), times in zip(cases, alone, strict=True):
         host = load_model(name, device, random_weights=True)
-        pairs = [
-            (int(batch), int(context or CONTEXT))
-            for batch, _, context in (size.partition("@") for size in (sizes or "1").split(","))
-        ]
-        generate = harness.shown({"model": name} | time_generate(host, pairs[0][1]))
-        models[name] = {"generate": generate, "steps": [*map(harness.shown, compare_steps(host, pairs, roof))]}
+        generate = harness.shown({"model": name} | time_generate(host, sizes[0][1]))
+        models[name] = {"generate": generate, "steps": [*map(harness.shown, compare_steps(host, sizes, times, roof))]}
         del host
     harness.write({"roof_gb_per_s": round(roof), "models": models}, options.output)
 
