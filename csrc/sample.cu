@@ -33,10 +33,13 @@ struct Entry {
 
 struct Shared {
   u64 partial[32], drawn;
-  int listed;
+  int listed, promising;
   Entry list[kThreads];
+  int starts[kThreads];  // of the threads' parts that may hold some of the top k
 };
 static_assert(sizeof(Shared) <= kSharedBytes && (kWidth == 1 || kWidth == 8));
+
+constexpr int kStep = kThreads * kWidth;  // between two runs of a thread's part
 
 SD_INLINE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
@@ -88,11 +91,10 @@ struct Pool {
   bool listed = false;
   Entry entry;
 
-  // Only the two walks of the usual case load in batches: the code comes from memory anew in every step, so it must be short.
+  // Only the first walk loads in batches: the code comes from memory anew in every step, so it must be short.
   template <int kBatch = 1, typename Visit>
-  SD_INLINE void in_row(Visit visit) const {
-    constexpr int kStep = kThreads * kWidth;
-    SD_NO_UNROLL for (int first = threadIdx.x * kWidth; first < vocabulary; first += kBatch * kStep) {
+  SD_INLINE void walk(int start, int end, Visit visit) const {
+    SD_NO_UNROLL for (int first = start; first < end; first += kBatch * kStep) {
       Vector<bf16, kWidth> runs[kBatch];
       u64 flags[kBatch] = {};
       SD_UNROLL for (int b = 0; b < kBatch; ++b) {
@@ -101,7 +103,7 @@ struct Pool {
         if (marks) flags[b] = kWidth == 1 ? marks[at] : *reinterpret_cast<const u64*>(marks + at);
       }
       SD_UNROLL for (int b = 0; b < kBatch; ++b) {
-        if (first + b * kStep >= vocabulary) break;
+        if (first + b * kStep >= end) break;
         float values[kWidth];
         SD_UNROLL for (int j = 0; j < kWidth; ++j) values[j] = fmaxf(float(runs[b].at[j]), negative_infinity());
         if (flags[b]) {
@@ -115,21 +117,31 @@ struct Pool {
     }
   }
 
+  template <int kBatch = 1, typename Visit>
+  SD_INLINE void in_row(Visit visit) const {
+    walk<kBatch>(threadIdx.x * kWidth, vocabulary, visit);
+  }
+
   template <typename Visit>
   SD_INLINE void each(Visit visit) const {
     if (!listed) in_row(visit);
     else if (entry.token >= 0) visit(entry.logit, entry.token);
   }
 
-  // Lists a superset of the top k, if there is room for it.
+  // Lists a superset of the top k, if there is room for it. The whole block shares the few parts that must be read again.
   SD_INLINE void shorten(int k, float own_peak) {
     const u32 own = rank(own_peak), bound = kth_rank<16>(k, [&](u32 trial) { return __syncthreads_count(own >= trial); });
     const float least = fmaxf(logit_of(bound), negative_infinity());
-    if (own >= bound)
-      in_row<3>([&](float logit, int token) {
+    if (own >= bound) shared().starts[atomicAdd(&shared().promising, 1)] = threadIdx.x * kWidth;
+    __syncthreads();
+    const int runs = (vocabulary + kStep - 1) / kStep;
+    SD_NO_UNROLL for (int run = threadIdx.x; run < shared().promising * runs; run += kThreads) {
+      const int start = shared().starts[run / runs] + run % runs * kStep;
+      walk(start, lesser(start + 1, vocabulary), [&](float logit, int token) {
         if (logit < least) return;
         if (const int at = atomicAdd(&shared().listed, 1); at < kThreads) shared().list[at] = {logit, token};
       });
+    }
     __syncthreads();
     listed = shared().listed <= kThreads;
     entry = threadIdx.x < shared().listed ? shared().list[threadIdx.x] : Entry{negative_infinity(), -1};
@@ -191,7 +203,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_sample(const __grid_co
   const int row = blockIdx.x, position = p.positions[row], slot = p.slots[row];
   const Settings s = *p.settings;
   u8* const marks = p.marks + i64(row) * p.vocabulary;
-  if (threadIdx.x == 0) shared().listed = 0;
+  if (threadIdx.x == 0) shared().listed = shared().promising = 0;
   wait_for_producer();
   if (slot < 0) return;
 

@@ -67,7 +67,7 @@ def sample_kernel(vocabulary: int, width: int) -> jit.Kernel:
     threads = min(1024, 32 * ceil_div(vocabulary, 256))
     marks = {"kSeen": int(Mark.SEEN), "kBanned": int(Mark.BANNED), "kStops": int(Mark.STOPS)}
     return describe(
-        "sample", _SampleParams, threads=threads, shared_bytes=512 + 8 * threads, cluster=1, cutlass=False, kWidth=width, **marks
+        "sample", _SampleParams, threads=threads, shared_bytes=512 + 12 * threads, cluster=1, cutlass=False, kWidth=width, **marks
     )
 
 
