@@ -310,6 +310,15 @@ def test_m5_the_host_encodes_an_image_and_later_text_is_as_if_alone(place):
     assert torch.equal(pair.check(**text), alone)
 
 
+def test_the_host_encodes_a_video():
+    pair, frame = Pair({"device": "cpu"}, "multimodal"), [1, 4, 4, 4, 4, 2]
+    pair.ours.config.video_token_id = pair.stock.config.video_token_id = 4
+    ids = torch.tensor([[9, *frame, 11, *frame, 20, 30]])
+    video = {"pixel_values_videos": torch.randn(32, 3 * 2 * 16 * 16), "video_grid_thw": torch.tensor([[2, 4, 4]])}
+    pair.check(input_ids=ids, attention_mask=torch.ones_like(ids), mm_token_type_ids=2 * (ids == 4), **video, max_new_tokens=12)
+    assert pair.ours.model.rope_deltas.item() == -4
+
+
 def test_a_pipeline_saving_and_training_keep_working(place, tmp_path):
     pair, inputs = Pair(place), batch_of(6, device=place["device"]) | {"max_new_tokens": 6}
     pipeline = transformers.pipeline("text-generation", pair.ours, tokenizer=word_tokenizer(), device=place["device"])
