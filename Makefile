@@ -33,8 +33,7 @@ sanitize: $(READY)
 	    $(RUN) -m pytest -q -m gpu -k "cuda and not (distribution or test_d2 or test_p4 or skips_and_branches)" tests/kernels || exit; \
 	done
 
-peers: .peers/fused_recurrent.py
-.peers/fused_recurrent.py: bench/peers.py | $(READY)
+peers: $(READY)
 	$(RUN) -m bench.peers
 
 bench: peers $(READY)
