@@ -20,13 +20,14 @@ from . import harness
 from .stock_graph import StockModel
 
 DEFAULT_CASES = ["qwen3.5-0.8b:1,8", "qwen3.5-4b:1,8,32,64,1@32768", "qwen3.5-9b:1", "llama-3.2-1b:1@96", "qwen3-8b:1@576"]
+DEFAULT_CASES += ["qwen3.5-35b-a3b:1,8"]  # 70 GB
 CONTEXT = 1024
 ROUNDS, REPLAYS = 5, 8
 GENERATED = 256
 
 
 def step_bytes(engine: Engine, batch: int, context: int) -> int:
-    """Weights, GDN state read and written, and keys and values read."""
+    """Weights other than experts, GDN state read and written, and keys and values read."""
     weights = sum(site.projection.shape.weight_bytes for site in engine.model.sites())
     return weights + sum(state_bytes(state, batch, context) or 0 for state in engine.sequences.states())
 
@@ -50,31 +51,40 @@ def captured(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def stock_alone(host: Any, sizes: list[tuple[int, int]]) -> Iterator[float]:
-    """To be run first. In a process that has held several graphs, each node of one without PDL takes up to 0.6 us longer."""
-    stock_model = StockModel(model := bind(host))
+def stock_alone(host: Any, sizes: list[tuple[int, int]]) -> Iterator[dict[str, float]]:
+    """The times by expert path.
+
+    To be run first. In a process that has held several graphs, each node of one without PDL takes up to 0.6 us longer.
+    """
+    stock_model = StockModel(host, model := bind(host))
     for batch, context in sizes:
         sequences = Sequences(model.spec, model.embedding, batch, batch * context)
         sequences.reserve(dict.fromkeys(slots := sequences.open(batch), context))
         for pool in (pool for state in sequences.states() for pool in state[:2] if pool is not None):
             pool.normal_(std=0.1)
-        tokens = torch.randint(model.spec.vocabulary, (batch,), device=host.device)
-        graph = captured(stock := stock_model.step(sequences.states(), slots, context, tokens))
-        yield statistics.median(replay_us(graph.replay) for _ in range(ROUNDS))
-        del graph, stock
+        times = {}
+        for path in stock_model.paths:
+            tokens = torch.randint(model.spec.vocabulary, (batch,), device=host.device)
+            graph = captured(stock := stock_model.step(sequences.states(), slots, context, tokens, path))
+            times[path] = round(statistics.median(replay_us(graph.replay) for _ in range(ROUNDS)), 1)
+            del graph, stock
+        yield times
 
 
-def compare_steps(host: Any, sizes: list[tuple[int, int]], alone: list[float], roof: float) -> Iterator[dict[str, Any]]:
+def compare_steps(
+    host: Any, sizes: list[tuple[int, int]], alone: list[dict[str, float]], roof: float
+) -> Iterator[dict[str, Any]]:
     stock_model = None
-    for (batch, context), alone_us in zip(sizes, alone, strict=True):
+    for (batch, context), by_path in zip(sizes, alone, strict=True):
+        path = min(by_path, key=by_path.__getitem__)
         decoder = sd.Decoder(host, max_sequences=batch, max_tokens=batch * (context + REPLAYS + 2))
         engine, slots = decoder._engine, [decoder.open() for _ in range(batch)]
         ids = torch.randint(engine.model.spec.vocabulary, (batch, context), generator=torch.Generator().manual_seed(0))
         decoder.prefill(slots, ids[:, :-1])
         engine.sequences.reserve(dict.fromkeys(slots, REPLAYS + 2))
 
-        stock_model = stock_model or StockModel(engine.model)
-        stock = stock_model.step(engine.sequences.states(), slots, context, ids[:, -1].to(host.device, copy=True))
+        stock_model = stock_model or StockModel(host, engine.model)
+        stock = stock_model.step(engine.sequences.states(), slots, context, ids[:, -1].to(host.device, copy=True), path)
         expected = stock().float()
         ours = engine.prepare(batch)
         ours.load(slots, ids[:, -1].tolist())
@@ -88,13 +98,17 @@ def compare_steps(host: Any, sizes: list[tuple[int, int]], alone: list[float], r
             ours.load(slots, ids[:, -1].tolist())
             our_times.append(replay_us(ours.run))
         beside_us, us = statistics.median(stock_times), statistics.median(our_times)
-        stock_us, size = min(alone_us, beside_us), step_bytes(engine, batch, context)
+        expert_sizes = list[int]()
+        for _ in range(REPLAYS if path else 0):
+            stock(expert_sizes)
+        stock_us, size = min(by_path[path], beside_us), step_bytes(engine, batch, context) + sum(expert_sizes) // REPLAYS
         yield {
             "batch": batch,
             "context": context,
             "step_mb": round(size / 1e6),
             "stock_us": round(stock_us, 1),
-            "stock_alone_us": round(alone_us, 1),
+            "stock_alone_us": by_path[path],
+            **({"stock_experts": path, "stock_us_by_experts": by_path} if path else {}),
             "stock_beside_us": round(beside_us, 1),
             "us": round(us, 1),
             "spread_us": round(max(our_times) - min(our_times), 1),
@@ -155,6 +169,7 @@ def main() -> None:
         generate = harness.shown({"model": name} | time_generate(host, sizes[0][1]))
         models[name] = {"generate": generate, "steps": [*map(harness.shown, compare_steps(host, sizes, times, roof))]}
         del host
+        gc.collect()
     harness.write({"roof_gb_per_s": round(roof), "models": models}, options.output)
 
 

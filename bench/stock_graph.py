@@ -8,13 +8,16 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from specialized_decode.models.model import Model, Site
+from specialized_decode.models.model import Model
+from specialized_decode.models.parts import Called, Dense, Experts, Site
 from specialized_decode.operands import PAGE, AttentionWeights, GdnState, GdnWeights, Norm, Pages
+from specialized_decode.ops.experts import read_bytes
 
+from . import stock_experts
 from .peers import gdn_kernels
 
 
@@ -129,17 +132,27 @@ def attention_mixer(weights: AttentionWeights, pages: Pages, slots: list[int], h
 
 
 class StockModel:
-    """Holds the merged copies of the weights."""
+    """Holds the merged copies of the weights. `paths` names the ways to run the experts; a dense model has one, ""."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, host: nn.Module, model: Model) -> None:
         self._model = model
         self._merged = {
             site.modules: torch.cat(weights) if len(weights := site.projection.weights) > 1 else weights[0]
             for site in model.sites()
         }
+        parts = (layer.feed_forward for layer in model.layers)
+        self._experts = {
+            part.module: stock_experts.paths(host.get_submodule(part.module)) for part in parts if isinstance(part, Experts)
+        }
+        self.paths = list(next(iter(self._experts.values()), [""]))
 
-    def step(self, states: list[Pages | GdnState], slots: list[int], context: int, tokens: Tensor) -> Callable[[], Tensor]:
-        """A function that runs one step, feeds its choice back into `tokens` and gives the logits."""
+    def step(
+        self, states: list[Pages | GdnState], slots: list[int], context: int, tokens: Tensor, path: str
+    ) -> Callable[..., Tensor]:
+        """A function that runs one step, feeds its choice back into `tokens` and gives the logits.
+
+        Given a list, it adds to it the bytes that each layer's experts need for these tokens.
+        """
         model, mixers = self._model, []
         for layer, state, spec in zip(model.layers, states, model.spec.mixers, strict=True):
             if isinstance(layer.mixer, GdnWeights) and isinstance(state, GdnState):
@@ -147,21 +160,33 @@ class StockModel:
             else:
                 mixers.append(attention_mixer(layer.mixer, state, slots, spec.heads, context))  # type: ignore[arg-type, union-attr]
 
-        def linear(site: Site, x: Tensor) -> Tensor:
-            return F.linear(x, self._merged[site.modules])
+        def linear(site: Site | Called, x: Tensor) -> Tensor:
+            return F.linear(x, self._merged[tuple(site.modules)])
 
-        def normed_linear(site: Site, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
-            norm = site.projection.norm
+        def normed(norm: Norm | None, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
             assert norm is not None
-            hidden, x = _residual_and_norm(hidden, update, norm.weight, norm.offset, norm.eps)
+            return _residual_and_norm(hidden, update, norm.weight, norm.offset, norm.eps)
+
+        def normed_linear(site: Site | Called, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+            assert isinstance(site, Site)
+            hidden, x = normed(site.projection.norm, hidden, update)
             return hidden, linear(site, x)
 
-        def run() -> Tensor:
+        def run(sizes: list[int] | None = None) -> Tensor:
             hidden, update = F.embedding(tokens, model.embedding), None
             for layer, mix in zip(model.layers, mixers, strict=True):
                 hidden, merged = normed_linear(layer.mixer_in, hidden, update)
-                hidden, merged = normed_linear(layer.gate_up, hidden, linear(layer.mixer_out, mix(merged)))
-                update = linear(layer.down, _swiglu(merged))
+                update, part = linear(layer.mixer_out, mix(merged)), layer.feed_forward
+                if isinstance(part, Experts):
+                    hidden, x = normed(part.weights.norm, hidden, update)
+                    update = self._experts[part.module][path](x)
+                    if sizes is not None:
+                        chosen = F.linear(x, part.weights.router).topk(part.weights.top_k).indices
+                        sizes.append(read_bytes(part.weights, len(chosen.unique())))
+                else:
+                    assert isinstance(part, Dense)
+                    hidden, merged = normed_linear(part.gate_up, hidden, update)
+                    update = linear(part.down, _swiglu(merged))
             _, logits = normed_linear(model.head, hidden, update)
             torch.argmax(logits, dim=1, out=tokens)
             return logits

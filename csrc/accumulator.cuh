@@ -41,15 +41,25 @@ struct Accumulator {
     }
   }
 
-  SD_INLINE void write(float* plane) const {
+  // Calls visit(token, row, sum) for each sum that this lane holds.
+  template <typename Visit>
+  SD_INLINE void for_each_sum(Visit visit) const {
     SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
       SD_UNROLL for (int i = 0; i < 4; ++i) {
-        const int token = t * 8 + lane % 4 * 2 + i % 2;
         SD_UNROLL for (int r = 0; r < kRowTiles; ++r) {
-          const int row = (row_warp * kRowTiles + r) * 16 + i / 2 * 8 + lane / 4;
-          if (token < kTokens && row < kRows) plane[token * kPlanePitch + row] = sums[r][t][i];
+          const int token = t * 8 + lane % 4 * 2 + i % 2, row = (row_warp * kRowTiles + r) * 16 + i / 2 * 8 + lane / 4;
+          if (token < kTokens && row < kRows) visit(token, row, sums[r][t][i]);
         }
-        const bool on_diagonal = i < 2 && token == t * 8 + lane / 4;
+      }
+    }
+  }
+
+  SD_INLINE void write(float* plane) const {
+    for_each_sum([&](int token, int row, float sum) { plane[token * kPlanePitch + row] = sum; });
+    SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
+      SD_UNROLL for (int i = 0; i < 2; ++i) {
+        const int token = t * 8 + lane % 4 * 2 + i;
+        const bool on_diagonal = token == t * 8 + lane / 4;
         if (kNorm && t % kRowWarps == row_warp && on_diagonal && token < kTokens)
           plane[token * kPlanePitch + kRows] = squares[t / kRowWarps][i];
       }

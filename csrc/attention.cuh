@@ -2,7 +2,7 @@
 //
 // A sequence at `position` has that many old tokens, in tiles of 16, and then one more tile that holds the new token
 // alone. Tile i belongs to warp i % kWarps of split i / kWarps % kSplits, so a short context leaves the later splits idle
-// and one graph serves every length.
+// and one graph serves every length. With kWindow, the tiles that lie wholly before the window do not count.
 #pragma once
 
 #include <common.cuh>
@@ -22,7 +22,11 @@ struct Params {
 
 constexpr int kTile = 16, kPartialPitch = kDim + 4, kQueryPitch = kGated ? 2 * kDim : kDim;
 
-SD_INLINE int busy_splits(int position) { return lesser(kSplits, ceil_div(ceil_div(position, kTile) + 1, kWarps)); }
+static_assert(kWindow != 1, "the first tile must hold a token that is seen");
+
+SD_INLINE int first_seen(int position) { return kWindow && position >= kWindow ? position - kWindow + 1 : 0; }
+SD_INLINE int old_tiles(int position) { return ceil_div(position, kTile) - first_seen(position) / kTile; }
+SD_INLINE int busy_splits(int position) { return lesser(kSplits, ceil_div(old_tiles(position) + 1, kWarps)); }
 
 // Four neighbouring outputs of a head. Their gate is fetched on construction, ahead of its use.
 struct HeadOutput {

@@ -83,7 +83,8 @@ struct Softmax {
     SD_UNROLL for (int s = 0; s < kSteps; ++s) query[s][0] = head[s * 8], query[s][1] = head[s * 8 + 4];
   }
 
-  SD_INLINE void score(const char* keys, int pitch, int tokens, float scale) {
+  // The tile's rows from `first` to before `end` count.
+  SD_INLINE void score(const char* keys, int pitch, int first, int end, float scale) {
     float even[4] = {}, odd[4] = {};
     SD_UNROLL for (int s = 0; s < kSteps; ++s) {
       u32 k[4];
@@ -91,7 +92,10 @@ struct Softmax {
       mma(s % 2 ? odd : even, k, query[s][0], query[s][1]);
     }
     float w[4];
-    SD_UNROLL for (int i = 0; i < 4; ++i) w[i] = i / 2 * 8 + lane / 4 < tokens ? (even[i] + odd[i]) * scale : negative_infinity();
+    SD_UNROLL for (int i = 0; i < 4; ++i) {
+      const int row = i / 2 * 8 + lane / 4;
+      w[i] = (!kWindow || row >= first) && row < end ? (even[i] + odd[i]) * scale : negative_infinity();
+    }
     SD_UNROLL for (int h = 0; h < 2; ++h) {
       const float top = fmaxf(peak[h], lane_max<4, 32>(fmaxf(w[h], w[h + 2]))), shrink = exp2f(peak[h] - top);
       w[h] = exp2f(w[h] - top), w[h + 2] = exp2f(w[h + 2] - top);
@@ -135,14 +139,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_attention_decode(co
   }
   char* const ring = shared_memory() + warp * kRingBytes;
   char* const vectors = shared_memory() + kWarps * kRingBytes;
-  const int new_tile = ceil_div(position, kTile), first_tile = split * kWarps + warp;
+  const int new_tile = old_tiles(position), first_tile = split * kWarps + warp;
+  const int seen = first_seen(position), origin = seen / kTile * kTile;
   const auto page_of = [&](int token) { return p.table[slot * p.table_stride + lesser(token, position) / kPage]; };
   const auto offset_of = [&](int page, int token) { return ((i64(page) * p.kv_heads + kv_head) * kPage + token % kPage) * kDim; };
 
   // The ring takes a tile's keys, then its values. Each lane looks up the page of one of the next 32 tiles, so that the
-  // stream seldom waits for the table. Stale rows become zeros.
+  // stream seldom waits for the table. Stale rows, and those before the window, become zeros.
   constexpr int kStride = kSplits * kWarps * kTile;
-  int next_token = first_tile * kTile, requested = 0, pages = 0;
+  int next_token = origin + first_tile * kTile, requested = 0, pages = 0;
   bool values_next = false;
   const auto request = [&](int stage) {
     if (next_token < position) {
@@ -152,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_attention_decode(co
       SD_UNROLL for (int s = 0; s < kSteps; ++s) {
         const int chunk = s * 32 + lane, token = chunk / (kDim / 8);
         copy_async(ring + stage * kStageBytes + token * kPitch + chunk % (kDim / 8) * 16, from + chunk * 8,
-                   next_token + token < position);
+                   (!kWindow || next_token + token >= seen) && next_token + token < position);
       }
       if (values_next) next_token += kStride, ++requested;
       values_next = !values_next;
@@ -188,7 +193,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_attention_decode(co
   SD_NO_UNROLL for (int tile = first_tile; tile <= new_tile; tile += kSplits * kWarps) {
     const bool fresh = tile == new_tile;
     consume(fresh, kKeyRow, [&](const char* keys, int pitch) {
-      softmax.score(keys, pitch, fresh ? 1 : position - tile * kTile, p.scale * 1.4426950408889634f);
+      const int start = origin + tile * kTile;
+      softmax.score(keys, pitch, fresh ? 0 : seen - start, fresh ? 1 : position - start, p.scale * 1.4426950408889634f);
     });
     consume(fresh, kValueRow, [&](const char* values, int pitch) { softmax.gather(values, pitch); });
   }

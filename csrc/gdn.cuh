@@ -31,6 +31,20 @@ static_assert(kThreads % 32 == 0 && kKeys % kWidth == 0);
 
 SD_INLINE int key_of(int i) { return (i / kWidth * 8 + threadIdx.x % 8) * kWidth + i % kWidth; }
 
+// Where a token's inputs lie in their rows. When kInterleaved, each key head has its q, k, v and z side by side, and in
+// another row its b and a; the pointers are then those of the first key head.
+constexpr int kKeyHeadPitch = 2 * kKeyDim + 2 * kGroup * kValueDim;
+
+SD_INLINE int gate_of(int head) { return kInterleaved ? head / kGroup * kGroup + head : head; }
+SD_INLINE int z_of(int value) {
+  return kInterleaved ? value / (kGroup * kValueDim) * kKeyHeadPitch + value % (kGroup * kValueDim) : value;
+}
+SD_INLINE int input_of(const Params& p, int channel) {
+  if (!kInterleaved) return channel;
+  const int keys = p.key_heads * kKeyDim, is_k = channel >= keys, key = channel - is_k * keys;
+  return key < keys ? key / kKeyDim * kKeyHeadPitch + is_k * kKeyDim + key % kKeyDim : 2 * kKeyDim + z_of(key - keys);
+}
+
 // -1 for a slot outside the pool.
 SD_INLINE int checked(const Params& p, i64 slot) { return slot >= 0 && slot < p.slots ? int(slot) : -1; }
 
@@ -85,7 +99,7 @@ struct Conv {
   }
 
   SD_INLINE void read_token(const Params& p, int row) {
-    SD_UNROLL for (int r = 0; r < kRounds; ++r) x[r] = p.qkv[row * p.qkv_stride + channel[r]];
+    SD_UNROLL for (int r = 0; r < kRounds; ++r) x[r] = p.qkv[row * p.qkv_stride + input_of(p, channel[r])];
   }
 
   SD_INLINE void apply(float* mixed) {

@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) s
   };
   bf16 a, b;
   const auto read_token = [&](int row) {
-    conv.read_token(p, row), a = p.a[row * p.a_stride + gated_head], b = p.b[row * p.b_stride + gated_head];
+    conv.read_token(p, row), a = p.a[row * p.a_stride + gate_of(gated_head)], b = p.b[row * p.b_stride + gate_of(gated_head)];
   };
   if (const int slot = read_slot_of(0); slot >= 0) conv.read_history(p, slot);
   if (!kEarly) read_token(first_row);
@@ -73,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) s
     const float decays = decay_of(a_log, dt_bias, a), betas = sigmoid(float(b));
     if (const int slot = read_slot_of(i + 1); slot >= 0) conv.read_history(p, slot), read_token(row + stride);
     bf16 z[kPasses];
-    if (warp < kGroup) SD_UNROLL for (int j = 0; j < kNorm * kPasses; ++j) z[j] = p.z[row * p.z_stride + first_output + j * 32];
+    if (warp < kGroup) SD_UNROLL for (int j = 0; j < kNorm * kPasses; ++j) z[j] = p.z[row * p.z_stride + z_of(first_output) + j * 32];
     __syncthreads();
 
     Vector<float, 4> q[kKeys / 4], k[kKeys / 4];

@@ -80,8 +80,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sd_gdn_deco
 
   bf16 a, b, z;
   const auto read_gates = [&](int head) {
-    a = p.a[row * p.a_stride + head], b = p.b[row * p.b_stride + head];
-    if (kNorm) z = p.z[row * p.z_stride + head * kValueDim + emitted];
+    a = p.a[row * p.a_stride + gate_of(head)], b = p.b[row * p.b_stride + gate_of(head)];
+    if (kNorm) z = p.z[row * p.z_stride + z_of(head * kValueDim) + emitted];
   };
   const auto read_states = [&](int slot) { conv.read_history(p, slot), state.read(p, slot, first_head, column); };
   if (!kEarly) wait_for_producer();

@@ -3,8 +3,6 @@
 
 #include <projection.cuh>
 
-using Params = Operands;
-
 constexpr int kNormRow = kRows + kTokens;
 constexpr int kPanelBytes = (kNormRow + kNorm) * kRowBytes;
 
@@ -29,14 +27,14 @@ struct PanelLoader {
 
   SD_INLINE explicit PanelLoader(int thread) : first_row(thread / 8), chunk(thread % 8) {}
 
-  SD_INLINE void seek(const Params& p, int tile) {
+  SD_INLINE void seek(const Operands& p, int tile) {
     SD_UNROLL for (int i = 0; i < kCopies; ++i) {
       const int row = first_row + i * kRowsAtOnce, half = kGated && row >= kColumns;
       rows[i] = locate(p, p.weight, half, lesser(tile * kColumns + row - half * kColumns, p.n - 1), p.k);
     }
   }
 
-  SD_INLINE void request_weights(const Params& p, char* panel, int index) const {
+  SD_INLINE void request_weights(const Operands& p, char* panel, int index) const {
     const bool valid = index * kPanelK + chunk * 8 < p.k;
     const int column = valid ? index * kPanelK + chunk * 8 : 0;
     SD_UNROLL for (int i = 0; i < kCopies; ++i) {
@@ -47,7 +45,7 @@ struct PanelLoader {
     if (kNorm && first_row == 0) copy_async(panel_chunk(panel, kNormRow, chunk), p.norm + column, valid);
   }
 
-  SD_INLINE void request_tokens(const Params& p, char* panel, int index) const {
+  SD_INLINE void request_tokens(const Operands& p, char* panel, int index) const {
     const bool valid = index * kPanelK + chunk * 8 < p.k;
     const int column = valid ? index * kPanelK + chunk * 8 : 0;
     SD_UNROLL for (int i = 0; i < ceil_div(kTokens, kRowsAtOnce); ++i) {

@@ -23,6 +23,11 @@ SD_INLINE void sync_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kCount) : "memory");
 }
 
+SD_INLINE u32 warp_max(u32 value) {
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
 // Programmatic dependent launch (PDL).
 
 // Lets the next kernel start once every block of this one has got here.
@@ -95,6 +100,13 @@ SD_INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.
 template <typename T>
 SD_INLINE T peek(const T* from) {
   return *static_cast<const volatile T*>(from);
+}
+
+// For what a kernel that has ended wrote after this SM's L1 was last cleared.
+SD_INLINE float load_from_l2(const float* from) {
+  float value;
+  asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(from) : "memory");
+  return value;
 }
 
 // Stores what will not be read again soon, so that it is the first to leave L2.

@@ -8,6 +8,8 @@
 #include <accumulator.cuh>
 #include <panels.cuh>
 
+using Params = Operands;
+
 constexpr int kRingBytes = kStages * kPanelBytes;
 static_assert(kThreads == kWarps * 32 && kSharedBytes == kWarps * (kRingBytes + kPlaneFloats * sizeof(float)));
 

@@ -9,6 +9,8 @@
 #include <accumulator.cuh>
 #include <panels.cuh>
 
+using Params = Operands;
+
 constexpr int kTeam = kThreads / kSlices, kRowWarps = kTeam / 32;
 constexpr int kStageBytes = kSlices * kPanelBytes;
 static_assert(kStages >= 2 && kRows % (16 * kRowWarps) == 0);

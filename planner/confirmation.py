@@ -1,7 +1,6 @@
 """Tries the choices on a whole step. A projection that wins alone can still slow its neighbours down."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +8,8 @@ import torch
 from torch import nn
 
 from ..errors import PlanError
-from ..models.model import Model, Tactics
+from ..models.model import Model
+from ..models.parts import Tactics
 from ..plan import Choice, Confirmation
 from ..runtime import routing
 from ..runtime.blame import blame
@@ -79,13 +79,12 @@ def own_step(model: Model, tokens: int, stopwatch: Stopwatch) -> tuple[TimeStep,
     return partial(time_step, model), partial(time_step, model.shortened(_SHORT_LAYERS))
 
 
-def host_step(modules: Iterable[nn.Module], step: Callable[[int], object], tokens: int, stopwatch: Stopwatch) -> TimeStep:
+def host_step(modules: Collection[nn.Module], step: Callable[[int], object], tokens: int, stopwatch: Stopwatch) -> TimeStep:
     """The host's own step, with its modules routed for as long as it is being captured."""
-    shapes = {module: routing.projection_of(module).shape for module in modules}
     step(tokens)  # lets the host compile and allocate
 
     def time_step(tactics: Tactics) -> Timing:
-        with _routed(shapes, tokens, tactics), routing.active():
+        with routing.lent(modules, tokens, tactics):
             try:
                 return stopwatch.time(lambda: step(tokens))
             except torch.OutOfMemoryError:
@@ -94,17 +93,3 @@ def host_step(modules: Iterable[nn.Module], step: Callable[[int], object], token
                 raise PlanError(f"step({tokens}) cannot be captured; it failed {blame(error)}") from error
 
     return time_step
-
-
-@contextlib.contextmanager
-def _routed(shapes: Mapping[nn.Module, Shape], tokens: int, tactics: Tactics) -> Iterator[None]:
-    before = {module: routing.route_of(module) for module in shapes}
-    try:
-        for module, shape in shapes.items():
-            routing.install(module, routing.Route(shape, {tokens: tactics.get(shape, Stock())}))
-        yield
-    finally:
-        for module, route in before.items():
-            routing.uninstall(module)
-            if route is not None:
-                routing.install(module, route)

@@ -1,7 +1,7 @@
 """The microbenchmark: one layer's operations and the whole of it, planned against stock.
 
 Stock is at its best here: the weights that share an input are merged into one cuBLAS call, as serving engines merge them.
-An engine's mixers are far better than torch's own operations, so the whole stock layer gets our fused mixer.
+An engine's mixers are far better than torch's own operations, so the whole stock layer gets our fused mixer, and our experts.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,11 +14,14 @@ from torch import Tensor
 from .. import jit
 from ..kernels import glue
 from ..kernels._launching import ceil_div
-from ..models.model import Layer, Model, Site, Tactics
+from ..models.model import Layer, Model
+from ..models.parts import Experts, Site, Tactics
 from ..operands import GdnState, Pages, Rows, upload
-from ..ops.mixers import mix, state_bytes
+from ..ops.experts import expert_bytes
+from ..ops.mixers import mix
 from ..ops.projection import project
 from ..plan import Choice, Trial
+from ..reference import experts as plain_experts
 from ..reference import projection as reference
 from ..runtime.state import Sequences
 from ..tactics import Stock, Tactic
@@ -107,7 +110,7 @@ class _Chain:
                 replace(model.spec, mixers=(model.spec.mixers[index],) * copies), model.embedding, count, count * length
             )
 
-        self.state_bytes = state_bytes(sequences(1, 1, 1).states()[0], tokens, context) or 0
+        self.state_bytes = self.layer.state_bytes(sequences(1, 1, 1).states()[0], tokens, context) or 0
         # GDN state counts twice in those bytes, as read and as written.
         pools = sequences(max(2, rotation(self.state_bytes // 2, self.l2_bytes)[0]), tokens, context)
         slots = pools.open(tokens)
@@ -143,9 +146,20 @@ class _Chain:
             return out
 
         layer, hidden = self.layer, self.hidden.float()
-        inputs = site(layer.mixer_in, hidden).split(list(layer.mixer_in.projection.shape.outputs), dim=1)
-        hidden = site(layer.mixer_out, mix(inputs, layer.mixer, self.state(), self.rows, plain=True), hidden)
-        return site(layer.down, site(layer.gate_up, hidden), hidden)
+        mixer_in, mixer_out, *dense = layer.sites()
+        inputs = site(mixer_in, hidden).split(list(mixer_in.projection.shape.outputs), dim=1)
+        hidden = site(mixer_out, mix(inputs, layer.mixer, self.state(), self.rows, plain=True), hidden)
+        if isinstance(layer.feed_forward, Experts):
+            return plain_experts.experts(hidden, layer.feed_forward.weights)
+        return site(dense[1], site(dense[0], hidden), hidden)
+
+    def experts_result(self, part: Experts, stopwatch: Stopwatch) -> Result:
+        """Each launch has other tokens, and so reads other experts."""
+        inputs = [self.hidden.roll(shift, 1) for shift in range(8)]
+        error = _error(part(self.hidden, self.rows, {}), plain_experts.experts(self.hidden.float(), part.weights))
+        timing = stopwatch.time(lambda: [part(x, self.rows, {}) is None for x in inputs], per=len(inputs))
+        size = expert_bytes(part.weights, len(self.hidden))
+        return Result("experts", len(self.hidden), "", size, Trial(Stock(), *timing, error), label="fused")
 
     def copies(self, layer: Layer) -> Model:
         distinct, _ = rotation(sum(site.projection.shape.weight_bytes for site in layer.sites()), self.l2_bytes)
@@ -180,6 +194,8 @@ def bench_layer(model: Model, index: int, tokens: int, context: int, stopwatch: 
     tactics = {choice.shape: choice.tactic for choice in choices}
     results = [_result(site, *measured[site.projection.shape], tactics[site.projection.shape]) for site in layer.sites()]
     results.insert(1, Result(layer.mixer_operation, tokens, "", chain.state_bytes, fused, unfused, label="fused"))
+    if isinstance(layer.feed_forward, Experts):
+        results.append(chain.experts_result(layer.feed_forward, stopwatch))
     yield from results
     planned, stock = (
         chain.trial(ours, tactics, stopwatch),

@@ -13,6 +13,7 @@ from .. import jit
 from ..errors import InputError, PlanError, UnsupportedError, warn
 from ..kernels.tiling import MAX_TOKENS
 from ..models.binding import bind
+from ..models.families import unwrapped
 from ..models.model import Model
 from ..operands import Projection
 from ..plan import Choice, Confirmation, Plan
@@ -39,6 +40,12 @@ def checked_counts(counts: Iterable[int], name: str) -> tuple[int, ...]:
 
 def distinct(projections: Iterable[Projection]) -> dict[Shape, Projection]:
     return {projection.shape: projection for projection in projections}
+
+
+def projections_of(model: Model) -> dict[Shape, Projection]:
+    """What our step plans: its own sites, and the linear modules that it reaches by calling the host's."""
+    routed = map(routing.projection_of, routing.routable(model.calls).values())
+    return distinct([*(site.projection for site in model.sites()), *routed])
 
 
 class Planner:
@@ -81,7 +88,9 @@ class Planner:
         return {shape: choices[shape] for shape in subjects}
 
     def for_own_step(self, model: Model, tokens: int, *, take_shipped: bool = False) -> Plan:
-        subjects = distinct(site.projection for site in model.sites())
+        subjects = projections_of(model)
+        if model.calls:  # the host's code is not run on scratch tokens, so nothing is confirmed
+            return Plan(self.store.environment, self.choose(subjects.values(), tokens).values())
         key = (model.spec, list(subjects), tokens)
         if (stored := self.store.get(key, subjects, tokens)) is not None:
             return stored
@@ -108,6 +117,16 @@ class Planner:
             confirmed, timing = confirm(choices, tokens, host_step(modules, step, tokens, stopwatch), self.advance)
         return Plan(self.store.environment, confirmed, [timing])
 
+    def for_host_step(self, modules: list[nn.Module], tokens: int, step: Callable[[int], object], key: object) -> Plan:
+        """As `for_routing`, but remembered by `key`."""
+        subjects = distinct(map(routing.projection_of, modules))
+        if (plan := self.store.get(key := (key, list(subjects), tokens), subjects, tokens)) is None:
+            with self.working(2 * len(subjects)) as stopwatch:
+                plan = self.for_routing(modules, tokens, step)
+            if not stopwatch.disturbed:
+                self.store.put(key, plan)
+        return plan
+
 
 def make_plan(model: nn.Module, tokens: Iterable[int] = DEFAULT_TOKENS, step: Callable[[int], object] | None = None) -> Plan:
     """Measures the tactics for a model's linear layers at each token count, for `accelerate`, `Decoder` and `route`.
@@ -121,10 +140,10 @@ def make_plan(model: nn.Module, tokens: Iterable[int] = DEFAULT_TOKENS, step: Ca
         raise InputError("tokens is empty")
     if step is not None and not callable(step):
         raise InputError(f"step must be callable, not {type(step).__name__}")
-    known = None
+    known, model = None, unwrapped(model)
     with contextlib.suppress(UnsupportedError):
         known = bind(model)
-    names = [name for site in known.sites() for name in site.modules] if known else dict(model.named_modules())
+    names = dict(model.named_modules()) if known is None or known.calls else [n for site in known.sites() for n in site.modules]
     refusals = {name: routing.refusal(model.get_submodule(name)) for name in names}
     if not (modules := [model.get_submodule(name) for name, reason in refusals.items() if reason is None]):
         linear = [(name, reason) for name, reason in refusals.items() if isinstance(model.get_submodule(name), nn.Linear)]
@@ -136,7 +155,7 @@ def make_plan(model: nn.Module, tokens: Iterable[int] = DEFAULT_TOKENS, step: Ca
     planner = Planner(routing.projection_of(modules[0]).weights[0].device)
     modules = [module for module in modules if routing.projection_of(module).weights[0].device == planner.device]
     units = len(distinct(map(routing.projection_of, modules))) * (2 if step else 1)
-    units += 2 * len(distinct(site.projection for site in known.sites())) if known else 0
+    units += 2 * len(projections_of(known)) if known else 0
     choices, steps = list[Choice](), list[Confirmation]()
     with planner.working(units * len(counts)):
         own = [site.projection for site in known.sites()] if known else []

@@ -1,6 +1,7 @@
 """The mixers as transformers runs them without extra packages: torch's own operations on a dense cache."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..operands import PAGE, AttentionWeights, GdnState, GdnWeights, Norm, Pages
+from ..ops.mixers import separated
+from ..reference.glue import rotate
 
 StockMixer = Callable[..., Tensor]
 
@@ -16,7 +19,8 @@ def stock_mixer(weights: AttentionWeights | GdnWeights, state: Pages | GdnState,
     """A function of the mixer's inputs. Row i continues slot i, from a copy of `state`, at the position `context - 1`."""
     if isinstance(weights, GdnWeights):
         assert isinstance(state, GdnState)
-        return _gdn(weights, state)
+        mix, held = _gdn(weights, state), state
+        return (lambda qkvz, ba: mix(*separated(qkvz, ba, held))) if weights.interleaved else mix
     assert isinstance(state, Pages)
     return _attention(weights, state, context)
 
@@ -49,14 +53,13 @@ def _gdn(weights: GdnWeights, state: GdnState) -> StockMixer:
 
 
 def _attention(weights: AttentionWeights, pages: Pages, context: int) -> StockMixer:
-    table, dim, half = pages.table[:, : -(-context // PAGE)], pages.keys.shape[3], len(weights.frequencies)
-    keys, values = (pool[table].transpose(1, 2).flatten(2, 3)[:, :, :context].contiguous() for pool in pages[:2])
+    table, dim = pages.table[:, : -(-context // PAGE)], pages.keys.shape[3]
+    seen = slice(max(0, context - (weights.window or context)), context)
+    keys, values = (pool[table].transpose(1, 2).flatten(2, 3)[:, :, seen].contiguous() for pool in pages[:2])
     angles = (context - 1) * weights.frequencies
     cos, sin = ((each * weights.rotary_scale).to(keys.dtype) for each in (angles.cos(), angles.sin()))
 
-    def turned(x: Tensor) -> Tensor:
-        low, high, rest = x.split([half, half, dim - 2 * half], dim=2)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
+    turned = partial(rotate, cos=cos, sin=sin)
 
     def mix(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         heads = q.unflatten(1, (-1, 2 * dim if weights.gated else dim))

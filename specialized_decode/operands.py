@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .spec import ExpertsSpec
 from .tactics import Shape
 
 PAGE = 64  # tokens in a page of keys and values
@@ -48,6 +49,28 @@ class Projection:
         )
 
 
+class SharedExpert(NamedTuple):
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+    router: Tensor  # [1, hidden]; the sigmoid of its product scales the expert's output
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    norm: Norm
+    router: Tensor  # [experts, hidden]
+    gate_up: Tensor  # [experts, 2 * inner, hidden]
+    down: Tensor  # [experts, hidden, inner]
+    shared: SharedExpert | None
+    top_k: int
+    normalizes: bool  # the chosen experts' shares add up to 1
+
+    @cached_property
+    def spec(self) -> ExpertsSpec:
+        return ExpertsSpec(len(self.router), self.top_k, self.down.shape[2], len(self.shared.gate) if self.shared else 0)
+
+
 @dataclass(frozen=True)
 class GdnWeights:
     a_log: Tensor  # [value heads]
@@ -56,6 +79,7 @@ class GdnWeights:
     conv_weight: Tensor | None = None  # [channels, width]
     conv_bias: Tensor | None = None
     norm: Norm | None = None
+    interleaved: bool = False  # the inputs are [q, k, v, z] and [b, a], for one key head after another
 
 
 class GdnState(NamedTuple):
@@ -71,6 +95,7 @@ class AttentionWeights:
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     gated: bool = False  # each head of q is followed by its output gate
+    window: int = 0  # if not 0, a token sees so many, itself among them
 
 
 class Pages(NamedTuple):

@@ -8,6 +8,7 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
+    window: int = 0
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,17 @@ class GdnSpec:
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
+    top_k: int
+    inner: int
+    shared_inner: int  # 0 without a shared expert
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     family: str
     hidden: int
-    intermediate: int
     vocabulary: int
     mixers: tuple[AttentionSpec | GdnSpec, ...]
+    experts: ExpertsSpec | None = None

@@ -53,15 +53,40 @@ CONFIGS = {
         "rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **_LLAMA3_ROPE},
     },
 }
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+_HYBRID_EXPERTS = CONFIGS["hybrid"] | _EXPERTS | {"shared_expert_intermediate_size": 56}
+CONFIGS |= {
+    "experts": _HYBRID_EXPERTS | {"model_type": "qwen3_5_moe_text"},
+    "next": _HYBRID_EXPERTS
+    | {
+        "model_type": "qwen3_next",
+        "mlp_only_layers": [1],
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+    },
+    "qwen3_moe": _DENSE | _EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": False},
+    "qwen2": _DENSE | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1},
+    "mistral": _DENSE | {"model_type": "mistral", "sliding_window": 7},
+}
+_FEW = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
+OTHERS = {  # families without a step of ours
+    "gpt2": _FEW | {"model_type": "gpt2", "n_layer": 2, "n_embd": 96, "n_head": 3, "n_positions": 400},
+    "gemma": _DENSE | {"model_type": "gemma"},
+    "gemma2": _DENSE | {"model_type": "gemma2", "sliding_window": 6},
+    "gemma3": _DENSE | {"model_type": "gemma3_text", "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi": _DENSE | {"model_type": "phi", "hidden_size": 192},
+    "phi3": _DENSE | {"model_type": "phi3", "hidden_size": 192, "sliding_window": 9},
+}
 
 
 def make_model(kind="hybrid", device="cpu", dtype=torch.float32, seed=0, **changes):
-    fields = copy.deepcopy(CONFIGS["hybrid" if kind == "multimodal" else kind]) | changes
-    if kind == "multimodal":
+    text = {"multimodal": "hybrid", "multimodal experts": "experts"}.get(kind, kind)
+    fields = copy.deepcopy((CONFIGS | OTHERS)[text]) | changes
+    if kind != text:
         vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 120}
         marks = {"image_token_id": IMAGE, "vision_start_token_id": 1, "vision_end_token_id": 2}
         model = AutoModelForImageTextToText.from_config(
-            AutoConfig.for_model("qwen3_5", text_config=fields, vision_config=vision, **marks), dtype=dtype
+            AutoConfig.for_model(fields["model_type"].removesuffix("_text"), text_config=fields, vision_config=vision, **marks),
+            dtype=dtype,
         )
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields), dtype=dtype)
@@ -70,6 +95,8 @@ def make_model(kind="hybrid", device="cpu", dtype=torch.float32, seed=0, **chang
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("A_log"):
             parameter.data.copy_(noise - 3)  # a long memory, so that a wrong state shows
+        elif name.endswith("mlp.gate.weight"):  # sharp, so that the last choice, which rounding can change, counts little
+            parameter.data.copy_(4 * noise * parameter.shape[-1] ** -0.5)
         elif parameter.dim() == 1:
             parameter.data.add_(0.2 * noise)
         else:

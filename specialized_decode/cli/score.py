@@ -51,13 +51,13 @@ def score(
     content = _read(file)
 
     from ..hosts import loading, requests
-    from ..hosts.planning import NoPlanning, OwnStepPlanning, named_plan
+    from ..hosts.planning import NoPlanning, StepPlanning, named_plan
     from ..hosts.scoring import Scorer
 
     entries, given = requests.entries(content, file), named_plan(plan)
     host = loading.load_model(model, loading.default_device(), random_weights=random_weights, trust_remote_code=trust_remote_code)
     tokenizer = loading.load_tokenizer(model, trust_remote_code=trust_remote_code)
-    scorer = Scorer(host, OwnStepPlanning(given) if given else NoPlanning())  # planning takes longer than it would save here
+    scorer = Scorer(host, StepPlanning(given) if given else NoPlanning())  # planning takes longer than it would save here
     good, results = {}, list[dict[str, Any]]()
     for index, (place, entry) in enumerate(entries):
         try:

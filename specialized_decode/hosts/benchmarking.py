@@ -11,8 +11,9 @@ import torch
 from .. import jit
 from ..errors import InputError, UnsupportedError
 from ..kernels.tiling import shape_misfit
-from ..models.binding import bind
-from ..models.model import Model, Site
+from ..models.binding import bind_wholly
+from ..models.model import Model
+from ..models.parts import Site
 from ..operands import Projection
 from ..ops.eligibility import device_refusal
 from ..plan import Plan, Trial
@@ -62,7 +63,7 @@ def _one_layer(config: Any, kind: str, device: torch.device, *, trust_remote_cod
         text.layer_types = text.layer_types[:1] if kind == HEAD else [kind]
     if kind != HEAD:
         text.vocab_size, text.pad_token_id, text.bos_token_id, text.eos_token_id = _FEW_TOKENS, None, None, None
-    return bind(loading.random_model(text, device, trust_remote_code=trust_remote_code))
+    return bind_wholly(loading.random_model(text, device, trust_remote_code=trust_remote_code))
 
 
 def bare_site(outputs: int, inputs: int, device: torch.device) -> Site:

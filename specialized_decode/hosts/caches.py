@@ -13,8 +13,11 @@ from torch import Tensor
 from transformers import cache_utils
 
 from ..operands import PAGE, AttentionWeights, GdnState, Pages, upload
+from ..reference.glue import rotate
 from ..runtime.engine import Engine
 from ..spec import GdnSpec
+
+_WHOLE_LAYERS = (cache_utils.DynamicLayer, type(None))  # a cache without a config adds its layers as they are written
 
 
 def cache_refusal(cache: Any, engine: Engine, batch: int) -> str | None:
@@ -32,8 +35,10 @@ def cache_refusal(cache: Any, engine: Engine, batch: int) -> str | None:
             held = cache.layers[index].recurrent_states[0] if fits and past else None
             size = (batch, spec.value_heads, spec.key_dim, spec.value_dim)
         else:
-            fits = type(layer) is cache_utils.DynamicLayer or layer is None
-            held, size = getattr(layer, "keys", None), (batch, spec.kv_heads, past, spec.head_dim)
+            slides = type(layer) is cache_utils.DynamicSlidingWindowLayer and not getattr(layer, "record_past", False)
+            fits = getattr(layer, "sliding_window", None) == spec.window if slides else type(layer) in _WHOLE_LAYERS
+            columns = min(past, spec.window - 1) if slides else past
+            held, size = getattr(layer, "keys", None), (batch, spec.kv_heads, columns, spec.head_dim)
         if not fits or (past and (held is None or held.shape != size or held.device != engine.sequences.device)):
             return f"layer {index} of its cache does not fit the model and the batch"
     return None
@@ -44,11 +49,9 @@ def _turned(keys: Tensor, shifts: Sequence[int], weights: Any) -> Tensor:
     assert isinstance(weights, AttentionWeights)
     if not any(shifts):
         return keys
-    half, wide = len(weights.frequencies), torch.promote_types(keys.dtype, torch.float32)
+    wide = torch.promote_types(keys.dtype, torch.float32)
     angles = upload(shifts, keys.device).view(-1, 1, 1, 1) * weights.frequencies.double()
-    cos, sin = angles.cos().to(wide), angles.sin().to(wide)
-    low, high, rest = keys.split([half, half, keys.shape[3] - 2 * half], dim=3)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=3).to(keys.dtype)
+    return rotate(keys, angles.cos().to(wide), angles.sin().to(wide)).to(keys.dtype)
 
 
 def _places(pages: Pages, slots: Sequence[int], lengths: Sequence[int], columns: int) -> tuple[Tensor, ...]:
@@ -61,7 +64,7 @@ def _places(pages: Pages, slots: Sequence[int], lengths: Sequence[int], columns:
 
 def read(cache: Any, engine: Engine, slots: Sequence[int], lengths: Sequence[int], shifts: Sequence[int]) -> None:
     """Fills empty slots with the last `lengths` tokens of each of the cache's rows."""
-    sequences, places = engine.sequences, None
+    sequences, places = engine.sequences, dict[int, tuple[Tensor, ...]]()  # by the columns that a layer has kept
     sequences.reserve(dict(zip(slots, lengths, strict=True)))
     index = upload(slots, sequences.device)
     for layer, state, held in zip(engine.model.layers, sequences.states(), cache.layers, strict=False):
@@ -70,7 +73,9 @@ def read(cache: Any, engine: Engine, slots: Sequence[int], lengths: Sequence[int
             state.recurrent[index] = held.recurrent_states[0].mT.to(state.recurrent.dtype)
             state.conv[index] = held.conv_states[0][..., -state.conv.shape[2] :].to(state.conv.dtype)
         else:
-            rows, columns, page, offset = places = places or _places(state, slots, lengths, held.keys.shape[2])
+            if (kept := held.keys.shape[2]) not in places:
+                places[kept] = _places(state, slots, lengths, kept)
+            rows, columns, page, offset = places[kept]
             keys = _turned(held.keys, [-shift for shift in shifts], layer.mixer)
             for pool, source in ((state.keys, keys), (state.values, held.values)):
                 pool[page, :, offset] = source[rows, :, columns].to(pool.dtype)

@@ -1,15 +1,13 @@
 """Judges a call of transformers' `generate`, before and after transformers has prepared it. What is not known stays stock."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
-
-from ..runtime.engine import Engine
-from .caches import cache_refusal
 
 CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
 _HOST_INPUTS = {"inputs_embeds", "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw"}  # for its prefill
@@ -68,19 +66,28 @@ class Prompt:
     hands_back: bool
 
 
-def read_prompt(engine: Engine, input_ids: Tensor, inputs: dict[str, Any], given: dict[str, Any], config: Any) -> Prompt | str:
-    """`inputs` are what transformers made of the arguments `given`. Gives a reason if the call must stay stock."""
+def read_prompt(
+    input_ids: Tensor,
+    inputs: dict[str, Any],
+    given: dict[str, Any],
+    config: Any,
+    cache_refusal: Callable[[Any], str | None],
+    *,
+    by_host: bool,
+) -> Prompt | str:
+    """`inputs` are what transformers made of the arguments `given`. Gives a reason if the call must stay stock.
+
+    With `by_host`, transformers runs the prefill even of plain ids.
+    """
     embeds, mask = inputs.get("inputs_embeds"), inputs.get("attention_mask")
     size = input_ids.shape if embeds is None else embeds.shape[:2]
     if input_ids.dim() != 2 or not all(size) or input_ids.is_floating_point():
         return "its input_ids are not a batch of tokens"
     cache = next((inputs[name] for name in CACHE_NAMES if inputs.get(name) is not None), None)
-    by_host = any(given.get(name) is not None for name in _HOST_INPUTS)
+    by_host = by_host or any(given.get(name) is not None for name in _HOST_INPUTS)
     wanted = config.return_dict_in_generate or any(given.get(name) is not None for name in CACHE_NAMES)
     hands_back = cache is not None and wanted
-    if (by_host or hands_back) and (
-        reason := cache_refusal(cache, engine, size[0]) if inputs["use_cache"] else "use_cache is off"
-    ):
+    if (by_host or hands_back) and (reason := cache_refusal(cache) if inputs["use_cache"] else "use_cache is off"):
         return reason
     past = int(cache.get_seq_length()) if cache is not None and hands_back else 0
     if (past or by_host) and config.prefill_chunk_size is not None:

@@ -1,17 +1,30 @@
 """`Decoder`: for a host that schedules its own sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..errors import InputError, warn
+from ..models.families import unwrapped
+from ..models.model import Calls
+from ..models.reading import WHOLE
 from ..runtime.engine import Engine
 from ..runtime.scoring import Request, label_probabilities
 from .arguments import Integers, as_list, checked_token_lists, checked_tokens, integers
-from .planning import OwnStepPlanning, PlanArgument
+from .planning import PlanArgument, StepPlanning
 
 ON_CPU = "the model is not on a GPU, so it runs the stock step on the plain torch references"
+
+
+def first_of(reasons: Mapping[str, str]) -> str:
+    name, reason = next(iter(reasons.items()))
+    more = f" (and {len(reasons) - 1} more; see specialized_decode.report)" if len(reasons) > 1 else ""
+    return (reason if name == WHOLE else f"{name}: {reason}") + more
+
+
+def called_message(calls: Calls) -> str:
+    return f"the step calls what it cannot read: {first_of(calls.reasons)}"
 
 
 class Decoder:
@@ -29,9 +42,11 @@ class Decoder:
         for name, limit in (("max_sequences", max_sequences), ("max_tokens", max_tokens)):
             if limit is not None and (not isinstance(limit, int) or limit < 1):
                 raise InputError(f"{name} must be a positive integer or None, not {limit!r}")
-        self._engine = Engine(model, OwnStepPlanning(plan), max_sequences, max_tokens)
+        self._engine = Engine(unwrapped(model), StepPlanning(plan), max_sequences, max_tokens)
         if not self._engine.on_gpu:
             warn(ON_CPU)
+        if self._engine.model.calls:
+            warn(called_message(self._engine.model.calls))
 
     def open(self) -> int:
         """The slot of a new, empty sequence."""
@@ -68,7 +83,7 @@ class Decoder:
         """For each slot and its list of items: [items, labels], as `score` gives them. No slot changes."""
         with self._engine.session():
             model = self._engine.model
-            labels = checked_tokens(label_token_ids, "label_token_ids", model.head.projection.shape.width)
+            labels = checked_tokens(label_token_ids, "label_token_ids", model.scored)
             requests = [
                 Request((), checked_token_lists(items, f"items_ids[{index}]", model.spec.vocabulary), labels, bool(apply_softmax))
                 for index, items in enumerate(as_list(items_ids, "items_ids"))
@@ -92,4 +107,4 @@ class Decoder:
 
     def _no_logits(self) -> Tensor:
         model = self._engine.model
-        return model.embedding.new_empty(0, model.head.projection.shape.width)
+        return model.embedding.new_empty(0, model.scored)

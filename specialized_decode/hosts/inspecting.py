@@ -7,6 +7,7 @@ import torch
 
 from ..dump.records import Dump
 from ..errors import UnsupportedError
+from ..models.binding import bind_wholly
 from ..plan import Plan
 from ..planner.roof import roof_gb_per_s
 from ..planner.store import environment_of
@@ -16,7 +17,7 @@ from ..runtime.engine import Engine
 from ..runtime.graphs import Recorder
 from ..runtime.steps import DecodeStep
 from ..runtime.tracing import with_times
-from .planning import OwnStepPlanning
+from .planning import StepPlanning
 
 _SPARE_TOKENS = 16  # for the timed replays
 
@@ -25,7 +26,8 @@ class Inspection:
     """`batch` sequences of random tokens, whose next step attends over `context` of them."""
 
     def __init__(self, host: Any, plan: Plan | None, batch: int, context: int) -> None:
-        self._engine = engine = Engine(host, OwnStepPlanning(plan), batch, batch * (context + _SPARE_TOKENS))
+        bind_wholly(host)
+        self._engine = engine = Engine(host, StepPlanning(plan), batch, batch * (context + _SPARE_TOKENS))
         self._context = context
         ids = torch.randint(engine.model.spec.vocabulary, (batch, context), generator=torch.Generator().manual_seed(0))
         with engine.session():

@@ -7,12 +7,18 @@ from torch import Tensor
 
 from ..errors import UnsupportedError
 from ..models.families import FAMILIES
-from ..models.model import Layer, Model, Site
-from ..operands import AttentionWeights, GdnWeights, Norm, Projection
+from ..models.model import Layer, Model
+from ..models.parts import Dense, Experts, Site
+from ..operands import AttentionWeights, ExpertWeights, GdnWeights, Norm, Projection, SharedExpert
 from ..ops.eligibility import device_refusal
 from ..spec import AttentionSpec, GdnSpec, ModelSpec
 
-_CLASSES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM", "qwen3_5_text": "Qwen3_5ForCausalLM"}
+_CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+}
 
 
 def layer_kinds(preset: dict[str, Any]) -> list[str]:
@@ -24,7 +30,7 @@ def one_layer(preset: dict[str, Any], kind: str, vocabulary: int, device: torch.
     """It has the shapes that `bind` would find, but no module names."""
     if device.type == "cuda" and (reason := device_refusal(device)):
         raise UnsupportedError(reason)
-    family, hidden, inner = FAMILIES[_CLASSES[preset["model_type"]]], preset["hidden_size"], preset["intermediate_size"]
+    family, hidden = FAMILIES[_CLASSES[preset["model_type"]]], preset["hidden_size"]
     generator = torch.Generator(device).manual_seed(0)
 
     def draw(*size: int, std: float = 0.02) -> Tensor:
@@ -57,13 +63,24 @@ def one_layer(preset: dict[str, Any], kind: str, vocabulary: int, device: torch.
         q_norm, k_norm = (norm(dim) if family.qk_norm else None for _ in "qk")
         mixer = AttentionWeights(frequencies, 1.0, dim**-0.5, q_norm, k_norm, family.attention_gate)
         inputs = [width * (1 + family.attention_gate), *[spec.kv_heads * dim] * 2]
+    feed_forward: Dense | Experts
+    if count := preset.get("num_experts"):
+        inner, own = preset["moe_intermediate_size"], preset["shared_expert_intermediate_size"]
+        shared = SharedExpert(draw(own, hidden), draw(own, hidden), draw(hidden, own), draw(1, hidden))
+        matrices = (draw(count, hidden), draw(count, 2 * inner, hidden), draw(count, hidden, inner))
+        feed_forward = Experts("", ExpertWeights(norm(hidden), *matrices, shared, preset["num_experts_per_tok"], True))
+    else:
+        inner = preset["intermediate_size"]
+        feed_forward = Dense(from_stream("gate and up", inner, inner, gated=True), to_stream("down", inner))
     layer = Layer(
         mixer_in=from_stream("in projection", *inputs),
         mixer_module="",
         mixer=mixer,
         mixer_out=to_stream("out projection", width),
-        gate_up=from_stream("gate and up", inner, inner, gated=True),
-        down=to_stream("down", inner),
+        feed_forward=feed_forward,
     )
     head = from_stream("LM head", vocabulary)
-    return Model(ModelSpec(family.name, hidden, inner, vocabulary, (spec,)), head.projection.weights[0], (layer,), head)
+    experts = feed_forward.weights.spec if isinstance(feed_forward, Experts) else None
+    return Model(
+        ModelSpec(family.name, hidden, vocabulary, (spec,), experts), head.projection.weights[0], (layer,), head, vocabulary
+    )

@@ -2,18 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import nn
 
 from ..errors import InputError
-from ..models.binding import WHOLE
+from ..models.families import unwrapped
+from ..models.parts import Experts, Tactics
+from ..models.reading import WHOLE
 from ..runtime import routing
 from ..runtime.engine import Engine
-from ..tactics import Stock
+from ..tactics import Shape, Stock
 from .decoder import ON_CPU, Decoder
+from .host_engine import HostEngine
 from .routing import refusals
 from .transformers import Call, generate_of
 
@@ -63,6 +66,7 @@ def report(model: nn.Module | Decoder) -> Report:
         return Report(_summary(model._engine), tuple(_own_modules(model._engine)), ())
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch module or a Decoder, not {type(model).__name__}")
+    model = unwrapped(model)
     modules, title = list(_routed_modules(model)), type(model).__name__
     if (generate := generate_of(model)) is None:
         routed = sum(routing.route_of(module) is not None for module in model.modules())
@@ -70,6 +74,10 @@ def report(model: nn.Module | Decoder) -> Report:
     if generate.engine is not None:
         return Report(_summary(generate.engine), (*_own_modules(generate.engine), *modules), tuple(generate.calls))
     modules += [ModuleReport(name, {}, {}, reason) for name, reason in generate.refusals.items() if name != WHOLE]
+    if (other := generate.host_engine) is not None:
+        how = f"decode steps are CUDA graphs of its own forward on {other.device}" if other.on_gpu else ON_CPU
+        why = f" (ours cannot run it: {generate.refusals[WHOLE]})" if WHOLE in generate.refusals else ""
+        return Report(f"{title}: {how}{why}", (*_host_modules(other), *modules), tuple(generate.calls))
     why = generate.refusals.get(
         WHOLE, "the modules below cannot be read" if generate.refusals else "it is a copy that has not run yet"
     )
@@ -78,15 +86,33 @@ def report(model: nn.Module | Decoder) -> Report:
 
 def _summary(engine: Engine) -> str:
     how = f"decode steps are CUDA graphs on {engine.sequences.device}, planned for {engine.counts} tokens"
+    if engine.model.calls.hooked and engine.counts:
+        how = f"decode steps are CUDA graphs on {engine.sequences.device}, planned for up to {engine.counts[-1]} tokens"
+    if reason := engine.why_uncaptured():
+        how = f"decode steps run uncaptured on {engine.sequences.device}: {reason}"
     return f"{engine.model.spec.family}: {how if engine.on_gpu else ON_CPU}"
 
 
+def _at_each_count(shape: Shape, used: Mapping[int, Tactics]) -> dict[int, str]:
+    return {rows: str(chosen.get(shape, Stock())) for rows, chosen in used.items()}
+
+
 def _own_modules(engine: Engine) -> Iterator[ModuleReport]:
-    for site in engine.model.sites():
-        used = engine.tactics if engine.on_gpu else {}
-        tactics = {rows: str(chosen.get(site.projection.shape, Stock())) for rows, chosen in used.items()}
-        for name in site.modules:
-            yield ModuleReport(name, tactics, dict(engine.runs))
+    model, used, runs = engine.model, engine.tactics if engine.on_gpu else {}, dict(engine.runs)
+    for site in model.sites():
+        yield from (ModuleReport(name, _at_each_count(site.projection.shape, used), runs) for name in site.modules)
+    for part in (layer.feed_forward for layer in model.layers):
+        if isinstance(part, Experts):
+            yield ModuleReport(part.module, dict.fromkeys(used, "Experts"), runs)
+    for name, module in routing.routable(model.calls).items():
+        yield ModuleReport(name, _at_each_count(routing.projection_of(module).shape, used), runs)
+    yield from (ModuleReport(name, {}, runs, reason) for name, reason in model.calls.reasons.items())
+
+
+def _host_modules(engine: HostEngine) -> Iterator[ModuleReport]:
+    for name, module in engine.routed.items():
+        yield ModuleReport(name, _at_each_count(routing.projection_of(module).shape, engine.tactics), dict(engine.runs))
+    yield from (ModuleReport(name, {}, dict(engine.runs), reason) for name, reason in engine.reasons.items())
 
 
 def _routed_modules(model: nn.Module) -> Iterator[ModuleReport]:

@@ -4,18 +4,19 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
+from ..models.families import unwrapped
 from ..runtime import scoring
 from ..runtime.engine import Engine, Planning
 from ..runtime.passes import PIECE
 from ..runtime.scoring import Request
 from .arguments import Integers, as_list, checked_token_lists, checked_tokens
-from .decoder import ON_CPU
+from .decoder import ON_CPU, first_of
 from .planning import NoPlanning
 from .transformers import generate_of
 
@@ -32,7 +33,7 @@ class Scorer:
     def __init__(self, model: Any, planning: Planning | None = None) -> None:
         if not isinstance(model, nn.Module) or not callable(getattr(model, "generate", None)):
             raise InputError(f"model must be a causal transformers model, not {type(model).__name__}")
-        self._model, self._planning = cast(Any, model), planning
+        self._model, self._planning = unwrapped(model), planning
         if self._model.config.is_encoder_decoder:
             raise InputError(f"model must be a causal transformers model, and {type(model).__name__} has an encoder")
         self.advance: Callable[[int], None] = lambda items: None
@@ -66,7 +67,9 @@ class Scorer:
             engine = lent or self._own_engine
             for group in _groups([each if each.items else each._replace(query=()) for each in requests]):
                 results = None
-                if engine is not None:
+                if engine is not None and (reason := _packing_refusal(engine, group)):
+                    self._stay_stock(reason)
+                elif engine is not None:
                     try:
                         with engine.session(check=False), engine.sequences.scratch(len(group)) as slots:
                             results = ours(engine, slots, group)
@@ -118,6 +121,16 @@ class Scorer:
                 logits = self._stock_logits([*request.query, *item[:-1]], len(item))
                 found[row] = logits.log_softmax(1)[range(len(item)), list(item)].sum()
         return found
+
+
+def _packing_refusal(engine: Engine, requests: Sequence[Request]) -> str | None:
+    """Why items that share a pass might not score as they would alone."""
+    model, longest = engine.model, max(len(each.query) + max(map(len, each.items), default=0) for each in requests)
+    if model.calls.hooked:
+        return first_of(model.calls.reasons)
+    if model.rope is not None and longest > model.rope.fixed_until:
+        return f"beyond {model.rope.fixed_until} tokens, its rotary frequencies follow the length"
+    return None
 
 
 def _groups(requests: Sequence[Request]) -> Iterator[list[Request]]:

@@ -6,18 +6,24 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
-from ..models.binding import WHOLE, BindingError
+from ..models.binding import BindingError
+from ..models.families import family_of, unwrapped
 from ..runtime import routing
 from ..runtime.engine import Engine
-from .calls import Prompt, planned_arguments, read_prompt
-from .decoder import ON_CPU
+from . import caches, choosing, host_engine
+from .calls import planned_arguments, read_prompt
+from .decoder import ON_CPU, called_message, first_of
 from .generation import Generation
-from .planning import OwnStepPlanning, PlanArgument
+from .host_batch import HostBatch
+from .host_engine import HostEngine
+from .own_batch import OwnBatch
+from .planning import PlanArgument, StepPlanning
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -28,7 +34,7 @@ _BYPASSED = ("generate", "_sample", "_prefill", "prepare_inputs_for_generation",
 
 @dataclass(frozen=True)
 class Call:
-    """`path` is "planned", "stock step" (our kernels with stock GEMMs), "references" (on a CPU) or "stock" (transformers)."""
+    """docs/usage.md lists the paths."""
 
     path: str
     batch: int | None = None
@@ -37,24 +43,17 @@ class Call:
     reason: str | None = None
 
 
-@contextlib.contextmanager
-def _trimmed(engine: Engine) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        if engine.sequences.nbytes > _KEPT_BYTES:
-            engine.release()
-
-
 class Generate:
     """Stands in for one model's `generate`."""
 
-    def __init__(self, model: Any, planning: OwnStepPlanning, strict: bool, replaced: Any) -> None:
+    def __init__(self, model: Any, planning: StepPlanning, strict: bool, replaced: Any) -> None:
         self._model, self.planning, self.strict, self.replaced = model, planning, strict, replaced
         self._lock = threading.RLock()
         self._warned: set[str] = set()
         self.engine: Engine | None = None
-        self.refusals: dict[str, str] = {}
+        self.host_engine: HostEngine | None = None  # where there can be no `engine`
+        self.refusals: dict[str, str] = {}  # why not
+        self._busy = False
         self.calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,35 +65,63 @@ class Generate:
         return self.replaced or type(self._model).generate.__get__(self._model)
 
     def decide(self) -> str | None:
-        """Brings the engine up to date with the model. Gives the reason if there can be none."""
+        """Brings the engines up to date with the model. Gives the reason if there can be neither."""
         try:
-            if self.engine is None:
-                self.engine = Engine(self._model, self.planning)
-            with self.engine.session():
-                self.refusals = {}
+            self._decide()
         except BindingError as error:
-            self.engine, self.refusals = None, error.refusals
+            self.host_engine, self.refusals = None, error.refusals
             if self.strict:
                 raise
-            more = f" (and {len(error.reasons) - 1} more; see specialized_decode.report)" if len(error.reasons) > 1 else ""
-            name, reason = next(iter(error.refusals.items()))
-            return (reason if name == WHOLE else f"{name}: {reason}") + more
-        if not self.engine.on_gpu:
-            if self.strict:
-                raise UnsupportedError(ON_CPU)
+            return first_of(error.refusals)
+        engine = self.engine or self.host_engine
+        assert engine is not None
+        slower = dict(engine.model.calls.reasons) if isinstance(engine, Engine) else self.refusals | engine.reasons
+        if self.strict and (slower or not engine.on_gpu):
+            raise BindingError.of(slower) if slower else UnsupportedError(ON_CPU)
+        if not engine.on_gpu:
             self.warn_once(ON_CPU)
+        if slower and isinstance(engine, Engine):
+            self.warn_once(called_message(engine.model.calls))
+        elif slower:
+            self.warn_once(f"generate captures the model's own step: {first_of(slower)}")
         return None
+
+    def _decide(self) -> None:
+        try:
+            self.engine = self.engine or Engine(self._model, self.planning)
+            with self.engine.session():
+                self.host_engine, self.refusals = None, {}
+        except BindingError as error:
+            known = family_of(self._model) is not None
+            self.engine, self.refusals = None, error.refusals if known else {}
+            try:
+                if self.host_engine is None or self.host_engine.is_stale():
+                    self.host_engine = HostEngine(self._model, self.planning)
+            except BindingError as other:
+                raise (error if known else other) from None
 
     @contextlib.contextmanager
     def idle_engine(self) -> Iterator[Engine | None]:
         """Lends the engine to another kind of call, unless there is none or a `generate` on this thread is using it."""
         with self._lock:
             self.decide()
-            if self.engine is None or self.engine.sequences.lengths:
+            if self.engine is None or self._busy:
                 yield None
             else:
-                with _trimmed(self.engine):
+                with self._in_use():
                     yield self.engine
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        engine, other, self._busy = self.engine, self.host_engine, True
+        try:
+            yield
+        finally:
+            self._busy = False
+            if engine is not None and engine.sequences.nbytes > _KEPT_BYTES:
+                engine.release()
+            if other is not None:
+                other.trim(_KEPT_BYTES)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -117,11 +144,10 @@ class Generate:
         ) -> Any:
             prepared = (logits_processor, stopping_criteria, generation_config)
             with self._lock:
-                prompt = self._prepare(input_ids, inputs, arguments, generation_config)
-                if not isinstance(prompt, str):
-                    assert self.engine is not None
-                    return self._run(Generation(self.engine, prompt, input_ids, *prepared, streamer), inputs)
-            self._stay_stock(prompt)
+                generation = self._prepare(input_ids, inputs, arguments, *prepared)
+                if not isinstance(generation, str):
+                    return self._run(generation, inputs)
+            self._stay_stock(generation)
             return model._sample(input_ids, *prepared, streamer=streamer, **inputs)
 
         return stock(**(planned | {"custom_generate": decode}))
@@ -135,34 +161,40 @@ class Generate:
                 return f"the model has a {name} of its own"
         return None
 
-    def _prepare(self, input_ids: Tensor, inputs: dict[str, Any], given: dict[str, Any], config: Any) -> Prompt | str:
+    def _prepare(
+        self, ids: Tensor, inputs: dict[str, Any], given: dict[str, Any], processors: Any, criteria: Any, config: Any
+    ) -> Generation | str:
         """Plans before the first token is streamed, while stock can still take over."""
-        if self.engine is None:
-            return "the model changed during the call"
-        if self.engine.sequences.lengths:
+        if self._busy:
             return "it was called from inside another generate"
+        if (engine := self.engine or self.host_engine) is None:
+            return "the model changed during the call"
+        if isinstance(engine, Engine):  # a hook sees the prompt as the host lays it out
+            refusal, by_host = partial(caches.cache_refusal, engine=engine, batch=len(ids)), engine.model.calls.hooked
+            prompt = read_prompt(ids, inputs, given, config, refusal, by_host=by_host)
+        else:
+            prompt = read_prompt(ids, inputs, given, config, host_engine.cache_refusal, by_host=True)
+        if isinstance(prompt, str):
+            return prompt
+        longest = prompt.width + choosing.max_length(criteria) - ids.shape[1] - 1
         try:
-            with self.engine.session():
-                prompt = read_prompt(self.engine, input_ids, inputs, given, config)
-                if not isinstance(prompt, str):
-                    self.engine.tactics_for(len(input_ids))
-        except KernelError as error:
+            batch = (
+                OwnBatch(engine, prompt, longest)
+                if isinstance(engine, Engine)
+                else HostBatch(engine, prompt, longest, ids, inputs)
+            )
+            generation = Generation(batch, prompt, ids, processors, criteria, config, given.get("streamer"))
+            generation.prepare()
+        except (KernelError, UnsupportedError) as error:
             return first_line(error)
-        return prompt
+        return generation
 
     def _run(self, generation: Generation, inputs: dict[str, Any]) -> Any:
-        engine, batch = generation.engine, len(generation.ids)
-        with _trimmed(engine):
+        with self._in_use():
             output = generation.run(self._model, inputs)
-        rows = engine.rows_for(batch)
-        if not engine.on_gpu:
-            path, reason = "references", ON_CPU
-        elif rows in engine.counts:
-            path, reason = "planned", None
-        else:
-            path, reason = "stock step", f"{batch} sequences are more than the plan's largest count"
+        path, rows, reason = generation.batch.outcome()
         reason = "; ".join(filter(None, (reason, generation.host_reason))) or None
-        self.calls.append(Call(path, batch, rows, generation.new_tokens, reason))
+        self.calls.append(Call(path, len(generation.ids), rows, generation.new_tokens, reason))
         return output
 
     def _stay_stock(self, reason: str) -> None:
@@ -173,7 +205,7 @@ class Generate:
 
 
 def generate_of(model: nn.Module) -> Generate | None:
-    found = vars(model).get("generate")
+    found = vars(unwrapped(model)).get("generate")
     return found if isinstance(found, Generate) else None
 
 
@@ -183,15 +215,16 @@ def accelerate(model: M, plan: PlanArgument = None, strict: bool = False) -> M:
     Without a plan, each batch size is planned when it is first met, and remembered on disk. What cannot be planned
     runs as it did before, with one warning; with `strict` it raises `UnsupportedError` instead.
     """
-    if not isinstance(model, nn.Module) or not callable(getattr(type(model), "generate", None)):
+    inner = unwrapped(model)
+    if not isinstance(inner, nn.Module) or not callable(getattr(type(inner), "generate", None)):
         raise InputError(f"{type(model).__name__} is not a model that generates; for its linear layers, see route")
-    previous = generate_of(model)
+    previous = generate_of(inner)
     generate = Generate(
-        model, OwnStepPlanning(plan, strict=strict), strict, previous.replaced if previous else vars(model).get("generate")
+        inner, StepPlanning(plan, strict=strict), strict, previous.replaced if previous else vars(inner).get("generate")
     )
     if reason := generate.decide():
         generate.warn_once(f"generate stays stock: {reason}")
-    vars(model)["generate"] = generate
+    vars(inner)["generate"] = generate
     return model
 
 
@@ -200,10 +233,10 @@ def restore(model: M) -> M:
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch module, not {type(model).__name__}")
     if (generate := generate_of(model)) is not None:
-        del vars(model)["generate"]
-        generate.engine = None
+        del vars(inner := unwrapped(model))["generate"]
+        generate.engine = generate.host_engine = None
         if generate.replaced is not None:
-            vars(model)["generate"] = generate.replaced
+            vars(inner)["generate"] = generate.replaced
     for module in model.modules():
         routing.uninstall(module)
     return model

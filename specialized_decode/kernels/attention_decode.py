@@ -44,6 +44,7 @@ def kernels_for(group: int, dim: int, splits: int, weights: AttentionWeights, gp
     vectors = (min(group, 8) + 2) * pitch
     stages = max(2, min(6, (footprints.room(gpu, large=False) - vectors) // (warps * 16 * pitch)))
     common: dict[str, Any] = {"kDim": dim, "kGroup": group, "kGated": weights.gated, "kWarps": warps, "kSplits": splits}
+    common["kWindow"] = weights.window
     decode = describe(
         "attention_decode",
         _Params,

@@ -70,7 +70,7 @@ def _append(
 def _attend(
     out: tl.tensor, gates: tl.tensor, keys: tl.tensor, values: tl.tensor, new_keys: tl.tensor, new_values: tl.tensor,
     table: tl.tensor, segments: tl.tensor, chunks: tl.tensor, gate_stride: int, table_stride: int, tokens: int, scale: float,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     CHUNK: tl.constexpr, PACK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     # A block's rows are TOKENS tokens of PACK heads that share their keys, so a short segment leaves fewer of them idle.
@@ -88,22 +88,32 @@ def _attend(
     out += (start + offset) * HEADS * D
     q = tl.load(out + ((rows * HEADS + heads) * D + columns), mask, 0.0)
 
-    peak, total = tl.full((CHUNK,), -float("inf"), tl.float32), tl.zeros((CHUNK,), tl.float32)
+    # The peak starts finite, since a row's window may miss a whole tile.
+    peak, total = tl.full((CHUNK,), -1e30, tl.float32), tl.zeros((CHUNK,), tl.float32)
     result = tl.zeros((CHUNK, BLOCK_D), tl.float32)
     kv_head, within = (head // (HEADS // KV_HEADS)).to(tl.int64), tl.arange(0, BLOCK_N)
     end = tl.minimum(offset + TOKENS, length)
     # Tiles count from the segment's start. The negative ones are its old context, from the first token on.
     old_span = tl.cdiv(position, BLOCK_N) * BLOCK_N
-    for tile in range(-old_span, end, BLOCK_N):
+    begin = -old_span
+    if WINDOW:
+        seen = tl.maximum(position + offset - WINDOW + 1, 0)
+        begin = tl.where(seen < position, seen // BLOCK_N * BLOCK_N - old_span, (seen - position) // BLOCK_N * BLOCK_N)
+    for tile in range(begin, end, BLOCK_N):
         old = tile < 0
         first, limit = tl.where(old, tile + old_span, tile), tl.where(old, position, end)
         page = tl.load(table + slot * table_stride + first // PAGE, old, 0).to(tl.int64)
         at = tl.where(old, (page * KV_HEADS + kv_head) * PAGE + first % PAGE, kv_head * tokens + start + first) * D
         inside = within[:, None] * D + columns
         written = (first + within[:, None] < limit) & (columns < D)  # the rest of a page may hold anything
+        if WINDOW:
+            positions = tl.where(old, first, position + first) + within
+            written &= positions[:, None] >= seen
         seen_keys = tl.load(tl.where(old, keys, new_keys) + at + inside, written, 0.0)
         scores = tl.dot(q, tl.trans(seen_keys)) * (scale * 1.4426950408889634)
         scores = tl.where(first + within[None, :] <= tl.where(old, position - 1, offset + rows), scores, -float("inf"))
+        if WINDOW:
+            scores = tl.where(positions[None, :] > position + offset + rows - WINDOW, scores, -float("inf"))
         top = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - top[:, None]), tl.exp2(peak - top)
         seen_values = tl.load(tl.where(old, values, new_values) + at + inside, written, 0.0)
@@ -134,6 +144,7 @@ def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights
     launch(
         _attend, (len(segments.chunks) * heads,), out, q if weights.gated else None, *pools, pages.table, segments.table,
         segments.chunks, q.stride(0), pages.table.stride(0), len(q), weights.scale,
-        heads, kv_heads, dim, PAGE, CHUNK, math.gcd(heads // kv_heads, 16), 32 if dim > 128 else 64, pow2(dim), num_stages=2,
+        heads, kv_heads, dim, PAGE, weights.window,
+        CHUNK, math.gcd(heads // kv_heads, 16), 32 if dim > 128 else 64, pow2(dim), num_stages=2,
     )  # fmt: skip
     return out

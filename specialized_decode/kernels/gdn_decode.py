@@ -54,6 +54,7 @@ def _shared_constants(weights: GdnWeights, state: GdnState, slot_dtype: torch.dt
         "kHistory": 0 if state.conv is None else state.conv.shape[2],
         "kNorm": norm is not None,
         "kEarly": chained,
+        "kInterleaved": weights.interleaved,
         "State": state.recurrent.dtype,
         "History": torch.bfloat16 if state.conv is None else state.conv.dtype,
         "Slot": slot_dtype,
@@ -139,10 +140,13 @@ def gdn_decode(
     *,
     chained: bool = False,
 ) -> None:
-    """One token a row, into `out` [rows, value heads * V]. Rows may be strided; their elements are neighbours."""
+    """One token a row, into `out` [rows, value heads * V]. Rows may be strided; their elements are neighbours.
+
+    Where the inputs are interleaved, `qkv` is the whole row, and the others start at their first key head's part.
+    """
     recurrent, gpu = state.recurrent, jit.gpu_of(qkv.device)
     slots, value_heads, value_dim, key_dim = recurrent.shape
-    key_heads = (qkv.shape[1] - value_heads * value_dim) // (2 * key_dim)
+    key_heads = (qkv.shape[1] - (1 + weights.interleaved) * value_heads * value_dim) // (2 * key_dim)
     streams, shared = (
         _streams(len(qkv), key_heads, recurrent, gpu, chained),
         _shared_constants(weights, state, read_slots.dtype, chained),

@@ -47,11 +47,15 @@ def embed(tokens: Tensor, table: Tensor) -> Tensor:
     return out
 
 
+def _load_width(logits: Tensor) -> int:
+    return 8 if logits.shape[1] % 8 == 0 and is_aligned(logits, 8) else 1
+
+
 def nominate(logits: Tensor, candidates: Tensor) -> None:
     """Raises each row's `candidates`, which start as zeros, so that the best of them is its argmax."""
     rows, vocabulary = logits.shape
     params = _ScanParams(address(logits), address(candidates), logits.stride(0), vocabulary)
-    jit.launch(SCANS[8 if vocabulary % 8 == 0 and is_aligned(logits, 8) else 1], params, (CANDIDATES, rows), logits.device)
+    jit.launch(SCANS[_load_width(logits)], params, (CANDIDATES, rows), logits.device)
 
 
 def feed_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, outbox: Tensor) -> None:
@@ -76,5 +80,4 @@ def feed_sampled(logits: Tensor, sampler: Sampler, tokens: Tensor, rows: Rows, o
     vocabulary = logits.shape[1]
     tensors = (logits, sampler.settings, sampler.seeds, sampler.marks, tokens, *rows, outbox)
     params = _SampleParams(*map(address, tensors), logits.stride(0), vocabulary, len(outbox))
-    kernel = sample_kernel(vocabulary, 8 if vocabulary % 8 == 0 and is_aligned(logits, 8) else 1)
-    jit.launch(kernel, params, (len(tokens),), tokens.device)
+    jit.launch(sample_kernel(vocabulary, _load_width(logits)), params, (len(tokens),), tokens.device)

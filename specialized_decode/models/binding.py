@@ -1,20 +1,21 @@
-"""Reads a transformers model into a `Model`, in place, or gathers every reason why it cannot be."""
+"""Decides, module by module, what our step reads in place and what it calls; or gives every reason why it cannot run."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError
-from ..kernels.tiling import shape_misfit
-from ..operands import AttentionWeights, GdnWeights, Norm, Projection
+from ..operands import AttentionWeights, GdnWeights
 from ..ops import eligibility, mixers
 from ..spec import AttentionSpec, GdnSpec, ModelSpec
+from . import rope
 from .families import KNOWN, Family, family_of
-from .model import Layer, Model, Site
+from .model import Calls, Layer, Model
+from .parts import Called, Dense, Experts, Site
+from .reading import WHOLE, Reader
 
-_FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change their frequencies with the length
-WHOLE = "the model"
+T = TypeVar("T")
 
 
 class BindingError(UnsupportedError):
@@ -24,25 +25,31 @@ class BindingError(UnsupportedError):
         super().__init__(*reasons)
         self.refusals = refusals or {}
 
+    @classmethod
+    def of(cls, refusals: dict[str, str]) -> "BindingError":
+        return cls(*(f"{name} stays stock: {reason}" for name, reason in refusals.items()), refusals=refusals)
+
 
 def bind(host: nn.Module) -> Model:
-    refusals: dict[str, str] = {}
     if (family := family_of(host)) is None:
-        refusals[WHOLE] = f"{type(host).__name__} is not a causal model of a known family ({KNOWN})"
-    else:
-        try:
-            model = _Reader(host, family, refusals).model()
-        except AttributeError as error:  # a module was swapped for another kind, or transformers has moved something
-            refusals.setdefault(WHOLE, f"it is not built as {family.name} models are ({error})")
-        if not refusals:
-            return model
-    raise BindingError(*(f"{name} stays stock: {reason}" for name, reason in refusals.items()), refusals=refusals)
+        raise BindingError.of({WHOLE: f"{type(host).__name__} is not a causal model of a known family ({KNOWN})"})
+    try:
+        return _Binder(host, family).model()
+    except AttributeError as error:  # a module was swapped for another kind, or transformers has moved something
+        raise BindingError.of({WHOLE: f"it is not built as {family.name} models are ({error})"}) from None
+
+
+def bind_wholly(host: nn.Module) -> Model:
+    """For the instruments, which take a step apart and so must know all of it."""
+    if (model := bind(host)).calls:
+        raise BindingError.of(dict(model.calls.reasons))
+    return model
 
 
 def modules_of_step(host: nn.Module) -> dict[str, nn.Module]:
     """The modules that a text step would call. A vision tower is none of them."""
     if (family := family_of(host)) is None:
-        return {}
+        return dict(host.named_modules(remove_duplicate=False))
     inside = (f"{family.stack}.", "lm_head.")
     return {
         name: module
@@ -51,130 +58,133 @@ def modules_of_step(host: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-class _Reader:
-    """Each method reads one part. What cannot be read is noted, and the reading goes on to find the other reasons."""
+class _Binder:
+    """A part whose tokens do not meet can be called instead of read. The mixers cannot: their state is ours."""
 
-    def __init__(self, host: Any, family: Family, refusals: dict[str, str]) -> None:
-        self.host, self.family, self.refusals = host, family, refusals
-        self.stack = host.get_submodule(family.stack)
-        self.config = self.stack.config
-        self.embedding = self.stack.embed_tokens.weight
-        self.on_gpu = self.embedding.device.type != "cpu"
-        self.dtype = torch.bfloat16 if self.on_gpu else self.embedding.dtype
-        self.small_dtypes = tuple(dict.fromkeys([self.dtype, torch.float32]))
-
-    def refuse(self, name: str, reason: str | None) -> None:
-        if reason is not None:
-            self.refusals.setdefault(name or WHOLE, reason)
+    def __init__(self, host: Any, family: Family) -> None:
+        self.host, self.family, self.stack = host, family, host.get_submodule(family.stack)
+        self.modules = modules_of_step(host)
+        self.like = eligibility.activations_of(self.stack.embed_tokens, self.stack).new_empty(0, self.stack.config.hidden_size)
+        self.read = Reader(host, family, self.like)
+        self.reasons: dict[str, str] = {}
+        self.called: dict[str, nn.Module] = {}
+        self.judged: set[str] = set()  # modules whose own code is either run, or known to be safe to pass over
 
     def model(self) -> Model:
-        config, stack, prefix = self.config, self.stack, self.family.stack
-        if self.on_gpu:
-            self.refuse(WHOLE, eligibility.device_refusal(self.embedding.device))
-            if self.embedding.dtype != self.dtype:
-                self.refuse(WHOLE, f"its weights are {eligibility.name_of(self.embedding.dtype)}, not bfloat16")
-        if self.refusals:  # every module would only repeat it
-            raise BindingError(f"{WHOLE} stays stock: {self.refusals[WHOLE]}", refusals=self.refusals)
-        if config.hidden_act not in ("silu", "swish"):
-            self.refuse(WHOLE, f"its activation is {config.hidden_act}, not SiLU")
+        read, stack, prefix, config = self.read, self.stack, self.family.stack, self.stack.config
+        if found := eligibility.placement_refusal(self.modules, self.like):  # every module would only repeat it
+            raise BindingError.of({WHOLE: found})
         if not getattr(config, "is_causal", True):
-            self.refuse(WHOLE, "its attention is not causal")
-        if torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks:
-            self.refuse(WHOLE, "a global forward hook is registered")
-        if stack.rotary_emb.rope_type not in _FIXED_ROPES:
-            self.refuse(f"{prefix}.rotary_emb", f"its rope type is {stack.rotary_emb.rope_type}")
-        if stack.embed_tokens.max_norm is not None:
-            self.refuse(f"{prefix}.embed_tokens", "it renormalizes its rows")
-        self.frequencies = stack.rotary_emb.inv_freq.to(self.embedding.device, torch.float32).contiguous()
+            read.refuse(WHOLE, "its attention is not causal")
+        read.refuse(WHOLE, eligibility.global_hook_refusal())
+        if found := rope.refusal(stack.rotary_emb):
+            raise BindingError.of({f"{prefix}.rotary_emb": found})
+        self.rope = rope.Rope(stack.rotary_emb, self.like.device)
 
         names = [f"{prefix}.layers.{i}" for i in range(min(config.num_hidden_layers, len(stack.layers)))]
         kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(names)
-        layers = [self.layer(name, kind) for name, kind in zip(names, kinds, strict=False)]
-        embedding = self.tensor(f"{prefix}.embed_tokens", "weight", aligned=True)
+        specs, layers = zip(*map(self.layer, names, kinds), strict=True) if names else ((), ())
+        table = self.attempt([f"{prefix}.embed_tokens"], lambda: self.table(f"{prefix}.embed_tokens"))
+        if table is None:
+            self.called[f"{prefix}.embed_tokens"] = stack.embed_tokens
         head = self.site("LM head", "", "lm_head", norm=f"{prefix}.norm")
-        for name, module in modules_of_step(self.host).items():
-            self.refuse(name, eligibility.bypass_refusal(module))
-        if head.projection.shape.width > len(embedding):
-            self.refuse("lm_head", "it scores tokens that have no embedding")
-        vocabulary, hidden = embedding.shape
-        spec = ModelSpec(self.family.name, hidden, config.intermediate_size, vocabulary, tuple(spec for spec, _ in layers))
-        return Model(spec, embedding, tuple(layer for _, layer in layers), head)
+        for name in self.modules.keys() - self.judged:
+            read.refuse(name, eligibility.bypass_refusal(self.modules[name]))
+        vocabulary = getattr(stack.embed_tokens, "num_embeddings", config.vocab_size) if table is None else len(table)
+        scored = head.projection.shape.width if isinstance(head, Site) else getattr(self.host.lm_head, "out_features", vocabulary)
+        if scored > vocabulary:
+            read.refuse("lm_head", "it scores tokens that have no embedding")
+        if read.refusals:
+            raise BindingError.of(dict(sorted(read.refusals.items())) | self.reasons)
+
+        experts = next((each.feed_forward.weights.spec for each in layers if isinstance(each.feed_forward, Experts)), None)
+        spec = ModelSpec(self.family.name, config.hidden_size, vocabulary, specs, experts)
+        inside = (module for parent in self.called.values() for module in parent.modules())
+        hooked = any(layer.hooked for layer in layers) or any(map(eligibility.patch_refusal, inside))
+        embedding, embedder = (self.like, stack.embed_tokens) if table is None else (table, None)
+        return Model(spec, embedding, layers, head, scored, self.rope, Calls(self.reasons, self.called, hooked), embedder)
 
     def layer(self, name: str, kind: str) -> tuple[AttentionSpec | GdnSpec, Layer]:
         spec: AttentionSpec | GdnSpec
         weights: AttentionWeights | GdnWeights
         if kind == "linear_attention":
-            mixer, inputs, output = f"{name}.linear_attn", "in_proj_qkv in_proj_a in_proj_b in_proj_z", "out_proj"
-            spec, weights = self.gdn(mixer)
+            mixer, output = f"{name}.linear_attn", "out_proj"
+            inputs = "in_proj_qkvz in_proj_ba" if self.family.interleaved_gdn else "in_proj_qkv in_proj_a in_proj_b in_proj_z"
+            spec, weights = self.read.gdn(mixer)
+            if self.stack.config.hidden_act not in ("silu", "swish"):
+                self.read.refuse(mixer, f"its activation is {self.stack.config.hidden_act}, not SiLU")
         else:
             mixer, inputs, output = f"{name}.self_attn", "q_proj k_proj v_proj", "o_proj"
-            spec, weights = self.attention(mixer)
-            self.refuse(mixer, None if kind == "full_attention" else f"it is {kind}")
-        if self.on_gpu:
-            self.refuse(mixer, mixers.misfit(spec))
-        if type(activation := self.host.get_submodule(f"{name}.mlp.act_fn")).__name__ not in ("SiLU", "SiLUActivation"):
-            self.refuse(f"{name}.mlp", f"its activation is {type(activation).__name__}, not SiLU")
+            spec, weights = self.read.attention(mixer, self.rope)
+            if kind != "full_attention" and not (kind == "sliding_attention" and spec.window):
+                self.read.refuse(mixer, f"it is {kind}")
+        if self.read.on_gpu:
+            self.read.refuse(mixer, mixers.misfit(spec))
+        if hooked := eligibility.has_plain_hooks_alone(self.modules[name]):
+            self.reasons[name] = "it has a forward hook"
+            self.judged.add(name)
         return spec, Layer(
             mixer_in=self.site("in projection", mixer, inputs, norm=f"{name}.input_layernorm"),
             mixer_module=mixer,
             mixer=weights,
             mixer_out=self.site("out projection", mixer, output, residual=True),
-            gate_up=self.site(
-                "gate and up", f"{name}.mlp", "gate_proj up_proj", norm=f"{name}.post_attention_layernorm", gated=True
-            ),
-            down=self.site("down", f"{name}.mlp", "down_proj", residual=True),
+            feed_forward=self.feed_forward(f"{name}.mlp", f"{name}.post_attention_layernorm"),
+            hooked=(name, self.modules[name]) if hooked else None,
         )
 
-    def attention(self, name: str) -> tuple[AttentionSpec, AttentionWeights]:
-        module = self.host.get_submodule(name)
-        if module.training and module.attention_dropout:
-            self.refuse(name, "it is in training mode, with dropout")
-        spec = AttentionSpec(self.config.num_attention_heads, self.config.num_key_value_heads, module.head_dim)
-        q_norm, k_norm = (self.norm(f"{name}.{each}") if self.family.qk_norm else None for each in ("q_norm", "k_norm"))
-        rotary_scale = float(self.stack.rotary_emb.attention_scaling)
-        return spec, AttentionWeights(self.frequencies, rotary_scale, module.scaling, q_norm, k_norm, self.family.attention_gate)
+    def feed_forward(self, name: str, norm: str) -> Dense | Experts | Called:
+        if hasattr(self.modules[name], "experts"):
+            if weights := self.attempt([name, norm], lambda: self.read.experts(name, norm)):
+                return Experts(name, weights)
+        elif self.attempt([], lambda: self.dense(name)):
+            gate_up = self.site("gate and up", name, "gate_proj up_proj", norm=norm, gated=True)
+            return Dense(gate_up, self.site("down", name, "down_proj", residual=True))
+        return self.call("feed-forward", [name], norm)
 
-    def gdn(self, name: str) -> tuple[GdnSpec, GdnWeights]:
-        module, conv, small = self.host.get_submodule(name), f"{name}.conv1d", self.small_dtypes
-        spec = GdnSpec(module.num_k_heads, module.num_v_heads, module.head_k_dim, module.head_v_dim, module.conv_kernel_size)
-        conv_weight = self.tensor(conv, "weight", small)
-        return spec, GdnWeights(
-            a_log=self.tensor(name, "A_log", small),
-            dt_bias=self.tensor(name, "dt_bias", small),
-            scale=spec.key_dim**-0.5,
-            conv_weight=conv_weight.detach().flatten(1),
-            conv_bias=None if module.conv1d.bias is None else self.tensor(conv, "bias", (conv_weight.dtype,)),
-            norm=Norm(self.tensor(f"{name}.norm", "weight", small), module.norm.variance_epsilon),
-        )
+    def dense(self, name: str) -> bool:
+        self.read.refuse(name, eligibility.bypass_refusal(self.modules[name]))
+        self.read.activation(name)
+        if not self.read.refusals:
+            self.read.refuse(f"{name}.act_fn", eligibility.bypass_refusal(self.modules[f"{name}.act_fn"]))
+        return True
+
+    def table(self, name: str) -> Tensor:
+        self.read.refuse(name, eligibility.embedding_refusal(self.modules[name]))
+        table = self.read.tensor(name, "weight", aligned=True)
+        if self.read.on_gpu and table.shape[1] % 8:
+            self.read.refuse(name, "its width is not a multiple of 8")
+        return table
 
     def site(
         self, operation: str, parent: str, children: str, *, norm: str | None = None, gated: bool = False, residual: bool = False
-    ) -> Site:
+    ) -> Site | Called:
         names = tuple(f"{parent}.{child}".lstrip(".") for child in children.split())
-        for name in names:
-            self.refuse(name, eligibility.linear_refusal(self.host.get_submodule(name), self.dtype))
-        weights = tuple(self.tensor(name, "weight", aligned=True) for name in names)
-        biases = tuple(getattr(self.host.get_submodule(name), "bias", None) for name in names)
-        projection = Projection(weights, biases, self.norm(norm) if norm else None, gated, residual)
-        if self.on_gpu:
-            self.refuse(names[0], shape_misfit(projection.shape))
-        return Site(operation, names, projection)
+        found = self.attempt(
+            filter(None, (*names, norm)), lambda: self.read.projection(names, norm, gated=gated, residual=residual)
+        )
+        return Site(operation, names, found) if found else self.call(operation, names, norm, gated=gated)
 
-    def norm(self, name: str) -> Norm:
-        module = self.host.get_submodule(name)
-        if not type(module).__name__.endswith("RMSNorm"):
-            self.refuse(name, f"it is a {type(module).__name__}, not the family's RMSNorm")
-        eps = module.eps if self.family.norm_offset else module.variance_epsilon
-        return Norm(self.tensor(name, "weight", aligned=True), eps, self.family.norm_offset)
+    def call(self, operation: str, names: Iterable[str], norm: str | None, *, gated: bool = False) -> Called:
+        self.called |= (modules := {name: self.modules[name] for name in names})
+        self.judged.update(inner for name in modules for inner, _ in self.inside(name))
+        own: Any = self.attempt([norm], lambda: self.read.norm(norm)) if norm else None
+        if norm and own is None:
+            own = self.called[norm] = self.modules[norm]
+        return Called(operation, modules, own, gated)
 
-    def tensor(self, name: str, role: str, dtypes: tuple[torch.dtype, ...] = (), *, aligned: bool = False) -> Tensor:
-        """The parameter itself, not an alias, so that moving the model frees its memory."""
-        tensor: Any = getattr(self.host.get_submodule(name), role, None)
-        self.refuse(name, eligibility.tensor_refusal(tensor, role, dtypes or (self.dtype,)))
-        if name in self.refusals:
-            return self.embedding  # stands in, so that the reading can go on
-        if tensor.device != self.embedding.device:
-            self.refuse(name, f"its {role} is on {tensor.device}, and the embedding on {self.embedding.device}")
-        if aligned and self.on_gpu:
-            self.refuse(name, eligibility.alignment_refusal(tensor, role))
-        return tensor
+    def attempt(self, names: Iterable[str], read: Callable[[], T]) -> T | None:
+        """What `read` gives, if nothing stands against it or against passing over the modules `names`. Else notes why not."""
+        others, self.read.refusals = self.read.refusals, {}
+        try:
+            found = read()
+            for name, module in (each for parent in names for each in self.inside(parent)):
+                self.judged.add(name)
+                if not name.startswith(tuple(f"{refused}." for refused in self.read.refusals)):
+                    self.read.refuse(name, eligibility.bypass_refusal(module))
+            self.reasons |= self.read.refusals
+            return None if self.read.refusals else found
+        finally:
+            self.read.refusals = others
+
+    def inside(self, name: str) -> Iterable[tuple[str, nn.Module]]:
+        return self.modules[name].named_modules(prefix=name, remove_duplicate=False)

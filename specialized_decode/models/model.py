@@ -1,91 +1,118 @@
-"""A causal model as five operations a layer, and the loop over them that every step shares."""
+"""A causal model as layers of a mixer and a feed-forward, and the loop over them that every step shares."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..dump.records import Stage
-from ..operands import AttentionWeights, GdnState, GdnWeights, Pages, Projection, Rows, Segments
+from ..operands import AttentionWeights, GdnState, GdnWeights, Pages, Rows, Segments
 from ..ops.mixers import mix, state_bytes
-from ..ops.projection import project
 from ..ops.stages import Notes, stage
+from ..ops.tokens import embed
 from ..spec import ModelSpec
-from ..tactics import Shape, Stock, Tactic
-
-Tactics = Mapping[Shape, Tactic]  # a shape that is absent stays stock
-
-
-@dataclass(frozen=True)
-class Site:
-    """A projection, and the names of the host's linear modules that it reads."""
-
-    operation: str
-    modules: tuple[str, ...]
-    projection: Projection
-
-    def __call__(
-        self, x: Tensor, tactics: Tactics, residual: Tensor | None = None, candidates: Tensor | None = None
-    ) -> tuple[Tensor, ...]:
-        shape = self.projection.shape
-        tactic = tactics.get(shape, Stock())
-        with stage(lambda _: Stage(self.operation, self.modules, str(tactic), shape.weight_bytes)):
-            return project(x, self.projection, tactic, residual=residual, candidates=candidates, chained=True)
+from .parts import Called, Dense, Experts, Site, Tactics, as_rows, inside_hooks
+from .rope import Rope
 
 
 @dataclass(frozen=True)
 class Layer:
-    mixer_in: Site
+    mixer_in: Site | Called
     mixer_module: str
     mixer: AttentionWeights | GdnWeights
-    mixer_out: Site
-    gate_up: Site
-    down: Site
+    mixer_out: Site | Called
+    feed_forward: Dense | Experts | Called
+    hooked: tuple[str, nn.Module] | None = None  # the host's layer, if it has hooks
+
+    def __call__(self, hidden: Tensor, state: Pages | GdnState, batch: Rows | Segments, tactics: Tactics) -> Tensor:
+        """Norms and residual sums are fused into the parts."""
+        mixed = self.mix(self.mixer_in(hidden, tactics), state, batch)
+        (hidden,) = self.mixer_out(mixed, tactics, residual=hidden)
+        if isinstance(self.feed_forward, Called):
+            return self.feed_forward(hidden, tactics, residual=hidden)[0]
+        return self.feed_forward(hidden, batch, tactics)
 
     @property
     def mixer_operation(self) -> str:
         return "GDN" if isinstance(self.mixer, GdnWeights) else "attention"
 
     def sites(self) -> list[Site]:
-        return [self.mixer_in, self.mixer_out, self.gate_up, self.down]
+        dense = (self.feed_forward.gate_up, self.feed_forward.down) if isinstance(self.feed_forward, Dense) else ()
+        return [part for part in (self.mixer_in, self.mixer_out, *dense) if isinstance(part, Site)]
 
     def with_sites(self, change: Callable[[Site], Site]) -> "Layer":
-        mixer_in, mixer_out, gate_up, down = map(change, self.sites())
-        return replace(self, mixer_in=mixer_in, mixer_out=mixer_out, gate_up=gate_up, down=down)
+        def changed(part: Site | Called) -> Site | Called:
+            return change(part) if isinstance(part, Site) else part
+
+        own = self.feed_forward
+        own = Dense(changed(own.gate_up), changed(own.down)) if isinstance(own, Dense) else own
+        return replace(self, mixer_in=changed(self.mixer_in), mixer_out=changed(self.mixer_out), feed_forward=own)
 
     def mix(self, inputs: tuple[Tensor, ...], state: Pages | GdnState, batch: Rows | Segments) -> Tensor:
         def describe(notes: Notes) -> Stage:
-            size = state_bytes(state, notes.live or len(inputs[0]), notes.context) if isinstance(batch, Rows) else None
+            size = self.state_bytes(state, notes.live or len(inputs[0]), notes.context) if isinstance(batch, Rows) else None
             return Stage(self.mixer_operation, (self.mixer_module,), None, size)
 
         with stage(describe):
             return mix(inputs, self.mixer, state, batch)
 
+    def state_bytes(self, state: Pages | GdnState, rows: int, context: int | None) -> int | None:
+        window = self.mixer.window if isinstance(self.mixer, AttentionWeights) else 0
+        return state_bytes(state, rows, context and min(context, window or context))
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The host's own code in a step."""
+
+    reasons: Mapping[str, str] = field(default_factory=dict)  # by name, for each module that cannot be read
+    modules: Mapping[str, nn.Module] = field(default_factory=dict)  # those that are called: such ones, and their neighbours
+    hooked: bool = False  # some of it is a user's hook, which may tell rows and positions apart
+
+    def __bool__(self) -> bool:
+        return bool(self.reasons)
+
 
 @dataclass(frozen=True)
 class Model:
     spec: ModelSpec
-    embedding: Tensor
+    embedding: Tensor  # it has no rows where `embedder` is called
     layers: tuple[Layer, ...]
-    head: Site
+    head: Site | Called
+    scored: int  # tokens that have a logit
+    rope: Rope | None = None
+    calls: Calls = Calls()
+    embedder: nn.Module | None = None
 
     def sites(self) -> Iterator[Site]:
         for layer in self.layers:
             yield from layer.sites()
-        yield self.head
+        if isinstance(self.head, Site):
+            yield self.head
 
     def shortened(self, least: int) -> "Model":
         """Its first layers: at least so many, and as many as show every shape."""
         firsts = {site.projection.shape: index for index, layer in reversed([*enumerate(self.layers)]) for site in layer.sites()}
         return replace(self, layers=self.layers[: max(least, max(firsts.values(), default=0) + 1)])
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        with stage(lambda _: Stage("embedding")):
+            if self.embedder is None:
+                return embed(tokens, self.embedding)
+            like = self.embedding.new_empty(len(tokens), 0)
+            return as_rows(self.embedder(tokens[:, None].long()), like, "the embedding").clone()
+
+    def reach(self, length: int) -> None:
+        """Before work whose longest sequence will have `length` tokens."""
+        if self.rope is not None:
+            self.rope.follow(length)
+
     def run_layers(self, hidden: Tensor, states: Sequence[Pages | GdnState], batch: Rows | Segments, tactics: Tactics) -> Tensor:
-        """Takes the residual stream `hidden` through every layer, and may overwrite it. Norms are part of the sites."""
+        """Takes the residual stream `hidden` through every layer, and may overwrite it."""
         for layer, state in zip(self.layers, states, strict=True):
-            mixed = layer.mix(layer.mixer_in(hidden, tactics), state, batch)
-            (hidden,) = layer.mixer_out(mixed, tactics, residual=hidden)
-            (activated,) = layer.gate_up(hidden, tactics)
-            (hidden,) = layer.down(activated, tactics, residual=hidden)
+            forward = partial(layer, state=state, batch=batch, tactics=tactics)
+            hidden = inside_hooks(*layer.hooked, hidden, forward) if layer.hooked else forward(hidden)
         return hidden
 
     def logits(self, hidden: Tensor, tactics: Tactics, candidates: Tensor | None = None) -> Tensor:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from .binding import modules_of_step
 
+_SETTINGS = ("num_hidden_layers", "is_causal", "layer_types", "sliding_window")
+
 
 class Watch:
     """Runs before every call, so the walk over the modules is made once and each look is a few loops in C."""
@@ -23,6 +25,7 @@ class Watch:
         self._empty, self._filled = [table for table in tables if not table], [table for table in tables if table]
         self._attributes = [vars(module) for module in modules]
         self._dropouts = [vars(module) for module in modules if getattr(module, "attention_dropout", 0)]
+        self._routers = [vars(module) for module in modules if "top_k" in vars(module)]
         self._classes = list({type(module) for module in modules})
         self._configs = [vars(module.config) for module in modules if hasattr(module, "embed_tokens")]
         self._members = self._current_members()  # held, so that no new object can take an old one's id
@@ -37,8 +40,9 @@ class Watch:
             *itertools.chain.from_iterable(map(dict.values, self._filled)),
             *map(dict.get, self._attributes, itertools.repeat("forward")),
             *map(dict.get, self._dropouts, itertools.repeat("training")),
+            *(router.get(name) for router in self._routers for name in ("top_k", "norm_topk_prob")),
             *(kind.forward for kind in self._classes),
-            *(config.get(name) for config in self._configs for name in ("num_hidden_layers", "is_causal", "layer_types")),
+            *(config.get(name) for config in self._configs for name in _SETTINGS),
         ]
 
     def _look(self) -> list[int]:

@@ -3,6 +3,8 @@
 No other code may assume that a module has a `.weight`.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +13,9 @@ from ..errors import KernelError
 from ..kernels._launching import is_aligned
 
 _PACKED = {"qweight": "GPTQ- or AWQ-quantized", "weight_packed": "quantized with packed weights"}
-_SCALES = ("weight_scale", "weight_scale_inv", "scales", "scale_weight")
+_SCALES = ("weight_scale", "weight_scale_inv", "scales", "scale_weight", "gate_up_proj_scale_inv", "gate_up_proj_scale")
+_EXPERT_LAYOUT = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
+_EXPERT_LAYOUT |= {"has_post_expert_norm": False, "_is_expert_parallel": False}
 _OWN_GEMMS = ("_use_min_latency_gemm", "use_skinny_gemm")
 
 
@@ -36,6 +40,26 @@ def device_refusal(device: torch.device) -> str | None:
     return None
 
 
+def activations_of(embedding: nn.Module, model: nn.Module) -> Tensor:
+    """An empty tensor with the device and dtype of a model's activations. A quantized embedding may not show the dtype."""
+    tensors = (*embedding.parameters(), *model.parameters())
+    found = next((each for each in tensors if each.is_floating_point() and each.element_size() > 1), tensors[0])
+    return torch.empty(0, device=found.device, dtype=found.dtype)
+
+
+def placement_refusal(modules: Mapping[str, nn.Module], like: Tensor) -> str | None:
+    """For a whole model, whose activations are as `like`. On a CPU any dtype will do."""
+    for name, module in modules.items():
+        for role, tensor in module._parameters.items():
+            if tensor is not None and tensor.device != like.device:
+                return f"{name}.{role} is on {tensor.device}, and the embedding on {like.device}"
+    if like.device.type == "cpu":
+        return None
+    if reason := device_refusal(like.device):
+        return reason
+    return None if like.dtype == torch.bfloat16 else f"its weights are {name_of(like.dtype)}, not bfloat16"
+
+
 def tensor_refusal(tensor: object, role: str, dtypes: tuple[torch.dtype, ...]) -> str | None:
     if not isinstance(tensor, Tensor):
         return f"it has no {role}"
@@ -53,19 +77,43 @@ def alignment_refusal(tensor: Tensor, role: str) -> str | None:
     return None if is_aligned(tensor.view(-1), 8) else f"its {role} does not start on a 16-byte boundary"
 
 
-def linear_refusal(module: nn.Module, dtype: torch.dtype) -> str | None:
-    """For `nn.Linear`, and for layers that call `quant_method.apply`."""
-    weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
+def quantization_refusal(module: nn.Module) -> str | None:
+    """It also finds an adapter's wrapper, whose `weight` is its base layer's."""
     for attribute, kind in _PACKED.items():
         if getattr(module, attribute, None) is not None:
             return f"it is {kind} (it has {attribute})"
+    if scale := next((name for name in _SCALES if getattr(module, name, None) is not None), None):
+        return f"it is quantized (it has {scale})"
+    return "it is wrapped by an adapter (it has base_layer)" if hasattr(module, "base_layer") else None
+
+
+def experts_refusal(module: nn.Module) -> str | None:
+    odd = [name for name, usual in _EXPERT_LAYOUT.items() if getattr(module, name, usual) != usual]
+    return f"its {odd[0]} is {getattr(module, odd[0])}" if odd else None
+
+
+def embedding_refusal(module: nn.Module) -> str | None:
+    if reason := quantization_refusal(module):
+        return reason
+    if type(module).forward is not nn.Embedding.forward:
+        return f"it is a {type(module).__name__}, which is no nn.Embedding or has a forward of its own"
+    return None if module.max_norm is None else "it renormalizes its rows"
+
+
+def linear_refusal(module: nn.Module, dtype: torch.dtype) -> str | None:
+    """For `nn.Linear`, and for layers that call `quant_method.apply`."""
+    if reason := quantization_refusal(module):
+        return reason
+    if _is_conv1d(module):
+        return "it is a Conv1D, whose weight lies transposed"
+    if hasattr(module, "parametrizations"):
+        return "its weight is parametrized"
+    weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
     if reason := tensor_refusal(weight, "weight", (dtype,)):
         return reason
     assert isinstance(weight, Tensor)
     if weight.dim() != 2:
         return f"its weight has {weight.dim()} dimensions, not 2"
-    if scale := next((name for name in _SCALES if getattr(module, name, None) is not None), None):
-        return f"it is quantized (it has {scale})"
     if any(getattr(module, flag, False) for flag in _OWN_GEMMS) or type(module).__name__ == "GateLinear":
         return "it has a low-latency GEMM of its own"
     if not calls_quant_method(module) and type(module).forward is not nn.Linear.forward:
@@ -75,6 +123,15 @@ def linear_refusal(module: nn.Module, dtype: torch.dtype) -> str | None:
     if bias is not None and (bias.shape != weight.shape[:1] or bias.device != weight.device):
         return "its bias does not match its weight"
     return None
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether it is a linear layer of any kind, readable or not."""
+    return isinstance(module, nn.Linear) or _is_conv1d(module) or any(hasattr(module, name) for name in _PACKED)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    return type(module).__name__ == "Conv1D"
 
 
 def calls_quant_method(module: nn.Module) -> bool:
@@ -87,12 +144,33 @@ def forward_refusal(module: nn.Module) -> str | None:
     return None if replaced is None or restored or isinstance(replaced, Transparent) else "its forward has been replaced"
 
 
-def bypass_refusal(module: nn.Module) -> str | None:
-    """Whether not calling this module would skip code that is neither torch's nor transformers'."""
+def _is_hooked(module: nn.Module) -> bool:
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     # transformers leaves idle hooks behind once it has been asked for hidden states.
-    if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
-        return "it has a forward hook"
-    if not (home := type(module).forward.__module__).startswith(("transformers.", "torch.nn.modules.")):
-        return f"its forward comes from {home}"
-    return forward_refusal(module)
+    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def _origin_refusal(module: nn.Module) -> str | None:
+    home = type(module).forward.__module__
+    return None if home.startswith(("transformers.", "torch.nn.modules.")) else f"its forward comes from {home}"
+
+
+def patch_refusal(module: nn.Module) -> str | None:
+    """Whether this one module does more than its class does."""
+    return "it has a forward hook" if _is_hooked(module) else forward_refusal(module)
+
+
+def bypass_refusal(module: nn.Module) -> str | None:
+    """Whether not calling this module would skip code that is neither torch's nor transformers'."""
+    return patch_refusal(module) or _origin_refusal(module)
+
+
+def has_plain_hooks_alone(module: nn.Module) -> bool:
+    """Whether all that passing it over would skip is hooks that take no keyword arguments."""
+    special = module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs or module._forward_hooks_always_called
+    return _is_hooked(module) and not (special or _origin_refusal(module) or forward_refusal(module))
+
+
+def global_hook_refusal() -> str | None:
+    hooked = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return "a global forward hook is registered" if hooked else None

@@ -34,7 +34,10 @@ def mix(
     *,
     plain: bool = False,
 ) -> Tensor:
-    """`inputs` are q, k, v for attention and qkv, a, b, z for GDN. `plain` asks for the reference, which a CPU gets anyway."""
+    """`inputs` are q, k, v for attention and qkv, a, b, z for GDN, or qkvz and ba where those are interleaved.
+
+    `plain` asks for the reference, which a CPU gets anyway.
+    """
     if isinstance(batch, Segments) and batch.length > len(inputs[0]):
         raise InputError(f"the segments hold {batch.length} tokens, but the input only {len(inputs[0])}")
     fused = inputs[0].is_cuda and not plain
@@ -48,11 +51,34 @@ def mix(
     return (attention_decode if fused else plain_attention_decode).attention_decode(q, k, v, weights, state, batch)
 
 
+def _by_key_head(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...]:
+    """q, k, v, z, b and a, each [tokens, key heads, its width]."""
+    _, value_heads, value_dim, key_dim = state.recurrent.shape
+    key_heads = (qkvz.shape[1] // 2 - value_heads * value_dim) // key_dim
+    values = value_heads // key_heads * value_dim
+    qkvz, ba = qkvz.unflatten(1, (key_heads, -1)), ba.unflatten(1, (key_heads, -1))
+    return (*qkvz.split([key_dim, key_dim, values, values], dim=2), *ba.chunk(2, dim=2))
+
+
+def separated(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...]:
+    """Interleaved inputs as qkv, a, b and z."""
+    q, k, v, z, b, a = (each.flatten(1) for each in _by_key_head(qkvz, ba, state))
+    return torch.cat([q, k, v], dim=1), a, b, z
+
+
+def _in_place(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...]:
+    """For the decode kernels, which step from one key head to the next themselves."""
+    *_, z, b, a = _by_key_head(qkvz, ba, state)
+    return qkvz, a[:, 0], b[:, 0], z[:, 0]
+
+
 def _gdn(inputs: tuple[Tensor, ...], weights: GdnWeights, state: GdnState, batch: Rows | Segments, fused: bool) -> Tensor:
+    if weights.interleaved:
+        inputs = (_in_place if fused and isinstance(batch, Rows) else separated)(inputs[0], inputs[1], state)
     qkv, a, b, z = inputs
     if isinstance(batch, Segments):
         return (gdn_prefill if fused else plain_gdn_prefill).gdn_prefill(qkv, a, b, z, weights, state, batch)
-    out = torch.empty_like(z, memory_format=torch.contiguous_format)
+    out = z.new_empty(len(z), state.recurrent.shape[1] * state.recurrent.shape[2])
     if fused:
         gdn_decode.gdn_decode(qkv, a, b, z, weights, state, batch.slots, batch.slots, out, chained=True)
     else:

@@ -10,7 +10,7 @@ from .. import jit
 from ..kernels import glue as fused_glue
 from ..kernels import projection as kernels
 from ..kernels.tiling import tactic_misfit
-from ..operands import Projection
+from ..operands import Norm, Projection
 from ..reference import glue as plain_glue
 from ..tactics import Stock, Tactic
 from .tokens import nominate
@@ -57,15 +57,16 @@ def project_unrounded(x: Tensor, projection: Projection) -> Tensor:
     (weight,), (bias,) = projection.weights, projection.biases
     if not x.is_cuda:
         return plain_glue.widen(_stock(x, projection, None)[0])
-    normed = x if projection.norm is None else fused_glue.rms_norm(x, projection.norm)
-    out = torch.mm(normed, weight.T, out_dtype=torch.float32)
+    out = torch.mm(normed(x, projection.norm), weight.T, out_dtype=torch.float32)
     return out if bias is None else out.add_(bias)
 
 
+def normed(x: Tensor, norm: Norm | None) -> Tensor:
+    return x if norm is None else (fused_glue if x.is_cuda else plain_glue).rms_norm(x, norm)
+
+
 def _stock(x: Tensor, projection: Projection, residual: Tensor | None) -> tuple[Tensor, ...]:
-    glue = fused_glue if x.is_cuda else plain_glue
-    if projection.norm is not None:
-        x = glue.rms_norm(x, projection.norm)
+    glue, x = fused_glue if x.is_cuda else plain_glue, normed(x, projection.norm)
     if residual is not None:
         (weight,), (bias,) = projection.weights, projection.biases
         return (residual.addmm_(x, weight.T) if bias is None else residual.add_(F.linear(x, weight, bias)),)

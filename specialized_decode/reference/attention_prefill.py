@@ -5,23 +5,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..operands import PAGE, AttentionWeights, Norm, Pages, Segments
-from .glue import rms_norm, widen
+from .glue import rms_norm, rotate, widen
 
 
 def _turn(x: Tensor, norm: Norm | None, positions: Tensor, weights: AttentionWeights) -> Tensor:
-    x, half = rms_norm(widen(x), norm) if norm else widen(x), len(weights.frequencies)
+    x = rms_norm(widen(x), norm) if norm else widen(x)
     angles = (positions[:, None, None].float() * weights.frequencies).to(x.dtype)
-    cos, sin = angles.cos() * weights.rotary_scale, angles.sin() * weights.rotary_scale
-    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+    return rotate(x, angles.cos() * weights.rotary_scale, angles.sin() * weights.rotary_scale)
 
 
 def run_sequence(
     q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, slot: int, position: int, *, write: bool = True
 ) -> Tensor:
     dim = pages.keys.shape[3]
-    context = torch.arange(position + len(q), device=q.device)
-    old, new = context[:position], context[position:]
+    window = weights.window or position + len(q)
+    context = torch.arange(max(0, position - window + 1), position + len(q), device=q.device)
+    old, new = context[: -len(q)], context[-len(q) :]
     heads = q.unflatten(1, (-1, 2 * dim if weights.gated else dim))
     query = _turn(heads[..., :dim], weights.q_norm, new, weights)
     key = _turn(k.unflatten(1, (-1, dim)), weights.k_norm, new, weights)
@@ -33,7 +32,7 @@ def run_sequence(
         return widen(torch.cat([pool[pages.table[slot, old // PAGE].long(), :, old % PAGE], own])).transpose(0, 1)[None]
 
     keys, values = extended(pages.keys, key), extended(pages.values, v.unflatten(1, (-1, dim)))
-    visible = context <= new[:, None]
+    visible = (context <= new[:, None]) & (context > new[:, None] - window)
     out = F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, visible, scale=weights.scale, enable_gqa=True)
     out = out[0].transpose(0, 1)
     if weights.gated:

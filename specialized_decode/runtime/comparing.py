@@ -9,9 +9,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ..models.model import Layer, Model, Site, Tactics
+from ..kernels.tiling import MAX_TOKENS
+from ..models.model import Layer, Model
+from ..models.parts import Experts, Site, Tactics
 from ..operands import GdnState, Pages, Rows, Segments, upload
 from ..ops.mixers import mix
+from ..reference import experts as plain_experts
 from ..reference import projection as reference
 from ..tactics import Stock
 from .graphs import Recorder
@@ -20,6 +23,7 @@ from .steps import DecodeStep
 
 _L2_BOUND = 2**-6  # of a row's norm; one rounding to BF16 is about 2 ** -9
 _ELEMENT_BOUND = 2**-4  # of a row's largest element
+_NEAR_TIE = 2**-8  # between a router's logits; within it, either expert is right
 
 _Seen = dict[str, tuple[tuple[Tensor, ...], tuple[Tensor, ...]]]  # inputs and outputs, by a stage's first module
 
@@ -56,12 +60,24 @@ class _WatchedLayer(Layer):
         return output
 
 
-def _watched(model: Model, seen: _Seen) -> Model:
-    def watch(part: object) -> object:
-        return _WatchedSite(**vars(part), seen=seen) if isinstance(part, Site) else part
+@dataclass(frozen=True)
+class _WatchedExperts(Experts):
+    seen: _Seen = field(default_factory=dict)
 
-    layers = (_WatchedLayer(**{name: watch(part) for name, part in vars(layer).items()}, seen=seen) for layer in model.layers)  # type: ignore[arg-type]
-    return replace(model, layers=tuple(layers), head=_WatchedSite(**vars(model.head), seen=seen))
+    def __call__(self, hidden: Tensor, batch: Rows | Segments, tactics: Tactics) -> Tensor:
+        output = super().__call__(hidden.clone() if len(hidden) > MAX_TOKENS else hidden, batch, tactics)
+        self.seen[self.module] = ((hidden,), (output,))
+        return output
+
+
+def _watched(model: Model, seen: _Seen) -> Model:
+    def watch(layer: Layer) -> Layer:
+        layer = layer.with_sites(lambda site: _WatchedSite(**vars(site), seen=seen))
+        if isinstance(layer.feed_forward, Experts):
+            layer = replace(layer, feed_forward=_WatchedExperts(**vars(layer.feed_forward), seen=seen))
+        return _WatchedLayer(**vars(layer), seen=seen)
+
+    return replace(model, layers=tuple(map(watch, model.layers)), head=_WatchedSite(**vars(model.head), seen=seen))
 
 
 def _check(stage: str, output: Tensor, expected: Tensor, inputs: Sequence[Tensor] = ()) -> Check:
@@ -107,17 +123,23 @@ def compare(
         reference.project(inputs[0], site.projection, expected := torch.empty_like(output, dtype=torch.float32), *inputs[1:])
         return _check(", ".join(site.modules), output, expected, inputs)
 
-    yield _check("embedding", recorded(model.layers[0].mixer_in.modules[0])[0][0], model.embedding.detach()[list(tokens)])
+    yield _check("embedding", recorded(next(model.sites()).modules[0])[0][0], model.embedding.detach()[list(tokens)])
     for layer, state, copy in zip(model.layers, states, copies, strict=True):
-        yield projected(layer.mixer_in)
+        mixer_in, *others = layer.sites()
+        yield projected(mixer_in)
         inputs, output = recorded(layer.mixer_module)
         yield _check(
             layer.mixer_module, output, mix(tuple(x.float() for x in inputs), layer.mixer, copy, batch, plain=True), inputs
         )
         for name, pool, expected in zip(state._fields[:2], state, copy, strict=False):
             yield _check(f"{layer.mixer_module}, its {name} state", pool, expected)  # type: ignore[arg-type]
-        yield from map(projected, (layer.mixer_out, layer.gate_up, layer.down))
-    yield projected(model.head)
+        yield from map(projected, others)
+        if isinstance(part := layer.feed_forward, Experts):
+            inputs, output = recorded(part.module)
+            clear = plain_experts.margins(inputs[0], part.weights) > _NEAR_TIE
+            expected = plain_experts.experts(inputs[0].float(), part.weights)
+            yield _check(part.module, output, torch.where(clear[:, None], expected, output), inputs)
+    yield projected([*model.sites()][-1])
     best = logits.argmax(1).tolist()  # waits for the step
     chosen = step.chosen(positions)
     fault = None if chosen == best else f"it chose {chosen}, and the best are {best}"

@@ -12,13 +12,15 @@ from torch import Tensor, nn
 
 from ..errors import UnsupportedError
 from ..models.binding import bind
-from ..models.model import Model, Tactics
+from ..models.model import Model
+from ..models.parts import Tactics
 from ..models.watch import Watch
 from . import dumping
 from .graphs import Recorder
 from .passes import Passes, Run
 from .state import Sequences
 from .steps import DecodeStep
+from .turns import Turns
 
 _STOCK_ROWS = 16  # above the plan, batches are padded to a multiple of this, which bounds the number of graphs
 
@@ -47,11 +49,11 @@ class Engine:
         self._new_passes = partial(Passes, capturing=not brief)
         self._host, self._planning, self._limits = host, planning, (max_sequences, max_tokens)
         self._lock = threading.RLock()
-        self._stream: torch.cuda.Stream | None = None
         self._steps: dict[tuple[int, bool], DecodeStep] = {}  # by rows, and whether it samples
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
         self.runs = Counter[int]()  # decode steps, by their rows
-        self._adopt(bind(host))
+        with torch.inference_mode(False):
+            self._adopt(bind(host))
         self.release()
 
     @property
@@ -61,17 +63,12 @@ class Engine:
     @contextlib.contextmanager
     def session(self, *, check: bool = True) -> Iterator[None]:
         """One thread at a time, after the previous session's work whatever its stream, on the host's current weights."""
-        with self._lock, torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+        with self._lock:
             if check and self._watch.changed():
-                self.rebind()
-            device = self.sequences.device
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-            if self.on_gpu:
-                stack.enter_context(torch.cuda.device(device))
-                previous, self._stream = self._stream, torch.cuda.current_stream()
-                if previous is not None and previous != self._stream:
-                    self._stream.wait_stream(previous)
-            yield
+                with torch.inference_mode(False), torch.no_grad():
+                    self.rebind()
+            with self._turns.take():
+                yield
 
     def rebind(self) -> None:
         model, old = bind(self._host), self.sequences
@@ -95,17 +92,19 @@ class Engine:
             self.sequences = Sequences(self.model.spec, self.model.embedding, *self._limits)
         self._epoch, self.passes = self.sequences.epoch, self._new_passes(self.model, self.sequences)
         self._recorder = Recorder(self.sequences.device) if self.on_gpu else None
-        self._stream = torch.cuda.current_stream(self.sequences.device) if self.on_gpu else None
+        self._turns = Turns(self.sequences.device)
 
     def _adopt(self, model: Model) -> None:
         self.counts = sorted(self._planning.counts(model)) if model.embedding.is_cuda else []
+        if model.calls.hooked:  # a hook would see the padding
+            self.counts = [*range(1, max(self.counts, default=0) + 1)]
         self.model, self._watch = model, Watch(self._host)
         self._steps.clear()
         self.tactics.clear()
 
     def rows_for(self, batch: int) -> int:
         """Padding costs a few idle columns in each GEMM, and nothing in the mixers."""
-        above = -(-batch // _STOCK_ROWS) * _STOCK_ROWS if self.on_gpu else batch
+        above = -(-batch // _STOCK_ROWS) * _STOCK_ROWS if self.on_gpu and not self.model.calls.hooked else batch
         return next((count for count in self.counts if count >= batch), above)
 
     def shrunk(self, batch: int, left: int) -> int:
@@ -119,7 +118,8 @@ class Engine:
         return self.tactics[rows]
 
     def planned_for(self, tokens: int) -> tuple[int, Tactics] | None:
-        return (self.rows_for(tokens), self.tactics_for(tokens)) if self.rows_for(tokens) in self.counts else None
+        planned = self.rows_for(tokens) in self.counts and not self.model.calls
+        return (self.rows_for(tokens), self.tactics_for(tokens)) if planned else None
 
     def prepare(self, batch: int, *, sampling: bool = False) -> DecodeStep:
         if self._epoch != self.sequences.epoch:
@@ -127,12 +127,22 @@ class Engine:
             self._epoch = self.sequences.epoch
         rows = self.rows_for(batch)
         if (rows, sampling) not in self._steps:
-            tactics = self.tactics_for(batch)  # the planner's scratch graphs are not dumped
-            with dumping.if_asked(f"{self.model.spec.family}, batch {rows}", why_stock=self.why_stock(rows)):
-                self._steps[rows, sampling] = DecodeStep(
-                    self.model, self.sequences, rows, tactics, self._recorder, sampling=sampling
-                )
+            dumped = partial(dumping.if_asked, f"{self.model.spec.family}, batch {rows}", why_stock=self.why_stock(rows))
+            self._steps[rows, sampling] = DecodeStep(
+                self.model,
+                self.sequences,
+                rows,
+                self.tactics_for(batch),
+                self._recorder,
+                sampling=sampling,
+                around_capture=dumped,
+            )
+        if deferred := self._steps[rows, sampling].deferred:
+            deferred.refresh()
         return self._steps[rows, sampling]
+
+    def why_uncaptured(self) -> str | None:
+        return next((step.deferred.reason for step in self._steps.values() if step.deferred and step.deferred.reason), None)
 
     def why_stock(self, rows: int) -> str:
         return f"the plan has nothing faster at {rows} tokens" if rows in self.counts else f"{rows} tokens are beyond the plan"
@@ -142,17 +152,17 @@ class Engine:
         with self.sequences.all_or_nothing(slots):
             return self.model.logits(torch.cat([*self.passes.outputs([*map(Run, slots, prompts)])]), {})
 
-    def step(self, slots: Sequence[int], tokens: Sequence[int], rows: int | None = None) -> Tensor:
+    def step(self, slots: Sequence[int], tokens: Sequence[int]) -> Tensor:
         self.sequences.reserve(dict.fromkeys(slots, 1))
-        step = self.prepare(rows or len(slots))
+        step = self.prepare(len(slots))
         step.load(slots, tokens)
-        embedding = self.model.embedding
-        logits = embedding.new_empty(len(slots), self.model.head.projection.shape.width)  # before anything advances
+        logits = self.model.embedding.new_empty(len(slots), self.model.scored)  # before anything advances
         return logits.copy_(self.advance(step, slots)[: len(slots)])
 
     def advance(self, step: DecodeStep, slots: Sequence[int]) -> Tensor:
+        self.model.reach(max(step.positions) + 1)
         # A graph is launched whole or not at all.
-        with contextlib.nullcontext() if self.on_gpu else self.sequences.all_or_nothing(slots):
+        with contextlib.nullcontext() if step.captured else self.sequences.all_or_nothing(slots):
             logits = step.run()
             for slot in slots:
                 self.sequences.lengths[slot] += 1

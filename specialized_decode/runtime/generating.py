@@ -3,13 +3,15 @@
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from ..operands import Mark, Settings
-from .engine import Engine
+from .steps import Step
 
-_STRETCH = 256  # tokens generated between two reservations of pages
+STRETCH = 256  # tokens generated between two reservations of memory
 _IN_FLIGHT = {"cuda": 2}  # one step runs and one is queued: the GPU never waits, and a stop token wastes one step
 
 
@@ -27,47 +29,60 @@ class Rule:
 class Row:
     """The last token of `history` has not been fed yet. Generated tokens are appended to it."""
 
-    slot: int
     history: list[int]
     seed: int = 0
 
 
+class Batch(Protocol):
+    """The sequences of one call, by their index in it."""
+
+    device: torch.device
+    fixed: bool  # every row must take part in every step
+
+    @property
+    def may_overrun(self) -> bool:
+        """Whether a step too many would go unseen."""
+
+    def load(self, rows: Sequence[int], tokens: Sequence[int], count: int, *, sampling: bool) -> Step:
+        """Readies up to `count` steps for some of the rows."""
+
+    def advance(self) -> Tensor:
+        """Runs one of those steps, and gives its logits."""
+
+
 def generate(
-    engine: Engine, rows: Sequence[Row], count: int, stops: Collection[int], rule: Rule | None
+    batch: Batch, rows: Sequence[Row], count: int, stops: Collection[int], rule: Rule | None
 ) -> Iterator[dict[int, int]]:
     """Yields up to `count` times the next token of each row that is still running, by its index. The histories are equally long.
 
-    A row leaves the batch after a stop token. With a `rule`, its state is then as it was when it chose that token; without, and
-    whatever `engine.sequences.lengths` says, it may be a step further on.
+    A row leaves the batch after a stop token, unless the batch is fixed. With a `rule`, the state of a row that has left is as
+    it was when it chose that token; without, it may be a step further on.
     """
-    running = {index: row for index, row in enumerate(rows) if row.history[-1] not in stops}
+    running = {index for index, row in enumerate(rows) if row.history[-1] not in stops}
     while running and count:
-        batch, queued = dict(running), deque[tuple[list[int], torch.cuda.Event | None]]()
-        slots, histories = [row.slot for row in batch.values()], [row.history for row in batch.values()]
-        banning = max(0, rule.banned_until - len(histories[0])) if rule else 0
-        unlaunched = min(_STRETCH, count, banning or count)
-        engine.sequences.reserve(dict.fromkeys(slots, unlaunched))
-        step = engine.prepare(engine.shrunk(len(rows), len(slots)), sampling=rule is not None)
-        step.load(slots, [history[-1] for history in histories])
+        taking = {index: row for index, row in enumerate(rows) if batch.fixed or index in running}
+        banning = max(0, rule.banned_until - len(rows[min(running)].history)) if rule else 0
+        unlaunched, queued = min(STRETCH, count, banning or count), deque[tuple[list[int], torch.cuda.Event | None]]()
+        step = batch.load(list(taking), [row.history[-1] for row in taking.values()], unlaunched, sampling=rule is not None)
         if rule and step.sampler:
             marks = {Mark.STOPS: stops, Mark.BANNED: rule.banned if banning else ()}
-            seen = [row.history[rule.ignored[index] :] for index, row in batch.items()]
-            step.sampler.load(rule.settings, [row.seed for row in batch.values()], seen, marks)
+            seen = [row.history[rule.ignored[index] :] for index, row in taking.items()]
+            step.sampler.load(rule.settings, [row.seed for row in taking.values()], seen, marks)
 
         while running and (queued or unlaunched):
-            while unlaunched and len(queued) < _IN_FLIGHT.get(engine.sequences.device.type, 1):
-                positions = [engine.sequences.lengths[slot] for slot in slots]
-                engine.advance(step, slots)
-                queued.append((positions, torch.cuda.current_stream().record_event() if engine.on_gpu else None))
+            while unlaunched and len(queued) < (_IN_FLIGHT.get(batch.device.type, 1) if batch.may_overrun else 1):
+                positions = step.positions
+                batch.advance()
+                queued.append((positions, torch.cuda.current_stream().record_event() if batch.device.type == "cuda" else None))
                 unlaunched -= 1
             positions, event = queued.popleft()
             if event is not None:
                 event.synchronize()
-            chosen = {index: token for index, token in zip(batch, step.chosen(positions), strict=True) if index in running}
+            chosen = {index: token for index, token in zip(taking, step.chosen(positions), strict=True) if index in running}
             for index, token in chosen.items():
                 rows[index].history.append(token)
                 if token in stops:
-                    del running[index]
-                    unlaunched = 0
+                    running.remove(index)
+                    unlaunched = unlaunched if batch.fixed else 0
             count -= 1
             yield chosen

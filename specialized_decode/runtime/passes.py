@@ -8,14 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dump.records import Stage
 from ..errors import warn
 from ..kernels import ahead
 from ..kernels.gdn_prefill import FEW_SEGMENTS
-from ..models.model import Model, Tactics
+from ..models.model import Model
+from ..models.parts import Tactics
 from ..operands import PassSize, Segment, Segments, upload, upload_to
-from ..ops.stages import stage
-from ..ops.tokens import embed
 from . import dumping
 from .graphs import Graph, Recorder, free_dropped_pools
 from .state import Sequences
@@ -45,11 +43,15 @@ class _Captured:
 
 
 class Passes:
-    """On stock GEMMs, a size runs eagerly when it is new and as a graph from its second time on. A planned one is a graph."""
+    """On stock GEMMs, a size runs eagerly when it is new and as a graph from its second time on. A planned one is a graph.
+
+    Where the host's own modules are called, every pass is eager and has no padding: they see the real tokens, once.
+    """
 
     def __init__(self, model: Model, sequences: Sequences, *, capturing: bool = True) -> None:
         self._model, self._sequences, self._device = model, sequences, sequences.device
-        self._compiled, self._capturing = self._device.type != "cuda", capturing and self._device.type == "cuda"
+        ours = self._device.type == "cuda" and not model.calls
+        self._compiled, self._capturing = not ours, capturing and ours
         self._start_again()
 
     def _start_again(self) -> None:
@@ -65,6 +67,9 @@ class Passes:
         Branches come last, and see what the other runs have appended. The slots of those must have room for it.
         """
         lengths = self._sequences.lengths
+        ends = {run.slot: lengths[run.slot] + len(run.tokens) for run in runs if not run.branch}
+        branches = (ends.get(run.slot, lengths[run.slot]) + len(run.tokens) for run in runs if run.branch)
+        self._model.reach(max([0, *ends.values(), *branches]))
         for piece in _pieces(runs):
             segments, tokens, rows = [], list[int](), list[int]()
             for run in piece:
@@ -82,6 +87,7 @@ class Passes:
         if not self._compiled:
             self._compile()
         count, tactics = planned or (len(tokens) + -len(tokens) % (_TILE if len(tokens) > _TILE else _SHORT_TILE), {})
+        count, tactics = (len(tokens), {}) if self._model.calls else (count, tactics)
         padded = tokens + [0] * (count - len(tokens))
         size = PassSize(count, 1 << (len(segments) - 1).bit_length(), PassSize.of(segments).phases)
         key = (size, bool(planned))
@@ -129,9 +135,7 @@ class Passes:
         return upload([0] * size.tokens, self._device), Segments([], self._device, size)
 
     def _launch(self, model: Model, tokens: Tensor, segments: Segments, tactics: Tactics) -> Tensor:
-        with stage(lambda _: Stage("embedding")):
-            hidden = embed(tokens, model.embedding)
-        return model.run_layers(hidden, self._sequences.states()[: len(model.layers)], segments, tactics)
+        return model.run_layers(model.embed(tokens), self._sequences.states()[: len(model.layers)], segments, tactics)
 
 
 def _pieces(runs: Sequence[Run]) -> Iterator[list[Run]]:

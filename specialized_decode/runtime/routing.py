@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from ..errors import warn
 from ..kernels._launching import is_aligned
 from ..kernels.tiling import shape_misfit
+from ..models.model import Calls
 from ..operands import Projection
 from ..ops import eligibility
 from ..ops.projection import prepare, project
 from ..tactics import Shape, Stock, Tactic
 
 _ATTRIBUTE = "_specialized_decode_route"
+_lending = threading.RLock()
 
 
 class _Depth(threading.local):
@@ -57,6 +59,13 @@ def refusal(module: nn.Module) -> str | None:
     )
 
 
+def routable(calls: Calls) -> dict[str, nn.Module]:
+    """The linear modules that our step reaches by calling the host's: BF16 neighbours, and the base layers of adapters."""
+    inside = (each for name, parent in calls.modules.items() for each in parent.named_modules(prefix=name))
+    linear = ((name, module) for name, module in inside if isinstance(module, nn.Linear) and name not in calls.reasons)
+    return {name: module for name, module in linear if refusal(module) is None}
+
+
 def projection_of(module: Any) -> Projection:
     return Projection((module.weight,), (getattr(module, "bias", None),))
 
@@ -65,6 +74,7 @@ def projection_of(module: Any) -> Projection:
 class Route:
     shape: Shape
     tactics: Mapping[int, Tactic]
+    eager: bool = False  # it also takes calls outside a capture
     launches: Counter[int] = field(default_factory=Counter)  # captured, by token count
     latest: Tactic | None = None  # of the last of those
     reason: str | None = None  # why a planned call last stayed stock
@@ -73,7 +83,7 @@ class Route:
         """The output, or None for a call that is the module's own."""
         if torch.compiler.is_compiling() or not planned():
             return None
-        if not (isinstance(x, Tensor) and x.is_cuda and x.dim() and torch.cuda.is_current_stream_capturing()):
+        if not (isinstance(x, Tensor) and x.is_cuda and x.dim() and (self.eager or torch.cuda.is_current_stream_capturing())):
             return None
         tokens = x.shape[:-1].numel()
         if isinstance(tactic := self.tactics.get(tokens, Stock()), Stock):
@@ -169,3 +179,23 @@ def uninstall(module: Any) -> None:
             del module.quant_method.apply
             if apply.replaced is not None:
                 module.quant_method.apply = apply.replaced
+
+
+@contextlib.contextmanager
+def lent(modules: Collection[nn.Module], tokens: int, tactics: Mapping[Shape, Tactic]) -> Iterator[None]:
+    """Routes these modules for this thread's block alone, captured or not, so that an eager step gives its graph's bits."""
+    if not modules:
+        yield
+        return
+    with _lending, active():
+        before = {module: route_of(module) for module in modules}
+        try:
+            for module in before:
+                shape = projection_of(module).shape
+                install(module, Route(shape, {tokens: tactics.get(shape, Stock())}, eager=True))
+            yield
+        finally:
+            for module, route in before.items():
+                uninstall(module)
+                if route is not None:
+                    install(module, route)

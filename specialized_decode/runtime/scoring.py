@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..operands import Projection, upload
+from ..models.parts import Called, Site
+from ..operands import upload
 from ..ops.projection import project_unrounded
 from .engine import Engine
 from .passes import Run
@@ -35,7 +36,7 @@ def label_probabilities(
     engine: Engine, slots: Sequence[int], requests: Sequence[Request], advance: Callable[[int], None] = lambda items: None
 ) -> list[Tensor]:
     """[items, labels] for each request."""
-    device, head = engine.sequences.device, engine.model.head.projection
+    device, head = engine.sequences.device, engine.model.head
     runs, last_rows, fresh = _queries(slots, requests, [not all(each.items) for each in requests])
     rows = [[next(fresh) if item else last for item in each.items] for each, last in zip(requests, last_rows, strict=True)]
     runs += [Run(slot, item, branch=True) for slot, each in zip(slots, requests, strict=True) for item in each.items]
@@ -43,7 +44,7 @@ def label_probabilities(
     columns = {label: index for index, label in enumerate({label: 0 for each in requests for label in each.labels})}
     labels = upload(list(columns), device)
     # Over the labels alone, the rest of the vocabulary cancels.
-    if 0 < len(labels) <= _FEW_LABELS and all(each.apply_softmax for each in requests):
+    if isinstance(head, Site) and 0 < len(labels) <= _FEW_LABELS and all(each.apply_softmax for each in requests):
         head, labels = _cut(head, labels), torch.arange(len(labels), device=device)
     blocks = [torch.empty(0, len(labels), device=device, dtype=wide(engine.sequences.dtype))]
     for block in _log_probabilities(engine, runs, head):
@@ -69,7 +70,7 @@ def loglikelihoods(engine: Engine, slots: Sequence[int], requests: Sequence[Requ
     terms += [(next(fresh), token, owner) for owner, (_, item) in enumerate(items) for token in item[1:]]
 
     sums, first = torch.zeros(len(items), device=device, dtype=wide(engine.sequences.dtype)), 0
-    for block in _log_probabilities(engine, runs, engine.model.head.projection):
+    for block in _log_probabilities(engine, runs, engine.model.head):
         if inside := terms[bisect.bisect(terms, (first,)) : bisect.bisect(terms, (first + len(block),))]:
             rows, tokens, owners = upload(inside, device).T
             sums.index_put_((owners,), block[rows - first, tokens], accumulate=True)  # in a fixed order, unlike index_add_
@@ -83,13 +84,18 @@ def _queries(slots: Sequence[int], requests: Sequence[Request], wanted: list[boo
     return runs, [count - 1 for count in itertools.accumulate(wanted)], itertools.count(sum(wanted))
 
 
-def _cut(head: Projection, labels: Tensor) -> Projection:
-    (weight,), (bias,) = head.weights, head.biases
-    return replace(head, weights=(weight[labels],), biases=(None if bias is None else bias[labels],))
+def _cut(head: Site, labels: Tensor) -> Site:
+    (weight,), (bias,) = head.projection.weights, head.projection.biases
+    cut = replace(head.projection, weights=(weight[labels],), biases=(None if bias is None else bias[labels],))
+    return replace(head, projection=cut)
 
 
-def _log_probabilities(engine: Engine, runs: Sequence[Run], head: Projection) -> Iterator[Tensor]:
+def _log_probabilities(engine: Engine, runs: Sequence[Run], head: Site | Called) -> Iterator[Tensor]:
     engine.sequences.reserve({run.slot: len(run.tokens) for run in runs if not run.branch})
     for hidden in engine.passes.outputs(runs, engine.planned_for):
         for rows in hidden.split(_ROWS) if len(hidden) else ():
-            yield project_unrounded(rows, head).log_softmax(1)
+            logits = (
+                project_unrounded(rows, head.projection) if isinstance(head, Site) else head(rows, {})[0].to(wide(rows.dtype))
+            )
+            # On a CPU, log_softmax sums in few lanes, which biases each term by up to 2e-5.
+            yield logits.log_softmax(1) if logits.is_cuda else logits - logits.logsumexp(1, keepdim=True)

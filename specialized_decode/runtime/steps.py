@@ -1,27 +1,77 @@
 """The decode step, which on a GPU is one graph."""
 
+import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..dump.records import Stage
-from ..models.model import Model, Tactics
+from ..errors import UnsupportedError
+from ..models.model import Model
+from ..models.parts import Tactics
 from ..operands import CANDIDATES, Rows, Sampler, upload_to
 from ..ops.stages import stage
-from ..ops.tokens import embed, feed_greedy, feed_sampled
-from .graphs import Recorder
+from ..ops.tokens import feed_greedy, feed_sampled
+from . import routing
+from .deferred import Deferred
+from .graphs import Graph, Recorder
 from .state import Sequences
 
 OUTBOX_DEPTH = 4
 
 
-class DecodeStep:
-    """One token for each of `rows` sequences, from the embedding to the greedy choice, or to the one that `sampler` asks for.
+class Step:
+    """One token for each of `rows` sequences, up to the greedy choice, or to the one that `sampler` asks for.
 
     A run leaves its choices and the next positions as the inputs of the next run, so runs can be queued back to back.
-    It holds the addresses of the weights and of the pools, and is void once either moves.
+    """
+
+    def __init__(self, rows: int, scored: int, device: torch.device, *, sampling: bool) -> None:
+        self.rows, self.sampler = rows, Sampler(rows, scored, device) if sampling else None
+        self.positions: list[int] = []  # of the rows that are not padding, at the next run
+        self._inputs = torch.empty(3, rows, dtype=torch.int32, device=device)
+        self._candidates = torch.zeros(rows, CANDIDATES, dtype=torch.int64, device=device)
+        self._outbox = torch.empty(OUTBOX_DEPTH, rows, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self._done = torch.cuda.Event() if device.type == "cuda" else None
+        if self._done is not None:
+            weakref.finalize(self, _outlive, self._done, self._outbox).atexit = False
+
+    def run(self) -> Tensor:
+        """The logits, which last until the next run of any step from the same recorder."""
+        logits = self._run()
+        if self._done is not None:
+            self._done.record(torch.cuda.current_stream(self._inputs.device))
+        self.positions = [position + 1 for position in self.positions]
+        return logits
+
+    def chosen(self, positions: Sequence[int]) -> list[int]:
+        """The choices of a finished run whose rows stood at `positions`. They last for `OUTBOX_DEPTH` runs."""
+        outbox = self._outbox.tolist()
+        return [outbox[position % OUTBOX_DEPTH][row] for row, position in enumerate(positions)]
+
+    def _run(self) -> Tensor:
+        raise NotImplementedError
+
+    def _load(self, tokens: Sequence[int], slots: Sequence[int], positions: Sequence[int]) -> None:
+        padding, self.positions = self.rows - len(slots), list(positions)
+        upload_to(self._inputs, [[*tokens, *[0] * padding], [*slots, *[-1] * padding], [*positions, *[0] * padding]])
+
+    def _choose(self, logits: Tensor) -> None:
+        """Without a sampler, the candidates must have been nominated."""
+        tokens, slots, positions = self._inputs
+        with stage(lambda _: Stage("sampling" if self.sampler else "greedy choice")):
+            if self.sampler:
+                feed_sampled(logits, self.sampler, tokens, Rows(slots, positions), self._outbox)
+            else:
+                feed_greedy(self._candidates, tokens, positions, self._outbox)
+
+
+class DecodeStep(Step):
+    """Our own. It holds the addresses of the weights and of the pools, and is void once either moves.
+
+    One that calls the host's modules is `deferred`: a warm-up would show their hooks tokens that nobody asked for.
     """
 
     def __init__(
@@ -33,51 +83,46 @@ class DecodeStep:
         recorder: Recorder | None,
         *,
         sampling: bool = False,
+        around_capture: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
-        self.rows, self.tactics = rows, tactics
-        self.sampler = Sampler(rows, model.head.projection.shape.width, sequences.device) if sampling else None
-        self._model, self._sequences = model, sequences
-        self._inputs = torch.empty(3, rows, dtype=torch.int32, device=sequences.device)
-        self._candidates = torch.zeros(rows, CANDIDATES, dtype=torch.int64, device=sequences.device)
-        self._outbox = torch.empty(OUTBOX_DEPTH, rows, dtype=torch.int32, device="cpu", pin_memory=recorder is not None)
-        self._graph = None
-        if recorder is not None:
-            self._done = torch.cuda.Event()
-            weakref.finalize(self, _outlive, self._done, self._outbox).atexit = False
+        super().__init__(rows, model.scored, sequences.device, sampling=sampling)
+        self.tactics, self._model, self._sequences = tactics, model, sequences
+        self._routed = routing.routable(model.calls).values() if recorder else ()
+        self._graph: Graph[Tensor] | None = None
+        self.deferred: Deferred | None = None
+        if recorder is not None and model.calls:
+            hooked = (layer.hooked[1] for layer in model.layers if layer.hooked)
+            hooks = [table for module in hooked for table in (module._forward_pre_hooks, module._forward_hooks)]
+            launch = weakref.WeakMethod(self._launch)  # with no cycle, a step that is dropped frees its graph at once
+            self.deferred = Deferred(lambda: launch()(), [*model.calls.modules.values(), *hooks], recorder, around_capture)  # type: ignore[misc]
+        elif recorder is not None:
             self.load([], [])
-            self._launch()  # all rows are padding, so this compiles and loads without touching a sequence
-            self._done.record()
-            self._graph = recorder.record(self._launch)
+            self.run()  # all rows are padding, so this compiles and loads without touching a sequence
+            with around_capture():
+                self._graph = recorder.record(self._launch)
+
+    @property
+    def captured(self) -> bool:
+        return (self.deferred.graph if self.deferred else self._graph) is not None
 
     def load(self, slots: Sequence[int], tokens: Sequence[int]) -> None:
-        padding = self.rows - len(slots)
-        positions = [self._sequences.lengths[slot] for slot in slots]
-        upload_to(self._inputs, [[*tokens, *[0] * padding], [*slots, *[-1] * padding], positions + [0] * padding])
+        self._load(tokens, slots, [self._sequences.lengths[slot] for slot in slots])
 
-    def run(self) -> Tensor:
-        """The logits, which last until the next run of any step from the same recorder."""
+    def _run(self) -> Tensor:
         if self._graph is None:
-            return self._launch()
+            return self.deferred.run() if self.deferred else self._launch()
         self._graph.cuda.replay()
-        self._done.record(torch.cuda.current_stream(self._inputs.device))
         return self._graph.output
-
-    def chosen(self, positions: Sequence[int]) -> list[int]:
-        """The choices of a finished run whose rows stood at `positions`. They last for `OUTBOX_DEPTH` runs."""
-        outbox = self._outbox.tolist()
-        return [outbox[position % OUTBOX_DEPTH][row] for row, position in enumerate(positions)]
 
     def _launch(self) -> Tensor:
         model, (tokens, slots, positions) = self._model, self._inputs
-        with stage(lambda _: Stage("embedding")):
-            hidden = embed(tokens, model.embedding)
-        hidden = model.run_layers(hidden, self._sequences.states()[: len(model.layers)], Rows(slots, positions), self.tactics)
-        logits = model.logits(hidden, self.tactics, None if self.sampler else self._candidates)
-        with stage(lambda _: Stage("sampling" if self.sampler else "greedy choice")):
-            if self.sampler:
-                feed_sampled(logits, self.sampler, tokens, Rows(slots, positions), self._outbox)
-            else:
-                feed_greedy(self._candidates, tokens, positions, self._outbox)
+        with routing.lent(self._routed, self.rows, self.tactics):
+            states = self._sequences.states()[: len(model.layers)]
+            hidden = model.run_layers(model.embed(tokens), states, Rows(slots, positions), self.tactics)
+            logits = model.logits(hidden, self.tactics, None if self.sampler else self._candidates)
+        if logits.shape[1] != model.scored:
+            raise UnsupportedError(f"lm_head gave {logits.shape[1]} logits, not {model.scored}")
+        self._choose(logits)
         return logits
 
 

@@ -70,7 +70,11 @@ def test_a_layer_is_built_alone(layer, kind):
 def test_a_presets_layer_is_what_transformers_would_build(tmp_path, monkeypatch, preset, layer):
     def outline(part):
         if dataclasses.is_dataclass(part):
-            return {name: outline(value) for name, value in vars(part).items() if "module" not in name and name != "shape"}
+            return {
+                name: outline(value)
+                for name, value in vars(part).items()
+                if "module" not in name and name not in ("shape", "spec", "rope")
+            } | {"spec": getattr(part, "spec", None)}
         if isinstance(part, tuple):
             return [*map(outline, part)]
         return (part.shape, part.dtype) if isinstance(part, torch.Tensor) else part

@@ -162,6 +162,18 @@ template <typename T>
 T __shfl_xor_sync(u32, T value, int bit) { return emulator::exchange(value)(emulator::lane() ^ bit); }
 template <typename T>
 T __shfl_sync(u32, T value, int from) { return emulator::exchange(value)(from); }
+inline u32 __ballot_sync(u32, bool set) {
+  const auto of = emulator::exchange(set);
+  u32 bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= u32(of(lane)) << lane;
+  return bits;
+}
+inline u32 warp_max(u32 value) {
+  const auto of = emulator::exchange(value);
+  for (int lane = 0; lane < 32; ++lane) value = std::max(value, of(lane));
+  return value;
+}
+inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 inline void atomicMax(u64* to, u64 value) { *to = std::max(*to, value); }
 inline float __uint_as_float(u32 bits) { float value; memcpy(&value, &bits, 4); return value; }
 inline float __fdividef(float a, float b) { return a / b; }
@@ -205,6 +217,8 @@ inline void prefetch_to_l2(const void*) {}
 // Every other block peeks at a value that is about to change.
 template <typename T>
 T peek(const T* from) { return *from - blockIdx.x % 2; }
+
+inline float load_from_l2(const float* from) { return *from; }
 
 inline void store_once(float* to, const float (&value)[4]) {
   emulator::misaligned |= uintptr_t(to) % 16 != 0;

@@ -103,9 +103,7 @@ def check_scores(model, text, queries):
         mine, stock, exact = (torch.cat([side[kind] for side in sides]) for sides in zip(*found, strict=True))
         print(f"error {error(mine, exact):.5f}, transformers {error(stock, exact):.5f}")
         assert error(mine, exact) <= max(1e-5, (1.5, 3)[kind] * error(stock, exact))  # a few sums are a small sample
-        # With AVX2, torch's FP32 log_softmax is 1.4e-5 high for each token, and a sum adds that up.
-        rounding = (exact.abs() * (0, 1e-5)[kind]).clamp_min(1e-3)
-        assert ((mine - exact).abs() <= rounding.clamp_min(3 * (stock - exact).abs().max())).all()
+        assert (mine - exact).abs().max() <= max(1e-3, 3 * (stock - exact).abs().max())
 
 
 @pytest.mark.gpu

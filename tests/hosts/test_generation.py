@@ -1,6 +1,5 @@
 """What `generate` offers beyond plain greedy decoding, against the same model unaccelerated."""
 
-import copy
 import threading
 import warnings
 
@@ -15,7 +14,7 @@ from specialized_decode.runtime import generating
 from ..kernels.test_sample import assert_drawn_from
 from ..models import IMAGE, VOCABULARY, forward, make_model, random_tokens, word_tokenizer
 from ..tensors import error
-from .calls import Collector, batch_of, last_call
+from .calls import Collector, Pair, assert_same_cache, batch_of, cache_of, last_call
 
 pytestmark = pytest.mark.filterwarnings("error:generate stays stock")
 
@@ -23,57 +22,6 @@ pytestmark = pytest.mark.filterwarnings("error:generate stays stock")
 @pytest.fixture(autouse=True)
 def _queued_ahead(monkeypatch):
     monkeypatch.setitem(generating._IN_FLIGHT, "cpu", generating._IN_FLIGHT["cuda"])
-
-
-class Pair:
-    """A model, and its accelerated twin. In FP32 their tokens are equal; in BF16 a near-tie may part them."""
-
-    def __init__(self, place, kind="hybrid"):
-        self.stock = make_model(kind, **place)
-        self.ours, self.device = sd.accelerate(copy.deepcopy(self.stock)), place["device"]
-        self.tolerance = 0.3 if self.device == "cuda" else 1e-4
-
-    def check(self, on_host=False, **options):
-        """Makes transformers take our tokens, and checks that each was its own choice or as good as."""
-        output = self.ours.generate(**options)
-        call, tokens = last_call(self.ours), getattr(output, "sequences", output)
-        assert call["path"] != "stock" and ("on the host" in (call["reason"] or "")) == on_host
-        self.replay(tokens, **{name: value for name, value in options.items() if name != "past_key_values"})
-        return output
-
-    def replay(self, tokens, **options):
-        def follow(ids, scores):
-            wanted, pad = tokens[:, ids.shape[1], None], options.get("pad_token_id")
-            behind = scores.max(1).values - scores.gather(1, wanted)[:, 0]
-            assert ((behind <= self.tolerance) | (wanted[:, 0] == (-1 if pad is None else pad))).all()
-            return scores.scatter(1, wanted, 1e4)
-
-        processors = LogitsProcessorList([*options.pop("logits_processor", ()), follow])
-        output = self.stock.generate(**options, logits_processor=processors)
-        assert torch.equal(getattr(output, "sequences", output), tokens)
-        return output
-
-
-def cache_of(output):
-    return output["cache" if "cache" in output else "past_key_values"]
-
-
-def assert_same_cache(ours, theirs, mask, tolerance):
-    assert ours.get_seq_length() == theirs.get_seq_length()
-    kept = torch.nn.functional.pad(mask, (0, int(ours.get_seq_length()) - mask.shape[1]), value=1).bool()
-    for mine, stock in zip(ours.layers, theirs.layers, strict=True):
-        if hasattr(mine, "recurrent_states"):
-            pairs = [
-                (mine.recurrent_states[0], stock.recurrent_states[0]),
-                (mine.conv_states[0][..., 1:], stock.conv_states[0][..., 1:]),
-            ]
-            assert getattr(mine, "cumulative_length_linear", 0) == getattr(stock, "cumulative_length_linear", 0)
-        else:
-            pairs = [
-                (getattr(mine, name).transpose(1, 2)[kept], getattr(stock, name).transpose(1, 2)[kept])
-                for name in ("keys", "values")
-            ]
-        assert all(a.dtype == b.dtype and error(a, b) < tolerance / 3 for a, b in pairs)
 
 
 def test_sampling_follows_the_models_own_defaults_in_distribution(place):
@@ -122,7 +70,7 @@ def test_a_seed_repeats_a_run_and_new_settings_need_no_capture(place):
     ids=lambda options: ", ".join(options),
 )
 def test_what_the_device_chooses(place, monkeypatch, options):
-    monkeypatch.setattr(generating, "_STRETCH", 7)
+    monkeypatch.setattr(generating, "STRETCH", 7)
     pair, inputs = Pair(place), batch_of(5, 9, 2, device=place["device"]) | {"max_new_tokens": 25}
     tokens = pair.ours.generate(**inputs, **options)
     assert "host" not in (last_call(pair.ours)["reason"] or "")

@@ -151,7 +151,7 @@ def test_a_kernel_that_cannot_be_built_leaves_the_call_to_transformers(monkeypat
     def broken(*args):
         raise sd.KernelError("NVRTC cannot be loaded")
 
-    monkeypatch.setattr(passes, "embed", broken)
+    monkeypatch.setattr("specialized_decode.models.model.embed", broken)
     model, query, items = make_model(), random_tokens(5), [random_tokens(2)]
     with pytest.warns(sd.SlowPathWarning, match="of its own: NVRTC cannot be loaded"):
         assert_as_separate_forwards(model, query, items, sd.score(model, query, items, LABELS))

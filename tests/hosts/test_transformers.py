@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from transformers import GenerationConfig, GPT2Config, GPT2LMHeadModel
+from transformers import GenerationConfig, MambaConfig, MambaForCausalLM
 
 import specialized_decode as sd
 from specialized_decode.runtime import generating
@@ -15,7 +15,7 @@ from ..models import CONFIGS, GPU, VOCABULARY, forward, make_model
 from .calls import Collector, batch_of, last_call
 
 
-@pytest.mark.parametrize("kind", [*CONFIGS, "multimodal"])
+@pytest.mark.parametrize("kind", [*CONFIGS, "multimodal", "multimodal experts"])
 def test_greedy_output_is_transformers_own(kind):
     model, inputs = make_model(kind), batch_of(9, 9)
     expected = model.generate(**inputs, max_new_tokens=12)
@@ -26,7 +26,7 @@ def test_greedy_output_is_transformers_own(kind):
 
 @pytest.mark.parametrize("lengths", [[1], [5, 1], [3, 70, 8]], ids=str)
 def test_d4_left_padding_is_as_no_padding(place, lengths, monkeypatch):
-    monkeypatch.setattr(generating, "_STRETCH", 7)
+    monkeypatch.setattr(generating, "STRETCH", 7)
     model, inputs = make_model(**place), batch_of(*lengths, device=place["device"])
     inputs = {name: nn.functional.pad(tensor, (2, 0)) for name, tensor in inputs.items()}
     output = sd.accelerate(model).generate(**inputs, max_new_tokens=20)
@@ -101,15 +101,15 @@ def test_any_other_call_is_stock_and_says_why_once(options, reason):
     assert last_call(model)["path"] == "stock" and reason in str(sd.report(model))
 
 
-def test_a_hook_keeps_the_model_stock_for_as_long_as_it_is_there(place):
+def test_a_hook_on_a_mixer_keeps_the_model_stock_for_as_long_as_it_is_there(place):
     model, inputs, seen = sd.accelerate(make_model(**place)), batch_of(4, device=place["device"]), []
     model(**inputs, output_hidden_states=True)  # leaves transformers' idle hooks
     model.generate(**inputs, max_new_tokens=3)
     assert last_call(model)["path"] != "stock"
-    hook = model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: seen.append(out.sum().item()))
-    with pytest.warns(sd.SlowPathWarning, match="layers.0.mlp: it has a forward hook"):
+    hook = model.model.layers[0].linear_attn.register_forward_hook(lambda module, args, out: seen.append(out.sum().item()))
+    with pytest.warns(sd.SlowPathWarning, match="layers.0.linear_attn: it has a forward hook"):
         model.generate(**inputs, max_new_tokens=3)
-    assert len(seen) == 3 and "layers.0.mlp stays stock: it has a forward hook" in str(sd.report(model))
+    assert len(seen) == 3 and "layers.0.linear_attn stays stock: it has a forward hook" in str(sd.report(model))
     hook.remove()
     model.generate(**inputs, max_new_tokens=3)
     assert last_call(model)["path"] != "stock"
@@ -154,10 +154,11 @@ def test_strict_raises_for_a_call_that_would_be_stock():
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda: GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=VOCABULARY)).eval(), "known family"),
-        (lambda: make_model("qwen3", use_sliding_window=True, sliding_window=4, max_window_layers=1), "sliding_attention"),
-        (lambda: make_model("llama", rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}), "dynamic"),
-        (lambda: make_model("llama", hidden_act="gelu"), "not SiLU"),
+        (
+            lambda: MambaForCausalLM(MambaConfig(num_hidden_layers=1, hidden_size=16, vocab_size=VOCABULARY)).eval(),
+            "known family",
+        ),
+        (lambda: make_model(hidden_act="gelu"), "not SiLU"),
     ],
 )
 def test_a_model_that_we_do_not_compute_stays_stock(build, reason):

@@ -3,6 +3,7 @@
 It runs as a process of its own, because Triton either interprets or compiles for as long as it is loaded.
 """
 
+import dataclasses
 import sys
 from types import SimpleNamespace
 
@@ -10,11 +11,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specialized_decode.kernels import attention_prefill, gdn_prefill, glue
+from specialized_decode.kernels import attention_prefill, experts_prefill, gdn_prefill, glue
 from specialized_decode.operands import Norm, Segment, Segments
 
 from ..gpus import GPUS
-from ..kernels import test_attention
+from ..kernels import test_attention, test_experts
 from ..kernels.gdn_cases import SHIPPED, make_case
 
 (gpu,) = (each for each in GPUS if each.arch == sys.argv[1])
@@ -33,6 +34,7 @@ def compile_only(function, grid):
 
 
 triton.JITFunction.__getitem__ = compile_only
+experts_prefill._unrounded = lambda x, weight: x.float() @ weight.float().T  # a CPU has no such GEMM
 counts = []
 for lengths in ([1], [5, 5, 5], [64, 3], [1111, 16, 7, 1]):
     segments = Segments(
@@ -45,6 +47,9 @@ for lengths in ([1], [5, 5, 5], [64, 3], [1111, 16, 7, 1]):
     for family in (test_attention.QWEN3_5, test_attention.QWEN3, test_attention.SMOLLM2):
         qkv, weights, pages = test_attention.make(family, sum(lengths), lengths, "cpu")
         attention_prefill.attention_prefill(*qkv, weights, pages, segments)
+    attention_prefill.attention_prefill(*qkv, dataclasses.replace(weights, window=100), pages, segments)
+    experts = test_experts.make((256, 9, 2, 128, 128, True), "cpu")
+    experts_prefill.experts_prefill(torch.zeros(sum(lengths), 256, dtype=torch.bfloat16), experts)
     counts.append(len(compiled))
 
 shared = [(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]

@@ -16,6 +16,7 @@ from specialized_decode.hosts.loading import load_config, random_model
 from specialized_decode.jit import compiler
 from specialized_decode.kernels import projection, tokens
 from specialized_decode.kernels.attention_decode import attention_decode
+from specialized_decode.kernels.experts_decode import experts_decode
 from specialized_decode.kernels.gdn_decode import gdn_decode
 from specialized_decode.models.binding import bind
 from specialized_decode.operands import Rows
@@ -38,13 +39,15 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
         rows = Rows(*torch.empty(2, count, dtype=torch.int32, device="meta"))
         for layer, state in zip(model.layers, states, strict=True):
             inputs = [model.embedding.new_empty(count, n) for n in layer.mixer_in.projection.shape.outputs]
+            if model.spec.experts:
+                experts_decode(model.embedding.new_empty(count, model.spec.hidden), layer.feed_forward.weights, rows.slots)
             if len(inputs) == 3:
                 attention_decode(*inputs, layer.mixer, state, rows)
             else:
                 gdn_decode(*inputs, layer.mixer, state, rows.slots, rows.slots, inputs[3], chained=True)
                 host_state = type(state)(state.recurrent.mT.contiguous().mT, state.conv)
                 gdn_decode(*inputs, layer.mixer, host_state, rows.slots, rows.slots, inputs[3])
-        for site in model.sites():
+        for site in () if model.spec.experts else model.sites():
             chosen = candidates(site.projection.shape, count, gpu)[1:]
             chosen = chosen if every_tactic else {type(tactic): tactic for tactic in chosen}.values()
             found |= {projection.kernel_for(site.projection, count, tactic) for tactic in chosen}
@@ -59,6 +62,7 @@ def compile_each(kernels, gpu):
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
 def test_every_template_compiles_and_fits(gpu, monkeypatch):
     kernels = kernels_of_a_step("qwen3.5-4b", [1, 64], gpu, monkeypatch, every_tactic=False)
+    kernels += kernels_of_a_step("qwen3.5-35b-a3b", [1, 16, 64], gpu, monkeypatch, every_tactic=False)
     stems = {path.stem for path in compiler.source_folder().glob("*.cu")}
     assert {kernel.stem for kernel in kernels} == (stems if gpu.tma else stems - {"stream", "wide"})
     assert all(kernel.shared_bytes <= gpu.shared_per_block and (gpu.clusters or kernel.cluster == 1) for kernel in kernels)
@@ -66,7 +70,14 @@ def test_every_template_compiles_and_fits(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("preset", "counts"), [("qwen3.5-4b", [1, 16, 64]), ("qwen3.5-0.8b", [8, 32]), ("qwen3-8b", [2]), ("llama-3.2-1b", [4])]
+    ("preset", "counts"),
+    [
+        ("qwen3.5-4b", [1, 16, 64]),
+        ("qwen3.5-0.8b", [8, 32]),
+        ("qwen3-8b", [2]),
+        ("llama-3.2-1b", [4]),
+        ("qwen3.5-35b-a3b", [1, 8, 64]),
+    ],
 )
 def test_no_candidate_spills_on_sm_90(preset, counts, monkeypatch):
     kernels = kernels_of_a_step(preset, counts, H100, monkeypatch, every_tactic=True)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,7 +59,9 @@ def as_transformers(qkv, weights, pages, slot, position):
     q, k = apply_rotary_pos_emb(q, k, *((x * weights.rotary_scale).to(dtype) for x in (angles.cos(), angles.sin())))
     old = [pool[pages.table[slot].long()].transpose(0, 1).flatten(1, 2)[None, :, :position] for pool in pages[:2]]
     k, v = torch.cat([old[0], k], 2), torch.cat([old[1], v], 2)
-    out = F.scaled_dot_product_attention(q, k, v, context <= context[position:, None], enable_gqa=True)
+    behind = context[position:, None] - context
+    visible = (behind >= 0) & (behind < (weights.window or len(context)))
+    out = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
     return (out * gate)[0].transpose(0, 1).flatten(1)
 
 
@@ -68,16 +72,33 @@ def check(out, stock, exact, pages, exact_pages):
         assert torch.allclose(pool.double(), expected, rtol=8e-3, atol=1e-4, equal_nan=True)
 
 
+def forget(pages, lengths, window):
+    """What no window reaches may be anything: a host's sliding cache does not hand it over."""
+    for slot, length in enumerate(lengths if window else ()):
+        old = torch.arange(max(0, length - window + 1), device=pages.table.device)
+        for pool in pages[:2]:
+            pool[pages.table[slot, old // PAGE].long(), :, old % PAGE] = NAN
+
+
 @families
 @pytest.mark.parametrize("lengths", [[0], [700], [64, 15], [1, 16, 63, 129, 17, 200, 5, 48]], ids=str)
-def test_decode(device, family, lengths):
+def test_decode(device, family, lengths, window=0):
     qkv, weights, pages = make(family, len(lengths), lengths, device)
+    weights = dataclasses.replace(weights, window=window)
     slots = list(reversed(range(len(lengths))))
     rows = Rows(*torch.tensor([slots, [lengths[slot] for slot in slots]], device=device, dtype=torch.int32))
     stock = torch.cat([as_transformers([x[i : i + 1] for x in qkv], weights, pages, s, lengths[s]) for i, s in enumerate(slots)])
+    forget(pages, lengths, window)
     exact_pages = in_fp64(pages)
     exact = decode_reference.attention_decode(*in_fp64(qkv), in_fp64(weights), exact_pages, rows)
     check(attention_decode(*qkv, weights, pages, rows), stock, exact, pages, exact_pages)
+
+
+@pytest.mark.parametrize(
+    ("window", "lengths"), [(2, [0, 1, 2, 16, 17]), (17, [15, 16, 17, 18, 32, 33, 95]), (300, [700])], ids=str
+)
+def test_decode_in_a_window(device, window, lengths):
+    test_decode(device, QWEN3, lengths, window)
 
 
 def test_decode_with_more_tiles_a_warp_than_it_looks_up_at_once(device):
@@ -100,16 +121,23 @@ def test_padding_rows_give_zeros_and_write_nothing(device, count):
 
 
 @families
-def test_prefill(triton_target, family):
+def test_prefill(triton_target, family, window=0):
     device, dtype = triton_target
     segments = [Segment(0, 1, 0, 2, 2), Segment(1, 70, 0, 0, 0), Segment(71, 9, 60, 1, 1), Segment(80, 66, 67, 3, -1)]
     qkv, weights, pages = make(family, 146, [0, 60, 0, 67], device, dtype)
+    weights = dataclasses.replace(weights, window=window)
     stock = [
         as_transformers([x[s.start : s.start + s.length] for x in qkv], weights, pages, s.read_slot, s.position) for s in segments
     ]
+    forget(pages, [0, 60, 0, 67], window)
     packed, exact_pages = Segments(segments, device), in_fp64(pages)
     exact = prefill_reference.attention_prefill(*in_fp64(qkv), in_fp64(weights), exact_pages, packed)
     check(attention_prefill(*qkv, weights, pages, packed), torch.cat(stock), exact, pages, exact_pages)
+
+
+@pytest.mark.parametrize("window", [2, 4, 61, 70])
+def test_prefill_in_a_window(triton_target, window):
+    test_prefill(triton_target, SMOLLM2, window)
 
 
 def test_prefill_padding_gives_zeros_and_changes_nothing(triton_target):

@@ -1,16 +1,19 @@
 import dataclasses
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
 
 from specialized_decode import jit
 from specialized_decode.kernels.gdn_decode import gdn_decode
 from specialized_decode.operands import GdnState
+from specialized_decode.ops.mixers import _in_place
 from specialized_decode.reference import gdn_decode as reference
 from specialized_decode.spec import GdnSpec
 
-from ..tensors import NAN, error, in_fp64, same_bits
+from ..tensors import NAN, error, in_fp64, random, same_bits
 from .gdn_cases import SHIPPED, UNEQUAL, make_case, with_transformers
 
 
@@ -155,3 +158,23 @@ def test_p3_the_last_slot_of_a_pool_beyond_two_to_the_31_elements():
         pool[4096] = first[0]
     assert same_bits(run(large, [4096]), run(small, [0]))
     assert same_bits(large.state.recurrent[4096], small.state.recurrent[0])
+
+
+@pytest.mark.parametrize("rows", [2, 70])
+def test_interleaved_inputs_give_the_same_bits(device, rows):
+    spec = GdnSpec(key_heads=2, value_heads=6, key_dim=32, value_dim=64, conv_width=4)
+    case, slots = make_case(spec, rows, device, slots=rows), torch.arange(rows, dtype=torch.int32, device=device)
+    qkvz, ba = random(rows, spec.channels + 384, device=device), random(rows, 12, device=device)
+    sizes = SimpleNamespace(num_k_heads=2, num_v_heads=6, head_k_dim=32, head_v_dim=64)
+    q, k, v, z, b, a = (
+        x.flatten(1) for x in Qwen3NextGatedDeltaNet.fix_query_key_value_ordering(sizes, qkvz[:, None], ba[:, None])
+    )
+    outs = []
+    for inputs, interleaved in (((torch.cat([q, k, v], 1), a, b, z), False), (_in_place(qkvz, ba, case.state), True)):
+        state, weights = (
+            GdnState(*(pool.clone() for pool in case.state)),
+            dataclasses.replace(case.weights, interleaved=interleaved),
+        )
+        gdn_decode(*inputs, weights, state, slots, slots, out := z.new_empty(rows, 384), chained=True)
+        outs.append((out, *state))
+    assert all(map(same_bits, *outs)) and outs[0][0].isfinite().all()

@@ -7,6 +7,7 @@ import torch
 
 from specialized_decode import jit
 from specialized_decode.kernels.attention_decode import attention_decode
+from specialized_decode.kernels.experts_decode import experts_decode
 from specialized_decode.kernels.gdn_decode import gdn_decode
 from specialized_decode.kernels.projection import project
 from specialized_decode.kernels.tokens import feed_greedy, nominate
@@ -14,7 +15,7 @@ from specialized_decode.operands import CANDIDATES, GdnState, Rows
 from specialized_decode.tactics import Skinny, SplitK, Stream, Wide
 
 from ..tensors import random
-from . import test_attention, test_projection
+from . import test_attention, test_experts, test_projection
 from .gdn_cases import SHIPPED, make_case
 
 pytestmark = pytest.mark.gpu
@@ -106,6 +107,19 @@ def test_attention_and_its_merge():
     qkv, weights, pages = test_attention.make(test_attention.QWEN3_5, 1, [700], "cuda")
     rows = Rows(*torch.tensor([[0], [700]], device="cuda", dtype=torch.int32))
     assert wrong_replays(qkv, lambda q, k, v: attention_decode(q, k, v, weights, pages, rows)) == 0
+
+
+def test_experts_whose_down_projection_reads_the_router_early():
+    weights = test_experts.make((2048, 32, 4, 256, 256, True), "cuda")
+    rows = [test_experts.clear_rows(3, weights) for _ in "ab"]
+    slots = test_experts.live(rows[0])
+
+    def consume(hidden):
+        out = experts_decode(hidden, weights, slots).clone()
+        experts_decode(rows[1], weights, slots)  # leaves other logits in the same memory
+        return out
+
+    assert wrong_replays(rows[:1], consume) == 0
 
 
 def test_greedy_choice():

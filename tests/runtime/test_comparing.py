@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 
 from specialized_decode.cli.dump import compare_and_save
 from specialized_decode.hosts.inspecting import Inspection
-from specialized_decode.models import model as layer_loop
+from specialized_decode.models import parts
 from specialized_decode.runtime.comparing import _check
 
 from ..models import make_model
@@ -25,7 +25,7 @@ def test_a_sound_step_passes_every_check(place, tmp_path, context):
     ],
 )
 def test_a_planted_fault_is_found_at_its_stage_and_its_tensors_are_saved(place, tmp_path, monkeypatch, spoil, fault):
-    model, project = make_model(**place), layer_loop.project
+    model, project = make_model(**place), parts.project
     inspection = Inspection(model, None, 3, 9)
 
     def faulty(x, projection, *args, **options):
@@ -34,7 +34,7 @@ def test_a_planted_fault_is_found_at_its_stage_and_its_tensors_are_saved(place, 
             spoil(outputs[0])
         return outputs
 
-    monkeypatch.setattr(layer_loop, "project", faulty)
+    monkeypatch.setattr(parts, "project", faulty)
     result = compare_and_save(inspection, tmp_path)
     assert result["stage"] == "model.layers.1.mlp.down_proj" and fault in result["fault"]
     saved = load_file(result["tensors"])
@@ -43,14 +43,14 @@ def test_a_planted_fault_is_found_at_its_stage_and_its_tensors_are_saved(place, 
 
 
 def test_a_state_that_is_written_wrongly_is_found_though_the_output_is_right(place, tmp_path, monkeypatch):
-    inspection, mix = Inspection(make_model(**place), None, 1, 9), layer_loop.mix
+    inspection, mix = Inspection(make_model(**place), None, 1, 9), parts.mix
 
     def faulty(inputs, weights, state, batch):
         out = mix(inputs, weights, state, batch)
         state[0].mul_(0.9)
         return out
 
-    monkeypatch.setattr(layer_loop, "mix", faulty)
+    monkeypatch.setattr(parts, "mix", faulty)
     assert compare_and_save(inspection, tmp_path)["stage"] == "model.layers.0.linear_attn, its recurrent state"
 
 

@@ -1,0 +1,70 @@
+"""Times the captured step of families that we do not know, routed and not: python -m bench.host_step --output FILE."""
+
+import statistics
+from typing import Any
+
+import torch
+import transformers
+
+import specialized_decode as sd
+from specialized_decode.hosts.host_engine import HostEngine
+from specialized_decode.hosts.host_step import HostStep
+from specialized_decode.hosts.loading import random_model
+from specialized_decode.runtime.graphs import Recorder
+from specialized_decode.tactics import Stock
+
+from . import harness
+from .step import ROUNDS, replay_us
+
+_GEMMA_2B = {"hidden_size": 2048, "intermediate_size": 16384, "num_hidden_layers": 18, "num_attention_heads": 8}
+MODELS: dict[str, dict[str, Any]] = {
+    "gpt2": {"model_type": "gpt2"},
+    "gemma-2b": {"model_type": "gemma", **_GEMMA_2B, "num_key_value_heads": 1},
+    "phi-1.5": {"model_type": "phi"},
+}
+PROMPT, GENERATED = 128, 128
+
+
+def us_per_token(model: Any, ids: torch.Tensor, count: int) -> float:
+    options = {"attention_mask": ids, "max_new_tokens": count + 1, "eos_token_id": None, "pad_token_id": 0}
+    for _ in range(2):
+        model.generate(ids, **options, streamer=(clock := harness.Clock()))
+    return round((clock.times[-1] - clock.times[2]) * 1e6 / (count - 1), 1)
+
+
+def compare(model: Any, batch: int) -> dict[str, Any]:
+    generate_us = us_per_token(sd.accelerate(model), torch.ones(batch, PROMPT, dtype=torch.long, device=model.device), GENERATED)
+    engine: HostEngine = vars(model)["generate"].host_engine
+    (routed,) = engine._steps.values()
+    plain = HostStep(model, len(routed.layers), routed.form, model.device)
+    plain.record(Recorder(model.device), (), {})
+    times: dict[HostStep, list[float]] = {plain: [], routed: []}
+    for step in [plain, routed] * ROUNDS:
+        step.fill([(keys.clone(), values.clone()) for keys, values in step.columns(0, PROMPT)], PROMPT, [0] * batch)
+        step.load([1] * batch, [PROMPT] * batch)
+        times[step].append(replay_us(step.run))
+    sd.restore(model)
+    plain_us, us = map(statistics.median, times.values())
+    return {
+        "batch": batch,
+        "unrouted_us": round(plain_us, 1),
+        "routed_us": round(us, 1),
+        "speedup": round(plain_us / us, 3),
+        "generate_us": generate_us,
+        "tactics": {str(shape): str(tactic) for shape, tactic in engine.tactics[batch].items() if tactic != Stock()},
+    }
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    options, device, found = parser.parse_args(), harness.gpu(), {}
+    for name in options.models:
+        model = random_model(transformers.AutoConfig.for_model(**MODELS[name]), device)
+        found[name] = [harness.shown({"model": name} | compare(model, batch)) for batch in (1, 8)]
+    harness.write({"models": found}, options.output)
+
+
+if __name__ == "__main__":
+    main()

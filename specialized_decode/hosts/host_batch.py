@@ -1,0 +1,99 @@
+"""The sequences of one `generate` call on a model that we do not know: prefilled by the host, then moved to a static cache."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import UnsupportedError, first_line
+from .calls import CACHE_NAMES, Prompt
+from .decoder import ON_CPU
+from .host_engine import HostEngine
+from .host_step import Form, HostStep
+
+_LEAST_COLUMNS = 256  # attention reads the whole cache, so it starts small and doubles
+_STEP_INPUTS = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES}
+
+
+def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Prompt, longest: int) -> str | None:
+    """Whether the host's own loop would give its step anything but a token, a position, the mask and the cache."""
+    own = {name: value for name, value in inputs.items() if name != "inputs_embeds"}
+    try:
+        given = model.prepare_inputs_for_generation(
+            ids if ids.shape[1] else ids.new_zeros(len(ids), 1), next_sequence_length=1, is_first_iteration=False, **own
+        )
+    except Exception as error:  # a model's own code may raise anything
+        return f"its step's inputs cannot be foreseen: {first_line(error)}"
+    odd = [name for name, value in given.items() if name not in _STEP_INPUTS and value is not None and value is not False]
+    if (
+        odd
+        or given.get("input_ids") is None
+        or any(getattr(given.get(name), "ndim", 2) != 2 for name in ("position_ids", "attention_mask"))
+    ):
+        return f"its step takes {odd[0] if odd else 'unusual positions or masks'}"
+    if ("position_ids" in own) != (given.get("position_ids") is not None):
+        return "its step takes unusual positions or masks"
+    # Phi-3 computes its whole cache again there.
+    if prompt.width <= (getattr(model.config, "original_max_position_embeddings", None) or longest) < longest:
+        return "it may pass the model's original_max_position_embeddings"
+    return None
+
+
+class HostBatch:
+    fixed = may_overrun = True
+
+    def __init__(self, engine: HostEngine, prompt: Prompt, longest: int, ids: Tensor, inputs: dict[str, Any]) -> None:
+        """Raises `UnsupportedError` if the call must stay stock."""
+        if reason := _step_refusal(engine.model, ids, inputs, prompt, longest):
+            raise UnsupportedError(reason)
+        self._engine, self._prompt, self.device = engine, prompt, engine.device
+        self._inputs = (
+            next(name for name in CACHE_NAMES if inputs.get(name) is not None),
+            inputs.get("position_ids") is not None,
+        )
+        self._limit = getattr(engine.model.config.get_text_config(), "max_position_embeddings", None) or 0
+        self._step: HostStep | None = None
+        self._fed = 0
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        return self._engine.turns.take()
+
+    def prepare(self, count: int, *, sampling: bool) -> HostStep:
+        needed = self._prompt.width + self._fed + count
+        columns = max(_LEAST_COLUMNS, 1 << (needed - 1).bit_length())
+        if needed <= self._limit:  # a model may have tables of that length
+            columns = min(columns, max(self._limit, 4))
+        step = self._engine.step(Form(len(self._prompt.lengths), columns, sampling, *self._inputs))
+        self.vocabulary = step.scored
+        return step
+
+    def opened(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def take_over(self) -> None:
+        """The first `load` does, once it is known which step runs."""
+
+    def load(self, rows: Sequence[int], tokens: Sequence[int], count: int, *, sampling: bool) -> HostStep:
+        prompt, width = self._prompt, self._prompt.width + self._fed
+        if self._step is None or width + count > self._step.form.columns:
+            held = self._step.columns(0, width) if self._step else [(layer.keys, layer.values) for layer in prompt.cache.layers]
+            self._step = self.prepare(count, sampling=sampling)
+            self._step.fill(held, width, [prompt.width - length for length in prompt.lengths])
+        self._step.load(tokens, [length + shift + self._fed for length, shift in zip(prompt.lengths, prompt.shifts, strict=True)])
+        return self._step
+
+    def advance(self) -> Tensor:
+        assert self._step is not None
+        self._fed += 1
+        self._engine.runs[self._step.rows] += 1
+        return self._step.run()
+
+    def hand_back(self, fed: int, count: int) -> None:
+        assert self._step is not None
+        for index, (keys, values) in enumerate(self._step.columns(self._prompt.width, self._prompt.width + fed)):
+            self._prompt.cache.update(keys, values, index)
+
+    def outcome(self) -> tuple[str, int, str | None]:
+        rows = len(self._prompt.lengths)
+        return ("routed", rows, None) if self._engine.on_gpu else ("references", rows, ON_CPU)

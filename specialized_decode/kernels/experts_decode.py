@@ -1,0 +1,110 @@
+"""Launches csrc/router.cu, experts_up.cu and experts_down.cu."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from .. import jit
+from ..operands import ExpertWeights
+from ..spec import ExpertsSpec
+from . import footprints
+from ._launching import address, ceil_div, describe, fields
+from .tiling import PANEL_K, ROW_BYTES
+
+_ROUTER_THREADS, _ROUTER_ROWS = 256, 2
+_GROUP = 8  # tokens that one read of an expert serves: the columns of an MMA
+_UP_ROWS = 16
+_MAX_STAGES = 12
+
+
+class _RouterParams(ctypes.Structure):
+    _fields_ = (*fields(ctypes.c_void_p, "hidden norm router shared_gate normed logits"), *fields(ctypes.c_float, "eps"))
+
+
+class _Params(ctypes.Structure):
+    _fields_ = fields(
+        ctypes.c_void_p, "gate_up down shared_gate shared_up shared_down logits slots normed residual activated out"
+    )
+
+
+def misfit(spec: ExpertsSpec, hidden: int) -> str | None:
+    if spec.count > 1024 or not 0 < spec.top_k <= min(16, spec.count):
+        return f"the expert kernels take up to 16 of up to 1024 experts, not {spec.top_k} of {spec.count}"
+    if not spec.inner or any(width % 8 for width in (hidden, spec.inner, spec.shared_inner)) or hidden > 8192:
+        return "the expert kernels take widths in multiples of 8, and a hidden size up to 8192"
+    return None
+
+
+def _router(weights: ExpertWeights, batch: int) -> jit.Kernel:
+    spec, tokens = weights.spec, min(batch, 8)
+    return describe(
+        "router",
+        _RouterParams,
+        threads=_ROUTER_THREADS,
+        shared_bytes=tokens * (_ROUTER_ROWS + 1) * _ROUTER_THREADS // 8,
+        kBatch=batch,
+        kTokens=tokens,
+        kRows=_ROUTER_ROWS,
+        kHidden=weights.router.shape[1],
+        kExperts=spec.count,
+        kLogits=spec.count + bool(weights.shared),
+        kNormOffset=weights.norm.offset,
+    )
+
+
+def _warps(k: int) -> int:
+    """The most that leave the fewest idle in a tile's last step."""
+    return min((8, 6, 4), key=lambda warps: -ceil_div(k, PANEL_K) % warps)
+
+
+def _projection(weights: ExpertWeights, batch: int, rows: int, gpu: jit.Gpu, *, up: bool) -> jit.Kernel:
+    spec, hidden, tokens = weights.spec, weights.router.shape[1], min(batch, _GROUP)
+    warps, panel = _warps(hidden if up else spec.inner), (rows + tokens) * ROW_BYTES
+    plane = 4 * (tokens * (rows + 4) if up else batch * (rows + 1))
+    choices = 20 * batch * (spec.top_k + 1) + 64
+    # With many tokens a stage is long, and a deep ring counts for more than sharing the SM with the next one.
+    room = footprints.room(gpu, large=up) if batch <= 16 else gpu.shared_per_block
+    while warps > 1 and choices + warps * (plane + 2 * panel) > room:
+        warps //= 2
+    stages = min(_MAX_STAGES, (room - choices - warps * plane) // (warps * panel))
+    return describe(
+        "experts_up" if up else "experts_down",
+        _Params,
+        threads=32 * warps,
+        shared_bytes=choices + warps * (plane + stages * panel),
+        kBatch=batch,
+        kTokens=tokens,
+        kRows=rows,
+        kStages=stages,
+        kGated=up,
+        kHidden=hidden,
+        kInner=spec.inner,
+        kSharedInner=spec.shared_inner,
+        kExperts=spec.count,
+        kTop=spec.top_k,
+        kNormalizes=weights.normalizes,
+    )
+
+
+def experts_decode(hidden: Tensor, weights: ExpertWeights, slots: Tensor) -> Tensor:
+    """`hidden` + the experts' output for its normed rows. A row with a negative slot reads no routed expert.
+
+    For our own chain only: `slots` is read while the previous kernel may still run.
+    """
+    spec, shared, device, (batch, width) = weights.spec, weights.shared, hidden.device, hidden.shape
+    gpu, normed, out = jit.gpu_of(device), torch.empty_like(hidden), torch.empty_like(hidden)
+    logits = hidden.new_empty(batch, spec.count + bool(shared), dtype=torch.float32)
+    activated = hidden.new_empty(batch * (spec.top_k + bool(shared)), max(spec.inner, spec.shared_inner))
+
+    tensors = (hidden, weights.norm.weight, weights.router, shared.router if shared else None, normed, logits)
+    grid = (ceil_div(logits.shape[1], _ROUTER_ROWS), ceil_div(batch, 8))
+    jit.launch(_router(weights, batch), _RouterParams(*map(address, tensors), weights.norm.eps), grid, device)
+
+    matrices = (weights.gate_up, weights.down, *(shared[:3] if shared else [None] * 3))
+    params = _Params(*map(address, (*matrices, logits, slots, normed, hidden, activated, out)))
+    rows = min(64, 4 * ceil_div(width, 4 * gpu.sms))
+    up, down = _projection(weights, batch, _UP_ROWS, gpu, up=True), _projection(weights, batch, rows, gpu, up=False)
+    jit.launch(up, params, (gpu.sms,), device, footprint=footprints.least(gpu, large=True))
+    jit.launch(down, params, (max(gpu.sms, ceil_div(width, rows)),), device, footprint=footprints.least(gpu, large=False))
+    return out

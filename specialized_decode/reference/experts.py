@@ -1,0 +1,35 @@
+"""A layer of experts, an expert at a time, with no rounding before the last."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..operands import ExpertWeights
+from .glue import rms_norm, silu_multiply, widen
+
+
+def margins(hidden: Tensor, weights: ExpertWeights) -> Tensor:
+    """For each row: by how much the last chosen expert's logit is above the next one's."""
+    x = rms_norm(widen(hidden), weights.norm)
+    top = F.pad(F.linear(x, weights.router.to(x.dtype)), (0, 1), value=-math.inf).topk(weights.top_k + 1).values
+    return top[:, -2] - top[:, -1]
+
+
+def experts(hidden: Tensor, weights: ExpertWeights) -> Tensor:
+    x = rms_norm(widen(hidden), weights.norm)
+
+    def feed_forward(rows: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        return F.linear(silu_multiply(F.linear(rows, gate.to(x.dtype)), F.linear(rows, up.to(x.dtype))), down.to(x.dtype))
+
+    shares, chosen = F.linear(x, weights.router.to(x.dtype)).softmax(1).topk(weights.spec.top_k)
+    if weights.normalizes:
+        shares = shares / shares.sum(1, keepdim=True)
+    total = widen(hidden).clone()
+    if shared := weights.shared:
+        total += F.linear(x, shared.router.to(x.dtype)).sigmoid() * feed_forward(x, *shared[:3])
+    for expert in chosen.unique().tolist():
+        rows, picks = (chosen == expert).nonzero(as_tuple=True)
+        gate, up = weights.gate_up[expert].chunk(2)
+        total[rows] += shares[rows, picks, None] * feed_forward(x[rows], gate, up, weights.down[expert])
+    return total.to(hidden.dtype)
