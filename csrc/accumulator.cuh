@@ -41,21 +41,21 @@ struct Accumulator {
     }
   }
 
-  // Calls visit(token, row, sum) for each sum that this lane holds.
+  // Calls visit(token, token % 2, row, sum) for each sum that this lane holds. The second is a constant.
   template <typename Visit>
-  SD_INLINE void for_each_sum(Visit visit) const {
+  SD_INLINE void for_each_sum(Visit visit) {
     SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
       SD_UNROLL for (int i = 0; i < 4; ++i) {
         SD_UNROLL for (int r = 0; r < kRowTiles; ++r) {
           const int token = t * 8 + lane % 4 * 2 + i % 2, row = (row_warp * kRowTiles + r) * 16 + i / 2 * 8 + lane / 4;
-          if (token < kTokens && row < kRows) visit(token, row, sums[r][t][i]);
+          if (token < kTokens && row < kRows) visit(token, i % 2, row, sums[r][t][i]);
         }
       }
     }
   }
 
-  SD_INLINE void write(float* plane) const {
-    for_each_sum([&](int token, int row, float sum) { plane[token * kPlanePitch + row] = sum; });
+  SD_INLINE void write(float* plane) {
+    for_each_sum([&](int token, int, int row, float sum) { plane[token * kPlanePitch + row] = sum; });
     SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
       SD_UNROLL for (int i = 0; i < 2; ++i) {
         const int token = t * 8 + lane % 4 * 2 + i;

@@ -29,7 +29,7 @@ struct Choices {
 
   // For the whole block. A token whose slot is negative is padding, and takes the shared expert alone.
   SD_INLINE void make(const float* logits, const int* slots) {
-    if (threadIdx.x < 4 * kQuads - kPairs) key(kPairs + threadIdx.x) = kNone;
+    if (int(threadIdx.x) < 4 * kQuads - kPairs) key(kPairs + threadIdx.x) = kNone;
     SD_NO_UNROLL for (int t = threadIdx.x / 32; t < kBatch; t += kThreads / 32) pick(t, logits + t * kLogits, slots[t] >= 0);
     __syncthreads();
     SD_NO_UNROLL for (int i = threadIdx.x; i < kPairs; i += kThreads) place(i);
@@ -90,7 +90,7 @@ struct Choices {
     }
     if (own == kNone) return;
     token[pair] = own % 256, weight[pair] = picked_weight[i];
-    leads[pair] = (pair - before_expert) % kTokens ? -1 : own / 256;
+    leads[pair] = (pair - before_expert) % kTokens ? -1 : int(own / 256);
   }
 
   SD_INLINE void list_groups() {

@@ -39,10 +39,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_down(const 
   for_each_output([&](int round, int at, int) { residual[round] = p.residual[at]; });
 
   SD_NO_UNROLL for (int group = 0; group < ring.tiles; ++group) {
-    const int first = choices.first[group], count = choices.count(group);
-    ring.multiply(tile_of(group)).for_each_sum([&](int index, int row, float sum) {
-      if (index < count) plane[choices.token[first + index] * kPitch + row] += choices.weight[first + index] * sum;
-    });
+    // A lane has sums for two of the group's pairs. All that they are added to is read first, so that nothing waits in turn.
+    const int count = choices.count(group);
+    float *rows[2], shares[2];
+    SD_UNROLL for (int i = 0; i < 2; ++i) {
+      const int pair = choices.first[group] + lesser(ring.lane % 4 * 2 + i, count - 1);
+      rows[i] = plane + choices.token[pair] * kPitch, shares[i] = choices.weight[pair];
+    }
+    Product product = ring.multiply(tile_of(group));
+    product.for_each_sum([&](int index, int i, int row, float& sum) { if (index < count) sum = rows[i][row] + shares[i] * sum; });
+    product.for_each_sum([&](int index, int i, int row, float& sum) { if (index < count) rows[i][row] = sum; });
   }
   __syncthreads();
   for_each_output([&](int round, int at, int in_plane) { p.out[at] = bf16(scratch.total(in_plane) + float(residual[round])); });

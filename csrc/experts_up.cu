@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_up(const __
 
   SD_NO_UNROLL for (int own = 0; own < ring.tiles; ++own) {
     const Tile tile = tile_of(own);
-    const Product product = ring.multiply(tile);
+    Product product = ring.multiply(tile);
     if (own > 0) __syncthreads();  // the previous tile's planes have been read
     product.write(scratch.planes[ring.warp]);
     __syncthreads();

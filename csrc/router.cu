@@ -1,7 +1,8 @@
 // The norm before a layer of experts, the router's logits in FP32, and the logit of the shared expert's gate.
 //
-// A block owns kRows rows of the router for kTokens tokens. It holds them in registers and takes next to no shared memory,
-// so it fits between two stages that fill an SM. One block also writes each token's normed row.
+// A block owns eight rows of the router for eight tokens, and its warps share out K. It holds the weights in registers and
+// takes next to no shared memory, so it fits between two stages that fill an SM. The norm's weight multiplies the router's
+// ahead of time, and the tokens fill the MMA's other eight rows, so the same product gives their squares on its diagonal.
 //
 // Before the PDL wait: the weights. Assumes kHidden % 8 == 0 and 16-byte alignment.
 #include <common.cuh>
@@ -13,60 +14,57 @@ struct Params {
   float eps;
 };
 
-constexpr int kWarps = kThreads / 32, kHeld = ceil_div(kHidden, 8 * kThreads);
-using Sums = float[kTokens][kRows + 1][kWarps];  // the rows' products, then the squares
-static_assert(sizeof(Sums) == kSharedBytes && kTokens * kRows <= kThreads);
+constexpr int kWarps = kThreads / 32, kHeld = ceil_div(kHidden, kWarps * 32);
+using Sums = float[kWarps][9][8];  // by row, then the squares; by token
+static_assert(sizeof(Sums) == kSharedBytes && kThreads >= 64);
 
 extern "C" __global__ void __launch_bounds__(kThreads) sd_router(const __grid_constant__ Params p) {
   release_dependents();
   Sums& sums = *reinterpret_cast<Sums*>(shared_memory());
-  const int first_row = blockIdx.x * kRows, first_token = blockIdx.y * kTokens, tokens = lesser(kTokens, kBatch - first_token);
-  const auto column = [](int i) { return (i * kThreads + int(threadIdx.x)) * 8; };
-  const auto held = [&](const bf16* row, int i) { return column(i) < kHidden ? load<8>(row + column(i)) : Vector<bf16, 8>{}; };
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int first_row = blockIdx.x * 8, first_token = blockIdx.y * 8, tokens = lesser(8, kBatch - first_token);
+  // Eight neighbouring columns. Both operands take them in this order, which is not the MMA's own; the sum is the same.
+  const auto held = [&](const bf16* row, int i) {
+    const int column = (i * kWarps + warp) * 32 + lane % 4 * 8;
+    return column < kHidden ? load<4>(reinterpret_cast<const u32*>(row + column)) : Vector<u32, 4>{};
+  };
 
-  Vector<bf16, 8> norm[kHeld], weights[kRows][kHeld];
+  const int row = first_row + lane / 4;
+  Vector<u32, 4> weights[kHeld], x[kHeld];
   SD_UNROLL for (int i = 0; i < kHeld; ++i) {
-    norm[i] = held(p.norm, i);
-    SD_UNROLL for (int r = 0; r < kRows; ++r) {
-      const int row = lesser(first_row + r, kLogits - 1);
-      weights[r][i] = held(row < kExperts ? p.router + row * kHidden : p.shared_gate, i);
-    }
+    const auto own = held(kLogits > kExperts && row >= kExperts ? p.shared_gate : p.router + lesser(row, kExperts - 1) * kHidden, i);
+    const auto norm = held(p.norm, i);
+    SD_UNROLL for (int j = 0; j < 4; ++j) weights[i].at[j] = fma_bf16x2(own.at[j], norm.at[j], kNormOffset ? own.at[j] : 0u);
   }
   wait_for_producer();
 
-  float own[kTokens][kRows + 1] = {};
+  SD_UNROLL for (int i = 0; i < kHeld; ++i) x[i] = held(p.hidden + (first_token + lesser(lane / 4, tokens - 1)) * kHidden, i);
+  float products[2][4] = {};
   SD_UNROLL for (int i = 0; i < kHeld; ++i) {
-    SD_UNROLL for (int t = 0; t < kTokens; ++t) {
-      const auto x = held(p.hidden + (first_token + lesser(t, tokens - 1)) * kHidden, i);
-      SD_UNROLL for (int j = 0; j < 8; ++j) {
-        const float value = float(x.at[j]), scaled = value * (float(norm[i].at[j]) + kNormOffset);
-        SD_UNROLL for (int r = 0; r < kRows; ++r) own[t][r] += scaled * float(weights[r][i].at[j]);
-        own[t][kRows] += value * value;
-      }
-    }
+    const auto &w = weights[i].at, &own = x[i].at;
+    SD_UNROLL for (int j = 0; j < 4; j += 2) mma(products[j / 2], {w[j], own[j], w[j + 1], own[j + 1]}, own[j], own[j + 1]);
   }
-  SD_UNROLL for (int t = 0; t < kTokens; ++t) {
-    SD_UNROLL for (int r = 0; r <= kRows; ++r) {
-      const float sum = lane_sum(own[t][r]);
-      if (threadIdx.x % 32 == 0) sums[t][r][threadIdx.x / 32] = sum;
-    }
+  SD_UNROLL for (int i = 0; i < 2; ++i) {
+    const int token = lane % 4 * 2 + i;
+    sums[warp][lane / 4][token] = products[0][i] + products[1][i];
+    if (token == lane / 4) sums[warp][8][token] = products[0][2 + i] + products[1][2 + i];
   }
   __syncthreads();
 
-  const auto total = [&](int t, int r) {
+  const auto total = [&](int r, int t) {
     float sum = 0;
-    SD_UNROLL for (int w = 0; w < kWarps; ++w) sum += sums[t][r][w];
+    SD_UNROLL for (int w = 0; w < kWarps; ++w) sum += sums[w][r][t];
     return sum;
   };
-  const auto scale_of = [&](int t) { return rsqrtf(total(t, kRows) * (1.f / kHidden) + p.eps); };
-  if (const int t = threadIdx.x / kRows, r = threadIdx.x % kRows; t < tokens && first_row + r < kLogits)
-    p.logits[(first_token + t) * kLogits + first_row + r] = total(t, r) * scale_of(t);
-  for (int t = blockIdx.x; t < tokens; t += gridDim.x) {
-    const float scale = scale_of(t);
-    SD_UNROLL for (int i = 0; i < kHeld; ++i) {
-      auto x = held(p.hidden + (first_token + t) * kHidden, i);
-      SD_UNROLL for (int j = 0; j < 8; ++j) x.at[j] = bf16(float(x.at[j]) * scale * (float(norm[i].at[j]) + kNormOffset));
-      if (column(i) < kHidden) store(p.normed + (first_token + t) * kHidden + column(i), x);
-    }
+  const auto scale_of = [&](int t) { return rsqrtf(total(8, t) * (1.f / kHidden) + p.eps); };
+  if (const int t = threadIdx.x / 8, r = threadIdx.x % 8; t < tokens && first_row + r < kLogits)
+    p.logits[(first_token + t) * kLogits + first_row + r] = total(r, t) * scale_of(t);
+  // From the last thread down, so that other warps than the logits' take the normed rows.
+  SD_NO_UNROLL for (int i = ((kWarps - 1 - warp) * gridDim.x + blockIdx.x) * 32 + lane; i < tokens * kHidden / 8; i += gridDim.x * kThreads) {
+    auto values = load<8>(p.hidden + first_token * kHidden + i * 8);
+    const auto norm = load<8>(p.norm + i * 8 % kHidden);
+    const float scale = scale_of(i * 8 / kHidden);
+    SD_UNROLL for (int j = 0; j < 8; ++j) values.at[j] = bf16(float(values.at[j]) * scale * (float(norm.at[j]) + kNormOffset));
+    store(p.normed + first_token * kHidden + i * 8, values);
   }
 }

@@ -12,7 +12,6 @@ from . import footprints
 from ._launching import address, ceil_div, describe, fields
 from .tiling import PANEL_K, ROW_BYTES
 
-_ROUTER_THREADS, _ROUTER_ROWS = 256, 2
 _GROUP = 8  # tokens that one read of an expert serves: the columns of an MMA
 _UP_ROWS = 16
 _MAX_STAGES = 12
@@ -37,15 +36,13 @@ def misfit(spec: ExpertsSpec, hidden: int) -> str | None:
 
 
 def _router(weights: ExpertWeights, batch: int) -> jit.Kernel:
-    spec, tokens = weights.spec, min(batch, 8)
+    spec, warps = weights.spec, 8 if weights.router.shape[1] <= 4096 else 16
     return describe(
         "router",
         _RouterParams,
-        threads=_ROUTER_THREADS,
-        shared_bytes=tokens * (_ROUTER_ROWS + 1) * _ROUTER_THREADS // 8,
+        threads=32 * warps,
+        shared_bytes=warps * 9 * 8 * 4,
         kBatch=batch,
-        kTokens=tokens,
-        kRows=_ROUTER_ROWS,
         kHidden=weights.router.shape[1],
         kExperts=spec.count,
         kLogits=spec.count + bool(weights.shared),
@@ -98,7 +95,7 @@ def experts_decode(hidden: Tensor, weights: ExpertWeights, slots: Tensor) -> Ten
     activated = hidden.new_empty(batch * (spec.top_k + bool(shared)), max(spec.inner, spec.shared_inner))
 
     tensors = (hidden, weights.norm.weight, weights.router, shared.router if shared else None, normed, logits)
-    grid = (ceil_div(logits.shape[1], _ROUTER_ROWS), ceil_div(batch, 8))
+    grid = (ceil_div(logits.shape[1], 8), ceil_div(batch, 8))
     jit.launch(_router(weights, batch), _RouterParams(*map(address, tensors), weights.norm.eps), grid, device)
 
     matrices = (weights.gate_up, weights.down, *(shared[:3] if shared else [None] * 3))

@@ -10,10 +10,11 @@ from .glue import rms_norm, silu_multiply, widen
 
 
 def margins(hidden: Tensor, weights: ExpertWeights) -> Tensor:
-    """For each row: by how much the last chosen expert's logit is above the next one's."""
+    """For each row: by how much the last chosen expert's logit is above the next one's, in units of the logits' size."""
     x = rms_norm(widen(hidden), weights.norm)
-    top = F.pad(F.linear(x, weights.router.to(x.dtype)), (0, 1), value=-math.inf).topk(weights.top_k + 1).values
-    return top[:, -2] - top[:, -1]
+    logits = F.linear(x, weights.router.to(x.dtype))
+    top = F.pad(logits, (0, 1), value=-math.inf).topk(weights.top_k + 1).values
+    return (top[:, -2] - top[:, -1]) / logits.square().mean(1).sqrt()
 
 
 def experts(hidden: Tensor, weights: ExpertWeights) -> Tensor:

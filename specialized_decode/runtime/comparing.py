@@ -23,7 +23,7 @@ from .steps import DecodeStep
 
 _L2_BOUND = 2**-6  # of a row's norm; one rounding to BF16 is about 2 ** -9
 _ELEMENT_BOUND = 2**-4  # of a row's largest element
-_NEAR_TIE = 2**-8  # between a router's logits; within it, either expert is right
+_NEAR_TIE = 2**-6  # between a router's logits; within it, either expert is right
 
 _Seen = dict[str, tuple[tuple[Tensor, ...], tuple[Tensor, ...]]]  # inputs and outputs, by a stage's first module
 
