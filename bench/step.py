@@ -1,5 +1,6 @@
 """Measures the roof, the stock graph and our step in one run: python -m bench.step --output FILE."""
 
+import contextlib
 import gc
 import statistics
 import sys
@@ -11,6 +12,8 @@ import torch
 import specialized_decode as sd
 from specialized_decode.hosts.loading import load_model
 from specialized_decode.models.binding import bind
+from specialized_decode.models.model import Model
+from specialized_decode.models.parts import Experts
 from specialized_decode.ops.mixers import state_bytes
 from specialized_decode.planner.roof import roof_gb_per_s
 from specialized_decode.runtime.engine import Engine
@@ -71,6 +74,22 @@ def stock_alone(host: Any, sizes: list[tuple[int, int]]) -> Iterator[dict[str, f
         yield times
 
 
+@contextlib.contextmanager
+def tied_routers(model: Model) -> Iterator[None]:
+    """Every token then takes the first experts.
+
+    With random weights, one choice that rounding has changed changes many more in later layers. After four layers,
+    transformers in BF16 is 0.4 from itself in FP32.
+    """
+    routers = [layer.feed_forward.weights.router for layer in model.layers if isinstance(layer.feed_forward, Experts)]
+    kept = [router.clone() for router in routers]
+    for router in routers:
+        router.zero_()
+    yield
+    for router, values in zip(routers, kept, strict=True):
+        router.copy_(values)
+
+
 def compare_steps(
     host: Any, sizes: list[tuple[int, int]], alone: list[dict[str, float]], roof: float
 ) -> Iterator[dict[str, Any]]:
@@ -85,10 +104,11 @@ def compare_steps(
 
         stock_model = stock_model or StockModel(host, engine.model)
         stock = stock_model.step(engine.sequences.states(), slots, context, ids[:, -1].to(host.device, copy=True), path)
-        expected = stock().float()
         ours = engine.prepare(batch)
         ours.load(slots, ids[:, -1].tolist())
-        distance = float((ours.run()[:batch] - expected).norm() / expected.norm())
+        with tied_routers(engine.model):
+            expected = stock().float()
+            distance = float((ours.run()[:batch] - expected).norm() / expected.norm())
         if not distance < 0.25:  # BF16 rounding adds up over many random layers; unrelated logits are 1.4 apart
             sys.exit(f"the two steps disagree: their logits are {distance:.3f} apart")
 

@@ -33,12 +33,16 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_router(const __grid_co
   Vector<u32, 4> weights[kHeld], x[kHeld];
   SD_UNROLL for (int i = 0; i < kHeld; ++i) {
     const auto own = held(kLogits > kExperts && row >= kExperts ? p.shared_gate : p.router + lesser(row, kExperts - 1) * kHidden, i);
-    const auto norm = held(p.norm, i);
-    SD_UNROLL for (int j = 0; j < 4; ++j) weights[i].at[j] = fma_bf16x2(own.at[j], norm.at[j], kNormOffset ? own.at[j] : 0u);
+    const auto scales = held(p.norm, i);
+    SD_UNROLL for (int j = 0; j < 4; ++j) weights[i].at[j] = fma_bf16x2(own.at[j], scales.at[j], kNormOffset ? own.at[j] : 0u);
   }
+  // The normed rows are shared out from the last warp down, since the first two finish the logits.
+  const int first_normed = (((kWarps - 1 - warp) * gridDim.x + blockIdx.x) * 32 + lane) * 8;
+  auto norm = load<8>(p.norm + first_normed % kHidden);
   wait_for_producer();
 
   SD_UNROLL for (int i = 0; i < kHeld; ++i) x[i] = held(p.hidden + (first_token + lesser(lane / 4, tokens - 1)) * kHidden, i);
+  auto values = load<8>(p.hidden + first_token * kHidden + lesser(first_normed, tokens * kHidden - 8));
   float products[2][4] = {};
   SD_UNROLL for (int i = 0; i < kHeld; ++i) {
     const auto &w = weights[i].at, &own = x[i].at;
@@ -59,12 +63,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_router(const __grid_co
   const auto scale_of = [&](int t) { return rsqrtf(total(8, t) * (1.f / kHidden) + p.eps); };
   if (const int t = threadIdx.x / 8, r = threadIdx.x % 8; t < tokens && first_row + r < kLogits)
     p.logits[(first_token + t) * kLogits + first_row + r] = total(r, t) * scale_of(t);
-  // From the last thread down, so that other warps than the logits' take the normed rows.
-  SD_NO_UNROLL for (int i = ((kWarps - 1 - warp) * gridDim.x + blockIdx.x) * 32 + lane; i < tokens * kHidden / 8; i += gridDim.x * kThreads) {
-    auto values = load<8>(p.hidden + first_token * kHidden + i * 8);
-    const auto norm = load<8>(p.norm + i * 8 % kHidden);
-    const float scale = scale_of(i * 8 / kHidden);
+  SD_NO_UNROLL for (int at = first_normed; at < tokens * kHidden; at += gridDim.x * kThreads * 8) {
+    if (at != first_normed) values = load<8>(p.hidden + first_token * kHidden + at), norm = load<8>(p.norm + at % kHidden);
+    const float scale = scale_of(at / kHidden);
     SD_UNROLL for (int j = 0; j < 8; ++j) values.at[j] = bf16(float(values.at[j]) * scale * (float(norm.at[j]) + kNormOffset));
-    store(p.normed + first_token * kHidden + i * 8, values);
+    store(p.normed + first_token * kHidden + at, values);
   }
 }

@@ -14,7 +14,7 @@ from .tiling import PANEL_K, ROW_BYTES
 
 _GROUP = 8  # tokens that one read of an expert serves: the columns of an MMA
 _UP_ROWS = 16
-_MAX_STAGES = 12
+_UP_STAGES, _DOWN_STAGES = 8, 4  # what the down projection loads early, it takes from the stream before it
 
 
 class _RouterParams(ctypes.Structure):
@@ -50,21 +50,21 @@ def _router(weights: ExpertWeights, batch: int) -> jit.Kernel:
     )
 
 
-def _warps(k: int) -> int:
-    """The most that leave the fewest idle in a tile's last step."""
-    return min((8, 6, 4), key=lambda warps: -ceil_div(k, PANEL_K) % warps)
+def _warps(k: int, *choices: int) -> int:
+    """The first of those that leave the fewest idle in a tile's last step."""
+    return min(choices, key=lambda warps: -ceil_div(k, PANEL_K) % warps)
 
 
 def _projection(weights: ExpertWeights, batch: int, rows: int, gpu: jit.Gpu, *, up: bool) -> jit.Kernel:
     spec, hidden, tokens = weights.spec, weights.router.shape[1], min(batch, _GROUP)
-    warps, panel = _warps(hidden if up else spec.inner), (rows + tokens) * ROW_BYTES
+    warps, panel = _warps(hidden, 16, 8, 6, 4) if up else _warps(spec.inner, 8, 6, 4), (rows + tokens) * ROW_BYTES
     plane = 4 * (tokens * (rows + 4) if up else batch * (rows + 1))
     choices = 20 * batch * (spec.top_k + 1) + 64
     # With many tokens a stage is long, and a deep ring counts for more than sharing the SM with the next one.
     room = footprints.room(gpu, large=up) if batch <= 16 else gpu.shared_per_block
     while warps > 1 and choices + warps * (plane + 2 * panel) > room:
         warps //= 2
-    stages = min(_MAX_STAGES, (room - choices - warps * plane) // (warps * panel))
+    stages = min(_UP_STAGES if up else _DOWN_STAGES, (room - choices - warps * plane) // (warps * panel))
     return describe(
         "experts_up" if up else "experts_down",
         _Params,
