@@ -20,11 +20,15 @@ from ..spec import GdnSpec
 _WHOLE_LAYERS = (cache_utils.DynamicLayer, type(None))  # a cache without a config adds its layers as they are written
 
 
-def cache_refusal(cache: Any, engine: Engine, batch: int) -> str | None:
+def kind_refusal(cache: Any) -> str | None:
     if type(cache) is not cache_utils.DynamicCache:
         return f"its cache is a {type(cache).__name__}"
-    if cache.offloading:
-        return "its cache is offloaded"
+    return "its cache is offloaded" if cache.offloading else None
+
+
+def cache_refusal(cache: Any, engine: Engine, batch: int) -> str | None:
+    if reason := kind_refusal(cache):
+        return reason
     mixers, past = engine.model.spec.mixers, cache.get_seq_length()
     if all(isinstance(spec, GdnSpec) for spec in mixers):
         return "it uses the cache of a model without attention"

@@ -15,6 +15,7 @@ from .arguments import Integers, as_list, checked_token_lists, checked_tokens, i
 from .planning import PlanArgument, StepPlanning
 
 ON_CPU = "the model is not on a GPU, so it runs the stock step on the plain torch references"
+UNDER_AUTOCAST = "autocast is on, and would change what the model's own modules compute"
 
 
 def first_of(reasons: Mapping[str, str]) -> str:

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+import transformers
 from torch import Tensor
 
 from ..errors import UnsupportedError, first_line
@@ -12,7 +14,7 @@ from .decoder import ON_CPU
 from .host_engine import HostEngine
 from .host_step import Form, HostStep
 
-_LEAST_COLUMNS = 256  # attention reads the whole cache, so it starts small and doubles
+_LEAST_COLUMNS = 256  # attention reads the whole cache, so it starts small, and grows by a half or a third
 _STEP_INPUTS = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES}
 
 
@@ -25,17 +27,18 @@ def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Promp
         )
     except Exception as error:  # a model's own code may raise anything
         return f"its step's inputs cannot be foreseen: {first_line(error)}"
-    odd = [name for name, value in given.items() if name not in _STEP_INPUTS and value is not None and value is not False]
-    if (
-        odd
-        or given.get("input_ids") is None
-        or any(getattr(given.get(name), "ndim", 2) != 2 for name in ("position_ids", "attention_mask"))
-    ):
-        return f"its step takes {odd[0] if odd else 'unusual positions or masks'}"
-    if ("position_ids" in own) != (given.get("position_ids") is not None):
-        return "its step takes unusual positions or masks"
+    if odd := [name for name, value in given.items() if name not in _STEP_INPUTS and value is not None and value is not False]:
+        return f"its step takes {odd[0]}"
+    positions, mask = own.get("position_ids"), own.get("attention_mask")
+    for name, expected in (("position_ids", None if positions is None else positions[..., -1:]), ("attention_mask", mask)):
+        found = given.get(name)
+        if found is not expected and not (torch.is_tensor(found) and expected is not None and torch.equal(found, expected)):
+            return f"its step takes a {name} of its own"
+    if given.get("input_ids") is None or getattr(positions, "ndim", 2) != 2:
+        return "its step takes more than a token and a position"
     # Phi-3 computes its whole cache again there.
-    if prompt.width <= (getattr(model.config, "original_max_position_embeddings", None) or longest) < longest:
+    own_inputs = type(model).prepare_inputs_for_generation is not transformers.GenerationMixin.prepare_inputs_for_generation
+    if own_inputs and prompt.width <= (getattr(model.config, "original_max_position_embeddings", None) or longest) < longest:
         return "it may pass the model's original_max_position_embeddings"
     return None
 
@@ -62,6 +65,7 @@ class HostBatch:
     def prepare(self, count: int, *, sampling: bool) -> HostStep:
         needed = self._prompt.width + self._fed + count
         columns = max(_LEAST_COLUMNS, 1 << (needed - 1).bit_length())
+        columns = columns * 3 // 4 if columns > _LEAST_COLUMNS and needed <= columns * 3 // 4 else columns
         if needed <= self._limit:  # a model may have tables of that length
             columns = min(columns, max(self._limit, 4))
         step = self._engine.step(Form(len(self._prompt.lengths), columns, sampling, *self._inputs))
@@ -80,6 +84,9 @@ class HostBatch:
             held = self._step.columns(0, width) if self._step else [(layer.keys, layer.values) for layer in prompt.cache.layers]
             self._step = self.prepare(count, sampling=sampling)
             self._step.fill(held, width, [prompt.width - length for length in prompt.lengths])
+            self._engine.trim()
+            if not prompt.hands_back:
+                prompt.cache.layers.clear()
         self._step.load(tokens, [length + shift + self._fed for length, shift in zip(prompt.lengths, prompt.shifts, strict=True)])
         return self._step
 

@@ -17,7 +17,9 @@ from ..runtime import routing
 from ..runtime.blame import blame
 from ..runtime.graphs import Recorder
 from ..runtime.snapshot import Snapshot
+from ..runtime.state import KEPT_BYTES
 from ..runtime.turns import Turns
+from . import caches
 from .host_step import Form, HostStep
 from .planning import StepPlanning
 
@@ -26,10 +28,8 @@ _ATTENTION_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowL
 
 
 def cache_refusal(cache: Any) -> str | None:
-    if type(cache) is not cache_utils.DynamicCache:
-        return f"its cache is a {type(cache).__name__}"
-    if cache.offloading:
-        return "its cache is offloaded"
+    if reason := caches.kind_refusal(cache):
+        return reason
     odd = [layer for layer in cache.layers if type(layer) not in _ATTENTION_LAYERS or getattr(layer, "record_past", False)]
     return f"its cache has a {type(odd[0]).__name__}" if odd else None
 
@@ -41,6 +41,8 @@ def _model_refusal(model: Any, modules: dict[str, nn.Module], like: torch.Tensor
     for name in ("generate", "_sample", "_prefill", "_update_model_kwargs_for_generation"):
         if getattr(kind, name) is not getattr(transformers.GenerationMixin, name):
             return f"the model has a {name} of its own"
+    if any("dynamic" in str(getattr(module, "rope_type", "")) for module in modules.values()):
+        return "its rope is dynamic"
     if model.training and model.is_gradient_checkpointing:
         return "it is in training mode, with gradient checkpointing"
     return (
@@ -71,37 +73,38 @@ class HostEngine:
         self.tactics: dict[int, Tactics] = {}
         self.runs = Counter[int]()
         self._steps: dict[Form, HostStep] = {}  # the latest last
-        self._failure: str | None = None
+        self._failures: dict[Form, str] = {}
         self._recorder = Recorder(self.device) if self.on_gpu else None
         self._snapshot = Snapshot([model])
 
     def is_stale(self) -> bool:
         return self._snapshot.changed() or eligibility.global_hook_refusal() is not None
 
-    def trim(self, kept_bytes: int) -> None:
-        while len(self._steps) > _KEPT_STEPS or sum(step.nbytes for step in self._steps.values()) > kept_bytes:
+    def trim(self) -> None:
+        while len(self._steps) > _KEPT_STEPS or sum(step.nbytes for step in self._steps.values()) > KEPT_BYTES:
             del self._steps[next(iter(self._steps))]
 
     def step(self, form: Form) -> HostStep:
         """Raises `UnsupportedError` if the model's step cannot be a graph."""
-        if form not in self._steps and self._failure is None:
+        if form not in self._steps and form not in self._failures:
             stale = self.is_stale()
             try:
                 with torch.random.fork_rng([self.device] if self.on_gpu else []):
                     self._steps[form] = self._build(form)
             except UnsupportedError as error:
-                self._failure = str(error)
+                self._failures[form] = str(error)
             if not stale:  # what the warm-up has set up is no change
                 self._snapshot = Snapshot([self.model])
         if form not in self._steps:
-            raise UnsupportedError(str(self._failure))
+            raise UnsupportedError(self._failures[form])
         self._steps[form] = self._steps.pop(form)
         return self._steps[form]
 
     def _build(self, form: Form) -> HostStep:
         model = self.model
+        windows = [getattr(layer, "sliding_window", None) for layer in cache_utils.DynamicCache(config=model.config).layers]
         try:
-            step = HostStep(model, len(cache_utils.DynamicCache(config=model.config).layers), form, self.device)
+            step = HostStep(model, len(windows), form, self.device)
             snapshot = Snapshot([model])
             step.rehearse()
         except torch.OutOfMemoryError:
@@ -112,6 +115,8 @@ class HostEngine:
             raise UnsupportedError("some of its layers do not use the cache")
         if snapshot.changed():
             raise UnsupportedError("its step changes Python state, which a graph would skip")
+        if step.leaks(windows):
+            raise UnsupportedError("its mask does not hide the columns of a static cache that are not in use")
         if self._recorder is None:
             return step
         try:

@@ -50,6 +50,17 @@ class HostStep(Step):
         torch._foreach_zero_([layer.cumulative_length for layer in self.layers])
         self._forward(self._inputs[0], self._inputs[2])
 
+    def leaks(self, windows: Sequence[int | None]) -> bool:
+        """Whether it reads columns that transformers' own cache would not hold: later ones, or those behind a layer's window."""
+        column, logits = self.form.columns - 2, []
+        for junk in (0, 1e4):
+            for layer, window in zip(self.layers, windows, strict=True):
+                behind = max(0, column + 1 - window) if window else 0
+                layer.values[:, :, :behind] = layer.values[:, :, column + 1 :] = junk
+                layer.cumulative_length.fill_(column)
+            logits.append(self._forward(self._inputs[0], self._inputs[2]).float())
+        return not (logits[1] - logits[0]).norm() <= 2**-6 * logits[0].norm()
+
     def record(self, recorder: Recorder, routed: Collection[nn.Module], tactics: Tactics) -> None:
         with routing.lent(routed, self.rows, tactics):
             self.run()  # compiles and loads
@@ -78,10 +89,9 @@ class HostStep(Step):
 
     def _launch(self) -> Tensor:
         logits = self._forward(self._inputs[0], self._inputs[2])
-        rounded = logits.to(torch.bfloat16).contiguous() if logits.is_cuda else logits
         if not self.sampler:
-            nominate(rounded, self._candidates)
-        self._choose(rounded)
+            nominate(logits, self._candidates)
+        self._choose(logits)
         return logits
 
     def _forward(self, tokens: Tensor, positions: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from ..runtime.engine import Engine, Planning
 from ..runtime.passes import PIECE
 from ..runtime.scoring import Request
 from .arguments import Integers, as_list, checked_token_lists, checked_tokens
-from .decoder import ON_CPU, first_of
+from .decoder import ON_CPU, UNDER_AUTOCAST, first_of
 from .planning import NoPlanning
 from .transformers import generate_of
 
@@ -128,6 +128,8 @@ def _packing_refusal(engine: Engine, requests: Sequence[Request]) -> str | None:
     model, longest = engine.model, max(len(each.query) + max(map(len, each.items), default=0) for each in requests)
     if model.calls.hooked:
         return first_of(model.calls.reasons)
+    if model.calls and torch.is_autocast_enabled(model.embedding.device.type):
+        return UNDER_AUTOCAST
     if model.rope is not None and longest > model.rope.fixed_until:
         return f"beyond {model.rope.fixed_until} tokens, its rotary frequencies follow the length"
     return None

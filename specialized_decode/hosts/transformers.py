@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
@@ -16,9 +17,10 @@ from ..models.binding import BindingError
 from ..models.families import family_of, unwrapped
 from ..runtime import routing
 from ..runtime.engine import Engine
+from ..runtime.state import KEPT_BYTES
 from . import caches, choosing, host_engine
 from .calls import planned_arguments, read_prompt
-from .decoder import ON_CPU, called_message, first_of
+from .decoder import ON_CPU, UNDER_AUTOCAST, called_message, first_of
 from .generation import Generation
 from .host_batch import HostBatch
 from .host_engine import HostEngine
@@ -28,7 +30,6 @@ from .planning import PlanArgument, StepPlanning
 M = TypeVar("M", bound=nn.Module)
 
 _KEPT_CALLS = 32
-_KEPT_BYTES = 2**30  # pools that grew beyond this are given back after the call, as a stock cache would be
 _BYPASSED = ("generate", "_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
@@ -118,10 +119,10 @@ class Generate:
             yield
         finally:
             self._busy = False
-            if engine is not None and engine.sequences.nbytes > _KEPT_BYTES:
+            if engine is not None and engine.sequences.nbytes > KEPT_BYTES:
                 engine.release()
             if other is not None:
-                other.trim(_KEPT_BYTES)
+                other.trim()
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -169,6 +170,8 @@ class Generate:
             return "it was called from inside another generate"
         if (engine := self.engine or self.host_engine) is None:
             return "the model changed during the call"
+        if torch.is_autocast_enabled(ids.device.type) and (isinstance(engine, HostEngine) or engine.model.calls):
+            return UNDER_AUTOCAST
         if isinstance(engine, Engine):  # a hook sees the prompt as the host lays it out
             refusal, by_host = partial(caches.cache_refusal, engine=engine, batch=len(ids)), engine.model.calls.hooked
             prompt = read_prompt(ids, inputs, given, config, refusal, by_host=by_host)
@@ -187,6 +190,10 @@ class Generate:
             generation.prepare()
         except (KernelError, UnsupportedError) as error:
             return first_line(error)
+        except torch.OutOfMemoryError:
+            if isinstance(engine, Engine):
+                raise
+            return "there is no memory for a static cache"
         return generation
 
     def _run(self, generation: Generation, inputs: dict[str, Any]) -> Any:

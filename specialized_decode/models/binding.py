@@ -170,7 +170,7 @@ class _Binder:
         own: Any = self.attempt([norm], lambda: self.read.norm(norm)) if norm else None
         if norm and own is None:
             own = self.called[norm] = self.modules[norm]
-        return Called(operation, modules, own, gated)
+        return Called(operation, modules, own, gated, gives_logits="lm_head" in modules)
 
     def attempt(self, names: Iterable[str], read: Callable[[], T]) -> T | None:
         """What `read` gives, if nothing stands against it or against passing over the modules `names`. Else notes why not."""

@@ -100,8 +100,9 @@ class Model:
         with stage(lambda _: Stage("embedding")):
             if self.embedder is None:
                 return embed(tokens, self.embedding)
-            like = self.embedding.new_empty(len(tokens), 0)
-            return as_rows(self.embedder(tokens[:, None].long()), like, "the embedding").clone()
+            return as_rows(self.embedder(tokens[:, None].long()), len(tokens), "the embedding").to(
+                self.embedding.dtype, copy=True
+            )
 
     def reach(self, length: int) -> None:
         """Before work whose longest sequence will have `length` tokens."""

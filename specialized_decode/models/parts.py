@@ -47,14 +47,21 @@ class Called:
     modules: Mapping[str, nn.Module]
     norm: Norm | nn.Module | None = None
     gated: bool = False
+    gives_logits: bool = False  # which keep their own dtype
 
     def __call__(
         self, x: Tensor, tactics: Tactics, residual: Tensor | None = None, candidates: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         with stage(lambda _: Stage(self.operation, tuple(self.modules), "called")):
-            if self.norm is not None:
-                x = normed(x, self.norm) if isinstance(self.norm, Norm) else self.norm(x[:, None].clone())[:, 0]
-            outputs = tuple(as_rows(module(x[:, None]), x, name) for name, module in self.modules.items())
+            stream = x
+            if isinstance(self.norm, nn.Module):
+                x = self.norm(given := stream[:, None].clone())[:, 0]
+                stream.copy_(given[:, 0])  # a hook may have changed it in place
+            else:
+                x = normed(x, self.norm)
+            outputs = tuple(as_rows(module(x[:, None]), len(x), name) for name, module in self.modules.items())
+            if not self.gives_logits:
+                outputs = tuple(each.to(stream.dtype) for each in outputs)
             if self.gated:
                 outputs = (F.silu(outputs[0]) * outputs[1],)
             if candidates is not None:
@@ -62,13 +69,13 @@ class Called:
             return outputs if residual is None else (residual + outputs[0],)
 
 
-def as_rows(output: Any, like: Tensor, name: str) -> Tensor:
+def as_rows(output: Any, rows: int, name: str) -> Tensor:
     """What a module of the host's gave, as our kernels take it."""
     output = output[0] if isinstance(output, tuple) and output else output
-    if not isinstance(output, Tensor) or output.dim() < 2 or output.shape[:-1].numel() != len(like):
+    if not isinstance(output, Tensor) or output.dim() < 2 or output.shape[:-1].numel() != rows:
         found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise UnsupportedError(f"{name} gave {found}, not a row for each of {len(like)} tokens")
-    return output.reshape(len(like), -1).to(like.dtype).contiguous()
+        raise UnsupportedError(f"{name} gave {found}, not a row for each of {rows} tokens")
+    return output.reshape(rows, -1).contiguous()
 
 
 def inside_hooks(name: str, module: nn.Module, hidden: Tensor, forward: Callable[[Tensor], Tensor]) -> Tensor:
@@ -77,11 +84,11 @@ def inside_hooks(name: str, module: nn.Module, hidden: Tensor, forward: Callable
     for before in tuple(module._forward_pre_hooks.values()):
         if (changed := before(module, args)) is not None:
             args = changed if isinstance(changed, tuple) else (changed,)
-    output = forward(as_rows(args, hidden, name).clone())[:, None]
+    output = forward(as_rows(args, len(hidden), name).to(hidden.dtype, copy=True))[:, None]
     for after in tuple(module._forward_hooks.values()):
         if (changed := after(module, args, output)) is not None:
             output = changed
-    return as_rows(output, hidden, name).clone()
+    return as_rows(output, len(hidden), name).to(hidden.dtype, copy=True)
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,13 @@ class Rope:
         self._first = module.inv_freq if self._kind in _FIXED else module.original_inv_freq
         self.frequencies = self._first.to(device, torch.float32, copy=self._kind not in _FIXED).contiguous()
         self._length = 0  # that `frequencies` is for; 0 for the first ones
+        if self._kind == "dynamic":
+            self.follow(module.max_seq_len_cached)
 
     def follow(self, length: int) -> None:
         """For the work that is queued next, whose longest sequence then has `length` tokens."""
+        if self._kind == "dynamic" and length >= self.fixed_until:  # transformers keeps them until a sequence is shorter
+            length = max(length, self._length)
         length = 0 if length <= self.fixed_until else length if self._kind == "dynamic" else int(self.fixed_until) + 1
         if length != self._length:
             from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS

@@ -1,5 +1,6 @@
 """The two ends of a step."""
 
+import torch
 from torch import Tensor
 
 from ..kernels import tokens as fused
@@ -11,8 +12,13 @@ def embed(tokens: Tensor, table: Tensor) -> Tensor:
     return (fused if table.is_cuda else plain).embed(tokens, table)
 
 
+def _taken(logits: Tensor) -> Tensor:
+    """The kernels choose among BF16 logits, whatever a head of the host's gives."""
+    return logits.to(torch.bfloat16).contiguous() if logits.is_cuda else logits
+
+
 def nominate(logits: Tensor, candidates: Tensor) -> None:
-    (fused if logits.is_cuda else plain).nominate(logits, candidates)
+    (fused if logits.is_cuda else plain).nominate(_taken(logits), candidates)
 
 
 def feed_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, outbox: Tensor) -> None:
@@ -20,4 +26,4 @@ def feed_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, outbox: T
 
 
 def feed_sampled(logits: Tensor, sampler: Sampler, tokens: Tensor, rows: Rows, outbox: Tensor) -> None:
-    (fused if tokens.is_cuda else plain).feed_sampled(logits, sampler, tokens, rows, outbox)
+    (fused if tokens.is_cuda else plain).feed_sampled(_taken(logits), sampler, tokens, rows, outbox)

@@ -1,5 +1,6 @@
 """The stock step: packed tokens of any length go through the layers in passes of bounded size."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from ..operands import PassSize, Segment, Segments, upload, upload_to
 from . import dumping
 from .graphs import Graph, Recorder, free_dropped_pools
 from .state import Sequences
+from .turns import callers_mode
 
 PIECE = PassSize(tokens=4096, segments=128)  # bounds the memory of a pass
 _TILE, _SHORT_TILE = 128, 32  # passes are padded to whole GEMM tiles, so that few sizes occur
@@ -135,7 +137,8 @@ class Passes:
         return upload([0] * size.tokens, self._device), Segments([], self._device, size)
 
     def _launch(self, model: Model, tokens: Tensor, segments: Segments, tactics: Tactics) -> Tensor:
-        return model.run_layers(model.embed(tokens), self._sequences.states()[: len(model.layers)], segments, tactics)
+        with callers_mode() if model.calls else contextlib.nullcontext():
+            return model.run_layers(model.embed(tokens), self._sequences.states()[: len(model.layers)], segments, tactics)
 
 
 def _pieces(runs: Sequence[Run]) -> Iterator[list[Run]]:

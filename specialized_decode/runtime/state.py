@@ -13,6 +13,7 @@ from ..errors import CapacityError
 from ..operands import PAGE, GdnState, Pages, upload
 from ..spec import GdnSpec, ModelSpec
 
+KEPT_BYTES = 2**30  # state that grew beyond this is given back after a `generate`, as a stock cache would be
 _FIRST_PAGES = 32
 
 

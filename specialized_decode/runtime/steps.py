@@ -18,6 +18,7 @@ from . import routing
 from .deferred import Deferred
 from .graphs import Graph, Recorder
 from .state import Sequences
+from .turns import callers_mode
 
 OUTBOX_DEPTH = 4
 
@@ -116,7 +117,7 @@ class DecodeStep(Step):
 
     def _launch(self) -> Tensor:
         model, (tokens, slots, positions) = self._model, self._inputs
-        with routing.lent(self._routed, self.rows, self.tactics):
+        with routing.lent(self._routed, self.rows, self.tactics), callers_mode() if model.calls else contextlib.nullcontext():
             states = self._sequences.states()[: len(model.layers)]
             hidden = model.run_layers(model.embed(tokens), states, Rows(slots, positions), self.tactics)
             logits = model.logits(hidden, self.tactics, None if self.sampler else self._candidates)

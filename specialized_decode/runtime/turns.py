@@ -1,9 +1,22 @@
 """Orders the calls that share graphs and pools."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 
 import torch
+
+
+class _Caller(threading.local):
+    inference: bool | None = None  # whether the outermost turn was taken in inference mode
+
+
+_caller = _Caller()
+
+
+def callers_mode() -> contextlib.AbstractContextManager[object]:
+    """For the host's own code, which may hold tensors that it made in that mode."""
+    return torch.inference_mode() if _caller.inference else contextlib.nullcontext()
 
 
 class Turns:
@@ -15,7 +28,11 @@ class Turns:
 
     @contextlib.contextmanager
     def take(self) -> Iterator[None]:
+        inference = torch.is_inference_mode_enabled()
         with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+            if _caller.inference is None:
+                _caller.inference = inference
+                stack.callback(setattr, _caller, "inference", None)
             stack.enter_context(torch.autocast(self._device.type, enabled=False))
             if self._stream is not None:
                 stack.enter_context(torch.cuda.device(self._device))

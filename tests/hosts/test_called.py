@@ -231,6 +231,38 @@ def test_a_hook_that_fails_leaves_the_sequences_as_they_were(place):
     assert_as_transformers(twin, tokens, decoder.step([slot], tokens[5:]))
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma"])
+def test_under_autocast_modules_in_fp32_keep_the_call_stock(kind):
+    model, inputs = make_model(kind, dtype=torch.bfloat16), batch_of(5) | {"max_new_tokens": 5}
+    model.lm_head = copy.deepcopy(model.lm_head).float()
+    with torch.autocast("cpu", dtype=torch.bfloat16), pytest.warns(sd.SlowPathWarning, match="autocast is on"):
+        assert torch.equal(model.generate(**inputs), sd.accelerate(model).generate(**inputs))
+
+
+@pytest.mark.filterwarnings("ignore:the decode step runs")
+def test_hooks_that_write_in_place_under_inference_mode(place):
+    def change(model):
+        totals = {}
+        model.model.layers[0].input_layernorm.register_forward_pre_hook(lambda module, args: (args[0].add_(1),))
+        model.model.layers[1].mlp.register_forward_hook(
+            lambda module, args, out: out + 0 * totals.setdefault(0, out.sum()).add_(1)
+        )
+        return model
+
+    pair = Pair(place, change=change)
+    with torch.inference_mode():
+        pair.check(**batch_of(5, device=pair.device), max_new_tokens=8)
+
+
+def test_a_head_in_fp32_gives_its_logits_unrounded(place):
+    model = make_model("llama", device=place["device"], dtype=torch.bfloat16)
+    model.lm_head.float().register_forward_pre_hook(lambda module, args: args[0].float())
+    inputs = batch_of(5, device=place["device"]) | {"max_new_tokens": 4}
+    output = sd.accelerate(model).generate(**inputs, output_logits=True, return_dict_in_generate=True)
+    assert last_call(model)["path"] != "stock" and all((each != each.bfloat16()).any() for each in output.logits)
+    assert model.generate(**inputs, do_sample=True).shape == model.generate(**inputs).shape == output.sequences.shape
+
+
 def test_another_activation_calls_the_feed_forward(place):
     pair = Pair(place, "llama", hidden_act="gelu")
     check(pair, 5)

@@ -70,8 +70,9 @@ def test_each_rope_type_within_and_beyond_its_first_length(place, kind, lengths)
         place, "mistral", sliding_window=None, rope_parameters=rope, max_position_embeddings=24 if kind == "dynamic" else 96
     )
     inputs = batch_of(*lengths, device=pair.device)
-    stop = int(pair.ours.generate(**inputs, max_new_tokens=3)[0, -1])  # the longest row ends first, and still counts
+    stop = int(pair.check(**inputs, max_new_tokens=3)[0, -1])  # the longest row ends first, and still counts
     pair.check(**inputs, max_new_tokens=30, eos_token_id=stop, pad_token_id=0)
+    pair.check(**batch_of(26, device=pair.device), max_new_tokens=6)  # transformers' dynamic rope remembers the last call
     pair.check(**batch_of(6, device=pair.device), max_new_tokens=6)
 
 

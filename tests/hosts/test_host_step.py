@@ -38,7 +38,7 @@ def test_g9_generate_is_transformers_own_as_the_cache_grows(place, kind):
     pair = Pair(place, kind)
     inputs = batch_of(9, 2, device=pair.device)
     free = check(pair, **inputs, max_new_tokens=30)
-    assert [form.columns for form in vars(pair.ours)["generate"].host_engine._steps] == [16, 32, 64]
+    assert [form.columns for form in vars(pair.ours)["generate"].host_engine._steps] == [16, 24, 32, 48]
     check(pair, **inputs, max_new_tokens=30, eos_token_id=int(free[0, 12]), pad_token_id=0)
 
 
@@ -106,6 +106,12 @@ def test_the_routed_kernels_are_in_the_graph_and_a_call_launches_none(launches, 
     assert not any("forward" in vars(module) for module in sd.restore(model).modules())
 
 
+def test_phi3_stays_stock_where_it_would_compute_its_cache_again():
+    model = sd.accelerate(make_model("phi3", original_max_position_embeddings=7))
+    with pytest.warns(sd.SlowPathWarning, match="original_max_position"):
+        model.generate(**batch_of(5), max_new_tokens=5)
+
+
 class Counting(torch.nn.Identity):
     calls = 0
 
@@ -125,7 +131,8 @@ class ReadsBack(torch.nn.Identity):
         (lambda model: setattr(model.model, "embed_dropout", Counting()), {}, "changes Python state"),
         (lambda model: model.model.layers[0].register_forward_hook(lambda *_: None), {}, "layers.0: it has a forward hook"),
         (lambda model: None, {"use_cache": False}, "use_cache is off"),
-        (lambda model: setattr(model.config, "original_max_position_embeddings", 6), {}, "original_max_position"),
+        (lambda model: setattr(model.config, "is_causal", False), {}, "does not hide"),
+        (lambda model: setattr(model.config, "sliding_window", 4), {}, "does not hide"),
         pytest.param(lambda model: setattr(model.model, "embed_dropout", ReadsBack()), {}, "ReadsBack", marks=pytest.mark.gpu),
     ],
 )

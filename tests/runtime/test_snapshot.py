@@ -1,11 +1,17 @@
+import dataclasses
 import functools
+import itertools
+import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from specialized_decode.runtime.snapshot import Snapshot
+
+from .. import tensors
 
 STEPS = 0
 
@@ -23,6 +29,30 @@ class Recorder:
         self.inner.seen["layer"].append(1)
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+    shared = 0
+
+    def own(self):
+        self.count += 1
+
+    def of_the_class(self):
+        type(self).shared += 1
+
+
+class Indirect:
+    def __call__(self):
+        self.helper()
+
+    def helper(self):
+        counting()
+
+
+def in_another_module():
+    tensors.CALLS = tensors.CALLS + 1
+
+
 def closure():
     count = 0
 
@@ -38,6 +68,11 @@ def closure():
     [
         counting,
         closure(),
+        Slotted().own,
+        Slotted().of_the_class,
+        Indirect(),
+        in_another_module,
+        functools.partial(np.ndarray.fill, np.zeros(3), 1),
         Recorder(),
         Recorder().__call__,
         functools.partial(list.append, [], 1),
@@ -46,13 +81,19 @@ def closure():
         lambda: [counting() for _ in "a"],
     ],
 )
-def test_a_hook_that_writes_is_noticed(hook):
+def test_a_hook_that_writes_is_noticed(hook, monkeypatch):
+    monkeypatch.setattr(tensors, "CALLS", 0, raising=False)
     module = nn.Sequential(nn.Linear(2, 2))
     module[0].register_forward_hook(hook)
     snapshot = Snapshot([module])
     assert not snapshot.changed()
     hook()
     assert snapshot.changed()
+
+
+@pytest.mark.parametrize("hook", [functools.partial(next, itertools.count()), lambda: random.random(), lambda: np.random.rand()])
+def test_state_that_cannot_be_seen_counts_as_changed(hook):
+    assert Snapshot([hook]).changed()
 
 
 def test_equal_values_are_no_change_but_new_memory_is():
