@@ -5,7 +5,9 @@ RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
 READY := $(if $(VENV),$(VENV)/.ready)
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint wheel-check sanitize peers bench
+ENGINES := vllm sglang
+
+.PHONY: demo test test-engines lint wheel-check sanitize peers bench
 
 demo: $(READY)
 	$(RUN) -m specialized_decode generate $(DEMO_MODEL) --prompt "Explain what a GPU is." --max-new-tokens 64
@@ -14,6 +16,19 @@ demo: $(READY)
 test: $(READY)
 	$(RUN) -m pytest -q -m gpu $(ARGS) || test $$? = 5
 	$(RUN) -m pytest -q -m "not gpu" -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Each engine's own wheel, in an environment of its own (about 7 GB each), without a GPU.
+test-engines: $(ENGINES:%=.engines/%/.ready)
+	for engine in $(ENGINES); do \
+	  SPECIALIZED_DECODE=1 CUDA_VISIBLE_DEVICES= HF_HUB_OFFLINE=1 GLOO_SOCKET_IFNAME=lo TRITON_INTERPRET=1 \
+	  VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 \
+	    .engines/$$engine/bin/python -m pytest -q tests/engines/test_$$engine.py $(ARGS) || exit; \
+	done
+
+.engines/%/.ready: tests/engines/install.py pyproject.toml
+	$(PYTHON) -m venv .engines/$*
+	.engines/$*/bin/python tests/engines/install.py $*
+	touch $@
 
 lint: $(READY)
 	$(RUN) -m ruff check .

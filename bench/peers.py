@@ -1,7 +1,8 @@
-"""The peers' Triton kernels, run without installing them: vLLM's GDN decode step and experts, and fla's chunked GDN.
+"""The peers' Triton kernels, run without installing them: vLLM's GDN decode step and experts, SGLang's
+recurrence, and fla's chunked GDN.
 
-`make peers` puts them into .peers, from the pinned wheels. They are loaded unchanged; vLLM's against stand-ins for the
-few vLLM modules that they import.
+`make peers` puts them into .peers, from the pinned wheels. They are loaded unchanged; the engines' against stand-ins for the
+few modules that they import.
 """
 
 import functools
@@ -16,12 +17,13 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
-VLLM, FLA = "0.35.0", "0.6.2"
+VLLM, SGLANG, FLA = "0.35.0", "1.0.1", "0.6.2"
 FOLDER = Path(__file__).resolve().parents[1] / ".peers"
 _GDN = (
     "vllm/model_executor/layers/mamba/ops/causal_conv1d.py",
     "vllm/third_party/flash_linear_attention/ops/fused_recurrent.py",
 )
+_SGLANG_FLA = "sglang/kernels/ops/attention/fla"
 _EXPERTS = "vllm/model_executor/layers/fused_moe"
 # vLLM's tuned BF16 tiles for 256 experts of width 512. It has none for the H200, so that GPU's are those of the nearest shape.
 TILES = {
@@ -33,10 +35,12 @@ TILES = {
 def fetch() -> None:
     with tempfile.TemporaryDirectory() as downloads:
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
-        subprocess.run([*pip, "--dest", downloads, f"vllm=={VLLM}", f"fla-core=={FLA}"], check=True)
+        subprocess.run([*pip, "--dest", downloads, f"vllm=={VLLM}", f"sglang=={SGLANG}", f"fla-core=={FLA}"], check=True)
         (FOLDER / "configs").mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(next(Path(downloads).glob("fla*.whl"))) as wheel:
             wheel.extractall(FOLDER, [name for name in wheel.namelist() if name.startswith("fla/")])
+        with zipfile.ZipFile(next(Path(downloads).glob("sglang*.whl"))) as wheel:
+            (FOLDER / "sglang_recurrent.py").write_bytes(wheel.read(f"{_SGLANG_FLA}/fused_recurrent.py"))
         with zipfile.ZipFile(next(Path(downloads).glob("vllm*.whl"))) as wheel:
             for name in _GDN:
                 (FOLDER / Path(name).name).write_bytes(wheel.read(name))
@@ -106,6 +110,19 @@ def gdn_kernels() -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 @functools.cache
+def sglang_recurrence() -> Callable[..., Any]:
+    import triton.language as tl
+
+    package = _SGLANG_FLA.replace("/", ".")
+    stand_ins = {
+        f"{package}.op": SimpleNamespace(exp=tl.exp),
+        f"{package}.utils": SimpleNamespace(has_packed_slots=None, input_guard=lambda function: function),
+        "sglang.srt.utils": SimpleNamespace(is_cuda=lambda: True),
+    }
+    return _load("sglang_recurrent.py", stand_ins).fused_recurrent_gated_delta_rule_packed_decode
+
+
+@functools.cache
 def fused_moe() -> ModuleType:
     """vLLM's module, with its environment variables unset. Only the Triton launcher and the choice of tiles work."""
     import torch
@@ -139,7 +156,8 @@ def chunked_gdn() -> Callable[..., Any]:
 
 def _is_current() -> bool:
     """Every file is there, and is newer than the pins above."""
-    files = [FOLDER / name for name in ("fla/__init__.py", *(Path(name).name for name in _GDN), "fused_moe.py", *TILES.values())]
+    names = ("fla/__init__.py", *(Path(name).name for name in _GDN), "sglang_recurrent.py", "fused_moe.py", *TILES.values())
+    files = [FOLDER / name for name in names]
     return all(file.exists() and file.stat().st_mtime >= Path(__file__).stat().st_mtime for file in files)
 
 

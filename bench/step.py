@@ -14,6 +14,7 @@ from specialized_decode.hosts.loading import load_model
 from specialized_decode.models.binding import bind
 from specialized_decode.models.model import Model
 from specialized_decode.models.parts import Experts
+from specialized_decode.operands import GdnState, Pages
 from specialized_decode.ops.mixers import state_bytes
 from specialized_decode.planner.roof import roof_gb_per_s
 from specialized_decode.runtime.engine import Engine
@@ -54,6 +55,14 @@ def captured(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
     return graph
 
 
+def random_states(model: Model, batch: int, context: int) -> tuple[list[Pages | GdnState], list[int]]:
+    sequences = Sequences(model.spec, model.embedding, batch, batch * context)
+    sequences.reserve(dict.fromkeys(slots := sequences.open(batch), context))
+    for pool in (pool for state in sequences.states() for pool in state[:2] if pool is not None):
+        pool.normal_(std=0.1)
+    return sequences.states(), slots
+
+
 def stock_alone(host: Any, sizes: list[tuple[int, int]]) -> Iterator[dict[str, float]]:
     """The times by expert path.
 
@@ -61,14 +70,11 @@ def stock_alone(host: Any, sizes: list[tuple[int, int]]) -> Iterator[dict[str, f
     """
     stock_model = StockModel(host, model := bind(host))
     for batch, context in sizes:
-        sequences = Sequences(model.spec, model.embedding, batch, batch * context)
-        sequences.reserve(dict.fromkeys(slots := sequences.open(batch), context))
-        for pool in (pool for state in sequences.states() for pool in state[:2] if pool is not None):
-            pool.normal_(std=0.1)
+        states, slots = random_states(model, batch, context)
         times = {}
         for path in stock_model.paths:
             tokens = torch.randint(model.spec.vocabulary, (batch,), device=host.device)
-            graph = captured(stock := stock_model.step(sequences.states(), slots, context, tokens, path))
+            graph = captured(stock := stock_model.step(states, slots, context, tokens, path))
             times[path] = round(statistics.median(replay_us(graph.replay) for _ in range(ROUNDS)), 1)
             del graph, stock
         yield times

@@ -89,8 +89,8 @@ def _gate_output(out: Tensor, merged: Tensor) -> Tensor:
     return (out * merged.unflatten(1, (-1, dim))[:, 1 : 2 * heads : 2].sigmoid()).flatten(1)
 
 
-def gdn_mixer(weights: GdnWeights, state: GdnState, slots: list[int]) -> Mixer:
-    """Starts from a copy of `state`. vLLM's slot 0 means padding."""
+def gdn_mixer(weights: GdnWeights, state: GdnState, slots: list[int], seam: Callable[..., bool] | None = None) -> Mixer:
+    """Starts from a copy of `state`. vLLM's slot 0 means padding. A `seam` may take the conv and the recurrence."""
     update_conv, recur = gdn_kernels()
     assert state.conv is not None and weights.conv_weight is not None and weights.norm is not None
     recurrent, conv, norm = state.recurrent[[0, *slots]], state.conv.mT[[0, *slots]].contiguous().mT, weights.norm
@@ -99,9 +99,12 @@ def gdn_mixer(weights: GdnWeights, state: GdnState, slots: list[int]) -> Mixer:
 
     def mix(merged: Tensor) -> Tensor:
         qkv, a, b, z = merged.split([conv.shape[1], heads, heads, heads * dim], dim=1)
-        qkv = update_conv(qkv, conv, weights.conv_weight, weights.conv_bias, "silu", conv_state_indices=indices)
         core = merged.new_empty(batch, 1, heads, dim)
-        recur(qkv, a, b, weights.a_log, weights.dt_bias, weights.scale, recurrent, core, indices, use_qk_l2norm_in_kernel=True)
+        if seam is None or not seam(qkv, a, b, weights, GdnState(recurrent, conv), indices, core[:, 0]):
+            qkv = update_conv(qkv, conv, weights.conv_weight, weights.conv_bias, "silu", conv_state_indices=indices)
+            recur(
+                qkv, a, b, weights.a_log, weights.dt_bias, weights.scale, recurrent, core, indices, use_qk_l2norm_in_kernel=True
+            )
         return _norm_then_gate(core.squeeze(1), z, norm.weight, norm.eps)
 
     return mix
@@ -134,9 +137,11 @@ def attention_mixer(weights: AttentionWeights, pages: Pages, slots: list[int], h
 class StockModel:
     """Holds the merged copies of the weights. `paths` names the ways to run the experts; a dense model has one, ""."""
 
+    gdn_seam: Callable[..., bool] | None = None
+
     def __init__(self, host: nn.Module, model: Model) -> None:
         self._model = model
-        self._merged = {
+        self.merged = {
             site.modules: torch.cat(weights) if len(weights := site.projection.weights) > 1 else weights[0]
             for site in model.sites()
         }
@@ -146,6 +151,9 @@ class StockModel:
         }
         self.paths = list(next(iter(self._experts.values()), [""]))
 
+    def linear(self, site: Site | Called, x: Tensor) -> Tensor:
+        return F.linear(x, self.merged[tuple(site.modules)])
+
     def step(
         self, states: list[Pages | GdnState], slots: list[int], context: int, tokens: Tensor, path: str
     ) -> Callable[..., Tensor]:
@@ -153,15 +161,12 @@ class StockModel:
 
         Given a list, it adds to it the bytes that each layer's experts need for these tokens.
         """
-        model, mixers = self._model, []
+        model, mixers, linear = self._model, [], self.linear
         for layer, state, spec in zip(model.layers, states, model.spec.mixers, strict=True):
             if isinstance(layer.mixer, GdnWeights) and isinstance(state, GdnState):
-                mixers.append(gdn_mixer(layer.mixer, state, slots))
+                mixers.append(gdn_mixer(layer.mixer, state, slots, self.gdn_seam))
             else:
                 mixers.append(attention_mixer(layer.mixer, state, slots, spec.heads, context))  # type: ignore[arg-type, union-attr]
-
-        def linear(site: Site | Called, x: Tensor) -> Tensor:
-            return F.linear(x, self._merged[tuple(site.modules)])
 
         def normed(norm: Norm | None, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
             assert norm is not None

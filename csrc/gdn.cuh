@@ -5,6 +5,7 @@
 // both products, and the L2 norms are scalars applied afterwards. Eight neighbouring lanes share a column of the state.
 //
 // A row whose read slot is outside the pool gives zeros. A write slot outside the pool means no write.
+// Unless kEarly, the graph is a host's, and the release comes after the wait, as in projection.cuh.
 #pragma once
 
 #include <common.cuh>
@@ -22,7 +23,7 @@ struct Params {
   i64 qkv_stride, a_stride, b_stride, z_stride, out_stride;
   i64 state_slot_stride, state_head_stride, state_row_stride;
   i64 history_slot_stride, history_channel_stride, history_time_stride;
-  int rows, slots, key_heads;
+  int rows, first_slot, slots, key_heads;
   float scale, eps;
 };
 
@@ -46,7 +47,7 @@ SD_INLINE int input_of(const Params& p, int channel) {
 }
 
 // -1 for a slot outside the pool.
-SD_INLINE int checked(const Params& p, i64 slot) { return slot >= 0 && slot < p.slots ? int(slot) : -1; }
+SD_INLINE int checked(const Params& p, i64 slot) { return slot >= p.first_slot && slot < p.slots ? int(slot) : -1; }
 
 SD_INLINE float decay_of(ALog a_log, DtBias dt_bias, bf16 a) {
   const float dt = float(a) + float(dt_bias);

@@ -18,7 +18,7 @@ struct Shared {
 static_assert(sizeof(Shared) == kSharedBytes);
 
 extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) sd_gdn_batch(const __grid_constant__ Params p) {
-  release_dependents();
+  if (kEarly) release_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int key_head = blockIdx.x % p.key_heads, first_row = blockIdx.x / p.key_heads, stride = gridDim.x / p.key_heads;
   if (first_row >= lesser(stride, p.rows)) return wait_for_producer();
@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) s
     if (const int guess = checked(p, peek(p.read_slots + first_row)); guess >= 0)
       SD_NO_UNROLL for (int pass = 0; pass < lesser(kStages, kRowPasses); ++pass)
         SD_UNROLL for (int i = 0; i < kKeys; i += 4) prefetch_to_l2(state_of(guess, pass) + key_of(i));
-    wait_for_producer();
+    wait_for_producer(), release_dependents();
   }
 
   // Lane i has the slots of the block's row i.

@@ -53,7 +53,7 @@ struct StateTile {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sd_gdn_decode(const __grid_constant__ Params p) {
-  release_dependents();
+  if (kEarly) release_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   if constexpr (kSends) {
     if (threadIdx.x == 0) shared.squares_in.start(1), shared.squares_in.arrive_expecting(sizeof shared.squares), publish_barriers();
@@ -84,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sd_gdn_deco
     if (kNorm) z = p.z[row * p.z_stride + z_of(head * kValueDim) + emitted];
   };
   const auto read_states = [&](int slot) { conv.read_history(p, slot), state.read(p, slot, first_head, column); };
-  if (!kEarly) wait_for_producer();
+  if (!kEarly) wait_for_producer(), release_dependents();
   const Slot slots[] = {p.read_slots[row], p.write_slots[row]};
   if (!kEarly) conv.read_token(p, row), read_gates(first_head);
   if (guess >= 0) read_states(guess);

@@ -104,7 +104,7 @@ struct Feed {
 
 template <typename Accumulator>
 SD_INLINE void project(const Params& p) {
-  release_dependents();
+  release_if_chained(p.operands);
   const int tile = blockIdx.x / kSplits, rank = blockIdx.x % kSplits, lane = threadIdx.x % 32;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
   if (tile >= p.first_tile[kMaxParts]) return wait_for_producer();
@@ -119,7 +119,7 @@ SD_INLINE void project(const Params& p) {
   const Operands& operands = p.operands;
   const int first = operands.first_column[feed.part] + feed.first_row;
   const int end = feed.part + 1 < (kGated ? 1 : kParts) ? operands.first_column[feed.part + 1] : operands.n;
-  wait_for_producer();
+  wait_then_release(operands);
   if (lane == 0)
     SD_NO_UNROLL for (int step = warp; step < lesser(feed.steps, kStages); step += kWorkers / 32) feed.request_tokens(step);
   __syncwarp();

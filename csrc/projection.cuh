@@ -29,7 +29,18 @@ struct Operands {
   int first_column[kMaxParts];  // where each part's outputs start
   int n, k;
   float eps;
+  int chained;
 };
+
+// In our own chain the next kernel may start at once. A host's kernel may take it that all but its direct predecessor have
+// ended, so there the release comes only after the wait.
+SD_INLINE void release_if_chained(const Operands& p) {
+  if (p.chained) release_dependents();
+}
+SD_INLINE void wait_then_release(const Operands& p) {
+  wait_for_producer();
+  if (!p.chained) release_dependents();
+}
 
 constexpr int kHalves = kGated ? 2 : 1;
 constexpr int kColumns = kRows / kHalves;  // outputs of a tile, for each token

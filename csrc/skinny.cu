@@ -14,7 +14,7 @@ constexpr int kRingBytes = kStages * kPanelBytes;
 static_assert(kThreads == kWarps * 32 && kSharedBytes == kWarps * (kRingBytes + kPlaneFloats * sizeof(float)));
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_skinny(const __grid_constant__ Params p) {
-  release_dependents();
+  release_if_chained(p);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int tiles = ceil_div(p.n, kColumns), steps = ceil_div(p.k, kPanelK * kWarps);
   char* const ring = shared_memory() + warp * kRingBytes;
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_skinny(const __grid
 
   int filled = 0;
   SD_NO_UNROLL for (; filled < kStages && next_tile < tiles; ++filled) request(ring + filled * kPanelBytes, false);
-  wait_for_producer();
+  wait_then_release(p);
   SD_UNROLL for (int stage = 0, step = 0; stage < kStages; ++stage, step = step + 1 == steps ? 0 : step + 1) {
     if (stage < filled) loader.request_tokens(p, ring + stage * kPanelBytes, step * kWarps + warp);
     commit_copies();

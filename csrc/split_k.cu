@@ -17,7 +17,7 @@ static_assert(kStages >= 2 && kRows % (16 * kRowWarps) == 0);
 static_assert(kSharedBytes >= kStages * kStageBytes && kSharedBytes >= kSlices * kPlaneFloats * sizeof(float));
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __grid_constant__ Params p) {
-  release_dependents();
+  release_if_chained(p);
   const int tile = blockIdx.x / kSplits, rank = blockIdx.x % kSplits;
   const int slice = threadIdx.x / kTeam, thread = threadIdx.x % kTeam;
   const int all_steps = ceil_div(p.k, kPanelK * kSlices);
@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __gri
   PanelLoader<kTeam> loader(thread);
   loader.seek(p, tile);
   SD_NO_UNROLL for (int step = 0; step < lesser(kStages, steps); ++step) loader.request_weights(p, panel(step), index(step));
-  wait_for_producer();
+  wait_then_release(p);
   SD_NO_UNROLL for (int step = 0; step < kStages; ++step) {
     if (step < steps) loader.request_tokens(p, panel(step), index(step));
     commit_copies();

@@ -2,12 +2,12 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
-from torch import nn
+from torch import Tensor, nn
 
 from .. import jit
 from ..errors import InputError, PlanError, UnsupportedError, warn
@@ -40,6 +40,11 @@ def checked_counts(counts: Iterable[int], name: str) -> tuple[int, ...]:
 
 def distinct(projections: Iterable[Projection]) -> dict[Shape, Projection]:
     return {projection.shape: projection for projection in projections}
+
+
+def random_weight(shape: Shape, device: torch.device) -> Tensor:
+    weight = torch.empty(shape.width, shape.inputs, device=device, dtype=torch.bfloat16)
+    return weight.normal_(std=shape.inputs**-0.5, generator=torch.Generator(device).manual_seed(0))
 
 
 def projections_of(model: Model) -> dict[Shape, Projection]:
@@ -78,13 +83,13 @@ class Planner:
             finally:
                 self._stopwatch = None
 
-    def choose(self, projections: Iterable[Projection], tokens: int) -> dict[Shape, Choice]:
+    def choose(self, projections: Iterable[Projection], tokens: int, *, apart: bool = False) -> dict[Shape, Choice]:
         """Each projection alone."""
         subjects = distinct(projections)
-        choices = recall(subjects, tokens, self.store)
+        choices = recall(subjects, tokens, self.store, apart=apart)
         if missing := [projection for shape, projection in subjects.items() if shape not in choices]:
             with self.working(len(missing)) as stopwatch:
-                choices |= search(missing, tokens, self.store, stopwatch, self.advance)
+                choices |= search(missing, tokens, self.store, stopwatch, self.advance, apart=apart)
         return {shape: choices[shape] for shape in subjects}
 
     def for_own_step(self, model: Model, tokens: int, *, take_shipped: bool = False) -> Plan:
@@ -126,6 +131,17 @@ class Planner:
             if not stopwatch.disturbed:
                 self.store.put(key, plan)
         return plan
+
+    def for_engine(self, shapes: Sequence[Shape], counts: Sequence[int], weights: Mapping[Shape, Tensor]) -> Plan:
+        """Plain projections between kernels that are not ours, which keep each from the next. Missing weights are drawn."""
+        known = [recall(shapes, tokens, self.store, apart=True) for tokens in counts]
+        choices = [choice for each in known for choice in each.values()]
+        if len(choices) < len(shapes) * len(counts):
+            own = [Projection((weights[s].detach() if s in weights else random_weight(s, self.device),), (None,)) for s in shapes]
+            with self.working(len(shapes) * len(counts) - len(choices)):
+                compile_candidates(own, counts, self.store.gpu)
+                choices = [choice for tokens in counts for choice in self.choose(own, tokens, apart=True).values()]
+        return Plan(self.store.environment, choices)
 
 
 def make_plan(model: nn.Module, tokens: Iterable[int] = DEFAULT_TOKENS, step: Callable[[int], object] | None = None) -> Plan:

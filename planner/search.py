@@ -39,11 +39,11 @@ def winner(trials: Sequence[Trial]) -> Tactic:
     return best.tactic if timing_of(best).beats(timing_of(trials[0]), _MARGIN) else Stock()
 
 
-def recall(shapes: Iterable[Shape], tokens: int, store: Store) -> dict[Shape, Choice]:
+def recall(shapes: Iterable[Shape], tokens: int, store: Store, *, apart: bool = False) -> dict[Shape, Choice]:
     """The choices that have been measured before, among the same candidates."""
     found = {}
     for shape in shapes:
-        if (stored := store.get((shape, tokens), [shape], tokens)) is not None:
+        if (stored := store.get((shape, tokens, apart), [shape], tokens)) is not None:
             choice = stored._choices[shape, tokens]
             if [trial.tactic for trial in choice.trials] == candidates(shape, tokens, store.gpu):
                 found[shape] = choice
@@ -56,17 +56,23 @@ def compile_candidates(projections: Iterable[Projection], counts: Iterable[int],
 
 
 def search(
-    projections: Sequence[Projection], tokens: int, store: Store, stopwatch: Stopwatch, advance: Callable[[], None]
+    projections: Sequence[Projection],
+    tokens: int,
+    store: Store,
+    stopwatch: Stopwatch,
+    advance: Callable[[], None],
+    *,
+    apart: bool = False,
 ) -> dict[Shape, Choice]:
     """Measures a choice for each projection, and stores it."""
     compile_candidates(projections, [tokens], store.gpu)
     choices = {}
     for projection in projections:
         shape = projection.shape
-        trials = Subject(projection, tokens).try_all(candidates(shape, tokens, store.gpu), stopwatch)
+        trials = Subject(projection, tokens).try_all(candidates(shape, tokens, store.gpu), stopwatch, apart=apart)
         choices[shape] = Choice(shape, tokens, winner(trials), trials)
         if not stopwatch.disturbed:
-            store.put((shape, tokens), Plan(store.environment, [choices[shape]]))
+            store.put((shape, tokens, apart), Plan(store.environment, [choices[shape]]))
         advance()
     return choices
 
@@ -93,7 +99,8 @@ class Subject:
     def error(self, out: Tensor) -> float:
         return float((out - self._expected).norm() / self._expected.norm().clamp_min(1e-30))
 
-    def try_all(self, tactics: Sequence[Tactic], stopwatch: Stopwatch) -> tuple[Trial, ...]:
+    def try_all(self, tactics: Sequence[Tactic], stopwatch: Stopwatch, *, apart: bool = False) -> tuple[Trial, ...]:
+        """With `apart`, a small kernel without PDL comes before each launch, as in an engine's graph, and counts in its time."""
         copies = rotated(self.projection, jit.gpu_of(self.x.device).l2_bytes)
 
         def time(tactic: Tactic) -> Timing:
@@ -101,6 +108,8 @@ class Subject:
 
             def chain() -> None:
                 for copy in copies:
+                    if apart:
+                        self.x.mul_(1)
                     project(self.x, copy, tactic, residual=residual, chained=self._chained)
 
             return stopwatch.time(chain, per=len(copies))

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from ..errors import PlanError
+from ..errors import InputError, PlanError
 from ..plan import Plan
 from ..tactics import Stock
 from .options import Json, Model, RandomWeights, TrustRemoteCode, new_table, parse_counts, say, show
@@ -28,7 +28,12 @@ def _table(made: Plan) -> Table:
 
 def plan(
     model: Model,
-    tokens: Annotated[str, typer.Option(help="The token counts to plan, from 1 to 64.")] = "1,2,4,8,16,32,64",
+    tokens: Annotated[
+        str | None,
+        typer.Option(help="The token counts to plan, from 1 to 64.", show_default="1,2,4,8,16,32,64; more with --host"),
+    ] = None,
+    host: Annotated[str | None, typer.Option(help="Plan for the plug-in in vllm or sglang.")] = None,
+    tp: Annotated[int, typer.Option(min=1, help="With --host: the tensor-parallel ranks.")] = 1,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the plan here, as well as in the cache.")] = None,
     random_weights: RandomWeights = False,
     trust_remote_code: TrustRemoteCode = False,
@@ -36,19 +41,26 @@ def plan(
 ) -> None:
     """Measure the tactics for a model on this GPU."""
     from ..hosts import loading
-    from ..planner.making import checked_counts, make_plan
+    from ..hosts.engines import shapes
+    from ..planner.making import DEFAULT_TOKENS, Planner, checked_counts, make_plan
 
-    counts, device = checked_counts(parse_counts(tokens, "--tokens"), "--tokens"), loading.default_device()
+    if host not in (None, *shapes.CAPTURE_SIZES) or (host is None and tp != 1):
+        raise InputError("--tp needs --host" if host is None else f"--host must be vllm or sglang, not {host!r:.40}")
+    default, device = shapes.CAPTURE_SIZES[host] if host else DEFAULT_TOKENS, loading.default_device()
+    counts = default if tokens is None else checked_counts(parse_counts(tokens, "--tokens"), "--tokens")
+    merged = shapes.merged_shapes(loading.load_known_config(model, trust_remote_code=trust_remote_code), host, tp) if host else []
     if output is not None and (output.is_dir() or not output.parent.is_dir()):
         raise PlanError(
             f"cannot write the plan {output}: " + ("it is a folder" if output.is_dir() else "its folder does not exist")
         )
     if device.type != "cuda":
         raise PlanError("planning measures on a GPU, and torch finds none")
-    random_weights = random_weights or loading.is_shapes_only(model)
-    made = make_plan(
-        loading.load_model(model, device, random_weights=random_weights, trust_remote_code=trust_remote_code), counts
-    )
+    if host:
+        made = Planner(device).for_engine(merged, counts, {})
+    else:
+        random_weights = random_weights or loading.is_shapes_only(model)
+        loaded = loading.load_model(model, device, random_weights=random_weights, trust_remote_code=trust_remote_code)
+        made = make_plan(loaded, counts)
     if output is not None:
         made.save(output)
         say(f"Saved {output}")

@@ -18,7 +18,7 @@ from ..operands import Projection
 from ..ops.eligibility import device_refusal
 from ..plan import Plan, Trial
 from ..planner.layers import Result, bench_layer, bench_site
-from ..planner.making import Planner
+from ..planner.making import Planner, random_weight
 from ..planner.roof import roof_gb_per_s
 from ..planner.search import compile_candidates
 from ..planner.store import check_covers
@@ -69,9 +69,7 @@ def _one_layer(config: Any, kind: str, device: torch.device, *, trust_remote_cod
 def bare_site(outputs: int, inputs: int, device: torch.device) -> Site:
     if reason := device_refusal(device) or shape_misfit(Shape((outputs,), inputs)):
         raise UnsupportedError(f"a {outputs} x {inputs} projection stays stock: {reason}")
-    weight = torch.empty(outputs, inputs, device=device, dtype=torch.bfloat16)
-    weight.normal_(std=inputs**-0.5, generator=torch.Generator(device).manual_seed(0))
-    return Site("projection", (), Projection((weight,), (None,)))
+    return Site("projection", (), Projection((random_weight(Shape((outputs,), inputs), device),), (None,)))
 
 
 def run(subject: Model | Site, counts: Sequence[int], context: int, plan: Plan | None, *, all_tactics: bool) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class _Params(ctypes.Structure):
         *fields(ctypes.c_void_p, "read_slots write_slots state history out"),
         *fields(ctypes.c_int64, "qkv_stride a_stride b_stride z_stride out_stride"),
         *fields(ctypes.c_int64 * 3, "state_strides history_strides"),
-        *fields(ctypes.c_int, "rows slots key_heads"),
+        *fields(ctypes.c_int, "rows first_slot slots key_heads"),
         *fields(ctypes.c_float, "scale eps"),
     )
 
@@ -138,6 +138,7 @@ def gdn_decode(
     write_slots: Tensor,
     out: Tensor,
     *,
+    first_slot: int = 0,
     chained: bool = False,
 ) -> None:
     """One token a row, into `out` [rows, value heads * V]. Rows may be strided; their elements are neighbours.
@@ -160,6 +161,7 @@ def gdn_decode(
         state_strides=(*recurrent.stride()[:2], recurrent.stride(2 if recurrent.stride(3) == 1 else 3)),
         history_strides=() if state.conv is None else state.conv.stride(),
         rows=len(qkv),
+        first_slot=first_slot,
         slots=slots if state.conv is None else min(slots, len(state.conv)),
         key_heads=key_heads,
         scale=weights.scale,

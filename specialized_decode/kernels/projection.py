@@ -23,6 +23,7 @@ class _Operands(ctypes.Structure):
         *fields(ctypes.c_int * MAX_PARTS, "first_column"),
         *fields(ctypes.c_int, "n k"),
         *fields(ctypes.c_float, "eps"),
+        *fields(ctypes.c_int, "chained"),
     )
 
 
@@ -122,6 +123,7 @@ def project(
         n=shape.width,
         k=shape.inputs,
         eps=norm.eps if norm else 0,
+        chained=chained,
     )
     kernel, blocks = kernel_for(projection, len(x), tactic, out), tiling.busy_blocks(shape, tactic, gpu)
     # In a chain a stage takes its place on every SM, even where it has no tile: the next could put two blocks there.

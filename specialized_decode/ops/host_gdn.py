@@ -33,6 +33,8 @@ def gdn_decode(
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     scale: float | None = None,
+    first_slot: int = 0,
+    out: Tensor | None = None,
 ) -> Tensor:
     """One token of Gated DeltaNet for each row, in one launch. Gives [rows, value heads, V]; the states change in place.
 
@@ -44,6 +46,8 @@ def gdn_decode(
         qkv has been through the conv and its SiLU already.
     z, norm_weight: [rows, value heads * V] and [V], for the gated RMSNorm.
     scale: of q, by default K ** -0.5.
+    first_slot: where the pool starts. Lower slots are outside it.
+    out: [rows, value heads, V], to be written and given back. Each row is contiguous.
 
     On a CPU this runs the reference.
     """
@@ -53,6 +57,8 @@ def gdn_decode(
         raise InputError("the conv needs both conv_state and conv_weight")
     if (z is None) != (norm_weight is None):
         raise InputError("the gated norm needs both z and norm_weight")
+    if type(first_slot) is not int or not 0 <= first_slot < 2**31:
+        raise InputError(f"first_slot must be an integer from 0 up, not {first_slot!r}")
     if not isinstance(qkv, Tensor):
         raise InputError(f"qkv must be a tensor, not {type(qkv).__name__}")
     stored = (torch.bfloat16, torch.float32) if qkv.is_cuda else (torch.bfloat16, torch.float32, torch.float64)
@@ -114,9 +120,11 @@ def gdn_decode(
     if qkv.is_cuda and (reason := device_refusal(qkv.device) or fused.misfit(key_dim, value_dim)):
         raise UnsupportedError(reason)
 
-    out = qkv.new_empty(rows, heads * value_dim)
+    out = qkv.new_empty(rows, heads, value_dim) if out is None else check("out", out, (rows, heads, value_dim), [qkv.dtype])
+    if rows and (not out[0].is_contiguous() or (rows > 1 and out.stride(0) < heads * value_dim)):
+        raise InputError("each row of out must be contiguous, and have memory of its own")
     if rows:
         (fused if qkv.is_cuda else plain).gdn_decode(
-            qkv, a, b, z, weights, GdnState(recurrent, conv_state), slots, write_slots, out
+            qkv, a, b, z, weights, GdnState(recurrent, conv_state), slots, write_slots, out.flatten(1), first_slot=first_slot
         )
-    return out.view(rows, heads, value_dim)
+    return out

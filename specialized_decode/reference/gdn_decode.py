@@ -16,8 +16,10 @@ def gdn_decode(
     read_slots: Tensor,
     write_slots: Tensor,
     out: Tensor,
+    *,
+    first_slot: int = 0,
 ) -> None:
-    slots = range(min(len(pool) for pool in state if pool is not None))
+    slots = range(first_slot, min(len(pool) for pool in state if pool is not None))
     for row, (read, write) in enumerate(zip(read_slots.tolist(), write_slots.tolist(), strict=True)):
         one = slice(row, row + 1)
         if read in slots:

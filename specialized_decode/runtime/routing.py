@@ -81,33 +81,35 @@ class Route:
 
     def __call__(self, module: Any, x: Any, bias: Tensor | None) -> Tensor | None:
         """The output, or None for a call that is the module's own."""
-        if torch.compiler.is_compiling() or not planned():
+        if torch.compiler.is_compiling() or not self._takes(x):
             return None
-        if not (isinstance(x, Tensor) and x.is_cuda and x.dim() and (self.eager or torch.cuda.is_current_stream_capturing())):
+        # The module may have changed since it was routed.
+        return self._stay_stock(reason) if (reason := refusal(module)) else self.run(x, module.weight, bias)
+
+    def run(self, x: Any, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        if not self._takes(x):
             return None
-        tokens = x.shape[:-1].numel()
-        if isinstance(tactic := self.tactics.get(tokens, Stock()), Stock):
-            return None
-        if reason := self._refusal(module, x, bias):
-            if reason != self.reason:
-                warn(f"a routed {self.shape} {type(module).__name__} stays stock: {reason}")
-            self.reason = reason
-            return None
-        rows = x.detach().reshape(tokens, -1)
-        if not is_aligned(rows, 8) or (
-            tokens > 1 and rows.stride(0) < rows.shape[1]
-        ):  # the copy engine takes no rows that overlap
+        if reason := self._refusal(x, weight, bias):
+            return self._stay_stock(reason)
+        rows = x.detach().reshape(tokens := x.shape[:-1].numel(), -1)
+        overlap = tokens > 1 and rows.stride(0) < rows.shape[1]  # the copy engine takes no such rows
+        if overlap or not is_aligned(rows, 8):
             rows = rows.clone(memory_format=torch.contiguous_format)
-        (out,) = project(rows, Projection((module.weight,), (bias,)), tactic)
+        (out,) = project(rows, Projection((weight,), (bias,)), self.tactics[tokens])
         self.launches[tokens] += 1
-        self.latest = tactic
+        self.latest = self.tactics[tokens]
         return out.view(*x.shape[:-1], -1)
 
-    def _refusal(self, module: Any, x: Tensor, bias: Tensor | None) -> str | None:
-        """The module may have changed since it was routed, and the input may be anything."""
-        if reason := refusal(module) or (None if bias is None else eligibility.tensor_refusal(bias, "bias", (torch.bfloat16,))):
-            return reason
-        weight = module.weight
+    def _takes(self, x: Any) -> bool:
+        if not (planned() and isinstance(x, Tensor) and x.dim()):
+            return False
+        when = self.eager or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+        return when and not isinstance(self.tactics.get(x.shape[:-1].numel(), Stock()), Stock)
+
+    def _refusal(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+        for role, tensor in (("weight", weight), ("bias", bias)):
+            if tensor is not None and (reason := eligibility.tensor_refusal(tensor, role, (torch.bfloat16,))):
+                return reason
         if weight.shape != (self.shape.width, self.shape.inputs):
             return f"its weight has become {list(weight.shape)}"
         if bias is not None and (bias.shape != weight.shape[:1] or bias.device != weight.device):
@@ -116,6 +118,12 @@ class Route:
             return f"its input is {eligibility.name_of(x.dtype)} {list(x.shape)} on {x.device}"
         if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != torch.bfloat16:
             return "autocast asks for another dtype"
+        return eligibility.alignment_refusal(weight, "weight")
+
+    def _stay_stock(self, reason: str) -> Tensor | None:
+        if reason != self.reason:
+            warn(f"a routed {self.shape} linear module stays stock: {reason}")
+        self.reason = reason
         return None
 
 
@@ -152,6 +160,16 @@ def route_of(module: nn.Module) -> Route | None:
     return vars(module).get(_ATTRIBUTE)
 
 
+def is_routed(module: nn.Module) -> bool:
+    """`torch.compile` can trace this."""
+    return getattr(module, _ATTRIBUTE, None) is not None
+
+
+def attach(module: nn.Module, route: Route) -> None:
+    """Alone, it is for a host whose own seam calls the route."""
+    vars(module)[_ATTRIBUTE] = route
+
+
 def install(module: Any, route: Route) -> None:
     """For a module that `refusal` accepts."""
     for tokens, tactic in route.tactics.items():
@@ -159,7 +177,7 @@ def install(module: Any, route: Route) -> None:
         for bias in {getattr(module, "bias", None), *([None] if eligibility.calls_quant_method(module) else [])}:
             prepare(Projection((module.weight,), (bias,)), tokens, tactic)
     uninstall(module)
-    vars(module)[_ATTRIBUTE] = route
+    attach(module, route)
     if eligibility.calls_quant_method(module):
         if not isinstance(module.quant_method.apply, _Apply):
             module.quant_method.apply = _Apply(module.quant_method)

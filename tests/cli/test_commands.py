@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import specialized_decode as sd
+from specialized_decode.hosts.engines import guest
+from specialized_decode.hosts.engines.starting import Survey, start
 
 from ..models import make_model
 
@@ -44,6 +46,9 @@ def test_random_weights_need_only_a_config_however_it_was_saved(command, folder,
         (["generate"], "MODEL"),
         (["plan", "MODEL", "--tokens", "1;2"], "integers with commas"),
         (["plan", "MODEL", "--tokens", "1,128"], "from 1 to 64"),
+        (["plan", "MODEL", "--tp", "2"], "--tp needs --host"),
+        (["plan", "MODEL", "--host", "tgi"], "must be vllm or sglang"),
+        (["plan", "MODEL", "--host", "vllm", "--tp", "4"], "6 attention heads cannot be divided among 4 ranks"),
         (["plan", "MODEL", "-o", "EMPTY"], "it is a folder"),
     ],
 )
@@ -59,6 +64,30 @@ def test_plan_saves_what_generate_takes(command, folder, tmp_path):
     assert status == 0 and "the whole step" in out and sd.Plan.load(path).confirmed
     assert json.loads(command("plan", folder, "--tokens", "1,2", "--json")[1]) == sd.Plan.load(path).to_dict()
     assert "planned for [1, 2]" in command("generate", folder, "--prompt", "w1", "--plan", path)[2]
+
+
+@pytest.mark.gpu
+def test_plan_saves_what_the_plug_in_takes(command, folder, tmp_path, monkeypatch, launches):
+    layer, x = (
+        torch.nn.Linear(120, 200, device="cuda", dtype=torch.bfloat16),
+        torch.ones(1, 120, device="cuda", dtype=torch.bfloat16),
+    )
+
+    def launches_of_a_start(cache):
+        monkeypatch.setenv("SPECIALIZED_DECODE_CACHE", str(tmp_path / cache))
+        monkeypatch.setattr(guest, "_routes", {})
+        launches.clear()
+        start("vllm", lambda: None, lambda: Survey(x.device, [layer], lambda *_: True, [1, 100], lambda: None))
+        return launches.total()
+
+    assert launches_of_a_start("one") > 0 == launches_of_a_start("one")
+    status, out, _ = command("plan", folder, "--host", "vllm", "--tp", "2", "--tokens", "1", "-o", path := tmp_path / "plan.json")
+    assert status == 0 and "200 x 120" in out and "160 x 120" in out
+    monkeypatch.setenv("SPECIALIZED_DECODE_PLAN", str(path))
+    assert launches_of_a_start("another") == 0
+    tactic = sd.Plan.load(path)._choices[guest.shape_of(layer), 1].tactic
+    with guest.Graphs("vllm", "").running(1):
+        assert (guest.linear(layer, x, layer.bias) is None) == (str(tactic) == "Stock")
 
 
 def test_importing_and_help_load_nothing_heavy():

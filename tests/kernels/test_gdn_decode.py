@@ -178,3 +178,14 @@ def test_interleaved_inputs_give_the_same_bits(device, rows):
         gdn_decode(*inputs, weights, state, slots, slots, out := z.new_empty(rows, 384), chained=True)
         outs.append((out, *state))
     assert all(map(same_bits, *outs)) and outs[0][0].isfinite().all()
+
+
+@pytest.mark.parametrize("rows", [2, 70])
+def test_slots_below_the_first_are_outside_the_pool(device, rows):
+    case = make_case(SHIPPED, rows, device)
+    before, slots = [pool.clone() for pool in case.state], torch.tensor([2] + [0] * (rows - 1), device=device, dtype=torch.int32)
+    gdn_decode(*case.inputs, case.weights, case.state, slots, slots, out := random(rows, 256, device=device), first_slot=1)
+    assert out[0].any() and not out[1:].any()
+    assert all(
+        same_bits(pool[:2], old[:2]) and not same_bits(pool[2], old[2]) for pool, old in zip(case.state, before, strict=True)
+    )

@@ -87,6 +87,29 @@ def test_projections(tactic):
     assert wrong_replays([random(13, 1024, device="cuda"), random(13, 180, device="cuda")], consume) == 0
 
 
+@pytest.mark.parametrize(
+    "tactic", [Skinny(20, 4, 3), SplitK(64, 2, 1, 4, 3), Stream(20, 1, 3, 1, 2, 4, 2), Wide(48, 2, 3), None], ids=str
+)
+def test_in_a_hosts_graph_the_next_kernel_does_not_overtake_the_one_before_ours(tactic):
+    """A host's kernel may read, before its wait, whatever its direct predecessor does not write."""
+    projection, x = test_projection.make((180,), 1024, "cuda"), random(2, 1024, device="cuda")
+    case, slots = make_case(SHIPPED, 2, "cuda"), torch.tensor([3, 1], device="cuda", dtype=torch.int32)
+    spare, nowhere = x.new_empty(2, 256), torch.full_like(slots, -1)
+
+    def wrong(chained):
+        def consume(late):
+            if tactic:
+                project(x, projection, spare[:, :180], tactic=tactic, chained=chained)
+            else:
+                gdn_decode(*case.inputs, case.weights, case.state, slots, nowhere, spare, chained=chained)
+            slow_copy(late, out := torch.empty_like(late), 0, overlap=True)
+            return out
+
+        return wrong_replays([random(64, device="cuda")], consume, 1000)
+
+    assert wrong(chained=False) == 0 < wrong(chained=True)
+
+
 @pytest.mark.parametrize("chained", [False, True])
 @pytest.mark.parametrize("rows", [2, 160])
 def test_gdn(chained, rows):

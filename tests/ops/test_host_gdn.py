@@ -56,6 +56,9 @@ def test_no_rows(place):
         ("a_log", lambda x: x.to("meta"), "a_log is on meta"),
         ("conv_state", lambda _: None, "both conv_state and conv_weight"),
         ("conv_state", lambda x: x[..., :2], "last 3 or 4 inputs"),
+        ("first_slot", lambda _: -1, "first_slot must be"),
+        ("out", lambda _: torch.empty(2, 288), r"out must have the shape \[2, 6, 48\]"),
+        ("out", lambda _: torch.empty(6, 48, dtype=torch.bfloat16).expand(2, -1, -1), "memory of its own"),
         ("z", lambda _: None, "both z and norm_weight"),
     ],
 )
@@ -63,5 +66,5 @@ def test_bad_input_names_its_cause_and_changes_nothing(name, change, message):
     case = make_case(UNEQUAL, 2, "cpu")
     given, before = arguments(case), [pool.clone() for pool in case.state]
     with pytest.raises(sd.InputError, match=message):
-        sd.gdn_decode(**given | {name: change(given[name])})
+        sd.gdn_decode(**given | {name: change(given.get(name))})
     assert all(map(same_bits, case.state, before))

@@ -1,0 +1,93 @@
+"""The stock graph, and the same with only what the plug-in changes in vLLM switched in: python -m bench.plugin --output FILE.
+
+Each graph is timed while the process holds no other. Run it twice, since the first run plans, which holds several.
+"""
+
+import statistics
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from specialized_decode.hosts.engines import guest
+from specialized_decode.hosts.engines.shapes import CAPTURE_SIZES
+from specialized_decode.hosts.engines.starting import Survey, start
+from specialized_decode.hosts.loading import load_model
+from specialized_decode.models.binding import bind
+from specialized_decode.models.model import Model
+from specialized_decode.models.parts import Called, Site
+from specialized_decode.operands import GdnState, GdnWeights
+
+from . import harness
+from .step import CONTEXT, ROUNDS, captured, parse_case, random_states, replay_us
+from .stock_graph import StockModel
+
+DEFAULT_CASES = [f"{name}:{','.join(map(str, CAPTURE_SIZES['vllm']))}" for name in ("qwen3.5-0.8b", "qwen3.5-4b")]
+
+
+class PluggedModel(StockModel):
+    """Outside `Graphs.running`, it is the stock model."""
+
+    def plug_in(self, counts: list[int]) -> None:
+        self._layers = {}
+        for names, weight in self.merged.items():
+            self._layers[names] = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+            self._layers[names].weight = nn.Parameter(weight, requires_grad=False)
+        layers = nn.ModuleList(self._layers.values())
+        start("vllm", lambda: None, lambda: Survey(weight.device, [layers], lambda name, _: bool(name), counts, lambda: None))
+
+    def linear(self, site: Site | Called, x: Tensor) -> Tensor:
+        out = guest.linear(self._layers[tuple(site.modules)], x, None)
+        return super().linear(site, x) if out is None else out
+
+    @staticmethod
+    def gdn_seam(qkv: Tensor, a: Tensor, b: Tensor, weights: GdnWeights, state: GdnState, slots: Tensor, out: Tensor) -> bool:
+        gates, conv = (
+            {"a_log": weights.a_log, "dt_bias": weights.dt_bias},
+            {"conv_state": state.conv, "conv_weight": weights.conv_weight},
+        )
+        return guest.gdn("vllm", qkv, a, b, **gates, **conv, state=state.recurrent, slots=slots, first_slot=1, out=out)
+
+
+def compare(model: Model, plugged: PluggedModel, batches: list[int]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        (states, slots), graphs = random_states(model, batch, CONTEXT), guest.Graphs("vllm", "the stock graph")
+        tokens = torch.randint(model.spec.vocabulary, (batch,), device=model.embedding.device)
+        stock, ours = (plugged.step(states, slots, CONTEXT, tokens.clone(), "") for _ in "ab")
+        ours = graphs.running(batch)(ours)
+        expected = stock().float()
+        if not (distance := float((ours() - expected).norm() / expected.norm())) < 0.25:
+            sys.exit(f"the two steps disagree: their logits are {distance:.3f} apart")
+        times = []
+        for step in (stock, ours, stock):
+            graph = captured(step)
+            times.append(statistics.median(replay_us(graph.replay) for _ in range(ROUNDS)))
+            del graph
+        projections, mixers = graphs.launches[batch]
+        yield {
+            "batch": batch,
+            "stock_us": round(min(times[::2]), 1),
+            "us": round(times[1], 1),
+            "speedup": round(min(times[::2]) / times[1], 3),
+            "projections": projections,
+            "gdn": mixers,
+            "logits_distance": round(distance, 4),
+        }
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, metavar="PRESET:BATCH,BATCH")
+    options, device, models = parser.parse_args(), harness.gpu(), {}
+    for name, sizes in map(parse_case, options.cases):
+        host, batches = load_model(name, device, random_weights=True), [batch for batch, _ in sizes]
+        (plugged := PluggedModel(host, model := bind(host))).plug_in(batches)
+        models[name] = [harness.shown({"model": name} | row) for row in compare(model, plugged, batches)]
+    harness.write({"models": models}, options.output)
+
+
+if __name__ == "__main__":
+    main()

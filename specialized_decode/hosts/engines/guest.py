@@ -1,0 +1,115 @@
+"""What runs inside an engine's decode graphs: our projections and our GDN kernel, between kernels that are not ours."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...errors import Error, first_line
+from ...kernels.tiling import MAX_TOKENS
+from ...ops.host_gdn import gdn_decode
+from ...runtime import routing
+from ...runtime.planned import planned_step
+from ...tactics import Shape, Tactic
+from . import log_of
+
+# The custom op has only its tensors to go by, so a route belongs to a weight's size, not to a layer.
+_routes: dict[tuple[torch.device, torch.Size], routing.Route] = {}
+_gdn = Counter[str]()  # launches under "", and the calls that stayed stock under their reason
+
+
+def shape_of(layer: nn.Module) -> Shape:
+    """Without the bias, which only some ranks add, and which costs no time."""
+    outputs, inputs = routing.projection_of(layer).weights[0].shape
+    return Shape((outputs,), inputs)
+
+
+def attach(layer: nn.Module, tactics: Mapping[int, Tactic]) -> None:
+    weight = routing.projection_of(layer).weights[0]
+    route = _routes.setdefault((weight.device, weight.shape), routing.Route(shape_of(layer), {}, eager=True))
+    route.tactics = {**route.tactics, **tactics}
+    routing.attach(layer, route)
+
+
+def routed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    route = _routes.get((weight.device, weight.shape))
+    return None if route is None else route.run(x, weight, bias)
+
+
+@torch.library.custom_op("specialized_decode::linear", mutates_args=())
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """An engine traces a model once for all token counts, which would freeze a branch in Python."""
+    out = routed(x, weight, bias)
+    return F.linear(x, weight, bias) if out is None else out
+
+
+@_linear.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
+
+
+def linear(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:
+    """The output, or None for a call that is the engine's own."""
+    if not routing.is_routed(layer) or not isinstance(x, Tensor):
+        return None
+    return (_linear if torch.compiler.is_compiling() else routed)(x, layer.weight, bias)
+
+
+def wrapping_linear(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For the `apply` of a method class, which both engines have."""
+
+    def apply(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        out = linear(layer, x, bias)
+        return stock(method, layer, x, bias) if out is None else out
+
+    return apply
+
+
+def gdn(engine: str, qkv: Tensor, a: Tensor, b: Tensor, **operands: Any) -> bool:
+    """Runs `gdn_decode` if this is a planned graph and the kernel takes these tensors. Gives whether it has."""
+    if not routing.planned() or len(qkv) > MAX_TOKENS:
+        return False
+    try:
+        gdn_decode(qkv, a, b, layout="vk", **operands)
+    except Error as error:  # raised before anything is launched
+        if (reason := first_line(error)) not in _gdn:
+            log_of(engine).warning("specialized-decode leaves GDN stock: %s", reason)
+        _gdn[reason] += 1
+        return False
+    _gdn[""] += 1
+    return True
+
+
+class Graphs:
+    """The launches of ours in the decode graphs of one capture."""
+
+    def __init__(self, engine: str, title: str) -> None:
+        self._engine, self._title = engine, title
+        self.launches: dict[int, tuple[int, int]] = {}  # by the graph's size: projections, GDN
+
+    @contextlib.contextmanager
+    def running(self, size: int) -> Iterator[None]:
+        """Around a warm-up, which loads our kernels, and around the capture. The last run counts."""
+        projections, mixers = _totals()
+        with planned_step():
+            yield
+        now = _totals()
+        self.launches[size] = (now[0] - projections, now[1] - mixers)
+
+    def report(self) -> None:
+        log = log_of(self._engine)
+        graphs = ", ".join(f"{size}: {ours[0]}+{ours[1]}" for size, ours in sorted(self.launches.items()) if any(ours))
+        if graphs:
+            stock = sum(not any(ours) for ours in self.launches.values())
+            rest = f"; {stock} other graph{'s' * (stock > 1)}: none" if stock else ""
+            log.info("specialized-decode routed, by size (projections+GDN), in %s: %s%s", self._title, graphs, rest)
+        else:
+            log.warning("specialized-decode routed nothing in the %d full decode graphs of %s", len(self.launches), self._title)
+
+
+def _totals() -> tuple[int, int]:
+    return sum(route.launches.total() for route in _routes.values()), _gdn[""]
