@@ -116,7 +116,7 @@ def sglang_recurrence() -> Callable[..., Any]:
     package = _SGLANG_FLA.replace("/", ".")
     stand_ins = {
         f"{package}.op": SimpleNamespace(exp=tl.exp),
-        f"{package}.utils": SimpleNamespace(has_packed_slots=None, input_guard=lambda function: function),
+        f"{package}.utils": mock.MagicMock(),  # the packed decode uses none of it
         "sglang.srt.utils": SimpleNamespace(is_cuda=lambda: True),
     }
     return _load("sglang_recurrent.py", stand_ins).fused_recurrent_gated_delta_rule_packed_decode

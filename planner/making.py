@@ -139,7 +139,7 @@ class Planner:
         if len(choices) < len(shapes) * len(counts):
             own = [Projection((weights[s].detach() if s in weights else random_weight(s, self.device),), (None,)) for s in shapes]
             with self.working(len(shapes) * len(counts) - len(choices)):
-                compile_candidates(own, counts, self.store.gpu)
+                compile_candidates(own, counts, self.store.gpu, apart=True)
                 choices = [choice for tokens in counts for choice in self.choose(own, tokens, apart=True).values()]
         return Plan(self.store.environment, choices)
 

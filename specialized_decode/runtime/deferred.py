@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..errors import UnsupportedError, warn
+from ..errors import UnsupportedError
 from .blame import blame
 from .graphs import Graph, Recorder
 from .snapshot import Snapshot
@@ -26,7 +26,9 @@ class Deferred:
         roots: Sequence[object],
         recorder: Recorder,
         around_capture: Callable[[], contextlib.AbstractContextManager[None]],
+        tell: Callable[[str], None],
     ) -> None:
+        self._tell = tell
         self._body, self._roots, self._recorder, self._around_capture = body, roots, recorder, around_capture
         self.graph: Graph[Tensor] | None = None
         self.reason: str | None = None
@@ -65,4 +67,4 @@ class Deferred:
 
     def _give_up(self, reason: str) -> None:
         self.reason = reason
-        warn(f"the decode step runs uncaptured: {reason}")
+        self._tell(f"the decode step runs uncaptured: {reason}")

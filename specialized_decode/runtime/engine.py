@@ -4,13 +4,13 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import UnsupportedError
+from ..errors import UnsupportedError, warn
 from ..models.binding import bind
 from ..models.model import Model
 from ..models.parts import Tactics
@@ -48,6 +48,7 @@ class Engine:
         """A `brief` engine lasts for one call, so it captures no pass."""
         self._new_passes = partial(Passes, capturing=not brief)
         self._host, self._planning, self._limits = host, planning, (max_sequences, max_tokens)
+        self._tell = cache(warn)  # once for each message
         self._lock = threading.RLock()
         self._steps: dict[tuple[int, bool], DecodeStep] = {}  # by rows, and whether it samples
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
@@ -136,6 +137,7 @@ class Engine:
                 self._recorder,
                 sampling=sampling,
                 around_capture=dumped,
+                tell=self._tell,
             )
         if deferred := self._steps[rows, sampling].deferred:
             deferred.refresh()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..dump.records import Stage
-from ..errors import UnsupportedError
+from ..errors import UnsupportedError, warn
 from ..models.model import Model
 from ..models.parts import Tactics
 from ..operands import CANDIDATES, Rows, Sampler, upload_to
@@ -85,6 +85,7 @@ class DecodeStep(Step):
         *,
         sampling: bool = False,
         around_capture: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+        tell: Callable[[str], None] = warn,
     ) -> None:
         super().__init__(rows, model.scored, sequences.device, sampling=sampling)
         self.tactics, self._model, self._sequences = tactics, model, sequences
@@ -95,7 +96,7 @@ class DecodeStep(Step):
             hooked = (layer.hooked[1] for layer in model.layers if layer.hooked)
             hooks = [table for module in hooked for table in (module._forward_pre_hooks, module._forward_hooks)]
             launch = weakref.WeakMethod(self._launch)  # with no cycle, a step that is dropped frees its graph at once
-            self.deferred = Deferred(lambda: launch()(), [*model.calls.modules.values(), *hooks], recorder, around_capture)  # type: ignore[misc]
+            self.deferred = Deferred(lambda: launch()(), [*model.calls.modules.values(), *hooks], recorder, around_capture, tell)  # type: ignore[misc]
         elif recorder is not None:
             self.load([], [])
             self.run()  # all rows are padding, so this compiles and loads without touching a sequence

@@ -77,7 +77,7 @@ def test_experts_that_cannot_be_captured_run_uncaptured_and_say_so():
     with pytest.warns(sd.SlowPathWarning, match=r"runs uncaptured: its capture failed in .*GptqExperts.*tolist") as caught:
         check(pair, 6, path="uncaptured")
         check(pair, 6, path="uncaptured", do_sample=True, top_k=1)
-    assert "run uncaptured" in str(sd.report(pair.ours)) and len({str(each.message) for each in caught}) == 1
+    assert "run uncaptured" in str(sd.report(pair.ours)) and sum("uncaptured" in str(each.message) for each in caught) == 1
 
 
 @pytest.mark.gpu

@@ -40,11 +40,12 @@ def test_more_rows_than_the_plan_has_still_run_their_experts_in_a_graph():
 
 def test_g3_a_new_top_k_and_new_experts_are_followed(place):
     pair = Pair(place, "qwen3_moe")
-    for top_k in (3, 1):
+    for top_k in (3, 5):  # with fewer, a near-tie between two experts would count too much
         for model in (pair.ours, pair.stock):
             block = model.model.layers[0].mlp
             block.gate.top_k, block.experts.down_proj = top_k, torch.nn.Parameter(-block.experts.down_proj)
         pair.check(**batch_of(5, device=pair.device), max_new_tokens=6)
+        assert vars(pair.ours)["generate"].engine.model.spec.experts.top_k == top_k
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "mistral"])

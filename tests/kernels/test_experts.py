@@ -14,6 +14,7 @@ from ..tensors import NAN, error, in_fp64, random, same_bits
 
 # hidden, experts, top-k, inner, shared inner, whether the shares are normalized
 ODD, BARE, MANY = (200, 5, 2, 72, 136, True), (136, 40, 3, 40, 0, False), (64, 300, 10, 8, 8, False)
+ONE = (120, 7, 1, 40, 0, False)
 SHIPPED, WITHOUT_SHARED = (2048, 256, 8, 512, 512, True), (2048, 128, 8, 768, 0, True)
 
 
@@ -73,7 +74,9 @@ def test_the_reference_is_transformers_own(sizes):
     assert_as_exact_as_transformers(reference.experts(hidden, weights), hidden, weights)
 
 
-@pytest.mark.parametrize(("sizes", "tokens"), [(ODD, 1), (ODD, 27), (BARE, 1), (BARE, 8), (MANY, 3), (BARE, 64)], ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "tokens"), [(ODD, 1), (ODD, 27), (BARE, 1), (BARE, 8), (MANY, 3), (BARE, 64), (ONE, 2)], ids=str
+)
 def test_decode_is_as_exact_as_transformers(device, sizes, tokens):
     hidden = clear_rows(tokens, weights := make(sizes, device))
     assert_as_exact_as_transformers(experts_decode(hidden, weights, live(hidden)), hidden, weights)
@@ -130,7 +133,7 @@ def test_p3_an_expert_beyond_two_billion_weights():
     assert same_bits(experts_prefill(hidden.clone(), large), experts_prefill(hidden.clone(), weights))
 
 
-@pytest.mark.parametrize(("sizes", "tokens"), [(ODD, 1), (ODD, 190), (BARE, 9)], ids=str)
+@pytest.mark.parametrize(("sizes", "tokens"), [(ODD, 1), (ODD, 190), (BARE, 9), (ONE, 5)], ids=str)
 def test_prefill_is_as_exact_as_transformers(triton_target, sizes, tokens):
     hidden = clear_rows(tokens, weights := make(sizes, *triton_target))
     assert_as_exact_as_transformers(experts_prefill(hidden.clone(), weights), hidden, weights)

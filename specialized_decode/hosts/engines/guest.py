@@ -9,13 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ... import jit
 from ...errors import Error, first_line
-from ...kernels.tiling import MAX_TOKENS
 from ...ops.host_gdn import gdn_decode
 from ...runtime import routing
 from ...runtime.planned import planned_step
 from ...tactics import Shape, Tactic
 from . import log_of
+
+_HEADS_AN_SM = 2  # with more rows, the state's bytes are all that counts, and the engines' kernels move them as fast
 
 # The custom op has only its tensors to go by, so a route belongs to a weight's size, not to a layer.
 _routes: dict[tuple[torch.device, torch.Size], routing.Route] = {}
@@ -70,8 +72,8 @@ def wrapping_linear(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def gdn(engine: str, qkv: Tensor, a: Tensor, b: Tensor, **operands: Any) -> bool:
-    """Runs `gdn_decode` if this is a planned graph and the kernel takes these tensors. Gives whether it has."""
-    if not routing.planned() or len(qkv) > MAX_TOKENS:
+    """Runs `gdn_decode` if this is a planned graph, and the kernel is the faster and takes these tensors. Gives whether it has."""
+    if not routing.planned() or a.numel() > _HEADS_AN_SM * jit.gpu_of(a.device).sms:
         return False
     try:
         gdn_decode(qkv, a, b, layout="vk", **operands)

@@ -18,7 +18,7 @@ from ...tensors import NAN, error, random, same_bits
 pytestmark = pytest.mark.gpu
 
 SPEC, STEPS = GdnSpec(16, 32, 128, 128, 4), 256
-each_case = pytest.mark.parametrize(("rows", "dtype"), [(4, torch.float32), (24, torch.float32), (4, torch.bfloat16)], ids=str)
+each_case = pytest.mark.parametrize(("rows", "dtype"), [(4, torch.float32), (8, torch.float32), (4, torch.bfloat16)], ids=str)
 
 
 @pytest.fixture(scope="module")
