@@ -3,6 +3,8 @@
 // A sequence at `position` has that many old tokens, in tiles of 16, and then one more tile that holds the new token
 // alone. Tile i belongs to warp i % kWarps of split i / kWarps % kSplits, so a short context leaves the later splits idle
 // and one graph serves every length. With kWindow, the tiles that lie wholly before the window do not count.
+//
+// In a verify step a sequence has kWidth rows. Each is on its own, and its last tile holds the new tokens up to its own.
 #pragma once
 
 #include <common.cuh>
@@ -25,8 +27,12 @@ constexpr int kTile = 16, kPartialPitch = kDim + 4, kQueryPitch = kGated ? 2 * k
 static_assert(kWindow != 1, "the first tile must hold a token that is seen");
 
 SD_INLINE int first_seen(int position) { return kWindow && position >= kWindow ? position - kWindow + 1 : 0; }
-SD_INLINE int old_tiles(int position) { return ceil_div(position, kTile) - first_seen(position) / kTile; }
-SD_INLINE int busy_splits(int position) { return lesser(kSplits, ceil_div(old_tiles(position) + 1, kWarps)); }
+SD_INLINE int old_tokens(int row, int position) { return position - row % kWidth; }
+SD_INLINE int old_tiles(int row, int position) {
+  const int old = old_tokens(row, position);
+  return kWindow && first_seen(position) >= old ? 0 : ceil_div(old, kTile) - first_seen(position) / kTile;
+}
+SD_INLINE int busy_splits(int row, int position) { return lesser(kSplits, ceil_div(old_tiles(row, position) + 1, kWarps)); }
 
 // Four neighbouring outputs of a head. Their gate is fetched on construction, ahead of its use.
 struct HeadOutput {

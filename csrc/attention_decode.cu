@@ -11,7 +11,7 @@
 constexpr int kHeads = lesser(kGroup, 8), kHeadTiles = ceil_div(kGroup, 8);
 constexpr int kPitch = (kDim + 8) * sizeof(bf16);  // padded against bank conflicts
 constexpr int kStageBytes = kTile * kPitch, kRingBytes = kStages * kStageBytes;
-constexpr int kKeyRow = kHeads, kValueRow = kHeads + 1, kVectors = kHeads + 2;  // the new token's q heads, k and v
+constexpr int kKeyRow = kHeads, kValueRow = kKeyRow + kWidth, kVectors = kValueRow + kWidth;  // q heads, new keys, new values
 constexpr int kSteps = kDim / 16;
 static_assert(kThreads == kWarps * 32 && kSharedBytes == kWarps * kRingBytes + kVectors * kPitch);
 static_assert(kDim % 16 == 0 && kPage % kTile == 0 && kHeads * kPartialPitch * sizeof(float) <= kRingBytes);
@@ -26,18 +26,23 @@ struct NewToken {
   SD_INLINE int element(int j) const { return lesser(j * 32 + lane, kDim - 1); }
   static SD_INLINE int partner(int i) { return i >= kRotary ? i : i < kRotary / 2 ? i + kRotary / 2 : i - kRotary / 2; }
 
-  SD_INLINE NewToken(const Params& p, int position) {
+  // How many rows before this one a vector's token lies. Later tokens repeat this one.
+  static SD_INLINE int behind(int row, int vector) {
+    return vector < kKeyRow ? 0 : row % kWidth - lesser((vector - kKeyRow) % kWidth, row % kWidth);
+  }
+
+  SD_INLINE NewToken(const Params& p, int row, int position) {
     SD_UNROLL for (int j = 0; j < kHeld; ++j) {
       const int i = element(j);
       float sine = 0, cosine = 1;
-      if (j < kTurned && i < kRotary) {
-        // The angle is rounded to FP32 as the host rounds it, then reduced in FP64: sincosf would need local memory.
-        const double turns = double(float(position) * p.frequencies[i % (kRotary / 2)]) * 0.15915494309189535;
-        sincospif(float(2 * (turns - rint(turns))), &sine, &cosine);
-        cosine *= p.rotary_scale, sine *= i < kRotary / 2 ? -p.rotary_scale : p.rotary_scale;
-      }
       SD_UNROLL for (int r = 0; r < kRounds; ++r) {
         const int vector = r * kWarps + warp;
+        if (j < kTurned && i < kRotary && (r == 0 || (kWidth > 1 && r * kWarps < kValueRow))) {
+          // The angle is rounded to FP32 as the host rounds it, then reduced in FP64: sincosf would need local memory.
+          const double turns = double(float(position - behind(row, vector)) * p.frequencies[i % (kRotary / 2)]) * 0.15915494309189535;
+          sincospif(float(2 * (turns - rint(turns))), &sine, &cosine);
+          cosine *= p.rotary_scale, sine *= i < kRotary / 2 ? -p.rotary_scale : p.rotary_scale;
+        }
         const auto weight = [&](int at) { return kNorm ? float((vector < kKeyRow ? p.q_norm : p.k_norm)[at]) + kNormOffset : 1.f; };
         own[r][j] = vector >= kValueRow ? 1.f : weight(i) * cosine;
         if (j < kTurned) other[r][j] = vector >= kValueRow ? 0.f : weight(partner(i)) * sine;
@@ -45,14 +50,14 @@ struct NewToken {
     }
   }
 
-  // Leaves the vectors in shared memory; and k and v in the cache at `cached`, unless that is negative.
+  // Leaves the vectors in shared memory; and this row's k and v in the cache at `cached`, unless that is negative.
   SD_INLINE void prepare(const Params& p, int row, int kv_head, int first_in_group, char* vectors, i64 cached) const {
     bf16 x[kRounds][kHeld], partners[kRounds][kTurned];
     SD_UNROLL for (int r = 0; r < kRounds; ++r) {
       const int vector = r * kWarps + warp, head = kv_head * kGroup + lesser(first_in_group + vector, kGroup - 1);
-      const bf16* from = vector < kKeyRow    ? p.q + row * p.q_stride + head * kQueryPitch
-                         : vector == kKeyRow ? p.k + row * p.k_stride + kv_head * kDim
-                                             : p.v + row * p.v_stride + kv_head * kDim;
+      const bf16* from = vector < kKeyRow     ? p.q + row * p.q_stride + head * kQueryPitch
+                         : vector < kValueRow ? p.k + (row - behind(row, vector)) * p.k_stride + kv_head * kDim
+                                              : p.v + (row - behind(row, vector)) * p.v_stride + kv_head * kDim;
       SD_UNROLL for (int j = 0; j < kHeld; ++j) x[r][j] = from[element(j)];
       SD_UNROLL for (int j = 0; j < kTurned; ++j) partners[r][j] = from[partner(element(j))];
     }
@@ -66,13 +71,14 @@ struct NewToken {
         const bf16 value((float(x[r][j]) * own[r][j] + (j < kTurned ? float(partners[r][j]) * other[r][j] : 0.f)) * scale);
         if (i >= kDim || vector >= kVectors) continue;
         reinterpret_cast<bf16*>(vectors + vector * kPitch)[i] = value;
-        if (cached >= 0 && vector >= kKeyRow) (vector == kKeyRow ? p.keys : p.values)[cached + i] = value;
+        if (cached >= 0 && vector >= kKeyRow && (vector - kKeyRow) % kWidth == row % kWidth)
+          (vector == kKeyRow + row % kWidth ? p.keys : p.values)[cached + i] = value;
       }
     }
   }
 };
 
-// One warp's running softmax. A lane holds heads 2 (lane % 4) and the next. `pitch` 0 repeats one row as a whole tile.
+// One warp's running softmax. A lane holds heads 2 (lane % 4) and the next. A tile has rows up to `last`, which is then repeated.
 struct Softmax {
   const int lane = threadIdx.x % 32;
   u32 query[kSteps][2], weights[2];
@@ -84,11 +90,11 @@ struct Softmax {
   }
 
   // The tile's rows from `first` to before `end` count.
-  SD_INLINE void score(const char* keys, int pitch, int first, int end, float scale) {
+  SD_INLINE void score(const char* keys, int last, int first, int end, float scale) {
     float even[4] = {}, odd[4] = {};
     SD_UNROLL for (int s = 0; s < kSteps; ++s) {
       u32 k[4];
-      load_matrices(k, keys + lane % 16 * pitch + (2 * s + lane / 16) * 16);
+      load_matrices(k, keys + lesser(lane % 16, last) * kPitch + (2 * s + lane / 16) * 16);
       mma(s % 2 ? odd : even, k, query[s][0], query[s][1]);
     }
     float w[4];
@@ -105,10 +111,10 @@ struct Softmax {
     weights[0] = transpose_matrix(pack_bf16(w[0], w[1])), weights[1] = transpose_matrix(pack_bf16(w[2], w[3]));
   }
 
-  SD_INLINE void gather(const char* values, int pitch) {
+  SD_INLINE void gather(const char* values, int last) {
     SD_UNROLL for (int s = 0; s < kSteps; ++s) {
       u32 v[4];
-      load_matrices_transposed(v, values + (lane / 16 * 8 + lane % 8) * pitch + (2 * s + lane / 8 % 2) * 16);
+      load_matrices_transposed(v, values + lesser(lane / 16 * 8 + lane % 8, last) * kPitch + (2 * s + lane / 8 % 2) * 16);
       mma(sums[s], v, weights[0], weights[1]);
     }
   }
@@ -131,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_attention_decode(co
   const int split = blockIdx.x, kv_head = blockIdx.y / kHeadTiles, first_in_group = blockIdx.y % kHeadTiles * 8, row = blockIdx.z;
   const int heads = lesser(kHeads, kGroup - first_in_group), first_head = kv_head * kGroup + first_in_group;
   const int slot = p.slots[row], position = p.positions[row];
-  if (slot < 0 || split >= busy_splits(position)) {
+  if (slot < 0 || split >= busy_splits(row, position)) {
     wait_for_producer();
     for (int i = threadIdx.x; kSplits == 1 && i < heads * kDim; i += kThreads)
       p.out[(i64(row) * p.kv_heads * kGroup + first_head) * kDim + i] = bf16(0.f);
@@ -139,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_attention_decode(co
   }
   char* const ring = shared_memory() + warp * kRingBytes;
   char* const vectors = shared_memory() + kWarps * kRingBytes;
-  const int new_tile = old_tiles(position), first_tile = split * kWarps + warp;
+  const int old = old_tokens(row, position), new_tile = old_tiles(row, position), first_tile = split * kWarps + warp;
   const int seen = first_seen(position), origin = seen / kTile * kTile;
   const auto page_of = [&](int token) { return p.table[slot * p.table_stride + lesser(token, position) / kPage]; };
   const auto offset_of = [&](int page, int token) { return ((i64(page) * p.kv_heads + kv_head) * kPage + token % kPage) * kDim; };
@@ -150,14 +156,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_attention_decode(co
   int next_token = origin + first_tile * kTile, requested = 0, pages = 0;
   bool values_next = false;
   const auto request = [&](int stage) {
-    if (next_token < position) {
+    if (next_token < old && (!kWindow || seen < old)) {
       if (!values_next && requested % 32 == 0) pages = page_of(next_token + lane * kStride);
       const int page = __shfl_sync(~0u, pages, requested % 32);
       const bf16* from = (values_next ? p.values : p.keys) + offset_of(page, next_token);
       SD_UNROLL for (int s = 0; s < kSteps; ++s) {
         const int chunk = s * 32 + lane, token = chunk / (kDim / 8);
         copy_async(ring + stage * kStageBytes + token * kPitch + chunk % (kDim / 8) * 16, from + chunk * 8,
-                   (!kWindow || next_token + token >= seen) && next_token + token < position);
+                   (!kWindow || next_token + token >= seen) && next_token + token < old);
       }
       if (values_next) next_token += kStride, ++requested;
       values_next = !values_next;
@@ -167,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_attention_decode(co
   SD_NO_UNROLL for (int stage = 0; stage < kStages; ++stage) request(stage);
   const bool caches = first_in_group == 0 && new_tile / kWarps % kSplits == split;
   const i64 cached = caches ? offset_of(page_of(position), position) : -1;
-  const NewToken token(p, position);
+  const NewToken token(p, row, position);
 
   wait_for_producer();
   constexpr int kRounds = ceil_div(kHeads * kDim / 4, kThreads);
@@ -185,18 +191,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_attention_decode(co
   const auto consume = [&](bool fresh, int vector, auto use) {
     wait_for_copies<kStages - 1>();
     __syncwarp();
-    use(fresh ? vectors + vector * kPitch : ring + stage * kStageBytes, fresh ? 0 : kPitch);
+    use(fresh ? vectors + vector * kPitch : ring + stage * kStageBytes, fresh ? kWidth - 1 : kTile - 1);
     __syncwarp();
     request(stage);
     stage = stage + 1 == kStages ? 0 : stage + 1;
   };
   SD_NO_UNROLL for (int tile = first_tile; tile <= new_tile; tile += kSplits * kWarps) {
     const bool fresh = tile == new_tile;
-    consume(fresh, kKeyRow, [&](const char* keys, int pitch) {
-      const int start = origin + tile * kTile;
-      softmax.score(keys, pitch, fresh ? 0 : seen - start, fresh ? 1 : position - start, p.scale * 1.4426950408889634f);
+    consume(fresh, kKeyRow, [&](const char* keys, int last) {
+      const int start = fresh ? old : origin + tile * kTile;
+      softmax.score(keys, last, seen - start, (fresh ? position + 1 : old) - start, p.scale * 1.4426950408889634f);
     });
-    consume(fresh, kValueRow, [&](const char* values, int pitch) { softmax.gather(values, pitch); });
+    consume(fresh, kValueRow, [&](const char* values, int last) { softmax.gather(values, last); });
   }
   softmax.write(reinterpret_cast<float*>(ring));
   __syncthreads();

@@ -10,7 +10,7 @@
 
 #include <common.cuh>
 
-struct Params {
+struct Operands {
   const bf16 *qkv, *a, *b, *z;
   const ALog* a_log;
   const DtBias* dt_bias;
@@ -40,14 +40,14 @@ SD_INLINE int gate_of(int head) { return kInterleaved ? head / kGroup * kGroup +
 SD_INLINE int z_of(int value) {
   return kInterleaved ? value / (kGroup * kValueDim) * kKeyHeadPitch + value % (kGroup * kValueDim) : value;
 }
-SD_INLINE int input_of(const Params& p, int channel) {
+SD_INLINE int input_of(const Operands& p, int channel) {
   if (!kInterleaved) return channel;
   const int keys = p.key_heads * kKeyDim, is_k = channel >= keys, key = channel - is_k * keys;
   return key < keys ? key / kKeyDim * kKeyHeadPitch + is_k * kKeyDim + key % kKeyDim : 2 * kKeyDim + z_of(key - keys);
 }
 
 // -1 for a slot outside the pool.
-SD_INLINE int checked(const Params& p, i64 slot) { return slot >= p.first_slot && slot < p.slots ? int(slot) : -1; }
+SD_INLINE int checked(const Operands& p, i64 slot) { return slot >= p.first_slot && slot < p.slots ? int(slot) : -1; }
 
 SD_INLINE float decay_of(ALog a_log, DtBias dt_bias, bf16 a) {
   const float dt = float(a) + float(dt_bias);
@@ -58,7 +58,7 @@ SD_INLINE float decay_of(ALog a_log, DtBias dt_bias, bf16 a) {
 struct KeyScales {
   float k, q, kq;
 
-  SD_INLINE KeyScales(const Params& p, float kk, float qq, float kq)
+  SD_INLINE KeyScales(const Operands& p, float kk, float qq, float kq)
       : k(rsqrtf(lane_sum<1, 8>(kk) + 1e-6f)), q(rsqrtf(lane_sum<1, 8>(qq) + 1e-6f) * p.scale), kq(lane_sum<1, 8>(kq)) {}
 
   // For one column, given each lane's share of S^T k and S^T q. Sets the factor of the raw k in S', and gives the output.
@@ -78,7 +78,7 @@ struct Conv {
   History window[kRounds][kTaps];
   bf16 x[kRounds];
 
-  SD_INLINE Conv(const Params& p, int key_head, int first_value) {
+  SD_INLINE Conv(const Operands& p, int key_head, int first_value) {
     SD_UNROLL for (int r = 0; r < kRounds; ++r) {
       const int i = lesser(r * kThreads + threadIdx.x, kChannels - 1);
       channel[r] = i < 2 * kKeyDim ? (i / kKeyDim * p.key_heads + key_head) * kKeyDim + i % kKeyDim
@@ -90,16 +90,16 @@ struct Conv {
 
   // Calls visit(value, place in the conv state) for each old input.
   template <typename Visit>
-  SD_INLINE void for_each_old(const Params& p, int slot, Visit visit) {
+  SD_INLINE void for_each_old(const Operands& p, int slot, Visit visit) {
     SD_UNROLL for (int r = 0; r < kRounds; ++r)
       SD_UNROLL for (int t = 0; t < kConvWidth - 1; ++t) visit(window[r][t], history(p, slot, r, t + kHistory - (kConvWidth - 1)));
   }
 
-  SD_INLINE void read_history(const Params& p, int slot) {
+  SD_INLINE void read_history(const Operands& p, int slot) {
     for_each_old(p, slot, [](History& value, const History* from) { value = *from; });
   }
 
-  SD_INLINE void read_token(const Params& p, int row) {
+  SD_INLINE void read_token(const Operands& p, int row) {
     SD_UNROLL for (int r = 0; r < kRounds; ++r) x[r] = p.qkv[row * p.qkv_stride + input_of(p, channel[r])];
   }
 
@@ -112,7 +112,12 @@ struct Conv {
     }
   }
 
-  SD_INLINE void write_history(const Params& p, int slot, bool owns_key_head) const {
+  SD_INLINE void shift() {
+    SD_UNROLL for (int r = 0; r < kRounds; ++r)
+      SD_UNROLL for (int t = 1; t < kTaps; ++t) window[r][t - 1] = window[r][t];
+  }
+
+  SD_INLINE void write_history(const Operands& p, int slot, bool owns_key_head) const {
     SD_UNROLL for (int r = 0; r < kRounds; ++r) {
       const int i = r * kThreads + threadIdx.x;
       if (i < kChannels && (owns_key_head || i >= 2 * kKeyDim))
@@ -120,7 +125,7 @@ struct Conv {
     }
   }
 
-  SD_INLINE History* history(const Params& p, int slot, int r, int t) const {
+  SD_INLINE History* history(const Operands& p, int slot, int r, int t) const {
     return p.history + slot * p.history_slot_stride + channel[r] * p.history_channel_stride + t * p.history_time_stride;
   }
 };

@@ -8,6 +8,8 @@
 // Otherwise the first read slot is peeked at and its state prefetched. Assumes an FP32 state with 16-byte runs of keys.
 #include <gdn.cuh>
 
+using Params = Operands;
+
 constexpr int kPasses = kValueDim / 32, kRowPasses = kGroup * kPasses, kValues = kGroup * kValueDim;
 static_assert(kThreads == 256 && kWidth == 4 && kValueDim % 32 == 0 && kGroup <= kThreads / 32);
 

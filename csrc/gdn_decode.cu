@@ -2,11 +2,12 @@
 //
 // One cluster owns a sequence's key head, and so the conv state that its kGroup value heads share. A block takes 1 /
 // kSplits of the columns of one value head. Without clusters, one block takes all the heads in turn (kHeads == kGroup).
-// A thread holds kHeld columns by an eighth of the keys, whichever axis is contiguous.
 //
 // Before the PDL wait: the small weights; if kEarly, also the slots and both states, which no earlier node may write.
 // If kGuesses, the read slot is peeked at and its states prefetched. They are read after the wait, while the slot is.
-#include <gdn.cuh>
+#include <gdn_registers.cuh>
+
+using Params = Operands;
 
 constexpr int kCluster = kGroup / kHeads * kSplits, kWarps = kThreads / 32, kColumns = kValueDim / kSplits;
 constexpr bool kSends = kNorm && kSplits > 1;  // the blocks of a head exchange their squares
@@ -18,39 +19,6 @@ struct Shared {
   Barrier squares_in;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
-
-// The part of one head's state that a thread holds.
-struct StateTile {
-  float at[kHeld][kKeys];
-
-  // Calls move(place, cell) for each run of kRun neighbours in memory, where cell(j) is the register of its j-th.
-  template <typename Move>
-  SD_INLINE void for_each_run(const Params& p, int slot, int head, int column, Move move) {
-    State* const start = p.state + slot * p.state_slot_stride + head * p.state_head_stride;
-    SD_UNROLL for (int c = 0; c < kHeld; c += kKeyMajor ? kRun : 1) {
-      SD_UNROLL for (int i = 0; i < kKeys; i += kKeyMajor ? 1 : kRun) {
-        const i64 offset = kKeyMajor ? key_of(i) * p.state_row_stride + column + c : (column + c) * p.state_row_stride + key_of(i);
-        move(start + offset, [&](int j) -> float& { return kKeyMajor ? at[c + j][i] : at[c][i + j]; });
-      }
-    }
-  }
-
-  SD_INLINE void read(const Params& p, int slot, int head, int column) {
-    for_each_run(p, slot, head, column, [&](const State* from, auto cell) {
-      const auto run = load<kRun>(from);
-      SD_UNROLL for (int j = 0; j < kRun; ++j) cell(j) = float(run.at[j]);
-    });
-  }
-
-  SD_INLINE void write(const Params& p, int slot, int head, int column) {
-    for_each_run(p, slot, head, column, [&](auto* to, auto cell) {
-      Vector<State, kRun> run;
-      SD_UNROLL for (int j = 0; j < kRun; ++j) run.at[j] = State(cell(j));
-      if constexpr (sizeof *to * kRun == 16) store_once(to, run.at);
-      else store(to, run);
-    });
-  }
-};
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sd_gdn_decode(const __grid_constant__ Params p) {
   if (kEarly) release_dependents();
@@ -110,21 +78,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sd_gdn_deco
     }
     const float decay = decay_of(a_log, dt_bias, a), beta = sigmoid(float(b));
 
-    float kk = 0, qq = 0, kq = 0, sk[kHeld] = {}, sq[kHeld] = {};
-    SD_UNROLL for (int i = 0; i < kKeys; i += kWidth) {
-      const auto q = load<kWidth>(shared.mixed + key_of(i)), k = load<kWidth>(shared.mixed + kKeyDim + key_of(i));
-      SD_UNROLL for (int j = 0; j < kWidth; ++j) {
-        kk += k.at[j] * k.at[j], qq += q.at[j] * q.at[j], kq += k.at[j] * q.at[j];
-        SD_UNROLL for (int c = 0; c < kHeld; ++c) sk[c] += state.at[c][i + j] * k.at[j], sq[c] += state.at[c][i + j] * q.at[j];
-      }
-    }
-    const KeyScales scales(p, kk, qq, kq);
-    float delta[kHeld], result = 0, squares = 0;
-    SD_UNROLL for (int c = 0; c < kHeld; ++c) {
-      const float o = scales.solve(decay, beta, shared.mixed[2 * kKeyDim + h * kColumns + held + c], sk[c], sq[c], delta[c]);
-      squares += o * o;
-      if (lane % 8 == c) result = o;
-    }
+    float delta[kHeld], result;
+    float squares = state.solve(p, shared.mixed, shared.mixed + 2 * kKeyDim + h * kColumns + held, decay, beta, delta, result);
     if (kNorm) {
       squares = lane_sum<8, 32>(squares);
       float* const mine = &shared.squares[h][split * kWarps + threadIdx.x / 32];
@@ -134,14 +89,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sd_gdn_deco
       }
     }
 
-    if (write_slot >= 0) {
-      SD_UNROLL for (int i = 0; i < kKeys; i += kWidth) {
-        const auto k = load<kWidth>(shared.mixed + kKeyDim + key_of(i));
-        SD_UNROLL for (int j = 0; j < kWidth; ++j)
-          SD_UNROLL for (int c = 0; c < kHeld; ++c) state.at[c][i + j] = decay * state.at[c][i + j] + k.at[j] * delta[c];
-      }
-      state.write(p, write_slot, head, column);
-    }
+    if (write_slot >= 0) state.update(shared.mixed + kKeyDim, decay, delta), state.write(p, write_slot, head, column);
     if constexpr (kSends) shared.squares_in.wait(0);
     else if (kNorm) __syncthreads();
 

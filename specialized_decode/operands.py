@@ -14,6 +14,7 @@ from .tactics import Shape
 
 PAGE = 64  # tokens in a page of keys and values
 CHUNK = 64  # tokens that a prefill kernel takes at once
+MAX_WIDTH = 8  # tokens of one sequence in a verify step
 CANDIDATES = 32  # int64 a row, from which the greedy choice is made
 
 
@@ -105,10 +106,37 @@ class Pages(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """One token for each of some sequences, described on the device. A negative slot is padding."""
+    """Tokens of some sequences, described on the device. A negative slot is padding.
+
+    In a verify step each sequence has `width` neighbouring rows, of which the last may be padding.
+    """
 
     slots: Tensor
     positions: Tensor
+    width: int = 1
+
+
+class Trail(NamedTuple):
+    """What each token of a verify step would do to a GDN layer's state."""
+
+    steps: Tensor  # [rows, value heads, K + V + 4]: k, the factors of k in the new state, the decay
+    inputs: Tensor  # [rows, channels]
+
+
+class Tentative(NamedTuple):
+    """A GDN layer's state in a verify step, which writes only the trail."""
+
+    state: GdnState
+    trail: Trail
+
+
+class Accepted(NamedTuple):
+    slot: int
+    first_row: int
+    tokens: int
+
+
+State = Pages | GdnState | Tentative
 
 
 class Settings(NamedTuple):

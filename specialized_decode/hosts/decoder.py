@@ -1,5 +1,6 @@
 """`Decoder`: for a host that schedules its own sequences."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..errors import InputError, warn
 from ..models.families import unwrapped
 from ..models.model import Calls
 from ..models.reading import WHOLE
+from ..operands import MAX_WIDTH
 from ..runtime.engine import Engine
 from ..runtime.scoring import Request, label_probabilities
 from .arguments import Integers, as_list, checked_token_lists, checked_tokens, integers
@@ -77,6 +79,40 @@ class Decoder:
             ids = checked_tokens(tokens, "tokens", self._engine.model.spec.vocabulary)
             checked = self._checked_slots(slots, len(ids))
             return self._engine.step(checked, ids) if checked else self._no_logits()
+
+    def verify(self, slots: Integers, drafts: Sequence[Integers] | Tensor) -> Tensor:
+        """The logits after each of up to 8 more tokens of each slot, in one CUDA graph. No slot changes until `accept`.
+
+        Gives [sequences, the longest draft, vocabulary], with NaN beyond a shorter draft.
+        """
+        with self._engine.session():
+            model = self._engine.model
+            tokens = checked_token_lists(drafts, "drafts", model.spec.vocabulary)
+            checked, longest = self._checked_slots(slots, len(tokens)), max(map(len, tokens), default=0)
+            if longest > MAX_WIDTH:
+                raise InputError(f"a draft has {longest} tokens, and a step verifies at most {MAX_WIDTH}")
+            logits = model.embedding.new_empty(len(checked), longest, model.scored)
+            if checked:
+                logits.copy_(self._engine.verify(checked, tokens)[:, :longest])
+            for row, draft in enumerate(tokens):
+                if len(draft) < longest:
+                    logits[row, len(draft) :] = math.nan
+            return logits
+
+    def accept(self, slots: Integers, counts: Integers) -> None:
+        """Appends the first so many tokens of each slot's draft in the latest `verify`, and drops the rest."""
+        with self._engine.session(check=False):
+            numbers, sequences = integers(counts, "counts"), self._engine.sequences
+            checked = self._checked_slots(slots, len(numbers))
+            for slot, count in zip(checked, numbers, strict=True):
+                if slot not in sequences.drafted:
+                    raise InputError(f"slot {slot} has no draft: it was not in the latest verify, or has changed since")
+                if not 0 <= count <= sequences.drafted[slot].tokens:
+                    raise InputError(
+                        f"slot {slot} has a draft of {sequences.drafted[slot].tokens} tokens, so {count} cannot be accepted"
+                    )
+            sequences.check_room(sum(numbers))
+            self._engine.accept(checked, numbers)
 
     def score(
         self, slots: Integers, items_ids: Sequence[Any] | Tensor, label_token_ids: Integers, *, apply_softmax: bool = False

@@ -1,5 +1,6 @@
 """One call of transformers' `generate` on our steps, after transformers has prepared it."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -10,9 +11,11 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from ..errors import UnsupportedError
 from ..operands import Settings
 from ..runtime import generating
+from ..runtime.speculating import Speculation
 from . import choosing
 from .arguments import checked_tokens
 from .calls import CACHE_NAMES, Prompt
+from .drafting import Drafting
 from .host_batch import HostBatch
 from .own_batch import OwnBatch
 
@@ -31,6 +34,7 @@ class Generation:
     criteria: Any
     config: Any
     streamer: Any
+    drafting: Drafting | None = None
 
     def __post_init__(self) -> None:
         kept = [name for name in ("scores", "logits") if getattr(self.config, f"output_{name}")]
@@ -39,6 +43,10 @@ class Generation:
         self._pads = any(hasattr(each, "eos_token_id") for each in self.criteria)
         self._stops, self._given = choosing.stop_tokens(self.criteria), self.ids.shape[1]
         self._rule = choosing.rule_of(self.processors, self.criteria, self.config.do_sample, self.ids.shape)
+        self.speculation: Speculation | None = None
+        self._undrafted = self.drafting is not None and (
+            len(self.ids) > 1 or self.prompt.lengths != [self._given] or self.prompt.by_host
+        )
         if self._kept:
             self._rule = f"output_{kept[0]}"
         elif self.prompt.hands_back and len(self.ids) > 1 and self._stops:  # the finished rows' padding goes into the cache too
@@ -49,8 +57,10 @@ class Generation:
         return self.ids.shape[1] - self._given
 
     @property
-    def host_reason(self) -> str | None:
-        return f"tokens are chosen on the host, for {self._rule}" if isinstance(self._rule, str) else None
+    def reasons(self) -> list[str]:
+        """For anything slower than it could be."""
+        found = [f"tokens are chosen on the host, for {self._rule}"] if isinstance(self._rule, str) else []
+        return found + ["nothing is drafted for a batch, padding, embeddings or images"] * self._undrafted
 
     def prepare(self) -> None:
         """Plans, while stock can still take over. Raises `UnsupportedError` or `KernelError` if it must."""
@@ -63,10 +73,7 @@ class Generation:
         with batch.opened():
             logits = self._prefill(model, inputs)
             if self._choose(logits):
-                if isinstance(self._rule, str):
-                    self._decode_on_host(logits)
-                else:
-                    self._decode_on_device(self._rule)
+                self._decode(logits)
             fed = self.new_tokens - 1
             if prompt.hands_back and (count := prompt.width + fed - int(prompt.cache.get_seq_length())):
                 batch.hand_back(fed, count)
@@ -109,11 +116,46 @@ class Generation:
         self._running &= ~self.criteria(self.ids, self._kept.get("scores"))
         return bool(self._running.any())
 
+    def _decode(self, logits: Tensor) -> None:
+        size, rule = len(self.ids), self._rule if not isinstance(self._rule, str) and self._sampling() else None
+        draws = self.config.do_sample and rule is not None
+        seeds = torch.randint(2**63 - 1, (size,), device=self.batch.device).tolist() if draws else [0] * size
+        with (
+            self.drafting.drafter(rule, seeds[0])
+            if self.drafting and not self._undrafted
+            else contextlib.nullcontext() as drafter
+        ):
+            if drafter is not None and isinstance(self.batch, OwnBatch):
+                self.speculation = Speculation(self.batch, drafter)
+            if isinstance(self._rule, str):
+                self._decode_on_host(logits)
+            else:
+                self._decode_on_device(rule, seeds)
+
+    def _verify_on_host(self, speculation: Speculation) -> bool | None:
+        """Gives whether the row goes on, or None if a plain step is due."""
+        assert isinstance(self.batch, OwnBatch)
+        if not (draft := speculation.draft(self.ids[0].tolist(), choosing.max_length(self.criteria) - self.ids.shape[1])):
+            return None
+        checked_tokens(draft, "the chosen tokens", self.batch.vocabulary)
+        with self.batch.turn():
+            logits = self.batch.engine.verify(self.batch.slots, [draft]).clone()
+        taken = 1
+        while (goes_on := self._choose(logits[:, taken - 1])) and draft[taken : taken + 1] == self.ids[0, -1:].tolist():
+            taken += 1
+        with self.batch.turn():
+            speculation.accept(draft, taken)
+        return goes_on
+
     def _decode_on_host(self, logits: Tensor) -> None:
         # A finished row leaves, unless its logits, its cache or its further tokens can reach the result.
         leave = self._pads and not (self._kept or self.prompt.hands_back or self.batch.fixed)
         leave = leave and choosing.keep_rows_apart(self.processors)
         while True:
+            if self.speculation and (goes_on := self._verify_on_host(self.speculation)) is not None:
+                if goes_on:
+                    continue
+                return
             live = self._running.nonzero().squeeze(1).tolist() if leave else list(range(len(self.ids)))
             column = self.ids[:, -1].tolist()
             tokens = checked_tokens([column[row] for row in live], "the chosen tokens", self.batch.vocabulary)
@@ -124,15 +166,17 @@ class Generation:
             if not self._choose(logits):
                 return
 
-    def _decode_on_device(self, rule: generating.Rule) -> None:
-        size = len(self.ids)
-        seeds = torch.randint(2**63 - 1, (size,), device=self.batch.device).tolist() if self.config.do_sample else [0] * size
+    def _decode_on_device(self, rule: generating.Rule | None, seeds: list[int]) -> None:
         rows, columns = [*map(generating.Row, self.ids.tolist(), seeds)], list[list[int]]()
         count = choosing.max_length(self.criteria) - self.ids.shape[1]
         pad = int(self.config._pad_token_tensor) if self._stops else 0
         with self.batch.turn():
-            for chosen in generating.generate(self.batch, rows, count, self._stops, rule if self._sampling() else None):
-                columns.append([chosen.get(row, pad) for row in range(size)])
+            if self.speculation:
+                steps = self.speculation.generate(rows[0], count, self._stops, rule)
+            else:
+                steps = generating.generate(self.batch, rows, count, self._stops, rule)
+            for chosen in steps:
+                columns.append([chosen.get(row, pad) for row in range(len(rows))])
                 if self.streamer is not None:
                     self.streamer.put(torch.tensor(columns[-1], device="cpu"))
         self.ids = torch.cat([self.ids, torch.tensor(columns, device=self.ids.device).T], dim=1)

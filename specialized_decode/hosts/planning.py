@@ -57,8 +57,8 @@ class NoPlanning:
 class StepPlanning:
     """The tactics for the steps that we capture."""
 
-    def __init__(self, plan: PlanArgument, *, strict: bool = False) -> None:
-        self._plan, self._strict, self._usable = named_plan(plan), strict, False
+    def __init__(self, plan: PlanArgument, *, strict: bool = False, from_environment: bool = True) -> None:
+        self._plan, self._strict, self._usable = named_plan(plan) if from_environment else None, strict, False
 
     def counts(self, model: Model) -> Sequence[int]:
         if self._plan is None:

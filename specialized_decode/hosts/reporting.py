@@ -52,6 +52,7 @@ class Report:
             lines.append(f"  {names[0] if len(names) == 1 else f'{pattern} ({len(names)})'} {'; '.join(described)}")
         for call in self._calls:
             sizes = f", batch {call.batch}, {call.new_tokens} new tokens" if call.batch else ""
+            sizes += f", {call.accepted} of {call.drafted} drafted tokens accepted" if call.drafted is not None else ""
             lines.append(
                 f"generate: {call.path}{sizes}" + (f" ({call.reason})" if call.path != "references" and call.reason else "")
             )

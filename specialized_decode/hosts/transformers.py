@@ -21,6 +21,7 @@ from ..runtime.state import KEPT_BYTES
 from . import caches, choosing, host_engine
 from .calls import planned_arguments, read_prompt
 from .decoder import ON_CPU, UNDER_AUTOCAST, called_message, first_of
+from .drafting import Drafting, without_drafting
 from .generation import Generation
 from .host_batch import HostBatch
 from .host_engine import HostEngine
@@ -42,6 +43,8 @@ class Call:
     rows: int | None = None  # of the graph, with padding
     new_tokens: int | None = None
     reason: str | None = None
+    drafted: int | None = None  # tokens that were proposed, and how many of them were right
+    accepted: int | None = None
 
 
 class Generate:
@@ -55,6 +58,7 @@ class Generate:
         self.host_engine: HostEngine | None = None  # where there can be no `engine`
         self.refusals: dict[str, str] = {}  # why not
         self._busy = False
+        self._assistant: Generate | None = None  # the latest that was not accelerated itself
         self.calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -135,6 +139,7 @@ class Generate:
         arguments |= arguments.pop("kwargs", {})
         with self._lock:
             reason = self.decide()
+            arguments, drafting = without_drafting(self._model, self.engine, arguments, self._lender_of)
         if isinstance(planned := reason or self._override_refusal() or planned_arguments(self._model, arguments), str):
             self._stay_stock(planned)
             return stock(*args, **kwargs)
@@ -145,13 +150,24 @@ class Generate:
         ) -> Any:
             prepared = (logits_processor, stopping_criteria, generation_config)
             with self._lock:
-                generation = self._prepare(input_ids, inputs, arguments, *prepared)
+                generation = self._prepare(input_ids, inputs, arguments, drafting, *prepared)
                 if not isinstance(generation, str):
                     return self._run(generation, inputs)
             self._stay_stock(generation)
             return model._sample(input_ids, *prepared, streamer=streamer, **inputs)
 
         return stock(**(planned | {"custom_generate": decode}))
+
+    def _lender_of(self, assistant: Any) -> "Generate | None":
+        if not isinstance(inner := unwrapped(assistant), nn.Module) or family_of(inner) is None:
+            return None
+        if (lender := generate_of(inner)) is None:
+            if self._assistant is None or self._assistant._model is not inner:
+                self._assistant = Generate(inner, StepPlanning(None, from_environment=False), False, None)
+            lender = self._assistant
+        with lender._lock:
+            lender.decide()
+        return lender
 
     def _override_refusal(self) -> str | None:
         if self.replaced is not None:
@@ -163,7 +179,14 @@ class Generate:
         return None
 
     def _prepare(
-        self, ids: Tensor, inputs: dict[str, Any], given: dict[str, Any], processors: Any, criteria: Any, config: Any
+        self,
+        ids: Tensor,
+        inputs: dict[str, Any],
+        given: dict[str, Any],
+        drafting: Drafting | None,
+        processors: Any,
+        criteria: Any,
+        config: Any,
     ) -> Generation | str:
         """Plans before the first token is streamed, while stock can still take over."""
         if self._busy:
@@ -186,7 +209,7 @@ class Generate:
                 if isinstance(engine, Engine)
                 else HostBatch(engine, prompt, longest, ids, inputs)
             )
-            generation = Generation(batch, prompt, ids, processors, criteria, config, given.get("streamer"))
+            generation = Generation(batch, prompt, ids, processors, criteria, config, given.get("streamer"), drafting)
             generation.prepare()
         except (KernelError, UnsupportedError) as error:
             return first_line(error)
@@ -200,8 +223,9 @@ class Generate:
         with self._in_use():
             output = generation.run(self._model, inputs)
         path, rows, reason = generation.batch.outcome()
-        reason = "; ".join(filter(None, (reason, generation.host_reason))) or None
-        self.calls.append(Call(path, len(generation.ids), rows, generation.new_tokens, reason))
+        reason = "; ".join(filter(None, (reason, *generation.reasons))) or None
+        drafts = (each.proposed, each.accepted) if (each := generation.speculation) else ()
+        self.calls.append(Call(path, len(generation.ids), rows, generation.new_tokens, reason, *drafts))
         return output
 
     def _stay_stock(self, reason: str) -> None:

@@ -39,12 +39,14 @@ def _merge_lanes(splits: int) -> int:
     return next((lanes for lanes in (1, 2, 4) if splits <= 4 * lanes), 8)
 
 
-def kernels_for(group: int, dim: int, splits: int, weights: AttentionWeights, gpu: jit.Gpu) -> tuple[jit.Kernel, jit.Kernel]:
+def kernels_for(
+    group: int, dim: int, splits: int, width: int, weights: AttentionWeights, gpu: jit.Gpu
+) -> tuple[jit.Kernel, jit.Kernel]:
     pitch, warps = (dim + 8) * 2, 4 if dim > 128 else 8
-    vectors = (min(group, 8) + 2) * pitch
+    vectors = (min(group, 8) + 2 * width) * pitch
     stages = max(2, min(6, (footprints.room(gpu, large=False) - vectors) // (warps * 16 * pitch)))
     common: dict[str, Any] = {"kDim": dim, "kGroup": group, "kGated": weights.gated, "kWarps": warps, "kSplits": splits}
-    common["kWindow"] = weights.window
+    common |= {"kWindow": weights.window, "kWidth": width}
     decode = describe(
         "attention_decode",
         _Params,
@@ -69,7 +71,7 @@ def attention_decode(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights,
     heads = q.shape[1] // (2 * dim if weights.gated else dim)
     head_tiles = kv_heads * ceil_div(heads // kv_heads, 8)
     splits = _splits(len(q) * head_tiles, gpu)
-    decode, merge = kernels_for(heads // kv_heads, dim, splits, weights, gpu)
+    decode, merge = kernels_for(heads // kv_heads, dim, splits, rows.width, weights, gpu)
     out = q.new_empty(len(q), heads * dim)
     partial = q.new_empty(len(q), heads, splits, dim + 4, dtype=torch.float32) if splits > 1 else None
     params = _Params(

@@ -136,7 +136,7 @@ def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights
     pools = (pages.keys, pages.values, *(k.new_empty(kv_heads, len(k), dim) for _ in "kv"))
     launch(
         _append, (len(q),), q, k, v, *(each.weight if each else None for each in (weights.q_norm, weights.k_norm)),
-        weights.frequencies, *segments.tokens, segments.used, pages.table, *pools, out,
+        weights.frequencies, *segments.tokens[:2], segments.used, pages.table, *pools, out,
         q.stride(0), k.stride(0), v.stride(0), pages.table.stride(0), norm.eps if norm else 0.0, weights.rotary_scale,
         heads, kv_heads, dim, pitch, len(weights.frequencies), int(norm is not None and norm.offset),
         PAGE, pow2(heads), pow2(kv_heads), pow2(dim),

@@ -16,7 +16,7 @@ _MAX_THREADS = 512
 _MAX_ROWS_A_BLOCK = 32
 
 
-class _Params(ctypes.Structure):
+class Operands(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_void_p, "qkv a b z a_log dt_bias conv_weight conv_bias norm_weight"),
         *fields(ctypes.c_void_p, "read_slots write_slots state history out"),
@@ -37,7 +37,7 @@ def misfit(key_dim: int, value_dim: int) -> str | None:
     return None
 
 
-def _splits(heads: int, group: int, value_dim: int, gpu: jit.Gpu) -> int:
+def splits_of(heads: int, group: int, value_dim: int, gpu: jit.Gpu) -> int:
     """Blocks a head. A small batch is bound by how fast one SM moves 64 KiB, so it spreads over the idle ones."""
     for splits in (4, 2):
         if heads * splits <= gpu.sms and group * splits <= _MAX_CLUSTER and value_dim % (32 * splits) == 0:
@@ -45,7 +45,7 @@ def _splits(heads: int, group: int, value_dim: int, gpu: jit.Gpu) -> int:
     return 1
 
 
-def _shared_constants(weights: GdnWeights, state: GdnState, slot_dtype: torch.dtype, chained: bool) -> dict[str, Any]:
+def shared_constants(weights: GdnWeights, state: GdnState, slot_dtype: torch.dtype, chained: bool) -> dict[str, Any]:
     conv_weight, norm = weights.conv_weight, weights.norm
     return {
         "kKeyDim": state.recurrent.shape[3],
@@ -71,7 +71,7 @@ def _in_registers(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, sh
     group, key_major = value_heads // key_heads, recurrent.stride(3) != 1
     clustered = gpu.clusters and group <= _MAX_CLUSTER
     heads = 1 if clustered else group
-    splits = _splits(rows * value_heads, group, value_dim, gpu) if clustered else 1
+    splits = splits_of(rows * value_heads, group, value_dim, gpu) if clustered else 1
     columns = value_dim // splits
     # A key-major state is read along its columns, so a thread holds four; otherwise as few as make 256 threads.
     held = 4 if key_major else next((n for n in (1, 2) if columns <= 32 * n), 4)
@@ -80,7 +80,7 @@ def _in_registers(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, sh
     threads = columns // held * 8
     kernel = describe(
         "gdn_decode",
-        _Params,
+        Operands,
         threads=threads,
         shared_bytes=4 * (2 * key_dim + heads * (columns + splits * threads // 32)) + 12,
         cluster=group // heads * splits,
@@ -116,7 +116,7 @@ def _streamed(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared
     stages = min(3 * per_sm, (footprints.room(gpu, large=False) - mixed) // stage)
     kernel = describe(
         "gdn_batch",
-        _Params,
+        Operands,
         threads=256,
         shared_bytes=stages * stage + mixed,
         kGroup=group,
@@ -125,6 +125,34 @@ def _streamed(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared
         **shared,
     )
     return kernel, max(per_sm * gpu.sms, key_heads * ceil_div(rows, _MAX_ROWS_A_BLOCK))
+
+
+def operands_of(
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    z: Tensor | None,
+    weights: GdnWeights,
+    state: GdnState,
+    read_slots: Tensor,
+    write_slots: Tensor,
+    out: Tensor,
+) -> Operands:
+    recurrent = state.recurrent
+    slots, value_heads, value_dim, key_dim = recurrent.shape
+    return Operands(
+        *map(address, (qkv, a, b, z, weights.a_log, weights.dt_bias, weights.conv_weight, weights.conv_bias)),
+        address(weights.norm.weight) if weights.norm else None,
+        *map(address, (read_slots, write_slots, recurrent, state.conv, out)),
+        *(0 if rows is None else rows.stride(0) for rows in (qkv, a, b, z, out)),
+        state_strides=(*recurrent.stride()[:2], recurrent.stride(2 if recurrent.stride(3) == 1 else 3)),
+        history_strides=() if state.conv is None else state.conv.stride(),
+        rows=len(qkv),
+        slots=slots if state.conv is None else min(slots, len(state.conv)),
+        key_heads=(qkv.shape[1] - (1 + weights.interleaved) * value_heads * value_dim) // (2 * key_dim),
+        scale=weights.scale,
+        eps=weights.norm.eps if weights.norm else 0,
+    )
 
 
 def gdn_decode(
@@ -146,25 +174,11 @@ def gdn_decode(
     Where the inputs are interleaved, `qkv` is the whole row, and the others start at their first key head's part.
     """
     recurrent, gpu = state.recurrent, jit.gpu_of(qkv.device)
-    slots, value_heads, value_dim, key_dim = recurrent.shape
-    key_heads = (qkv.shape[1] - (1 + weights.interleaved) * value_heads * value_dim) // (2 * key_dim)
+    params = operands_of(qkv, a, b, z, weights, state, read_slots, write_slots, out)
+    params.first_slot, key_heads = first_slot, params.key_heads
     streams, shared = (
         _streams(len(qkv), key_heads, recurrent, gpu, chained),
-        _shared_constants(weights, state, read_slots.dtype, chained),
+        shared_constants(weights, state, read_slots.dtype, chained),
     )
     kernel, blocks = (_streamed if streams else _in_registers)(len(qkv), key_heads, recurrent, gpu, shared)
-    params = _Params(
-        *map(address, (qkv, a, b, z, weights.a_log, weights.dt_bias, weights.conv_weight, weights.conv_bias)),
-        address(weights.norm.weight) if weights.norm else None,
-        *map(address, (read_slots, write_slots, recurrent, state.conv, out)),
-        *(0 if rows is None else rows.stride(0) for rows in (qkv, a, b, z, out)),
-        state_strides=(*recurrent.stride()[:2], recurrent.stride(2 if recurrent.stride(3) == 1 else 3)),
-        history_strides=() if state.conv is None else state.conv.stride(),
-        rows=len(qkv),
-        first_slot=first_slot,
-        slots=slots if state.conv is None else min(slots, len(state.conv)),
-        key_heads=key_heads,
-        scale=weights.scale,
-        eps=weights.norm.eps if weights.norm else 0,
-    )
     jit.launch(kernel, params, (blocks,), qkv.device, footprint=footprints.least(gpu, large=False) if streams and chained else 0)

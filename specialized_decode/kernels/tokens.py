@@ -78,6 +78,6 @@ def sample_kernel(vocabulary: int, width: int) -> jit.Kernel:
 def feed_sampled(logits: Tensor, sampler: Sampler, tokens: Tensor, rows: Rows, outbox: Tensor) -> None:
     """As `feed_greedy`, but it skips padding, marks the token as seen, and turns a row that draws a stop token into padding."""
     vocabulary = logits.shape[1]
-    tensors = (logits, sampler.settings, sampler.seeds, sampler.marks, tokens, *rows, outbox)
+    tensors = (logits, sampler.settings, sampler.seeds, sampler.marks, tokens, rows.slots, rows.positions, outbox)
     params = _SampleParams(*map(address, tensors), logits.stride(0), vocabulary, len(outbox))
     jit.launch(sample_kernel(vocabulary, _load_width(logits)), params, (len(tokens),), tokens.device)

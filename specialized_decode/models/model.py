@@ -1,5 +1,6 @@
 """A causal model as layers of a mixer and a feed-forward, and the loop over them that every step shares."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -7,7 +8,8 @@ from functools import partial
 from torch import Tensor, nn
 
 from ..dump.records import Stage
-from ..operands import AttentionWeights, GdnState, GdnWeights, Pages, Rows, Segments
+from ..operands import AttentionWeights, GdnWeights, Rows, Segments, State
+from ..ops.experts import expert_bytes
 from ..ops.mixers import mix, state_bytes
 from ..ops.stages import Notes, stage
 from ..ops.tokens import embed
@@ -25,7 +27,7 @@ class Layer:
     feed_forward: Dense | Experts | Called
     hooked: tuple[str, nn.Module] | None = None  # the host's layer, if it has hooks
 
-    def __call__(self, hidden: Tensor, state: Pages | GdnState, batch: Rows | Segments, tactics: Tactics) -> Tensor:
+    def __call__(self, hidden: Tensor, state: State, batch: Rows | Segments, tactics: Tactics) -> Tensor:
         """Norms and residual sums are fused into the parts."""
         mixed = self.mix(self.mixer_in(hidden, tactics), state, batch)
         (hidden,) = self.mixer_out(mixed, tactics, residual=hidden)
@@ -49,15 +51,19 @@ class Layer:
         own = Dense(changed(own.gate_up), changed(own.down)) if isinstance(own, Dense) else own
         return replace(self, mixer_in=changed(self.mixer_in), mixer_out=changed(self.mixer_out), feed_forward=own)
 
-    def mix(self, inputs: tuple[Tensor, ...], state: Pages | GdnState, batch: Rows | Segments) -> Tensor:
+    def mix(self, inputs: tuple[Tensor, ...], state: State, batch: Rows | Segments) -> Tensor:
         def describe(notes: Notes) -> Stage:
-            size = self.state_bytes(state, notes.live or len(inputs[0]), notes.context) if isinstance(batch, Rows) else None
+            size = (
+                self.state_bytes(state, notes.live or len(inputs[0]) // batch.width, notes.context)
+                if isinstance(batch, Rows)
+                else None
+            )
             return Stage(self.mixer_operation, (self.mixer_module,), None, size)
 
         with stage(describe):
             return mix(inputs, self.mixer, state, batch)
 
-    def state_bytes(self, state: Pages | GdnState, rows: int, context: int | None) -> int | None:
+    def state_bytes(self, state: State, rows: int, context: int | None) -> int | None:
         window = self.mixer.window if isinstance(self.mixer, AttentionWeights) else 0
         return state_bytes(state, rows, context and min(context, window or context))
 
@@ -91,6 +97,16 @@ class Model:
         if isinstance(self.head, Site):
             yield self.head
 
+    def step_bytes(self) -> int:
+        """The weights that one token reads, less those of called modules."""
+        parts = (layer.feed_forward for layer in self.layers)
+        experts = sum(expert_bytes(part.weights, 1) for part in parts if isinstance(part, Experts))
+        return experts + sum(site.projection.shape.weight_bytes for site in self.sites())
+
+    @property
+    def follows_length(self) -> bool:
+        return self.rope is not None and self.rope.fixed_until < math.inf
+
     def shortened(self, least: int) -> "Model":
         """Its first layers: at least so many, and as many as show every shape."""
         firsts = {site.projection.shape: index for index, layer in reversed([*enumerate(self.layers)]) for site in layer.sites()}
@@ -109,7 +125,7 @@ class Model:
         if self.rope is not None:
             self.rope.follow(length)
 
-    def run_layers(self, hidden: Tensor, states: Sequence[Pages | GdnState], batch: Rows | Segments, tactics: Tactics) -> Tensor:
+    def run_layers(self, hidden: Tensor, states: Sequence[State], batch: Rows | Segments, tactics: Tactics) -> Tensor:
         """Takes the residual stream `hidden` through every layer, and may overwrite it."""
         for layer, state in zip(self.layers, states, strict=True):
             forward = partial(layer, state=state, batch=batch, tactics=tactics)

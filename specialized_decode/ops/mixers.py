@@ -1,15 +1,19 @@
 """The token mixers of our own step: one token a sequence (`Rows`), or packed tokens of any length (`Segments`)."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..kernels import attention_decode, attention_prefill, gdn_decode, gdn_prefill
-from ..operands import AttentionWeights, GdnState, GdnWeights, Pages, Rows, Segments
+from ..kernels import attention_decode, attention_prefill, gdn_decode, gdn_prefill, gdn_verify
+from ..operands import Accepted, AttentionWeights, GdnState, GdnWeights, Pages, Rows, Segments, State, Tentative, Trail
 from ..reference import attention_decode as plain_attention_decode
 from ..reference import attention_prefill as plain_attention_prefill
 from ..reference import gdn_decode as plain_gdn_decode
 from ..reference import gdn_prefill as plain_gdn_prefill
+from ..reference import gdn_verify as plain_gdn_verify
 from ..spec import AttentionSpec, GdnSpec
 
 
@@ -19,8 +23,10 @@ def misfit(spec: AttentionSpec | GdnSpec) -> str | None:
     return attention_decode.misfit(spec.head_dim)
 
 
-def state_bytes(state: Pages | GdnState, rows: int, context: int | None) -> int | None:
+def state_bytes(state: State, rows: int, context: int | None) -> int | None:
     """What one token a row moves: GDN state in and out, or the keys and values of a context that may be unknown."""
+    if isinstance(state, Tentative):
+        return rows * sum(pool[0].nbytes for pool in state.state if pool is not None)
     if isinstance(state, GdnState):
         return 2 * rows * sum(pool[0].nbytes for pool in state if pool is not None)
     return context and rows * context * 2 * state.keys[0, :, 0].nbytes
@@ -29,7 +35,7 @@ def state_bytes(state: Pages | GdnState, rows: int, context: int | None) -> int 
 def mix(
     inputs: tuple[Tensor, ...],
     weights: AttentionWeights | GdnWeights,
-    state: Pages | GdnState,
+    state: State,
     batch: Rows | Segments,
     *,
     plain: bool = False,
@@ -42,7 +48,7 @@ def mix(
         raise InputError(f"the segments hold {batch.length} tokens, but the input only {len(inputs[0])}")
     fused = inputs[0].is_cuda and not plain
     if isinstance(weights, GdnWeights):
-        assert isinstance(state, GdnState)
+        assert not isinstance(state, Pages)
         return _gdn(inputs, weights, state, batch, fused)
     assert isinstance(state, Pages)
     q, k, v = inputs
@@ -72,15 +78,27 @@ def _in_place(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...]:
     return qkvz, a[:, 0], b[:, 0], z[:, 0]
 
 
-def _gdn(inputs: tuple[Tensor, ...], weights: GdnWeights, state: GdnState, batch: Rows | Segments, fused: bool) -> Tensor:
+def _gdn(
+    inputs: tuple[Tensor, ...], weights: GdnWeights, held: GdnState | Tentative, batch: Rows | Segments, fused: bool
+) -> Tensor:
+    state = held.state if isinstance(held, Tentative) else held
     if weights.interleaved:
         inputs = (_in_place if fused and isinstance(batch, Rows) else separated)(inputs[0], inputs[1], state)
     qkv, a, b, z = inputs
     if isinstance(batch, Segments):
         return (gdn_prefill if fused else plain_gdn_prefill).gdn_prefill(qkv, a, b, z, weights, state, batch)
     out = z.new_empty(len(z), state.recurrent.shape[1] * state.recurrent.shape[2])
-    if fused:
+    if isinstance(held, Tentative):
+        (gdn_verify if fused else plain_gdn_verify).gdn_verify(inputs, weights, state, held.trail, batch, out)
+    elif fused:
         gdn_decode.gdn_decode(qkv, a, b, z, weights, state, batch.slots, batch.slots, out, chained=True)
     else:
         plain_gdn_decode.gdn_decode(qkv, a, b, z, weights, state, batch.slots, batch.slots, out)
     return out
+
+
+def accepting(states: Sequence[GdnState]) -> Callable[[Trail, Sequence[Accepted]], None]:
+    """What applies accepted tokens to all these layers, for as long as their pools stay where they are."""
+    if states[0].recurrent.is_cuda:
+        return partial(gdn_verify.gdn_accept, states, gdn_verify.pools_of(states))
+    return partial(plain_gdn_verify.gdn_accept, states)

@@ -9,8 +9,17 @@ from .glue import rms_norm, widen
 
 
 def run_sequence(
-    qkv: Tensor, a: Tensor, b: Tensor, z: Tensor | None, weights: GdnWeights, state: GdnState, read_slot: int, write_slot: int
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    z: Tensor | None,
+    weights: GdnWeights,
+    state: GdnState,
+    read_slot: int,
+    write_slot: int,
+    steps: Tensor | None = None,
 ) -> Tensor:
+    """`steps` takes a `Trail`'s."""
     x, tokens = widen(qkv), len(qkv)
     _, heads, value_dim, key_dim = state.recurrent.shape
     if weights.conv_weight is not None and state.conv is not None:
@@ -32,6 +41,8 @@ def run_sequence(
         s = s * decay[t, :, None, None]
         delta = beta[t, :, None] * (v[t] - (s * k[t, :, None]).sum(-1))
         s = s + delta[:, :, None] * k[t, :, None]
+        if steps is not None:
+            steps[t, :, :-3] = torch.cat([k[t], delta, decay[t, :, None]], dim=1)
         outputs.append((s * q[t, :, None]).sum(-1) * weights.scale)
     if write_slot >= 0:
         state.recurrent[write_slot] = s

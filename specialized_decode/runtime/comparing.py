@@ -12,7 +12,7 @@ from torch import Tensor
 from ..kernels.tiling import MAX_TOKENS
 from ..models.model import Layer, Model
 from ..models.parts import Experts, Site, Tactics
-from ..operands import GdnState, Pages, Rows, Segments, upload
+from ..operands import Rows, Segments, State, upload
 from ..ops.mixers import mix
 from ..reference import experts as plain_experts
 from ..reference import projection as reference
@@ -55,7 +55,7 @@ class _WatchedSite(Site):
 class _WatchedLayer(Layer):
     seen: _Seen = field(default_factory=dict)
 
-    def mix(self, inputs: tuple[Tensor, ...], state: Pages | GdnState, batch: Rows | Segments) -> Tensor:
+    def mix(self, inputs: tuple[Tensor, ...], state: State, batch: Rows | Segments) -> Tensor:
         self.seen[self.mixer_module] = (inputs, (output := super().mix(inputs, state, batch),))
         return output
 

@@ -15,6 +15,7 @@ from ..models.binding import bind
 from ..models.model import Model
 from ..models.parts import Tactics
 from ..models.watch import Watch
+from ..operands import Accepted, Trail
 from . import dumping
 from .graphs import Recorder
 from .passes import Passes, Run
@@ -50,7 +51,8 @@ class Engine:
         self._host, self._planning, self._limits = host, planning, (max_sequences, max_tokens)
         self._tell = cache(warn)  # once for each message
         self._lock = threading.RLock()
-        self._steps: dict[tuple[int, bool], DecodeStep] = {}  # by rows, and whether it samples
+        self._steps: dict[tuple[int, bool, int], DecodeStep] = {}  # by rows, whether it samples, and width
+        self._trails: Trail | None = None  # of the latest verify step
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
         self.runs = Counter[int]()  # decode steps, by their rows
         with torch.inference_mode(False):
@@ -122,26 +124,29 @@ class Engine:
         planned = self.rows_for(tokens) in self.counts and not self.model.calls
         return (self.rows_for(tokens), self.tactics_for(tokens)) if planned else None
 
-    def prepare(self, batch: int, *, sampling: bool = False) -> DecodeStep:
+    def prepare(self, batch: int, *, sampling: bool = False, width: int = 1) -> DecodeStep:
         if self._epoch != self.sequences.epoch:
             self._steps.clear()
             self._epoch = self.sequences.epoch
-        rows = self.rows_for(batch)
-        if (rows, sampling) not in self._steps:
-            dumped = partial(dumping.if_asked, f"{self.model.spec.family}, batch {rows}", why_stock=self.why_stock(rows))
-            self._steps[rows, sampling] = DecodeStep(
+        rows = batch * width
+        while (rows := self.rows_for(rows)) % width:
+            rows += 1
+        if (key := (rows, sampling, width)) not in self._steps:
+            title = f"{self.model.spec.family}, batch {rows // width}" + (f", verifying {width} tokens" if width > 1 else "")
+            self._steps[key] = DecodeStep(
                 self.model,
                 self.sequences,
                 rows,
-                self.tactics_for(batch),
+                self.tactics_for(rows),
                 self._recorder,
                 sampling=sampling,
-                around_capture=dumped,
+                width=width,
+                around_capture=partial(dumping.if_asked, title, why_stock=self.why_stock(rows)),
                 tell=self._tell,
             )
-        if deferred := self._steps[rows, sampling].deferred:
+        if deferred := self._steps[key].deferred:
             deferred.refresh()
-        return self._steps[rows, sampling]
+        return self._steps[key]
 
     def why_uncaptured(self) -> str | None:
         return next((step.deferred.reason for step in self._steps.values() if step.deferred and step.deferred.reason), None)
@@ -170,3 +175,32 @@ class Engine:
                 self.sequences.lengths[slot] += 1
         self.runs[step.rows] += 1
         return logits
+
+    def prepare_verify(
+        self, slots: Sequence[int], drafts: Sequence[Sequence[int]], *, sampling: bool = False, width: int = 2
+    ) -> DecodeStep:
+        """Loaded, and at least so wide. Earlier drafts can no longer be accepted."""
+        self.sequences.reserve({slot: len(draft) for slot, draft in zip(slots, drafts, strict=True)})
+        self.sequences.drafted.clear()
+        step = self.prepare(len(slots), sampling=sampling, width=max(width, 1 << (max(map(len, drafts)) - 1).bit_length()))
+        step.load_drafts(slots, drafts)
+        return step
+
+    def run_verify(self, step: DecodeStep, slots: Sequence[int], drafts: Sequence[Sequence[int]]) -> Tensor:
+        """[slots, width, vocabulary], which lasts until the next step."""
+        self.model.reach(max(step.positions) + 1)
+        logits, self._trails = step.run(), step.trails
+        self.sequences.drafted = {slot: Accepted(slot, row * step.width, len(drafts[row])) for row, slot in enumerate(slots)}
+        self.runs[step.rows] += 1
+        return logits.unflatten(0, (-1, step.width))[: len(slots)]
+
+    def verify(self, slots: Sequence[int], drafts: Sequence[Sequence[int]], *, width: int = 2) -> Tensor:
+        return self.run_verify(self.prepare_verify(slots, drafts, width=width), slots, drafts)
+
+    def accept(self, slots: Sequence[int], counts: Sequence[int]) -> None:
+        drafted = self.sequences.drafted
+        self.sequences.accept(
+            self._trails, [drafted[slot]._replace(tokens=n) for slot, n in zip(slots, counts, strict=True) if n]
+        )
+        for slot in slots:
+            del drafted[slot]

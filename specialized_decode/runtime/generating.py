@@ -1,7 +1,7 @@
 """Generates with the choice on the device: steps are queued ahead, and the host reads their tokens one step behind."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -51,15 +51,23 @@ class Batch(Protocol):
 
 
 def generate(
-    batch: Batch, rows: Sequence[Row], count: int, stops: Collection[int], rule: Rule | None
+    batch: Batch,
+    rows: Sequence[Row],
+    count: int,
+    stops: Collection[int],
+    rule: Rule | None,
+    pause: Callable[[], bool] | None = None,
 ) -> Iterator[dict[int, int]]:
     """Yields up to `count` times the next token of each row that is still running, by its index. The histories are equally long.
 
     A row leaves the batch after a stop token, unless the batch is fixed. With a `rule`, the state of a row that has left is as
     it was when it chose that token; without, it may be a step further on.
+
+    Once `pause` is true after a token, only the steps that are queued already are finished.
     """
     running = {index for index, row in enumerate(rows) if row.history[-1] not in stops}
-    while running and count:
+    paused = False
+    while running and count and not paused:
         taking = {index: row for index, row in enumerate(rows) if batch.fixed or index in running}
         banning = max(0, rule.banned_until - len(rows[min(running)].history)) if rule else 0
         unlaunched, queued = min(STRETCH, count, banning or count), deque[tuple[list[int], torch.cuda.Event | None]]()
@@ -85,4 +93,6 @@ def generate(
                     running.remove(index)
                     unlaunched = unlaunched if batch.fixed else 0
             count -= 1
+            if pause is not None and not paused and pause():
+                paused, unlaunched = True, 0
             yield chosen

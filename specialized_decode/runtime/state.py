@@ -4,13 +4,14 @@ import contextlib
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..errors import CapacityError
-from ..operands import PAGE, GdnState, Pages, upload
+from ..operands import PAGE, Accepted, GdnState, Pages, State, Tentative, Trail, upload
+from ..ops.mixers import accepting
 from ..spec import GdnSpec, ModelSpec
 
 KEPT_BYTES = 2**30  # state that grew beyond this is given back after a `generate`, as a stock cache would be
@@ -33,12 +34,19 @@ def _grown(pool: Tensor, *sizes: int) -> Tensor:
     return larger
 
 
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """The recurrent states, then the conv states: one launch takes one dtype."""
+    for kind in range(2 if targets else 0):
+        torch._foreach_copy_(targets[kind::2], sources[kind::2])
+
+
 class Sequences:
     """Pools grow a layer at a time, so growing needs little more than the new size. `epoch` counts the moves."""
 
     def __init__(self, spec: ModelSpec, like: Tensor, max_sequences: int | None = None, max_tokens: int | None = None) -> None:
         self.device, self.dtype, self.epoch = like.device, like.dtype, 0
         self.lengths: dict[int, int] = {}  # of the open slots
+        self.drafted: dict[int, Accepted] = {}  # the latest verify step's slots that have not changed since
         self._max_sequences, self._max_tokens = max_sequences, max_tokens
         self._pages: dict[int, list[int]] = {}
         self._sharers = Counter[int]()  # of a page: its holders beyond the first
@@ -46,6 +54,7 @@ class Sequences:
         self._free_pages: list[int] = []
         self._slot_count = self._page_count = 0
         self._table = like.new_zeros(0, _FIRST_PAGES, dtype=torch.int32)
+        self._accepting: Callable[[Trail, Sequence[Accepted]], None] | None = None  # holds the pools' addresses
         self._gdn: dict[int, list[Tensor]] = {}
         self._attention: dict[int, list[Tensor]] = {}
         wide = torch.promote_types(like.dtype, torch.float32)
@@ -68,6 +77,26 @@ class Sequences:
         found |= {i: Pages(keys, values, self._table) for i, (keys, values) in self._attention.items()}
         return [found[index] for index in range(len(found))]
 
+    def new_trails(self, rows: int) -> Trail | None:
+        """One for each GDN layer, stacked; None if there is no such layer."""
+        for recurrent, conv in self._gdn.values():
+            (_, heads, value_dim, key_dim), size = recurrent.shape, (len(self._gdn), rows)
+            return Trail(recurrent.new_zeros(*size, heads, key_dim + value_dim + 4), conv.new_zeros(*size, conv.shape[2]))
+        return None
+
+    def tentative_states(self, trails: Trail) -> list[State]:
+        each = map(Trail, *trails)
+        return [Tentative(state, next(each)) if isinstance(state, GdnState) else state for state in self.states()]
+
+    def accept(self, trails: Trail | None, accepted: Sequence[Accepted]) -> None:
+        """Their keys and values are in the pages already."""
+        if trails is not None and accepted:
+            if self._accepting is None:
+                self._accepting = accepting([state for state in self.states() if isinstance(state, GdnState)])
+            self._accepting(trails, accepted)
+        for slot, _, tokens in accepted:
+            self.lengths[slot] += tokens
+
     @property
     def nbytes(self) -> int:
         return sum(pool.nbytes for pools in (*self._gdn.values(), *self._attention.values()) for pool in pools)
@@ -86,7 +115,7 @@ class Sequences:
         return slots
 
     def fork(self, slot: int) -> int:
-        self._check_room(self.lengths[slot])
+        self.check_room(self.lengths[slot])
         (twin,) = self.open()
         try:
             self.copy(slot, twin)
@@ -105,6 +134,7 @@ class Sequences:
 
     def close(self, slot: int) -> None:
         del self.lengths[slot]
+        self.drafted.pop(slot, None)
         for page in self._pages.pop(slot):
             self._let_go(page)
         self._free_slots.append(slot)
@@ -120,7 +150,8 @@ class Sequences:
 
     def reserve(self, more: Mapping[int, int]) -> None:
         """Makes room for more tokens in some slots: for all of them, or for none."""
-        self._check_room(sum(more.values()))
+        self.check_room(sum(more.values()))
+        self.drafted = {slot: draft for slot, draft in self.drafted.items() if not more.get(slot)}
         shared = self._shared_ends([slot for slot, count in more.items() if count]) if self._sharers else []
         wanted = shared + [
             (slot, index)
@@ -147,7 +178,7 @@ class Sequences:
         for slot, index, page in entries:
             self._pages[slot][index : index + 1] = [page]
 
-    def _check_room(self, more: int) -> None:
+    def check_room(self, more: int) -> None:
         if self._max_tokens and (total := sum(self.lengths.values()) + more) > self._max_tokens:
             raise CapacityError(f"the open sequences would hold {total} tokens and max_tokens is {self._max_tokens}")
 
@@ -184,6 +215,18 @@ class Sequences:
                 pool[index] = rows
             raise
 
+    @contextlib.contextmanager
+    def tentatively(self, slot: int) -> Iterator[None]:
+        """Puts the slot back as it was, in any case."""
+        length, rows = self.lengths[slot], [pool[slot] for pool in self._slot_pools()]
+        saved = [*map(torch.empty_like, rows)]
+        _copy_all(saved, rows)
+        try:
+            yield
+        finally:
+            self.lengths[slot] = length
+            _copy_all([pool[slot] for pool in self._slot_pools()], saved)
+
     def _slot_pools(self) -> list[Tensor]:
         return [pool for pools in self._gdn.values() for pool in pools]
 
@@ -195,7 +238,7 @@ class Sequences:
         """If memory runs out halfway, some pools are merely larger than they need be."""
         if slots <= self._slot_count and pages <= self._page_count and width <= self._table.shape[1]:
             return
-        self.epoch += 1
+        self.epoch, self._accepting = self.epoch + 1, None
         self._table = _grown(self._table, slots, width)
         for layers, size in ((self._gdn, slots), (self._attention, pages)):
             for pools in layers.values():

@@ -47,6 +47,10 @@ class Step:
         self.positions = [position + 1 for position in self.positions]
         return logits
 
+    def wait(self) -> None:
+        if self._done is not None:
+            self._done.synchronize()
+
     def chosen(self, positions: Sequence[int]) -> list[int]:
         """The choices of a finished run whose rows stood at `positions`. They last for `OUTBOX_DEPTH` runs."""
         outbox = self._outbox.tolist()
@@ -72,6 +76,8 @@ class Step:
 class DecodeStep(Step):
     """Our own. It holds the addresses of the weights and of the pools, and is void once either moves.
 
+    With a `width` above 1 it is a verify step. That leaves GDN state as it is, and writes `trails` for `Engine.accept`.
+
     One that calls the host's modules is `deferred`: a warm-up would show their hooks tokens that nobody asked for.
     """
 
@@ -84,11 +90,13 @@ class DecodeStep(Step):
         recorder: Recorder | None,
         *,
         sampling: bool = False,
+        width: int = 1,
         around_capture: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
         tell: Callable[[str], None] = warn,
     ) -> None:
         super().__init__(rows, model.scored, sequences.device, sampling=sampling)
         self.tactics, self._model, self._sequences = tactics, model, sequences
+        self.width, self.trails = width, sequences.new_trails(rows) if width > 1 else None
         self._routed = routing.routable(model.calls).values() if recorder else ()
         self._graph: Graph[Tensor] | None = None
         self.deferred: Deferred | None = None
@@ -110,6 +118,14 @@ class DecodeStep(Step):
     def load(self, slots: Sequence[int], tokens: Sequence[int]) -> None:
         self._load(tokens, slots, [self._sequences.lengths[slot] for slot in slots])
 
+    def load_drafts(self, slots: Sequence[int], drafts: Sequence[Sequence[int]]) -> None:
+        rows = [
+            (draft[index], slot, self._sequences.lengths[slot] + index) if index < len(draft) else (0, -1, 0)
+            for slot, draft in zip(slots, drafts, strict=True)
+            for index in range(self.width)
+        ]
+        self._load(*zip(*rows, strict=True))
+
     def _run(self) -> Tensor:
         if self._graph is None:
             return self.deferred.run() if self.deferred else self._launch()
@@ -119,8 +135,10 @@ class DecodeStep(Step):
     def _launch(self) -> Tensor:
         model, (tokens, slots, positions) = self._model, self._inputs
         with routing.lent(self._routed, self.rows, self.tactics), callers_mode() if model.calls else contextlib.nullcontext():
-            states = self._sequences.states()[: len(model.layers)]
-            hidden = model.run_layers(model.embed(tokens), states, Rows(slots, positions), self.tactics)
+            states = (self._sequences.tentative_states(self.trails) if self.trails else self._sequences.states())[
+                : len(model.layers)
+            ]
+            hidden = model.run_layers(model.embed(tokens), states, Rows(slots, positions, self.width), self.tactics)
             logits = model.logits(hidden, self.tactics, None if self.sampler else self._candidates)
         if logits.shape[1] != model.scored:
             raise UnsupportedError(f"lm_head gave {logits.shape[1]} logits, not {model.scored}")

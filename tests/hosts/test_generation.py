@@ -55,7 +55,7 @@ def test_a_seed_repeats_a_run_and_new_settings_need_no_capture(place):
     first, steps = generate(1), dict(vars(model)["generate"].engine._steps)
     others = [generate(2), generate(1, temperature=0.3, top_k=0, top_p=0.8, min_p=0.01, repetition_penalty=1.2)]
     assert torch.equal(generate(1), first) and not any(torch.equal(each, first) for each in others)
-    assert list(steps) == [(2, True)] and steps == vars(model)["generate"].engine._steps
+    assert list(steps) == [(2, True, 1)] and steps == vars(model)["generate"].engine._steps
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def test_greedy_output_is_transformers_own(kind):
     expected = model.generate(**inputs, max_new_tokens=12)
     assert sd.accelerate(model) is model
     assert torch.equal(model.generate(**inputs, max_new_tokens=12), expected)
-    assert last_call(model) | {"reason": None} == {"path": "references", "batch": 2, "rows": 2, "new_tokens": 12, "reason": None}
+    assert last_call(model).items() >= {"path": "references", "batch": 2, "rows": 2, "new_tokens": 12}.items()
 
 
 @pytest.mark.parametrize("lengths", [[1], [5, 1], [3, 70, 8]], ids=str)

@@ -18,12 +18,25 @@ from specialized_decode.kernels import projection, tokens
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.experts_decode import experts_decode
 from specialized_decode.kernels.gdn_decode import gdn_decode
+from specialized_decode.kernels.gdn_verify import gdn_accept, gdn_verify
 from specialized_decode.models.binding import bind
-from specialized_decode.operands import Rows
+from specialized_decode.operands import Accepted, Rows
 from specialized_decode.planner.candidates import candidates
 from specialized_decode.runtime.state import Sequences
 
 from ..gpus import GPUS, H100
+
+
+def verify_kernels(model, count):
+    sequences, rows = Sequences(model.spec, model.embedding), Rows(*torch.empty(2, count, dtype=torch.int32, device="meta"), 8)
+    trails = sequences.new_trails(count)
+    for layer, state in zip(model.layers, sequences.tentative_states(trails) if trails else sequences.states(), strict=True):
+        inputs = [model.embedding.new_empty(count, n) for n in layer.mixer_in.projection.shape.outputs]
+        if len(inputs) == 3:
+            attention_decode(*inputs, layer.mixer, state, rows)
+        else:
+            gdn_verify(inputs, layer.mixer, *state, rows, inputs[3])
+            gdn_accept([state.state], rows.slots, trails, [Accepted(0, 0, 1)])
 
 
 def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
@@ -36,6 +49,8 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
     model = bind(random_model(config, torch.device("meta")))
     states = Sequences(model.spec, model.embedding).states()
     for count in counts:
+        if count % 8 == 0:
+            verify_kernels(model, count)
         rows = Rows(*torch.empty(2, count, dtype=torch.int32, device="meta"))
         for layer, state in zip(model.layers, states, strict=True):
             inputs = [model.embedding.new_empty(count, n) for n in layer.mixer_in.projection.shape.outputs]
@@ -74,7 +89,7 @@ def test_every_template_compiles_and_fits(gpu, monkeypatch):
     [
         ("qwen3.5-4b", [1, 16, 64]),
         ("qwen3.5-0.8b", [8, 32]),
-        ("qwen3-8b", [2]),
+        ("qwen3-8b", [2, 8]),
         ("llama-3.2-1b", [4]),
         ("qwen3.5-35b-a3b", [1, 8, 64]),
     ],

@@ -101,6 +101,28 @@ def test_decode_in_a_window(device, window, lengths):
     test_decode(device, QWEN3, lengths, window)
 
 
+@pytest.mark.parametrize(
+    ("family", "width", "lengths", "window"),
+    [(QWEN3_5, 8, [700], 0), (QWEN3, 4, [0, 62], 0), (ODD, 2, [15, 16, 3], 0), (SMOLLM2, 8, [1, 30], 5), (QWEN3, 4, [45], 20)],
+    ids=str,
+)
+def test_verify(device, family, width, lengths, window):
+    """The last sequence's last row is padding, and holds NaN."""
+    qkv, weights, pages = make(family, width * len(lengths), lengths, device)
+    weights, counts = dataclasses.replace(weights, window=window), [width] * (len(lengths) - 1) + [width - 1]
+    segments = [Segment(slot * width, counts[slot], length, slot, slot) for slot, length in enumerate(lengths)]
+    stock = [
+        as_transformers([x[s.start : s.start + s.length] for x in qkv], weights, pages, s.read_slot, s.position) for s in segments
+    ]
+    forget(pages, lengths, window)
+    exact_pages, packed = in_fp64(pages), Segments(segments, device)
+    exact = prefill_reference.attention_prefill(*in_fp64(qkv), in_fp64(weights), exact_pages, packed)
+    for x in qkv:
+        x[-1] = NAN
+    rows = Rows(*(torch.cat([each, each.new_tensor([last])]) for each, last in zip(packed.tokens, (-1, 0), strict=False)), width)
+    check(attention_decode(*qkv, weights, pages, rows)[:-1], torch.cat(stock), exact[:-1], pages, exact_pages)
+
+
 def test_decode_with_more_tiles_a_warp_than_it_looks_up_at_once(device):
     test_decode(device, (2, 2, 32, 32, False, False), [4300, *[3] * (jit.gpu_of(device).sms // 2)])
 

@@ -72,7 +72,7 @@ def wrapping_linear(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def gdn(engine: str, qkv: Tensor, a: Tensor, b: Tensor, **operands: Any) -> bool:
-    """Runs `gdn_decode` if this is a planned graph, and the kernel is the faster and takes these tensors. Gives whether it has."""
+    """Runs `gdn_decode` in a planned graph, where the kernel is the faster and takes these tensors. Gives whether it has."""
     if not routing.planned() or a.numel() > _HEADS_AN_SM * jit.gpu_of(a.device).sms:
         return False
     try:

@@ -1,0 +1,27 @@
+"""Several tokens of Gated DeltaNet that leave a trail and no state, and applying some of that trail."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..operands import Accepted, GdnState, GdnWeights, Rows, Trail
+from .gdn_prefill import run_sequence
+
+
+def gdn_verify(inputs: Sequence[Tensor], weights: GdnWeights, state: GdnState, trail: Trail, rows: Rows, out: Tensor) -> None:
+    qkv, a, b, z = inputs
+    trail.inputs.copy_(qkv)
+    for first, slot in list(enumerate(rows.slots.tolist()))[:: rows.width]:
+        own = slice(first, first + rows.width)
+        out[own] = run_sequence(qkv[own], a[own], b[own], z[own], weights, state, slot, -1, trail.steps[own]) if slot >= 0 else 0
+
+
+def gdn_accept(states: Sequence[GdnState], trails: Trail, accepted: Sequence[Accepted]) -> None:
+    for (recurrent, conv), steps, inputs in zip(states, *trails, strict=True):
+        assert conv is not None
+        for slot, first, count in accepted:
+            for step in steps[first : first + count]:
+                k, delta, decay, _ = step.split([recurrent.shape[3], recurrent.shape[2], 1, 3], dim=1)
+                recurrent[slot] = recurrent[slot] * decay[:, None] + delta[:, :, None] * k[:, None]
+            conv[slot] = torch.cat([conv[slot], inputs[first : first + count].T], dim=1)[:, count:]
