@@ -61,6 +61,16 @@ struct KeyScales {
   SD_INLINE KeyScales(const Operands& p, float kk, float qq, float kq)
       : k(rsqrtf(lane_sum<1, 8>(kk) + 1e-6f)), q(rsqrtf(lane_sum<1, 8>(qq) + 1e-6f) * p.scale), kq(lane_sum<1, 8>(kq)) {}
 
+  // From a token's q, then its k.
+  static SD_INLINE KeyScales of(const Operands& p, const float* qk) {
+    float kk = 0, qq = 0, kq = 0;
+    SD_UNROLL for (int i = 0; i < kKeys; i += kWidth) {
+      const auto q = load<kWidth>(qk + key_of(i)), k = load<kWidth>(qk + kKeyDim + key_of(i));
+      SD_UNROLL for (int j = 0; j < kWidth; ++j) kk += k.at[j] * k.at[j], qq += q.at[j] * q.at[j], kq += k.at[j] * q.at[j];
+    }
+    return {p, kk, qq, kq};
+  }
+
   // For one column, given each lane's share of S^T k and S^T q. Sets the factor of the raw k in S', and gives the output.
   SD_INLINE float solve(float decay, float beta, float v, float sk, float sq, float& delta) const {
     delta = beta * (v - decay * k * lane_sum<1, 8>(sk)) * k;

@@ -20,7 +20,7 @@ struct Params {
 
 constexpr int kStepPitch = kKeyDim + kValueDim + 4, kRuns = kRows * kKeyDim / 4, kHeld = ceil_div(kRuns, kThreads);
 
-extern "C" __global__ void __launch_bounds__(kThreads) sd_gdn_accept(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 5) sd_gdn_accept(const __grid_constant__ Params p) {
   const int head = blockIdx.x / (kValueDim / kRows), first = blockIdx.x % (kValueDim / kRows) * kRows;
   const int slot = p.slots[blockIdx.z], count = p.counts[blockIdx.z];
   const i64 first_row = i64(blockIdx.y) * p.rows + p.first_rows[blockIdx.z];
@@ -33,12 +33,20 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_gdn_accept(const __gri
   float* const state = pools.state + ((i64(slot) * kHeads + head) * kValueDim + first) * kKeyDim;
   Vector<float, 4> held[kHeld];
   for_each_run([&](int i, int at) { held[i] = load<4>(state + at); });
-  for (int t = 0; t < count; ++t) {
-    const float* const step = p.steps + ((first_row + t) * kHeads + head) * kStepPitch;
-    const float decay = step[kKeyDim + kValueDim];
+  // The block's part of each step, all in flight at once.
+  constexpr int kOwnPitch = kKeyDim + kRows + 4;
+  float* const steps = reinterpret_cast<float*>(shared_memory());
+  for (int i = threadIdx.x * 4; i < count * kOwnPitch; i += kThreads * 4) {
+    const int at = i % kOwnPitch, skipped = at < kKeyDim ? 0 : at < kKeyDim + kRows ? first : kValueDim - kRows;
+    copy_async(steps + i, p.steps + ((first_row + i / kOwnPitch) * kHeads + head) * kStepPitch + at + skipped, true);
+  }
+  commit_copies(), wait_for_copies<0>();
+  __syncthreads();
+  for (const float* step = steps; step < steps + count * kOwnPitch; step += kOwnPitch) {
+    const float decay = step[kKeyDim + kRows];
     for_each_run([&](int i, int at) {
       const auto k = load<4>(step + at % kKeyDim);
-      const float delta = step[kKeyDim + first + at / kKeyDim];
+      const float delta = step[kKeyDim + at / kKeyDim];
       SD_UNROLL for (int j = 0; j < 4; ++j) held[i].at[j] = decay * held[i].at[j] + k.at[j] * delta;
     });
   }

@@ -79,7 +79,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sd_gdn_deco
     const float decay = decay_of(a_log, dt_bias, a), beta = sigmoid(float(b));
 
     float delta[kHeld], result;
-    float squares = state.solve(p, shared.mixed, shared.mixed + 2 * kKeyDim + h * kColumns + held, decay, beta, delta, result);
+    const float* const v = shared.mixed + 2 * kKeyDim + h * kColumns + held;
+    float squares = state.solve(KeyScales::of(p, shared.mixed), shared.mixed, v, decay, beta, delta, result);
     if (kNorm) {
       squares = lane_sum<8, 32>(squares);
       float* const mine = &shared.squares[h][split * kWarps + threadIdx.x / 32];

@@ -28,17 +28,14 @@ struct StateTile {
 
   // `qk` is a token's q, then its k. Sets the factors of k in the new state, and for lane c of a group the output of column c.
   // Gives the sum of the outputs' squares.
-  SD_INLINE float solve(const Operands& p, const float* qk, const float* v, float decay, float beta, float (&delta)[kHeld],
+  SD_INLINE float solve(const KeyScales& scales, const float* qk, const float* v, float decay, float beta, float (&delta)[kHeld],
                         float& result) const {
-    float kk = 0, qq = 0, kq = 0, sk[kHeld] = {}, sq[kHeld] = {}, squares = 0;
+    float sk[kHeld] = {}, sq[kHeld] = {}, squares = 0;
     SD_UNROLL for (int i = 0; i < kKeys; i += kWidth) {
       const auto q = load<kWidth>(qk + key_of(i)), k = load<kWidth>(qk + kKeyDim + key_of(i));
-      SD_UNROLL for (int j = 0; j < kWidth; ++j) {
-        kk += k.at[j] * k.at[j], qq += q.at[j] * q.at[j], kq += k.at[j] * q.at[j];
+      SD_UNROLL for (int j = 0; j < kWidth; ++j)
         SD_UNROLL for (int c = 0; c < kHeld; ++c) sk[c] += at[c][i + j] * k.at[j], sq[c] += at[c][i + j] * q.at[j];
-      }
     }
-    const KeyScales scales(p, kk, qq, kq);
     result = 0;
     SD_UNROLL for (int c = 0; c < kHeld; ++c) {
       const float o = scales.solve(decay, beta, v[c], sk[c], sq[c], delta[c]);

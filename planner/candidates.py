@@ -17,11 +17,8 @@ _WORKERS = 7  # warps beside the one that requests; with more, a GDN kernel find
 _WINDOW_BYTES = 36 * 1024  # about what one SM must have in flight to fill the bus
 
 
-def candidates(shape: Shape, tokens: int, gpu: Gpu, *, apart: bool = False) -> list[Tactic]:
-    """Stock comes first. A projection that runs `apart` from the others may also take a whole SM's shared memory."""
-    if apart and gpu.pdl and tokens <= MAX_SKINNY_TOKENS:
-        alone = replace(gpu, shared_per_sm=2 * gpu.shared_per_block)
-        return list(dict.fromkeys([*candidates(shape, tokens, gpu), *candidates(shape, tokens, alone)]))
+def candidates(shape: Shape, tokens: int, gpu: Gpu) -> list[Tactic]:
+    """Stock comes first."""
     piped = gpu.tma and shape.inputs % PANEL_K == 0
     # In our own chain the piped kernels mostly beat split_k.cu, but `route` without a plan takes only that.
     tilings = 2 if tokens < 4 or (piped and (shape.norm or shape.residual)) else 4 if piped else 6

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from rich.console import Console
@@ -132,14 +132,17 @@ class Planner:
                 self.store.put(key, plan)
         return plan
 
-    def for_engine(self, shapes: Sequence[Shape], counts: Sequence[int], weights: Mapping[Shape, Tensor]) -> Plan:
-        """Plain projections between kernels that are not ours, which keep each from the next. Missing weights are drawn."""
+    def for_engine(self, shapes: Sequence[Shape], counts: Sequence[int]) -> Plan:
+        """Plain projections between kernels that are not ours, which keep each from the next.
+
+        The weights are drawn: an engine's own may be placeholders still, which would let a wrong tactic pass its check.
+        """
         known = [recall(shapes, tokens, self.store, apart=True) for tokens in counts]
         choices = [choice for each in known for choice in each.values()]
         if len(choices) < len(shapes) * len(counts):
-            own = [Projection((weights[s].detach() if s in weights else random_weight(s, self.device),), (None,)) for s in shapes]
+            own = [Projection((random_weight(s, self.device),), (None,)) for s in shapes]
             with self.working(len(shapes) * len(counts) - len(choices)):
-                compile_candidates(own, counts, self.store.gpu, apart=True)
+                compile_candidates(own, counts, self.store.gpu)
                 choices = [choice for tokens in counts for choice in self.choose(own, tokens, apart=True).values()]
         return Plan(self.store.environment, choices)
 

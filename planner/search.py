@@ -45,16 +45,14 @@ def recall(shapes: Iterable[Shape], tokens: int, store: Store, *, apart: bool = 
     for shape in shapes:
         if (stored := store.get((shape, tokens, apart), [shape], tokens)) is not None:
             choice = stored._choices[shape, tokens]
-            if [trial.tactic for trial in choice.trials] == candidates(shape, tokens, store.gpu, apart=apart):
+            if [trial.tactic for trial in choice.trials] == candidates(shape, tokens, store.gpu):
                 found[shape] = choice
     return found
 
 
-def compile_candidates(projections: Iterable[Projection], counts: Iterable[int], gpu: jit.Gpu, *, apart: bool = False) -> None:
+def compile_candidates(projections: Iterable[Projection], counts: Iterable[int], gpu: jit.Gpu) -> None:
     by_shape = {projection.shape: projection for projection in projections}
-    compile_all(
-        ((by_shape[s], n, tactic) for n in counts for s in by_shape for tactic in candidates(s, n, gpu, apart=apart)), gpu
-    )
+    compile_all(((by_shape[s], n, tactic) for n in counts for s in by_shape for tactic in candidates(s, n, gpu)), gpu)
 
 
 def search(
@@ -67,11 +65,11 @@ def search(
     apart: bool = False,
 ) -> dict[Shape, Choice]:
     """Measures a choice for each projection, and stores it."""
-    compile_candidates(projections, [tokens], store.gpu, apart=apart)
+    compile_candidates(projections, [tokens], store.gpu)
     choices = {}
     for projection in projections:
         shape = projection.shape
-        trials = Subject(projection, tokens).try_all(candidates(shape, tokens, store.gpu, apart=apart), stopwatch, apart=apart)
+        trials = Subject(projection, tokens).try_all(candidates(shape, tokens, store.gpu), stopwatch, apart=apart)
         choices[shape] = Choice(shape, tokens, winner(trials), trials)
         if not stopwatch.disturbed:
             store.put((shape, tokens, apart), Plan(store.environment, [choices[shape]]))

@@ -56,7 +56,7 @@ def plan(
     if device.type != "cuda":
         raise PlanError("planning measures on a GPU, and torch finds none")
     if host:
-        made = Planner(device).for_engine(merged, counts, {})
+        made = Planner(device).for_engine(merged, counts)
     else:
         random_weights = random_weights or loading.is_shapes_only(model)
         loaded = loading.load_model(model, device, random_weights=random_weights, trust_remote_code=trust_remote_code)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,8 @@ def without_drafting(
     if (lookup is None and assistant is None) or engine is None or not can_verify(engine):
         return arguments, None
     if lookup is not None:
+        if engine.model.spec.vocabulary > sys.maxunicode:  # `Lookup` writes each token as a character
+            return arguments, None
         drafting = Drafting(_count(lookup, _LOOKUP), _count(2 if setting(_NGRAM) is None else setting(_NGRAM), _NGRAM))
     else:
         lender = None if arguments.get("assistant_tokenizer") is not None or assistant is model else lender_of(assistant)

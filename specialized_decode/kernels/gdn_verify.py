@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import jit
-from ..operands import Accepted, GdnState, GdnWeights, Rows, Trail
+from ..operands import MAX_WIDTH, Accepted, GdnState, GdnWeights, Rows, Trail
 from . import gdn_decode
 from ._launching import address, describe, fields
 
@@ -43,7 +43,7 @@ def gdn_verify(inputs: Sequence[Tensor], weights: GdnWeights, state: GdnState, t
         "gdn_verify",
         _VerifyParams,
         threads=threads,
-        shared_bytes=4 * (2 * (2 * key_dim + columns) + rows.width * splits * threads // 32) + 12,
+        shared_bytes=4 * rows.width * (2 * key_dim + 2 * columns + 5 + splits) + 12,
         cluster=splits,
         kTokens=rows.width,
         kGroup=heads // operands.key_heads,
@@ -67,13 +67,13 @@ def gdn_accept(states: Sequence[GdnState], pools: Tensor, trails: Trail, accepte
     recurrent, conv = states[0]
     assert conv is not None
     (_, heads, value_dim, key_dim), (_, channels, history) = recurrent.shape, conv.shape
-    rows = math.gcd(value_dim, 64)
+    rows = math.gcd(value_dim, 32)
     sizes = {"kHeads": heads, "kKeyDim": key_dim, "kValueDim": value_dim, "kChannels": channels, "kHistory": history}
     kernel = describe(
         "gdn_accept",
         _AcceptParams,
         threads=256,
-        shared_bytes=0,
+        shared_bytes=4 * MAX_WIDTH * (key_dim + rows + 4),
         cluster=1,
         cutlass=False,
         kRows=rows,

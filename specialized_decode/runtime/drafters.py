@@ -8,40 +8,39 @@ from . import generating
 from .engine import Engine
 from .slots import SlotBatch
 
-_FURTHEST = 32  # tokens of a match that are compared
-
 
 class Drafter(Protocol):
     step_bytes: int  # what it reads for each token that it proposes
 
-    def confidence(self, history: Sequence[int]) -> float:
-        """0 if it has nothing to propose. Otherwise about as many tokens as it expects to get right."""
+    def offers(self, history: Sequence[int], least: float) -> bool:
+        """Whether it expects to get more than so many tokens right. Between calls the history only grows."""
 
     def propose(self, history: Sequence[int], most: int) -> list[int]:
-        """After a `confidence` above 0. Between calls the history only grows."""
+        """After an offer."""
 
 
 class Lookup:
-    """Proposes what followed the last time that the history ended as it does now. The longer the match, the surer it is."""
+    """Proposes what followed the last time that the history ended as it does now.
+
+    A match is taken to go on for half its length. The history is kept as a string, whose search is fast and needs no index.
+    """
 
     step_bytes = 0
 
     def __init__(self, most: int, ngram: int) -> None:
-        self._most, self._sizes = most, sorted({2 * ngram, ngram, 1}, reverse=True)
-        self._ends: dict[tuple[int, ...], int] = {}  # where each n-gram last ended
-        self._indexed = self._found = 0
+        self._most, self._sizes, self._text, self._following = most, (2 * ngram, ngram), "", 0
 
-    def confidence(self, history: Sequence[int]) -> float:
-        length = len(history)
-        for end in range(self._indexed + 1, length):
-            self._ends.update((tuple(history[end - size : end]), end) for size in self._sizes if size <= end)
-        self._indexed = length - 1
-        self._found = next(filter(None, (self._ends.get(tuple(history[-size:])) for size in self._sizes)), 0)
-        reach = min(self._found, _FURTHEST)
-        return next((back for back in range(reach) if history[self._found - 1 - back] != history[-1 - back]), reach) / 2
+    def offers(self, history: Sequence[int], least: float) -> bool:
+        self._text += "".join(map(chr, history[len(self._text) :]))
+        shortest = int(2 * least) + 1
+        for size in (*(each for each in self._sizes if each > shortest), shortest):
+            if (start := self._text.rfind(self._text[-size:], 0, -1)) >= 0:
+                self._following = start + size
+                return True
+        return False
 
     def propose(self, history: Sequence[int], most: int) -> list[int]:
-        following = history[self._found : self._found + most]
+        following = history[self._following : self._following + most]
         return [following[index % len(following)] for index in range(min(most, self._most))]  # a loop goes on
 
 
@@ -52,8 +51,8 @@ class Assistant:
         self._engine, self._slot, self._most, self._rule, self._seed = engine, slot, most, rule, seed
         self.step_bytes = engine.model.step_bytes()
 
-    def confidence(self, history: Sequence[int]) -> float:
-        return float("inf")
+    def offers(self, history: Sequence[int], least: float) -> bool:
+        return self._most > least
 
     def propose(self, history: Sequence[int], most: int) -> list[int]:
         engine, slot = self._engine, self._slot

@@ -75,7 +75,7 @@ class Route:
     shape: Shape
     tactics: Mapping[int, Tactic]
     eager: bool = False  # it also takes calls outside a capture
-    launches: Counter[int] = field(default_factory=Counter)  # captured, by token count
+    launches: Counter[int] = field(default_factory=Counter)  # by token count
     latest: Tactic | None = None  # of the last of those
     reason: str | None = None  # why a planned call last stayed stock
 

@@ -34,7 +34,7 @@ class Speculation:
     def is_due(self, history: Sequence[int]) -> bool:
         self._credit = min(_MOST_CREDIT, self._credit + _ALLOWANCE * (len(history) - (self._counted or len(history))))
         self._counted = len(history)
-        return self._credit >= 0 and self._drafter.confidence(history) > self._cost
+        return self._credit >= 0 and self._drafter.offers(history, self._cost)
 
     def draft(self, history: Sequence[int], left: int) -> list[int]:
         """The tokens to verify, from the last of the history on, when `left` more are wanted. Empty if a plain step is due."""

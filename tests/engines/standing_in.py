@@ -41,7 +41,7 @@ def stand_in(patch, rows=8):
         launches[kernel.stem, dict(kernel.constants)["kRows"]] += 1
         emulator.launch(kernel, *args, **options)
 
-    def for_engine(planner, shapes, counts, weights):
+    def for_engine(planner, shapes, counts):
         tactics = {count: Skinny(rows, 4, 2) if count <= SKINNY_UP_TO else Stock() for count in counts}
         return Plan(ENVIRONMENT, [Choice(shape, *each, ()) for shape in shapes for each in tactics.items()])
 

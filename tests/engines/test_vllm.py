@@ -64,13 +64,13 @@ def decode(tokens, width=1):
     return BatchExecutionDescriptor(FULL, tokens, tokens // width, uniform_token_count=width)
 
 
-def capture(config, descs, forward, kind=ModelCudaGraphManager):
+def capture(config, descs, forward, trial=None):
     """vLLM's own loop over its graphs. Without a GPU, a capture simply runs."""
-    manager = object.__new__(kind)
+    manager = object.__new__(ModelCudaGraphManager)
     modes = {mode: [desc for desc in descs if desc.cg_mode == mode] for mode in (PIECEWISE, FULL)}
-    unused = dict.fromkeys(["device", "pool", "ubatch_runner", "_max_full_descs_to_capture", "_capture_mem_samples"])
+    unused = dict.fromkeys(["device", "pool", "ubatch_runner", "_capture_mem_samples"])
     vars(manager).update(unused, vllm_config=config, graphs={}, _capture_descs=modes, use_breakable_cg=False)
-    manager._capture_stream = lambda desc: None
+    manager._capture_stream, manager._max_full_descs_to_capture = lambda desc: None, trial
     fakes = dict.fromkeys(["graph_capture", "capture_pool"], mock.MagicMock())
     with (
         mock.patch.multiple(cudagraph_utils, **fakes),
@@ -93,6 +93,7 @@ def test_only_planned_counts_in_full_decode_graphs_are_routed(config, launches):
     with logged("vllm") as lines:
         capture(config, descs, forward)
         capture(config, descs[-2:], forward)
+        capture(config, descs[4:5], forward, trial=1)
     assert [found[desc][1] for desc in descs] == [2, 2, 0, 0, 0, 0, 0]
     for desc, (out, count) in found.items():
         expected = mlp(inputs[: desc.num_tokens])
@@ -124,8 +125,10 @@ def test_the_head_is_routed_after_a_decode_graph_and_not_after_a_prefill(config,
 
 def test_p5_a_model_that_is_traced_once_still_routes_and_the_compile_cache_knows(config, launches):
     factors = config.compile_factors()
-    mlp = loaded(config).model.layers[0].mlp
-    assert config.compile_factors() != factors
+    inner = config.with_hf_config(config.model_config.hf_config)  # as a text model inside a multimodal one has
+    inner_factors = inner.compile_factors()
+    mlp = loaded(config, lambda model: setattr(model.model, "vllm_config", inner)).model.layers[0].mlp
+    assert config.compile_factors() != factors and inner.compile_factors() != inner_factors
     compiled = torch.compile(
         mlp, backend="aot_eager", fullgraph=True, options={"guard_filter_fn": lambda all: [False] * len(all)}
     )
@@ -229,4 +232,4 @@ def test_t3_two_ranks_take_one_plan_or_none(folder, config):
         agreed, failed = json.loads((folder / f"rank{rank}.json").read_text())
         assert agreed["launches"] == [["skinny", 12, 2]] and agreed["shapes"] == shapes and agreed["error"] < 0.01
         assert not failed["launches"] and not failed["shapes"]
-        assert failed["log"] == ["WARNING specialized-decode leaves the engine stock: on rank 1: division by zero"]
+        assert failed["log"] == ["WARNING specialized-decode leaves the model stock: on rank 1: division by zero"]

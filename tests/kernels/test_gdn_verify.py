@@ -53,6 +53,6 @@ def test_d6_accepting_leaves_both_states_as_plain_decoding_does(device, spec, co
             at = torch.tensor([slot], dtype=torch.int32, device=device)
             for row in range(first, first + count):
                 inputs = [x[row : row + 1] for x in case.inputs]
-                gdn_decode(*inputs, case.weights, state, at, at, torch.empty_like(inputs[3]), chained=True)
+                gdn_decode(*inputs, case.weights, state, at, at, torch.empty_like(inputs[3]))
         assert same_bits(case.state.conv, state.conv) and error(case.state.recurrent, state.recurrent) < 1e-6
         assert same_bits(case.state.recurrent[[0, 2]], state.recurrent[[0, 2]])

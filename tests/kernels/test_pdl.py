@@ -9,9 +9,10 @@ from specialized_decode import jit
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.experts_decode import experts_decode
 from specialized_decode.kernels.gdn_decode import gdn_decode
+from specialized_decode.kernels.gdn_verify import gdn_verify
 from specialized_decode.kernels.projection import project
 from specialized_decode.kernels.tokens import feed_greedy, nominate
-from specialized_decode.operands import CANDIDATES, GdnState, Rows
+from specialized_decode.operands import CANDIDATES, GdnState, Rows, Trail
 from specialized_decode.tactics import Skinny, SplitK, Stream, Wide
 
 from ..tensors import random
@@ -124,6 +125,17 @@ def test_gdn(chained, rows):
         return out
 
     assert wrong_replays([*case.inputs, *([] if chained else [slots, *case.state])], consume) == 0
+
+
+def test_gdn_verify():
+    case, rows = make_case(SHIPPED, 4, "cuda"), Rows(*torch.ones(2, 4, device="cuda", dtype=torch.int32), 4)
+    trail = Trail(torch.empty(4, 2, 260, device="cuda"), random(4, SHIPPED.channels, device="cuda"))
+
+    def consume(*inputs):
+        gdn_verify(inputs, case.weights, case.state, trail, rows, out := torch.empty_like(inputs[3]))
+        return out
+
+    assert wrong_replays(case.inputs, consume) == 0
 
 
 def test_attention_and_its_merge():

@@ -30,4 +30,4 @@ def log_of(engine: str) -> logging.Logger:
 
 
 def stay_stock(engine: str, reason: str) -> None:
-    log_of(engine).warning("specialized-decode leaves the engine stock: %s", reason)
+    log_of(engine).warning("specialized-decode leaves the model stock: %s", reason)

@@ -1,6 +1,7 @@
 """What runs inside an engine's decode graphs: our projections and our GDN kernel, between kernels that are not ours."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -21,7 +22,7 @@ _HEADS_AN_SM = 2  # with more rows, the state's bytes are all that counts, and t
 
 # The custom op has only its tensors to go by, so a route belongs to a weight's size, not to a layer.
 _routes: dict[tuple[torch.device, torch.Size], routing.Route] = {}
-_gdn = Counter[str]()  # launches under "", and the calls that stayed stock under their reason
+_gdn_launches = Counter[str]()  # by engine
 
 
 def shape_of(layer: nn.Module) -> Shape:
@@ -78,12 +79,15 @@ def gdn(engine: str, qkv: Tensor, a: Tensor, b: Tensor, **operands: Any) -> bool
     try:
         gdn_decode(qkv, a, b, layout="vk", **operands)
     except Error as error:  # raised before anything is launched
-        if (reason := first_line(error)) not in _gdn:
-            log_of(engine).warning("specialized-decode leaves GDN stock: %s", reason)
-        _gdn[reason] += 1
+        _say_once(engine, first_line(error))
         return False
-    _gdn[""] += 1
+    _gdn_launches[engine] += 1
     return True
+
+
+@functools.cache
+def _say_once(engine: str, reason: str) -> None:
+    log_of(engine).warning("specialized-decode leaves GDN stock: %s", reason)
 
 
 class Graphs:
@@ -114,4 +118,4 @@ class Graphs:
 
 
 def _totals() -> tuple[int, int]:
-    return sum(route.launches.total() for route in _routes.values()), _gdn[""]
+    return sum(route.launches.total() for route in _routes.values()), _gdn_launches.total()

@@ -1,5 +1,6 @@
 """The seams of SGLang 1.0."""
 
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -90,16 +91,17 @@ def _survey(runner: Any) -> Any:
 
 
 def _counts() -> Iterator[int]:
-    from sglang.srt.runtime_context import get_exec, get_spec
+    from sglang.srt.runtime_context import get_exec, get_schedule, get_spec
 
     decode, spec = get_exec().graph.cuda_graph_config.decode, get_spec()
     widths = (spec.speculative_eagle_topk or 1, spec.speculative_num_draft_tokens or 1) if spec.speculative_algorithm else (1,)
     if decode.backend == "full":
-        yield from (size * width for size in decode.bs or () for width in widths)
+        most = get_schedule().max_running_requests or math.inf  # which gets a graph too
+        yield from (min(size, most) * width for size in decode.bs or () for width in widths)
 
 
 def _capture(stock: Function) -> Function:
-    """Target, verify and draft runners all come through here."""
+    """Target, verify and draft runners come through here, but for multi-layer EAGLE's single graph."""
     from .guest import Graphs
 
     def capture(runner: Any) -> None:
@@ -116,7 +118,7 @@ def _capture(stock: Function) -> Function:
 def _capture_one(stock: Function) -> Function:
     def capture_one(backend: Any, shape_key: Any, forward_fn: Function, *args: Any, **kwargs: Any) -> Any:
         if _current.graphs is not None:
-            forward_fn = _current.graphs.running(getattr(shape_key, "size", shape_key))(forward_fn)
+            forward_fn = _current.graphs.running(shape_key.size)(forward_fn)
         return stock(backend, shape_key, forward_fn, *args, **kwargs)
 
     return capture_one

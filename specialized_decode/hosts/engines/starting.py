@@ -77,8 +77,7 @@ class _Rank:
                 log_of(self._engine).warning("specialized-decode's plan lacks %s", ", ".join(map(str, lacking)))
             if is_current(given, self._found.device):
                 return given._to_bytes()
-        own = {shape: routing.projection_of(layer).weights[0] for layer, shape in self._layers.items()}
-        return Planner(self._found.device).for_engine(shapes, counts, own)._to_bytes()
+        return Planner(self._found.device).for_engine(shapes, counts)._to_bytes()
 
     def prepare(self, content: bytes) -> None:
         self._plan, gpu = Plan._from_bytes(content), jit.gpu_of(self._found.device)

@@ -86,16 +86,20 @@ def _survey(worker: Any) -> Any:
 
     def install() -> None:
         wrap()
-        # The compile cache knows nothing of plug-ins. A traced graph holds our op for exactly these layers.
-        names = [name for model in models for name, module in model.named_modules() if routing.is_routed(module)]
-        config.additional_config["specialized_decode"] = hashlib.sha256(repr(names).encode()).hexdigest()[:16]
+        # The compile cache knows nothing of plug-ins. A traced graph holds our op for exactly these layers. A text model inside
+        # another, or a draft, has a copy of the config.
+        modules = [each for model in models for each in model.named_modules()]
+        mark = hashlib.sha256(repr([name for name, module in modules if routing.is_routed(module)]).encode()).hexdigest()[:16]
+        for each in (config, *(vars(module).get("vllm_config") for _, module in modules)):
+            if isinstance(additional := getattr(each, "additional_config", None), dict):
+                additional["specialized_decode"] = mark
 
     return Survey(worker.device, models, is_plain, [*_counts(worker)], install)
 
 
 def _counts(worker: Any) -> Iterator[int]:
     compilation, most = worker.vllm_config.compilation_config, worker.vllm_config.scheduler_config.max_num_seqs
-    if compilation.cudagraph_mode.separate_routine() and compilation.cudagraph_mode.decode_mode().name == "FULL":
+    if compilation.cudagraph_mode.decode_mode().name == "FULL":
         for size in compilation.decode_cudagraph_capture_request_sizes or ():
             yield from (min(size, most) * width for width in (1, worker.model_runner.decode_query_len))
 
@@ -116,7 +120,8 @@ def _capture(stock: Function) -> Function:
             return graphs.running(desc.num_tokens)(forward) if _is_decode(desc) else forward
 
         result = stock(manager, create, *args, **kwargs)
-        graphs.report()
+        if getattr(manager, "_max_full_descs_to_capture", None) is None:  # else it has only tried the largest, for their memory
+            graphs.report()
         return result
 
     return capture
@@ -154,7 +159,7 @@ def _gdn(stock: Function) -> Function:
 
     def decode(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any) -> None:
         rows, (conv, state, *_), taps = slice(attn_metadata.num_actual_tokens), layer.kv_cache, layer.conv1d.weight
-        plain = not layer.use_replayssm and layer.beta_scale == 1 and layer.activation in ("silu", "swish")
+        plain = not layer.use_replayssm and layer.activation in ("silu", "swish")
         if not plain or not gdn(
             "vllm",
             *(each[rows] for each in (mixed_qkv, a, b)),

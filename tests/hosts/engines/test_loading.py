@@ -26,7 +26,7 @@ def test_an_entry_point_imports_nothing_without_the_variable_and_never_raises(gr
     done = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"SPECIALIZED_DECODE": value}, capture_output=True, text=True
     )
-    assert done.returncode == 0 and done.stderr.count("leaves the engine stock") == (value == "1")
+    assert done.returncode == 0 and done.stderr.count("leaves the model stock") == (value == "1")
     assert value == "1" or not {"torch", "triton", "transformers", "cuda", "numpy"} & set(json.loads(done.stdout))
 
 
