@@ -1,6 +1,6 @@
 """The seams of SGLang 1.0."""
 
-import math
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -96,7 +96,7 @@ def _counts() -> Iterator[int]:
     decode, spec = get_exec().graph.cuda_graph_config.decode, get_spec()
     widths = (spec.speculative_eagle_topk or 1, spec.speculative_num_draft_tokens or 1) if spec.speculative_algorithm else (1,)
     if decode.backend == "full":
-        most = get_schedule().max_running_requests or math.inf  # which gets a graph too
+        most = get_schedule().max_running_requests or sys.maxsize  # which gets a graph too
         yield from (min(size, most) * width for size in decode.bs or () for width in widths)
 
 
