@@ -137,6 +137,16 @@ def test_bench_times_each_operation_and_the_layer(command, config, tmp_path):
 
 
 @pytest.mark.gpu
+def test_bench_times_experts_which_have_no_stock(command, config):
+    config.write_text(json.dumps(CONFIGS["experts"]))
+    status, out, _ = command("bench", config, "--tokens", 3, "--context", 100, "--json")
+    rows = {row["operation"]: row for row in json.loads(out)["rows"]}
+    assert status == 0 and list(rows) == [*OPERATIONS[:3], "experts", "whole layer"]
+    assert rows["experts"]["us"] > 0 and 0 < rows["experts"]["error"] < 0.02 and rows["experts"]["stock_us"] is None
+    assert "experts" in command("bench", config, "--tokens", 1)[1]
+
+
+@pytest.mark.gpu
 def test_bench_of_a_bare_shape_shows_the_losers(command):
     rows = list(csv.DictReader(io.StringIO(command("bench", "--shape", "520x1024", "--tokens", 4, "--all-tactics", "--csv")[1])))
     assert [row["planned"] for row in rows].count("True") == 1

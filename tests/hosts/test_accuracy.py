@@ -80,6 +80,31 @@ def test_teacher_forced_logits_are_as_exact_as_transformers_in_bf16(subject, bat
     assert all(mine <= 1.5 * stock for mine, stock in zip(ours, theirs, strict=True))
 
 
+def check_verify_steps(model, text, width, steps):
+    """Each draft leaves the text after some tokens, and only those are accepted. Gives the report and the steps taken."""
+    tokens, decoder, logits, kept = text[: 70 + steps + width], sd.Decoder(model), [], itertools.cycle(range(1, width + 1))
+    decoder.prefill([slot := decoder.open()], [tokens[:70]])
+    while (at := 70 + sum(map(len, logits))) < 70 + steps:
+        count = next(kept)
+        logits.append(decoder.verify([slot], [tokens[at : at + count] + text[1000 : 1000 + width - count]])[0, :count])
+        decoder.accept([slot], [count])
+    exact, stock = (forward(each, tokens[:at])[70:] for each in (copy.deepcopy(model).float(), model))
+    print(f"error {error(torch.cat(logits), exact):.5f}, transformers {error(stock, exact):.5f}")
+    assert error(torch.cat(logits), exact) <= max(1e-4, 1.5 * error(stock, exact))
+    return sd.report(decoder), len(logits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [4, 8])
+def test_verified_logits_are_as_exact_as_transformers_in_bf16(subject, width):
+    report, steps = check_verify_steps(*subject, width, STEPS)
+    assert_planned(report, width, steps)
+
+
+def test_verified_logits_on_the_cpu(checkpoint):
+    check_verify_steps(AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32), text_for(checkpoint), 4, 10)
+
+
 @pytest.mark.gpu
 def test_generate_picks_what_transformers_would_but_for_near_ties(subject):
     model, text = subject

@@ -4,6 +4,7 @@ from safetensors.torch import load_file
 
 from specialized_decode.cli.dump import compare_and_save
 from specialized_decode.hosts.inspecting import Inspection
+from specialized_decode.models import model as layer_loop
 from specialized_decode.models import parts
 from specialized_decode.runtime.comparing import _check
 
@@ -12,9 +13,10 @@ from ..tensors import NAN, error
 
 
 @pytest.mark.parametrize("context", [1, 70])
-def test_a_sound_step_passes_every_check(place, tmp_path, context):
-    result = compare_and_save(Inspection(make_model(**place), None, 3, context), tmp_path)
-    assert result["fault"] is None and result["passed"] == 3 * 7 + 3 and not list(tmp_path.iterdir())
+@pytest.mark.parametrize(("kind", "in_layers"), [("hybrid", 3 * 7), ("experts", 3 * 6), ("next", 2 * 6 + 7)])
+def test_a_sound_step_passes_every_check(place, tmp_path, context, kind, in_layers):
+    result = compare_and_save(Inspection(make_model(kind, **place), None, 3, context), tmp_path)
+    assert result["fault"] is None and result["passed"] == in_layers + 3 and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -43,14 +45,14 @@ def test_a_planted_fault_is_found_at_its_stage_and_its_tensors_are_saved(place, 
 
 
 def test_a_state_that_is_written_wrongly_is_found_though_the_output_is_right(place, tmp_path, monkeypatch):
-    inspection, mix = Inspection(make_model(**place), None, 1, 9), parts.mix
+    inspection, mix = Inspection(make_model(**place), None, 1, 9), layer_loop.mix
 
     def faulty(inputs, weights, state, batch):
         out = mix(inputs, weights, state, batch)
         state[0].mul_(0.9)
         return out
 
-    monkeypatch.setattr(parts, "mix", faulty)
+    monkeypatch.setattr(layer_loop, "mix", faulty)
     assert compare_and_save(inspection, tmp_path)["stage"] == "model.layers.0.linear_attn, its recurrent state"
 
 
