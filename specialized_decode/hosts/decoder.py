@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import InputError, warn
+from ..errors import InputError, UnsupportedError, warn
 from ..models.families import unwrapped
 from ..models.model import Calls
 from ..models.reading import WHOLE
 from ..operands import MAX_WIDTH
 from ..runtime.engine import Engine
 from ..runtime.scoring import Request, label_probabilities
+from ..runtime.turns import uninterrupted
 from .arguments import Integers, as_list, checked_token_lists, checked_tokens, integers
 from .planning import PlanArgument, StepPlanning
 
@@ -87,6 +88,8 @@ class Decoder:
         """
         with self._engine.session():
             model = self._engine.model
+            if reason := model.why_no_drafts():
+                raise UnsupportedError(f"drafts cannot be verified: the model {reason}")
             tokens = checked_token_lists(drafts, "drafts", model.spec.vocabulary)
             checked, longest = self._checked_slots(slots, len(tokens)), max(map(len, tokens), default=0)
             if longest > MAX_WIDTH:
@@ -112,7 +115,8 @@ class Decoder:
                         f"slot {slot} has a draft of {sequences.drafted[slot].tokens} tokens, so {count} cannot be accepted"
                     )
             sequences.check_room(sum(numbers))
-            self._engine.accept(checked, numbers)
+            with uninterrupted():
+                self._engine.accept(checked, numbers)
 
     def score(
         self, slots: Integers, items_ids: Sequence[Any] | Tensor, label_token_ids: Integers, *, apply_softmax: bool = False

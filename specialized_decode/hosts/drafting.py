@@ -1,34 +1,56 @@
-"""Takes `prompt_lookup_num_tokens` and `assistant_model` out of a `generate` call, before transformers refuses them."""
+"""Takes `prompt_lookup_num_tokens` and `assistant_model` out of a `generate` call, before transformers checks them."""
 
 import contextlib
 import copy
+import numbers
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from ..errors import InputError
 from ..operands import MAX_WIDTH
 from ..runtime.drafters import Assistant, Drafter, Lookup
-from ..runtime.engine import Engine
+from ..runtime.engine import Engine, width_for
 from ..runtime.generating import Rule
 
-_LOOKUP, _NGRAM = "prompt_lookup_num_tokens", "max_matching_ngram_size"
-_ASSISTANT_TOKENS = 3  # unless the call says how many
+_LOOKUP, _NGRAM, _ASSISTED = "prompt_lookup_num_tokens", "max_matching_ngram_size", "num_assistant_tokens"
+_DEFAULTS = {_NGRAM: 2, _ASSISTED: 3}
+
+
+class Lender(Protocol):
+    """Holds an assistant's engine."""
+
+    engine: Engine | None
+
+    def idle_engine(self, *, wait: bool) -> contextlib.AbstractContextManager[Engine | None]: ...
 
 
 @dataclass(frozen=True)
 class Drafting:
+    """An assistant's engine is never waited for: its own `generate` may be waiting for ours."""
+
     most: int
     ngram: int = 0
-    assistant: Callable[[], contextlib.AbstractContextManager[Engine | None]] | None = None  # lends its engine
+    assistant: Lender | None = None
+
+    def plan(self, engine: Engine) -> None:
+        """Every count that the call may come to, so that it never stops halfway to plan."""
+        for width in sorted({width_for(count + 1) for count in range(1, self.most + 1)}):
+            engine.tactics_for(engine.verify_rows(1, width))
+        with self.assistant.idle_engine(wait=False) if self.assistant else contextlib.nullcontext() as lent:
+            if lent is not None:
+                with lent.session(check=False):
+                    lent.tactics_for(1)
+                    lent.tactics_for(lent.verify_rows(1, MAX_WIDTH))
 
     @contextlib.contextmanager
     def drafter(self, rule: Rule | None, seed: int) -> Iterator[Drafter | None]:
+        """None if the assistant is in use."""
         if self.assistant is None:
             yield Lookup(self.most, self.ngram)
             return
-        with self.assistant() as engine, contextlib.ExitStack() as stack:
+        with self.assistant.idle_engine(wait=False) as engine, contextlib.ExitStack() as stack:
             if engine is None:
                 yield None
                 return
@@ -37,49 +59,59 @@ class Drafting:
             yield Assistant(engine, slot, self.most, rule, seed)
 
 
-def can_verify(engine: Engine | None) -> bool:
-    """A hook would see tokens that are then dropped, and frequencies that follow the length differ from token to token."""
-    return engine is not None and not engine.model.calls.hooked and not engine.model.follows_length
+def read_drafting(
+    model: Any, engine: Engine | None, arguments: dict[str, Any], lender_of: Callable[[Any], Lender | None]
+) -> Drafting | str | None:
+    """What drafts the call asks for, if any. Or else the reason why it stays stock."""
+    assistant = arguments.get("assistant_model")
+    configs = [arguments.get("generation_config"), model.generation_config]
 
+    def setting(name: str, *more: Any) -> Any:
+        given = [arguments[name]] if name in arguments else [getattr(each, name, None) for each in (*configs, *more)]
+        return next((each for each in given if each is not None), _DEFAULTS.get(name))
 
-def without_drafting(
-    model: Any, engine: Engine | None, arguments: dict[str, Any], lender_of: Callable[[Any], Any]
-) -> tuple[dict[str, Any], Drafting | None]:
-    """The arguments as they are, and None, unless they ask for drafts that we can verify."""
-    config, assistant = arguments.get("generation_config"), arguments.get("assistant_model")
-
-    def setting(name: str) -> Any:
-        given = (arguments.get(name), getattr(config, name, None), getattr(model.generation_config, name, None))
-        return given[0] if name in arguments else next((each for each in given if each is not None), None)
-
-    lookup = setting(_LOOKUP)
-    if (lookup is None and assistant is None) or engine is None or not can_verify(engine):
-        return arguments, None
+    if (lookup := setting(_LOOKUP)) is None and assistant is None:
+        return None
+    asked = f"it uses {'assistant_model' if lookup is None else _LOOKUP}"
+    if engine is None:
+        return f"{asked}, and the model has no planned step"
+    if reason := engine.model.why_no_drafts():
+        return f"{asked}, and the model {reason}"
     if lookup is not None:
         if engine.model.spec.vocabulary > sys.maxunicode:  # `Lookup` writes each token as a character
-            return arguments, None
-        drafting = Drafting(_count(lookup, _LOOKUP), _count(2 if setting(_NGRAM) is None else setting(_NGRAM), _NGRAM))
-    else:
-        lender = None if arguments.get("assistant_tokenizer") is not None or assistant is model else lender_of(assistant)
-        if lender is None or lender.engine is None or not _can_assist(lender.engine, engine):
-            return arguments, None
-        most = _count(arguments.get("num_assistant_tokens") or _ASSISTANT_TOKENS, "num_assistant_tokens")
-        drafting = Drafting(most, assistant=lender.idle_engine)
+            return f"{asked}, and the model has more than {sys.maxunicode} tokens"
+        return Drafting(_count(lookup, _LOOKUP), _count(setting(_NGRAM), _NGRAM))
+    if arguments.get("assistant_tokenizer") is not None:
+        return f"{asked}, and the assistant has a tokenizer of its own"
+    lender = lender_of(assistant)
+    if reason := _assistant_refusal(lender.engine if lender else None, engine):
+        return f"{asked}, and the assistant {reason}"
+    return Drafting(_count(setting(_ASSISTED, getattr(assistant, "generation_config", None)), _ASSISTED), assistant=lender)
+
+
+def without_drafting(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     arguments = {name: value for name, value in arguments.items() if name not in ("assistant_model", _LOOKUP)}
     if getattr(model.generation_config, _LOOKUP, None) is not None:
         arguments[_LOOKUP] = None
-    if config is not None:
+    if (config := arguments.get("generation_config")) is not None:
         arguments["generation_config"] = copy.copy(config)
         setattr(arguments["generation_config"], _LOOKUP, None)
-    return arguments, drafting
+    return arguments
 
 
-def _can_assist(assistant: Engine, target: Engine) -> bool:
-    sizes = [(each.model.spec.vocabulary, each.model.scored, each.sequences.device) for each in (assistant, target)]
-    return can_verify(assistant) and sizes[0] == sizes[1]
+def _assistant_refusal(assistant: Engine | None, target: Engine) -> str | None:
+    if assistant is None:
+        return "has no planned step"
+    if assistant is target:
+        return "is the model itself"
+    if (assistant.model.spec.vocabulary, assistant.model.scored) != (target.model.spec.vocabulary, target.model.scored):
+        return "has another vocabulary"
+    if assistant.sequences.device != target.sequences.device:
+        return "is on another device"
+    return assistant.model.why_no_drafts()
 
 
 def _count(value: Any, name: str) -> int:
-    if not isinstance(value, int | float) or not value >= 1:
+    if not isinstance(value, numbers.Real) or not float(value) >= 1:
         raise InputError(f"{name} must be 1 or more, not {value!r}")
-    return int(min(value, MAX_WIDTH - 1))
+    return int(min(float(value), MAX_WIDTH - 1))

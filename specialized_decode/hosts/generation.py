@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ..errors import UnsupportedError
+from ..errors import KernelError, UnsupportedError, first_line
 from ..operands import Settings
 from ..runtime import generating
 from ..runtime.speculating import Speculation
@@ -44,9 +44,9 @@ class Generation:
         self._stops, self._given = choosing.stop_tokens(self.criteria), self.ids.shape[1]
         self._rule = choosing.rule_of(self.processors, self.criteria, self.config.do_sample, self.ids.shape)
         self.speculation: Speculation | None = None
-        self._undrafted = self.drafting is not None and (
-            len(self.ids) > 1 or self.prompt.lengths != [self._given] or self.prompt.by_host
-        )
+        self._undrafted: str | None = None  # why
+        if self.drafting and (self.prompt.lengths != [self._given] or self.prompt.by_host):
+            self.drafting, self._undrafted = None, "nothing is drafted for a batch, padding, embeddings or images"
         if self._kept:
             self._rule = f"output_{kept[0]}"
         elif self.prompt.hands_back and len(self.ids) > 1 and self._stops:  # the finished rows' padding goes into the cache too
@@ -59,14 +59,20 @@ class Generation:
     @property
     def reasons(self) -> list[str]:
         """For anything slower than it could be."""
-        found = [f"tokens are chosen on the host, for {self._rule}"] if isinstance(self._rule, str) else []
-        return found + ["nothing is drafted for a batch, padding, embeddings or images"] * self._undrafted
+        on_host = f"tokens are chosen on the host, for {self._rule}" if isinstance(self._rule, str) else None
+        return [each for each in (on_host, self.speculation.stopped if self.speculation else self._undrafted) if each]
 
     def prepare(self) -> None:
         """Plans, while stock can still take over. Raises `UnsupportedError` or `KernelError` if it must."""
         count = max(1, choosing.max_length(self.criteria) - self._given - 1)
         with self.batch.turn():
             self.batch.prepare(1 if isinstance(self._rule, str) else min(count, generating.STRETCH), sampling=self._sampling())
+            if self.drafting and isinstance(self.batch, OwnBatch):
+                checked_tokens(self.ids[0], "input_ids", self.batch.vocabulary)  # drafts come from the cached ones too
+                try:
+                    self.drafting.plan(self.batch.engine)
+                except KernelError as error:
+                    self.drafting, self._undrafted = None, f"nothing is drafted: {first_line(error)}"
 
     def run(self, model: Any, inputs: dict[str, Any]) -> Any:
         batch, prompt = self.batch, self.prompt
@@ -120,13 +126,11 @@ class Generation:
         size, rule = len(self.ids), self._rule if not isinstance(self._rule, str) and self._sampling() else None
         draws = self.config.do_sample and rule is not None
         seeds = torch.randint(2**63 - 1, (size,), device=self.batch.device).tolist() if draws else [0] * size
-        with (
-            self.drafting.drafter(rule, seeds[0])
-            if self.drafting and not self._undrafted
-            else contextlib.nullcontext() as drafter
-        ):
+        with self.drafting.drafter(rule, seeds[0]) if self.drafting else contextlib.nullcontext() as drafter:
             if drafter is not None and isinstance(self.batch, OwnBatch):
                 self.speculation = Speculation(self.batch, drafter)
+            elif self.drafting:
+                self._undrafted = "nothing is drafted: another call is using the assistant"
             if isinstance(self._rule, str):
                 self._decode_on_host(logits)
             else:
@@ -134,12 +138,12 @@ class Generation:
 
     def _verify_on_host(self, speculation: Speculation) -> bool | None:
         """Gives whether the row goes on, or None if a plain step is due."""
-        assert isinstance(self.batch, OwnBatch)
-        if not (draft := speculation.draft(self.ids[0].tolist(), choosing.max_length(self.criteria) - self.ids.shape[1])):
-            return None
-        checked_tokens(draft, "the chosen tokens", self.batch.vocabulary)
+        history = self.ids[0].tolist()
+        checked_tokens(history[-1:], "the chosen tokens", self.batch.vocabulary)
         with self.batch.turn():
-            logits = self.batch.engine.verify(self.batch.slots, [draft]).clone()
+            if (verified := speculation.verify(history, choosing.max_length(self.criteria) - len(history))) is None:
+                return None
+            draft, logits = verified.draft, verified.logits.clone()
         taken = 1
         while (goes_on := self._choose(logits[:, taken - 1])) and draft[taken : taken + 1] == self.ids[0, -1:].tolist():
             taken += 1

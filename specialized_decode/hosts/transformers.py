@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from ..runtime.state import KEPT_BYTES
 from . import caches, choosing, host_engine
 from .calls import planned_arguments, read_prompt
 from .decoder import ON_CPU, UNDER_AUTOCAST, called_message, first_of
-from .drafting import Drafting, without_drafting
+from .drafting import Drafting, read_drafting, without_drafting
 from .generation import Generation
 from .host_batch import HostBatch
 from .host_engine import HostEngine
@@ -58,7 +59,7 @@ class Generate:
         self.host_engine: HostEngine | None = None  # where there can be no `engine`
         self.refusals: dict[str, str] = {}  # why not
         self._busy = False
-        self._assistant: Generate | None = None  # the latest that was not accelerated itself
+        self._assistants = weakref.WeakKeyDictionary[nn.Module, Generate]()  # those that are not accelerated themselves
         self.calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -106,11 +107,13 @@ class Generate:
                 raise (error if known else other) from None
 
     @contextlib.contextmanager
-    def idle_engine(self) -> Iterator[Engine | None]:
-        """Lends the engine to another kind of call, unless there is none or a `generate` on this thread is using it."""
-        with self._lock:
-            self.decide()
-            if self.engine is None or self._busy:
+    def idle_engine(self, *, wait: bool = True) -> Iterator[Engine | None]:
+        """Lends the engine to another kind of call, unless there is none or it is in use. Only another thread is waited for."""
+        with contextlib.ExitStack() as stack:
+            if locked := self._lock.acquire(blocking=wait):
+                stack.callback(self._lock.release)
+                self.decide()
+            if not locked or self.engine is None or self._busy:
                 yield None
             else:
                 with self._in_use():
@@ -138,9 +141,11 @@ class Generate:
         arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
         arguments |= arguments.pop("kwargs", {})
         with self._lock:
-            reason = self.decide()
-            arguments, drafting = without_drafting(self._model, self.engine, arguments, self._lender_of)
-        if isinstance(planned := reason or self._override_refusal() or planned_arguments(self._model, arguments), str):
+            reason = self.decide() or self._override_refusal()
+            asked = reason or read_drafting(self._model, self.engine, arguments, self._lender_of)
+        if drafting := asked if isinstance(asked, Drafting) else None:
+            arguments = without_drafting(self._model, arguments)
+        if isinstance(planned := asked if isinstance(asked, str) else planned_arguments(self._model, arguments), str):
             self._stay_stock(planned)
             return stock(*args, **kwargs)
         streamer = arguments.get("streamer")
@@ -161,13 +166,12 @@ class Generate:
     def _lender_of(self, assistant: Any) -> "Generate | None":
         if not isinstance(inner := unwrapped(assistant), nn.Module) or family_of(inner) is None:
             return None
-        if (lender := generate_of(inner)) is None:
-            if self._assistant is None or self._assistant._model is not inner:
-                self._assistant = Generate(inner, StepPlanning(None, from_environment=False), False, None)
-            lender = self._assistant
-        with lender._lock:
-            lender.decide()
-        return lender
+        if (lender := generate_of(inner) or self._assistants.get(inner)) is None:
+            twin = object.__new__(type(inner))  # follows every change of the assistant, and does not keep it alive
+            twin.__dict__ = vars(inner)
+            lender = self._assistants[inner] = Generate(twin, StepPlanning(None, from_environment=False), False, None)
+        with lender.idle_engine(wait=False):  # brings it up to date, as whoever is using it has
+            return lender
 
     def _override_refusal(self) -> str | None:
         if self.replaced is not None:

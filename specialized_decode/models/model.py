@@ -97,15 +97,21 @@ class Model:
         if isinstance(self.head, Site):
             yield self.head
 
-    def step_bytes(self) -> int:
-        """The weights that one token reads, less those of called modules."""
+    def step_bytes(self, tokens: int = 1) -> int:
+        """The weights that a step of so many tokens reads. A called module is taken to read all that it holds."""
         parts = (layer.feed_forward for layer in self.layers)
-        experts = sum(expert_bytes(part.weights, 1) for part in parts if isinstance(part, Experts))
-        return experts + sum(site.projection.shape.weight_bytes for site in self.sites())
+        experts = sum(expert_bytes(part.weights, tokens) for part in parts if isinstance(part, Experts))
+        called = nn.ModuleList(module for module in self.calls.modules.values() if module is not self.embedder)
+        held = sum(each.numel() * each.element_size() for each in (*called.parameters(), *called.buffers()))
+        return experts + held + sum(site.projection.shape.weight_bytes for site in self.sites())
 
-    @property
-    def follows_length(self) -> bool:
-        return self.rope is not None and self.rope.fixed_until < math.inf
+    def why_no_drafts(self) -> str | None:
+        """What keeps a verify step from giving what plain steps would; it follows "the model"."""
+        if self.calls.hooked:
+            return "has hooks, which would see padding and rejected tokens"
+        if self.rope is not None and self.rope.fixed_until < math.inf:
+            return "has rope frequencies that follow the length, and so differ from token to token"
+        return None
 
     def shortened(self, least: int) -> "Model":
         """Its first layers: at least so many, and as many as show every shape."""

@@ -10,6 +10,7 @@ from .slots import SlotBatch
 
 
 class Drafter(Protocol):
+    most: int  # tokens in one proposal
     step_bytes: int  # what it reads for each token that it proposes
 
     def offers(self, history: Sequence[int], least: float) -> bool:
@@ -28,7 +29,7 @@ class Lookup:
     step_bytes = 0
 
     def __init__(self, most: int, ngram: int) -> None:
-        self._most, self._sizes, self._text, self._following = most, (2 * ngram, ngram), "", 0
+        self.most, self._sizes, self._text, self._following = most, (2 * ngram, ngram), "", 0
 
     def offers(self, history: Sequence[int], least: float) -> bool:
         self._text += "".join(map(chr, history[len(self._text) :]))
@@ -41,18 +42,18 @@ class Lookup:
 
     def propose(self, history: Sequence[int], most: int) -> list[int]:
         following = history[self._following : self._following + most]
-        return [following[index % len(following)] for index in range(min(most, self._most))]  # a loop goes on
+        return [following[index % len(following)] for index in range(most)]  # a loop goes on
 
 
 class Assistant:
     """A smaller model on its own planned steps. It samples with the target's noise, so the two mostly agree where they can."""
 
     def __init__(self, engine: Engine, slot: int, most: int, rule: generating.Rule | None, seed: int) -> None:
-        self._engine, self._slot, self._most, self._rule, self._seed = engine, slot, most, rule, seed
+        self._engine, self._slot, self.most, self._rule, self._seed = engine, slot, most, rule, seed
         self.step_bytes = engine.model.step_bytes()
 
     def offers(self, history: Sequence[int], least: float) -> bool:
-        return self._most > least
+        return True
 
     def propose(self, history: Sequence[int], most: int) -> list[int]:
         engine, slot = self._engine, self._slot
@@ -65,5 +66,5 @@ class Assistant:
                 engine.accept([slot], [len(unseen)])
             row = generating.Row(list(history), self._seed)
             with engine.sequences.tentatively(slot):
-                steps = generating.generate(SlotBatch(engine, [slot]), [row], min(most, self._most), (), self._rule)
+                steps = generating.generate(SlotBatch(engine, [slot]), [row], most, (), self._rule)
                 return [chosen[0] for chosen in steps]

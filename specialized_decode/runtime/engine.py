@@ -21,9 +21,15 @@ from .graphs import Recorder
 from .passes import Passes, Run
 from .state import Sequences
 from .steps import DecodeStep
-from .turns import Turns
+from .turns import Turns, uninterrupted
 
 _STOCK_ROWS = 16  # above the plan, batches are padded to a multiple of this, which bounds the number of graphs
+_VERIFIED_SEQUENCES = 8  # the same for verify steps, each of which keeps its logits
+
+
+def width_for(tokens: int) -> int:
+    """Of the verify step that takes so many."""
+    return max(2, 1 << (tokens - 1).bit_length())
 
 
 class Planning(Protocol):
@@ -91,6 +97,7 @@ class Engine:
     def release(self) -> None:
         """Starts again from the smallest pools. No sequence may be open."""
         self._steps.clear()
+        self._trails = None
         with torch.inference_mode(False):
             self.sequences = Sequences(self.model.spec, self.model.embedding, *self._limits)
         self._epoch, self.passes = self.sequences.epoch, self._new_passes(self.model, self.sequences)
@@ -110,6 +117,14 @@ class Engine:
         above = -(-batch // _STOCK_ROWS) * _STOCK_ROWS if self.on_gpu and not self.model.calls.hooked else batch
         return next((count for count in self.counts if count >= batch), above)
 
+    def verify_rows(self, batch: int, width: int) -> int:
+        if self.counts and batch * width > self.counts[-1] and batch > _VERIFIED_SEQUENCES:
+            batch += -batch % _VERIFIED_SEQUENCES
+        rows = batch * width
+        while (rows := self.rows_for(rows)) % width:
+            rows += 1
+        return rows
+
     def shrunk(self, batch: int, left: int) -> int:
         """The rows for what is `left` of a batch: a count that has been used, so that no call stops halfway to plan."""
         return min([self.rows_for(batch), *(rows for rows in self.tactics if rows >= left)])
@@ -128,9 +143,7 @@ class Engine:
         if self._epoch != self.sequences.epoch:
             self._steps.clear()
             self._epoch = self.sequences.epoch
-        rows = batch * width
-        while (rows := self.rows_for(rows)) % width:
-            rows += 1
+        rows = self.rows_for(batch) if width == 1 else self.verify_rows(batch, width)
         if (key := (rows, sampling, width)) not in self._steps:
             title = f"{self.model.spec.family}, batch {rows // width}" + (f", verifying {width} tokens" if width > 1 else "")
             self._steps[key] = DecodeStep(
@@ -164,7 +177,8 @@ class Engine:
         step = self.prepare(len(slots))
         step.load(slots, tokens)
         logits = self.model.embedding.new_empty(len(slots), self.model.scored)  # before anything advances
-        return logits.copy_(self.advance(step, slots)[: len(slots)])
+        with uninterrupted() if step.captured else contextlib.nullcontext():
+            return logits.copy_(self.advance(step, slots)[: len(slots)])
 
     def advance(self, step: DecodeStep, slots: Sequence[int]) -> Tensor:
         self.model.reach(max(step.positions) + 1)
@@ -182,7 +196,7 @@ class Engine:
         """Loaded, and at least so wide. Earlier drafts can no longer be accepted."""
         self.sequences.reserve({slot: len(draft) for slot, draft in zip(slots, drafts, strict=True)})
         self.sequences.drafted.clear()
-        step = self.prepare(len(slots), sampling=sampling, width=max(width, 1 << (max(map(len, drafts)) - 1).bit_length()))
+        step = self.prepare(len(slots), sampling=sampling, width=width_for(max(width, *map(len, drafts))))
         step.load_drafts(slots, drafts)
         return step
 
@@ -199,8 +213,9 @@ class Engine:
 
     def accept(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         drafted = self.sequences.drafted
-        self.sequences.accept(
-            self._trails, [drafted[slot]._replace(tokens=n) for slot, n in zip(slots, counts, strict=True) if n]
-        )
+        accepted = [drafted[slot]._replace(tokens=n) for slot, n in zip(slots, counts, strict=True) if n]
+        # One launch takes all of a sequence's layers; the references take one after another.
+        with contextlib.nullcontext() if self.on_gpu else self.sequences.all_or_nothing(slots):
+            self.sequences.accept(self._trails, accepted)
         for slot in slots:
             del drafted[slot]

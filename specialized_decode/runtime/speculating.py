@@ -5,12 +5,17 @@ the position, so a sampled sequence, too, is the one that plain steps would give
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
-from ..operands import MAX_WIDTH
+from torch import Tensor
+
+from ..errors import KernelError, first_line
+from ..operands import Mark
 from . import generating
 from .drafters import Drafter
 from .generating import Row, Rule
 from .slots import SlotBatch
+from .steps import DecodeStep
 
 # Costs are counted in bytes, not timed, so that a call takes the same steps each time.
 _WIDER = 0.15  # what a verify step costs beyond a plain one
@@ -20,27 +25,48 @@ _ALLOWANCE = 0.015  # the share of plain steps' time that drafts may lose
 _MOST_CREDIT = 8
 
 
+class Verified(NamedTuple):
+    draft: list[int]  # from the last token of the history on
+    step: DecodeStep
+    logits: Tensor  # [1, the step's width, vocabulary], which last until the next step
+
+
 class Speculation:
     """Keeps an account, in plain steps, of what drafts have saved and cost. While it is overdrawn, none is made."""
 
     def __init__(self, batch: SlotBatch, drafter: Drafter) -> None:
-        self._batch, self._drafter = batch, drafter
-        step = batch.engine.model.step_bytes() + _LATENCY_BYTES
+        self._batch, self._drafter, model = batch, drafter, batch.engine.model
+        read = model.step_bytes()
+        step, more_experts = read + _LATENCY_BYTES, model.step_bytes(2) - read
         self._cost = _WIDER + _ROUND_TRIP_BYTES * (2 if drafter.step_bytes else 1) / step
-        self._cost_a_token = (drafter.step_bytes + _LATENCY_BYTES) / step if drafter.step_bytes else 0
+        self._cost_a_token = (more_experts + (drafter.step_bytes + _LATENCY_BYTES if drafter.step_bytes else 0)) / step
         self._credit, self._counted = 0.0, 0
         self.proposed = self.accepted = 0
+        self.stopped: str | None = None  # why no more is drafted
+        if drafter.most <= self._cost:
+            self.stopped = f"nothing is drafted: on so small a model, a draft of {drafter.most} would cost more than it saves"
 
     def is_due(self, history: Sequence[int]) -> bool:
         self._credit = min(_MOST_CREDIT, self._credit + _ALLOWANCE * (len(history) - (self._counted or len(history))))
         self._counted = len(history)
-        return self._credit >= 0 and self._drafter.offers(history, self._cost)
+        return not self.stopped and self._credit >= 0 and self._drafter.offers(history, self._cost)
 
-    def draft(self, history: Sequence[int], left: int) -> list[int]:
-        """The tokens to verify, from the last of the history on, when `left` more are wanted. Empty if a plain step is due."""
+    def verify(self, history: Sequence[int], left: int, rule: Rule | None = None, seed: int = 0) -> Verified | None:
+        """Drafts and launches a verify step, when `left` more tokens are wanted. None if a plain step is due."""
+        banning = max(0, rule.banned_until - len(history)) if rule else 0
+        left, engine, slots = min(left, banning or left), self._batch.engine, self._batch.slots  # a ban holds for a whole step
         if left < 2 or not self.is_due(history):
-            return []
-        return [history[-1], *self._drafter.propose(history, min(left, MAX_WIDTH) - 1)]
+            return None
+        try:
+            draft = [history[-1], *self._drafter.propose(history, min(left - 1, self._drafter.most))]
+            step = engine.prepare_verify(slots, [draft], sampling=rule is not None)
+            if rule and step.sampler:
+                seen = [[*history[rule.ignored[0] :], *draft[1 : index + 1]] for index in range(len(draft))]
+                step.sampler.load(rule.settings, [seed] * len(draft), seen, {Mark.BANNED: rule.banned if banning else ()})
+            return Verified(draft, step, engine.run_verify(step, slots, [draft]))
+        except KernelError as error:  # the sequence is as it was
+            self.stopped = f"drafting stopped: {first_line(error)}"
+            return None
 
     def accept(self, draft: Sequence[int], count: int) -> None:
         self._batch.engine.accept(self._batch.slots, [count])
@@ -49,20 +75,14 @@ class Speculation:
 
     def generate(self, row: Row, count: int, stops: Collection[int], rule: Rule | None) -> Iterator[dict[int, int]]:
         """As `generating.generate`, for one row."""
-        history, engine, end = row.history, self._batch.engine, len(row.history) + count
+        history, end = row.history, len(row.history) + count
         while len(history) < end and history[-1] not in stops:
-            banning = rule is not None and len(history) < rule.banned_until
-            if banning or not (draft := self.draft(history, end - len(history))):
+            if (verified := self.verify(history, end - len(history), rule, row.seed)) is None:
                 yield from generating.generate(self._batch, [row], end - len(history), stops, rule, lambda: self.is_due(history))
                 continue
-            step = engine.prepare_verify(self._batch.slots, [draft], sampling=rule is not None)
-            if rule and step.sampler:
-                seen = [history[rule.ignored[0] :] + draft[1 : index + 1] for index in range(len(draft))]
-                step.sampler.load(rule.settings, [row.seed] * len(draft), seen, {})
-            positions = step.positions[: len(draft)]
-            engine.run_verify(step, self._batch.slots, [draft])
+            draft, step, _ = verified
             step.wait()
-            chosen = step.chosen(positions)
+            chosen = step.chosen([position - 1 for position in step.positions[: len(draft)]])  # the run has moved them on
             taken = next(i + 1 for i, token in enumerate(chosen) if token in stops or draft[i + 1 : i + 2] != [token])
             self.accept(draft, taken)
             for token in chosen[:taken]:

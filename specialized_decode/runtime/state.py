@@ -3,6 +3,7 @@
 import contextlib
 import heapq
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CapacityError
-from ..operands import PAGE, Accepted, GdnState, Pages, State, Tentative, Trail, upload
+from ..operands import MAX_WIDTH, PAGE, Accepted, GdnState, Pages, State, Tentative, Trail, upload
 from ..ops.mixers import accepting
 from ..spec import GdnSpec, ModelSpec
 
@@ -55,6 +56,7 @@ class Sequences:
         self._slot_count = self._page_count = 0
         self._table = like.new_zeros(0, _FIRST_PAGES, dtype=torch.int32)
         self._accepting: Callable[[Trail, Sequence[Accepted]], None] | None = None  # holds the pools' addresses
+        self._trails: list[Tensor] = []  # flat
         self._gdn: dict[int, list[Tensor]] = {}
         self._attention: dict[int, list[Tensor]] = {}
         wide = torch.promote_types(like.dtype, torch.float32)
@@ -64,12 +66,11 @@ class Sequences:
                 self._gdn[index] = [recurrent, like.new_zeros(0, mixer.conv_width - 1, mixer.channels)]
             else:
                 self._attention[index] = [like.new_zeros(0, mixer.kv_heads, PAGE, mixer.head_dim) for _ in "kv"]
-        # Limits are allocated at once, so that nothing moves later. Each sequence may leave its last page part empty.
-        self._grow(
-            max_sequences or 1,
-            _pages_for(max_tokens) + (max_sequences or 1) if max_tokens else _FIRST_PAGES,
-            _pages_for(max_tokens or 0),
-        )
+        # Limits are allocated at once, so that nothing moves later. Each sequence keeps the room of a rejected draft,
+        # and may leave its last page part empty.
+        slots = max_sequences or 1
+        pages = _pages_for(max_tokens + slots * MAX_WIDTH) + slots if max_tokens else _FIRST_PAGES
+        self._grow(slots, pages, _pages_for(max_tokens or 0))
 
     def states(self) -> list[Pages | GdnState]:
         """One for each layer."""
@@ -77,12 +78,20 @@ class Sequences:
         found |= {i: Pages(keys, values, self._table) for i, (keys, values) in self._attention.items()}
         return [found[index] for index in range(len(found))]
 
-    def new_trails(self, rows: int) -> Trail | None:
-        """One for each GDN layer, stacked; None if there is no such layer."""
-        for recurrent, conv in self._gdn.values():
-            (_, heads, value_dim, key_dim), size = recurrent.shape, (len(self._gdn), rows)
-            return Trail(recurrent.new_zeros(*size, heads, key_dim + value_dim + 4), conv.new_zeros(*size, conv.shape[2]))
-        return None
+    def trails(self, rows: int) -> Trail | None:
+        """One for each GDN layer, stacked; None if there is no such layer.
+
+        Only the latest verify step can be accepted, so all share their memory. It doubles when it is too small.
+        """
+        if not self._gdn:
+            return None
+        pools, size = next(iter(self._gdn.values())), (len(self._gdn), rows)
+        (_, heads, value_dim, key_dim), (*_, channels) = (pool.shape for pool in pools)
+        shapes = (*size, heads, key_dim + value_dim + 4), (*size, channels)
+        if not self._trails or len(self._trails[0]) < math.prod(shapes[0]):
+            room = 1 << (rows - 1).bit_length()
+            self._trails = [pool.new_zeros(math.prod(shape) // rows * room) for pool, shape in zip(pools, shapes, strict=True)]
+        return Trail(*(flat[: math.prod(shape)].view(shape) for flat, shape in zip(self._trails, shapes, strict=True)))
 
     def tentative_states(self, trails: Trail) -> list[State]:
         each = map(Trail, *trails)

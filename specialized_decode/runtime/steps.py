@@ -96,7 +96,7 @@ class DecodeStep(Step):
     ) -> None:
         super().__init__(rows, model.scored, sequences.device, sampling=sampling)
         self.tactics, self._model, self._sequences = tactics, model, sequences
-        self.width, self.trails = width, sequences.new_trails(rows) if width > 1 else None
+        self.width, self.trails = width, sequences.trails(rows) if width > 1 else None
         self._routed = routing.routable(model.calls).values() if recorder else ()
         self._graph: Graph[Tensor] | None = None
         self.deferred: Deferred | None = None

@@ -1,8 +1,10 @@
 """Orders the calls that share graphs and pools."""
 
 import contextlib
+import signal
 import threading
 from collections.abc import Iterator
+from types import FrameType
 
 import torch
 
@@ -17,6 +19,23 @@ _caller = _Caller()
 def callers_mode() -> contextlib.AbstractContextManager[object]:
     """For the host's own code, which may hold tensors that it made in that mode."""
     return torch.inference_mode() if _caller.inference else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends, so that it cannot fall between a launch and the record of it."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[tuple[int, FrameType | None]] = []
+    try:
+        signal.signal(signal.SIGINT, lambda number, frame: held.append((number, frame)))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 class Turns:

@@ -1,27 +1,23 @@
-"""Verify steps: `Decoder.verify` and `accept`, and `generate` with drafts."""
+"""Verify steps: `Decoder.verify` and `accept`."""
 
-import copy
 import random
+import signal
 
 import pytest
 import torch
-from transformers import DynamicCache, GenerationConfig
 
 import specialized_decode as sd
-from specialized_decode.runtime import generating, speculating
+from specialized_decode.hosts.planning import NoPlanning
+from specialized_decode.operands import PAGE
+from specialized_decode.reference import gdn_verify
+from specialized_decode.runtime.engine import Engine
+from specialized_decode.runtime.state import Sequences
+from specialized_decode.runtime.steps import DecodeStep
 
 from ..models import CONFIGS, VOCABULARY, assert_as_transformers, make_model, random_tokens
 from ..quantized import as_gptq
-from .calls import Collector, Pair, assert_same_cache, batch_of, cache_of, last_call
 
-pytestmark = pytest.mark.filterwarnings("error:generate stays stock", "ignore:the step calls")
-
-
-@pytest.fixture(autouse=True)
-def _as_on_a_large_model(monkeypatch):
-    monkeypatch.setitem(generating._IN_FLIGHT, "cpu", generating._IN_FLIGHT["cuda"])
-    monkeypatch.setattr(speculating, "_ROUND_TRIP_BYTES", 0)
-    monkeypatch.setattr(speculating, "_ALLOWANCE", 10)
+pytestmark = pytest.mark.filterwarnings("ignore:the step calls")
 
 
 @pytest.mark.parametrize("kind", [*CONFIGS, "gptq"])
@@ -93,86 +89,66 @@ def test_bad_drafts_and_counts_change_nothing():
     assert decoder.verify([], []).shape == (0, 0, VOCABULARY)
 
 
-def drafted(pair, drafting, on_host=False, **options):
-    """transformers is given our tokens, without the drafting that it refuses."""
-    output = pair.ours.generate(**options, **drafting)
-    call = last_call(pair.ours)
-    assert call["drafted"] and ("on the host" in (call["reason"] or "")) == on_host
-    plain = {name: value for name, value in options.items() if name not in ("past_key_values", "streamer")}
-    return output, pair.replay(getattr(output, "sequences", output), **plain), call
+def test_what_a_verify_step_would_get_wrong_is_refused():
+    hooked, rope = make_model(), {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    hooked.model.layers[0].register_forward_hook(lambda *_: None)
+    for model, cause in ((hooked, "has hooks"), (make_model("llama", rope_parameters=rope), "follow the length")):
+        decoder = sd.Decoder(model)
+        with pytest.raises(sd.UnsupportedError, match=cause):
+            decoder.verify([slot := decoder.open()], [[1, 2]])
+        assert_as_transformers(model, [4], decoder.step([slot], [4]))
 
 
-def drafting_of(pair, way):
-    """The assistant is the model with one matrix changed, so it is often right. Lookup needs a model that repeats itself."""
-    if way == "lookup":
-        for model in (pair.ours, pair.stock):
-            rows = model.lm_head.weight.data
-            rows[3:5], rows[5:] = -rows[1:3], 0
-        return {"prompt_lookup_num_tokens": 5}
-    assistant = copy.deepcopy(pair.stock)
-    assistant.model.layers[-1].mlp.down_proj.weight.data *= 0.5
-    return {"assistant_model": assistant}
+def test_rejected_drafts_do_not_move_a_pool_with_limits():
+    decoder = sd.Decoder(make_model("llama"), max_sequences=16, max_tokens=15 * PAGE)
+    slots, sequences = [decoder.open() for _ in range(16)], decoder._engine.sequences
+    size = sequences.epoch, sequences.nbytes
+    decoder.prefill(slots, [random_tokens(PAGE - 7)] * 16)
+    for slot in slots:
+        decoder.verify([slot], [random_tokens(8)])
+    assert (sequences.epoch, sequences.nbytes) == size
 
 
-@pytest.mark.parametrize("way", ["lookup", "assistant"])
-@pytest.mark.parametrize("kind", ["hybrid", "mistral"])
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"repetition_penalty": 1.2, "min_new_tokens": 6, "eos_token_id": 400}, {"bad_words_ids": [[2, 2, 2]]}],
-    ids=str,
-)
-def test_greedy_output_with_drafts_is_plain_greedy_output(place, way, kind, options):
-    pair, streamer = Pair(place, kind), Collector()
-    inputs = batch_of(20, device=pair.device) | options | {"max_new_tokens": 60, "streamer": streamer}
-    output, _, call = drafted(pair, drafting_of(pair, way), "bad_words_ids" in options, **inputs)
-    assert 0 < call["accepted"] < call["drafted"] and streamer.seen[1:] == [*output[:, 20:].T.tolist(), "end"]
+def test_verify_steps_are_few_and_share_their_trails():
+    engine = Engine(make_model(), NoPlanning())
+    engine.counts = [1, 2, 4, 8, 16, 32, 64]
+    with engine.session():
+        steps = {engine.prepare(batch, width=width) for batch in range(1, 65) for width in (2, 4, 8)}
+    assert sorted(step.rows for step in steps if step.width == 8) == [8, 16, 32, *range(64, 513, 64)]
+    held = {storage.data_ptr(): storage.nbytes() for step in steps for storage in map(torch.Tensor.untyped_storage, step.trails)}
+    assert sum(held.values()) < 2 * max(sum(part.nbytes for part in step.trails) for step in steps)
 
 
-@pytest.mark.parametrize("way", ["lookup", "assistant"])
-def test_a_seed_samples_the_same_tokens_with_drafts_and_without(place, way):
-    """In BF16 a draw near an edge may part the two, so most runs must agree."""
-    pair, same, accepted = Pair(place), 0, 0
-    drafting, options = (
-        drafting_of(pair, way),
-        {"do_sample": True, "top_k": 2, "temperature": 0.4, "repetition_penalty": 1.1, "max_new_tokens": 16},
-    )
-    for seed in range(10):
-        inputs, outputs = batch_of(6, device=pair.device) | options, []
-        for more in ({}, drafting):
-            torch.manual_seed(seed)
-            outputs.append(pair.ours.generate(**inputs, **more))
-        same, accepted = same + torch.equal(*outputs), accepted + last_call(pair.ours)["accepted"]
-    assert same >= (6 if pair.device == "cuda" else 10) and accepted > 10
+def test_an_accept_that_fails_halfway_can_be_made_again(monkeypatch):
+    def first_layer_only(states, trails, accepted):
+        whole(states[:1], [part[:1] for part in trails], accepted)
+        raise MemoryError
+
+    model, tokens, whole = make_model(), random_tokens(9), gdn_verify.gdn_accept
+    decoder, calls = sd.Decoder(model), [whole, first_layer_only]
+    monkeypatch.setattr(gdn_verify, "gdn_accept", lambda *args: calls.pop()(*args))
+    decoder.prefill([slot := decoder.open()], [tokens[:4]])
+    decoder.verify([slot], [tokens[4:8]])
+    with pytest.raises(MemoryError):
+        decoder.accept([slot], [4])
+    decoder.accept([slot], [4])
+    assert_as_transformers(model, tokens, decoder.step([slot], tokens[8:]))
 
 
-def test_a_stop_token_inside_a_draft_ends_the_call_and_the_cache_there(place):
-    pair = Pair(place)
-    inputs, drafting = batch_of(9, device=pair.device) | {"max_new_tokens": 20}, {"assistant_model": copy.deepcopy(pair.stock)}
-    free = pair.ours.generate(**inputs, **drafting)[0]
-    for stop in free[11:15].tolist():
-        cache, options = DynamicCache(config=pair.ours.config), inputs | {"eos_token_id": stop, "return_dict_in_generate": True}
-        output, theirs, _ = drafted(pair, drafting, **options, past_key_values=cache)
-        assert output.sequences[0, -1] == stop
-        assert_same_cache(cache, cache_of(theirs), inputs["attention_mask"], pair.tolerance)
-
-
-def test_drafts_that_keep_missing_back_off(monkeypatch):
-    monkeypatch.setattr(speculating, "_ALLOWANCE", 0.05)
-    model = sd.accelerate(make_model())
-    model.generate(**batch_of(5), max_new_tokens=130, assistant_model=make_model(seed=1))
-    assert 3 < last_call(model)["drafted"] <= 9 and "drafted tokens accepted" in str(sd.report(model))
-
-
-def test_other_spellings_and_calls_that_get_no_drafts():
-    pair = Pair({"device": "cpu", "dtype": torch.float32})
-    drafting_of(pair, "lookup")
-    config, inputs = GenerationConfig(prompt_lookup_num_tokens=3, max_new_tokens=30), batch_of(6)
-    assert torch.equal(pair.ours.generate(**inputs, generation_config=config), pair.stock.generate(**inputs, max_new_tokens=30))
-    assert last_call(pair.ours)["drafted"] and config.prompt_lookup_num_tokens == 3
-    pair.ours.generate(**batch_of(6, 4), max_new_tokens=9, prompt_lookup_num_tokens=3)
-    assert "nothing is drafted for a batch" in last_call(pair.ours)["reason"]
-    with pytest.raises(sd.InputError, match="prompt_lookup_num_tokens must be"):
-        pair.ours.generate(**inputs, prompt_lookup_num_tokens=0)
-    model = sd.accelerate(make_model("llama"))
-    with pytest.warns(sd.SlowPathWarning, match="assistant_model"):
-        model.generate(**inputs, max_new_tokens=4, assistant_model=make_model("gemma"))
+@pytest.mark.parametrize("call", ["step", "accept"])
+def test_ctrl_c_waits_until_a_launch_is_recorded(place, call, monkeypatch):
+    model, tokens = make_model(**place), random_tokens(6)
+    decoder, handler = sd.Decoder(model), signal.signal(signal.SIGINT, signal.default_int_handler)
+    decoder.prefill([slot := decoder.open()], [tokens[:3]])
+    decoder.step([slot], tokens[3:4])
+    decoder.verify([slot], [tokens[4:5]])
+    owner, name = (DecodeStep, "run") if call == "step" else (Sequences, "accept")
+    launch = getattr(owner, name)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(DecodeStep, "captured", True)  # as on a GPU, where nothing is saved to go back to
+            patch.setattr(owner, name, lambda *args: (launch(*args), signal.raise_signal(signal.SIGINT))[0])
+            getattr(decoder, call)([slot], tokens[4:5] if call == "step" else [1])
+    finally:
+        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    assert_as_transformers(model, tokens, decoder.step([slot], tokens[5:]))

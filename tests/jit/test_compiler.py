@@ -29,7 +29,7 @@ from ..gpus import GPUS, H100
 
 def verify_kernels(model, count):
     sequences, rows = Sequences(model.spec, model.embedding), Rows(*torch.empty(2, count, dtype=torch.int32, device="meta"), 8)
-    trails = sequences.new_trails(count)
+    trails = sequences.trails(count)
     for layer, state in zip(model.layers, sequences.tentative_states(trails) if trails else sequences.states(), strict=True):
         inputs = [model.embedding.new_empty(count, n) for n in layer.mixer_in.projection.shape.outputs]
         if len(inputs) == 3:
