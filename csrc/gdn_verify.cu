@@ -90,8 +90,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1) sd_gd
     state.solve(shared.scales[t], shared.mixed[t], v, shared.decays[t], shared.betas[t], delta, result);
     state.update(shared.mixed[t] + kKeyDim, shared.decays[t], delta);
     __syncwarp();
-    SD_UNROLL for (int c = 0; c < kHeld; ++c)
-      if (lane % 8 == c) v[c] = result, shared.deltas[t][held + c] = delta[c];
+    SD_UNROLL for (int c = 0; c < kHeld; ++c) {
+      if (lane % 8 == c) v[c] = result;
+      if (lane % 8 == 0) shared.deltas[t][held + c] = delta[c];  // picked by the lane, `delta` would go to local memory
+    }
   }
   __syncthreads();
 
