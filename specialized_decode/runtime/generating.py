@@ -24,6 +24,10 @@ class Rule:
     banned: Collection[int] = ()
     banned_until: int = 0
 
+    def bans_left(self, history: Sequence[int]) -> int:
+        """For how many more tokens the ban holds."""
+        return max(0, self.banned_until - len(history))
+
 
 @dataclass(frozen=True)
 class Row:
@@ -69,7 +73,7 @@ def generate(
     paused = False
     while running and count and not paused:
         taking = {index: row for index, row in enumerate(rows) if batch.fixed or index in running}
-        banning = max(0, rule.banned_until - len(rows[min(running)].history)) if rule else 0
+        banning = rule.bans_left(rows[min(running)].history) if rule else 0
         unlaunched, queued = min(STRETCH, count, banning or count), deque[tuple[list[int], torch.cuda.Event | None]]()
         step = batch.load(list(taking), [row.history[-1] for row in taking.values()], unlaunched, sampling=rule is not None)
         if rule and step.sampler:

@@ -53,7 +53,7 @@ class Speculation:
 
     def verify(self, history: Sequence[int], left: int, rule: Rule | None = None, seed: int = 0) -> Verified | None:
         """Drafts and launches a verify step, when `left` more tokens are wanted. None if a plain step is due."""
-        banning = max(0, rule.banned_until - len(history)) if rule else 0
+        banning = rule.bans_left(history) if rule else 0
         left, engine, slots = min(left, banning or left), self._batch.engine, self._batch.slots  # a ban holds for a whole step
         if left < 2 or not self.is_due(history):
             return None

@@ -110,6 +110,9 @@ def test_other_spellings_and_calls_that_get_no_drafts():
     assert "nothing is drafted for a batch" in last_call(pair.ours)["reason"]
     with pytest.raises(sd.InputError, match="prompt_lookup_num_tokens must be"):
         pair.ours.generate(**inputs, prompt_lookup_num_tokens=0)
+    model = sd.accelerate(make_model("llama"))
+    with pytest.warns(sd.SlowPathWarning, match="assistant_model"):
+        model.generate(**inputs, max_new_tokens=4, assistant_model=make_model("gemma"))
 
 
 def test_tokens_are_drafted_while_stop_tokens_are_banned(place):
