@@ -155,12 +155,12 @@ def held_bytes() -> int:
     return total - free - sum(each["total_size"] - each["allocated_size"] for each in ordinary)
 
 
-def time_generate(host: Any, context: int) -> dict[str, Any]:
+def time_generate(host: Any, context: int, *, pack_weights: bool = False) -> dict[str, Any]:
     """What a user of `accelerate` sees at batch 1, over tokens whose mean context is `context`, and the memory it keeps."""
     before = held_bytes()
     count = min(GENERATED, max(2, 2 * context - 64))
     ids = torch.ones(1, context - count // 2, dtype=torch.long, device=host.device)
-    sd.accelerate(host, strict=True)
+    sd.accelerate(host, strict=True, pack_weights=pack_weights)
     for _ in range(2):
         host.generate(ids, attention_mask=ids, max_new_tokens=count + 1, eos_token_id=None, streamer=(clock := harness.Clock()))
     held = held_bytes() - before

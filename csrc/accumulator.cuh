@@ -15,6 +15,19 @@ struct Accumulator {
 
   SD_INLINE Accumulator(int row_warp, int lane) : row_warp(row_warp), lane(lane) {}
 
+  // The MMA's other operand for token tile t and 32 columns, times `scale` from the norm's weight. Adds up its squares.
+  template <typename Panel>
+  SD_INLINE void take_tokens(u32 (&x)[4], Panel panel, int t, int chunk, const u32 (&scale)[4]) {
+    load_matrices(x, panel.tokens(t * 8, lesser(lane % 8, kTokens - 8 * t - 1), chunk + lane / 8));
+    if (!kNorm) return;
+    if (t % kRowWarps == row_warp) {
+      mma(squares[t / kRowWarps], {x[0], x[0], x[1], x[1]}, x[0], x[1]);
+      mma(squares[t / kRowWarps], {x[2], x[2], x[3], x[3]}, x[2], x[3]);
+    }
+    // x w + x rounds once, so an offset too small to show in a BF16 (1 + w) still counts.
+    SD_UNROLL for (int i = 0; i < 4; ++i) x[i] = fma_bf16x2(x[i], scale[i], kNormOffset ? x[i] : 0u);
+  }
+
   template <typename Panel>
   SD_INLINE void add(Panel panel) {
     SD_UNROLL for (int chunk = 0; chunk < 8; chunk += 4) {
@@ -26,15 +39,7 @@ struct Accumulator {
       if (kNorm) load_matrices(scale, panel.norm(chunk + lane / 8));
       SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
         u32 x[4];
-        load_matrices(x, panel.tokens(t * 8, lesser(lane % 8, kTokens - 8 * t - 1), chunk + lane / 8));
-        if (kNorm) {
-          if (t % kRowWarps == row_warp) {
-            mma(squares[t / kRowWarps], {x[0], x[0], x[1], x[1]}, x[0], x[1]);
-            mma(squares[t / kRowWarps], {x[2], x[2], x[3], x[3]}, x[2], x[3]);
-          }
-          // x w + x rounds once, so an offset too small to show in a BF16 (1 + w) still counts.
-          SD_UNROLL for (int i = 0; i < 4; ++i) x[i] = fma_bf16x2(x[i], scale[i], kNormOffset ? x[i] : 0u);
-        }
+        take_tokens(x, panel, t, chunk, scale);
         SD_UNROLL for (int i = 0; i < 2; ++i)
           SD_UNROLL for (int r = 0; r < kRowTiles; ++r) mma(sums[r][t], w[r][i], x[2 * i], x[2 * i + 1]);
       }

@@ -18,7 +18,7 @@ struct Panel {
   SD_INLINE char* norm(int chunk) const { return panel_chunk(start, kNormRow, chunk); }
 };
 
-// kTeam threads fill one panel, eight to a row. Columns past k become zeros; rows past n repeat the last one.
+// kTeam threads fill one panel, eight to a row. Columns past k become zeros.
 template <int kTeam>
 struct PanelLoader {
   static constexpr int kRowsAtOnce = kTeam / 8, kCopies = ceil_div(kRows, kRowsAtOnce);
@@ -28,10 +28,7 @@ struct PanelLoader {
   SD_INLINE explicit PanelLoader(int thread) : first_row(thread / 8), chunk(thread % 8) {}
 
   SD_INLINE void seek(const Operands& p, int tile) {
-    SD_UNROLL for (int i = 0; i < kCopies; ++i) {
-      const int row = first_row + i * kRowsAtOnce, half = kGated && row >= kColumns;
-      rows[i] = locate(p, p.weight, half, lesser(tile * kColumns + row - half * kColumns, p.n - 1), p.k);
-    }
+    SD_UNROLL for (int i = 0; i < kCopies; ++i) rows[i] = row_of_tile(p, tile, first_row + i * kRowsAtOnce);
   }
 
   SD_INLINE void request_weights(const Operands& p, char* panel, int index) const {
@@ -42,6 +39,12 @@ struct PanelLoader {
       if ((i + 1) * kRowsAtOnce <= kRows || row < kRows)
         copy_async(panel_chunk(panel, row, chunk), rows[i] + column, valid);
     }
+    request_norm(p, panel, index);
+  }
+
+  SD_INLINE void request_norm(const Operands& p, char* panel, int index) const {
+    const bool valid = index * kPanelK + chunk * 8 < p.k;
+    const int column = valid ? index * kPanelK + chunk * 8 : 0;
     if (kNorm && first_row == 0) copy_async(panel_chunk(panel, kNormRow, chunk), p.norm + column, valid);
   }
 

@@ -49,12 +49,20 @@ constexpr int kPlanePitch = ceil_div(kRows - 3, 16) * 16 + 4;  // the sums, then
 constexpr int kPlaneFloats = kTokens * kPlanePitch;
 
 // Of `parts`, the one behind an output column, advanced to that column's row. Null stays null.
-SD_INLINE const bf16* locate(const Operands& p, const bf16* const (&parts)[kMaxParts], int half, int column, int pitch) {
+template <typename Matrices>
+SD_INLINE const bf16* locate(const Matrices& p, const bf16* const (&parts)[kMaxParts], int half, int column, int pitch) {
   const bf16* base = half ? parts[1] : parts[0];
   int row = column;
   SD_UNROLL for (int i = 1; i < (kGated ? 1 : kParts); ++i)
     if (column >= p.first_column[i]) base = parts[i], row = column - p.first_column[i];
   return kBias && !base ? nullptr : base + i64(row) * pitch;
+}
+
+// Rows past n repeat the last one.
+template <typename Matrices>
+SD_INLINE const bf16* row_of_tile(const Matrices& p, int tile, int row) {
+  const int half = kGated && row >= kColumns;
+  return locate(p, p.weight, half, lesser(tile * kColumns + row - half * kColumns, p.n - 1), p.k);
 }
 
 // kTeam threads finish a tile, kWidth neighbouring outputs at a time. Bias and residual are fetched on construction,

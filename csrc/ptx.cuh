@@ -172,6 +172,12 @@ SD_INLINE void copy_box(void* to, const TensorMap& map, int row, int panel, Barr
       : "memory");
 }
 
+SD_INLINE void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier, bool once) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(once ? kEvictFirst : kEvictNormal)
+               : "memory");
+}
+
 // Tensor cores.
 
 // Four 8x8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.

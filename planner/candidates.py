@@ -7,10 +7,10 @@ from typing import TypeVar
 from ..jit import Gpu
 from ..kernels import footprints
 from ..kernels._launching import ceil_div
-from ..kernels.tiling import MAX_SKINNY_TOKENS, PANEL_K, ROW_BYTES, is_large, shared_bytes, tiles, tiles_by_part
-from ..tactics import Shape, Skinny, SplitK, Stock, Stream, Tactic, Wide
+from ..kernels.tiling import PANEL_K, ROW_BYTES, is_large, shared_bytes, tiles, tiles_by_part
+from ..tactics import MAX_SKINNY_TOKENS, Packed, Shape, Skinny, SplitK, Stock, Stream, Tactic, Wide
 
-T = TypeVar("T", Skinny, SplitK, Stream, Wide)
+T = TypeVar("T", Packed, Skinny, SplitK, Stream, Wide)
 
 _MAX_STAGES = 16
 _WORKERS = 7  # warps beside the one that requests; with more, a GDN kernel finds no registers between two projections
@@ -25,7 +25,7 @@ def candidates(shape: Shape, tokens: int, gpu: Gpu) -> list[Tactic]:
     found: list[Tactic] = [Stock(), *_skinny(shape, tokens, gpu), *_split_k(shape, tokens, tilings, gpu)]
     if piped:
         found += [*_stream(shape, tokens, gpu), *_wide(shape, tokens, gpu)]
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys([*found, *_packed(shape, tokens, gpu)]))
 
 
 def _cost(shape: Shape, tokens: int, rows: int, splits: int, gpu: Gpu) -> float:
@@ -49,6 +49,13 @@ def _skinny(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Skinny]:
         for warps in (4, 8) if shape.inputs >= 8 * PANEL_K else (4,):
             panels = ceil_div(shape.inputs, PANEL_K * warps) * ceil_div(tiles(shape, rows), gpu.sms)
             yield from _deepest(shape, tokens, Skinny(rows, warps, min(2, panels)), panels, gpu)
+
+
+def _packed(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Packed]:
+    if (rows := shape.packed_rows) and tokens <= MAX_SKINNY_TOKENS:
+        for warps in (4, 8):
+            panels = ceil_div(shape.inputs, PANEL_K * warps) * ceil_div(tiles(shape, rows), gpu.sms)
+            yield from _deepest(shape, tokens, Packed(rows, warps, min(2, panels), 2 * gpu.tma), panels, gpu)
 
 
 def _split_k(shape: Shape, tokens: int, count: int, gpu: Gpu) -> Iterator[SplitK]:

@@ -16,7 +16,7 @@ from ..kernels import glue
 from ..kernels._launching import ceil_div
 from ..models.model import Layer, Model
 from ..models.parts import Experts, Site, Tactics
-from ..operands import GdnState, Pages, Rows, upload
+from ..operands import GdnState, Rows, State, Tentative, upload
 from ..ops.experts import expert_bytes
 from ..ops.mixers import mix
 from ..ops.projection import project
@@ -24,12 +24,12 @@ from ..plan import Choice, Trial
 from ..reference import experts as plain_experts
 from ..reference import projection as reference
 from ..runtime.state import Sequences
-from ..tactics import Stock, Tactic
+from ..tactics import Shape, Stock, Tactic
 from .candidates import candidates
 from .confirmation import confirm
 from .search import Subject, winner
 from .stock_mixers import stock_mixer
-from .timing import Stopwatch, Timing, cloned, rotated, rotation
+from .timing import Stopwatch, Timing, cloned, least_bytes, rotated, rotation
 
 _MIN_LAYERS = 4
 
@@ -38,12 +38,15 @@ _MIN_LAYERS = 4
 class Result:
     operation: str
     tokens: int
-    shape: str
-    bytes: int
+    shape: Shape | None
+    bytes: int  # that `planned` moves
     planned: Trial
     stock: Trial | None = None
     others: tuple[Trial, ...] = ()
     label: str | None = None  # in place of the tactic, for what is no projection
+
+    def bytes_of(self, trial: Trial) -> int:
+        return self.shape.bytes_read(trial.tactic) if self.shape else self.bytes
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,9 @@ class _MergedSite(Site):
         was = site.projection
         biases = [w.new_zeros(len(w)) if b is None else b for w, b in zip(was.weights, was.biases, strict=True)]
         weight = torch.cat(was.weights) if len(was.weights) > 1 else was.weights[0]
-        merged = replace(was, weights=(weight,), biases=(torch.cat(biases) if was.shape.bias else None,), gated=False)
+        merged = replace(
+            was, weights=(weight,), biases=(torch.cat(biases) if was.shape.bias else None,), gated=False, packed=None
+        )
         return cls(site.operation, site.modules, merged, was.shape.outputs, was.gated)
 
     def __call__(
@@ -90,7 +95,7 @@ def _measure(site: Site, tokens: int, stopwatch: Stopwatch, forced: Tactics) -> 
 def _result(site: Site, choice: Choice, stock: Trial, tactic: Tactic) -> Result:
     (planned,) = (trial for trial in choice.trials if trial.tactic == tactic)
     others = tuple(trial for trial in choice.trials if trial is not planned)
-    return Result(site.operation, choice.tokens, str(choice.shape), choice.shape.weight_bytes, planned, stock, others)
+    return Result(site.operation, choice.tokens, choice.shape, choice.shape.bytes_read(tactic), planned, stock, others)
 
 
 def bench_site(site: Site, tokens: int, stopwatch: Stopwatch, forced: Tactics) -> Result:
@@ -101,7 +106,7 @@ def bench_site(site: Site, tokens: int, stopwatch: Stopwatch, forced: Tactics) -
 class _Chain:
     """Copies of one layer and of its state, enough that nothing is still in L2 when its turn comes."""
 
-    def __init__(self, model: Model, index: int, tokens: int, context: int) -> None:
+    def __init__(self, model: Model, index: int, tokens: int, context: int, width: int) -> None:
         self.model, self.layer, device = model, model.layers[index], model.embedding.device
         self.l2_bytes, generator = jit.gpu_of(device).l2_bytes, torch.Generator(device).manual_seed(0)
 
@@ -110,24 +115,34 @@ class _Chain:
                 replace(model.spec, mixers=(model.spec.mixers[index],) * copies), model.embedding, count, count * length
             )
 
-        self.state_bytes = self.layer.state_bytes(sequences(1, 1, 1).states()[0], tokens, context) or 0
+        count, length = tokens // width, context - 1 + width
+        moved = self.layer.state_bytes(sequences(1, 1, 1).states()[0], count, context) or 0
         # GDN state counts twice in those bytes, as read and as written.
-        pools = sequences(max(2, rotation(self.state_bytes // 2, self.l2_bytes)[0]), tokens, context)
-        slots = pools.open(tokens)
-        pools.reserve(dict.fromkeys(slots, context))
-        self.states = pools.states()
-        for state in self.states:
+        pools = sequences(max(2, rotation(moved // 2, self.l2_bytes)[0]), count, length)
+        slots = pools.open(count)
+        pools.reserve(dict.fromkeys(slots, length))
+        self._pools = pools.states()
+        for state in self._pools:
             for pool in state[:2]:
                 pool.normal_(std=0.3, generator=generator)  # type: ignore[union-attr]
-        self.context = context
-        self.rows = Rows(upload(slots, device), upload([context - 1] * tokens, device))
+        trails = pools.trails(tokens) if width > 1 else None
+        self.states: Sequence[State] = pools.tentative_states(trails) if trails else self._pools
+        self.context, self.state_bytes = context, self.layer.state_bytes(self.states[0], count, context) or 0
+        own_slots, positions = [slot for slot in slots for _ in range(width)], [*range(context - 1, length)] * count
+        self.rows = Rows(upload(own_slots, device), upload(positions, device), width)
         self.hidden = torch.randn(tokens, model.spec.hidden, generator=generator, device=device, dtype=model.embedding.dtype)
 
-    def state(self) -> Pages | GdnState:
-        return type(self.states[0])(*(pool.clone() for pool in self.states[0]))  # type: ignore[union-attr]
+    def state(self) -> State:
+        """A copy of the first."""
+        copy = type(self._pools[0])(*(pool.clone() for pool in self._pools[0]))  # type: ignore[union-attr]
+        return (
+            Tentative(copy, first.trail)
+            if isinstance(first := self.states[0], Tentative) and isinstance(copy, GdnState)
+            else copy
+        )
 
-    def mixer_trials(self, stopwatch: Stopwatch) -> tuple[Trial, Trial]:
-        """The fused kernel, and torch's own operations."""
+    def mixer_trials(self, stopwatch: Stopwatch) -> tuple[Trial, Trial | None]:
+        """The fused kernel, and torch's own operations, which have no verify step."""
         layer, inputs = self.layer, self.layer.mixer_in(self.hidden, {})
         expected = mix(tuple(x.float() for x in inputs), layer.mixer, self.state(), self.rows, plain=True)
 
@@ -135,7 +150,9 @@ class _Chain:
             error, calls = _error(mixers[0](), expected), [*mixers] * ceil_div(8, len(mixers))
             return Trial(Stock(), *stopwatch.time(lambda: [call() is None for call in calls], per=len(calls)), error)
 
-        stock = trial([partial(stock_mixer(layer.mixer, state, self.context), *inputs) for state in self.states])
+        stock = None
+        if self.rows.width == 1:
+            stock = trial([partial(stock_mixer(layer.mixer, state, self.context), *inputs) for state in self._pools])
         return trial([partial(layer.mix, inputs, state, self.rows) for state in self.states]), stock
 
     def expected(self) -> Tensor:
@@ -159,17 +176,17 @@ class _Chain:
         error = _error(part(self.hidden, self.rows, {}), plain_experts.experts(self.hidden.float(), part.weights))
         timing = stopwatch.time(lambda: [part(x, self.rows, {}) is None for x in inputs], per=len(inputs))
         size = expert_bytes(part.weights, len(self.hidden))
-        return Result("experts", len(self.hidden), "", size, Trial(Stock(), *timing, error), label="fused")
+        return Result("experts", len(self.hidden), None, size, Trial(Stock(), *timing, error), label="fused")
 
     def copies(self, layer: Layer) -> Model:
-        distinct, _ = rotation(sum(site.projection.shape.weight_bytes for site in layer.sites()), self.l2_bytes)
+        distinct, _ = rotation(sum(least_bytes(site.projection) for site in layer.sites()), self.l2_bytes)
         layers = [
             layer,
             *(layer.with_sites(lambda site: replace(site, projection=cloned(site.projection))) for _ in range(distinct - 1)),
         ]
         return replace(self.model, layers=tuple(layers) * ceil_div(_MIN_LAYERS, distinct))
 
-    def run(self, model: Model, tactics: Tactics, states: Sequence[Pages | GdnState]) -> Tensor:
+    def run(self, model: Model, tactics: Tactics, states: Sequence[State]) -> Tensor:
         return model.run_layers(
             self.hidden.clone(), [states[i % len(states)] for i in range(len(model.layers))], self.rows, tactics
         )
@@ -182,18 +199,20 @@ class _Chain:
         return Trial(Stock(), *self.time(model, tactics, stopwatch), error)
 
 
-def bench_layer(model: Model, index: int, tokens: int, context: int, stopwatch: Stopwatch, forced: Tactics) -> Iterator[Result]:
+def bench_layer(
+    model: Model, index: int, tokens: int, context: int, stopwatch: Stopwatch, forced: Tactics, width: int = 1
+) -> Iterator[Result]:
     """Without `forced` tactics, the winners are confirmed on this layer as the planner confirms them on a step."""
     layer = model.layers[index]
     measured = {site.projection.shape: _measure(site, tokens, stopwatch, forced) for site in layer.sites()}
-    chain, choices = _Chain(model, index, tokens, context), [choice for choice, _ in measured.values()]
+    chain, choices = _Chain(model, index, tokens, context, width), [choice for choice, _ in measured.values()]
     (fused, unfused), ours = chain.mixer_trials(stopwatch), chain.copies(layer)
     if not forced:
         by_shape = {choice.shape: choice for choice in choices}
         choices, _ = confirm(by_shape, tokens, lambda tactics: chain.time(ours, tactics, stopwatch), lambda: None)
     tactics = {choice.shape: choice.tactic for choice in choices}
     results = [_result(site, *measured[site.projection.shape], tactics[site.projection.shape]) for site in layer.sites()]
-    results.insert(1, Result(layer.mixer_operation, tokens, "", chain.state_bytes, fused, unfused, label="fused"))
+    results.insert(1, Result(layer.mixer_operation, tokens, None, chain.state_bytes, fused, unfused, label="fused"))
     if isinstance(layer.feed_forward, Experts):
         results.append(chain.experts_result(layer.feed_forward, stopwatch))
     yield from results
@@ -201,4 +220,4 @@ def bench_layer(model: Model, index: int, tokens: int, context: int, stopwatch: 
         chain.trial(ours, tactics, stopwatch),
         chain.trial(chain.copies(layer.with_sites(_MergedSite.of)), {}, stopwatch),
     )
-    yield Result("whole layer", tokens, "", sum(result.bytes for result in results), planned, stock, label="")
+    yield Result("whole layer", tokens, None, sum(result.bytes for result in results), planned, stock, label="")

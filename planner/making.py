@@ -18,7 +18,8 @@ from ..models.model import Model
 from ..operands import Projection
 from ..plan import Choice, Confirmation, Plan
 from ..runtime import routing
-from ..tactics import Shape
+from ..runtime.packs import packed_model
+from ..tactics import MAX_SKINNY_TOKENS, Shape
 from .confirmation import confirm, host_step, own_step
 from .search import compile_candidates, recall, search
 from .shipped import shipped_plan
@@ -147,11 +148,19 @@ class Planner:
         return Plan(self.store.environment, choices)
 
 
-def make_plan(model: nn.Module, tokens: Iterable[int] = DEFAULT_TOKENS, step: Callable[[int], object] | None = None) -> Plan:
+def make_plan(
+    model: nn.Module,
+    tokens: Iterable[int] = DEFAULT_TOKENS,
+    step: Callable[[int], object] | None = None,
+    *,
+    pack_weights: bool = False,
+) -> Plan:
     """Measures the tactics for a model's linear layers at each token count, for `accelerate`, `Decoder` and `route`.
 
     The choices are confirmed on our own step for a known family, and on `step(count)` if one is given. That function
     is run and captured many times, so it must work on scratch state. With neither, the plan is unconfirmed.
+
+    With `pack_weights`, it also holds the tactics for a model that is accelerated with that option.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch module, not {type(model).__name__}")
@@ -175,12 +184,15 @@ def make_plan(model: nn.Module, tokens: Iterable[int] = DEFAULT_TOKENS, step: Ca
     modules = [module for module in modules if routing.projection_of(module).weights[0].device == planner.device]
     units = len(distinct(map(routing.projection_of, modules))) * (2 if step else 1)
     units += 2 * len(projections_of(known)) if known else 0
+    packed = packed_model(known) if pack_weights else None
+    packed_counts = [count for count in counts if packed is not known and packed and count <= MAX_SKINNY_TOKENS]
     choices, steps = list[Choice](), list[Confirmation]()
-    with planner.working(units * len(counts)):
+    with planner.working(units * len(counts) + (2 * len(projections_of(packed)) * len(packed_counts) if packed else 0)):
         own = [site.projection for site in known.sites()] if known else []
         compile_candidates([*own, *map(routing.projection_of, modules)], counts, planner.store.gpu)
         for count in counts:
-            for part in [*([planner.for_own_step(known, count)] if known else []), planner.for_routing(modules, count, step)]:
+            ours = [each for each in (known, packed if count in packed_counts else None) if each]
+            for part in [*(planner.for_own_step(each, count) for each in ours), planner.for_routing(modules, count, step)]:
                 choices += part._choices.values()
                 steps += part._steps.values()  # the host's figures come last, and so are the ones kept
     return Plan(planner.store.environment, choices, steps)

@@ -9,9 +9,9 @@ import triton
 from .. import jit
 from .._files import read_cached, write_cached
 from ..errors import PlanError
-from ..kernels.tiling import MAX_SKINNY_TOKENS, tactic_misfit
+from ..kernels.tiling import tactic_misfit
 from ..plan import Environment, Plan
-from ..tactics import Shape
+from ..tactics import MAX_SKINNY_TOKENS, Shape
 
 
 def environment_of(device: torch.device) -> Environment:

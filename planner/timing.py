@@ -39,11 +39,17 @@ def rotation(weight_bytes: int, l2_bytes: int) -> tuple[int, int]:
 
 
 def cloned(projection: Projection) -> Projection:
-    return replace(projection, weights=tuple(weight.detach().clone() for weight in projection.weights))
+    packed = projection.packed and projection.packed._replace(tiles=projection.packed.tiles.clone())
+    return replace(projection, weights=tuple(weight.detach().clone() for weight in projection.weights), packed=packed)
+
+
+def least_bytes(projection: Projection) -> int:
+    """That any tactic reads."""
+    return projection.packed.tiles.nbytes if projection.packed else projection.shape.weight_bytes
 
 
 def rotated(projection: Projection, l2_bytes: int) -> list[Projection]:
-    copies, launches = rotation(projection.shape.weight_bytes, l2_bytes)
+    copies, launches = rotation(least_bytes(projection), l2_bytes)
     distinct = [projection, *(cloned(projection) for _ in range(copies - 1))]
     return [distinct[index % copies] for index in range(launches)]
 

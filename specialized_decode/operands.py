@@ -1,4 +1,4 @@
-"""The tensors that kernels and their references work on, grouped by role. Weights are the host's own, never copies."""
+"""The tensors that kernels and their references work on, grouped by role. Weights are the host's own."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +27,13 @@ class Norm:
     offset: bool = False
 
 
+class PackedCopy(NamedTuple):
+    """A projection's weights in 12 bits each; see csrc/packing.cuh."""
+
+    tiles: Tensor  # uint8 [tiles, bytes]
+    rows: int
+
+
 @dataclass(frozen=True)
 class Projection:
     """Linear layers that share an input, with the norm before them and the SiLU-multiply or residual sum after."""
@@ -36,6 +43,7 @@ class Projection:
     norm: Norm | None = None
     gated: bool = False
     residual: bool = False
+    packed: PackedCopy | None = None
 
     @cached_property
     def shape(self) -> Shape:
@@ -47,6 +55,7 @@ class Projection:
             gated=self.gated,
             residual=self.residual,
             dtype=str(self.weights[0].dtype).removeprefix("torch."),
+            packed_rows=self.packed.rows if self.packed else None,
         )
 
 

@@ -15,7 +15,7 @@ from .errors import PlanError
 from .tactics import TACTICS, Shape, Tactic
 
 _FORMAT = "specialized-decode-plan"
-_VERSION = 1
+_VERSIONS = (1, 2)  # the second adds packed shapes and their tactic, and only a plan that has some takes it
 _MAX_BYTES = 64 * 2**20
 _NAMES = {kind: name for name, kind in TACTICS.items()}
 
@@ -85,7 +85,8 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         """What `save` writes."""
         body = _Body(self._environment, tuple(self._choices.values()), tuple(self._steps.values()))
-        return {"format": _FORMAT, "version": _VERSION, **_encode(body)}
+        version = 2 if any(shape.packed_rows for shape, _ in self._choices) else 1
+        return {"format": _FORMAT, "version": version, **_encode(body)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plan as JSON. A write that fails leaves the file as it was."""
@@ -125,8 +126,8 @@ class Plan:
             raise PlanError(f"it is not whole JSON ({error})" if content.strip() else "it is empty") from None
         if not isinstance(data, dict) or data.pop("format", None) != _FORMAT:
             raise PlanError(f'it lacks "format": "{_FORMAT}"')
-        if (version := data.pop("version", None)) != _VERSION:
-            raise PlanError(f"its format version is {version!r}, and this release reads version {_VERSION}")
+        if (version := data.pop("version", None)) not in _VERSIONS:
+            raise PlanError(f"its format version is {version!r}, and this release reads versions up to {_VERSIONS[-1]}")
         body = _decode(_Body, data, "plan")
         return cls(body.environment, body.choices, body.steps)
 
@@ -144,7 +145,8 @@ def _encode(value: Any) -> Any:
     if not is_dataclass(value):
         return value
     name = {"name": _NAMES[type(value)]} if isinstance(value, Tactic) else {}
-    return name | {field.name: _encode(getattr(value, field.name)) for field in fields(value)}
+    encoded = name | {field.name: _encode(getattr(value, field.name)) for field in fields(value)}
+    return {key: item for key, item in encoded.items() if key != "packed_rows" or item}
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
@@ -166,6 +168,8 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         if not isinstance(name := value.pop("name", None), str) or name not in TACTICS:
             raise PlanError(f"{where} names the unknown tactic {name!r:.40}")
         kind = TACTICS[name]
+    if kind is Shape:
+        value.setdefault("packed_rows", None)
     types = {field.name: field.type for field in fields(kind)}
     if odd := sorted(types.keys() ^ value.keys()):
         raise PlanError(f"{where} {'lacks the' if odd[0] in types else 'has the unknown'} field {odd[0]!r:.40}")

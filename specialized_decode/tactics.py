@@ -3,6 +3,8 @@
 from dataclasses import astuple, dataclass, fields
 from typing import ClassVar
 
+MAX_SKINNY_TOKENS = 16  # and so of packed weights
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -15,6 +17,7 @@ class Shape:
     gated: bool = False
     residual: bool = False
     dtype: str = "bfloat16"
+    packed_rows: int | None = None  # of a tile, where there is a packed copy of the weights as well
 
     @property
     def width(self) -> int:
@@ -25,8 +28,13 @@ class Shape:
     def weight_bytes(self) -> int:
         return 2 * sum(self.outputs) * self.inputs
 
+    def bytes_read(self, tactic: "Tactic") -> int:
+        """Bases and outliers would add about a thousandth to packed weights."""
+        return self.weight_bytes * 3 // 4 if isinstance(tactic, Packed) else self.weight_bytes
+
     def __str__(self) -> str:
         fused = [name for name in ("norm", "bias", "gated", "residual") if getattr(self, name)]
+        fused += ["packed"] if self.packed_rows else []
         return " ".join([f"{'+'.join(map(str, self.outputs))} x {self.inputs}", *fused])
 
 
@@ -49,6 +57,14 @@ class Skinny(Tactic):
     rows: int
     warps: int
     stages: int
+
+
+@dataclass(frozen=True)
+class Packed(Skinny):
+    """csrc/packed.cu: as `Skinny`, on the packed copy."""
+
+    bulk: int = 0
+    blocks: int = 2
 
 
 @dataclass(frozen=True)
@@ -93,4 +109,11 @@ class Wide(Tactic):
 
 
 # The names that plans are stored with.
-TACTICS: dict[str, type[Tactic]] = {"stock": Stock, "skinny": Skinny, "split_k": SplitK, "stream": Stream, "wide": Wide}
+TACTICS: dict[str, type[Tactic]] = {
+    "stock": Stock,
+    "skinny": Skinny,
+    "packed": Packed,
+    "split_k": SplitK,
+    "stream": Stream,
+    "wide": Wide,
+}

@@ -10,6 +10,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
 
 from specialized_decode import jit
+from specialized_decode.planner.candidates import candidates
+from specialized_decode.tactics import Stock
 
 from . import emulator
 
@@ -84,6 +86,17 @@ def triton_target(request):
 def place(request):
     """Where a whole model runs: in FP32 on the references, and in BF16 on the GPU."""
     return {"device": request.param, "dtype": torch.bfloat16 if request.param == "cuda" else torch.float32}
+
+
+@pytest.fixture
+def only_packed(monkeypatch):
+    """Steps take a packed tactic wherever there is one, and stock elsewhere. On small models the planner may not."""
+
+    def tactics(planning, model, tokens):
+        shapes, gpu = {site.projection.shape for site in model.sites()}, jit.gpu_of(model.embedding.device)
+        return {shape: candidates(shape, tokens, gpu)[-1] if shape.packed_rows else Stock() for shape in shapes}
+
+    monkeypatch.setattr("specialized_decode.hosts.planning.StepPlanning.tactics", tactics)
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ def test_format_version_1_still_opens_whole():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "format version is 2"),
+        ('"version": 1', '"version": 3', "format version is 3"),
         ('"specialized-decode-plan"', '"other"', 'lacks "format"'),
         ('"skinny"', '"warp_drive"', "unknown tactic 'warp_drive'"),
         ('"rows": 8', '"rows": "8; evil()"', r"choices\[0\].tactic.rows must be a positive integer"),

@@ -10,7 +10,7 @@ import typer
 from .._files import to_csv
 from ..errors import InputError, UnsupportedError
 from . import plots
-from .options import Context, Json, PlanFile, TrustRemoteCode, new_table, parse_counts, show
+from .options import Context, Json, PackWeights, PlanFile, TrustRemoteCode, Verify, new_table, parse_counts, parse_width, show
 
 
 def _parse_shape(text: str) -> tuple[int, int]:
@@ -34,7 +34,7 @@ def show_tables(result: dict[str, Any]) -> None:
             own = row if row["planned"] else dict.fromkeys(row)  # what a loser would only repeat
             table.add_row(
                 own["operation"],
-                (own["shape"] or "").split(" norm")[0].removesuffix(" residual"),
+                (own["shape"] or "").split(" norm")[0].split(" residual")[0],
                 row["tactic"] + (f": {row['rejected']}" if row["rejected"] else ""),
                 timed(own["stock_us"], own["stock_spread_us"]),
                 timed(row["us"], row["spread_us"]),
@@ -60,7 +60,9 @@ def bench(
     tokens: Annotated[str, typer.Option(help="The token counts, from 1 to 64.")] = "1,2,4,8",
     context: Context = 1024,
     all_tactics: Annotated[bool, typer.Option("--all-tactics", help="Show the candidates that lost too.")] = False,
+    verify: Verify = 0,
     plan: PlanFile = None,
+    pack_weights: PackWeights = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the result into this PNG, SVG or PDF file as well.")] = None,
     trust_remote_code: TrustRemoteCode = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Write the result as CSV.")] = False,
@@ -71,19 +73,20 @@ def bench(
         raise InputError("give either MODEL, with --layer if you like, or --shape")
     if as_csv and as_json:
         raise InputError("give either --csv or --json")
-    size = None if shape is None else _parse_shape(shape)
+    if shape and (verify or pack_weights):
+        raise InputError("--verify and --pack-weights are for a MODEL's step, and --shape times a routed projection")
+    width, size = parse_width(verify), None if shape is None else _parse_shape(shape)
     if plot is not None:
         plots.check(plot)
 
     from ..hosts import benchmarking, loading
     from ..hosts.planning import named_plan
     from ..planner.making import checked_counts
+    from ..runtime.packs import packed_model
 
-    counts, given, device = (
-        checked_counts(parse_counts(tokens, "--tokens"), "--tokens"),
-        named_plan(plan),
-        loading.default_device(),
-    )
+    sequences = checked_counts(parse_counts(tokens, "--tokens"), "--tokens")
+    counts = checked_counts((count * width for count in sequences), "--tokens times --verify")
+    given, device = named_plan(plan), loading.default_device()
     if model is not None:
         kind, build = benchmarking.find_layer(model, layer, trust_remote_code=trust_remote_code)
     if device.type != "cuda":
@@ -92,9 +95,10 @@ def bench(
     if size is not None:
         title, subject = f"A {size[0]} x {size[1]} projection", benchmarking.bare_site(*size, device)
     else:
-        title, subject = f"{model}, {kind}", build(device)
+        title, subject = f"{model}, {kind}" + (f", verifying {width} tokens" if verify else ""), build(device)
+        subject = packed_model(subject) if pack_weights else subject
         subject = subject.head if kind == benchmarking.HEAD else subject
-    result = {"title": title, **benchmarking.run(subject, counts, context, given, all_tactics=all_tactics)}
+    result = {"title": title, **benchmarking.run(subject, counts, context, given, all_tactics=all_tactics, width=width)}
 
     if as_json:
         print(json.dumps(result))

@@ -11,7 +11,20 @@ from ..dump import formats
 from ..dump.folding import folds
 from ..dump.records import Dump
 from ..errors import InputError, UnsupportedError
-from .options import Context, Json, Model, PlanFile, RandomWeights, TrustRemoteCode, new_table, show, writing
+from .options import (
+    Context,
+    Json,
+    Model,
+    PackWeights,
+    PlanFile,
+    RandomWeights,
+    TrustRemoteCode,
+    Verify,
+    new_table,
+    parse_width,
+    show,
+    writing,
+)
 
 
 def _show(dump: Dump) -> None:
@@ -61,11 +74,13 @@ def compare_and_save(inspection: Any, folder: Path) -> dict[str, Any]:
 
 def dump(
     model: Model,
-    tokens: Annotated[int, typer.Option(min=1, help="The token count: one for each sequence of the batch.")] = 1,
+    tokens: Annotated[int, typer.Option(min=1, help="The sequences of the batch: one token each, unless they verify.")] = 1,
     context: Context = 1024,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the files.")] = Path("dump"),
     compare: Annotated[bool, typer.Option("--compare", help="Check each stage against its reference.")] = False,
+    verify: Verify = 0,
     plan: PlanFile = None,
+    pack_weights: PackWeights = False,
     random_weights: RandomWeights = False,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -75,7 +90,7 @@ def dump(
     from ..hosts.inspecting import Inspection
     from ..hosts.planning import named_plan
 
-    given, device = named_plan(plan), loading.default_device()
+    width, given, device = parse_width(verify), named_plan(plan), loading.default_device()
     loading.load_known_config(model, trust_remote_code=trust_remote_code)
     with writing(output):
         if output.exists() and not output.is_dir():
@@ -86,9 +101,10 @@ def dump(
         output.mkdir(parents=True, exist_ok=True)
     random_weights = random_weights or loading.is_shapes_only(model)
     host = loading.load_model(model, device, random_weights=random_weights, trust_remote_code=trust_remote_code)
-    inspection = Inspection(host, given, tokens, context)
+    inspection = Inspection(host, given, tokens, context, width=width, pack_weights=pack_weights)
     compared = compare_and_save(inspection, output) if compare else None
-    made, stem = inspection.dump(f"{model}, batch {tokens}, context {context}"), f"step-{tokens}"
+    title = f"{model}, batch {tokens}, context {context}" + (f", verifying {width} tokens" if verify else "")
+    made, stem = inspection.dump(title), f"verify-{tokens}x{width}" if verify else f"step-{tokens}"
     with writing(output):
         files = [*map(str, formats.write(made, output, stem))]
 

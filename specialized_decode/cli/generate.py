@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import InputError
-from .options import Json, Model, PlanFile, RandomWeights, TrustRemoteCode, say
+from .options import Json, Model, PackWeights, PlanFile, RandomWeights, TrustRemoteCode, say
 
 
 class _Stream:
@@ -52,6 +52,7 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     plan: PlanFile = None,
+    pack_weights: PackWeights = False,
     random_weights: RandomWeights = False,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -80,7 +81,7 @@ def generate(
     # Of the checkpoint's defaults, only its special tokens apply.
     special = {name: getattr(host.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     host.generation_config = GenerationConfig(**special)
-    output = accelerate(host, given).generate(
+    output = accelerate(host, given, pack_weights=pack_weights).generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, streamer=stream
     )
 

@@ -19,6 +19,10 @@ RandomWeights = Annotated[bool, typer.Option("--random-weights", help="Run at fu
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run its own Python code.")]
 PlanFile = Annotated[Path | None, typer.Option("--plan", help="A saved plan.")]
 Context = Annotated[int, typer.Option("--context", min=1, help="The tokens that each sequence holds.")]
+PackWeights = Annotated[bool, typer.Option("--pack-weights", help="Decode from a lossless 12-bit copy of the weights.")]
+Verify = Annotated[
+    int, typer.Option("--verify", help="Take a verify step, of 2, 4 or 8 tokens for each sequence.", show_default=False)
+]
 Json = Annotated[bool, typer.Option("--json", help="Write the result as JSON.")]
 
 
@@ -31,6 +35,13 @@ def parse_counts(text: str, option: str) -> list[int]:
         return [int(part) for part in text.split(",")]
     except ValueError:
         raise InputError(f"{option} takes integers with commas between them, such as 1,2,4, not {text!r}") from None
+
+
+def parse_width(verify: int) -> int:
+    """The tokens of each sequence."""
+    if verify not in (0, 2, 4, 8):
+        raise InputError(f"--verify must be 2, 4 or 8, not {verify}")
+    return verify or 1
 
 
 def new_table(*names: str, figures: tuple[str, ...]) -> Table:

@@ -10,7 +10,7 @@ from rich.table import Table
 from ..errors import InputError, PlanError
 from ..plan import Plan
 from ..tactics import Stock
-from .options import Json, Model, RandomWeights, TrustRemoteCode, new_table, parse_counts, say, show
+from .options import Json, Model, PackWeights, RandomWeights, TrustRemoteCode, new_table, parse_counts, say, show
 
 
 def _table(made: Plan) -> Table:
@@ -35,6 +35,7 @@ def plan(
     host: Annotated[str | None, typer.Option(help="Plan for the plug-in in vllm or sglang.")] = None,
     tp: Annotated[int, typer.Option(min=1, help="With --host: the tensor-parallel ranks.")] = 1,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the plan here, as well as in the cache.")] = None,
+    pack_weights: PackWeights = False,
     random_weights: RandomWeights = False,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -46,6 +47,8 @@ def plan(
 
     if host not in (None, *shapes.CAPTURE_SIZES) or (host is None and tp != 1):
         raise InputError("--tp needs --host" if host is None else f"--host must be vllm or sglang, not {host!r:.40}")
+    if host and pack_weights:
+        raise InputError("the plug-in packs no weights; give either --host or --pack-weights")
     default, device = shapes.CAPTURE_SIZES[host] if host else DEFAULT_TOKENS, loading.default_device()
     counts = default if tokens is None else checked_counts(parse_counts(tokens, "--tokens"), "--tokens")
     merged = shapes.merged_shapes(loading.load_known_config(model, trust_remote_code=trust_remote_code), host, tp) if host else []
@@ -60,7 +63,7 @@ def plan(
     else:
         random_weights = random_weights or loading.is_shapes_only(model)
         loaded = loading.load_model(model, device, random_weights=random_weights, trust_remote_code=trust_remote_code)
-        made = make_plan(loaded, counts)
+        made = make_plan(loaded, counts, pack_weights=pack_weights)
     if output is not None:
         made.save(output)
         say(f"Saved {output}")

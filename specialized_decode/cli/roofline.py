@@ -8,7 +8,7 @@ import typer
 
 from ..cost.gpus import NAMES
 from ..errors import InputError
-from .options import Json, Model, say
+from .options import Json, Model, PackWeights, say
 
 
 def _parse_gpu(text: str | None) -> str | tuple[float, float] | None:
@@ -26,6 +26,8 @@ def roofline(
     batch: Annotated[int, typer.Option(min=1, help="Sequences in the step.")] = 1,
     context: Annotated[int, typer.Option(min=0, help="Tokens that each sequence holds before the step.")] = 1024,
     prefill: Annotated[int, typer.Option(min=0, help="Add this many tokens to each sequence, instead of decoding one.")] = 0,
+    verify: Annotated[int, typer.Option(min=0, help="Verify this many tokens of each sequence, instead of decoding one.")] = 0,
+    pack_weights: PackWeights = False,
     tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel size.")] = 1,
     pp: Annotated[int, typer.Option(min=1, help="Pipeline-parallel size. The busiest stage is shown.")] = 1,
     kv_dtype: Annotated[str | None, typer.Option(help="Of keys and values: fp32, bf16, fp16, fp8 or int8.")] = None,
@@ -46,6 +48,8 @@ def roofline(
         tp,
         pp,
         prefill=prefill,
+        verify=verify,
+        pack_weights=pack_weights,
         kv_dtype=kv_dtype,
         state_dtype=state_dtype,
         conv_dtype=conv_dtype,

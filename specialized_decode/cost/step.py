@@ -4,17 +4,22 @@ from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 
 from ..errors import InputError
+from ..tactics import MAX_SKINNY_TOKENS
 from .blocks import Block, Weight
 from .families import Model, read_model
 from .fields import Fields, checked_count, dtype_bytes
 from .storage import Storage
 
 _COMPONENTS = ("attention", "linear_attention", "mamba", "mlp", "experts", "lm_head")
+_PACKED = ("attention", "linear_attention", "mlp", "lm_head")
 
 
 @dataclass(frozen=True)
 class Step:
-    """`batch` sequences hold `context` tokens each, and gain `prefill` more, or one. A dtype of None is the config's."""
+    """`batch` sequences hold `context` tokens each, and gain `prefill` or `verify` more, or one.
+
+    A dtype of None is the config's.
+    """
 
     batch: int
     context: int
@@ -24,14 +29,23 @@ class Step:
     kv_dtype: object = None
     state_dtype: object = None
     conv_dtype: object = None
+    verify: int = 0
+    pack_weights: bool = False
 
     def __post_init__(self) -> None:
-        for name, least in {"batch": 1, "context": 0, "prefill": 0, "tp": 1, "pp": 1}.items():
+        for name, least in {"batch": 1, "context": 0, "prefill": 0, "verify": 0, "tp": 1, "pp": 1}.items():
             object.__setattr__(self, name, checked_count(getattr(self, name), name, least))
+        if self.prefill and self.verify:
+            raise InputError("a step is either a prefill or a verify step")
 
     @property
     def new_tokens(self) -> int:
-        return max(self.prefill, 1)
+        return max(self.prefill, self.verify, 1)
+
+    @property
+    def packed(self) -> bool:
+        """Whether it reads packed weights."""
+        return self.pack_weights and not self.prefill and self.batch * self.new_tokens <= MAX_SKINNY_TOKENS
 
 
 @dataclass(frozen=True)
@@ -104,9 +118,11 @@ def _products(weights: Iterable[Weight]) -> int:
 
 
 def _cost(block: Block, layer: int | None, step: Step, storage: Storage, sizes: _ElementBytes) -> Cost:
-    # The head takes only each sequence's last token.
-    tokens = step.batch * (1 if layer is None else step.new_tokens)
+    # In a prefill, the head takes only each sequence's last token.
+    tokens = step.batch * (1 if layer is None and step.prefill else step.new_tokens)
     common, expert = storage.bytes(block, layer)
+    if step.packed and block.component in _PACKED:
+        common -= storage.saved_by_packing(block, layer)
     weights = common + round(_distinct_experts(block, tokens) * expert)
     state = step.batch * (block.state * sizes.state + block.conv_state * sizes.conv)
     kv = step.batch * block.kv * sizes.kv

@@ -125,6 +125,7 @@ class Storage:
     def __init__(self, fields: Mapping[str, object]) -> None:
         config = Fields(fields)
         self.element_bytes = dtype_bytes(config.get("dtype", "bfloat16"), "the config's dtype")
+        self._is_bf16 = str(config.get("dtype", "bfloat16")).removeprefix("torch.") in ("bfloat16", "bf16")
         self._format: _Format | None = None
         if described := config.get("quantization_config"):
             quantization = Fields(described, "the quantization_config")
@@ -144,6 +145,12 @@ class Storage:
             return sum(self._bytes(weight, block.module, layer) for weight in weights)
 
         return total(block.weights), total(block.expert)
+
+    def saved_by_packing(self, block: Block, layer: int | None) -> int:
+        """A quarter of each projection that is stored as BF16."""
+        projections = [weight for weight in block.weights if weight.columns and (weight.module or layer is None)]
+        sizes = [2 * weight.size for weight in projections if self._bytes(weight, block.module, layer) == 2 * weight.size]
+        return sum(sizes) // 4 if self._is_bf16 else 0
 
     def held_bytes(self, block: Block, layer: int | None) -> int:
         common, expert = self.bytes(block, layer)

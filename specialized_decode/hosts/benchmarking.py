@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..errors import InputError, UnsupportedError
 from ..kernels.tiling import shape_misfit
 from ..models.binding import bind_wholly
 from ..models.model import Model
-from ..models.parts import Site
+from ..models.parts import Site, Tactics
 from ..operands import Projection
 from ..ops.eligibility import device_refusal
 from ..plan import Plan, Trial
@@ -22,7 +22,7 @@ from ..planner.making import Planner, random_weight
 from ..planner.roof import roof_gb_per_s
 from ..planner.search import compile_candidates
 from ..planner.store import check_covers
-from ..tactics import Shape
+from ..tactics import MAX_SKINNY_TOKENS, Shape
 from . import loading, preset_layers
 from .planning import is_current
 
@@ -72,24 +72,31 @@ def bare_site(outputs: int, inputs: int, device: torch.device) -> Site:
     return Site("projection", (), Projection((random_weight(Shape((outputs,), inputs), device),), (None,)))
 
 
-def run(subject: Model | Site, counts: Sequence[int], context: int, plan: Plan | None, *, all_tactics: bool) -> dict[str, Any]:
-    """A model stands for its first layer."""
+def _tactics_in(plan: Plan, shapes: Sequence[Shape], tokens: int, gpu: jit.Gpu) -> Tactics:
+    """A plan has no packed shapes at the counts that no packed tactic takes."""
+    planned = {shape: shape if tokens <= MAX_SKINNY_TOKENS else replace(shape, packed_rows=None) for shape in shapes}
+    check_covers(plan, planned.values(), tokens, gpu)
+    return {shape: plan._choices[key, tokens].tactic for shape, key in planned.items()}
+
+
+def run(
+    subject: Model | Site, counts: Sequence[int], context: int, plan: Plan | None, *, all_tactics: bool, width: int = 1
+) -> dict[str, Any]:
+    """A model stands for its first layer. Each sequence has `width` of the tokens."""
     sites = [subject] if isinstance(subject, Site) else subject.layers[0].sites()
     device, shapes = sites[0].projection.weights[0].device, [site.projection.shape for site in sites]
     planner, gpu, results = Planner(device), jit.gpu_of(device), list[Result]()
     plan = plan if plan is not None and is_current(plan, device) else None
-    for tokens in counts if plan else ():
-        check_covers(plan, shapes, tokens, gpu)  # type: ignore[arg-type]
+    forced = {tokens: _tactics_in(plan, shapes, tokens, gpu) if plan else {} for tokens in counts}
     with planner.working(len(counts) + 1, "Timing") as stopwatch:
         compile_candidates((site.projection for site in sites), counts, gpu)
         roof = roof_gb_per_s(device)
         planner.advance()
         for tokens in counts:
-            forced = {shape: plan._choices[shape, tokens].tactic for shape in shapes} if plan else {}
             if isinstance(subject, Site):
-                results.append(bench_site(subject, tokens, stopwatch, forced))
+                results.append(bench_site(subject, tokens, stopwatch, forced[tokens]))
             else:
-                results += bench_layer(subject, 0, tokens, context, stopwatch, forced)
+                results += bench_layer(subject, 0, tokens, context, stopwatch, forced[tokens], width)
             planner.advance()
     rows = [row for result in results for row in rows_of(result, roof, all_tactics)]
     return {"environment": asdict(planner.store.environment), "roof_gb_per_s": round(roof), "context": context, "rows": rows}
@@ -99,17 +106,18 @@ def rows_of(result: Result, roof: float, all_tactics: bool) -> Iterator[dict[str
     stock = result.stock
 
     def row(trial: Trial) -> dict[str, Any]:
+        size = result.bytes_of(trial)
         return {
             "tokens": result.tokens,
             "operation": result.operation,
-            "shape": result.shape,
-            "bytes": result.bytes,
+            "shape": str(result.shape or ""),
+            "bytes": size,
             "tactic": str(trial.tactic) if result.label is None else result.label,
             "planned": trial is result.planned,
             "us": trial.us,
             "spread_us": trial.spread_us,
-            "gb_per_s": trial.us and round(result.bytes / trial.us / 1e3),
-            "share_of_roof": trial.us and round(result.bytes / trial.us / 1e3 / roof, 3),
+            "gb_per_s": trial.us and round(size / trial.us / 1e3),
+            "share_of_roof": trial.us and round(size / trial.us / 1e3 / roof, 3),
             "error": trial.error and round(trial.error, 6),
             "stock_us": stock and stock.us,
             "stock_spread_us": stock and stock.spread_us,

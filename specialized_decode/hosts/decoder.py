@@ -36,17 +36,25 @@ class Decoder:
 
     `max_sequences` limits the open sequences and `max_tokens` the tokens that they hold between them. With a limit, its
     memory is taken at once; without, the pools grow as needed. A call that raises leaves every sequence as it was.
+
+    With `pack_weights`, steps read a packed copy of the weights, as in `accelerate`. Call `refresh_weights` after changing them.
     """
 
     def __init__(
-        self, model: nn.Module, plan: PlanArgument = None, max_sequences: int | None = None, max_tokens: int | None = None
+        self,
+        model: nn.Module,
+        plan: PlanArgument = None,
+        max_sequences: int | None = None,
+        max_tokens: int | None = None,
+        *,
+        pack_weights: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"model must be a transformers model, not {type(model).__name__}")
         for name, limit in (("max_sequences", max_sequences), ("max_tokens", max_tokens)):
             if limit is not None and (not isinstance(limit, int) or limit < 1):
                 raise InputError(f"{name} must be a positive integer or None, not {limit!r}")
-        self._engine = Engine(unwrapped(model), StepPlanning(plan), max_sequences, max_tokens)
+        self._engine = Engine(unwrapped(model), StepPlanning(plan), max_sequences, max_tokens, pack_weights=bool(pack_weights))
         if not self._engine.on_gpu:
             warn(ON_CPU)
         if self._engine.model.calls:
@@ -132,7 +140,7 @@ class Decoder:
             return label_probabilities(self._engine, self._checked_slots(slots, len(requests)), requests)
 
     def refresh_weights(self) -> None:
-        """Reads the model again. Open sequences go on from the state that the old weights left."""
+        """Reads the model again, and repacks what has changed. Open sequences go on from the state that the old weights left."""
         with self._engine.session(check=False):
             self._engine.rebind()
 

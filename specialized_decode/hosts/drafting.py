@@ -41,6 +41,7 @@ class Drafting:
         with self.assistant.idle_engine(wait=False) if self.assistant else contextlib.nullcontext() as lent:
             if lent is not None:
                 with lent.session(check=False):
+                    lent.refresh_packs()
                     lent.tactics_for(1)
                     lent.tactics_for(lent.verify_rows(1, MAX_WIDTH))
 

@@ -19,23 +19,35 @@ from ..runtime.steps import DecodeStep
 from ..runtime.tracing import with_times
 from .planning import StepPlanning
 
-_SPARE_TOKENS = 16  # for the timed replays
+_SPARE_TOKENS = 32  # for the compared step and the timed replays
 
 
 class Inspection:
-    """`batch` sequences of random tokens, whose next step attends over `context` of them."""
+    """`batch` sequences of random tokens, whose next step attends over `context` of them.
 
-    def __init__(self, host: Any, plan: Plan | None, batch: int, context: int) -> None:
+    With a `width` above 1, that is a verify step.
+    """
+
+    def __init__(
+        self, host: Any, plan: Plan | None, batch: int, context: int, *, width: int = 1, pack_weights: bool = False
+    ) -> None:
         bind_wholly(host)
-        self._engine = engine = Engine(host, StepPlanning(plan), batch, batch * (context + _SPARE_TOKENS))
-        self._context = context
-        ids = torch.randint(engine.model.spec.vocabulary, (batch, context), generator=torch.Generator().manual_seed(0))
+        self._engine = engine = Engine(
+            host, StepPlanning(plan), batch, batch * (context + _SPARE_TOKENS), pack_weights=pack_weights
+        )
+        if width > 1 and (reason := engine.model.why_no_drafts()):
+            raise UnsupportedError(f"drafts cannot be verified: the model {reason}")
+        self._context, self._width = context, width
+        ids = torch.randint(
+            engine.model.spec.vocabulary, (batch, context - 1 + width), generator=torch.Generator().manual_seed(0)
+        )
         with engine.session():
-            self._slots, self._tokens = engine.sequences.open(batch), ids[:, -1].tolist()
+            self._slots, self._drafts = engine.sequences.open(batch), ids[:, -width:].tolist()
             if context > 1:
-                engine.prefill(self._slots, ids[:, :-1].tolist())
+                engine.prefill(self._slots, ids[:, :-width].tolist())
             engine.sequences.reserve(dict.fromkeys(self._slots, _SPARE_TOKENS))
-            self._rows, self._tactics = engine.rows_for(batch), engine.tactics_for(batch)
+            self._rows = engine.rows_for(batch) if width == 1 else engine.verify_rows(batch, width)
+            self._model, self._tactics = engine.model_for(self._rows), engine.tactics_for(self._rows)
         self._recorder = Recorder(engine.sequences.device) if engine.on_gpu else None
 
     def compare(self) -> tuple[int, float, Check | None]:
@@ -43,7 +55,7 @@ class Inspection:
         engine, errors = self._engine, list[float]()
         with engine.session():
             for check in compare(
-                engine.model, engine.sequences, self._slots, self._tokens, self._rows, self._tactics, self._recorder
+                self._model, engine.sequences, self._slots, self._drafts, self._rows, self._tactics, self._recorder
             ):
                 if check.fault:
                     return len(errors), max(errors, default=0), check
@@ -56,10 +68,10 @@ class Inspection:
             with dumping.reading(
                 title, dumps.append, why_stock=engine.why_stock(self._rows), context=self._context, live=len(self._slots)
             ):
-                step = DecodeStep(engine.model, engine.sequences, self._rows, self._tactics, self._recorder)
+                step = DecodeStep(self._model, engine.sequences, self._rows, self._tactics, self._recorder, width=self._width)
             if not dumps:
                 raise UnsupportedError("the graph could not be read back")
             device = engine.sequences.device
             dump = replace(dumps[0], environment=asdict(environment_of(device)), roof_gb_per_s=round(roof_gb_per_s(device)))
-            step.load(self._slots, self._tokens)
+            step.load_drafts(self._slots, self._drafts)
             return with_times(dump, step.run)

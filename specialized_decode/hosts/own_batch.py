@@ -28,6 +28,7 @@ class OwnBatch(SlotBatch):
         return self.engine.session(check=False)
 
     def prepare(self, count: int, *, sampling: bool) -> None:
+        self.engine.refresh_packs()
         self.engine.tactics_for(len(self._prompt.lengths))
 
     @contextlib.contextmanager

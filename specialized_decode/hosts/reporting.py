@@ -91,6 +91,10 @@ def _summary(engine: Engine) -> str:
         how = f"decode steps are CUDA graphs on {engine.sequences.device}, planned for up to {engine.counts[-1]} tokens"
     if reason := engine.why_uncaptured():
         how = f"decode steps run uncaptured on {engine.sequences.device}: {reason}"
+    if engine.packs and engine.packs.nbytes:
+        how += f"; packed weights take {engine.packs.nbytes / 1e6:,.0f} MB"
+    if engine.packs and (shortfall := engine.packs.shortfall()):
+        how += f"; {shortfall}"
     return f"{engine.model.spec.family}: {how if engine.on_gpu else ON_CPU}"
 
 
@@ -100,8 +104,10 @@ def _at_each_count(shape: Shape, used: Mapping[int, Tactics]) -> dict[int, str]:
 
 def _own_modules(engine: Engine) -> Iterator[ModuleReport]:
     model, used, runs = engine.model, engine.tactics if engine.on_gpu else {}, dict(engine.runs)
-    for site in model.sites():
-        yield from (ModuleReport(name, _at_each_count(site.projection.shape, used), runs) for name in site.modules)
+    shapes = {rows: [site.projection.shape for site in engine.model_for(rows).sites()] for rows in used}
+    for index, site in enumerate(model.sites()):
+        tactics = {rows: str(chosen.get(shapes[rows][index], Stock())) for rows, chosen in used.items()}
+        yield from (ModuleReport(name, tactics, runs) for name in site.modules)
     for part in (layer.feed_forward for layer in model.layers):
         if isinstance(part, Experts):
             yield ModuleReport(part.module, dict.fromkeys(used, "Experts"), runs)

@@ -72,6 +72,8 @@ def roofline(
     pp: int = 1,
     *,
     prefill: int = 0,
+    verify: int = 0,
+    pack_weights: bool = False,
     kv_dtype: Any = None,
     state_dtype: Any = None,
     conv_dtype: Any = None,
@@ -81,13 +83,17 @@ def roofline(
     """The bytes and FLOPs of one step on one GPU, by component. Needs no GPU and no weights.
 
     `config` is a transformers config, a dict, a config.json, a folder, a hub name or a preset. A folder's safetensors
-    headers are checked against it. Each of `batch` sequences holds `context` tokens and gains one, or `prefill`.
-    With `pp`, the GPU is one of the stage that moves the most bytes.
+    headers are checked against it. Each of `batch` sequences holds `context` tokens and gains one, or `prefill`, or
+    has `verify` of them verified. `pack_weights` is as in `accelerate`. With `pp`, the GPU is one of the stage that
+    moves the most bytes.
 
     The dtypes, as names or torch dtypes, replace the config's. `gpu`, a name or (GB/s, TFLOP/s), gives the least time that
     the step can take, and with `measured_us` the MBU and MFU.
     """
-    step, peaks = Step(batch, context, prefill, tp, pp, kv_dtype, state_dtype, conv_dtype), find_gpu(gpu)
+    step, peaks = (
+        Step(batch, context, prefill, tp, pp, kv_dtype, state_dtype, conv_dtype, verify, bool(pack_weights)),
+        find_gpu(gpu),
+    )
     if measured_us is not None:
         measured_us = checked_amount(measured_us, "measured_us")
     fields = _text_fields(_parsed(config))

@@ -18,6 +18,7 @@ from ..models.binding import BindingError
 from ..models.families import family_of, unwrapped
 from ..runtime import routing
 from ..runtime.engine import Engine
+from ..runtime.packs import HOST_READS
 from ..runtime.state import KEPT_BYTES
 from . import caches, choosing, host_engine
 from .calls import planned_arguments, read_prompt
@@ -51,8 +52,9 @@ class Call:
 class Generate:
     """Stands in for one model's `generate`."""
 
-    def __init__(self, model: Any, planning: StepPlanning, strict: bool, replaced: Any) -> None:
+    def __init__(self, model: Any, planning: StepPlanning, strict: bool, replaced: Any, pack_weights: bool = False) -> None:
         self._model, self.planning, self.strict, self.replaced = model, planning, strict, replaced
+        self._pack_weights = pack_weights
         self._lock = threading.RLock()
         self._warned: set[str] = set()
         self.engine: Engine | None = None
@@ -64,7 +66,7 @@ class Generate:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model gets an engine of its own at its first call."""
-        return type(self), (self._model, self.planning, self.strict, self.replaced)
+        return type(self), (self._model, self.planning, self.strict, self.replaced, self._pack_weights)
 
     @property
     def __wrapped__(self) -> Any:
@@ -90,11 +92,13 @@ class Generate:
             self.warn_once(called_message(engine.model.calls))
         elif slower:
             self.warn_once(f"generate captures the model's own step: {first_of(slower)}")
+        if self._pack_weights and isinstance(engine, HostEngine):
+            self.warn_once(HOST_READS)
         return None
 
     def _decide(self) -> None:
         try:
-            self.engine = self.engine or Engine(self._model, self.planning)
+            self.engine = self.engine or Engine(self._model, self.planning, pack_weights=self._pack_weights)
             with self.engine.session():
                 self.host_engine, self.refusals = None, {}
         except BindingError as error:
@@ -244,19 +248,20 @@ def generate_of(model: nn.Module) -> Generate | None:
     return found if isinstance(found, Generate) else None
 
 
-def accelerate(model: M, plan: PlanArgument = None, strict: bool = False) -> M:
+def accelerate(model: M, plan: PlanArgument = None, strict: bool = False, *, pack_weights: bool = False) -> M:
     """Makes `model.generate` run each decode step as one planned CUDA graph, and returns the same model.
 
     Without a plan, each batch size is planned when it is first met, and remembered on disk. What cannot be planned
     runs as it did before, with one warning; with `strict` it raises `UnsupportedError` instead.
+
+    With `pack_weights`, decode steps read a lossless copy of the weights in 12 bits each, which takes 75% more memory.
     """
     inner = unwrapped(model)
     if not isinstance(inner, nn.Module) or not callable(getattr(type(inner), "generate", None)):
         raise InputError(f"{type(model).__name__} is not a model that generates; for its linear layers, see route")
     previous = generate_of(inner)
-    generate = Generate(
-        inner, StepPlanning(plan, strict=strict), strict, previous.replaced if previous else vars(inner).get("generate")
-    )
+    replaced = previous.replaced if previous else vars(inner).get("generate")
+    generate = Generate(inner, StepPlanning(plan, strict=strict), strict, replaced, bool(pack_weights))
     if reason := generate.decide():
         generate.warn_once(f"generate stays stock: {reason}")
     vars(inner)["generate"] = generate

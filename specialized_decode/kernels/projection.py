@@ -1,4 +1,4 @@
-"""Launches csrc/skinny.cu, split_k.cu, stream.cu and wide.cu."""
+"""Launches csrc/skinny.cu, packed.cu, split_k.cu, stream.cu and wide.cu."""
 
 import ctypes
 import itertools
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .. import jit
 from ..operands import Projection
-from ..tactics import Shape, Skinny, SplitK, Tactic, Wide
-from . import footprints, tiling
+from ..tactics import Packed, Shape, Skinny, SplitK, Tactic, Wide
+from . import footprints, packing, tiling
 from ._launching import address, describe, fields, is_aligned
 from .tiling import MAX_PARTS, Piped, Tiled
 
@@ -25,6 +25,10 @@ class _Operands(ctypes.Structure):
         *fields(ctypes.c_float, "eps"),
         *fields(ctypes.c_int, "chained"),
     )
+
+
+class _PackedParams(ctypes.Structure):
+    _fields_ = (*fields(_Operands, "operands"), *fields(packing.Tiles, "tiles"))
 
 
 class _PipedParams(ctypes.Structure):
@@ -44,6 +48,7 @@ def _is_head(shape: Shape) -> bool:
 def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor | None = None) -> jit.Kernel:
     assert isinstance(tactic, Tiled)
     shape = projection.shape
+    params: type[ctypes.Structure] = _Operands
     if isinstance(tactic, Skinny):
         stem, warps, own = "skinny", tactic.warps, {"kWarps": tactic.warps, "kWidth": 1}
     else:
@@ -51,8 +56,11 @@ def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor 
         in_fours = in_fours and all(t is None or is_aligned(t, 4) for t in (*projection.biases, out))
         stem, warps = "split_k", tactic.warps * tactic.slices
         own = {"kSlices": tactic.slices, "kSplits": tactic.splits, "kWidth": 4 if in_fours else 1}
+    if isinstance(tactic, Packed):
+        stem, params = "packed", _PackedParams
+        own |= {"kHeld": packing.held_outliers(shape, tactic.rows), "kBulk": tactic.bulk, "kBlocksPerSm": tactic.blocks}
     if isinstance(tactic, Piped):
-        stem, warps = "wide" if isinstance(tactic, Wide) else "stream", warps + 1
+        stem, params, warps = "wide" if isinstance(tactic, Wide) else "stream", _PipedParams, warps + 1
         own |= {
             "kDepth": tactic.depth,
             "kWindow": tactic.window,
@@ -62,7 +70,7 @@ def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor 
         }
     return describe(
         stem,
-        _PipedParams if isinstance(tactic, Piped) else _Operands,
+        params,
         threads=32 * warps,
         shared_bytes=tiling.shared_bytes(shape, tokens, tactic),
         cluster=own.get("kSplits", 1),
@@ -129,6 +137,8 @@ def project(
     # In a chain a stage takes its place on every SM, even where it has no tile: the next could put two blocks there.
     if chained and kernel.cluster == 1 and not isinstance(tactic, SplitK):
         blocks = max(blocks, gpu.sms)
-    params = _piped(operands, x, projection, tactic) if isinstance(tactic, Piped) else operands
+    params: ctypes.Structure = _piped(operands, x, projection, tactic) if isinstance(tactic, Piped) else operands
+    if isinstance(tactic, Packed):
+        params = _PackedParams(operands, packing.tiles_of(projection))
     footprint = footprints.least(gpu, large=tiling.is_large(shape, tactic, gpu)) if chained else 0
     jit.launch(kernel, params, (blocks,), x.device, footprint=footprint)

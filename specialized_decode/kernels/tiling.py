@@ -1,14 +1,14 @@
 """What each projection tactic makes of a shape: its tiles, its shared memory, and whether it can run."""
 
 from .. import jit
-from ..tactics import Shape, Skinny, SplitK, Stream, Tactic, Wide
+from ..tactics import MAX_SKINNY_TOKENS, Packed, Shape, Skinny, SplitK, Stream, Tactic, Wide
 from ._launching import ceil_div
 
 MAX_PARTS = 4
-MAX_SKINNY_TOKENS = 16
 MAX_TOKENS = 64
 PANEL_K = 64
 ROW_BYTES = 2 * PANEL_K
+PACKED_ROW_BYTES = 3 * PANEL_K // 2
 
 Piped = Stream | Wide
 Tiled = Skinny | SplitK | Piped
@@ -42,6 +42,8 @@ def stage_bytes(shape: Shape, tokens: int, tactic: Piped) -> int:
 def shared_bytes(shape: Shape, tokens: int, tactic: Tiled) -> int:
     panel = (tactic.rows + tokens + shape.norm) * ROW_BYTES
     plane = tokens * (ceil_div(tactic.rows - 3, 16) * 16 + 4) * 4
+    if isinstance(tactic, Packed):
+        return tactic.warps * (tactic.stages * (panel - tactic.rows * (ROW_BYTES - PACKED_ROW_BYTES) + 8) + plane)
     if isinstance(tactic, Skinny):
         return tactic.warps * (tactic.stages * panel + plane)
     if isinstance(tactic, SplitK):
@@ -82,6 +84,8 @@ def tactic_misfit(shape: Shape, tokens: int, tactic: Tactic, gpu: jit.Gpu) -> st
         return None
     if not _exists(shape, tactic):
         return "the kernel has no such variant"
+    if isinstance(tactic, Packed) and tactic.rows != shape.packed_rows:
+        return f"there is no packed copy in tiles of {tactic.rows} rows"
     if not isinstance(tactic, Skinny) and tactic.splits > 1 and not gpu.clusters:
         return f"{gpu.name} has no clusters"
     if isinstance(tactic, Piped) and not gpu.tma:

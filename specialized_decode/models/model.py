@@ -97,6 +97,10 @@ class Model:
         if isinstance(self.head, Site):
             yield self.head
 
+    def with_sites(self, change: Callable[[Site], Site]) -> "Model":
+        head = change(self.head) if isinstance(self.head, Site) else self.head
+        return replace(self, layers=tuple(layer.with_sites(change) for layer in self.layers), head=head)
+
     def step_bytes(self, tokens: int = 1) -> int:
         """The weights that a step of so many tokens reads. A called module is taken to read all that it holds."""
         parts = (layer.feed_forward for layer in self.layers)

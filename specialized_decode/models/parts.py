@@ -12,7 +12,7 @@ from ..errors import UnsupportedError
 from ..operands import ExpertWeights, Norm, Projection, Rows, Segments
 from ..ops.experts import expert_bytes, experts
 from ..ops.projection import normed, project
-from ..ops.stages import stage
+from ..ops.stages import Notes, stage
 from ..ops.tokens import nominate
 from ..tactics import Shape, Stock, Tactic
 
@@ -32,7 +32,7 @@ class Site:
     ) -> tuple[Tensor, ...]:
         shape = self.projection.shape
         tactic = tactics.get(shape, Stock())
-        with stage(lambda _: Stage(self.operation, self.modules, str(tactic), shape.weight_bytes)):
+        with stage(lambda _: Stage(self.operation, self.modules, str(tactic), shape.bytes_read(tactic))):
             return project(x, self.projection, tactic, residual=residual, candidates=candidates, chained=True)
 
 
@@ -107,5 +107,9 @@ class Experts:
     weights: ExpertWeights
 
     def __call__(self, hidden: Tensor, batch: Rows | Segments, tactics: Tactics) -> Tensor:
-        with stage(lambda notes: Stage("experts", (self.module,), None, expert_bytes(self.weights, notes.live or len(hidden)))):
+        def describe(notes: Notes) -> Stage:
+            tokens = notes.live * batch.width if notes.live and isinstance(batch, Rows) else len(hidden)
+            return Stage("experts", (self.module,), None, expert_bytes(self.weights, tokens))
+
+        with stage(describe):
             return experts(hidden, self.weights, batch)

@@ -11,7 +11,7 @@ from ..jit.graphs import node_count
 
 
 class Notes:
-    """Of one capture. Where they are known: the length of its sequences, and how many of its rows are not padding."""
+    """Of one capture. Where they are known: the length of its sequences, and how many of them are not padding."""
 
     def __init__(self, context: int | None = None, live: int | None = None) -> None:
         self.context, self.live = context, live

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..kernels.tiling import MAX_TOKENS
 from ..models.model import Layer, Model
 from ..models.parts import Experts, Site, Tactics
-from ..operands import Rows, Segments, State, upload
+from ..operands import Accepted, Rows, Segments, State, upload
 from ..ops.mixers import mix
 from ..reference import experts as plain_experts
 from ..reference import projection as reference
@@ -97,22 +97,25 @@ def compare(
     model: Model,
     sequences: Sequences,
     slots: Sequence[int],
-    tokens: Sequence[int],
+    drafts: Sequence[Sequence[int]],
     rows: int,
     tactics: Tactics,
     recorder: Recorder | None,
 ) -> Iterator[Check]:
-    """Runs one step for slots that have room for it, and yields the checks in the order of the stages."""
+    """Runs one step for slots that have room for it, and yields the checks in the order of the stages.
+
+    With several tokens in each of `drafts` it is a verify step, and all are accepted. The references take them one at a time.
+    """
     seen: _Seen = {}
-    step, live = DecodeStep(_watched(model, seen), sequences, rows, tactics, recorder), slice(len(slots))
-    positions = [sequences.lengths[slot] for slot in slots]
-    batch = Rows(upload(slots, sequences.device), upload(positions, sequences.device))
+    width, tokens = len(drafts[0]), [token for draft in drafts for token in draft]
+    step, live = DecodeStep(_watched(model, seen), sequences, rows, tactics, recorder, width=width), slice(len(tokens))
+    positions = [sequences.lengths[slot] + index for slot in slots for index in range(width)]
+    batches = [Rows(upload(slots, sequences.device), upload(positions[i::width], sequences.device)) for i in range(width)]
     states = sequences.states()
     copies = [type(state)(*(pool.clone() for pool in state)) for state in states]  # type: ignore[union-attr]
-    step.load(slots, tokens)
+    step.load_drafts(slots, drafts)
     logits = step.run()[live]
-    for slot in slots:
-        sequences.lengths[slot] += 1
+    sequences.accept(step.trails, [Accepted(slot, row * width, width) for row, slot in enumerate(slots)])
 
     def recorded(name: str) -> tuple[list[Tensor], Tensor]:
         inputs, outputs = seen[name]
@@ -123,14 +126,13 @@ def compare(
         reference.project(inputs[0], site.projection, expected := torch.empty_like(output, dtype=torch.float32), *inputs[1:])
         return _check(", ".join(site.modules), output, expected, inputs)
 
-    yield _check("embedding", recorded(next(model.sites()).modules[0])[0][0], model.embedding.detach()[list(tokens)])
+    yield _check("embedding", recorded(next(model.sites()).modules[0])[0][0], model.embedding.detach()[tokens])
     for layer, state, copy in zip(model.layers, states, copies, strict=True):
         mixer_in, *others = layer.sites()
         yield projected(mixer_in)
         inputs, output = recorded(layer.mixer_module)
-        yield _check(
-            layer.mixer_module, output, mix(tuple(x.float() for x in inputs), layer.mixer, copy, batch, plain=True), inputs
-        )
+        mixed = [mix(tuple(x[i::width].float() for x in inputs), layer.mixer, copy, batches[i], plain=True) for i in range(width)]
+        yield _check(layer.mixer_module, output, torch.stack(mixed, dim=1).flatten(0, 1), inputs)
         for name, pool, expected in zip(state._fields[:2], state, copy, strict=False):
             yield _check(f"{layer.mixer_module}, its {name} state", pool, expected)  # type: ignore[arg-type]
         yield from map(projected, others)

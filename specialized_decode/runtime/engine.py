@@ -16,8 +16,10 @@ from ..models.model import Model
 from ..models.parts import Tactics
 from ..models.watch import Watch
 from ..operands import Accepted, Trail
+from ..tactics import MAX_SKINNY_TOKENS
 from . import dumping
 from .graphs import Recorder
+from .packs import Packs
 from .passes import Passes, Run
 from .state import Sequences
 from .steps import DecodeStep
@@ -51,15 +53,19 @@ class Engine:
         max_tokens: int | None = None,
         *,
         brief: bool = False,
+        pack_weights: bool = False,
     ) -> None:
         """A `brief` engine lasts for one call, so it captures no pass."""
         self._new_passes = partial(Passes, capturing=not brief)
         self._host, self._planning, self._limits = host, planning, (max_sequences, max_tokens)
         self._tell = cache(warn)  # once for each message
+        self.pack_weights = pack_weights
+        self.packs: Packs | None = None
         self._lock = threading.RLock()
         self._steps: dict[tuple[int, bool, int], DecodeStep] = {}  # by rows, whether it samples, and width
         self._trails: Trail | None = None  # of the latest verify step
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
+        self._pass_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
         self.runs = Counter[int]()  # decode steps, by their rows
         with torch.inference_mode(False):
             self._adopt(bind(host))
@@ -77,6 +83,8 @@ class Engine:
                 with torch.inference_mode(False), torch.no_grad():
                     self.rebind()
             with self._turns.take():
+                if check and self.packs and self.packs.written():
+                    self.refresh_packs()
                 yield
 
     def rebind(self) -> None:
@@ -108,9 +116,32 @@ class Engine:
         self.counts = sorted(self._planning.counts(model)) if model.embedding.is_cuda else []
         if model.calls.hooked:  # a hook would see the padding
             self.counts = [*range(1, max(self.counts, default=0) + 1)]
+        self._forget_steps()
+        self.packs = Packs(model, self.packs) if self.pack_weights and model.embedding.is_cuda else None
         self.model, self._watch = model, Watch(self._host)
+        self._tell_unpacked()
+
+    def _forget_steps(self) -> None:
         self._steps.clear()
         self.tactics.clear()
+        self._pass_tactics.clear()
+
+    def refresh_packs(self) -> None:
+        if self.packs:
+            with uninterrupted():
+                before = self.packs.model
+                self.packs.refresh()
+                if self.packs.model is not before:
+                    self._forget_steps()
+            self._tell_unpacked()
+
+    def _tell_unpacked(self) -> None:
+        if self.packs and (message := self.packs.shortfall()):
+            self._tell(message)
+
+    def model_for(self, rows: int) -> Model:
+        """Of a decode or verify step. Prefill and scoring read the host's weights alone."""
+        return self.packs.model if self.packs and rows <= MAX_SKINNY_TOKENS else self.model
 
     def rows_for(self, batch: int) -> int:
         """Padding costs a few idle columns in each GEMM, and nothing in the mixers."""
@@ -132,12 +163,17 @@ class Engine:
     def tactics_for(self, batch: int) -> Tactics:
         rows = self.rows_for(batch)
         if rows not in self.tactics:
-            self.tactics[rows] = self._planning.tactics(self.model, rows) if rows in self.counts else {}
+            self.tactics[rows] = self._planning.tactics(self.model_for(rows), rows) if rows in self.counts else {}
         return self.tactics[rows]
 
     def planned_for(self, tokens: int) -> tuple[int, Tactics] | None:
-        planned = self.rows_for(tokens) in self.counts and not self.model.calls
-        return (self.rows_for(tokens), self.tactics_for(tokens)) if planned else None
+        if (rows := self.rows_for(tokens)) not in self.counts or self.model.calls:
+            return None
+        if self.model_for(rows) is self.model:
+            return rows, self.tactics_for(rows)
+        if rows not in self._pass_tactics:
+            self._pass_tactics[rows] = self._planning.tactics(self.model, rows)
+        return rows, self._pass_tactics[rows]
 
     def prepare(self, batch: int, *, sampling: bool = False, width: int = 1) -> DecodeStep:
         if self._epoch != self.sequences.epoch:
@@ -147,7 +183,7 @@ class Engine:
         if (key := (rows, sampling, width)) not in self._steps:
             title = f"{self.model.spec.family}, batch {rows // width}" + (f", verifying {width} tokens" if width > 1 else "")
             self._steps[key] = DecodeStep(
-                self.model,
+                self.model_for(rows),
                 self.sequences,
                 rows,
                 self.tactics_for(rows),

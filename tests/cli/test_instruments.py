@@ -17,7 +17,7 @@ from specialized_decode.hosts import benchmarking, preset_layers
 from specialized_decode.hosts.presets import PRESETS
 from specialized_decode.plan import Trial
 from specialized_decode.planner.layers import Result
-from specialized_decode.tactics import Skinny, SplitK, Stock
+from specialized_decode.tactics import Shape, Skinny, SplitK, Stock
 
 from ..models import CONFIGS
 
@@ -105,7 +105,13 @@ def test_another_family_is_refused_before_it_is_built(command, tmp_path, name):
 def test_figures_follow_from_the_times_and_are_shown_and_drawn(capsys, tmp_path):
     losers = (Trial(SplitK(16, 1, 4, 2, 2), rejected="its error is [red]1"), Trial(Stock(), 16, 0.2, 0.002))
     result = Result(
-        "down", 2, "512 x 1024", 24_000_000, Trial(Skinny(8, 8, 2), 10, 0.1, 0.001), Trial(Stock(), 15, 0.2, 0.002), losers
+        "down",
+        2,
+        Shape((4000,), 3000),
+        24_000_000,
+        Trial(Skinny(8, 8, 2), 10, 0.1, 0.001),
+        Trial(Stock(), 15, 0.2, 0.002),
+        losers,
     )
     rows = list(benchmarking.rows_of(result, 3000, all_tactics=True))
     assert [(row["gb_per_s"], row["share_of_roof"], row["speedup"]) for row in rows] == [
@@ -144,6 +150,30 @@ def test_bench_times_experts_which_have_no_stock(command, config):
     assert status == 0 and list(rows) == [*OPERATIONS[:3], "experts", "whole layer"]
     assert rows["experts"]["us"] > 0 and 0 < rows["experts"]["error"] < 0.02 and rows["experts"]["stock_us"] is None
     assert "experts" in command("bench", config, "--tokens", 1)[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", [0, 1])
+def test_bench_times_a_verify_step_on_packed_weights(command, config, launches, layer):
+    options = ("--tokens", 2, "--verify", 4, "--pack-weights", "--all-tactics", "--context", 100, "--json")
+    rows = json.loads(command("bench", config, "--layer", layer, *options)[1])["rows"]
+    assert all(row["tokens"] == 8 and 0 < row["error"] < 0.02 for row in rows if not row["rejected"])
+    sizes = {row["tactic"].split("(")[0]: row["bytes"] for row in rows if row["operation"] == "down"}
+    assert (
+        sizes["Packed"] == 0.75 * sizes["Stock"]
+        and launches["packed"]
+        and launches["attention_decode" if layer else "gdn_verify"]
+    )
+
+
+@pytest.mark.gpu
+def test_dump_shows_a_verify_step_on_packed_weights(command, config, tmp_path, only_packed):
+    options = ("--tokens", 2, "--verify", 4, "--pack-weights", "--context", 70, "--compare", "--json")
+    status, out, _ = command("dump", config, "-o", tmp_path, *options)
+    dump = json.loads((tmp_path / "verify-2x4.json").read_text())
+    assert status == 0 and json.loads(out)["compare"]["passed"] == 24 and "verifying 4 tokens" in dump["title"]
+    assert {"sd_packed", "sd_gdn_verify"} <= {node["kernel"] for node in dump["nodes"]}
+    assert {stage["bytes"] for stage in dump["stages"] if stage["operation"] == "down"} == {120 * 200 * 3 // 2}
 
 
 @pytest.mark.gpu

@@ -6,7 +6,9 @@ import torch
 import specialized_decode as sd
 from specialized_decode.cost.step import Step, stages
 from specialized_decode.hosts.roofline import _parsed, _text_fields
+from specialized_decode.models.binding import bind
 
+from ..models import make_model
 from .configs import PUBLISHED, SMALL
 
 QWEN = PUBLISHED["qwen3.5-4b"]
@@ -137,3 +139,25 @@ def test_the_parts_of_a_step_add_up(family):
 def test_a_bad_argument_is_named(options, message):
     with pytest.raises(sd.InputError, match=message):
         sd.roofline(**{"config": QWEN} | options)
+
+
+def test_a_verify_step_reads_what_a_decode_step_does_and_has_logits_for_every_token():
+    one, four = components(QWEN, batch=2), components(QWEN, batch=2, verify=4)
+    assert all(four[name]["read_bytes"] == one[name]["read_bytes"] for name in one)
+    assert all(four[name]["flops"] == 4 * one[name]["flops"] for name in ("mlp", "linear_attention", "lm_head"))
+    assert four["attention"]["write_bytes"] == 4 * one["attention"]["write_bytes"]
+    assert "verify step of 4 tokens" in str(sd.roofline(QWEN, verify=4))
+    with pytest.raises(sd.InputError, match="either a prefill or a verify step"):
+        sd.roofline(QWEN, verify=4, prefill=4)
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "qwen3", "llama", "next"])
+def test_packing_saves_a_quarter_of_the_projections_that_a_step_reads_itself(kind):
+    def saved(config, **options):
+        plain, packed = (sd.roofline(config, pack_weights=on, **options).to_dict()["total"]["read_bytes"] for on in (False, True))
+        return plain - packed
+
+    model = make_model(kind, dtype=torch.bfloat16)
+    assert saved(model.config, batch=16) == sum(site.projection.shape.weight_bytes for site in bind(model).sites()) / 4
+    assert saved(model.config, batch=3, verify=8) == saved(model.config, prefill=2) == 0
+    assert saved(make_model(kind, dtype=torch.float16).config) == 0

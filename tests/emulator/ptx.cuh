@@ -155,7 +155,8 @@ inline int __syncthreads_count(bool counts) {
   __syncthreads(), count = 0, __syncthreads();
   return total;
 }
-inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
+template <typename T>
+T atomicAdd(T* to, T value) { return (*to += value) - value; }
 inline u32 __float_as_uint(float value) { u32 bits; memcpy(&bits, &value, 4); return bits; }
 inline void __syncwarp() { emulator::exchange(0); }
 template <typename T>
@@ -173,6 +174,12 @@ inline u32 warp_max(u32 value) {
   for (int lane = 0; lane < 32; ++lane) value = std::max(value, of(lane));
   return value;
 }
+inline u32 __byte_perm(u32 low, u32 high, u32 picks) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= ((u64(high) << 32 | low) >> 8 * (picks >> 4 * i & 7) & 0xff) << 8 * i;
+  return picked;
+}
+inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 inline void atomicMax(u64* to, u64 value) { *to = std::max(*to, value); }
 inline float __uint_as_float(u32 bits) { float value; memcpy(&value, &bits, 4); return value; }
@@ -269,6 +276,12 @@ inline void copy_box(void* to, const TensorMap& map, int row, int panel, Barrier
     }
     return lines * 128;
   });
+}
+
+inline void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier, bool) {
+  emulator::misaligned |= (uintptr_t(to) | uintptr_t(from) | bytes) % 16 != 0;
+  memset(to, 0xff, bytes);
+  barrier.box().copies.push_back([=] { return memcpy(to, from, bytes), bytes; });
 }
 
 inline void load_matrices(u32 (&m)[4], const void* row) {

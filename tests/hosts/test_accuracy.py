@@ -60,16 +60,12 @@ def assert_planned(report, rows, steps):
     assert any(module["tactics"][rows] != "Stock" for module in modules)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("batch", "rows"), [(1, 1), (3, 4), (8, 8), (33, 64)])
-def test_teacher_forced_logits_are_as_exact_as_transformers_in_bf16(subject, batch, rows):
-    model, text = subject
+def check_teacher_forced(model, text, batch, **options):
     sequences = [text[400 * i : 400 * i + 70 + 2 * i + STEPS] for i in range(batch)]
-    decoder = sd.Decoder(model)
+    decoder = sd.Decoder(model, **options)
     slots = [decoder.open() for _ in sequences]
     logits = [decoder.prefill(slots, [tokens[:-STEPS] for tokens in sequences])]
     logits += [decoder.step(slots, [tokens[step - STEPS] for tokens in sequences]) for step in range(STEPS)]
-    assert_planned(sd.report(decoder), rows, STEPS)
 
     wide, ours, theirs = copy.deepcopy(model).float(), [], []
     for row, tokens in enumerate(sequences):
@@ -78,11 +74,23 @@ def test_teacher_forced_logits_are_as_exact_as_transformers_in_bf16(subject, bat
         theirs.append(error(forward(model, tokens)[-STEPS - 1 :], exact))
     print(f"error {sum(ours) / batch:.5f}, transformers in BF16 {sum(theirs) / batch:.5f}")
     assert all(mine <= 1.5 * stock for mine, stock in zip(ours, theirs, strict=True))
+    return sd.report(decoder)
 
 
-def check_verify_steps(model, text, width, steps):
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "rows"), [(1, 1), (3, 4), (8, 8), (33, 64)])
+def test_teacher_forced_logits_are_as_exact_as_transformers_in_bf16(subject, batch, rows):
+    assert_planned(check_teacher_forced(*subject, batch), rows, STEPS)
+
+
+def check_verify_steps(model, text, width, steps, **options):
     """Each draft leaves the text after some tokens, and only those are accepted. Gives the report and the steps taken."""
-    tokens, decoder, logits, kept = text[: 70 + steps + width], sd.Decoder(model), [], itertools.cycle(range(1, width + 1))
+    tokens, decoder, logits, kept = (
+        text[: 70 + steps + width],
+        sd.Decoder(model, **options),
+        [],
+        itertools.cycle(range(1, width + 1)),
+    )
     decoder.prefill([slot := decoder.open()], [tokens[:70]])
     while (at := 70 + sum(map(len, logits))) < 70 + steps:
         count = next(kept)
@@ -99,6 +107,20 @@ def check_verify_steps(model, text, width, steps):
 def test_verified_logits_are_as_exact_as_transformers_in_bf16(subject, width):
     report, steps = check_verify_steps(*subject, width, STEPS)
     assert_planned(report, width, steps)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 8])
+def test_logits_from_packed_weights_are_as_exact_as_transformers_in_bf16(subject, batch, only_packed, launches):
+    report = check_teacher_forced(*subject, batch, pack_weights=True)
+    assert_planned(report, batch, STEPS)
+    assert launches["packed"] and all(module["tactics"][batch].startswith("Packed") for module in report.to_dict()["modules"])
+
+
+@pytest.mark.gpu
+def test_verified_logits_from_packed_weights_are_as_exact_as_transformers_in_bf16(subject, only_packed, launches):
+    check_verify_steps(*subject, 8, STEPS, pack_weights=True)
+    assert launches["packed"]
 
 
 def test_verified_logits_on_the_cpu(checkpoint):

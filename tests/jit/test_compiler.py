@@ -14,7 +14,7 @@ import specialized_decode as sd
 from specialized_decode import jit
 from specialized_decode.hosts.loading import load_config, random_model
 from specialized_decode.jit import compiler
-from specialized_decode.kernels import projection, tokens
+from specialized_decode.kernels import packing, projection, tokens
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.experts_decode import experts_decode
 from specialized_decode.kernels.gdn_decode import gdn_decode
@@ -47,6 +47,7 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
     monkeypatch.setattr(jit, "gpu_of", lambda device: gpu)
     monkeypatch.setattr(jit, "launch", lambda kernel, *_, **__: found.add(kernel))
     model = bind(random_model(config, torch.device("meta")))
+    found |= {packing.CHECKSUM}
     states = Sequences(model.spec, model.embedding).states()
     for count in counts:
         if count % 8 == 0:
@@ -63,7 +64,9 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
                 host_state = type(state)(state.recurrent.mT.contiguous().mT, state.conv)
                 gdn_decode(*inputs, layer.mixer, host_state, rows.slots, rows.slots, inputs[3])
         for site in () if model.spec.experts else model.sites():
-            chosen = candidates(site.projection.shape, count, gpu)[1:]
+            copy = packing.empty_copy(site.projection, packing.rows_for(site.projection.shape, gpu))
+            found.add(packing.pack_kernel(site.projection.shape, copy.rows))
+            chosen = candidates(dataclasses.replace(site.projection, packed=copy).shape, count, gpu)[1:]
             chosen = chosen if every_tactic else {type(tactic): tactic for tactic in chosen}.values()
             found |= {projection.kernel_for(site.projection, count, tactic) for tactic in chosen}
     return list(found)

@@ -13,10 +13,10 @@ from specialized_decode.kernels.gdn_verify import gdn_verify
 from specialized_decode.kernels.projection import project
 from specialized_decode.kernels.tokens import feed_greedy, nominate
 from specialized_decode.operands import CANDIDATES, GdnState, Rows, Trail
-from specialized_decode.tactics import Skinny, SplitK, Stream, Wide
+from specialized_decode.tactics import Packed, Skinny, SplitK, Stream, Wide
 
 from ..tensors import random
-from . import test_attention, test_experts, test_projection
+from . import test_attention, test_experts, test_packing, test_projection
 from .gdn_cases import SHIPPED, make_case
 
 pytestmark = pytest.mark.gpu
@@ -76,10 +76,12 @@ def test_a_kernel_that_does_not_wait_is_caught():
 
 
 @pytest.mark.parametrize(
-    "tactic", [Skinny(20, 4, 3), SplitK(64, 2, 1, 4, 3), Stream(20, 1, 3, 1, 2, 4, 2), Wide(48, 2, 3)], ids=str
+    "tactic",
+    [Skinny(20, 4, 3), SplitK(64, 2, 1, 4, 3), Stream(20, 1, 3, 1, 2, 4, 2), Wide(48, 2, 3), Packed(20, 4, 3, 2)],
+    ids=str,
 )
 def test_projections(tactic):
-    projection = test_projection.make((180,), 1024, "cuda", residual=True)
+    projection = test_packing.packed(test_projection.make((180,), 1024, "cuda", residual=True), 20)
 
     def consume(x, residual):
         project(x, projection, out := torch.empty_like(residual), residual, tactic=tactic, chained=True)

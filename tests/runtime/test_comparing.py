@@ -7,15 +7,16 @@ from specialized_decode.hosts.inspecting import Inspection
 from specialized_decode.models import model as layer_loop
 from specialized_decode.models import parts
 from specialized_decode.runtime.comparing import _check
+from specialized_decode.runtime.state import Sequences
 
 from ..models import make_model
 from ..tensors import NAN, error
 
 
-@pytest.mark.parametrize("context", [1, 70])
+@pytest.mark.parametrize(("context", "width"), [(1, 1), (70, 1), (62, 4)])
 @pytest.mark.parametrize(("kind", "in_layers"), [("hybrid", 3 * 7), ("experts", 3 * 6), ("next", 2 * 6 + 7)])
-def test_a_sound_step_passes_every_check(place, tmp_path, context, kind, in_layers):
-    result = compare_and_save(Inspection(make_model(kind, **place), None, 3, context), tmp_path)
+def test_a_sound_step_passes_every_check(place, tmp_path, context, width, kind, in_layers):
+    result = compare_and_save(Inspection(make_model(kind, **place), None, 3, context, width=width), tmp_path)
     assert result["fault"] is None and result["passed"] == in_layers + 3 and not list(tmp_path.iterdir())
 
 
@@ -53,6 +54,12 @@ def test_a_state_that_is_written_wrongly_is_found_though_the_output_is_right(pla
         return out
 
     monkeypatch.setattr(layer_loop, "mix", faulty)
+    assert compare_and_save(inspection, tmp_path)["stage"] == "model.layers.0.linear_attn, its recurrent state"
+
+
+def test_drafts_that_are_accepted_wrongly_are_found(place, tmp_path, monkeypatch):
+    inspection, accept = Inspection(make_model(**place), None, 1, 9, width=4), Sequences.accept
+    monkeypatch.setattr(Sequences, "accept", lambda self, trails, taken: accept(self, trails, [taken[0]._replace(tokens=3)]))
     assert compare_and_save(inspection, tmp_path)["stage"] == "model.layers.0.linear_attn, its recurrent state"
 
 

@@ -1,0 +1,122 @@
+"""Launches csrc/pack.cu and checksum.cu. csrc/packing.cuh has the layout."""
+
+import ctypes
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import jit
+from ..operands import PackedCopy, Projection
+from ..tactics import Shape
+from . import tiling
+from ._launching import address, ceil_div, describe, fields
+
+MAX_INPUTS = 2**16  # a tile's outliers are sorted in shared memory
+WEIGHTS_AN_OUTLIER = 256  # that a tile has room for; SmolLM2's fullest tile has one in 1,400
+
+_THREADS = 256
+_BASES_BYTES = 128
+_SPAN_BYTES = 2**20
+_TALLEST = 48
+
+
+class Tiles(ctypes.Structure):
+    _fields_ = (*fields(ctypes.c_void_p, "start"), *fields(ctypes.c_int, "tile_bytes capacity"))
+
+
+class _PackParams(ctypes.Structure):
+    _fields_ = (
+        *fields(ctypes.c_void_p * tiling.MAX_PARTS, "weight"),
+        *fields(ctypes.c_int * tiling.MAX_PARTS, "first_column"),
+        *fields(ctypes.c_int, "n k"),
+        *fields(Tiles, "tiles"),
+        *fields(ctypes.c_void_p, "overflowed"),
+    )
+
+
+class _ChecksumParams(ctypes.Structure):
+    _fields_ = (*fields(ctypes.c_void_p, "spans sums"),)
+
+
+CHECKSUM = describe("checksum", _ChecksumParams, threads=_THREADS)
+
+
+def rows_for(shape: Shape, gpu: jit.Gpu) -> int:
+    """One copy serves every token count, so its tiles are not planned. They share the rows out evenly, and are tall."""
+    return min(range(8, _TALLEST + 1, 4), key=lambda rows: ceil_div(tiling.tiles(shape, rows), gpu.sms) * (rows + 2))
+
+
+def _capacity(shape: Shape, rows: int) -> int:
+    return 32 * (1 + ceil_div(rows * shape.inputs, 32 * WEIGHTS_AN_OUTLIER))
+
+
+def held_outliers(shape: Shape, rows: int) -> int:
+    """In each lane's registers: twice as many as a tile of trained weights has, which is about one in 7,000."""
+    return min(4, ceil_div(rows * shape.inputs, 32 * 3500))
+
+
+def size_of(shape: Shape, rows: int) -> tuple[int, int]:
+    """Tiles, and the bytes of each."""
+    panels = ceil_div(shape.inputs, tiling.PANEL_K) * rows * tiling.PACKED_ROW_BYTES
+    return tiling.tiles(shape, rows), _BASES_BYTES + 4 * _capacity(shape, rows) + panels
+
+
+def empty_copy(projection: Projection, rows: int) -> PackedCopy:
+    return PackedCopy(torch.empty(size_of(projection.shape, rows), dtype=torch.uint8, device=projection.weights[0].device), rows)
+
+
+def tiles_of(projection: Projection) -> Tiles:
+    copy = projection.packed
+    assert copy is not None
+    return Tiles(address(copy.tiles), copy.tiles.shape[1], _capacity(projection.shape, copy.rows))
+
+
+def pack_kernel(shape: Shape, rows: int) -> jit.Kernel:
+    capacity = _capacity(shape, rows)
+    return describe(
+        "pack",
+        _PackParams,
+        threads=_THREADS,
+        shared_bytes=4 * (_THREADS // 32 * 128 + 65 + capacity),
+        kRows=rows,
+        kParts=len(shape.outputs),
+        kGated=shape.gated,
+        kCapacity=capacity,
+    )
+
+
+def pack(projection: Projection, overflowed: Tensor) -> None:
+    """Writes `projection.packed`. If that cannot list a tile's outliers it is void, and the int32 `overflowed` is set to 1."""
+    shape, copy = projection.shape, projection.packed
+    assert copy is not None
+    params = _PackParams(
+        weight=tuple(map(address, projection.weights)),
+        first_column=tuple(itertools.accumulate(shape.outputs[:-1], initial=0)),
+        n=shape.width,
+        k=shape.inputs,
+        tiles=tiles_of(projection),
+        overflowed=address(overflowed),
+    )
+    jit.launch(pack_kernel(shape, copy.rows), params, (len(copy.tiles),), copy.tiles.device, overlap=False)
+
+
+class Checksums:
+    """One for each group of contiguous tensors, from one launch. They depend on the contents, and not on the addresses."""
+
+    def __init__(self, groups: Sequence[Sequence[Tensor]]) -> None:
+        self._groups, spans = groups, []
+        for index, group in enumerate(groups):
+            parts = [(each, at) for each in group for at in range(0, each.nbytes, _SPAN_BYTES)]
+            for seed, (each, at) in enumerate(parts):
+                spans.append((each.data_ptr() + at, min(_SPAN_BYTES, each.nbytes - at) // 16, seed, index))
+        self._spans = torch.tensor(spans, dtype=torch.int64, device=groups[0][0].device)
+
+    def __call__(self) -> list[int]:
+        """Waits for the GPU."""
+        sums = self._spans.new_zeros(len(self._groups))
+        jit.launch(
+            CHECKSUM, _ChecksumParams(address(self._spans), address(sums)), (len(self._spans),), sums.device, overlap=False
+        )
+        return sums.tolist()
