@@ -9,7 +9,7 @@ constexpr int kTokens = 1, kWidth = 1;
 struct Params {
   const bf16* weight[kMaxParts];  // these four as in Operands
   int first_column[kMaxParts], n, k;
-  PackedTiles tiles;
+  char* tiles;
   int* overflowed;  // set if a tile has more outliers than it can list
 };
 
@@ -43,6 +43,7 @@ SD_INLINE int best_base(const bf16* row, int k, int (&counts)[kLevels], int lane
 extern "C" __global__ void __launch_bounds__(kThreads) sd_pack(const __grid_constant__ Params p) {
   Scratch& scratch = *reinterpret_cast<Scratch*>(shared_memory());
   const int tile = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  char* const start = p.tiles + i64(tile) * kTileBytes;
 
   if (threadIdx.x == 0) scratch.found = 0;
   for (int row = warp; row < kRows; row += kWarps)
@@ -50,10 +51,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_pack(const __grid_cons
   __syncthreads();
   for (int at = threadIdx.x; at < kBasesBytes; at += kThreads) {
     const int row = at % 8 * 8 + at / 8;
-    p.tiles.bases(tile)[at] = at < 64 && row < kRows ? scratch.bases[row] : 0;
+    start[at] = at < 64 && row < kRows ? scratch.bases[row] : 0;
   }
 
-  for (int i = threadIdx.x; i < ceil_div(p.k, kPanelK) * kRows * 4; i += kThreads) {
+  for (int i = threadIdx.x; i < kPanels * kRows * 4; i += kThreads) {
     const int panel = i / (kRows * 4), row = i / 4 % kRows, t = i % 4;
     const bf16* const weights = row_of_tile(p, tile, row);
     u32 lows[4] = {}, codes[4] = {};
@@ -70,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_pack(const __grid_cons
           scratch.outliers[index] = Outlier::at(panel, row, t, word, byte, level ^ base).bits;
       }
     }
-    char* const to = p.tiles.panels(tile) + panel * kPackedBytes;
+    char* const to = start + kPanelsAt + panel * kPackedBytes;
     store(reinterpret_cast<u32*>(to) + i % (kRows * 4) * 4, Vector<u32, 4>{lows[0], lows[1], lows[2], lows[3]});
     store(reinterpret_cast<u32*>(to + kLowBytes) + i % (kRows * 4) * 2,
           Vector<u32, 2>{join_codes(codes[0], codes[1]), join_codes(codes[2], codes[3])});
@@ -84,6 +85,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_pack(const __grid_cons
     const u32 own = i < listed ? scratch.outliers[i] : kNoOutlier;
     int place = i < listed ? 0 : i;
     for (int other = 0; i < listed && other < listed; ++other) place += scratch.outliers[other] < own;
-    p.tiles.outliers(tile)[place] = own;
+    reinterpret_cast<u32*>(start + kBasesBytes)[place] = own;
   }
 }

@@ -6,7 +6,7 @@
 // Tiles lie one after another, each in the order in which it is read:
 //
 //   128 bytes        the base of row r, at byte r % 8 * 8 + r / 8
-//   `capacity` u32   the outliers, ascending, then at least one kNoOutlier
+//   kCapacity u32    the outliers, ascending, then at least one kNoOutlier
 //   each panel       kRows x 64 low bytes, then kRows x 32 bytes of codes
 //
 // Four lanes share a row of a panel, as in the MMA. Each has four *words* of four weights, one for every 16 columns: byte b
@@ -16,32 +16,24 @@
 #include <projection.cuh>
 
 constexpr int kBasesBytes = 128, kLowBytes = kRows * kPanelK, kPackedBytes = kLowBytes * 3 / 2;
+constexpr int kPanels = ceil_div(kInputs, kPanelK), kPanelsAt = kBasesBytes + kCapacity * sizeof(u32);
 constexpr u32 kCodeMask = 0x87878787, kNoOutlier = ~0u;
-static_assert(kRows <= 64 && kRows % 4 == 0);
+static_assert(kRows <= 64 && kRows % 4 == 0 && kCapacity % 128 == 0 && kTileBytes == kPanelsAt + kPanels * kPackedBytes);
 
-struct PackedTiles {
-  char* start;
-  int tile_bytes, capacity;
-
-  SD_INLINE char* bases(int tile) const { return start + i64(tile) * tile_bytes; }
-  SD_INLINE u32* outliers(int tile) const { return reinterpret_cast<u32*>(bases(tile) + kBasesBytes); }
-  SD_INLINE char* panels(int tile) const { return reinterpret_cast<char*>(outliers(tile) + capacity); }
-};
+SD_INLINE const u32* outliers_of(const char* tile) { return reinterpret_cast<const u32*>(tile + kBasesBytes); }
 
 // The codes of two words share 32 bits. Rotated by four, the second's fall between the first's.
 SD_INLINE u32 join_codes(u32 first, u32 second) { return first | second >> 4 | second << 28; }
 SD_INLINE u32 codes_of(u32 joined, int word) { return (word ? joined << 4 | joined >> 28 : joined) & kCodeMask; }
 
-// Outliers sort by their *unit*: 16 rows of a panel.
 struct Outlier {
   u32 bits;
 
   static SD_INLINE Outlier at(int panel, int row, int t, int word, int byte, u32 flip) {
     return {u32(panel) << 20 | row / 8 << 17 | word << 15 | (row % 8 * 4 + t) << 10 | byte << 8 | flip};
   }
-  static SD_INLINE u32 unit_at(int panel, int row_tile) { return panel * 4 + row_tile; }
-  SD_INLINE u32 unit() const { return bits >> 18; }
-  SD_INLINE int word() const { return bits >> 15 & 7; }  // from 4 on, of the unit's second eight rows
-  SD_INLINE int lane() const { return bits >> 10 & 31; }
+  SD_INLINE u32 panel() const { return bits >> 20; }
+  SD_INLINE int eight() const { return bits >> 17 & 7; }
+  SD_INLINE bool is_in(int lane, int word) const { return ((bits ^ lane << 10) & 0x1fc00) == word << 15; }
   SD_INLINE u32 flips() const { return (bits & 0xff) << (bits >> 5 & 24); }
 };

@@ -28,6 +28,16 @@ SD_INLINE u32 warp_max(u32 value) {
   return value;
 }
 
+SD_INLINE u32 warp_min(u32 value) {
+  asm volatile("redux.sync.min.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
+// The same pointer, in a register. The assembler would work it out again in each turn of a loop, from slow special registers.
+SD_INLINE char* pinned(char* shared) {
+  return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(shared), 0)));
+}
+
 // Programmatic dependent launch (PDL).
 
 // Lets the next kernel start once every block of this one has got here.
@@ -81,6 +91,13 @@ SD_INLINE T* in_block(int rank, T* pointer) {
 
 SD_INLINE void copy_async(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// Without a branch.
+SD_INLINE void copy_async_if(bool wanted, void* to, const void* from, bool valid = true) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}"
+               ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0), "r"(int(wanted))
                : "memory");
 }
 
@@ -170,12 +187,6 @@ SD_INLINE void copy_box(void* to, const TensorMap& map, int row, int panel, Barr
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;"
       ::"r"(shared_address(to)), "l"(&map), "r"(row), "r"(panel), "r"(shared_address(&barrier)), "l"(once ? kEvictFirst : kEvictNormal)
       : "memory");
-}
-
-SD_INLINE void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier, bool once) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(once ? kEvictFirst : kEvictNormal)
-               : "memory");
 }
 
 // Tensor cores.

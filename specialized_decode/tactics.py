@@ -63,9 +63,6 @@ class Skinny(Tactic):
 class Packed(Skinny):
     """csrc/packed.cu: as `Skinny`, on the packed copy."""
 
-    bulk: int = 0
-    blocks: int = 2
-
 
 @dataclass(frozen=True)
 class SplitK(Tactic):

@@ -22,17 +22,12 @@ _SPAN_BYTES = 2**20
 _TALLEST = 48
 
 
-class Tiles(ctypes.Structure):
-    _fields_ = (*fields(ctypes.c_void_p, "start"), *fields(ctypes.c_int, "tile_bytes capacity"))
-
-
 class _PackParams(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_void_p * tiling.MAX_PARTS, "weight"),
         *fields(ctypes.c_int * tiling.MAX_PARTS, "first_column"),
         *fields(ctypes.c_int, "n k"),
-        *fields(Tiles, "tiles"),
-        *fields(ctypes.c_void_p, "overflowed"),
+        *fields(ctypes.c_void_p, "tiles overflowed"),
     )
 
 
@@ -49,12 +44,12 @@ def rows_for(shape: Shape, gpu: jit.Gpu) -> int:
 
 
 def _capacity(shape: Shape, rows: int) -> int:
-    return 32 * (1 + ceil_div(rows * shape.inputs, 32 * WEIGHTS_AN_OUTLIER))
+    return 128 * (1 + rows * shape.inputs // (128 * WEIGHTS_AN_OUTLIER))
 
 
 def held_outliers(shape: Shape, rows: int) -> int:
     """In each lane's registers: twice as many as a tile of trained weights has, which is about one in 7,000."""
-    return min(4, ceil_div(rows * shape.inputs, 32 * 3500))
+    return next((held for held in (1, 2) if 32 * held * 3500 >= rows * shape.inputs), 4)
 
 
 def size_of(shape: Shape, rows: int) -> tuple[int, int]:
@@ -63,27 +58,26 @@ def size_of(shape: Shape, rows: int) -> tuple[int, int]:
     return tiling.tiles(shape, rows), _BASES_BYTES + 4 * _capacity(shape, rows) + panels
 
 
+def layout(shape: Shape, rows: int) -> dict[str, int]:
+    return {"kInputs": shape.inputs, "kCapacity": _capacity(shape, rows), "kTileBytes": size_of(shape, rows)[1]}
+
+
 def empty_copy(projection: Projection, rows: int) -> PackedCopy:
     return PackedCopy(torch.empty(size_of(projection.shape, rows), dtype=torch.uint8, device=projection.weights[0].device), rows)
 
 
-def tiles_of(projection: Projection) -> Tiles:
-    copy = projection.packed
-    assert copy is not None
-    return Tiles(address(copy.tiles), copy.tiles.shape[1], _capacity(projection.shape, copy.rows))
-
-
 def pack_kernel(shape: Shape, rows: int) -> jit.Kernel:
-    capacity = _capacity(shape, rows)
     return describe(
         "pack",
         _PackParams,
         threads=_THREADS,
-        shared_bytes=4 * (_THREADS // 32 * 128 + 65 + capacity),
+        shared_bytes=4 * (_THREADS // 32 * 128 + 65 + _capacity(shape, rows)),
+        cluster=1,
+        cutlass=False,
         kRows=rows,
         kParts=len(shape.outputs),
         kGated=shape.gated,
-        kCapacity=capacity,
+        **layout(shape, rows),
     )
 
 
@@ -96,7 +90,7 @@ def pack(projection: Projection, overflowed: Tensor) -> None:
         first_column=tuple(itertools.accumulate(shape.outputs[:-1], initial=0)),
         n=shape.width,
         k=shape.inputs,
-        tiles=tiles_of(projection),
+        tiles=address(copy.tiles),
         overflowed=address(overflowed),
     )
     jit.launch(pack_kernel(shape, copy.rows), params, (len(copy.tiles),), copy.tiles.device, overlap=False)

@@ -28,7 +28,7 @@ class _Operands(ctypes.Structure):
 
 
 class _PackedParams(ctypes.Structure):
-    _fields_ = (*fields(_Operands, "operands"), *fields(packing.Tiles, "tiles"))
+    _fields_ = (*fields(_Operands, "operands"), *fields(ctypes.c_void_p, "tiles"))
 
 
 class _PipedParams(ctypes.Structure):
@@ -58,7 +58,7 @@ def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor 
         own = {"kSlices": tactic.slices, "kSplits": tactic.splits, "kWidth": 4 if in_fours else 1}
     if isinstance(tactic, Packed):
         stem, params = "packed", _PackedParams
-        own |= {"kHeld": packing.held_outliers(shape, tactic.rows), "kBulk": tactic.bulk, "kBlocksPerSm": tactic.blocks}
+        own |= packing.layout(shape, tactic.rows) | {"kHeld": packing.held_outliers(shape, tactic.rows)}
     if isinstance(tactic, Piped):
         stem, params, warps = "wide" if isinstance(tactic, Wide) else "stream", _PipedParams, warps + 1
         own |= {
@@ -139,6 +139,7 @@ def project(
         blocks = max(blocks, gpu.sms)
     params: ctypes.Structure = _piped(operands, x, projection, tactic) if isinstance(tactic, Piped) else operands
     if isinstance(tactic, Packed):
-        params = _PackedParams(operands, packing.tiles_of(projection))
+        assert projection.packed is not None and projection.packed.rows == tactic.rows
+        params = _PackedParams(operands, address(projection.packed.tiles))
     footprint = footprints.least(gpu, large=tiling.is_large(shape, tactic, gpu)) if chained else 0
     jit.launch(kernel, params, (blocks,), x.device, footprint=footprint)

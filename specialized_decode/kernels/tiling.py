@@ -43,7 +43,7 @@ def shared_bytes(shape: Shape, tokens: int, tactic: Tiled) -> int:
     panel = (tactic.rows + tokens + shape.norm) * ROW_BYTES
     plane = tokens * (ceil_div(tactic.rows - 3, 16) * 16 + 4) * 4
     if isinstance(tactic, Packed):
-        return tactic.warps * (tactic.stages * (panel - tactic.rows * (ROW_BYTES - PACKED_ROW_BYTES) + 8) + plane)
+        return tactic.warps * (tactic.stages * (panel - tactic.rows * (ROW_BYTES - PACKED_ROW_BYTES)) + plane)
     if isinstance(tactic, Skinny):
         return tactic.warps * (tactic.stages * panel + plane)
     if isinstance(tactic, SplitK):

@@ -179,7 +179,7 @@ inline u32 __byte_perm(u32 low, u32 high, u32 picks) {
   for (int i = 0; i < 4; ++i) picked |= ((u64(high) << 32 | low) >> 8 * (picks >> 4 * i & 7) & 0xff) << 8 * i;
   return picked;
 }
-inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
+inline u32 warp_min(u32 value) { return ~warp_max(~value); }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 inline void atomicMax(u64* to, u64 value) { *to = std::max(*to, value); }
 inline float __uint_as_float(u32 bits) { float value; memcpy(&value, &bits, 4); return value; }
@@ -188,6 +188,7 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(x * M_PI), *cosine = cos(x * M_PI); }
 
 inline char* shared_memory() { return emulator::memory_of(*emulator::self->block); }
+inline char* pinned(char* shared) { return shared; }
 template <int kCount>
 void sync_threads() {
   emulator::Meeting& some = emulator::self->block->some;
@@ -209,6 +210,10 @@ inline void copy_async(void* to, const void* from, bool valid) {
   emulator::misaligned |= (uintptr_t(to) | uintptr_t(from)) % 16 != 0;
   memset(to, 0xff, 16);
   emulator::self->groups.back().push_back({to, valid ? from : nullptr});
+}
+
+inline void copy_async_if(bool wanted, void* to, const void* from, bool valid = true) {
+  if (wanted) copy_async(to, from, valid);
 }
 
 inline void commit_copies() { emulator::self->groups.emplace_back(); }
@@ -276,12 +281,6 @@ inline void copy_box(void* to, const TensorMap& map, int row, int panel, Barrier
     }
     return lines * 128;
   });
-}
-
-inline void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier, bool) {
-  emulator::misaligned |= (uintptr_t(to) | uintptr_t(from) | bytes) % 16 != 0;
-  memset(to, 0xff, bytes);
-  barrier.box().copies.push_back([=] { return memcpy(to, from, bytes), bytes; });
 }
 
 inline void load_matrices(u32 (&m)[4], const void* row) {

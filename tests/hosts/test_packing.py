@@ -44,7 +44,7 @@ def test_another_family_says_that_nothing_is_packed():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["hybrid", "qwen3", "llama", "next"])
+@pytest.mark.parametrize("kind", ["hybrid", "qwen2", "llama", "next"])
 def test_generate_reads_the_packed_copy_and_sees_one_flipped_bit(kind, only_packed, launches):
     model, tokens = sd.accelerate(make_model(kind, **GPU), strict=True, pack_weights=True), random_tokens(9)
     seen, before = logits_of(model, tokens)

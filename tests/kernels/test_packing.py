@@ -89,17 +89,17 @@ def test_unpacking_gives_every_bit_back(device, seed):
 
 def test_a_tile_takes_outliers_up_to_its_capacity_and_no_more(device):
     projection = Projection((torch.ones(48, 512, dtype=torch.bfloat16, device=device),), (None,))
-    projection.weights[0][17, :63] = 0
-    assert unpacked(full := packed(projection, 16))[1] == 63
+    projection.weights[0][17, :127] = 0
+    assert unpacked(full := packed(projection, 16))[1] == 127
     assert (
         run(full.weights[0].new_ones(1, 512), full, Packed(16, 2, 2))
-        == torch.tensor([512] * 17 + [449] + [512] * 30).to(full.weights[0])
+        == torch.tensor([512] * 17 + [385] + [512] * 30).to(full.weights[0])
     ).all()
     projection.weights[0][31, 511] = 0
     assert packed(projection, 16) is None
 
 
-@pytest.mark.parametrize("tactic", [Packed(20, 4, 3), Packed(8, 8, 1), Packed(48, 4, 2, 1), Packed(64, 3, 2, 2)], ids=str)
+@pytest.mark.parametrize("tactic", [Packed(20, 4, 3), Packed(8, 8, 1), Packed(48, 4, 2), Packed(64, 3, 2)], ids=str)
 @pytest.mark.parametrize(
     ("tokens", "outputs", "k", "fused"),
     [

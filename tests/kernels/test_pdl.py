@@ -77,7 +77,7 @@ def test_a_kernel_that_does_not_wait_is_caught():
 
 @pytest.mark.parametrize(
     "tactic",
-    [Skinny(20, 4, 3), SplitK(64, 2, 1, 4, 3), Stream(20, 1, 3, 1, 2, 4, 2), Wide(48, 2, 3), Packed(20, 4, 3, 2)],
+    [Skinny(20, 4, 3), SplitK(64, 2, 1, 4, 3), Stream(20, 1, 3, 1, 2, 4, 2), Wide(48, 2, 3), Packed(20, 4, 3)],
     ids=str,
 )
 def test_projections(tactic):
