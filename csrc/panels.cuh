@@ -39,12 +39,6 @@ struct PanelLoader {
       if ((i + 1) * kRowsAtOnce <= kRows || row < kRows)
         copy_async(panel_chunk(panel, row, chunk), rows[i] + column, valid);
     }
-    request_norm(p, panel, index);
-  }
-
-  SD_INLINE void request_norm(const Operands& p, char* panel, int index) const {
-    const bool valid = index * kPanelK + chunk * 8 < p.k;
-    const int column = valid ? index * kPanelK + chunk * 8 : 0;
     if (kNorm && first_row == 0) copy_async(panel_chunk(panel, kNormRow, chunk), p.norm + column, valid);
   }
 

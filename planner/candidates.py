@@ -53,9 +53,13 @@ def _skinny(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Skinny]:
 
 def _packed(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Packed]:
     if (rows := shape.packed_rows) and tokens <= MAX_SKINNY_TOKENS:
-        for warps in (6, 8, 12) if rows <= 32 and tokens <= 8 else (4, 6) if tokens > 8 else (6, 8):
+        # Taller tiles and more tokens leave registers for fewer warps.
+        for warps in (4, 6) if tokens > 8 else (4, 8, 12) if rows <= 24 else (4, 8):
             panels = ceil_div(shape.inputs, PANEL_K * warps) * ceil_div(tiles(shape, rows), gpu.sms)
-            yield from _deepest(shape, tokens, Packed(rows, warps, min(2, panels)), panels, gpu)
+            for tactic in _deepest(shape, tokens, Packed(rows, warps, min(2, panels)), panels, gpu):
+                yield tactic
+                if warps == 8 and tactic.stages > 3:  # a short ring takes less from the kernel before
+                    yield replace(tactic, stages=3)
 
 
 def _split_k(shape: Shape, tokens: int, count: int, gpu: Gpu) -> Iterator[SplitK]:

@@ -18,7 +18,7 @@ from ..models.model import Model
 from ..operands import Projection
 from ..plan import Choice, Confirmation, Plan
 from ..runtime import routing
-from ..runtime.packs import packed_model
+from ..runtime.packs import HOST_READS, packed_model
 from ..tactics import MAX_SKINNY_TOKENS, Shape
 from .confirmation import confirm, host_step, own_step
 from .search import compile_candidates, recall, search
@@ -182,17 +182,19 @@ def make_plan(
 
     planner = Planner(routing.projection_of(modules[0]).weights[0].device)
     modules = [module for module in modules if routing.projection_of(module).weights[0].device == planner.device]
-    units = len(distinct(map(routing.projection_of, modules))) * (2 if step else 1)
-    units += 2 * len(projections_of(known)) if known else 0
-    packed = packed_model(known) if pack_weights else None
-    packed_counts = [count for count in counts if packed is not known and packed and count <= MAX_SKINNY_TOKENS]
+    own_steps = {count: [known] if known else [] for count in counts}
+    if pack_weights and known is None:
+        warn(HOST_READS)
+    elif pack_weights and known and (packed := packed_model(known)) is not known:
+        own_steps |= {count: [known, packed] for count in counts if count <= MAX_SKINNY_TOKENS}
+    units = len(counts) * len(distinct(map(routing.projection_of, modules))) * (2 if step else 1)
+    units += sum(2 * len(projections_of(each)) for models in own_steps.values() for each in models)
     choices, steps = list[Choice](), list[Confirmation]()
-    with planner.working(units * len(counts) + (2 * len(projections_of(packed)) * len(packed_counts) if packed else 0)):
+    with planner.working(units):
         own = [site.projection for site in known.sites()] if known else []
         compile_candidates([*own, *map(routing.projection_of, modules)], counts, planner.store.gpu)
-        for count in counts:
-            ours = [each for each in (known, packed if count in packed_counts else None) if each]
-            for part in [*(planner.for_own_step(each, count) for each in ours), planner.for_routing(modules, count, step)]:
+        for count, models in own_steps.items():
+            for part in [*(planner.for_own_step(each, count) for each in models), planner.for_routing(modules, count, step)]:
                 choices += part._choices.values()
                 steps += part._steps.values()  # the host's figures come last, and so are the ones kept
     return Plan(planner.store.environment, choices, steps)

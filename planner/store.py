@@ -31,7 +31,8 @@ def check_covers(plan: Plan, shapes: Iterable[Shape], tokens: int, gpu: jit.Gpu)
     """Raises unless the plan has a tactic that can run for each shape."""
     for shape in shapes:
         if (choice := plan._choices.get((shape, tokens))) is None:
-            raise PlanError(f"the plan has no {shape} projection at {tokens} tokens; was it made for another model?")
+            hint = "for another model, or without packed weights" if shape.packed_rows else "for another model"
+            raise PlanError(f"the plan has no {shape} projection at {tokens} tokens; was it made {hint}?")
         if reason := tactic_misfit(shape, tokens, choice.tactic, gpu):
             raise PlanError(f"the plan's {choice.tactic} cannot run {shape} at {tokens} tokens: {reason}")
 

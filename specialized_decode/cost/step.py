@@ -44,8 +44,10 @@ class Step:
 
     @property
     def packed(self) -> bool:
-        """Whether it reads packed weights."""
-        return self.pack_weights and not self.prefill and self.batch * self.new_tokens <= MAX_SKINNY_TOKENS
+        """Whether our step would read packed weights. It runs on one GPU, and pads a draft to 2, 4 or 8 tokens."""
+        width = 1 << (self.new_tokens - 1).bit_length()
+        is_ours = not self.prefill and self.tp == self.pp == 1 and width <= 8
+        return self.pack_weights and is_ours and self.batch * width <= MAX_SKINNY_TOKENS
 
 
 @dataclass(frozen=True)

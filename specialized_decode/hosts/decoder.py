@@ -143,6 +143,7 @@ class Decoder:
         """Reads the model again, and repacks what has changed. Open sequences go on from the state that the old weights left."""
         with self._engine.session(check=False):
             self._engine.rebind()
+            self._engine.refresh_packs()
 
     def _checked_slots(self, slots: Any, count: int) -> list[int]:
         found = integers(slots, "slots")

@@ -91,11 +91,12 @@ def _summary(engine: Engine) -> str:
         how = f"decode steps are CUDA graphs on {engine.sequences.device}, planned for up to {engine.counts[-1]} tokens"
     if reason := engine.why_uncaptured():
         how = f"decode steps run uncaptured on {engine.sequences.device}: {reason}"
+    how = how if engine.on_gpu else ON_CPU
     if engine.packs and engine.packs.nbytes:
         how += f"; packed weights take {engine.packs.nbytes / 1e6:,.0f} MB"
     if engine.packs and (shortfall := engine.packs.shortfall()):
         how += f"; {shortfall}"
-    return f"{engine.model.spec.family}: {how if engine.on_gpu else ON_CPU}"
+    return f"{engine.model.spec.family}: {how}"
 
 
 def _at_each_count(shape: Shape, used: Mapping[int, Tactics]) -> dict[int, str]:

@@ -254,13 +254,15 @@ def accelerate(model: M, plan: PlanArgument = None, strict: bool = False, *, pac
     Without a plan, each batch size is planned when it is first met, and remembered on disk. What cannot be planned
     runs as it did before, with one warning; with `strict` it raises `UnsupportedError` instead.
 
-    With `pack_weights`, decode steps read a lossless copy of the weights in 12 bits each, which takes 75% more memory.
+    With `pack_weights`, decode steps read a lossless copy of the weights in 12 bits each, which takes 76% more memory.
     """
     inner = unwrapped(model)
     if not isinstance(inner, nn.Module) or not callable(getattr(type(inner), "generate", None)):
         raise InputError(f"{type(model).__name__} is not a model that generates; for its linear layers, see route")
     previous = generate_of(inner)
     replaced = previous.replaced if previous else vars(inner).get("generate")
+    if previous and pack_weights:
+        previous.engine = None  # it may hold a copy
     generate = Generate(inner, StepPlanning(plan, strict=strict), strict, replaced, bool(pack_weights))
     if reason := generate.decide():
         generate.warn_once(f"generate stays stock: {reason}")

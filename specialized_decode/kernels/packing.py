@@ -39,8 +39,13 @@ CHECKSUM = describe("checksum", _ChecksumParams, threads=_THREADS)
 
 
 def rows_for(shape: Shape, gpu: jit.Gpu) -> int:
-    """One copy serves every token count, so its tiles are not planned. They share the rows out evenly, and are tall."""
-    return min(range(8, _TALLEST + 1, 4), key=lambda rows: ceil_div(tiling.tiles(shape, rows), gpu.sms) * (rows + 2))
+    """One copy serves every token count, so its tiles are not planned.
+
+    Of the heights that share the rows out evenly, tall ones measure best, provided that a block has two tiles or better three.
+    """
+    each = {rows: ceil_div(tiling.tiles(shape, rows), gpu.sms) for rows in range(8, _TALLEST + 1, 4)}
+    even = [rows for rows in each if each[rows] * rows <= 1.04 * min(count * height for height, count in each.items())]
+    return max(even, key=lambda rows: (rows >= 16, min(each[rows], 3 if rows >= 32 else 2), rows))
 
 
 def _capacity(shape: Shape, rows: int) -> int:
@@ -105,10 +110,13 @@ class Checksums:
             parts = [(each, at) for each in group for at in range(0, each.nbytes, _SPAN_BYTES)]
             for seed, (each, at) in enumerate(parts):
                 spans.append((each.data_ptr() + at, min(_SPAN_BYTES, each.nbytes - at) // 16, seed, index))
-        self._spans = torch.tensor(spans, dtype=torch.int64, device=groups[0][0].device)
+        self._spans = torch.tensor(spans, dtype=torch.int64, device="cpu")
 
     def __call__(self) -> list[int]:
         """Waits for the GPU."""
+        if not self._groups:
+            return []
+        self._spans = self._spans.to(self._groups[0][0].device)
         sums = self._spans.new_zeros(len(self._groups))
         jit.launch(
             CHECKSUM, _ChecksumParams(address(self._spans), address(sums)), (len(self._spans),), sums.device, overlap=False

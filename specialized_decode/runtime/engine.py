@@ -19,7 +19,7 @@ from ..operands import Accepted, Trail
 from ..tactics import MAX_SKINNY_TOKENS
 from . import dumping
 from .graphs import Recorder
-from .packs import Packs
+from .packs import Packs, can_pack
 from .passes import Passes, Run
 from .state import Sequences
 from .steps import DecodeStep
@@ -59,7 +59,7 @@ class Engine:
         self._new_passes = partial(Passes, capturing=not brief)
         self._host, self._planning, self._limits = host, planning, (max_sequences, max_tokens)
         self._tell = cache(warn)  # once for each message
-        self.pack_weights = pack_weights
+        self._pack_weights = pack_weights
         self.packs: Packs | None = None
         self._lock = threading.RLock()
         self._steps: dict[tuple[int, bool, int], DecodeStep] = {}  # by rows, whether it samples, and width
@@ -70,6 +70,9 @@ class Engine:
         with torch.inference_mode(False):
             self._adopt(bind(host))
         self.release()
+        if self.packs:  # after the pools, which must not go without for its sake
+            with self.session(check=False):
+                self.refresh_packs()
 
     @property
     def on_gpu(self) -> bool:
@@ -83,7 +86,7 @@ class Engine:
                 with torch.inference_mode(False), torch.no_grad():
                     self.rebind()
             with self._turns.take():
-                if check and self.packs and self.packs.written():
+                if check and self.packs and self.packs.is_due():
                     self.refresh_packs()
                 yield
 
@@ -117,9 +120,13 @@ class Engine:
         if model.calls.hooked:  # a hook would see the padding
             self.counts = [*range(1, max(self.counts, default=0) + 1)]
         self._forget_steps()
-        self.packs = Packs(model, self.packs) if self.pack_weights and model.embedding.is_cuda else None
+        if not self._pack_weights or not can_pack(model.embedding.device):
+            self.packs = None
+        elif self.packs:
+            self.packs.follow(model)
+        else:
+            self.packs = Packs(model)
         self.model, self._watch = model, Watch(self._host)
-        self._tell_unpacked()
 
     def _forget_steps(self) -> None:
         self._steps.clear()
@@ -133,11 +140,8 @@ class Engine:
                 self.packs.refresh()
                 if self.packs.model is not before:
                     self._forget_steps()
-            self._tell_unpacked()
-
-    def _tell_unpacked(self) -> None:
-        if self.packs and (message := self.packs.shortfall()):
-            self._tell(message)
+            if message := self.packs.shortfall():
+                self._tell(message)
 
     def model_for(self, rows: int) -> Model:
         """Of a decode or verify step. Prefill and scoring read the host's weights alone."""

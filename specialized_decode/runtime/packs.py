@@ -1,6 +1,6 @@
 """Packed copies of a model's projections, and the checksums that tell when one has gone stale."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,52 +10,59 @@ from .. import jit
 from ..errors import KernelError, first_line, warn
 from ..kernels import packing
 from ..models.model import Model
+from ..models.parts import Site
 from ..operands import PackedCopy, Projection
-from ..tactics import Shape
 from .turns import uninterrupted
 
 HOST_READS = "no weights are packed: the model's own step reads them"
 
 _SPARE_BYTES = 2**30  # left free for planning, state and prompts
+_NO_ROOM = "a packed copy does not fit in the GPU's memory, with 1 GiB to spare"
+_CROWDED = f"more than one weight in {packing.WEIGHTS_AN_OUTLIER} of some rows is far from the others in size"
+_TOO_WIDE = f"it has more than {packing.MAX_INPUTS} input features"
 
 
 class _Entry(NamedTuple):
-    checksum: int
+    checksum: int | None = None  # of the weights that it holds for; without one, packing is tried again
     copy: PackedCopy | None = None
     reason: str | None = None  # why there is none
 
 
-def _free_bytes(device: torch.device) -> float:
-    if device.type != "cuda":
-        return float("inf")
+def can_pack(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-def _new_copies(projections: Sequence[Projection]) -> list[PackedCopy]:
+def _new_copies(projections: Sequence[Projection], device: torch.device) -> list[PackedCopy] | None:
     """All or none: a copy that took the last of the memory would only move the failure to the first prompt."""
-    device = projections[0].weights[0].device
     rows = [packing.rows_for(each.shape, jit.gpu_of(device)) for each in projections]
     needed = sum(tiles * size for tiles, size in map(packing.size_of, (each.shape for each in projections), rows))
-    if needed + _SPARE_BYTES > (free := _free_bytes(device)):
-        raise torch.OutOfMemoryError(f"it takes {needed / 1e9:.1f} GB, {free / 1e9:.1f} are free, and 1 must stay free")
-    return [*map(packing.empty_copy, projections, rows)]
+    try:
+        return [*map(packing.empty_copy, projections, rows)] if needed + _SPARE_BYTES <= _free_bytes(device) else None
+    except torch.OutOfMemoryError:
+        return None
 
 
 class Packs:
-    """`model` is the given one with a packed copy at each site that has one. A copy is rewritten where it lies."""
+    """`model` is the followed one, with a packed copy at each site that has one. A copy is rewritten where it lies."""
 
-    def __init__(self, model: Model, previous: "Packs | None" = None) -> None:
-        """Takes over the copies of `previous` that still fit."""
+    def __init__(self, model: Model) -> None:
+        self._entries: dict[Hashable, _Entry] = {}
+        self.follow(model)
+
+    def follow(self, model: Model) -> None:
+        """Keeps the copies that may still hold for a new binding. None is in `model` until the next `refresh`."""
+        self._versions: list[int] | None = None
         self.model = self._plain = model
-        self._sites = list(model.sites())
-        self._keys = [(index, site.projection.shape, model.embedding.device) for index, site in enumerate(self._sites)]
-        self._entries: dict[tuple[int, Shape, torch.device], _Entry] = previous._entries if previous else {}
-        for key in self._entries.keys() - {key for key in self._keys if key in self._entries and self._entries[key].copy}:
-            del self._entries[key]
-        self._versioned = [weight for site in self._sites for weight in site.projection.weights if not weight.is_inference()]
-        self._versions: list[int] = []
-        self._checksums = packing.Checksums([site.projection.weights for site in self._sites]) if self._sites else list
-        self._update()
+        self._device = model.embedding.device
+        self._sites = {self._key(site): site for site in model.sites()}
+        self._entries = {key: self._entries.get(key, _Entry()) for key in self._sites}
+        weights = [site.projection.weights for site in self._sites.values()]
+        self._versioned = [weight for group in weights for weight in group if not weight.is_inference()]
+        self._checksums = packing.Checksums(weights)
 
     @property
     def nbytes(self) -> int:
@@ -63,73 +70,63 @@ class Packs:
 
     def shortfall(self) -> str | None:
         """What is not packed, and why."""
-        reasons = [
-            (site, reason) for site, key in zip(self._sites, self._keys, strict=True) if (reason := self._entries[key].reason)
-        ]
-        if not reasons:
+        left = [(self._sites[key], entry.reason) for key, entry in self._entries.items() if entry.reason]
+        if not left:
             return None if self._sites else "no weights are packed: the step reads none of the model's projections itself"
-        site, reason = reasons[0]
-        if len(reasons) == len(self._sites):
+        site, reason = left[0]
+        if len(left) == len(self._sites):
             return f"no weights are packed: {reason}"
-        more = f" (and so do {len(reasons) - 1} more)" if len(reasons) > 1 else ""
+        more = f" (and so do {len(left) - 1} more)" if len(left) > 1 else ""
         return f"{', '.join(site.modules) or site.operation} stays unpacked{more}: {reason}"
 
-    def written(self) -> bool:
+    def is_due(self) -> bool:
         """Whether torch has counted a write to a weight since the last refresh. It misses some, such as those through `.data`."""
         return self._versions != [weight._version for weight in self._versioned]
 
     def refresh(self) -> None:
         """Reads every weight once, and repacks what has changed. `model` is a new object if a copy has come or gone."""
-        if self.nbytes or self.written():
-            self._update()
-
-    def _update(self) -> None:
-        with uninterrupted():
-            versions = [weight._version for weight in self._versioned]
-            try:
-                sums, entries = self._checksums(), self._entries
-                self._repack(
-                    {i: sums[i] for i, key in enumerate(self._keys) if key not in entries or entries[key].checksum != sums[i]}
-                )
-            except (KernelError, torch.OutOfMemoryError) as error:
-                reason = (
-                    first_line(error)
-                    if isinstance(error, KernelError)
-                    else f"a packed copy does not fit: {first_line(error):.90}"
-                )
-                self._entries.update(dict.fromkeys(self._keys, _Entry(0, None, reason)))
-            copies = [self._entries[key].copy for key in self._keys]
-            if any(site.projection.packed is not copy for site, copy in zip(self.model.sites(), copies, strict=True)):
-                own = dict(zip(map(id, self._sites), copies, strict=True))
-                self.model = self._plain.with_sites(
-                    lambda site: replace(site, projection=replace(site.projection, packed=own[id(site)]))
-                )
-            self._versions = versions
-
-    def _repack(self, sums: Mapping[int, int]) -> None:
-        """`sums` are the new checksums, by the index of their site."""
-        plain = {index: self._sites[index].projection for index in sums}
-        for index in [index for index, each in plain.items() if each.shape.inputs > packing.MAX_INPUTS]:
-            self._entries[self._keys[index]] = _Entry(sums[index], None, f"it has more than {packing.MAX_INPUTS} input features")
-            del plain[index]
-        if not plain:
+        if not self.nbytes and not self.is_due():
             return
-        copies = {index: self._entries.get(self._keys[index], _Entry(0)).copy for index in plain}
-        if new := [index for index, copy in copies.items() if copy is None]:
-            copies |= zip(new, _new_copies([plain[index] for index in new]), strict=True)
-        overflowed = torch.zeros(len(plain), 1, dtype=torch.int32, device=self._plain.embedding.device)
-        for (index, projection), flag in zip(plain.items(), overflowed, strict=True):
-            packing.pack(replace(projection, packed=copies[index]), flag)
-        crowded = f"more than one weight in {packing.WEIGHTS_AN_OUTLIER} of some rows is far from the others in size"
-        for index, (is_void,) in zip(plain, overflowed.tolist(), strict=True):
-            self._entries[self._keys[index]] = (
-                _Entry(sums[index], None, crowded) if is_void else _Entry(sums[index], copies[index])
-            )
+        with uninterrupted():
+            self._versions = None
+            try:
+                sums = zip(self._sites, self._checksums(), strict=True)
+                self._repack({key: now for key, now in sums if now != self._entries[key].checksum})
+            except (KernelError, torch.OutOfMemoryError) as error:
+                reason = first_line(error) if isinstance(error, KernelError) else _NO_ROOM
+                self._entries = dict.fromkeys(self._sites, _Entry(reason=reason))
+            copies = (entry.copy for entry in self._entries.values())
+            if any(site.projection.packed is not copy for site, copy in zip(self.model.sites(), copies, strict=True)):
+                self.model = self._plain.with_sites(self._with_copy)
+            self._versions = [weight._version for weight in self._versioned]
+
+    def _key(self, site: Site) -> Hashable:
+        return site.operation, site.modules, site.projection.shape, self._device
+
+    def _with_copy(self, site: Site) -> Site:
+        return replace(site, projection=replace(site.projection, packed=self._entries[self._key(site)].copy))
+
+    def _repack(self, sums: Mapping[Hashable, int]) -> None:
+        """`sums` are the checksums of the sites that have changed."""
+        entries, plain = self._entries, {key: self._sites[key].projection for key in sums}
+        for key, projection in plain.items():
+            too_wide = projection.shape.inputs > packing.MAX_INPUTS
+            entries[key] = _Entry(sums[key], reason=_TOO_WIDE) if too_wide else _Entry(copy=entries[key].copy)
+        if lacking := [key for key in sums if not entries[key].copy and not entries[key].reason]:
+            copies = _new_copies([plain[key] for key in lacking], self._device)
+            for index, key in enumerate(lacking):
+                entries[key] = _Entry(copy=copies[index]) if copies else _Entry(reason=_NO_ROOM)
+        if due := [key for key in sums if entries[key].copy]:
+            overflowed = torch.zeros(len(due), dtype=torch.int32, device=self._device)
+            for key, flag in zip(due, overflowed, strict=True):
+                packing.pack(replace(plain[key], packed=entries[key].copy), flag)
+            for key, is_void in zip(due, overflowed.tolist(), strict=True):
+                entries[key] = _Entry(sums[key], reason=_CROWDED) if is_void else _Entry(sums[key], entries[key].copy)
 
 
-def packed_model(model: Model | None) -> Model | None:
+def packed_model(model: Model) -> Model:
     """For measuring, while the weights stay as they are. Warns of what is not packed."""
-    packs = Packs(model) if model else None
-    if message := packs.shortfall() if packs else HOST_READS:
+    (packs := Packs(model)).refresh()
+    if message := packs.shortfall():
         warn(message)
-    return packs.model if packs else None
+    return packs.model

@@ -159,5 +159,5 @@ def test_packing_saves_a_quarter_of_the_projections_that_a_step_reads_itself(kin
 
     model = make_model(kind, dtype=torch.bfloat16)
     assert saved(model.config, batch=16) == sum(site.projection.shape.weight_bytes for site in bind(model).sites()) / 4
-    assert saved(model.config, batch=3, verify=8) == saved(model.config, prefill=2) == 0
+    assert saved(model.config, batch=3, verify=5) == saved(model.config, tp=2) == saved(model.config, prefill=2) == 0
     assert saved(make_model(kind, dtype=torch.float16).config) == 0

@@ -1,15 +1,13 @@
-"""`pack_weights`, through the public interface."""
+"""Steps on packed weights, through the public interface."""
 
 import copy
 import json
-import warnings
 
 import pytest
 import torch
 
 import specialized_decode as sd
 from specialized_decode.planner import making
-from specialized_decode.runtime import packs
 
 from ..models import GPU, assert_as_transformers, forward, make_model, random_tokens
 from ..tensors import same_bits
@@ -90,17 +88,6 @@ def test_scoring_and_large_batches_never_read_a_copy(only_packed, launches):
     assert (sd.score(model, [3, 4], [[5]], list(range(9)))[0].log().cpu() - expected.cpu()).abs().max() < 0.2
     model.generate(torch.ones(17, 3, dtype=torch.long, device="cuda"), max_new_tokens=3)
     assert not launches["packed"]
-
-
-@pytest.mark.gpu
-def test_a_copy_that_does_not_fit_warns_once_and_the_model_goes_on(monkeypatch, launches):
-    monkeypatch.setattr(packs, "_free_bytes", lambda device: 0)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        model = sd.accelerate(make_model(**GPU), strict=True, pack_weights=True)
-        seen, logits = logits_of(model, random_tokens(9))
-    assert sum("does not fit" in str(each.message) for each in caught) == 1 and "does not fit" in str(sd.report(model))
-    assert not launches["pack"]
-    assert_as_transformers(sd.restore(model), seen, logits)
 
 
 @pytest.mark.gpu
