@@ -8,9 +8,21 @@
 #include <panels.cuh>
 #include <unpacking.cuh>
 
+// Weights that the next projection's blocks will ask for once they have spent their rings. Between this kernel's last request
+// and that one's first, the memory would stand idle.
+struct Upcoming {
+  const char* start;
+  int stride, blocks, warp_bytes;
+
+  SD_INLINE void prefetch(int warp, int lane) const {
+    if (lane == 0 && int(blockIdx.x) < blocks) prefetch_to_l2(start + i64(blockIdx.x) * stride + warp * warp_bytes, warp_bytes);
+  }
+};
+
 struct Params {
   Operands operands;
   const char* tiles;
+  Upcoming upcoming;
 };
 
 constexpr int kRowTiles = ceil_div(kRows, 16), kInputRows = kTokens + kNorm;
@@ -76,6 +88,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_packed(const __grid
     commit_copies();
   }
 
+  if (int(blockIdx.x) >= tiles) params.upcoming.prefetch(warp, lane);
+
   int stage_at = 0;
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     const Epilogue<kThreads> epilogue(p, tile * kColumns, p.n, threadIdx.x);
@@ -107,6 +121,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_packed(const __grid
         }
       }
     }
+    if (tile + gridDim.x >= tiles) params.upcoming.prefetch(warp, lane);
     if (tile != blockIdx.x) __syncthreads();  // the previous tile's planes have been read
     accumulator.write(planes + warp * kPlaneFloats);
     __syncthreads();

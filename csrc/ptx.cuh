@@ -113,6 +113,13 @@ SD_INLINE void wait_for_copies() {
 
 SD_INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
+// `bytes` is a multiple of 16. Below sm_90 it does nothing.
+SD_INLINE void prefetch_to_l2(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // A value that may yet change, read past L1 so that no stale line is left there.
 template <typename T>
 SD_INLINE T peek(const T* from) {

@@ -54,7 +54,7 @@ def _skinny(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Skinny]:
 def _packed(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Packed]:
     if (rows := shape.packed_rows) and tokens <= MAX_SKINNY_TOKENS:
         # Taller tiles and more tokens leave registers for fewer warps.
-        for warps in (4, 6) if tokens > 8 else (4, 8, 12) if rows <= 24 else (4, 8):
+        for warps in (4, 6) if tokens > 8 else (4, 8, 12) if rows <= 20 else (4, 8):
             panels = ceil_div(shape.inputs, PANEL_K * warps) * ceil_div(tiles(shape, rows), gpu.sms)
             for tactic in _deepest(shape, tokens, Packed(rows, warps, min(2, panels)), panels, gpu):
                 yield tactic

@@ -180,6 +180,7 @@ class _Chain:
 
     def copies(self, layer: Layer) -> Model:
         distinct, _ = rotation(sum(least_bytes(site.projection) for site in layer.sites()), self.l2_bytes)
+        layer = layer.with_sites(lambda site: replace(site, following=None))  # the copies follow one another in another way
         layers = [
             layer,
             *(layer.with_sites(lambda site: replace(site, projection=cloned(site.projection))) for _ in range(distinct - 1)),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import jit
 from ..operands import PackedCopy, Projection
-from ..tactics import Shape
+from ..tactics import Packed, Shape, Tactic
 from . import tiling
 from ._launching import address, ceil_div, describe, fields
 
@@ -20,6 +20,11 @@ _THREADS = 256
 _BASES_BYTES = 128
 _SPAN_BYTES = 2**20
 _TALLEST = 48
+_UPCOMING_BYTES = 24 * 1024  # for each SM. Twice as much, or the same sooner, holds up the next kernel's start and gains little
+
+
+class Upcoming(ctypes.Structure):
+    _fields_ = (*fields(ctypes.c_void_p, "start"), *fields(ctypes.c_int, "stride blocks warp_bytes"))
 
 
 class _PackParams(ctypes.Structure):
@@ -69,6 +74,20 @@ def layout(shape: Shape, rows: int) -> dict[str, int]:
 
 def empty_copy(projection: Projection, rows: int) -> PackedCopy:
     return PackedCopy(torch.empty(size_of(projection.shape, rows), dtype=torch.uint8, device=projection.weights[0].device), rows)
+
+
+def upcoming(projection: Projection, tactic: Tactic, warps: int, gpu: jit.Gpu) -> Upcoming:
+    """What a kernel of so many warps prefetches for the projection after it: the bytes that follow each block's ring."""
+    if projection.packed is None or not isinstance(tactic, Packed):
+        return Upcoming()
+    tiles, panel = projection.packed.tiles, tactic.rows * tiling.PACKED_ROW_BYTES
+    body = ceil_div(projection.shape.inputs, tiling.PANEL_K) * panel
+    wave, spent = divmod(tactic.warps * tactic.stages * panel, body)
+    if spent and body - spent < _UPCOMING_BYTES // 2:
+        wave, spent = wave + 1, 0
+    if not len(rest := tiles[wave * gpu.sms : (wave + 1) * gpu.sms, spent - body :]):
+        return Upcoming()
+    return Upcoming(address(rest), rest.stride(0), len(rest), min(_UPCOMING_BYTES, rest.shape[1]) // warps // 16 * 16)
 
 
 def pack_kernel(shape: Shape, rows: int) -> jit.Kernel:

@@ -28,7 +28,7 @@ class _Operands(ctypes.Structure):
 
 
 class _PackedParams(ctypes.Structure):
-    _fields_ = (*fields(_Operands, "operands"), *fields(ctypes.c_void_p, "tiles"))
+    _fields_ = (*fields(_Operands, "operands"), *fields(ctypes.c_void_p, "tiles"), *fields(packing.Upcoming, "upcoming"))
 
 
 class _PipedParams(ctypes.Structure):
@@ -113,8 +113,12 @@ def project(
     tactic: Tactic,
     candidates: Tensor | None = None,
     chained: bool = False,
+    following: tuple[Projection, Tactic] | None = None,
 ) -> None:
-    """Writes [tokens, width] into `out`; `residual` is laid out in the same way. See `tokens.nominate` for `candidates`."""
+    """Writes [tokens, width] into `out`; `residual` is laid out in the same way. See `tokens.nominate` for `candidates`.
+
+    A packed tactic prefetches for the `following` projection, if that has one too.
+    """
     shape, norm, gpu = projection.shape, projection.norm, jit.gpu_of(x.device)
     assert isinstance(tactic, Tiled) and (candidates is None or _is_head(shape))
     operands = _Operands(
@@ -140,6 +144,7 @@ def project(
     params: ctypes.Structure = _piped(operands, x, projection, tactic) if isinstance(tactic, Piped) else operands
     if isinstance(tactic, Packed):
         assert projection.packed is not None and projection.packed.rows == tactic.rows
-        params = _PackedParams(operands, address(projection.packed.tiles))
+        upcoming = packing.upcoming(*following, tactic.warps, gpu) if following else packing.Upcoming()
+        params = _PackedParams(operands, address(projection.packed.tiles), upcoming)
     footprint = footprints.least(gpu, large=tiling.is_large(shape, tactic, gpu)) if chained else 0
     jit.launch(kernel, params, (blocks,), x.device, footprint=footprint)

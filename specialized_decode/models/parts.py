@@ -1,7 +1,7 @@
 """What a layer is made of, beside its mixer: projections and experts that we compute, and modules that we call."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch.nn.functional as F
@@ -26,14 +26,18 @@ class Site:
     operation: str
     modules: tuple[str, ...]
     projection: Projection
+    following: Projection | None = field(default=None, kw_only=True)  # the next to run, where that helps to prefetch
 
     def __call__(
         self, x: Tensor, tactics: Tactics, residual: Tensor | None = None, candidates: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         shape = self.projection.shape
         tactic = tactics.get(shape, Stock())
+        following = (self.following, tactics.get(self.following.shape, Stock())) if self.following else None
         with stage(lambda _: Stage(self.operation, self.modules, str(tactic), shape.bytes_read(tactic))):
-            return project(x, self.projection, tactic, residual=residual, candidates=candidates, chained=True)
+            return project(
+                x, self.projection, tactic, residual=residual, candidates=candidates, chained=True, following=following
+            )
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ def project(
     residual: Tensor | None = None,
     candidates: Tensor | None = None,
     chained: bool = False,
+    following: tuple[Projection, Tactic] | None = None,
 ) -> tuple[Tensor, ...]:
     """One output for each weight, or a single one if gated. `residual` is used up: the sum may take its place.
 
@@ -48,7 +49,7 @@ def project(
         return outputs
     shape = projection.shape
     out = x.new_empty(len(x), shape.width)
-    kernels.project(x, projection, out, residual, tactic=tactic, candidates=candidates, chained=chained)
+    kernels.project(x, projection, out, residual, tactic=tactic, candidates=candidates, chained=chained, following=following)
     return (out,) if shape.gated else out.split(list(shape.outputs), dim=1)
 
 

@@ -97,14 +97,19 @@ class Packs:
                 self._entries = dict.fromkeys(self._sites, _Entry(reason=reason))
             copies = (entry.copy for entry in self._entries.values())
             if any(site.projection.packed is not copy for site, copy in zip(self.model.sites(), copies, strict=True)):
-                self.model = self._plain.with_sites(self._with_copy)
+                self.model = self._with_copies()
             self._versions = [weight._version for weight in self._versioned]
 
     def _key(self, site: Site) -> Hashable:
         return site.operation, site.modules, site.projection.shape, self._device
 
-    def _with_copy(self, site: Site) -> Site:
-        return replace(site, projection=replace(site.projection, packed=self._entries[self._key(site)].copy))
+    def _with_copies(self) -> Model:
+        own = {key: replace(site.projection, packed=self._entries[key].copy) for key, site in self._sites.items()}
+        apart = self._plain.calls or self._plain.spec.experts  # other weights are read between two sites
+        following = {} if apart else dict(zip(own, list(own.values())[1:], strict=False))
+        return self._plain.with_sites(
+            lambda site: replace(site, projection=own[key := self._key(site)], following=following.get(key))
+        )
 
     def _repack(self, sums: Mapping[Hashable, int]) -> None:
         """`sums` are the checksums of the sites that have changed."""

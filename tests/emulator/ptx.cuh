@@ -225,6 +225,7 @@ void wait_for_copies() {
 }
 
 inline void prefetch_to_l2(const void*) {}
+inline void prefetch_to_l2(const void* from, int bytes) { emulator::misaligned |= (uintptr_t(from) | bytes) % 16 != 0; }
 
 // Every other block peeks at a value that is about to change.
 template <typename T>

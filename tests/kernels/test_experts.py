@@ -60,7 +60,8 @@ def with_transformers(hidden, weights):
 
 
 def assert_as_exact_as_transformers(out, hidden, weights):
-    exact = with_transformers(*in_fp64((hidden, weights)))
+    # racecheck aborts in transformers' FP64 layer on a GPU, so the sizes that it runs take that on the CPU.
+    exact = with_transformers(*in_fp64((hidden, weights), "cpu" if weights.gate_up.numel() < 2**26 else None))
     assert error(out, exact) <= max(1e-5, 1.5 * error(with_transformers(hidden, weights), exact))
 
 

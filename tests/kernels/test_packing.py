@@ -10,6 +10,7 @@ from specialized_decode.kernels import packing
 from specialized_decode.operands import CANDIDATES, Projection
 from specialized_decode.tactics import Packed, Skinny
 
+from ..gpus import H100
 from ..tensors import NAN, random, same_bits
 from .test_projection import make, run
 
@@ -122,8 +123,25 @@ def test_the_product_has_the_bits_of_the_one_on_bf16(device, tactic, tokens, out
     projection = packed(projection, tactic.rows)
     for weight in projection.weights:
         weight.fill_(NAN)
-    assert same_bits(run(x, projection, tactic, residual=residual, candidates=candidates[1], chained=True), expected)
+    options = {"residual": residual, "candidates": candidates[1], "following": (projection, Packed(tactic.rows, 1, 1))}
+    assert same_bits(run(x, projection, tactic, **options, chained=True), expected)
     assert expected.isfinite().float().mean() > 0.9 and (not is_head or torch.equal(*candidates))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_what_is_prefetched_lies_inside_the_next_copy_and_beyond_its_rings(seed):
+    draw = draws.Random(seed)
+    tactic, warps = Packed(4 * draw.randint(2, 12), draw.choice([4, 8, 12]), draw.randint(1, 8)), draw.choice([4, 6, 8, 12])
+    projection = Projection((torch.empty(draw.randint(1, 9000), 8 * draw.randint(1, 700), dtype=torch.bfloat16),), (None,))
+    projection = dataclasses.replace(projection, packed=packing.empty_copy(projection, tactic.rows))
+    tiles, found = projection.packed.tiles, packing.upcoming(projection, tactic, warps, H100)
+    body, ring = -(-projection.shape.inputs // 64) * tactic.rows * 96, tactic.warps * tactic.stages * tactic.rows * 96
+    assert found.blocks or -(-len(tiles) // H100.sms) * body < ring + 2**14
+    if found.blocks:
+        tile, at = divmod(found.start - tiles.data_ptr(), tiles.shape[1])
+        assert at + warps * found.warp_bytes <= tiles.shape[1] and tile + found.blocks <= len(tiles) and at % 16 == 0
+        assert 0 <= tile // H100.sms * body + at - (tiles.shape[1] - body) - ring < 2**14 and found.warp_bytes
+    assert not packing.upcoming(projection, Skinny(8, 4, 2), warps, H100).blocks
 
 
 @pytest.mark.gpu
