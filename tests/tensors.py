@@ -21,14 +21,18 @@ def same_bits(a, b):
     return a.shape == b.shape and torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
 
 
-def in_fp64(value, device=None):
+def in_fp64(value):
     """A copy of a tensor, or of a group of them, with all but the rotary frequencies in FP64."""
+    return mapped(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor.clone(), value)
+
+
+def mapped(change, value):
     if isinstance(value, torch.Tensor):
-        return (value.double() if value.is_floating_point() else value.clone()).to(device)
+        return change(value)
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if field.name != "frequencies"]
-        return dataclasses.replace(value, **{name: in_fp64(getattr(value, name), device) for name in names})
+        return dataclasses.replace(value, **{name: mapped(change, getattr(value, name)) for name in names})
     if isinstance(value, tuple):
-        items = [in_fp64(item, device) for item in value]
+        items = [mapped(change, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     return value

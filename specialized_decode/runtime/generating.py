@@ -85,7 +85,7 @@ def generate(
             while unlaunched and len(queued) < (_IN_FLIGHT.get(batch.device.type, 1) if batch.may_overrun else 1):
                 positions = step.positions
                 batch.advance()
-                queued.append((positions, torch.cuda.current_stream().record_event() if batch.device.type == "cuda" else None))
+                queued.append((positions, step.end))
                 unlaunched -= 1
             positions, event = queued.popleft()
             if event is not None:

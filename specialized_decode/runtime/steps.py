@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
@@ -35,21 +36,27 @@ class Step:
         self._inputs = torch.empty(3, rows, dtype=torch.int32, device=device)
         self._candidates = torch.zeros(rows, CANDIDATES, dtype=torch.int64, device=device)
         self._outbox = torch.empty(OUTBOX_DEPTH, rows, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-        self._done = torch.cuda.Event() if device.type == "cuda" else None
-        if self._done is not None:
-            weakref.finalize(self, _outlive, self._done, self._outbox).atexit = False
+        self._ends = deque(torch.cuda.Event() for _ in range(OUTBOX_DEPTH if device.type == "cuda" else 0))  # the latest first
+        if self._ends:
+            weakref.finalize(self, _outlive, self._ends, self._outbox).atexit = False
+
+    @property
+    def end(self) -> torch.cuda.Event | None:
+        """Of the latest run. Like its choices, it lasts for `OUTBOX_DEPTH` runs."""
+        return self._ends[0] if self._ends else None
 
     def run(self) -> Tensor:
         """The logits, which last until the next run of any step from the same recorder."""
         logits = self._run()
-        if self._done is not None:
-            self._done.record(torch.cuda.current_stream(self._inputs.device))
+        if self._ends:
+            self._ends.rotate()
+            self._ends[0].record(torch.cuda.current_stream(self._inputs.device))
         self.positions = [position + 1 for position in self.positions]
         return logits
 
     def wait(self) -> None:
-        if self._done is not None:
-            self._done.synchronize()
+        if self._ends:
+            self._ends[0].synchronize()
 
     def chosen(self, positions: Sequence[int]) -> list[int]:
         """The choices of a finished run whose rows stood at `positions`. They last for `OUTBOX_DEPTH` runs."""
@@ -146,6 +153,7 @@ class DecodeStep(Step):
         return logits
 
 
-def _outlive(done: torch.cuda.Event, outbox: Tensor) -> None:
+def _outlive(ends: Sequence[torch.cuda.Event], outbox: Tensor) -> None:
     """torch does not know that a kernel writes to this pinned memory, and would hand it out again too early."""
-    done.synchronize()
+    for end in ends:
+        end.synchronize()

@@ -10,7 +10,7 @@ from specialized_decode.operands import ExpertWeights, Norm, SharedExpert
 from specialized_decode.reference import experts as reference
 from specialized_decode.reference.glue import rms_norm
 
-from ..tensors import NAN, error, in_fp64, random, same_bits
+from ..tensors import NAN, error, in_fp64, mapped, random, same_bits
 
 # hidden, experts, top-k, inner, shared inner, whether the shares are normalized
 ODD, BARE, MANY = (200, 5, 2, 72, 136, True), (136, 40, 3, 40, 0, False), (64, 300, 10, 8, 8, False)
@@ -60,8 +60,9 @@ def with_transformers(hidden, weights):
 
 
 def assert_as_exact_as_transformers(out, hidden, weights):
-    # racecheck aborts in transformers' FP64 layer on a GPU, so the sizes that it runs take that on the CPU.
-    exact = with_transformers(*in_fp64((hidden, weights), "cpu" if weights.gate_up.numel() < 2**26 else None))
+    if weights.gate_up.numel() < 2**26:  # the sizes of `make sanitize`: racecheck aborts in transformers' BF16 layer on a GPU
+        hidden, weights = mapped(torch.Tensor.cpu, (hidden, weights))
+    exact = with_transformers(*in_fp64((hidden, weights)))
     assert error(out, exact) <= max(1e-5, 1.5 * error(with_transformers(hidden, weights), exact))
 
 
