@@ -42,10 +42,12 @@ wheel-check: $(READY)
 # Needs a GPU and the CUDA toolkit. Without torch's allocator, memcheck sees where each tensor ends.
 # The names are those of our CUDA and Triton kernels. The tests left out take minutes, and repeat what others launch.
 # API errors are off because cuda-bindings probes the driver for functions that it may lack; the launcher checks its own calls.
+# racecheck aborts in a stock BF16 GEMM of the experts' prefill, even with no kernel of ours in the process.
 sanitize: $(READY)
 	for tool in memcheck racecheck; do \
+	  test $$tool = racecheck && skip=--deselect=tests/kernels/test_experts.py::test_prefill; \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no --kernel-name 'regex=^(sd)?_[a-z]' \
-	    $(RUN) -m pytest -q -m gpu -k "cuda and not (distribution or test_d2 or test_p4 or skips_and_branches)" tests/kernels || exit; \
+	    $(RUN) -m pytest -q -m gpu -k "cuda and not (distribution or test_d2 or test_p4 or skips_and_branches)" $$skip tests/kernels || exit; \
 	done
 
 peers: $(READY)

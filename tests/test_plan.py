@@ -7,7 +7,7 @@ import pytest
 
 import specialized_decode as sd
 
-from .planner.plans import make_up
+from .planner.plans import make_up, make_up_packed
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -19,9 +19,11 @@ def test_a_plan_comes_back_whole_however_it_was_saved_again(tmp_path, encoding):
     assert plan == make_up() and plan.tokens == (1,) and plan.confirmed
 
 
-def test_format_version_1_still_opens_whole():
-    path = Path(__file__).with_name("plan-v1.json")
-    assert sd.Plan.load(path) == make_up() and sd.Plan.load(path).to_dict() == json.loads(path.read_text())
+@pytest.mark.parametrize(("version", "make"), [(1, make_up), (2, make_up_packed)])
+def test_each_format_version_still_opens_whole(version, make):
+    path = Path(__file__).with_name(f"plan-v{version}.json")
+    assert make().to_dict()["version"] == version
+    assert sd.Plan.load(path) == make() and sd.Plan.load(path).to_dict() == json.loads(path.read_text())
 
 
 @pytest.mark.parametrize(

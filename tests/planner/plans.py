@@ -1,7 +1,9 @@
 """A made-up plan, for tests that need no measurement."""
 
+from dataclasses import replace
+
 from specialized_decode.plan import Choice, Confirmation, Environment, Plan, Trial
-from specialized_decode.tactics import Shape, Skinny, SplitK, Stock, Stream, Wide
+from specialized_decode.tactics import Packed, Shape, Skinny, SplitK, Stock, Stream, Wide
 
 ENVIRONMENT = Environment("NVIDIA H100 80GB HBM3", 132, "13.0", "13.0", "2.11.0", "3.6.0", "0123456789abcdef")
 SHAPE = Shape((512, 64), 1024, norm=True)
@@ -16,3 +18,9 @@ def make_up(shape=SHAPE, tokens=1, environment=ENVIRONMENT):
         Trial(Wide(96, 4, 5), rejected="it needs the cutlass extra"),
     )
     return Plan(environment, [Choice(shape, tokens, Skinny(8, 8, 2), trials)], [Confirmation(tokens, 700.0, 1100.0)])
+
+
+def make_up_packed():
+    plain, tactic = make_up(), Packed(32, 8, 3)
+    packed = Choice(replace(SHAPE, packed_rows=32), 1, tactic, (Trial(Stock(), 6.5, 0.1, 0.002), Trial(tactic, 2.5, 0.0, 0.002)))
+    return Plan(ENVIRONMENT, [*plain._choices.values(), packed], plain._steps.values())
