@@ -5,6 +5,7 @@ import datetime
 import json
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,24 @@ def gpu() -> torch.device:
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs a GPU")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def seconds(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def checked_distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """Stops the benchmark if two steps disagree.
+
+    BF16 rounding adds up over many random layers; unrelated logits are 1.4 apart.
+    """
+    if not (distance := float((logits - expected).norm() / expected.norm())) < 0.25:
+        sys.exit(f"the two steps disagree: their logits are {distance:.3f} apart")
+    return distance
 
 
 class Clock:

@@ -3,8 +3,7 @@
 import gc
 import statistics
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,13 +11,12 @@ import torch
 import specialized_decode as sd
 from specialized_decode.hosts.loading import load_model
 from specialized_decode.models.binding import bind
-from specialized_decode.ops.mixers import state_bytes
 from specialized_decode.planner.roof import roof_gb_per_s
 from specialized_decode.runtime.engine import Engine
 from specialized_decode.runtime.packs import Packs
 
 from . import harness
-from .step import REPLAYS, ROUNDS, parse_case, replay_us, time_generate
+from .step import REPLAYS, ROUNDS, parse_case, replay_us, step_bytes, time_generate
 
 DEFAULT_CASES = ["qwen3.5-0.8b:1,8", "qwen3.5-4b:1,8", "qwen3.5-9b:1,8", "qwen3-8b:1@576"]
 ONE_IN = 10_000  # weights made tiny. With those of a normal distribution, that is 1.8 outliers in 10,000; SmolLM2 has 1.4
@@ -37,25 +35,17 @@ def add_outliers(host: Any) -> float:
     return outside / seen
 
 
-def seconds(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
 def costs(host: Any) -> dict[str, Any]:
     """The first packing compiles its kernels unless they are cached."""
     packs = Packs(model := bind(host))
-    first = seconds(packs.refresh)
+    first = harness.seconds(packs.refresh)
     if shortfall := packs.shortfall():
         sys.exit(shortfall)
-    checksum, size = statistics.median(seconds(packs.refresh) for _ in range(ROUNDS)), packs.nbytes
+    checksum, size = statistics.median(harness.seconds(packs.refresh) for _ in range(ROUNDS)), packs.nbytes
     del packs
     return {
         "first_pack_s": round(first, 3),
-        "pack_s": round(seconds(Packs(model).refresh), 3),
+        "pack_s": round(harness.seconds(Packs(model).refresh), 3),
         "checksum_us": round(checksum * 1e6),
         "packed_mb": round(size / 1e6),
         "of_weights": round(size / sum(site.projection.shape.weight_bytes for site in model.sites()), 4),
@@ -75,15 +65,13 @@ def compare(host: Any, sizes: list[tuple[int, int]], roof: float) -> Iterator[di
         for step in steps:
             step.load(slots, last)
             logits.append(step.run()[:batch].float())
-        if not (distance := float((logits[1] - logits[0]).norm() / logits[0].norm())) < 0.25:  # as in step.py
-            sys.exit(f"the two steps disagree: their logits are {distance:.3f} apart")
+        distance = harness.checked_distance(logits[1], logits[0])
         for _ in range(ROUNDS):
             for step, own in zip(steps, times, strict=True):
                 step.load(slots, last)
                 own.append(replay_us(step.run))
         (plain_us, us), tactics = map(statistics.median, times), steps[1].tactics
-        size = sum((shape := site.projection.shape).bytes_read(tactics[shape]) for site in engines[1].model_for(batch).sites())
-        size += sum(state_bytes(state, batch, context) or 0 for state in engines[1].sequences.states())
+        size = step_bytes(engines[1], batch, context)
         yield {
             "batch": batch,
             "context": context,

@@ -4,7 +4,6 @@ Each graph is timed while the process holds no other. Run it twice, since the fi
 """
 
 import statistics
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,8 +57,7 @@ def compare(model: Model, plugged: PluggedModel, batches: list[int]) -> Iterator
         stock, ours = (plugged.step(states, slots, CONTEXT, tokens.clone(), "") for _ in "ab")
         ours = graphs.running(batch)(ours)
         expected = stock().float()
-        if not (distance := float((ours() - expected).norm() / expected.norm())) < 0.25:
-            sys.exit(f"the two steps disagree: their logits are {distance:.3f} apart")
+        distance = harness.checked_distance(ours(), expected)
         times = []
         for step in (stock, ours, stock):
             graph = captured(step)

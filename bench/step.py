@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import statistics
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +18,7 @@ from specialized_decode.ops.mixers import state_bytes
 from specialized_decode.planner.roof import roof_gb_per_s
 from specialized_decode.runtime.engine import Engine
 from specialized_decode.runtime.state import Sequences
+from specialized_decode.tactics import Stock
 
 from . import harness
 from .stock_graph import StockModel
@@ -32,7 +32,8 @@ GENERATED = 256
 
 def step_bytes(engine: Engine, batch: int, context: int) -> int:
     """Weights other than experts, GDN state read and written, and keys and values read."""
-    weights = sum(site.projection.shape.weight_bytes for site in engine.model.sites())
+    shapes, tactics = (site.projection.shape for site in engine.model_for(batch).sites()), engine.tactics_for(batch)
+    weights = sum(shape.bytes_read(tactics.get(shape, Stock())) for shape in shapes)
     return weights + sum(state_bytes(state, batch, context) or 0 for state in engine.sequences.states())
 
 
@@ -114,9 +115,7 @@ def compare_steps(
         ours.load(slots, ids[:, -1].tolist())
         with tied_routers(engine.model):
             expected = stock().float()
-            distance = float((ours.run()[:batch] - expected).norm() / expected.norm())
-        if not distance < 0.25:  # BF16 rounding adds up over many random layers; unrelated logits are 1.4 apart
-            sys.exit(f"the two steps disagree: their logits are {distance:.3f} apart")
+            distance = harness.checked_distance(ours.run()[:batch], expected)
 
         graph, stock_times, our_times = captured(stock), [], []
         for _ in range(ROUNDS):

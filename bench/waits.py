@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -22,18 +21,10 @@ from . import harness
 PROMPT = 1024
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
 def start_up(model: Any) -> float:
     """To the second token, so that the capture counts too."""
     ids = torch.ones(1, 32, dtype=torch.long, device=model.device)
-    return _seconds(
+    return harness.seconds(
         lambda: sd.accelerate(model, strict=True).generate(ids, attention_mask=ids, max_new_tokens=2, eos_token_id=None)
     )
 
@@ -44,7 +35,7 @@ def start_up_unshipped(model: Any) -> float:
 
 
 def full_plan(model: Any) -> float:
-    return _seconds(lambda: sd.make_plan(model))
+    return harness.seconds(lambda: sd.make_plan(model))
 
 
 def _prefills(model: Any, lengths: Iterable[int]) -> list[float]:
@@ -52,7 +43,7 @@ def _prefills(model: Any, lengths: Iterable[int]) -> list[float]:
     decoder, times = sd.Decoder(model), []
     for length in (PROMPT + 64, *lengths):
         slot = decoder.open()
-        times.append(_seconds(partial(decoder.prefill, [slot], [range(length)])))
+        times.append(harness.seconds(partial(decoder.prefill, [slot], [range(length)])))
         decoder.close(slot)
     return times[1:]
 
