@@ -1,14 +1,18 @@
-"""The cache folder, writes that leave either the old file or the new one, and CSV."""
+"""The cache folder, bounded reads, writes that leave either the old file or the new one, and CSV."""
 
+import contextlib
 import csv
 import io
 import os
+import stat
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from .errors import warn
 
+_CHUNK_BYTES = 2**20
 _unwritable: set[Path] = set()
 
 
@@ -18,14 +22,40 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "specialized-decode"
 
 
+def read_at_most(stream: BinaryIO, most: int) -> bytes | None:
+    """The rest of the stream, or None if that is more than `most` bytes. A pipe may never end."""
+    content = io.BytesIO()
+    while chunk := stream.read(_CHUNK_BYTES):
+        if content.tell() + len(chunk) > most:
+            return None
+        content.write(chunk)
+    return content.getvalue()
+
+
+def _take_permissions(descriptor: int, old: os.stat_result) -> None:
+    """Gives an open file the owner, group and mode of the one that it will replace, as far as we may."""
+    mode = stat.S_IMODE(old.st_mode)
+    try:
+        os.fchown(descriptor, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+    except OSError:  # the old group's rights must not pass to another
+        mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    with contextlib.suppress(PermissionError):  # a file system without modes
+        os.fchmod(descriptor, mode)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
+    """Replaces a file whole or not at all. It keeps its permissions, and its draft never has more."""
     if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
         path.write_bytes(content)
         return
     path = path.resolve()
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    old = path.stat() if path.exists() else None
+    mode = 0o666 if old is None else old.st_mode & stat.S_IRWXU
     try:
-        with draft.open("xb") as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if old is not None:
+                _take_permissions(file.fileno(), old)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

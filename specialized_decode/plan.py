@@ -10,13 +10,13 @@ from pathlib import Path
 from types import UnionType
 from typing import Any
 
-from ._files import write_atomically
-from .errors import PlanError
+from . import limits
+from ._files import read_at_most, write_atomically
+from .errors import InputError, PlanError
 from .tactics import TACTICS, Shape, Tactic
 
 _FORMAT = "specialized-decode-plan"
 _VERSIONS = (1, 2)  # the second adds packed shapes and their tactic, and only a plan that has some takes it
-_MAX_BYTES = 64 * 2**20
 _NAMES = {kind: name for name, kind in TACTICS.items()}
 
 
@@ -100,10 +100,13 @@ class Plan:
         """Reads a saved plan, wherever it was measured."""
         try:
             with open(path, "rb") as file:
-                return cls._from_bytes(file.read(_MAX_BYTES + 1))
+                content = read_at_most(file, limits.PLAN_FILE.most)
+            if content is None:
+                raise limits.PLAN_FILE.error("it")
+            return cls._from_bytes(content)
         except OSError as error:
             raise PlanError(f"cannot read the plan {path}: {error.strerror}") from None
-        except PlanError as error:
+        except (InputError, PlanError) as error:
             raise PlanError(f"cannot read the plan {path}: {error}") from None
 
     def __eq__(self, other: object) -> bool:
@@ -118,8 +121,6 @@ class Plan:
 
     @classmethod
     def _from_bytes(cls, content: bytes) -> "Plan":
-        if len(content) > _MAX_BYTES:
-            raise PlanError(f"it is larger than {_MAX_BYTES // 2**20} MiB")
         try:
             data = json.loads(content)
         except (ValueError, RecursionError) as error:
@@ -127,8 +128,10 @@ class Plan:
         if not isinstance(data, dict) or data.pop("format", None) != _FORMAT:
             raise PlanError(f'it lacks "format": "{_FORMAT}"')
         if (version := data.pop("version", None)) not in _VERSIONS:
-            raise PlanError(f"its format version is {version!r}, and this release reads versions up to {_VERSIONS[-1]}")
+            raise PlanError(f"its format version is {version!r:.40}, and this release reads versions up to {_VERSIONS[-1]}")
         body = _decode(_Body, data, "plan")
+        if (tokens := max((choice.tokens for choice in body.choices), default=0)) > limits.PLANNED_TOKENS.most:
+            raise PlanError(str(limits.PLANNED_TOKENS.error("a choice's token count", tokens)))
         return cls(body.environment, body.choices, body.steps)
 
 

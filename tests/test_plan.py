@@ -76,3 +76,37 @@ def test_a_save_that_fails_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(sd.PlanError, match="No space left"):
         make_up(tokens=2).save(path)
     assert sd.Plan.load(path) == make_up() and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664, 0o400])
+def test_saving_over_a_file_keeps_its_mode_and_the_draft_never_has_more(tmp_path, monkeypatch, mode):
+    def noting_the_mode(*arguments):
+        descriptor = real_open(*arguments)
+        drafts.append(os.fstat(descriptor).st_mode & 0o777)
+        return descriptor
+
+    drafts, real_open = [], os.open
+    make_up().save(path := tmp_path / "plan.json")
+    path.chmod(mode)
+    (link := tmp_path / "link.json").symlink_to(path)
+    monkeypatch.setattr(os, "open", noting_the_mode)
+    make_up(tokens=2).save(link)
+    assert path.stat().st_mode & 0o777 == mode and sd.Plan.load(path).tokens == (2,)
+    assert [draft & ~mode for draft in drafts] == [0]
+
+
+def test_a_group_that_cannot_be_kept_passes_no_rights_to_another(tmp_path, monkeypatch):
+    def refused(*_):
+        raise PermissionError
+
+    make_up().save(path := tmp_path / "plan.json")
+    path.chmod(0o660)
+    monkeypatch.setattr(os, "fchown", refused)
+    make_up().save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_new_file_takes_the_usual_mode(tmp_path):
+    make_up().save(tmp_path / "plan.json")
+    (tmp_path / "other").touch()
+    assert (tmp_path / "plan.json").stat().st_mode == (tmp_path / "other").stat().st_mode
