@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NoReturn
 
+from .. import limits
 from ..errors import InputError
 from ..spec import AttentionSpec, GdnSpec
 from . import blocks
@@ -17,7 +18,6 @@ from .fields import Fields, checked_count
 
 Layer = tuple[Block, ...]
 
-_MAX_LAYERS = 10_000
 _ATTENTION = ("full_attention", "sliding_attention")
 _OTHER_MIXERS = {
     "linear_attn_config": "linear_attention is Kimi Delta Attention (KDA) rather than GDN",
@@ -195,7 +195,7 @@ FAMILIES = {
 
 
 def _layer_kinds(config: Fields) -> list[str]:
-    count = checked_count(config.size("num_hidden_layers"), "the config's num_hidden_layers", most=_MAX_LAYERS)
+    count = checked_count(config.size("num_hidden_layers"), "the config's num_hidden_layers", most=limits.LAYERS.most)
     if kinds := config.listed("layer_types", str):
         if len(kinds) != count:
             raise InputError(f"the config has {count} layers but {len(kinds)} layer_types")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from .. import limits
 from ..errors import InputError
 
 _T = TypeVar("_T")
@@ -20,9 +21,14 @@ def dtype_bytes(dtype: object, what: str) -> int:
     return _DTYPE_BYTES[name]
 
 
-def checked_count(value: object, what: str, least: int = 1, most: int = 2**31 - 1) -> int:
+def shown(value: object) -> str:
+    """A value, short enough for a message. Python refuses to print a very long integer."""
+    return f"one of {value.bit_length()} bits" if isinstance(value, int) and abs(value) > 2**128 else f"{value!r:.40}"
+
+
+def checked_count(value: object, what: str, least: int = 1, most: int = limits.COUNTED.most) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value.__index__() <= most:
-        raise InputError(f"{what} must be an integer from {least} to {most:,}, not {value!r:.40}")
+        raise InputError(f"{what} must be an integer from {least} to the limit of {most:,}, not {shown(value)}")
     return value.__index__()
 
 

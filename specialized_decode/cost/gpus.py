@@ -1,11 +1,12 @@
 """Datasheet peaks: memory bandwidth, and dense BF16 tensor FLOPs with FP32 sums."""
 
-import math
 import numbers
 import re
 from dataclasses import dataclass
 
+from .. import limits
 from ..errors import InputError
+from .fields import shown
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ def _key(name: str) -> str:
 
 
 def checked_amount(value: object, what: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-9 < float(value) < math.inf:
-        raise InputError(f"{what} must be a number above 0, not {value!r:.40}")
+    most = limits.FIGURE.most
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not value <= most or value <= 1e-9:
+        raise InputError(f"{what} must be a number above 0, up to the limit of {most:,}, not {shown(value)}")
     return float(value)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 
+from .. import limits
 from ..errors import InputError
 from ..tactics import MAX_SKINNY_TOKENS
 from .blocks import Block, Weight
@@ -34,7 +35,8 @@ class Step:
 
     def __post_init__(self) -> None:
         for name, least in {"batch": 1, "context": 0, "prefill": 0, "verify": 0, "tp": 1, "pp": 1}.items():
-            object.__setattr__(self, name, checked_count(getattr(self, name), name, least))
+            limit = limits.RANKS if name in ("tp", "pp") else limits.COUNTED
+            object.__setattr__(self, name, checked_count(getattr(self, name), name, least, limit.most))
         if self.prefill and self.verify:
             raise InputError("a step is either a prefill or a verify step")
 

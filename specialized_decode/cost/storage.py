@@ -1,14 +1,14 @@
 """The bytes that a weight takes as it is stored: in the model's dtype, or as its `quantization_config` says."""
 
-import fnmatch
-import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import InputError
 from .blocks import Block, Weight
+from .exclusions import Exclusions
 from .fields import Fields, dtype_bytes
 
+SEPARATE_EXPERTS = "separate_experts"  # our own flag in a quantization_config: each expert is a module
 _WHOLE = 2**62  # a group that spans any row or column
 _ROOTS = ("model.", "model.language_model.", "language_model.model.", "backbone.")  # what checkpoints put before `layers`
 
@@ -23,6 +23,11 @@ class _Format:
     group_rows: int = 1
     column_bits: int = 0  # GPTQ's index of each column's group
     head: bool = False  # whether an untied head is quantized too, unless it is excluded
+    experts: bool = True  # whether routed experts are
+    others: bool = True  # whether the other projections of a layer are
+
+    def takes(self, module: str) -> bool:
+        return self.experts if module.startswith("experts.") else self.others
 
     def bytes(self, weight: Weight) -> int:
         groups = -(-weight.rows // self.group_rows) * -(-weight.columns // self.group_columns)
@@ -62,14 +67,21 @@ def _gptq(config: Fields) -> _Format:
 
 
 def _bitsandbytes(config: Fields) -> _Format:
-    if config.flag("load_in_8bit"):
-        return _Format(8, 32)
-    return _Format(4, 8 + 32 / 256 if config.flag("bnb_4bit_use_double_quant") else 32, 64)
+    """It replaces `nn.Linear` alone, which fused experts are not. A skip list replaces the default one, the head."""
+    scale_bits = 8 + 32 / 256 if config.flag("bnb_4bit_use_double_quant") else 32
+    stored = _Format(8, 32) if config.flag("load_in_8bit") else _Format(4, scale_bits, 64)
+    has_list = config.get("llm_int8_skip_modules") is not None
+    return replace(stored, head=has_list, experts=config.flag(SEPARATE_EXPERTS))
 
 
 def _modelopt(config: Fields) -> _Format:
-    formats = {"FP8": _Format(8, 32, _WHOLE, _WHOLE), "NVFP4": _Format(4, 8, 16)}
-    if (algorithm := str(config.get("quant_algo"))) not in formats:
+    formats = {
+        "FP8": _Format(8, 32, _WHOLE, _WHOLE),
+        "FP8_PER_CHANNEL_PER_TOKEN": _Format(8, 32),
+        "NVFP4": _Format(4, 8, 16),
+        "W4A16_NVFP4": _Format(4, 8, 16),
+    }
+    if (algorithm := str(config.get("quant_algo")).upper()) not in formats:
         raise _unknown(f"modelopt's quant_algo {algorithm:.40}")
     return formats[algorithm]
 
@@ -95,30 +107,8 @@ _METHODS: dict[str, Callable[[Fields], _Format]] = {
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
-    "mxfp4": lambda _: _Format(4, 8, 32),
+    "mxfp4": lambda _: _Format(4, 8, 32, others=False),
 }
-
-
-def _exclusions(config: Fields) -> list[re.Pattern[str]]:
-    """Each method has its own key for the modules that it left alone: names, globs, or expressions behind a prefix."""
-    keys = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "llm_int8_skip_modules")
-    entries = [entry for key in keys for entry in config.listed(key, str)]
-    if not isinstance(rules := config.get("dynamic", {}), Mapping):
-        raise _unknown(f"the dynamic rules {rules!r:.40}")
-    for rule, changes in rules.items():
-        if rule.startswith("-:"):
-            entries.append(f"re:{rule[2:]}")
-        elif changes:
-            raise _unknown(f"the dynamic rule {rule:.60}")
-    try:
-        return [re.compile(entry[3:] if entry.startswith("re:") else _within(entry)) for entry in entries]
-    except re.error as error:
-        raise InputError(f"the quantization_config has the broken expression {error.pattern!r:.60}: {error}") from None
-
-
-def _within(glob: str) -> str:
-    """Matches a module and all below it, by whole parts of its name: `mlp.gate` is not `mlp.gate_proj`."""
-    return rf"(?:.*\.)?(?:{fnmatch.translate(glob)}|{fnmatch.translate(f'{glob}.*')})"
 
 
 class Storage:
@@ -131,8 +121,7 @@ class Storage:
             quantization = Fields(described, "the quantization_config")
             if (method := str(quantization.get("quant_method")).lower()) not in _METHODS:
                 raise _unknown(f"the quant_method {method:.40}: the known ones are {', '.join(_METHODS)}")
-            self._format, self._excluded = _METHODS[method](quantization), _exclusions(quantization)
-            self._only = "experts." if method == "mxfp4" else ""
+            self._format, self._excluded = _METHODS[method](quantization), Exclusions(quantization)
 
     @property
     def quantized(self) -> bool:
@@ -157,11 +146,11 @@ class Storage:
         return common + block.experts * expert
 
     def _bytes(self, weight: Weight, parent: str, layer: int | None) -> int:
-        if self._format is not None and weight.module is not None and weight.module.startswith(self._only):
+        if self._format is not None and weight.module is not None and self._format.takes(weight.module):
             if layer is None:
                 names = [weight.module, f"language_model.{weight.module}"] if self._format.head else []
             else:
                 names = [f"{root}layers.{layer}.{parent}.{weight.module}" for root in _ROOTS]
-            if names and not any(pattern.match(name) for pattern in self._excluded for name in names):
+            if names and not any(name in self._excluded for name in names):
                 return self._format.bytes(weight)
         return weight.size * self.element_bytes

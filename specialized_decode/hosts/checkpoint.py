@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from .. import limits
 from ..cost.audit import Stored
 from ..errors import InputError, first_line
 from .loading import read_json
@@ -17,7 +18,7 @@ def weight_files(folder: Path) -> list[Path]:
     if (single := folder / "model.safetensors").exists():
         return [single]
     if (index := folder / "model.safetensors.index.json").exists():
-        content = read_json(index, "an index of shards", max_bytes=256 * 2**20)
+        content = read_json(index, limits.CHECKPOINT_FILE)
         shards = content.get("weight_map") if isinstance(content, dict) else None
         if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
             raise InputError(f"{index} is not an index of shards: it has no weight_map")

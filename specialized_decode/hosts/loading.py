@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import itertools
 import json
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,23 @@ from typing import Any
 import torch
 import transformers  # its names load on first use, which takes seconds
 
+from .. import limits
 from ..errors import Error, InputError, UnsupportedError, first_line
 from ..models.families import FAMILIES, KNOWN
+from .config_sizes import check_sizes
 from .presets import PRESETS
 
-_MAX_CONFIG_BYTES = 16 * 2**20
+# What transformers parses in a checkpoint's folder, beside the config and the weights.
+_PARSED_FILES = (
+    "generation_config.json",
+    "adapter_config.json",
+    "model.safetensors.index.json",
+    "tokenizer*",
+    "vocab*",
+    "merges.txt",
+    "*_tokens*.json",
+    "chat_template*",
+)
 
 
 def default_device() -> torch.device:
@@ -40,12 +54,11 @@ def _loading(what: str) -> Iterator[None]:
         raise InputError(f"cannot load {what}: {first_line(error)}") from error
 
 
-def read_json(path: Path, what: str, max_bytes: int) -> Any:
+def read_json(path: Path, limit: limits.Limit) -> Any:
     if not path.is_file():
         raise InputError(f"{path.parent} has no {path.name}" if not path.exists() else f"{path} is not a regular file")
     try:
-        if path.stat().st_size > max_bytes:
-            raise InputError(f"{path} is too large to be {what}")
+        limit.check(path.stat().st_size, str(path))
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -55,26 +68,55 @@ def read_json(path: Path, what: str, max_bytes: int) -> Any:
         raise InputError(f"{path} is not whole JSON: {error}" if content.strip() else f"{path} is empty") from None
 
 
+def find_file(name: str, file: str) -> Path | None:
+    """One of a model's files, from its folder or the hub; None if it has no such file."""
+    path = Path(name)
+    if is_preset(name) or (path.is_file() and path.name != "config.json"):
+        return None
+    if path.exists():
+        path = (path if path.is_dir() else path.parent) / file
+        return path if path.exists() else None
+    with _loading(f"the {file} of {name}"):
+        found = transformers.utils.cached_file(
+            name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        )
+    return None if found is None else Path(found)
+
+
+def _hub_config(name: str) -> Any:
+    try:
+        if path := transformers.utils.cached_file(name, "config.json"):
+            limits.CONFIG_FILE.check(os.path.getsize(path), f"the config of {name}")
+        return transformers.PreTrainedConfig.get_config_dict(name)[0]
+    except OSError as error:
+        raise InputError(
+            f"{name} is no folder and no preset ({', '.join(PRESETS)}), and the hub says: {first_line(error)}"
+        ) from error
+
+
+def _check_files(name: str) -> None:
+    """Holds the files of a folder to their limit before transformers parses them."""
+    for path in itertools.chain(*map(Path(name).glob, _PARSED_FILES)):
+        if path.is_file():
+            limits.CHECKPOINT_FILE.check(path.stat().st_size, str(path))
+
+
 def read_config(name: str) -> dict[str, Any]:
-    """The fields as they were saved."""
+    """The fields as they were saved, once they are known to be within the limits."""
     path = Path(name)
     with _loading(f"the config of {name}"):
         if is_preset(name):
             return copy.deepcopy(PRESETS[name.lower()])
         if path.exists():
             path = path / "config.json" if path.is_dir() else path
-            fields = read_json(path, "a model's config", _MAX_CONFIG_BYTES)
+            fields = read_json(path, limits.CONFIG_FILE)
         elif name.count("/") > 1 or name.startswith(("/", ".", "~")) or name.endswith(".json"):
             raise InputError(f"there is no file or folder {name}")
         else:
-            try:
-                fields, _ = transformers.PreTrainedConfig.get_config_dict(name)
-            except OSError as error:
-                raise InputError(
-                    f"{name} is no folder and no preset ({', '.join(PRESETS)}), and the hub says: {first_line(error)}"
-                ) from error
+            fields = _hub_config(name)
     if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
         raise InputError(f"{path} is not a model's config: it has no model_type")
+    check_sizes(fields)
     return fields
 
 
@@ -104,11 +146,39 @@ def load_config(name: str, *, trust_remote_code: bool = False) -> Any:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
+def position_count(config: Any) -> int | None:
+    """The positions in a model's table of them. Rotary positions go on for ever, and give None."""
+    text = config.get_text_config()
+    count = getattr(text, "max_position_embeddings", None) or 0
+    return count if count > 0 and not getattr(text, "rope_parameters", None) else None
+
+
+def _check_memory(config: Any, device: torch.device, trust_remote_code: bool) -> None:
+    """Refuses a model that the device cannot hold at two bytes a value.
+
+    On a CPU, Linux would grant the memory and then kill the process.
+    """
+    if device.type == "meta":
+        return
+    with torch.device("meta"):
+        outline = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    needed = 2 * sum(tensor.numel() for tensor in itertools.chain(outline.parameters(), outline.buffers()))
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise InputError(
+            f"the model is too large ({needed / 1e9:,.1f} GB): the limit is the memory of {device}, {memory / 1e9:,.1f} GB"
+        )
+
+
 def random_model(config: Any, device: torch.device, *, trust_remote_code: bool = False) -> Any:
     """The text model in BF16, initialized as transformers does for training, the same each time."""
     with _loading(f"a {config.model_type} model"), torch.random.fork_rng([device] if device.type == "cuda" else []), device:
-        torch.manual_seed(0)
         text = config.get_text_config(decoder=True)
+        _check_memory(text, device, trust_remote_code)
+        torch.manual_seed(0)
         return transformers.AutoModelForCausalLM.from_config(
             text, dtype=torch.bfloat16, trust_remote_code=trust_remote_code
         ).eval()
@@ -121,6 +191,9 @@ def load_model(name: str, device: torch.device, *, random_weights: bool = False,
     if is_shapes_only(name):
         raise InputError(f"{name} gives only shapes; add --random-weights, or name a checkpoint")
     with _loading(f"the weights of {name}"):
+        _check_files(name)
+        if not getattr(config, "quantization_config", None):
+            _check_memory(config, device, trust_remote_code)
         model, info = transformers.AutoModelForCausalLM.from_pretrained(
             name, config=config, dtype="auto", use_safetensors=True, trust_remote_code=trust_remote_code, output_loading_info=True
         )
@@ -136,6 +209,7 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
     ):
         return None
     with _loading(f"the tokenizer of {name}"):
+        _check_files(name)
         config = load_config(name, trust_remote_code=trust_remote_code)
         return transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trust_remote_code)
 

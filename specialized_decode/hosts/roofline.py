@@ -1,20 +1,27 @@
 """`roofline`: finds the config, has transformers fill in its defaults, and hands it to the cost model."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
-from ..cost.audit import audit
+from ..cost.audit import Stored, audit
 from ..cost.families import refuse
 from ..cost.gpus import checked_amount, find_gpu
 from ..cost.result import Roofline
 from ..cost.step import Step, stages
+from ..cost.storage import SEPARATE_EXPERTS
 from ..errors import InputError, first_line
 from .checkpoint import stored_tensors, weight_files
+from .config_sizes import check_sizes
 from .loading import parse_config, read_config
+from .quantization import find_quantization
+
+_QUANTIZED_EXPERT = re.compile(r"\.experts\.\d+\..*\.(absmax|SCB)$")  # bitsandbytes' scales
 
 
 def _parsed(config: Any) -> Any:
@@ -26,6 +33,7 @@ def _parsed(config: Any) -> Any:
         raise InputError(f"config must be a transformers config, a dict, a path or a name, not {type(config).__name__}")
     if not isinstance(fields.get("model_type"), str):
         raise InputError("the config has no model_type")
+    check_sizes(fields)
     if fields["model_type"] not in CONFIG_MAPPING:
         text = fields.get("text_config")
         refuse({**text, **fields} if isinstance(text, Mapping) else fields)
@@ -41,7 +49,14 @@ def _tied(config: Any, text: Any) -> bool:
     return inner if host is not None and host.config_class is type(text) else outer
 
 
-def _text_fields(config: Any) -> dict[str, Any]:
+def _source(config: Any) -> str | None:
+    """The name of the model whose files lie beside the config. A config object remembers its folder."""
+    if isinstance(config, str | os.PathLike):
+        return os.fspath(config)
+    return config.name_or_path if isinstance(config, PreTrainedConfig) and os.path.isdir(config.name_or_path) else None
+
+
+def _text_fields(config: Any, source: str | None = None) -> dict[str, Any]:
     try:
         text = config.get_text_config(decoder=True)
     except ValueError as error:
@@ -51,17 +66,27 @@ def _text_fields(config: Any) -> dict[str, Any]:
     fields, outer = text.to_dict(), config.to_dict()
     for key in ("layer_types", "num_hidden_layers"):  # properties in some families
         fields[key] = getattr(text, key, None)
-    for key in ("dtype", "quantization_config"):
-        fields[key] = fields.get(key) or outer.get(key)
+    fields["dtype"] = fields.get("dtype") or outer.get("dtype")
+    fields["quantization_config"] = find_quantization([fields, outer], source)
+    check_sizes(fields)
     return fields | {"tie_word_embeddings": _tied(config, text)}
 
 
-def _check_weights(folder: Path, fields: dict[str, Any]) -> None:
+@contextlib.contextmanager
+def _checking(folder: Any) -> Iterator[None]:
     try:
-        if files := weight_files(folder):
-            audit(fields, (tensor for file in files for tensor in stored_tensors(file)))
+        yield
     except InputError as error:
-        raise InputError(f"{folder}: {error}; name its config.json to leave the weights unchecked") from None
+        raise InputError(f"{Path(folder)}: {error}; name its config.json to leave the weights unchecked") from None
+
+
+def _stored(config: Any) -> list[Stored] | None:
+    """The tensors of a folder that has weights."""
+    if not isinstance(config, str | os.PathLike) or not os.path.isdir(config):
+        return None
+    with _checking(config):
+        files = weight_files(Path(config))
+        return [tensor for file in files for tensor in stored_tensors(file)] if files else None
 
 
 def roofline(
@@ -96,8 +121,13 @@ def roofline(
     )
     if measured_us is not None:
         measured_us = checked_amount(measured_us, "measured_us")
-    fields = _text_fields(_parsed(config))
+    fields = _text_fields(_parsed(config), _source(config))
+    tensors = _stored(config)
+    if isinstance(fields["quantization_config"], dict):
+        separate = any(_QUANTIZED_EXPERT.search(tensor.name) for tensor in tensors or ())
+        fields["quantization_config"][SEPARATE_EXPERTS] = separate
     busiest = max(stages(fields, step), key=lambda stage: stage.total.bytes)
-    if isinstance(config, str | os.PathLike) and os.path.isdir(config):
-        _check_weights(Path(config), fields)
+    if tensors is not None:
+        with _checking(config):
+            audit(fields, tensors)
     return Roofline(fields["model_type"], step, busiest, peaks, measured_us)

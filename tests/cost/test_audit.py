@@ -75,3 +75,14 @@ def test_quantized_weights_are_checked_by_their_bytes(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     stored = sum(tensor.nbytes for name, tensor in tensors.items() if "embed_tokens" not in name)
     assert sd.roofline(tmp_path, context=0).to_dict()["total"]["read_bytes"] == stored
+
+
+def test_experts_that_bitsandbytes_quantized_one_by_one_count_so(tmp_path):
+    make_model("qwen3_moe", dtype=torch.bfloat16).save_pretrained(tmp_path)
+    edit_config(tmp_path, quantization_config={"quant_method": "bitsandbytes", "load_in_8bit": True})
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        tensors |= {name: tensors[name].to(torch.int8), name.replace(".weight", ".SCB"): torch.ones(len(tensors[name]))}
+    save_file(tensors, tmp_path / "model.safetensors")
+    stored = sum(tensor.nbytes for name, tensor in tensors.items() if "embed_tokens" not in name)
+    assert sd.roofline(tmp_path, batch=1000, context=0).to_dict()["total"]["read_bytes"] == stored

@@ -1,0 +1,44 @@
+"""Finds how a checkpoint is quantized, wherever its maker wrote that down."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import limits
+from ..errors import InputError
+from .loading import find_file, read_json
+
+# Files beside config.json, and the method that each stands for.
+_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_AWQ_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
+
+
+def _in_file(model: str) -> dict[str, Any] | None:
+    for name, method in _FILES.items():
+        if (path := find_file(model, name)) is not None:
+            if not isinstance(content := read_json(path, limits.CONFIG_FILE), dict):
+                raise InputError(f"{path} must hold an object")
+            renamed = {_AWQ_NAMES.get(key) or key: value for key, value in content.items()}
+            return {"quant_method": method} | renamed
+    return None
+
+
+def _flattened(described: Mapping[str, Any]) -> dict[str, Any] | None:
+    """With its `quant_method`, which early releases of ModelOpt and bitsandbytes leave out."""
+    inner = described.get("quantization")
+    flat = {**described, **inner} if isinstance(inner, Mapping) else dict(described)
+    if "quant_algo" in flat:  # null where only the KV cache is quantized
+        return flat | {"quant_method": "modelopt"} if flat["quant_algo"] else None
+    if flat.get("load_in_4bit") or flat.get("load_in_8bit"):
+        return {"quant_method": "bitsandbytes"} | flat
+    return flat
+
+
+def find_quantization(configs: list[Mapping[str, Any]], model: str | None) -> Any:
+    """The first `quantization_config` of the configs, or else that in the files of `model`, if any."""
+    declared = [config.get(key) for key in ("quantization_config", "compression_config") for config in configs]
+    declared += [config["quantization"] for config in configs if isinstance(config.get("quantization"), Mapping)]
+    described = next(filter(None, declared), None)
+    names_only_its_maker = isinstance(described, Mapping) and described == {"quant_method": "modelopt"}
+    if model is not None and (described is None or names_only_its_maker):
+        described = _in_file(model) or described
+    return _flattened(described) if isinstance(described, Mapping) else described
