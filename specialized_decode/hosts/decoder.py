@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import limits
 from ..errors import InputError, UnsupportedError, warn
 from ..models.families import unwrapped
 from ..models.model import Calls
@@ -14,7 +15,8 @@ from ..operands import MAX_WIDTH
 from ..runtime.engine import Engine
 from ..runtime.scoring import Request, label_probabilities
 from ..runtime.turns import uninterrupted
-from .arguments import Integers, as_list, checked_token_lists, checked_tokens, integers
+from .arguments import Encoded, Integers, checked_tokens, integers, named_members, nonempty_tokens, read_items, read_rows
+from .padding import PaddingCheck, Row
 from .planning import PlanArgument, StepPlanning
 
 ON_CPU = "the model is not on a GPU, so it runs the stock step on the plain torch references"
@@ -51,10 +53,13 @@ class Decoder:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"model must be a transformers model, not {type(model).__name__}")
-        for name, limit in (("max_sequences", max_sequences), ("max_tokens", max_tokens)):
-            if limit is not None and (not isinstance(limit, int) or limit < 1):
-                raise InputError(f"{name} must be a positive integer or None, not {limit!r}")
+        for name, size in (("max_sequences", max_sequences), ("max_tokens", max_tokens)):
+            if size is not None and (not isinstance(size, int) or size < 1):
+                raise InputError(f"{name} must be a positive integer or None, not {size!r}")
+        limits.SEQUENCES.check(max_sequences or 0, "max_sequences")
+        limits.TOTAL_TOKENS.check(max_tokens or 0, "max_tokens")
         self._engine = Engine(unwrapped(model), StepPlanning(plan), max_sequences, max_tokens, pack_weights=bool(pack_weights))
+        self._padding = PaddingCheck(unwrapped(model))
         if not self._engine.on_gpu:
             warn(ON_CPU)
         if self._engine.model.calls:
@@ -75,21 +80,23 @@ class Decoder:
         with self._engine.session(check=False):
             self._engine.sequences.close(self._checked_slots([slot], 1)[0])
 
-    def prefill(self, slots: Integers, token_ids: Sequence[Integers] | Tensor) -> Tensor:
+    def prefill(self, slots: Integers, token_ids: Sequence[Integers | Encoded] | Tensor | Encoded) -> Tensor:
         """Appends one or more tokens to each slot. Gives the logits after the last: [sequences, vocabulary]."""
         with self._engine.session():
-            prompts = checked_token_lists(token_ids, "token_ids", self._engine.model.spec.vocabulary)
+            rows = self._rows(token_ids, "token_ids")
+            self._padding.check(rows, may_stop=not any(row.is_array for row in rows))
+            prompts = nonempty_tokens(rows)
             checked = self._checked_slots(slots, len(prompts))
             return self._engine.prefill(checked, prompts) if checked else self._no_logits()
 
     def step(self, slots: Integers, tokens: Integers) -> Tensor:
         """Appends one token to each slot, in one CUDA graph. Gives [sequences, vocabulary]."""
         with self._engine.session():
-            ids = checked_tokens(tokens, "tokens", self._engine.model.spec.vocabulary)
+            ids = checked_tokens(tokens, "tokens", self._engine.model.spec.vocabulary, limits.SEQUENCES)
             checked = self._checked_slots(slots, len(ids))
             return self._engine.step(checked, ids) if checked else self._no_logits()
 
-    def verify(self, slots: Integers, drafts: Sequence[Integers] | Tensor) -> Tensor:
+    def verify(self, slots: Integers, drafts: Sequence[Integers | Encoded] | Tensor | Encoded) -> Tensor:
         """The logits after each of up to 8 more tokens of each slot, in one CUDA graph. No slot changes until `accept`.
 
         Gives [sequences, the longest draft, vocabulary], with NaN beyond a shorter draft.
@@ -98,7 +105,9 @@ class Decoder:
             model = self._engine.model
             if reason := model.why_no_drafts():
                 raise UnsupportedError(f"drafts cannot be verified: the model {reason}")
-            tokens = checked_token_lists(drafts, "drafts", model.spec.vocabulary)
+            rows = self._rows(drafts, "drafts")
+            self._padding.check_drafts(rows)
+            tokens = nonempty_tokens(rows)
             checked, longest = self._checked_slots(slots, len(tokens)), max(map(len, tokens), default=0)
             if longest > MAX_WIDTH:
                 raise InputError(f"a draft has {longest} tokens, and a step verifies at most {MAX_WIDTH}")
@@ -113,7 +122,7 @@ class Decoder:
     def accept(self, slots: Integers, counts: Integers) -> None:
         """Appends the first so many tokens of each slot's draft in the latest `verify`, and drops the rest."""
         with self._engine.session(check=False):
-            numbers, sequences = integers(counts, "counts"), self._engine.sequences
+            numbers, sequences = integers(counts, "counts", limits.SEQUENCES), self._engine.sequences
             checked = self._checked_slots(slots, len(numbers))
             for slot, count in zip(checked, numbers, strict=True):
                 if slot not in sequences.drafted:
@@ -132,11 +141,11 @@ class Decoder:
         """For each slot and its list of items: [items, labels], as `score` gives them. No slot changes."""
         with self._engine.session():
             model = self._engine.model
-            labels = checked_tokens(label_token_ids, "label_token_ids", model.scored)
-            requests = [
-                Request((), checked_token_lists(items, f"items_ids[{index}]", model.spec.vocabulary), labels, bool(apply_softmax))
-                for index, items in enumerate(as_list(items_ids, "items_ids"))
-            ]
+            labels = checked_tokens(label_token_ids, "label_token_ids", model.scored, limits.LABELS)
+            lists = read_items(named_members(items_ids, "items_ids", limits.SEQUENCES), model.spec.vocabulary, len(labels))
+            for rows in lists:
+                self._padding.check(rows)
+            requests = [Request((), nonempty_tokens(rows), labels, bool(apply_softmax)) for rows in lists]
             return label_probabilities(self._engine, self._checked_slots(slots, len(requests)), requests)
 
     def refresh_weights(self) -> None:
@@ -145,8 +154,12 @@ class Decoder:
             self._engine.rebind()
             self._engine.refresh_packs()
 
+    def _rows(self, batch: Any, name: str) -> list[Row]:
+        named = named_members(batch, name, limits.SEQUENCES)
+        return read_rows(named, self._engine.model.spec.vocabulary, limits.SEQUENCE_TOKENS)
+
     def _checked_slots(self, slots: Any, count: int) -> list[int]:
-        found = integers(slots, "slots")
+        found = integers(slots, "slots", limits.SEQUENCES)
         if len(found) != count:
             raise InputError(f"there are {len(found)} slots, but tokens for {count}")
         if closed := [slot for slot in found if slot not in self._engine.sequences.lengths]:

@@ -2,21 +2,24 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .. import limits
 from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
 from ..models.families import unwrapped
 from ..runtime import scoring
 from ..runtime.engine import Engine, Planning
 from ..runtime.passes import PIECE
 from ..runtime.scoring import Request
-from .arguments import Integers, as_list, checked_token_lists, checked_tokens
+from .arguments import Integers, checked_tokens, is_flat, members, read_items, read_rows, rereadable
 from .decoder import ON_CPU, UNDER_AUTOCAST, first_of
+from .loading import position_count
+from .padding import PaddingCheck
 from .planning import NoPlanning
 from .transformers import generate_of
 
@@ -40,8 +43,7 @@ class Scorer:
         config, embedding = self._model.config.get_text_config(), self._model.get_input_embeddings()
         self.vocabulary = getattr(embedding, "num_embeddings", 0) or config.vocab_size
         self.scored = min(self.vocabulary, getattr(self._model.get_output_embeddings(), "out_features", self.vocabulary))
-        # Rotary positions go on for ever, but a table of them ends.
-        self._positions = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+        self._positions, self.padding = position_count(config), PaddingCheck(self._model)
 
     def check_length(self, request: Request) -> None:
         longest = len(request.query) + max(map(len, request.items), default=-len(request.query))
@@ -147,26 +149,36 @@ def _groups(requests: Sequence[Request]) -> Iterator[list[Request]]:
         yield group
 
 
-def _is_flat(values: list[Any]) -> bool:
-    return bool(values) and not getattr(values[0], "ndim", isinstance(values[0], Sequence))
-
-
-def _requests(query_ids: Any, items_ids: Any, vocabulary: int, item_vocabulary: int) -> tuple[dict[str, Request], bool]:
-    """Each by the subscript that names it in an error; and whether the call has a list of them."""
-    queries, items = as_list(query_ids, "query_ids"), as_list(items_ids, "items_ids")
-    several = bool(queries) and not _is_flat(queries)
-    if several and (len(queries) != len(items) or any(_is_flat(as_list(own, "items_ids")) for own in items)):
+def _pairs(query_ids: Any, items_ids: Any) -> tuple[dict[str, tuple[Any, Any]], bool]:
+    """Each query and its items, by the subscript that names them in an error; and whether the call has a list of them."""
+    queries = rereadable(query_ids, "query_ids", limits.SEQUENCE_TOKENS)
+    items = members(items_ids, "items_ids", limits.ITEMS)
+    if is_flat(queries, "query_ids") or not (listed := members(queries, "query_ids", limits.SEQUENCE_TOKENS)):
+        return {"": (queries, items)}, False
+    are_items = any(is_flat(own, "items_ids") for own in items if not isinstance(own, Iterator))
+    if isinstance(query_ids, Mapping) and len(listed) == 1 and (are_items or len(items) != 1):
+        return {"": (listed[0], items)}, False  # a tokenizer makes a batch of one text
+    if len(listed) != len(items) or are_items:
         raise InputError(
-            f"query_ids is a list of queries, so items_ids must hold as many lists of items ({len(queries)}); "
+            f"query_ids is a list of queries, so items_ids must hold as many lists of items ({len(listed)}); "
             "for one query, pass flat ids"
         )
-    pairs = {f"[{i}]": pair for i, pair in enumerate(zip(queries, items, strict=True))} if several else {"": (queries, items)}
+    return {f"[{index}]": pair for index, pair in enumerate(zip(listed, items, strict=True))}, True
+
+
+def _requests(
+    query_ids: Any, items_ids: Any, scorer: Scorer, item_vocabulary: int, labels: int = 1
+) -> tuple[dict[str, Request], bool]:
+    """As `_pairs`, with the tokens read and checked."""
+    pairs, several = _pairs(query_ids, items_ids)
+    named_queries = ((f"query_ids{at}", query) for at, (query, _) in pairs.items())
+    queries = read_rows(named_queries, scorer.vocabulary, limits.SEQUENCE_TOKENS)
+    named_lists = ((f"items_ids{at}", own) for at, (_, own) in pairs.items())
+    lists = read_items(named_lists, item_vocabulary, labels)
+    for rows in (queries, *lists):
+        scorer.padding.check(rows)
     return {
-        at: Request(
-            checked_tokens(query, f"query_ids{at}", vocabulary),
-            checked_token_lists(own, f"items_ids{at}", item_vocabulary, may_be_empty=True),
-        )
-        for at, (query, own) in pairs.items()
+        at: Request(query.tokens, [item.tokens for item in items]) for at, query, items in zip(pairs, queries, lists, strict=True)
     }, several
 
 
@@ -174,11 +186,11 @@ def score(model: nn.Module, query_ids: Any, items_ids: Any, label_token_ids: Int
     """Each label's probability as the token after query + item: [items, labels], in FP32, on the model's device.
 
     It is over the whole vocabulary, or with `apply_softmax` over the labels alone. Given a list of queries and a list of items
-    for each, it gives a list of results.
+    for each, it gives a list of results. Queries and items may be a tokenizer's output, whose mask removes the padding.
     """
     scorer = Scorer(model)
-    labels = checked_tokens(label_token_ids, "label_token_ids", scorer.scored)
-    requests, several = _requests(query_ids, items_ids, scorer.vocabulary, scorer.vocabulary)
+    labels = checked_tokens(label_token_ids, "label_token_ids", scorer.scored, limits.LABELS)
+    requests, several = _requests(query_ids, items_ids, scorer, scorer.vocabulary, len(labels))
     for at, (query, items, *_) in requests.items():
         if not query and [] in items:
             raise InputError(
@@ -193,7 +205,7 @@ def score(model: nn.Module, query_ids: Any, items_ids: Any, label_token_ids: Int
 def loglikelihood(model: nn.Module, query_ids: Any, items_ids: Any) -> Any:
     """The summed log-probability of each item's tokens after the query: [items]. Like `score`, it takes several requests."""
     scorer = Scorer(model)
-    requests, several = _requests(query_ids, items_ids, scorer.vocabulary, scorer.scored)
+    requests, several = _requests(query_ids, items_ids, scorer, scorer.scored)
     for at, request in requests.items():
         if not request.query and any(request.items):
             raise InputError(f"query_ids{at} is empty, so nothing predicts an item's first token; give it the start token")
