@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from .. import limits
 from .._files import to_csv
 from ..errors import InputError, UnsupportedError
 from . import plots
@@ -14,9 +15,11 @@ from .options import Context, Json, PackWeights, PlanFile, TrustRemoteCode, Veri
 
 
 def _parse_shape(text: str) -> tuple[int, int]:
-    if not (found := re.fullmatch(r"\s*([1-9][0-9]{0,8})\s*[xX]\s*([1-9][0-9]{0,8})\s*", text)):
+    if not (found := re.fullmatch(r"\s*([1-9][0-9]{0,99})\s*[xX]\s*([1-9][0-9]{0,99})\s*", text)):
         raise InputError(f"--shape takes output by input features, such as 4096x2560, not {text!r}")
-    return int(found[1]), int(found[2])
+    outputs, inputs = int(found[1]), int(found[2])
+    limits.FEATURES.check(max(outputs, inputs), "--shape")
+    return outputs, inputs
 
 
 def show_tables(result: dict[str, Any]) -> None:
@@ -76,6 +79,7 @@ def bench(
     if shape and (verify or pack_weights):
         raise InputError("--verify and --pack-weights are for a MODEL's step, and --shape times a routed projection")
     width, size = parse_width(verify), None if shape is None else _parse_shape(shape)
+    limits.SEQUENCE_TOKENS.check(context, "--context")
     if plot is not None:
         plots.check(plot)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from .. import limits
 from .._files import write_atomically
 from ..dump import formats
 from ..dump.folding import folds
@@ -86,6 +87,10 @@ def dump(
     as_json: Json = False,
 ) -> None:
     """Read a planned step back from its CUDA graph, time its nodes and write it as a page, JSON, DOT, CSV and a trace."""
+    limits.SEQUENCES.check(tokens, "--tokens")
+    limits.SEQUENCE_TOKENS.check(context, "--context")
+    limits.TOTAL_TOKENS.check(tokens * context, "--tokens times --context")
+
     from ..hosts import loading
     from ..hosts.inspecting import Inspection
     from ..hosts.planning import named_plan

@@ -1,13 +1,20 @@
 """`specialized-decode generate`."""
 
 import json
+import os
+import sys
 import time
 from typing import Annotated, Any
 
 import typer
 
-from ..errors import InputError
-from .options import Json, Model, PackWeights, PlanFile, RandomWeights, TrustRemoteCode, say
+from .. import limits
+from .._files import read_at_most
+from ..errors import InputError, first_line
+from .options import Json, Model, PackWeights, PlanFile, RandomWeights, TrustRemoteCode
+from .terminal import say
+
+_DEFAULT_PROMPT = "Explain what a GPU is."
 
 
 class _Stream:
@@ -33,22 +40,55 @@ class _Numbers:
         return "".join(f"{token} " for token in tokens)
 
 
-def _encode(prompt: str, tokenizer: Any, raw: bool, vocabulary: int) -> list[int]:
+def _piped() -> bytes:
+    """What a pipe or a file on standard input holds, without its last line break."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return b""
     try:
-        data = prompt.encode()
-    except UnicodeEncodeError:
+        content = read_at_most(sys.stdin.buffer, limits.SEQUENCE_TEXT.most)
+    except OSError:  # nohup leaves it open for writing only
+        return b""
+    if content is None:
+        raise limits.SEQUENCE_TEXT.error("the prompt")
+    return content.removesuffix(b"\r\n" if content.endswith(b"\r\n") else b"\n")
+
+
+def _read_prompt(given: str | None) -> str:
+    """The prompt of the option, or else of standard input, or else the default."""
+    content = (_piped() or _DEFAULT_PROMPT.encode()) if given is None else os.fsencode(given)
+    limits.SEQUENCE_TEXT.check(len(content), "the prompt")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
         raise InputError("the prompt is not valid UTF-8") from None
+
+
+def _encode(prompt: str, tokenizer: Any, raw: bool, vocabulary: int) -> list[int]:
     if tokenizer is None:
-        return [byte % vocabulary for byte in data]
+        return [byte % vocabulary for byte in prompt.encode()]
     if raw or not tokenizer.chat_template:
         return tokenizer(prompt)["input_ids"]
     chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+    try:
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+    except Exception as error:  # a template is the checkpoint's own code
+        raise InputError(f"the chat template fails ({first_line(error)}); --raw leaves it out") from error
+
+
+def _within_positions(new_tokens: int, prompt_tokens: int, positions: int | None) -> int:
+    """The new tokens for which a model's table of positions has room. The last one needs none."""
+    if positions is None:
+        return new_tokens
+    if prompt_tokens > positions:
+        raise InputError(f"the prompt has {prompt_tokens} tokens, and the model has {positions} positions")
+    if (room := positions - prompt_tokens + 1) < new_tokens:
+        say(f"warning: the model has {positions} positions, which leaves room for {room} new tokens")
+    return min(new_tokens, room)
 
 
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Option(help="The text to answer or continue.")] = "Explain what a GPU is.",
+    prompt: Annotated[str | None, typer.Option(help="The text to answer or continue. By default, what is piped in.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     plan: PlanFile = None,
@@ -58,6 +98,9 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Generate text greedily, then give the speed and what ran."""
+    limits.SEQUENCE_TOKENS.check(max_new_tokens, "--max-new-tokens")
+    text = _read_prompt(prompt)
+
     import torch
     from transformers import GenerationConfig, TextStreamer
 
@@ -73,8 +116,10 @@ def generate(
         if not random_weights:
             raise InputError(f"{model} has no tokenizer")
         say("There is no tokenizer: the prompt's bytes are its tokens, and the output is token numbers.")
-    if not (prompt_ids := _encode(prompt, tokenizer, raw, host.get_input_embeddings().num_embeddings)):
+    if not (prompt_ids := _encode(text, tokenizer, raw, host.get_input_embeddings().num_embeddings)):
         raise InputError("the prompt is empty")
+    limits.SEQUENCE_TOKENS.check(len(prompt_ids), "the prompt")
+    max_new_tokens = _within_positions(max_new_tokens, len(prompt_ids), loading.position_count(host.config))
     ids, decoder = torch.tensor([prompt_ids], device=host.device), tokenizer or _Numbers()
     stream = _Stream(None if as_json else TextStreamer(decoder, skip_prompt=True, skip_special_tokens=True))
 
@@ -100,4 +145,5 @@ def generate(
         print(json.dumps(result))
     else:
         rate = "" if speed is None else f", then {speed:.1f} tokens/s"
-        say(f"\n{len(tokens)} new tokens: the first after {times[1] - times[0]:.2f} s{rate}\n{report(host)}")
+        timing = f"{len(tokens)} new tokens: the first after {times[1] - times[0]:.2f} s{rate}"
+        say("", timing, *str(report(host)).split("\n"))

@@ -1,16 +1,18 @@
 """What the commands share. Each imports torch only when it runs, so that `--help` is quick."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from ..errors import InputError
+from ..errors import InputError, printable
+from .terminal import Output
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub name, a folder, a config.json or a preset such as qwen3.5-4b.")
@@ -24,10 +26,6 @@ Verify = Annotated[
     int, typer.Option("--verify", help="Take a verify step, of 2, 4 or 8 tokens for each sequence.", show_default=False)
 ]
 Json = Annotated[bool, typer.Option("--json", help="Write the result as JSON.")]
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def parse_counts(text: str, option: str) -> list[int]:
@@ -44,13 +42,25 @@ def parse_width(verify: int) -> int:
     return verify or 1
 
 
+class _TextTable(Table):
+    """A table whose cells stay text. Only its styles are escape codes."""
+
+    def add_row(self, *cells: Any, **options: Any) -> None:
+        super().add_row(*(printable(cell or "") for cell in cells), **options)
+
+
 def new_table(*names: str, figures: tuple[str, ...]) -> Table:
-    return Table(*names, *(Column(name, justify="right") for name in figures), box=None, pad_edge=False)
+    columns = (Column(name, justify="right") for name in figures)
+    return _TextTable(*names, *columns, box=None, pad_edge=False)
 
 
 def show(table: Table) -> None:
     """At its full width, whatever the terminal's: a wrapped line is better than a figure cut short."""
-    Console(width=400, markup=False, highlight=False).print(table, crop=False)
+    text, styled = io.StringIO(), sys.stdout.isatty()
+    console = Console(file=text, force_terminal=styled, width=400, markup=False, emoji=False, highlight=False)
+    console.print(table, crop=False)
+    write = sys.stdout.write_styled if isinstance(sys.stdout, Output) else sys.stdout.write
+    write(text.getvalue())
 
 
 @contextlib.contextmanager

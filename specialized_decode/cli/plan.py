@@ -7,10 +7,12 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
+from .. import limits
 from ..errors import InputError, PlanError
 from ..plan import Plan
 from ..tactics import Stock
-from .options import Json, Model, PackWeights, RandomWeights, TrustRemoteCode, new_table, parse_counts, say, show
+from .options import Json, Model, PackWeights, RandomWeights, TrustRemoteCode, new_table, parse_counts, show
+from .terminal import say
 
 
 def _table(made: Plan) -> Table:
@@ -41,6 +43,8 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Measure the tactics for a model on this GPU."""
+    limits.RANKS.check(tp, "--tp")
+
     from ..hosts import loading
     from ..hosts.engines import shapes
     from ..planner.making import DEFAULT_TOKENS, Planner, checked_counts, make_plan

@@ -8,7 +8,8 @@ import typer
 
 from ..cost.gpus import NAMES
 from ..errors import InputError
-from .options import Json, Model, PackWeights, say
+from .options import Json, Model, PackWeights
+from .terminal import say
 
 
 def _parse_gpu(text: str | None) -> str | tuple[float, float] | None:
@@ -56,7 +57,7 @@ def roofline(
         gpu=_parse_gpu(gpu),
         measured_us=measured_us,
     )
+    print(json.dumps(result.to_dict()) if as_json else result)
     if Path(model).is_dir():
         count = len(weight_files(Path(model)))
         say(f"The headers of {count} weight file{'s' * (count > 1)} match the config." if count else "No safetensors to check.")
-    print(json.dumps(result.to_dict()) if as_json else result)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -11,30 +12,46 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from ..errors import InputError
-from .options import Model, PlanFile, RandomWeights, TrustRemoteCode, say
+from .. import limits
+from .._files import read_at_most
+from ..errors import InputError, is_out_of_memory
+from .options import Model, PlanFile, RandomWeights, TrustRemoteCode
+from .terminal import say
 
 
 def _read(file: str) -> bytes:
+    if file == "-" and sys.stdin is None:
+        raise InputError("cannot read standard input: it is closed")
     try:
         with open(sys.stdin.fileno() if file == "-" else file, "rb", closefd=file != "-") as stream:
-            return stream.read()
+            limits.REQUEST_FILE.check(os.fstat(stream.fileno()).st_size, file)
+            content = read_at_most(stream, limits.REQUEST_FILE.most)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
+    if content is None:
+        raise limits.REQUEST_FILE.error(file)
+    return content
+
+
+@contextlib.contextmanager
+def _while_memory_lasts() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
 
 
 def _scored(scorer: Any, requests: list[Any]) -> Iterator[Any]:
     """Once memory has run out, the rest go one at a time, and one that still does not fit gives None."""
-    import torch
-
     done = 0
-    with contextlib.suppress(torch.OutOfMemoryError):
+    with _while_memory_lasts():
         for scores in scorer.probabilities(requests):
             yield scores
             done += 1
     for request in requests[done:]:
         scores = None
-        with contextlib.suppress(torch.OutOfMemoryError):
+        with _while_memory_lasts():
             (scores,) = scorer.probabilities([request])
         yield scores
 
