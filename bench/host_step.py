@@ -40,7 +40,11 @@ def compare(model: Any, batch: int) -> dict[str, Any]:
     plain.record(Recorder(model.device), (), {})
     times: dict[HostStep, list[float]] = {plain: [], routed: []}
     for step in [plain, routed] * ROUNDS:
-        step.fill([(keys.clone(), values.clone()) for keys, values in step.columns(0, PROMPT)], PROMPT, [0] * batch)
+        step.fill(
+            [(keys.clone(), values.clone()) for keys, values in step.columns(0, PROMPT)],
+            PROMPT,
+            torch.ones(batch, 1, dtype=torch.bool),
+        )
         step.load([1] * batch, [PROMPT] * batch)
         times[step].append(replay_us(step.run))
     sd.restore(model)

@@ -93,7 +93,8 @@ def gdn_mixer(weights: GdnWeights, state: GdnState, slots: list[int], seam: Call
     """Starts from a copy of `state`. vLLM's slot 0 means padding. A `seam` may take the conv and the recurrence."""
     update_conv, recur = gdn_kernels()
     assert state.conv is not None and weights.conv_weight is not None and weights.norm is not None
-    recurrent, conv, norm = state.recurrent[[0, *slots]], state.conv.mT[[0, *slots]].contiguous().mT, weights.norm
+    recurrent, norm = state.recurrent[[0, *slots]], weights.norm
+    conv = state.conv.mT[[0, *slots], 1:].contiguous().mT  # vLLM keeps one input less
     (_, heads, dim, _), batch = recurrent.shape, len(slots)
     indices = torch.arange(1, batch + 1, device=conv.device, dtype=torch.int32)
 

@@ -3,7 +3,8 @@
 //
 // Nothing is sorted. The k-th largest of the threads' maxima bounds the top k from below, which leaves a short list, an entry
 // a thread. Top-p is met by rejection: a draw beyond it is repeated among the tokens above that draw. Sums across threads are
-// integers and the noise is a hash of seed, position and token, so a replay is bit-identical. A NaN is never chosen.
+// integers and the noise is a hash of seed, position and token, so a replay is bit-identical.
+// A NaN counts as infinity. A row that samples and has no finite maximum reports kNoToken, and turns into padding.
 //
 // Before the PDL wait: the settings, slots and positions. Assumes rows that start and end on multiples of kWidth logits.
 #include <common.cuh>
@@ -105,7 +106,7 @@ struct Pool {
       SD_UNROLL for (int b = 0; b < kBatch; ++b) {
         if (first + b * kStep >= end) break;
         float values[kWidth];
-        SD_UNROLL for (int j = 0; j < kWidth; ++j) values[j] = fmaxf(float(runs[b].at[j]), negative_infinity());
+        SD_UNROLL for (int j = 0; j < kWidth; ++j) values[j] = fminf(float(runs[b].at[j]), -negative_infinity());
         if (flags[b]) {
           SD_UNROLL for (int j = 0; j < kWidth; ++j) {
             if (flags[b] >> 8 * j & kSeen) values[j] = values[j] < 0 ? values[j] * penalty : __fdividef(values[j], penalty);
@@ -211,7 +212,11 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_sample(const __grid_co
   float own_peak = negative_infinity();
   pool.in_row<3>([&](float logit, int) { own_peak = fmaxf(own_peak, logit); });
   const float peak = logit_of(block_max(rank(own_peak)));
-  const bool greedy = s.temperature == 0 || peak == negative_infinity();
+  const bool greedy = s.temperature == 0;
+  if (!greedy && fabsf(peak) == -negative_infinity()) {
+    if (threadIdx.x == 0) p.slots[row] = -1, p.outbox[position % p.outbox_depth * gridDim.x + row] = kNoToken;
+    return;
+  }
   const int k = greedy ? 1 : s.top_k < p.vocabulary ? int(s.top_k) : 0;
   if (k > 0 && k <= kThreads / 2) pool.shorten(k, own_peak);
   const u64 seed = scramble(p.seeds[row] ^ scramble(position));

@@ -33,7 +33,8 @@ def _normed(x: Tensor, norm: Norm | None) -> Tensor:
 
 def _gdn(weights: GdnWeights, state: GdnState) -> StockMixer:
     assert state.conv is not None and weights.conv_weight is not None
-    recurrent, history, taps = state.recurrent.clone(), state.conv.clone(), weights.conv_weight
+    recurrent, taps = state.recurrent.clone(), weights.conv_weight
+    history = state.conv[..., 1:].clone()  # the oldest input is never read
     _, heads, value_dim, key_dim = recurrent.shape
 
     def mix(qkv: Tensor, a: Tensor, b: Tensor, z: Tensor) -> Tensor:

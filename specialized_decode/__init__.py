@@ -6,7 +6,7 @@ The names in `__all__` are the public interface; submodules are private. Importi
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import CapacityError, Error, InputError, KernelError, PlanError, SlowPathWarning, UnsupportedError
+from .errors import CapacityError, Error, InputError, KernelError, PlanError, SamplingError, SlowPathWarning, UnsupportedError
 
 if TYPE_CHECKING:
     from .hosts.decoder import Decoder
@@ -32,6 +32,7 @@ __all__ = [
     "KernelError",
     "Plan",
     "PlanError",
+    "SamplingError",
     "SlowPathWarning",
     "UnsupportedError",
     "accelerate",

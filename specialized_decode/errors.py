@@ -41,6 +41,10 @@ class KernelError(Error, RuntimeError):
     """A kernel could not be compiled, loaded or launched."""
 
 
+class SamplingError(Error, RuntimeError):
+    """A call cannot sample, because the logits of a row are NaN or infinite."""
+
+
 class SlowPathWarning(UserWarning):
     """The result is right but comes the slow way: something stayed stock, or a cache or a plan could not be used."""
 

@@ -15,6 +15,7 @@ from .tactics import Shape
 PAGE = 64  # tokens in a page of keys and values
 CHUNK = 64  # tokens that a prefill kernel takes at once
 MAX_WIDTH = 8  # tokens of one sequence in a verify step
+NO_TOKEN = -1  # what the sampling kernel reports for logits that give no distribution
 CANDIDATES = 32  # int64 a row, from which the greedy choice is made
 
 

@@ -13,7 +13,7 @@ from specialized_decode import jit
 from specialized_decode.planner.candidates import candidates
 from specialized_decode.tactics import Stock
 
-from . import emulator
+from . import emulator, graphs
 
 
 def pytest_configure():
@@ -43,6 +43,19 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def graph_counts(monkeypatch):
+    """On a CPU, steps are recorded and replayed by a stand-in. Counts the `captures`, and the stand-in's `replays`."""
+    counts, real = collections.Counter(), graphs.graphs.Recorder.record
+
+    def recorder_for(device):
+        return graphs.graphs.Recorder(device) if device.type == "cuda" else graphs.Recorder(counts)
+
+    monkeypatch.setattr(graphs.graphs, "recorder_for", recorder_for)
+    monkeypatch.setattr(graphs.graphs.Recorder, "record", lambda *args: counts.update(["captures"]) or real(*args))
+    return counts
 
 
 @pytest.fixture

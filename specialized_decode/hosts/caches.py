@@ -2,50 +2,71 @@
 
 In our pages a token's position is its index. A host's may be ahead or behind by a `shift`, as after an image. Rotary attention
 sees only differences of position, so keys are turned back by that shift on the way in, and on by it on the way out.
+
+The cache has a column for padding too. `kept` is [batch, columns] on the CPU, and true for the others.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import cache_utils
 
+from ..models.model import Model
 from ..operands import PAGE, AttentionWeights, GdnState, Pages, upload
 from ..reference.glue import rotate
 from ..runtime.engine import Engine
-from ..spec import GdnSpec
-
-_WHOLE_LAYERS = (cache_utils.DynamicLayer, type(None))  # a cache without a config adds its layers as they are written
+from ..spec import AttentionSpec, GdnSpec
+from .generation_code import cache_code_refusal
 
 
 def kind_refusal(cache: Any) -> str | None:
     if type(cache) is not cache_utils.DynamicCache:
         return f"its cache is a {type(cache).__name__}"
-    return "its cache is offloaded" if cache.offloading else None
+    if any(getattr(layer, "record_past", False) for layer in cache.layers):
+        return "its cache records its past"
+    return "its cache is offloaded" if cache.offloading else cache_code_refusal(cache)
 
 
-def cache_refusal(cache: Any, engine: Engine, batch: int) -> str | None:
-    if reason := kind_refusal(cache):
+def cache_refusal(cache: Any, model: Model, batch: int, longest: int) -> str | None:
+    """Whether transformers' steps would compute with this cache what ours do without, up to `longest` columns."""
+    if reason := _numbering_refusal(cache, [layer.cache_index for layer in model.layers]):
         return reason
-    mixers, past = engine.model.spec.mixers, cache.get_seq_length()
-    if all(isinstance(spec, GdnSpec) for spec in mixers):
+    if not any(isinstance(spec, AttentionSpec) for spec in model.spec.mixers):
         return "it uses the cache of a model without attention"
-    for index, spec in enumerate(mixers):
-        layer = cache.layers[index] if index < len(cache.layers) else None
+    past = int(cache.get_seq_length())
+    for own, spec in zip(model.layers, model.spec.mixers, strict=True):
+        index = own.cache_index
+        # Without a config, a cache adds its layers as they are written.
+        layer: Any = cache.layers[index] if index < len(cache.layers) else None
         if isinstance(spec, GdnSpec):
-            fits = type(layer) is cache_utils.LinearAttentionLayer and not getattr(layer, "record_past", False)
-            held = cache.layers[index].recurrent_states[0] if fits and past else None
+            fits = type(layer) is cache_utils.LinearAttentionLayer
+            held = layer.recurrent_states[0] if fits and past else None
             size = (batch, spec.value_heads, spec.key_dim, spec.value_dim)
         else:
-            slides = type(layer) is cache_utils.DynamicSlidingWindowLayer and not getattr(layer, "record_past", False)
-            fits = getattr(layer, "sliding_window", None) == spec.window if slides else type(layer) in _WHOLE_LAYERS
-            columns = min(past, spec.window - 1) if slides else past
-            held, size = getattr(layer, "keys", None), (batch, spec.kv_heads, columns, spec.head_dim)
-        if not fits or (past and (held is None or held.shape != size or held.device != engine.sequences.device)):
+            slides = type(layer) is cache_utils.DynamicSlidingWindowLayer
+            window = layer.sliding_window if slides else math.inf
+            if window < min(spec.window or math.inf, longest):
+                return f"its cache keeps a window of {window} in layer {index}, which has none; remove config.sliding_window"
+            fits = slides or type(layer) in (cache_utils.DynamicLayer, type(None))
+            held, size = getattr(layer, "keys", None), (batch, spec.kv_heads, int(min(past, window - 1)), spec.head_dim)
+        if not fits or (past and (held is None or held.shape != size or held.device != model.embedding.device)):
             return f"layer {index} of its cache does not fit the model and the batch"
     return None
+
+
+def _numbering_refusal(cache: Any, indices: Sequence[Any]) -> str | None:
+    """transformers asks the first layer of each kind for the length, and the last GDN layer whether it has a state."""
+    kinds = [type(layer) for layer in cache.layers]
+    asked = {0, *map(kinds.index, kinds)}
+    asked.update([index for index, kind in enumerate(kinds) if kind is cache_utils.LinearAttentionLayer][-1:])
+    room = len(kinds) if cache.layer_class_to_replicate is None else math.inf
+    fits = all(isinstance(index, int) and 0 <= index < room for index in indices)
+    if fits and len(set(indices)) == len(indices) and asked <= set(indices):
+        return None
+    return "its layers' layer_idx do not fit its cache; number them from 0, and set the config's layers to match"
 
 
 def _turned(keys: Tensor, shifts: Sequence[int], weights: Any) -> Tensor:
@@ -58,48 +79,50 @@ def _turned(keys: Tensor, shifts: Sequence[int], weights: Any) -> Tensor:
     return rotate(keys, angles.cos().to(wide), angles.sin().to(wide)).to(keys.dtype)
 
 
-def _places(pages: Pages, slots: Sequence[int], lengths: Sequence[int], columns: int) -> tuple[Tensor, ...]:
-    """For the last `columns` of sequences that are padded on the left: each token's row, column, page and offset."""
-    positions = torch.tensor(lengths, device="cpu")[:, None] + torch.arange(-columns, 0, device="cpu")
-    rows, at = (positions >= 0).nonzero(as_tuple=True)
+def _places(pages: Pages, slots: Sequence[int], kept: Tensor, columns: int) -> tuple[Tensor, ...]:
+    """For the tokens in the last `columns`: each one's row, column, page and offset."""
+    positions = (kept.cumsum(1) - 1)[:, -columns:]
+    rows, at = kept[:, -columns:].nonzero(as_tuple=True)
     found = torch.stack([rows, at, torch.tensor(slots, device="cpu")[rows], positions[rows, at]]).to(pages.table.device)
     return found[0], found[1], pages.table[found[2], found[3] // PAGE], found[3] % PAGE
 
 
-def read(cache: Any, engine: Engine, slots: Sequence[int], lengths: Sequence[int], shifts: Sequence[int]) -> None:
-    """Fills empty slots with the last `lengths` tokens of each of the cache's rows."""
-    sequences, places = engine.sequences, dict[int, tuple[Tensor, ...]]()  # by the columns that a layer has kept
-    sequences.reserve(dict(zip(slots, lengths, strict=True)))
+def read(cache: Any, engine: Engine, slots: Sequence[int], kept: Tensor, shifts: Sequence[int]) -> None:
+    """Fills empty slots with the cache's rows."""
+    sequences, places = engine.sequences, dict[int, tuple[Tensor, ...]]()  # by the columns that a layer still has
+    lengths = dict(zip(slots, kept.sum(1).tolist(), strict=True))
+    sequences.reserve(lengths)
     index = upload(slots, sequences.device)
-    for layer, state, held in zip(engine.model.layers, sequences.states(), cache.layers, strict=False):
+    for layer, state in zip(engine.model.layers, sequences.states(), strict=True):
+        held = cache.layers[layer.cache_index]
         if isinstance(state, GdnState):
             assert state.conv is not None
             state.recurrent[index] = held.recurrent_states[0].mT.to(state.recurrent.dtype)
-            state.conv[index] = held.conv_states[0][..., -state.conv.shape[2] :].to(state.conv.dtype)
+            state.conv[index] = held.conv_states[0].to(state.conv.dtype)
         else:
-            if (kept := held.keys.shape[2]) not in places:
-                places[kept] = _places(state, slots, lengths, kept)
-            rows, columns, page, offset = places[kept]
+            if (count := held.keys.shape[2]) not in places:
+                places[count] = _places(state, slots, kept, count)
+            rows, columns, page, offset = places[count]
             keys = _turned(held.keys, [-shift for shift in shifts], layer.mixer)
             for pool, source in ((state.keys, keys), (state.values, held.values)):
                 pool[page, :, offset] = source[rows, :, columns].to(pool.dtype)
-    sequences.lengths.update(zip(slots, lengths, strict=True))
+    sequences.lengths.update(lengths)
 
 
-def extend(cache: Any, engine: Engine, slots: Sequence[int], lengths: Sequence[int], shifts: Sequence[int], count: int) -> None:
-    """Appends the last `count` columns of sequences of those `lengths`, and replaces the GDN state. Padding becomes zeros."""
+def extend(cache: Any, engine: Engine, slots: Sequence[int], kept: Tensor, shifts: Sequence[int], count: int) -> None:
+    """Appends the last `count` columns, and replaces the GDN state. Padding becomes zeros."""
     index, places = upload(slots, engine.sequences.device), None
-    for number, (layer, state) in enumerate(zip(engine.model.layers, engine.sequences.states(), strict=True)):
+    for layer, state in zip(engine.model.layers, engine.sequences.states(), strict=True):
+        number = layer.cache_index
         if isinstance(state, GdnState):
             assert state.conv is not None
-            width = state.conv.shape[2] + 1  # the host keeps one input more, which it never reads
-            inputs = F.pad(state.conv[index], (1, 0))[..., -count:]
-            cache.update_conv_state(inputs, number, conv_kernel_size=width)
+            inputs = state.conv[index][..., -count:]
+            cache.update_conv_state(inputs, number, conv_kernel_size=state.conv.shape[2])
             cache.update_recurrent_state(state.recurrent[index].mT.contiguous(), number)
             if (seen := getattr(cache.layers[number], "cumulative_length_linear", None)) is not None:
                 seen.add_(count - inputs.shape[2])
         else:
-            rows, columns, page, offset = places = places or _places(state, slots, lengths, count)
+            rows, columns, page, offset = places = places or _places(state, slots, kept, count)
             keys, values = (pool.new_zeros(len(slots), pool.shape[1], count, pool.shape[3]) for pool in state[:2])
             keys[rows, :, columns], values[rows, :, columns] = state.keys[page, :, offset], state.values[page, :, offset]
             cache.update(_turned(keys, shifts, layer.mixer), values, number)

@@ -8,6 +8,7 @@ import transformers
 
 from ..operands import Settings
 from ..runtime.generating import Rule
+from .generation_code import is_transformers_own
 
 # In the order in which the kernel applies them, each with the field of `Settings` that it sets.
 _FOLLOWED = {
@@ -23,7 +24,7 @@ _DEFAULTS = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
 
 
 def _is(value: object, name: str) -> bool:
-    return type(value) is getattr(transformers, name)
+    return type(value) is getattr(transformers, name, None)
 
 
 def _whole(length: Any) -> int:
@@ -34,7 +35,7 @@ def _whole(length: Any) -> int:
 def rule_of(processors: list[Any], criteria: list[Any], do_sample: bool, size: torch.Size) -> Rule | str:
     """For ids of that size. Or else the name of the first thing that only the host can run."""
     for each in criteria:
-        if not _is(each, "MaxLengthCriteria") and not _is(each, "EosTokenCriteria"):
+        if not (_is(each, "MaxLengthCriteria") or _is(each, "EosTokenCriteria")) or not is_transformers_own(each):
             return type(each).__name__
     fields, banned, until, remaining = dict[str, float](), set[int](), 0, iter(_FOLLOWED)
     ignored = [0] * size[0]
@@ -43,7 +44,7 @@ def rule_of(processors: list[Any], criteria: list[Any], do_sample: bool, size: t
         unusual = any(getattr(each, option, usual) != usual for option, usual in _DEFAULTS.items())
         if (lengths := getattr(each, "prompt_ignore_length", None)) is not None:
             ignored = torch.as_tensor(lengths).expand(size[0]).tolist()
-        if name is None or unusual or max(ignored) > size[1]:
+        if name is None or unusual or not is_transformers_own(each) or max(ignored) > size[1]:
             return type(each).__name__
         if field := _FOLLOWED[name]:
             fields[field] = float(getattr(each, field))
@@ -58,7 +59,7 @@ def rule_of(processors: list[Any], criteria: list[Any], do_sample: bool, size: t
 
 def keep_rows_apart(processors: list[Any]) -> bool:
     """transformers' own do. A caller's may mix rows, as guidance does."""
-    return all(type(each).__module__.startswith("transformers.") for each in processors)
+    return all(map(is_transformers_own, processors))
 
 
 def stop_tokens(criteria: list[Any]) -> set[int]:

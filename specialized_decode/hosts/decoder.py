@@ -1,7 +1,8 @@
 """`Decoder`: for a host that schedules its own sequences."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from .. import limits
 from ..errors import InputError, UnsupportedError, warn
 from ..models.families import unwrapped
 from ..models.model import Calls
+from ..models.proof.judge import mode_refusal
 from ..models.reading import WHOLE
 from ..operands import MAX_WIDTH
 from ..runtime.engine import Engine
@@ -40,6 +42,7 @@ class Decoder:
     memory is taken at once; without, the pools grow as needed. A call that raises leaves every sequence as it was.
 
     With `pack_weights`, steps read a packed copy of the weights, as in `accelerate`. Call `refresh_weights` after changing them.
+    `pure` is as in `accelerate` too.
     """
 
     def __init__(
@@ -50,16 +53,19 @@ class Decoder:
         max_tokens: int | None = None,
         *,
         pack_weights: bool = False,
+        pure: bool = False,
     ) -> None:
-        if not isinstance(model, nn.Module):
+        if not isinstance(model := unwrapped(model), nn.Module):
             raise InputError(f"model must be a transformers model, not {type(model).__name__}")
         for name, size in (("max_sequences", max_sequences), ("max_tokens", max_tokens)):
             if size is not None and (not isinstance(size, int) or size < 1):
                 raise InputError(f"{name} must be a positive integer or None, not {size!r}")
         limits.SEQUENCES.check(max_sequences or 0, "max_sequences")
         limits.TOTAL_TOKENS.check(max_tokens or 0, "max_tokens")
-        self._engine = Engine(unwrapped(model), StepPlanning(plan), max_sequences, max_tokens, pack_weights=bool(pack_weights))
-        self._padding = PaddingCheck(unwrapped(model))
+        self._engine = Engine(
+            model, StepPlanning(plan), max_sequences, max_tokens, pack_weights=bool(pack_weights), pure=bool(pure)
+        )
+        self._padding = PaddingCheck(model)
         if not self._engine.on_gpu:
             warn(ON_CPU)
         if self._engine.model.calls:
@@ -67,13 +73,11 @@ class Decoder:
 
     def open(self) -> int:
         """The slot of a new, empty sequence."""
-        with self._engine.session():
-            return self._engine.sequences.open()[0]
+        return self._opened(lambda: self._engine.sequences.open()[0])
 
     def fork(self, slot: int) -> int:
         """The slot of a new sequence that continues from this one. They share their pages until one of them is written."""
-        with self._engine.session():
-            return self._engine.sequences.fork(self._checked_slots([slot], 1)[0])
+        return self._opened(lambda: self._engine.sequences.fork(self._checked_slots([slot], 1)[0]))
 
     def close(self, slot: int) -> None:
         """Frees the slot, whose number `open` may give out again."""
@@ -82,7 +86,7 @@ class Decoder:
 
     def prefill(self, slots: Integers, token_ids: Sequence[Integers | Encoded] | Tensor | Encoded) -> Tensor:
         """Appends one or more tokens to each slot. Gives the logits after the last: [sequences, vocabulary]."""
-        with self._engine.session():
+        with self._session():
             rows = self._rows(token_ids, "token_ids")
             self._padding.check(rows, may_stop=not any(row.is_array for row in rows))
             prompts = nonempty_tokens(rows)
@@ -91,7 +95,7 @@ class Decoder:
 
     def step(self, slots: Integers, tokens: Integers) -> Tensor:
         """Appends one token to each slot, in one CUDA graph. Gives [sequences, vocabulary]."""
-        with self._engine.session():
+        with self._session():
             ids = checked_tokens(tokens, "tokens", self._engine.model.spec.vocabulary, limits.SEQUENCES)
             checked = self._checked_slots(slots, len(ids))
             return self._engine.step(checked, ids) if checked else self._no_logits()
@@ -101,7 +105,7 @@ class Decoder:
 
         Gives [sequences, the longest draft, vocabulary], with NaN beyond a shorter draft.
         """
-        with self._engine.session():
+        with self._session():
             model = self._engine.model
             if reason := model.why_no_drafts():
                 raise UnsupportedError(f"drafts cannot be verified: the model {reason}")
@@ -139,7 +143,7 @@ class Decoder:
         self, slots: Integers, items_ids: Sequence[Any] | Tensor, label_token_ids: Integers, *, apply_softmax: bool = False
     ) -> list[Tensor]:
         """For each slot and its list of items: [items, labels], as `score` gives them. No slot changes."""
-        with self._engine.session():
+        with self._session():
             model = self._engine.model
             labels = checked_tokens(label_token_ids, "label_token_ids", model.scored, limits.LABELS)
             lists = read_items(named_members(items_ids, "items_ids", limits.SEQUENCES), model.spec.vocabulary, len(labels))
@@ -153,6 +157,23 @@ class Decoder:
         with self._engine.session(check=False):
             self._engine.rebind()
             self._engine.refresh_packs()
+
+    def _session(self) -> contextlib.AbstractContextManager[None]:
+        if reason := mode_refusal():
+            raise UnsupportedError(reason)
+        return self._engine.session()
+
+    def _opened(self, open_slot: Callable[[], int]) -> int:
+        """A slot whose number does not reach the caller is closed again."""
+        slots = []
+        try:
+            with self._engine.session(), uninterrupted():
+                slots.append(open_slot())
+        except BaseException:
+            for slot in slots:
+                self.close(slot)
+            raise
+        return slots[0]
 
     def _rows(self, batch: Any, name: str) -> list[Row]:
         named = named_members(batch, name, limits.SEQUENCES)

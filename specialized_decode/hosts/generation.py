@@ -2,29 +2,33 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..errors import KernelError, UnsupportedError, first_line
-from ..operands import Settings
+from ..operands import NO_TOKEN, Settings
 from ..runtime import generating
 from ..runtime.speculating import Speculation
 from . import choosing
 from .arguments import checked_tokens
-from .calls import CACHE_NAMES, Prompt
+from .calls import CACHE_NAMES
 from .drafting import Drafting
+from .generation_code import runs_users_code
 from .host_batch import HostBatch
 from .own_batch import OwnBatch
+from .prompts import Prompt
 
 
 @dataclasses.dataclass
 class Generation:
     """Gives what transformers' own loop would: a finished row is padded until the last one finishes.
 
-    The caller's own code (processors, criteria, the cache) runs outside the batch's turns, in the caller's modes.
+    The caller's own code (processors, criteria, the cache) runs outside the batch's turns, in the caller's modes. It may
+    change the model, so the model is then checked between two steps. If our steps cannot go on, transformers' own do.
     """
 
     batch: OwnBatch | HostBatch
@@ -34,7 +38,8 @@ class Generation:
     criteria: Any
     config: Any
     streamer: Any
-    drafting: Drafting | None = None
+    drafting: Drafting | None
+    on_stock: Callable[[str], None]  # is told why transformers' steps take over
 
     def __post_init__(self) -> None:
         kept = [name for name in ("scores", "logits") if getattr(self.config, f"output_{name}")]
@@ -43,6 +48,9 @@ class Generation:
         self._pads = any(hasattr(each, "eos_token_id") for each in self.criteria)
         self._stops, self._given = choosing.stop_tokens(self.criteria), self.ids.shape[1]
         self._rule = choosing.rule_of(self.processors, self.criteria, self.config.do_sample, self.ids.shape)
+        self._watched = self.batch.runs_users_code or runs_users_code([*self.processors, *self.criteria], self.streamer)
+        self._stale = False
+        self.why_stock: str | None = None
         self.speculation: Speculation | None = None
         self._undrafted: str | None = None  # why
         if self.drafting and (self.prompt.lengths != [self._given] or self.prompt.by_host):
@@ -60,7 +68,7 @@ class Generation:
     def reasons(self) -> list[str]:
         """For anything slower than it could be."""
         on_host = f"tokens are chosen on the host, for {self._rule}" if isinstance(self._rule, str) else None
-        return [each for each in (on_host, self.speculation.stopped if self.speculation else self._undrafted) if each]
+        return [each for each in (on_host, self.speculation.reason if self.speculation else self._undrafted) if each]
 
     def prepare(self) -> None:
         """Plans, while stock can still take over. Raises `UnsupportedError` or `KernelError` if it must."""
@@ -75,20 +83,34 @@ class Generation:
                     self.drafting, self._undrafted = None, f"nothing is drafted: {first_line(error)}"
 
     def run(self, model: Any, inputs: dict[str, Any]) -> Any:
-        batch, prompt = self.batch, self.prompt
-        with batch.opened():
-            logits = self._prefill(model, inputs)
-            if self._choose(logits):
-                self._decode(logits)
-            fed = self.new_tokens - 1
-            if prompt.hands_back and (count := prompt.width + fed - int(prompt.cache.get_seq_length())):
-                batch.hand_back(fed, count)
+        with self.batch.opened():
+            if self._choose(logits := self._prefill(model, inputs)) and not self.why_stock:
+                try:
+                    self._decode(logits)
+                except (KernelError, UnsupportedError) as error:
+                    self._leave(first_line(error))
+                    self._hand_back()
+            if not self.why_stock and self.prompt.hands_back:
+                self._hand_back()
+        if self.why_stock and self._running.any():
+            self._decode_stock(model, inputs)
         if self.streamer is not None:
             self.streamer.end()
         if not self.config.return_dict_in_generate:
             return self.ids
-        name = next(field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput) if field.name in CACHE_NAMES)
-        return GenerateDecoderOnlyOutput(sequences=self.ids, **self._kept, **{name: prompt.cache if prompt.hands_back else None})
+        output = transformers.generation.GenerateDecoderOnlyOutput
+        name = next(field.name for field in dataclasses.fields(output) if field.name in CACHE_NAMES)
+        return output(sequences=self.ids, **self._kept, **{name: self.prompt.cache})
+
+    def _leave(self, reason: str) -> None:
+        self.why_stock = f"from new token {self.new_tokens + 1} on: {reason}"
+        self.on_stock(reason)
+
+    def _hand_back(self) -> None:
+        """Brings transformers' cache up to the last token that was fed."""
+        cache, fed = self.prompt.cache, self.new_tokens - 1
+        if cache is not None and (count := self.prompt.width + fed - int(cache.get_seq_length())):
+            self.batch.hand_back(fed, count)
 
     def _sampling(self) -> bool:
         """Plain argmax is fused into the head, but it overruns a stop token, which a cache would show."""
@@ -99,13 +121,19 @@ class Generation:
 
     def _prefill(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         if isinstance(self.batch, OwnBatch) and not self.prompt.by_host:
-            with self.batch.turn():
-                return self.batch.prefill(self.ids)
+            try:
+                with self.batch.turn():
+                    return self.batch.prefill(self.ids)
+            except (KernelError, UnsupportedError) as error:
+                self._leave(first_line(error))
         logits = model._prefill(self.ids, self.config, inputs).logits[:, -1]
+        if self.why_stock:
+            return logits
         if (held := int(self.prompt.cache.get_seq_length())) != self.prompt.width:
-            raise UnsupportedError(f"the model's prefill left {held} tokens in its cache, not the prompt's {self.prompt.width}")
-        with self.batch.turn():
-            self.batch.take_over()
+            self._leave(f"the model's prefill left {held} tokens in its cache, not the prompt's {self.prompt.width}")
+        else:
+            with self.batch.turn():
+                self.batch.take_over()
         return logits
 
     def _choose(self, logits: Tensor) -> bool:
@@ -113,14 +141,28 @@ class Generation:
         logits = logits.to(self.ids.device, torch.float32, copy=True)
         scores = self.processors(self.ids, logits)
         self._kept = {name: (*kept, scores if name == "scores" else logits) for name, kept in self._kept.items()}
-        tokens = torch.multinomial(scores.softmax(-1), 1).squeeze(1) if self.config.do_sample else scores.argmax(-1)
+        tokens, failed = _sample(scores) if self.config.do_sample else (scores.argmax(-1), None)
         if self._pads:
             tokens = torch.where(self._running, tokens, self.config._pad_token_tensor.to(tokens.device))
         self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
         if self.streamer is not None:
+            _require_sampled(failed)
             self.streamer.put(tokens.cpu())
         self._running &= ~self.criteria(self.ids, self._kept.get("scores"))
+        self._look_for_changes()  # while the GPU may still be at work
+        _require_sampled(failed)
         return bool(self._running.any())
+
+    def _look_for_changes(self) -> None:
+        self._stale = self._stale or (self._watched and not self.why_stock and self.batch.is_stale())
+
+    def _follow_changes(self) -> None:
+        if self._stale:
+            self._stale = False
+            try:
+                self.batch.follow()
+            except UnsupportedError as error:
+                raise UnsupportedError(f"the model changed during the call: {error.reasons[0]}") from None
 
     def _decode(self, logits: Tensor) -> None:
         size, rule = len(self.ids), self._rule if not isinstance(self._rule, str) and self._sampling() else None
@@ -136,6 +178,14 @@ class Generation:
             else:
                 self._decode_on_device(rule, seeds)
 
+    def _decode_stock(self, model: Any, inputs: dict[str, Any]) -> None:
+        count, fed = self.new_tokens, 1 if inputs["use_cache"] else None
+        while True:
+            inputs, count = model._update_model_kwargs_for_generation({}, inputs, num_new_tokens=count), 1
+            step = model.prepare_inputs_for_generation(self.ids, next_sequence_length=fed, **inputs)
+            if not self._choose(model(**step, return_dict=True).logits[:, -1]):
+                return
+
     def _verify_on_host(self, speculation: Speculation) -> bool | None:
         """Gives whether the row goes on, or None if a plain step is due."""
         history = self.ids[0].tolist()
@@ -145,7 +195,9 @@ class Generation:
                 return None
             draft, logits = verified.draft, verified.logits.clone()
         taken = 1
-        while (goes_on := self._choose(logits[:, taken - 1])) and draft[taken : taken + 1] == self.ids[0, -1:].tolist():
+        while (goes_on := self._choose(logits[:, taken - 1])) and not self._stale:
+            if draft[taken : taken + 1] != self.ids[0, -1:].tolist():
+                break
             taken += 1
         with self.batch.turn():
             speculation.accept(draft, taken)
@@ -156,6 +208,7 @@ class Generation:
         leave = self._pads and not (self._kept or self.prompt.hands_back or self.batch.fixed)
         leave = leave and choosing.keep_rows_apart(self.processors)
         while True:
+            self._follow_changes()
             if self.speculation and (goes_on := self._verify_on_host(self.speculation)) is not None:
                 if goes_on:
                     continue
@@ -172,15 +225,33 @@ class Generation:
 
     def _decode_on_device(self, rule: generating.Rule | None, seeds: list[int]) -> None:
         rows, columns = [*map(generating.Row, self.ids.tolist(), seeds)], list[list[int]]()
-        count = choosing.max_length(self.criteria) - self.ids.shape[1]
-        pad = int(self.config._pad_token_tensor) if self._stops else 0
-        with self.batch.turn():
-            if self.speculation:
-                steps = self.speculation.generate(rows[0], count, self._stops, rule)
-            else:
-                steps = generating.generate(self.batch, rows, count, self._stops, rule)
-            for chosen in steps:
-                columns.append([chosen.get(row, pad) for row in range(len(rows))])
-                if self.streamer is not None:
-                    self.streamer.put(torch.tensor(columns[-1], device="cpu"))
-        self.ids = torch.cat([self.ids, torch.tensor(columns, device=self.ids.device).T], dim=1)
+        end, pad = choosing.max_length(self.criteria), int(self.config._pad_token_tensor) if self._stops else 0
+        try:
+            while (count := end - self.ids.shape[1] - len(columns)) and any(row.history[-1] not in self._stops for row in rows):
+                self._follow_changes()
+                with self.batch.turn():
+                    for chosen in self._steps(rows, count, rule):
+                        columns.append([chosen.get(row, pad) for row in range(len(rows))])
+                        if self.streamer is not None:
+                            self.streamer.put(torch.tensor(columns[-1], device="cpu"))
+                        self._look_for_changes()
+        finally:
+            if columns:
+                self.ids = torch.cat([self.ids, torch.tensor(columns, device=self.ids.device).T], dim=1)
+                self._running = torch.tensor([row.history[-1] not in self._stops for row in rows], device=self.ids.device)
+
+    def _steps(self, rows: list[generating.Row], count: int, rule: generating.Rule | None) -> Iterator[dict[int, int]]:
+        if self.speculation:
+            return self.speculation.generate(rows[0], count, self._stops, rule, lambda: self._stale)
+        return generating.generate(self.batch, rows, count, self._stops, rule, lambda: self._stale)
+
+
+def _sample(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """A token for each row, and whether some row has no distribution. torch would end the process's use of the GPU for that."""
+    probabilities = scores.softmax(-1)
+    failed = probabilities[:, :1].isnan()  # then its whole row is
+    return torch.multinomial(probabilities.masked_fill_(failed, 1), 1).squeeze(1), failed.any()
+
+
+def _require_sampled(failed: Tensor | None) -> None:
+    generating.require_chosen([NO_TOKEN] if failed is not None and failed else [])

@@ -9,16 +9,17 @@ import transformers
 from torch import Tensor
 
 from ..errors import UnsupportedError, first_line
-from .calls import CACHE_NAMES, Prompt
+from .calls import CACHE_NAMES
 from .decoder import ON_CPU
-from .host_engine import HostEngine
+from .host_engine import HostEngine, cache_refusal
 from .host_step import Form, HostStep
+from .prompts import Prompt
 
 _LEAST_COLUMNS = 256  # attention reads the whole cache, so it starts small, and grows by a half or a third
 _STEP_INPUTS = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES}
 
 
-def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Prompt, longest: int) -> str | None:
+def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Prompt) -> str | None:
     """Whether the host's own loop would give its step anything but a token, a position, the mask and the cache."""
     own = {name: value for name, value in inputs.items() if name != "inputs_embeds"}
     try:
@@ -38,17 +39,19 @@ def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Promp
         return "its step takes more than a token and a position"
     # Phi-3 computes its whole cache again there.
     own_inputs = type(model).prepare_inputs_for_generation is not transformers.GenerationMixin.prepare_inputs_for_generation
-    if own_inputs and prompt.width <= (getattr(model.config, "original_max_position_embeddings", None) or longest) < longest:
+    limit = getattr(model.config, "original_max_position_embeddings", None) or prompt.longest
+    if own_inputs and prompt.width <= limit < prompt.longest:
         return "it may pass the model's original_max_position_embeddings"
     return None
 
 
 class HostBatch:
     fixed = may_overrun = True
+    runs_users_code = False
 
-    def __init__(self, engine: HostEngine, prompt: Prompt, longest: int, ids: Tensor, inputs: dict[str, Any]) -> None:
+    def __init__(self, engine: HostEngine, prompt: Prompt, ids: Tensor, inputs: dict[str, Any]) -> None:
         """Raises `UnsupportedError` if the call must stay stock."""
-        if reason := _step_refusal(engine.model, ids, inputs, prompt, longest):
+        if reason := cache_refusal(prompt.cache) or _step_refusal(engine.model, ids, inputs, prompt):
             raise UnsupportedError(reason)
         self._engine, self._prompt, self.device = engine, prompt, engine.device
         self._inputs = (
@@ -68,12 +71,20 @@ class HostBatch:
         columns = columns * 3 // 4 if columns > _LEAST_COLUMNS and needed <= columns * 3 // 4 else columns
         if needed <= self._limit:  # a model may have tables of that length
             columns = min(columns, max(self._limit, 4))
-        step = self._engine.step(Form(len(self._prompt.lengths), columns, sampling, *self._inputs))
+        step = self._engine.step(Form(len(self._prompt.kept), columns, sampling, *self._inputs))
         self.vocabulary = step.scored
         return step
 
     def opened(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    def is_stale(self) -> bool:
+        return self._engine.is_stale()
+
+    def follow(self) -> None:
+        """Raises `UnsupportedError` if transformers must go on instead."""
+        if not self._engine.still_serves():
+            raise UnsupportedError("its captured step no longer holds")
 
     def take_over(self) -> None:
         """The first `load` does, once it is known which step runs."""
@@ -83,10 +94,10 @@ class HostBatch:
         if self._step is None or width + count > self._step.form.columns:
             held = self._step.columns(0, width) if self._step else [(layer.keys, layer.values) for layer in prompt.cache.layers]
             self._step = self.prepare(count, sampling=sampling)
-            self._step.fill(held, width, [prompt.width - length for length in prompt.lengths])
+            self._step.fill(held, width, prompt.kept)
             self._engine.trim()
             if not prompt.hands_back:
-                prompt.cache.layers.clear()
+                prompt.cache.layers[:] = type(prompt.cache)(config=self._engine.model.config).layers
         self._step.load(tokens, [length + shift + self._fed for length, shift in zip(prompt.lengths, prompt.shifts, strict=True)])
         return self._step
 
@@ -98,9 +109,10 @@ class HostBatch:
 
     def hand_back(self, fed: int, count: int) -> None:
         assert self._step is not None
-        for index, (keys, values) in enumerate(self._step.columns(self._prompt.width, self._prompt.width + fed)):
+        end = self._prompt.width + fed
+        for index, (keys, values) in enumerate(self._step.columns(end - count, end)):
             self._prompt.cache.update(keys, values, index)
 
     def outcome(self) -> tuple[str, int, str | None]:
-        rows = len(self._prompt.lengths)
+        rows = len(self._prompt.kept)
         return ("routed", rows, None) if self._engine.on_gpu else ("references", rows, ON_CPU)

@@ -1,6 +1,7 @@
 """Keeps the graphs of a model that we do not know, and judges whether it can have any."""
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,28 +10,26 @@ from torch import nn
 from transformers import cache_utils
 
 from ..errors import UnsupportedError, first_line
-from ..models.binding import BindingError
+from ..models.binding import BindingError, wrapped_autocast
 from ..models.parts import Tactics
+from ..models.proof import release
+from ..models.proof.judge import HOOKED, Judge, global_refusal, unless_pure, unproven
+from ..models.proof.wrappers import active_hooks
 from ..models.reading import WHOLE
 from ..ops import eligibility
-from ..runtime import routing
+from ..runtime import graphs, routing
 from ..runtime.blame import blame
-from ..runtime.graphs import Recorder
-from ..runtime.snapshot import Snapshot
 from ..runtime.state import KEPT_BYTES
 from ..runtime.turns import Turns
-from . import caches
 from .host_step import Form, HostStep
 from .planning import StepPlanning
 
 _KEPT_STEPS = 8
-_ATTENTION_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
 def cache_refusal(cache: Any) -> str | None:
-    if reason := caches.kind_refusal(cache):
-        return reason
-    odd = [layer for layer in cache.layers if type(layer) not in _ATTENTION_LAYERS or getattr(layer, "record_past", False)]
+    attending = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+    odd = [layer for layer in cache.layers if type(layer) not in attending]
     return f"its cache has a {type(odd[0]).__name__}" if odd else None
 
 
@@ -38,32 +37,48 @@ def _model_refusal(model: Any, modules: dict[str, nn.Module], like: torch.Tensor
     kind = type(model)
     if not getattr(model, "_can_compile_fullgraph", False) or model.config.is_encoder_decoder:
         return f"{kind.__name__} is of no known family, and is no causal model that works with a static cache"
+    if reason := release.verdict_on(model).step or release.verdict_on(None).generate:
+        return reason
     for name in ("generate", "_sample", "_prefill", "_update_model_kwargs_for_generation"):
-        if getattr(kind, name) is not getattr(transformers.GenerationMixin, name):
+        if getattr(kind, name, None) is not getattr(transformers.GenerationMixin, name, None):
             return f"the model has a {name} of its own"
     if any("dynamic" in str(getattr(module, "rope_type", "")) for module in modules.values()):
         return "its rope is dynamic"
-    if model.training and model.is_gradient_checkpointing:
+    if any(module.training and getattr(module, "gradient_checkpointing", False) for module in modules.values()):
         return "it is in training mode, with gradient checkpointing"
-    return (
-        eligibility.placement_refusal(modules, like)
-        or eligibility.global_hook_refusal()
-        or cache_refusal(cache_utils.DynamicCache(config=model.config))
-    )
+    return eligibility.placement_refusal(modules, like) or cache_refusal(cache_utils.DynamicCache(config=model.config))
+
+
+class _Judged:
+    """The proof that a graph may hold a model's whole step. Raises `BindingError` if there is none."""
+
+    def __init__(self, model: Any, like: torch.Tensor, pure: bool) -> None:
+        modules, judge = dict(model.named_modules()), Judge(pure=pure)
+        autocast, reason = wrapped_autocast(model, like, judge)
+        static = (
+            judge.proof(kind, "update", "get_mask_sizes").reason for kind in (cache_utils.StaticCache, cache_utils.StaticLayer)
+        )
+        reason = reason or global_refusal(judge.reads) or next(map(unproven, filter(None, static)), None)
+        if reason := reason or (HOOKED if active_hooks(model) else None) or _model_refusal(model, modules, like):
+            raise BindingError.of({WHOLE: reason})
+        hooks = {name: own for name, module in modules.items() if (own := active_hooks(module))}
+        unknown = {name: found for name, module in modules.items() if (found := judge.unknown_code(module, wrapped=not name))}
+        if not pure and (refusals := dict.fromkeys(hooks, HOOKED) | unknown):
+            raise BindingError.of({name or WHOLE: unless_pure(found) for name, found in refusals.items()})
+        self.autocast, self.signature = like.dtype if autocast else None, (autocast, hooks)
+        self.watch, self.new_state = judge.watch(), partial(judge.state, modules.values())
 
 
 class HostEngine:
-    """Its steps are warmed up and timed on scratch tokens, which no hook should see; so a hooked model has none."""
+    """Its steps are warmed up and timed on scratch tokens, which the user's code should not see unless it is `pure`."""
 
-    def __init__(self, model: Any, planning: StepPlanning) -> None:
+    def __init__(self, model: Any, planning: StepPlanning, *, pure: bool = False) -> None:
         modules = dict(model.named_modules())
         if not any(True for _ in model.parameters()):
             raise BindingError.of({WHOLE: "it has no parameters"})
         like = eligibility.activations_of(model, model)
-        if reason := _model_refusal(model, modules, like):
-            raise BindingError.of({WHOLE: reason})
-        if patched := {name or WHOLE: found for name, module in modules.items() if (found := eligibility.patch_refusal(module))}:
-            raise BindingError.of(patched)
+        self._judge = partial(_Judged, model, like, pure)
+        self._judged = self._judge()
         self.model, self.device, self._planning = model, like.device, planning
         self.on_gpu, self.turns = like.is_cuda, Turns(like.device)
         linear = {name: module for name, module in modules.items() if eligibility.is_linear(module)}
@@ -74,11 +89,21 @@ class HostEngine:
         self.runs = Counter[int]()
         self._steps: dict[Form, HostStep] = {}  # the latest last
         self._failures: dict[Form, str] = {}
-        self._recorder = Recorder(self.device) if self.on_gpu else None
-        self._snapshot = Snapshot([model])
+        self._recorder = graphs.recorder_for(self.device)
+        self._state = self._judged.new_state()
 
     def is_stale(self) -> bool:
-        return self._snapshot.changed() or eligibility.global_hook_refusal() is not None
+        return self._judged.watch.changed() or self._state.changed()
+
+    def still_serves(self) -> bool:
+        """Whether the graphs hold for the model as it is now. Raises `BindingError` if it can have none."""
+        if self._state.changed():
+            return False
+        if self._judged.watch.changed():
+            if (judged := self._judge()).signature != self._judged.signature:
+                return False
+            self._judged = judged
+        return True
 
     def trim(self) -> None:
         while len(self._steps) > _KEPT_STEPS or sum(step.nbytes for step in self._steps.values()) > KEPT_BYTES:
@@ -87,14 +112,14 @@ class HostEngine:
     def step(self, form: Form) -> HostStep:
         """Raises `UnsupportedError` if the model's step cannot be a graph."""
         if form not in self._steps and form not in self._failures:
-            stale = self.is_stale()
+            stale = self._state.changed()
             try:
                 with torch.random.fork_rng([self.device] if self.on_gpu else []):
                     self._steps[form] = self._build(form)
             except UnsupportedError as error:
                 self._failures[form] = str(error)
             if not stale:  # what the warm-up has set up is no change
-                self._snapshot = Snapshot([self.model])
+                self._state = self._judged.new_state()
         if form not in self._steps:
             raise UnsupportedError(self._failures[form])
         self._steps[form] = self._steps.pop(form)
@@ -104,28 +129,28 @@ class HostEngine:
         model = self.model
         windows = [getattr(layer, "sliding_window", None) for layer in cache_utils.DynamicCache(config=model.config).layers]
         try:
-            step = HostStep(model, len(windows), form, self.device)
-            snapshot = Snapshot([model])
+            step = HostStep(model, len(windows), form, self.device, self._judged.autocast)
+            written, state = [int(layer.cumulative_length) for layer in step.layers], self._judged.new_state()
             step.rehearse()
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model's own code may raise anything
             raise UnsupportedError(f"its step fails with a static cache: {first_line(error)}") from error
-        if not all(layer.is_initialized for layer in step.layers):
-            raise UnsupportedError("some of its layers do not use the cache")
-        if snapshot.changed():
+        if set(written) != {1}:
+            raise UnsupportedError("its layers do not each write one layer of the cache; check their layer_idx")
+        if state.changed():
             raise UnsupportedError("its step changes Python state, which a graph would skip")
         if step.leaks(windows):
             raise UnsupportedError("its mask does not hide the columns of a static cache that are not in use")
-        if self._recorder is None:
+        if self._recorder is None or (trial := graphs.recorder_for(self.device)) is None:
             return step
         try:
-            Recorder(self.device).record(step.rehearse)
+            trial.record(step.rehearse)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise UnsupportedError(f"the capture of its step failed {blame(error)}") from error
-        modules = list(self.routed.values())
+        modules = list(self.routed.values()) if self.on_gpu else []
         if form.rows not in self.tactics:
             key = (type(model).__name__, len(step.layers))
             self.tactics[form.rows] = self._planning.routed_tactics(modules, form.rows, lambda _: step.rehearse(), key)

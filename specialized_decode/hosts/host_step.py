@@ -29,8 +29,9 @@ class HostStep(Step):
     """All rows stand at one column of the cache. A sliding layer keeps every column too, and leaves its window to the mask:
     transformers' own static one counts in Python, which a graph would freeze."""
 
-    def __init__(self, model: Any, layers: int, form: Form, device: torch.device) -> None:
-        self._model, self.form = model, form
+    def __init__(self, model: Any, layers: int, form: Form, device: torch.device, autocast: torch.dtype | None = None) -> None:
+        """The wrappers of the model's `forward` are passed over, but for the `autocast` that they turn on."""
+        self._model, self.form, self._autocast = model, form, autocast
         self._graph: Graph[Tensor] | None = None
         self.layers = [cache_utils.StaticLayer(max_cache_len=form.columns) for _ in range(layers)]
         self._cache = object.__new__(cache_utils.StaticCache)  # its own constructor would add sliding layers
@@ -67,13 +68,13 @@ class HostStep(Step):
             with planned_step():
                 self._graph = recorder.record(self._launch)
 
-    def fill(self, sources: Sequence[tuple[Tensor, Tensor]], width: int, padding: Sequence[int]) -> None:
-        """Each layer's keys and values end at column `width`. A row starts with so many columns of padding."""
+    def fill(self, sources: Sequence[tuple[Tensor, Tensor]], width: int, kept: Tensor) -> None:
+        """Each layer's keys and values end at column `width`. `kept` is false for the prompt's padding."""
         for layer, pair in zip(self.layers, sources, strict=True):
             for pool, source in zip((layer.keys, layer.values), pair, strict=True):
                 pool.zero_()[:, :, width - source.shape[2] : width] = source
             layer.cumulative_length.fill_(width)
-        self._mask.copy_(torch.arange(self.form.columns, device="cpu") >= torch.tensor(padding, device="cpu")[:, None])
+        self._mask.fill_(1)[:, : kept.shape[1]] = kept
 
     def columns(self, start: int, end: int) -> list[tuple[Tensor, Tensor]]:
         return [(layer.keys[:, :, start:end], layer.values[:, :, start:end]) for layer in self.layers]
@@ -98,4 +99,5 @@ class HostStep(Step):
         inputs = {"input_ids": tokens[:, None].long(), "attention_mask": self._mask, self.form.cache_name: self._cache}
         if self.form.with_positions:
             inputs["position_ids"] = positions[:, None].long()
-        return self._model(**inputs, use_cache=True, return_dict=True).logits[:, -1]
+        with torch.autocast(tokens.device.type, self._autocast, enabled=self._autocast is not None, cache_enabled=False):
+            return type(self._model).forward(self._model, **inputs, use_cache=True, return_dict=True).logits[:, -1]

@@ -3,51 +3,71 @@
 import contextlib
 from collections.abc import Iterator
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import UnsupportedError
+from ..models.model import Model
 from ..runtime.engine import Engine
 from ..runtime.slots import SlotBatch
 from . import caches
 from .arguments import checked_tokens
-from .calls import Prompt
 from .decoder import ON_CPU
+from .prompts import Prompt
 
 
 class OwnBatch(SlotBatch):
-    def __init__(self, engine: Engine, prompt: Prompt, longest: int) -> None:
-        """No sequence will have more than `longest` tokens. Raises `UnsupportedError` if the call must stay stock."""
+    def __init__(self, engine: Engine, prompt: Prompt) -> None:
         super().__init__(engine)
         self._prompt, model, self.vocabulary = prompt, engine.model, engine.model.spec.vocabulary
         # A hook sees every row, and frequencies that follow the length do so for finished rows too.
-        self.fixed = model.calls.hooked or (model.rope is not None and longest > model.rope.fixed_until)
-        if model.rope is not None and any(prompt.shifts) and longest + max(prompt.shifts) > model.rope.fixed_until:
-            raise UnsupportedError("its positions are not its tokens' indices, and its frequencies follow the length")
+        self.fixed = model.calls.hooked or (model.rope is not None and prompt.longest > model.rope.fixed_until)
+        self.runs_users_code = model.calls.uncaptured is not None
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
         return self.engine.session(check=False)
 
     def prepare(self, count: int, *, sampling: bool) -> None:
         self.engine.refresh_packs()
-        self.engine.tactics_for(len(self._prompt.lengths))
+        self.engine.tactics_for(len(self._prompt.kept))
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with self.turn():
-                self.slots = stack.enter_context(self.engine.sequences.scratch(len(self._prompt.lengths)))
+                self.slots = stack.enter_context(self.engine.sequences.scratch(len(self._prompt.kept)))
             yield
 
+    def is_stale(self) -> bool:
+        if (rope := self.engine.model.rope) is not None and rope.is_copy:
+            with self.turn():
+                rope.refresh()
+        return self.engine.is_stale()
+
+    def follow(self) -> None:
+        """Takes up a change of the model in mid-call. Raises `UnsupportedError` if transformers must go on instead."""
+        before = self.engine.model
+        if self._prompt.cache is None:
+            raise UnsupportedError("use_cache is off")
+        with self.engine.session():
+            model = self.engine.model
+        if new := [name for name in (*model.calls.reasons, *model.calls.hooks) if name not in before.calls.reasons]:
+            raise UnsupportedError(f"{new[0]}: {model.calls.reasons[new[0]]}")
+        if model.calls.hooked > before.calls.hooked or _cache_layout(model) != _cache_layout(before):
+            raise UnsupportedError("its layers are not the same")
+
     def take_over(self) -> None:
-        caches.read(self._prompt.cache, self.engine, self.slots, self._prompt.lengths, self._prompt.shifts)
+        if self.engine.model.rope is not None:  # transformers' prefill may have changed the frequencies
+            self.engine.model.rope.refresh()
+        caches.read(self._prompt.cache, self.engine, self.slots, self._prompt.kept, self._prompt.shifts)
 
     def prefill(self, ids: Tensor) -> Tensor:
         engine, prompt, slots = self.engine, self._prompt, self.slots
-        counts = [min(length, prompt.width - prompt.past) for length in prompt.lengths]
-        rows = [checked_tokens(row[-n:], "input_ids", self.vocabulary) for row, n in zip(ids.tolist(), counts, strict=True)]
+        new = zip(ids[:, prompt.past - prompt.width :].cpu(), prompt.kept[:, prompt.past :], strict=True)
+        rows = [checked_tokens(row[kept], "input_ids", self.vocabulary) for row, kept in new]
         if prompt.past:
-            cached = [length - count for length, count in zip(prompt.lengths, counts, strict=True)]
-            caches.read(prompt.cache, engine, slots, cached, prompt.shifts)
+            caches.read(prompt.cache, engine, slots, prompt.kept[:, : prompt.past], prompt.shifts)
             return engine.prefill(slots, rows)
         # Equal prompts, as num_return_sequences makes them, are computed once.
         firsts = {tuple(tokens): row for row, tokens in reversed([*enumerate(rows)])}
@@ -59,11 +79,14 @@ class OwnBatch(SlotBatch):
         return logits if len(distinct) == len(rows) else logits[[*map(distinct.index, sources)]]
 
     def hand_back(self, fed: int, count: int) -> None:
-        prompt = self._prompt
-        caches.extend(prompt.cache, self.engine, self.slots, [length + fed for length in prompt.lengths], prompt.shifts, count)
+        prompt, lengths = self._prompt, self.engine.sequences.lengths
+        kept = F.pad(prompt.kept, (0, fed), value=True)
+        held = torch.tensor([lengths[slot] for slot in self.slots], device="cpu")
+        kept &= kept.cumsum(1) <= held[:, None]  # a row may have left the batch
+        caches.extend(prompt.cache, self.engine, self.slots, kept, prompt.shifts, count)
 
     def outcome(self) -> tuple[str, int, str | None]:
-        engine, batch = self.engine, len(self._prompt.lengths)
+        engine, batch = self.engine, len(self._prompt.kept)
         rows = engine.rows_for(batch)
         if not engine.on_gpu:
             return "references", rows, ON_CPU
@@ -72,3 +95,8 @@ class OwnBatch(SlotBatch):
         if rows in engine.counts:
             return "planned", rows, None
         return "stock step", rows, f"{batch} sequences are more than the plan's largest count"
+
+
+def _cache_layout(model: Model) -> object:
+    rope = model.rope
+    return [layer.cache_index for layer in model.layers], model.spec.vocabulary, model.scored, rope and rope.fixed_until

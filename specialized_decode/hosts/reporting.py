@@ -65,9 +65,8 @@ def report(model: nn.Module | Decoder) -> Report:
     """For a model or a `Decoder`: each module's tactic at the token counts used so far, and the latest `generate` calls."""
     if isinstance(model, Decoder):
         return Report(_summary(model._engine), tuple(_own_modules(model._engine)), ())
-    if not isinstance(model, nn.Module):
+    if not isinstance(model := unwrapped(model), nn.Module):
         raise InputError(f"model must be a torch module or a Decoder, not {type(model).__name__}")
-    model = unwrapped(model)
     modules, title = list(_routed_modules(model)), type(model).__name__
     if (generate := generate_of(model)) is None:
         routed = sum(routing.route_of(module) is not None for module in model.modules())

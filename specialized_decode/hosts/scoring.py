@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .. import limits
 from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
 from ..models.families import unwrapped
+from ..models.proof.judge import mode_refusal
 from ..runtime import scoring
 from ..runtime.engine import Engine, Planning
 from ..runtime.passes import PIECE
@@ -34,9 +35,9 @@ class Scorer:
     """
 
     def __init__(self, model: Any, planning: Planning | None = None) -> None:
-        if not isinstance(model, nn.Module) or not callable(getattr(model, "generate", None)):
-            raise InputError(f"model must be a causal transformers model, not {type(model).__name__}")
         self._model, self._planning = unwrapped(model), planning
+        if not issubclass(type(self._model), nn.Module) or not callable(getattr(self._model, "generate", None)):
+            raise InputError(f"model must be a causal transformers model, not {type(model).__name__}")
         if self._model.config.is_encoder_decoder:
             raise InputError(f"model must be a causal transformers model, and {type(model).__name__} has an encoder")
         self.advance: Callable[[int], None] = lambda items: None
@@ -75,7 +76,7 @@ class Scorer:
                     try:
                         with engine.session(check=False), engine.sequences.scratch(len(group)) as slots:
                             results = ours(engine, slots, group)
-                    except KernelError as error:
+                    except (KernelError, UnsupportedError) as error:
                         self._stay_stock(first_line(error))
                         engine = None
                 yield from results or map(stock, group)
@@ -128,12 +129,14 @@ class Scorer:
 def _packing_refusal(engine: Engine, requests: Sequence[Request]) -> str | None:
     """Why items that share a pass might not score as they would alone."""
     model, longest = engine.model, max(len(each.query) + max(map(len, each.items), default=0) for each in requests)
+    if reason := mode_refusal():
+        return reason
     if model.calls.hooked:
         return first_of(model.calls.reasons)
     if model.calls and torch.is_autocast_enabled(model.embedding.device.type):
         return UNDER_AUTOCAST
-    if model.rope is not None and longest > model.rope.fixed_until:
-        return f"beyond {model.rope.fixed_until} tokens, its rotary frequencies follow the length"
+    if model.rope is not None and longest >= model.rope.fixed_until:
+        return f"at and beyond {model.rope.fixed_until} tokens, its rotary frequencies follow the length"
     return None
 
 

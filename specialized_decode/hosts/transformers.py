@@ -7,7 +7,6 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,24 +15,27 @@ from torch import Tensor, nn
 from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
 from ..models.binding import BindingError
 from ..models.families import family_of, unwrapped
+from ..models.proof import release
+from ..models.reading import WHOLE
 from ..runtime import routing
 from ..runtime.engine import Engine
 from ..runtime.packs import HOST_READS
 from ..runtime.state import KEPT_BYTES
-from . import caches, choosing, host_engine
-from .calls import planned_arguments, read_prompt
+from . import choosing
+from .calls import planned_arguments
 from .decoder import ON_CPU, UNDER_AUTOCAST, called_message, first_of
 from .drafting import Drafting, read_drafting, without_drafting
 from .generation import Generation
+from .generation_code import loop_refusal
 from .host_batch import HostBatch
 from .host_engine import HostEngine
 from .own_batch import OwnBatch
 from .planning import PlanArgument, StepPlanning
+from .prompts import read_prompt
 
-M = TypeVar("M", bound=nn.Module)
+M = TypeVar("M")
 
 _KEPT_CALLS = 32
-_BYPASSED = ("generate", "_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,22 @@ class Call:
     accepted: int | None = None
 
 
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `accelerate`."""
+
+    planning: StepPlanning
+    strict: bool = False
+    pack_weights: bool = False
+    pure: bool = False
+
+
 class Generate:
     """Stands in for one model's `generate`."""
 
-    def __init__(self, model: Any, planning: StepPlanning, strict: bool, replaced: Any, pack_weights: bool = False) -> None:
-        self._model, self.planning, self.strict, self.replaced = model, planning, strict, replaced
-        self._pack_weights = pack_weights
+    def __init__(self, model: Any, options: Options, replaced: Any = None) -> None:
+        """`replaced` is a `generate` that the instance had before."""
+        self._model, self._options, self.strict, self.replaced = model, options, options.strict, replaced
         self._lock = threading.RLock()
         self._warned: set[str] = set()
         self.engine: Engine | None = None
@@ -64,9 +76,27 @@ class Generate:
         self._assistants = weakref.WeakKeyDictionary[nn.Module, Generate]()  # those that are not accelerated themselves
         self.calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
 
+    def install(self) -> None:
+        vars(self._model).update(generate=self, __reduce_ex__=self._reduce_model)
+
+    def uninstall(self) -> None:
+        del vars(self._model)["generate"], vars(self._model)["__reduce_ex__"]
+        self.engine = self.host_engine = None
+        if self.replaced is not None:
+            vars(self._model)["generate"] = self.replaced
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model gets an engine of its own at its first call."""
-        return type(self), (self._model, self.planning, self.strict, self.replaced, self._pack_weights)
+        """A copy gets an engine of its own at its first call."""
+        return type(self), (self._model, self._options, self.replaced)
+
+    def _reduce_model(self, protocol: int) -> tuple[Any, ...]:
+        """`copy` and `pickle` ask the instance for this. Else a shallow copy of the model would generate as the original."""
+        kind: Any = type(self._model)
+        make, arguments, state, *rest = kind.__reduce_ex__(self._model, protocol)
+        state = {name: value for name, value in state.items() if name != "__reduce_ex__" and value is not self}
+        if self.replaced is not None:  # every call stays stock
+            return make, arguments, {"generate": self.replaced} | state, *rest
+        return _accelerated_blank, (make, arguments, self._options), state, *rest
 
     @property
     def __wrapped__(self) -> Any:
@@ -92,23 +122,28 @@ class Generate:
             self.warn_once(called_message(engine.model.calls))
         elif slower:
             self.warn_once(f"generate captures the model's own step: {first_of(slower)}")
-        if self._pack_weights and isinstance(engine, HostEngine):
+        if self._options.pack_weights and isinstance(engine, HostEngine):
             self.warn_once(HOST_READS)
         return None
 
     def _decide(self) -> None:
+        planning, pure = self._options.planning, self._options.pure
         try:
-            self.engine = self.engine or Engine(self._model, self.planning, pack_weights=self._pack_weights)
+            self.engine = self.engine or Engine(self._model, planning, pack_weights=self._options.pack_weights, pure=pure)
             with self.engine.session():
                 self.host_engine, self.refusals = None, {}
         except BindingError as error:
             known = family_of(self._model) is not None
             self.engine, self.refusals = None, error.refusals if known else {}
             try:
-                if self.host_engine is None or self.host_engine.is_stale():
-                    self.host_engine = HostEngine(self._model, self.planning)
+                if self.host_engine is None or not self.host_engine.still_serves():
+                    self.host_engine = None  # frees its graphs first
+                    self.host_engine = HostEngine(self._model, planning, pure=pure)
             except BindingError as other:
                 raise (error if known else other) from None
+            except (AttributeError, TypeError, ImportError) as other:
+                moved = BindingError.of({WHOLE: f"this release of transformers has moved something: {first_line(other)}"})
+                raise (error if known else moved) from None
 
     @contextlib.contextmanager
     def idle_engine(self, *, wait: bool = True) -> Iterator[Engine | None]:
@@ -125,8 +160,11 @@ class Generate:
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
-        engine, other, self._busy = self.engine, self.host_engine, True
+        engine, other = self.engine, self.host_engine
         try:
+            self._busy = True
+            if engine is not None:
+                engine.sequences.close_all()  # Ctrl-C may have cut short the end of the last call
             yield
         finally:
             self._busy = False
@@ -145,7 +183,7 @@ class Generate:
         arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
         arguments |= arguments.pop("kwargs", {})
         with self._lock:
-            reason = self.decide() or self._override_refusal()
+            reason = self.decide() or self.loop_refusal()
             asked = reason or read_drafting(self._model, self.engine, arguments, self._lender_of)
         if drafting := asked if isinstance(asked, Drafting) else None:
             arguments = without_drafting(self._model, arguments)
@@ -173,18 +211,14 @@ class Generate:
         if (lender := generate_of(inner) or self._assistants.get(inner)) is None:
             twin = object.__new__(type(inner))  # follows every change of the assistant, and does not keep it alive
             twin.__dict__ = vars(inner)
-            lender = self._assistants[inner] = Generate(twin, StepPlanning(None, from_environment=False), False, None)
+            lender = self._assistants[inner] = Generate(twin, Options(StepPlanning(None, from_environment=False)))
         with lender.idle_engine(wait=False):  # brings it up to date, as whoever is using it has
             return lender
 
-    def _override_refusal(self) -> str | None:
+    def loop_refusal(self) -> str | None:
         if self.replaced is not None:
             return "the model's generate had been replaced already"
-        for name in _BYPASSED:
-            method = getattr(type(self._model), name) if name == "generate" else getattr(self._model, name)
-            if not getattr(method, "__module__", "").startswith("transformers."):
-                return f"the model has a {name} of its own"
-        return None
+        return loop_refusal(self._model) or (release.verdict_on(self._model).generate if self.engine else None)
 
     def _prepare(
         self,
@@ -203,21 +237,13 @@ class Generate:
             return "the model changed during the call"
         if torch.is_autocast_enabled(ids.device.type) and (isinstance(engine, HostEngine) or engine.model.calls):
             return UNDER_AUTOCAST
-        if isinstance(engine, Engine):  # a hook sees the prompt as the host lays it out
-            refusal, by_host = partial(caches.cache_refusal, engine=engine, batch=len(ids)), engine.model.calls.hooked
-            prompt = read_prompt(ids, inputs, given, config, refusal, by_host=by_host)
-        else:
-            prompt = read_prompt(ids, inputs, given, config, host_engine.cache_refusal, by_host=True)
-        if isinstance(prompt, str):
-            return prompt
-        longest = prompt.width + choosing.max_length(criteria) - ids.shape[1] - 1
+        count = choosing.max_length(criteria) - ids.shape[1]
         try:
-            batch = (
-                OwnBatch(engine, prompt, longest)
-                if isinstance(engine, Engine)
-                else HostBatch(engine, prompt, longest, ids, inputs)
+            prompt = read_prompt(ids, inputs, given, config, count, engine.model if isinstance(engine, Engine) else None)
+            batch = OwnBatch(engine, prompt) if isinstance(engine, Engine) else HostBatch(engine, prompt, ids, inputs)
+            generation = Generation(
+                batch, prompt, ids, processors, criteria, config, given.get("streamer"), drafting, self.tell_stock
             )
-            generation = Generation(batch, prompt, ids, processors, criteria, config, given.get("streamer"), drafting)
             generation.prepare()
         except (KernelError, UnsupportedError) as error:
             return first_line(error)
@@ -231,16 +257,26 @@ class Generate:
         with self._in_use():
             output = generation.run(self._model, inputs)
         path, rows, reason = generation.batch.outcome()
+        path, reason = ("stock", generation.why_stock) if generation.why_stock else (path, reason)
         reason = "; ".join(filter(None, (reason, *generation.reasons))) or None
         drafts = (each.proposed, each.accepted) if (each := generation.speculation) else ()
         self.calls.append(Call(path, len(generation.ids), rows, generation.new_tokens, reason, *drafts))
         return output
 
     def _stay_stock(self, reason: str) -> None:
+        self.tell_stock(reason)
+        self.calls.append(Call("stock", reason=reason))
+
+    def tell_stock(self, reason: str) -> None:
         if self.strict:
             raise UnsupportedError(f"generate stays stock: {reason}")
-        self.calls.append(Call("stock", reason=reason))
         self.warn_once(f"generate stays stock: {reason}")
+
+
+def _accelerated_blank(make: Any, arguments: tuple[Any, ...], options: Options) -> Any:
+    model = make(*arguments)
+    Generate(model, options).install()
+    return model
 
 
 def generate_of(model: nn.Module) -> Generate | None:
@@ -248,13 +284,16 @@ def generate_of(model: nn.Module) -> Generate | None:
     return found if isinstance(found, Generate) else None
 
 
-def accelerate(model: M, plan: PlanArgument = None, strict: bool = False, *, pack_weights: bool = False) -> M:
+def accelerate(model: M, plan: PlanArgument = None, strict: bool = False, *, pack_weights: bool = False, pure: bool = False) -> M:
     """Makes `model.generate` run each decode step as one planned CUDA graph, and returns the same model.
 
     Without a plan, each batch size is planned when it is first met, and remembered on disk. What cannot be planned
     runs as it did before, with one warning; with `strict` it raises `UnsupportedError` instead.
 
     With `pack_weights`, decode steps read a lossless copy of the weights in 12 bits each, which takes 76% more memory.
+
+    With `pure`, graphs hold your own hooks and modules too. You vouch that they only compute, from their inputs, their
+    module's attributes and tensors that keep their address, and that such a module treats each token by itself.
     """
     inner = unwrapped(model)
     if not isinstance(inner, nn.Module) or not callable(getattr(type(inner), "generate", None)):
@@ -263,22 +302,19 @@ def accelerate(model: M, plan: PlanArgument = None, strict: bool = False, *, pac
     replaced = previous.replaced if previous else vars(inner).get("generate")
     if previous and pack_weights:
         previous.engine = None  # it may hold a copy
-    generate = Generate(inner, StepPlanning(plan, strict=strict), strict, replaced, bool(pack_weights))
-    if reason := generate.decide():
-        generate.warn_once(f"generate stays stock: {reason}")
-    vars(inner)["generate"] = generate
+    generate = Generate(inner, Options(StepPlanning(plan, strict=strict), strict, bool(pack_weights), bool(pure)), replaced)
+    if reason := generate.decide() or generate.loop_refusal():
+        generate.tell_stock(reason)
+    generate.install()
     return model
 
 
 def restore(model: M) -> M:
     """Undoes `accelerate`, and `route` on every module inside, and frees what they held. Returns the same model."""
-    if not isinstance(model, nn.Module):
+    if not isinstance(inner := unwrapped(model), nn.Module):
         raise InputError(f"model must be a torch module, not {type(model).__name__}")
-    if (generate := generate_of(model)) is not None:
-        del vars(inner := unwrapped(model))["generate"]
-        generate.engine = generate.host_engine = None
-        if generate.replaced is not None:
-            vars(inner)["generate"] = generate.replaced
-    for module in model.modules():
+    if (generate := generate_of(inner)) is not None:
+        generate.uninstall()
+    for module in (model if isinstance(model, nn.Module) else inner).modules():
         routing.uninstall(module)
     return model

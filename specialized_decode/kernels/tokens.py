@@ -5,7 +5,7 @@ import ctypes
 from torch import Tensor
 
 from .. import jit
-from ..operands import CANDIDATES, Mark, Rows, Sampler
+from ..operands import CANDIDATES, NO_TOKEN, Mark, Rows, Sampler
 from ._launching import address, ceil_div, describe, fields, is_aligned
 
 _THREADS = 256
@@ -69,7 +69,7 @@ def feed_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, outbox: T
 
 def sample_kernel(vocabulary: int, width: int) -> jit.Kernel:
     threads = min(1024, 32 * ceil_div(vocabulary, 256))
-    marks = {"kSeen": int(Mark.SEEN), "kBanned": int(Mark.BANNED), "kStops": int(Mark.STOPS)}
+    marks = {"kSeen": int(Mark.SEEN), "kBanned": int(Mark.BANNED), "kStops": int(Mark.STOPS), "kNoToken": NO_TOKEN}
     return describe(
         "sample", _SampleParams, threads=threads, shared_bytes=512 + 12 * threads, cluster=1, cutlass=False, kWidth=width, **marks
     )

@@ -10,9 +10,13 @@ from ..operands import AttentionWeights, GdnWeights
 from ..ops import eligibility, mixers
 from ..spec import AttentionSpec, GdnSpec, ModelSpec
 from . import rope
-from .families import KNOWN, Family, family_of
+from .families import FAMILIES, KNOWN, Family, known_class
 from .model import Calls, Layer, Model
-from .parts import Called, Dense, Experts, Site
+from .parts import Called, Dense, Experts, Hooks, Site
+from .proof.code import UnprovenError
+from .proof.judge import HOOKED, Judge, global_refusal, unless_pure
+from .proof.watch import Watch
+from .proof.wrappers import active_hooks, autocast_of
 from .reading import WHOLE, Reader
 
 T = TypeVar("T")
@@ -31,11 +35,18 @@ class BindingError(UnsupportedError):
 
 
 def bind(host: nn.Module) -> Model:
-    if (family := family_of(host)) is None:
+    return bind_watched(host)[0]
+
+
+def bind_watched(host: nn.Module, *, pure: bool = False) -> tuple[Model, Watch]:
+    """The model, and a watch on all that was read. With `pure`, a graph may hold the user's own code."""
+    if (kind := known_class(host)) is None:
         raise BindingError.of({WHOLE: f"{type(host).__name__} is not a causal model of a known family ({KNOWN})"})
+    family, judge = FAMILIES[kind.__name__], Judge(pure=pure)
     try:
-        return _Binder(host, family).model()
-    except AttributeError as error:  # a module was swapped for another kind, or transformers has moved something
+        return _Binder(host, family, judge).model(kind.__name__), judge.watch()
+    except (AttributeError, LookupError, TypeError, ArithmeticError, ImportError) as error:
+        # A module was swapped for another kind, or transformers has moved something.
         raise BindingError.of({WHOLE: f"it is not built as {family.name} models are ({error})"}) from None
 
 
@@ -46,145 +57,192 @@ def bind_wholly(host: nn.Module) -> Model:
     return model
 
 
-def modules_of_step(host: nn.Module) -> dict[str, nn.Module]:
-    """The modules that a text step would call. A vision tower is none of them."""
-    if (family := family_of(host)) is None:
-        return dict(host.named_modules(remove_duplicate=False))
-    inside = (f"{family.stack}.", "lm_head.")
-    return {
-        name: module
-        for name, module in host.named_modules(remove_duplicate=False)
-        if not name or f"{name}.".startswith(inside) or family.stack.startswith(f"{name}.")
-    }
+def wrapped_autocast(host: nn.Module, like: Tensor, judge: Judge) -> tuple[bool, str | None]:
+    """Whether a trainer's wrapper runs the model under autocast; and why its wrappers are not harmless."""
+    try:
+        dtype = autocast_of(host, judge.reads)
+    except UnprovenError as error:
+        return False, f"{error}; take that wrapper off, as with `del model.forward`"
+    if dtype in (None, like.dtype):
+        return dtype is not None, None
+    return True, f"its forward runs under {eligibility.name_of(dtype)} autocast; load the model in that dtype"
 
 
 class _Binder:
     """A part whose tokens do not meet can be called instead of read. The mixers cannot: their state is ours."""
 
-    def __init__(self, host: Any, family: Family) -> None:
-        self.host, self.family, self.stack = host, family, host.get_submodule(family.stack)
-        self.modules = modules_of_step(host)
-        self.like = eligibility.activations_of(self.stack.embed_tokens, self.stack).new_empty(0, self.stack.config.hidden_size)
-        self.read = Reader(host, family, self.like)
+    def __init__(self, host: Any, family: Family, judge: Judge) -> None:
+        self.host, self.family, self.judge, self.stack = host, family, judge, host.get_submodule(family.stack)
+        embedding, self.config = self.stack.embed_tokens, self.stack.config
+        plain = type(embedding) is nn.Embedding
+        self.hidden = embedding.weight.shape[1] if plain else getattr(embedding, "embedding_dim", self.config.hidden_size)
+        self.like = eligibility.activations_of(embedding, self.stack).new_empty(0, self.hidden)
+        self.read = Reader(host, family, self.like, judge)
         self.reasons: dict[str, str] = {}
         self.called: dict[str, nn.Module] = {}
-        self.judged: set[str] = set()  # modules whose own code is either run, or known to be safe to pass over
 
-    def model(self) -> Model:
-        read, stack, prefix, config = self.read, self.stack, self.family.stack, self.stack.config
-        if found := eligibility.placement_refusal(self.modules, self.like):  # every module would only repeat it
+    def model(self, class_name: str) -> Model:
+        read, stack, prefix = self.read, self.stack, self.family.stack
+        modules = dict(stack.named_modules(prefix=prefix)) | dict(self.host.lm_head.named_modules(prefix="lm_head"))
+        if found := eligibility.placement_refusal(modules, self.like):  # every module would only repeat it
             raise BindingError.of({WHOLE: found})
-        if not getattr(config, "is_causal", True):
-            read.refuse(WHOLE, "its attention is not causal")
-        read.refuse(WHOLE, eligibility.global_hook_refusal())
-        if found := rope.refusal(stack.rotary_emb):
-            raise BindingError.of({f"{prefix}.rotary_emb": found})
-        self.rope = rope.Rope(stack.rotary_emb, self.like.device)
+        self.around_layers(class_name)
+        self.rope = self.rotary_embedding(f"{prefix}.rotary_emb")
+        keys = [*stack.layers._modules][: self.config.num_hidden_layers]
+        if not keys:
+            raise BindingError.of({WHOLE: "it has no layers"})
+        specs, layers = zip(*(self.layer(f"{prefix}.layers.{key}", index) for index, key in enumerate(keys)), strict=True)
 
-        names = [f"{prefix}.layers.{i}" for i in range(min(config.num_hidden_layers, len(stack.layers)))]
-        kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(names)
-        specs, layers = zip(*map(self.layer, names, kinds), strict=True) if names else ((), ())
-        table = self.attempt([f"{prefix}.embed_tokens"], lambda: self.table(f"{prefix}.embed_tokens"))
-        if table is None:
-            self.called[f"{prefix}.embed_tokens"] = stack.embed_tokens
-        head = self.site("LM head", "", "lm_head", norm=f"{prefix}.norm")
-        for name in self.modules.keys() - self.judged:
-            read.refuse(name, eligibility.bypass_refusal(self.modules[name]))
-        vocabulary = getattr(stack.embed_tokens, "num_embeddings", config.vocab_size) if table is None else len(table)
-        scored = head.projection.shape.width if isinstance(head, Site) else getattr(self.host.lm_head, "out_features", vocabulary)
-        if scored > vocabulary:
+        name, embedder = f"{prefix}.embed_tokens", None
+        if (table := self.attempt(lambda: self.table(name))) is None:
+            embedder = self.call("embedding", {name: self.hidden}, None)
+        head = self.site("LM head", {"lm_head": None}, self.hidden, norm=f"{prefix}.norm")
+        vocabulary = getattr(stack.embed_tokens, "num_embeddings", self.config.vocab_size) if table is None else len(table)
+        if (scored := read.width("lm_head", vocabulary)) > vocabulary:
             read.refuse("lm_head", "it scores tokens that have no embedding")
         if read.refusals:
             raise BindingError.of(dict(sorted(read.refusals.items())) | self.reasons)
 
         experts = next((each.feed_forward.weights.spec for each in layers if isinstance(each.feed_forward, Experts)), None)
-        spec = ModelSpec(self.family.name, config.hidden_size, vocabulary, specs, experts)
-        inside = (module for parent in self.called.values() for module in parent.modules())
-        hooked = any(layer.hooked for layer in layers) or any(map(eligibility.patch_refusal, inside))
-        embedding, embedder = (self.like, stack.embed_tokens) if table is None else (table, None)
-        return Model(spec, embedding, layers, head, scored, self.rope, Calls(self.reasons, self.called, hooked), embedder)
+        spec = ModelSpec(self.family.name, self.hidden, vocabulary, specs, experts)
+        return Model(spec, self.like if table is None else table, layers, head, scored, self.rope, self.calls(layers), embedder)
 
-    def layer(self, name: str, kind: str) -> tuple[AttentionSpec | GdnSpec, Layer]:
-        spec: AttentionSpec | GdnSpec
-        weights: AttentionWeights | GdnWeights
-        if kind == "linear_attention":
-            mixer, output = f"{name}.linear_attn", "out_proj"
-            inputs = "in_proj_qkvz in_proj_ba" if self.family.interleaved_gdn else "in_proj_qkv in_proj_a in_proj_b in_proj_z"
-            spec, weights = self.read.gdn(mixer)
-            if self.stack.config.hidden_act not in ("silu", "swish"):
-                self.read.refuse(mixer, f"its activation is {self.stack.config.hidden_act}, not SiLU")
-        else:
-            mixer, inputs, output = f"{name}.self_attn", "q_proj k_proj v_proj", "o_proj"
-            spec, weights = self.read.attention(mixer, self.rope)
-            if kind != "full_attention" and not (kind == "sliding_attention" and spec.window):
-                self.read.refuse(mixer, f"it is {kind}")
+    def around_layers(self, class_name: str) -> None:
+        """The modules that only pass the hidden states on."""
+        read, prefix = self.read, self.family.stack
+        self.autocast, reason = wrapped_autocast(self.host, self.like, self.judge)
+        read.refuse(WHOLE, reason or global_refusal(self.judge.reads))
+        read.refuse(WHOLE, self.judge.stand_in_refusal(self.host, class_name, wrapped=True))
+        if outer := prefix.rpartition(".")[0]:
+            read.proven(outer, f"{self.family.prefix}Model")
+        read.own(prefix, "Model")
+        read.proven(f"{prefix}.layers")
+        if not getattr(self.config, "is_causal", True) or not getattr(self.host.config, "is_causal", True):
+            read.refuse(WHOLE, "its attention is not causal")
+
+    def rotary_embedding(self, name: str) -> rope.Rope:
+        module = self.read.own(name, "RotaryEmbedding")
+        if found := self.read.refusals.get(name) or rope.refusal(module):
+            raise BindingError.of(self.read.refusals | {name: found})
+        if (found_rope := rope.Rope(module, self.like.device)).follows_length:
+            self.judge.ignore(vars(module), "_buffers", "max_seq_len_cached")
+        return found_rope
+
+    def layer(self, name: str, index: int) -> tuple[AttentionSpec | GdnSpec, Layer]:
+        module, hooks = self.host.get_submodule(name), None
+        self.read.refuse(name, self.judge.stand_in_refusal(module, self.family.class_of("DecoderLayer"), hooks_run=True))
+        if active_hooks(module):
+            with_kwargs = module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs
+            self.read.refuse(name, HOOKED if with_kwargs or module._forward_hooks_always_called else None)
+            self.reasons[name], hooks = HOOKED, Hooks(name, module, self.autocast)
+        if name in self.read.refusals and not self.judge.is_a(module, self.family.class_of("DecoderLayer")):
+            raise BindingError.of(self.read.refusals)
+        mixer, spec, weights = self.mixer(name, module, index)
         if self.read.on_gpu:
             self.read.refuse(mixer, mixers.misfit(spec))
-        if hooked := eligibility.has_plain_hooks_alone(self.modules[name]):
-            self.reasons[name] = "it has a forward hook"
-            self.judged.add(name)
+        inputs, (output, width) = _projections_around(spec, self.family)
+        inputs = {f"{mixer}.{child}": size for child, size in inputs.items()}
         return spec, Layer(
-            mixer_in=self.site("in projection", mixer, inputs, norm=f"{name}.input_layernorm"),
+            mixer_in=self.site("in projection", inputs, self.hidden, norm=f"{name}.input_layernorm"),
             mixer_module=mixer,
             mixer=weights,
-            mixer_out=self.site("out projection", mixer, output, residual=True),
+            mixer_out=self.site("out projection", {f"{mixer}.{output}": self.hidden}, width, residual=True),
             feed_forward=self.feed_forward(f"{name}.mlp", f"{name}.post_attention_layernorm"),
-            hooked=(name, self.modules[name]) if hooked else None,
+            hooks=hooks,
+            cache_index=self.host.get_submodule(mixer).layer_idx,
         )
 
-    def feed_forward(self, name: str, norm: str) -> Dense | Experts | Called:
-        if hasattr(self.modules[name], "experts"):
-            if weights := self.attempt([name, norm], lambda: self.read.experts(name, norm)):
-                return Experts(name, weights)
-        elif self.attempt([], lambda: self.dense(name)):
-            gate_up = self.site("gate and up", name, "gate_proj up_proj", norm=norm, gated=True)
-            return Dense(gate_up, self.site("down", name, "down_proj", residual=True))
-        return self.call("feed-forward", [name], norm)
+    def mixer(self, layer: str, module: Any, index: int) -> tuple[str, AttentionSpec | GdnSpec, AttentionWeights | GdnWeights]:
+        """A layer knows its own kind, but gets the mask that the config names for its place."""
+        family = self.family
+        kind = module.block_type if family.hybrid else "full_attention"
+        mask = self.config.layer_types[index] if family.hybrid or family.windows == "by type" else kind
+        sliding = family.windows == "by type" and mask == "sliding_attention"
+        if mask != kind and not sliding:
+            self.read.refuse(layer, f"it is {kind}, where config.layer_types has {mask}; make them agree")
+        if kind == "linear_attention":
+            return f"{layer}.linear_attn", *self.read.gdn(f"{layer}.linear_attn")
+        window = self.config.sliding_window if sliding or family.windows == "all" else None
+        if sliding and not (window and self.stack.has_sliding_layers):
+            self.read.refuse(layer, "it is sliding_attention, in a model that makes no such mask")
+        return f"{layer}.self_attn", *self.read.attention(f"{layer}.self_attn", self.rope, window)
 
-    def dense(self, name: str) -> bool:
-        self.read.refuse(name, eligibility.bypass_refusal(self.modules[name]))
-        self.read.activation(name)
-        if not self.read.refusals:
-            self.read.refuse(f"{name}.act_fn", eligibility.bypass_refusal(self.modules[f"{name}.act_fn"]))
-        return True
+    def feed_forward(self, name: str, norm: str) -> Dense | Experts | Called:
+        if self.judge.is_a(self.host.get_submodule(name), self.family.class_of("SparseMoeBlock")):
+            if weights := self.attempt(lambda: self.read.experts(name, norm)):
+                return Experts(name, weights)
+        elif self.attempt(lambda: self.read.mlp(name) or True):  # type: ignore[func-returns-value]
+            gate_up = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"])
+            return Dense(
+                self.site("gate and up", gate_up, self.hidden, norm=norm, gated=True),
+                self.site("down", {f"{name}.down_proj": self.hidden}, None, residual=True),
+            )
+        return self.call("feed-forward", {name: self.hidden}, norm)
 
     def table(self, name: str) -> Tensor:
-        self.read.refuse(name, eligibility.embedding_refusal(self.modules[name]))
-        table = self.read.tensor(name, "weight", aligned=True)
+        self.read.refuse(name, eligibility.embedding_refusal(self.host.get_submodule(name)))
+        self.read.proven(name, "Embedding")
+        table = self.read.tensor(name, "weight", (None, self.hidden), aligned=True)
         if self.read.on_gpu and table.shape[1] % 8:
             self.read.refuse(name, "its width is not a multiple of 8")
         return table
 
     def site(
-        self, operation: str, parent: str, children: str, *, norm: str | None = None, gated: bool = False, residual: bool = False
+        self,
+        operation: str,
+        outputs: dict[str, Any],
+        inputs: int | None,
+        *,
+        norm: str | None = None,
+        gated: bool = False,
+        residual: bool = False,
     ) -> Site | Called:
-        names = tuple(f"{parent}.{child}".lstrip(".") for child in children.split())
-        found = self.attempt(
-            filter(None, (*names, norm)), lambda: self.read.projection(names, norm, gated=gated, residual=residual)
-        )
-        return Site(operation, names, found) if found else self.call(operation, names, norm, gated=gated)
+        found = self.attempt(lambda: self.read.projection(outputs, inputs, norm, gated=gated, residual=residual))
+        return Site(operation, tuple(outputs), found) if found else self.call(operation, outputs, norm, gated=gated)
 
-    def call(self, operation: str, names: Iterable[str], norm: str | None, *, gated: bool = False) -> Called:
-        self.called |= (modules := {name: self.modules[name] for name in names})
-        self.judged.update(inner for name in modules for inner, _ in self.inside(name))
-        own: Any = self.attempt([norm], lambda: self.read.norm(norm)) if norm else None
+    def call(self, operation: str, outputs: dict[str, Any], norm: str | None, *, gated: bool = False) -> Called:
+        self.called |= (modules := {name: self.host.get_submodule(name) for name in outputs})
+        own: Any = self.attempt(lambda: self.read.norm(norm, self.hidden)) if norm else None
         if norm and own is None:
-            own = self.called[norm] = self.modules[norm]
-        return Called(operation, modules, own, gated, gives_logits="lm_head" in modules)
+            own = self.called[norm] = self.host.get_submodule(norm)
+        return Called(operation, modules, tuple(outputs.values()), own, gated, "lm_head" in modules, self.autocast)
 
-    def attempt(self, names: Iterable[str], read: Callable[[], T]) -> T | None:
-        """What `read` gives, if nothing stands against it or against passing over the modules `names`. Else notes why not."""
+    def attempt(self, read: Callable[[], T]) -> T | None:
+        """What `read` gives, if nothing stands against it. Else notes why not."""
         others, self.read.refusals = self.read.refusals, {}
         try:
             found = read()
-            for name, module in (each for parent in names for each in self.inside(parent)):
-                self.judged.add(name)
-                if not name.startswith(tuple(f"{refused}." for refused in self.read.refusals)):
-                    self.read.refuse(name, eligibility.bypass_refusal(module))
             self.reasons |= self.read.refusals
             return None if self.read.refusals else found
         finally:
             self.read.refusals = others
 
-    def inside(self, name: str) -> Iterable[tuple[str, nn.Module]]:
-        return self.modules[name].named_modules(prefix=name, remove_duplicate=False)
+    def calls(self, layers: Iterable[Layer]) -> Calls:
+        """Judges all the code that the step calls."""
+        judge, parents = self.judge, self.called.items()
+        inside = {name: module for prefix, parent in parents for name, module in parent.named_modules(prefix=prefix)}
+        unknown = {name: found for name, module in inside.items() if (found := judge.unknown_code(module))}
+        hosts = inside | {layer.hooks.name: layer.hooks.module for layer in layers if layer.hooks}
+        hooks = {name: tuple(own) for name, module in hosts.items() if (own := active_hooks(module))}
+        mixing = any(map(judge.mixes_tokens, inside.values()))
+        reasons = dict.fromkeys(hooks, HOOKED) | self.reasons
+        uncaptured = None if judge.pure else next(iter((dict.fromkeys(hooks, HOOKED) | unknown).items()), None)
+        return Calls(
+            reasons,
+            self.called,
+            hooks,
+            hooked=bool(hooks or mixing or uncaptured),
+            uncaptured=uncaptured and unless_pure(": ".join(uncaptured)),
+            state=judge.state(inside.values()) if reasons and not uncaptured else None,
+        )
+
+
+def _projections_around(spec: AttentionSpec | GdnSpec, family: Family) -> tuple[dict[str, int], tuple[str, int]]:
+    """A mixer's input projections with their widths, and its output projection with its inputs."""
+    if isinstance(spec, AttentionSpec):
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        return {"q_proj": queries * (2 if family.attention_gate else 1), "k_proj": keys, "v_proj": keys}, ("o_proj", queries)
+    heads, values = spec.value_heads, spec.value_heads * spec.value_dim
+    if family.interleaved_gdn:
+        return {"in_proj_qkvz": spec.channels + values, "in_proj_ba": 2 * heads}, ("out_proj", values)
+    return {"in_proj_qkv": spec.channels, "in_proj_a": heads, "in_proj_b": heads, "in_proj_z": values}, ("out_proj", values)

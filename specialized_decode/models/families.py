@@ -1,31 +1,37 @@
 """What sets each known family apart, by transformers' class names."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
+    prefix: str  # of its classes' names
+    text_prefix: str = ""  # of the stack's and the rotary embedding's, if that is another
     stack: str = "model"  # the path to embed_tokens, layers, norm and rotary_emb
     norm_offset: bool = False
     qk_norm: bool = False
     attention_gate: bool = False
-    windowed: bool = False  # its attention heeds a `sliding_window`
+    hybrid: bool = False  # it has GDN layers, a partial rotary embedding and a shared expert
+    windows: Literal["none", "all", "by type"] = "none"  # the layers whose mask heeds the config's `sliding_window`
     interleaved_gdn: bool = False
 
+    def class_of(self, role: str) -> str:
+        return f"{self.text_prefix if self.text_prefix and role in ('Model', 'RotaryEmbedding') else self.prefix}{role}"
 
-_QWEN3 = Family("Qwen3", qk_norm=True, windowed=True)
-_QWEN3_5 = Family("Qwen3.5", norm_offset=True, qk_norm=True, attention_gate=True)
-_QWEN3_5_MOE = replace(_QWEN3_5, name="Qwen3.5-MoE")
+
+_HYBRID = Family("Qwen3-Next", "Qwen3Next", norm_offset=True, qk_norm=True, attention_gate=True, hybrid=True)
+_QWEN3_5 = replace(_HYBRID, name="Qwen3.5", prefix="Qwen3_5", text_prefix="Qwen3_5Text")
+_QWEN3_5_MOE = replace(_HYBRID, name="Qwen3.5-MoE", prefix="Qwen3_5Moe", text_prefix="Qwen3_5MoeText")
 
 FAMILIES = {
-    "LlamaForCausalLM": Family("Llama"),
-    "MistralForCausalLM": Family("Mistral", windowed=True),
-    "Qwen2ForCausalLM": Family("Qwen2", windowed=True),
-    "Qwen3ForCausalLM": _QWEN3,
-    "Qwen3MoeForCausalLM": replace(_QWEN3, name="Qwen3-MoE"),
-    "Qwen3NextForCausalLM": replace(_QWEN3_5, name="Qwen3-Next", interleaved_gdn=True),
+    "LlamaForCausalLM": Family("Llama", "Llama"),
+    "MistralForCausalLM": Family("Mistral", "Mistral", windows="all"),
+    "Qwen2ForCausalLM": Family("Qwen2", "Qwen2", windows="by type"),
+    "Qwen3ForCausalLM": Family("Qwen3", "Qwen3", qk_norm=True, windows="by type"),
+    "Qwen3MoeForCausalLM": Family("Qwen3-MoE", "Qwen3Moe", qk_norm=True, windows="all"),
+    "Qwen3NextForCausalLM": replace(_HYBRID, interleaved_gdn=True),
     "Qwen3_5ForCausalLM": _QWEN3_5,
     "Qwen3_5ForConditionalGeneration": replace(_QWEN3_5, stack="model.language_model"),
     "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
@@ -34,14 +40,27 @@ FAMILIES = {
 KNOWN = ", ".join(sorted({family.name for family in FAMILIES.values()}))
 
 
+def known_class(host: object) -> type | None:
+    """The class of transformers that the model is, or derives from. Whether it still computes that is proven later."""
+    kinds = (kind for kind in type(host).__mro__ if kind.__module__.startswith("transformers."))
+    return next((kind for kind in kinds if kind.__name__ in FAMILIES), None)
+
+
 def family_of(host: object) -> Family | None:
-    """A subclass counts too: whether it computes anything else is checked module by module."""
-    known = (kind.__name__ for kind in type(host).__mro__ if kind.__module__.startswith("transformers."))
-    return next((FAMILIES[name] for name in known if name in FAMILIES), None)
+    return FAMILIES[kind.__name__] if (kind := known_class(host)) else None
 
 
 def unwrapped(model: Any) -> Any:
-    """The transformers model inside a `PeftModel` whose adapters all lie in its modules. Any other is given back."""
-    if not any(kind.__name__ == "PeftModel" and kind.__module__.startswith("peft.") for kind in type(model).__mro__):
-        return model
-    return model if any(config.is_prompt_learning for config in model.peft_config.values()) else model.get_base_model()
+    """The transformers model inside a pipeline, a compiled module, or a `PeftModel` whose adapters all lie in its modules."""
+    if _is_a(model, "transformers", "Pipeline"):
+        return unwrapped(model.model)
+    if _is_a(model, "torch", "OptimizedModule"):
+        return unwrapped(model._orig_mod)
+    if _is_a(model, "peft", "PeftModel") and not any(config.is_prompt_learning for config in model.peft_config.values()):
+        return unwrapped(model.get_base_model())
+    return model
+
+
+def _is_a(value: object, package: str, name: str) -> bool:
+    """`isinstance`, without importing the package."""
+    return any(kind.__name__ == name and kind.__module__.startswith(f"{package}.") for kind in type(value).__mro__)

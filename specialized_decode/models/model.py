@@ -1,9 +1,9 @@
 """A causal model as layers of a mixer and a feed-forward, and the loop over them that every step shares."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,8 +13,9 @@ from ..ops.experts import expert_bytes
 from ..ops.mixers import mix, state_bytes
 from ..ops.stages import Notes, stage
 from ..ops.tokens import embed
-from ..spec import ModelSpec
-from .parts import Called, Dense, Experts, Site, Tactics, as_rows, inside_hooks
+from ..spec import GdnSpec, ModelSpec
+from .parts import Called, Dense, Experts, Hooks, Site, Tactics
+from .proof.watch import Watch
 from .rope import Rope
 
 
@@ -25,7 +26,8 @@ class Layer:
     mixer: AttentionWeights | GdnWeights
     mixer_out: Site | Called
     feed_forward: Dense | Experts | Called
-    hooked: tuple[str, nn.Module] | None = None  # the host's layer, if it has hooks
+    hooks: Hooks | None = None
+    cache_index: int = 0  # of its layer in transformers' cache
 
     def __call__(self, hidden: Tensor, state: State, batch: Rows | Segments, tactics: Tactics) -> Tensor:
         """Norms and residual sums are fused into the parts."""
@@ -74,7 +76,10 @@ class Calls:
 
     reasons: Mapping[str, str] = field(default_factory=dict)  # by name, for each module that cannot be read
     modules: Mapping[str, nn.Module] = field(default_factory=dict)  # those that are called: such ones, and their neighbours
-    hooked: bool = False  # some of it is a user's hook, which may tell rows and positions apart
+    hooks: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # the user's, by their module's name
+    hooked: bool = False  # some of it, a hook or an unknown module, may tell rows and positions apart
+    uncaptured: str | None = None  # why no graph may hold it
+    state: Watch | None = None  # what a graph of it freezes
 
     def __bool__(self) -> bool:
         return bool(self.reasons)
@@ -89,7 +94,7 @@ class Model:
     scored: int  # tokens that have a logit
     rope: Rope | None = None
     calls: Calls = Calls()
-    embedder: nn.Module | None = None
+    embedder: Called | None = None
 
     def sites(self) -> Iterator[Site]:
         for layer in self.layers:
@@ -105,17 +110,24 @@ class Model:
         """The weights that a step of so many tokens reads. A called module is taken to read all that it holds."""
         parts = (layer.feed_forward for layer in self.layers)
         experts = sum(expert_bytes(part.weights, tokens) for part in parts if isinstance(part, Experts))
-        called = nn.ModuleList(module for module in self.calls.modules.values() if module is not self.embedder)
+        embedding = self.embedder.modules if self.embedder else {}
+        called = nn.ModuleList(module for name, module in self.calls.modules.items() if name not in embedding)
         held = sum(each.numel() * each.element_size() for each in (*called.parameters(), *called.buffers()))
         return experts + held + sum(site.projection.shape.weight_bytes for site in self.sites())
 
     def why_no_drafts(self) -> str | None:
         """What keeps a verify step from giving what plain steps would; it follows "the model"."""
         if self.calls.hooked:
-            return "has hooks, which would see padding and rejected tokens"
-        if self.rope is not None and self.rope.fixed_until < math.inf:
+            return "has hooks or unknown modules, which would see padding and rejected tokens"
+        if self.rope is not None and self.rope.follows_length:
             return "has rope frequencies that follow the length, and so differ from token to token"
+        if len({mixer for mixer in self.spec.mixers if isinstance(mixer, GdnSpec)}) > 1:
+            return "has GDN layers of different sizes"
         return None
+
+    def signature(self) -> list[Any]:
+        """Equal for two bindings if the graphs of one serve the other, and the first is still alive."""
+        return [*_leaves(self, self.rope.frequencies if self.rope else None)]
 
     def shortened(self, least: int) -> "Model":
         """Its first layers: at least so many, and as many as show every shape."""
@@ -126,9 +138,7 @@ class Model:
         with stage(lambda _: Stage("embedding")):
             if self.embedder is None:
                 return embed(tokens, self.embedding)
-            return as_rows(self.embedder(tokens[:, None].long()), len(tokens), "the embedding").to(
-                self.embedding.dtype, copy=True
-            )
+            return self.embedder.outputs(tokens.long(), self.embedding)[0].clone()
 
     def reach(self, length: int) -> None:
         """Before work whose longest sequence will have `length` tokens."""
@@ -139,8 +149,25 @@ class Model:
         """Takes the residual stream `hidden` through every layer, and may overwrite it."""
         for layer, state in zip(self.layers, states, strict=True):
             forward = partial(layer, state=state, batch=batch, tactics=tactics)
-            hidden = inside_hooks(*layer.hooked, hidden, forward) if layer.hooked else forward(hidden)
+            hidden = layer.hooks(hidden, forward) if layer.hooks else forward(hidden)
         return hidden
 
     def logits(self, hidden: Tensor, tactics: Tactics, candidates: Tensor | None = None) -> Tensor:
         return self.head(hidden, tactics, candidates=candidates)[0]
+
+
+def _leaves(value: Any, frequencies: Tensor | None) -> Iterator[Any]:
+    if isinstance(value, Rope):
+        yield value.signature
+    elif isinstance(value, Tensor):
+        if value is not frequencies:
+            yield id(value) if isinstance(value, nn.Parameter) else None, value.data_ptr(), value.shape, value.dtype, value.device
+    elif is_dataclass(value):
+        yield type(value)
+        yield from _leaves([getattr(value, name) for name in value.__dataclass_fields__], frequencies)
+    elif isinstance(value, Mapping | list | tuple):
+        yield len(value)
+        for each in value.items() if isinstance(value, Mapping) else value:
+            yield from _leaves(each, frequencies)
+    elif not isinstance(value, Watch):
+        yield id(value) if callable(value) else value

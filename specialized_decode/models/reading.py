@@ -1,9 +1,12 @@
-"""Reads the weights of single modules in place, and notes every reason why one cannot be read."""
+"""Reads single modules in place, once their code is proven, and notes every reason why one cannot be read.
+
+Sizes and scalars come from the modules, as transformers' code takes them, and are checked against each other.
+"""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..kernels import experts_decode
 from ..kernels.tiling import shape_misfit
@@ -11,106 +14,226 @@ from ..operands import AttentionWeights, ExpertWeights, GdnWeights, Norm, Projec
 from ..ops import eligibility
 from ..spec import AttentionSpec, GdnSpec
 from .families import Family
+from .proof.judge import Judge
+from .proof.source import identity_of
 from .rope import Rope
 
 WHOLE = "the model"
-_SHARED = ("shared_expert.gate_proj", "shared_expert.up_proj", "shared_expert.down_proj", "shared_expert_gate")
+_SILU = ("SiLUActivation", "SiLU")
+_ATTENTION = {  # transformers' own attention functions, each after the mask function that it needs
+    ("eager_mask", None),
+    ("sdpa_mask", "sdpa_attention_forward"),
+    ("flash_attention_mask", "flash_attention_forward"),
+    ("flex_attention_mask", "flex_attention_forward"),
+}
+_EXPERTS = (None, *(f"{name}_experts_forward" for name in ("auto", "batched_mm", "grouped_mm", "deepgemm_bf16", "sonicmoe")))
 
 
 class Reader:
     """What cannot be read goes into `refusals` by its module's name, and the reading goes on to find the other reasons."""
 
-    def __init__(self, host: Any, family: Family, like: Tensor) -> None:
-        """`like` has the model's device and dtype."""
-        self.host, self.family, self.like = host, family, like
-        self.config, self.on_gpu = host.get_submodule(family.stack).config, like.device.type != "cpu"
+    def __init__(self, host: Any, family: Family, like: Tensor, judge: Judge) -> None:
+        """`like` has the model's device, dtype and width."""
+        self.host, self.family, self.like, self.judge = host, family, like, judge
+        self.stack = host.get_submodule(family.stack)
+        self.config, self.hidden, self.on_gpu = self.stack.config, like.shape[1], like.device.type != "cpu"
         self.refusals: dict[str, str] = {}
 
     def refuse(self, name: str, reason: str | None) -> None:
         if reason is not None:
             self.refusals.setdefault(name or WHOLE, reason)
 
-    def attention(self, name: str, rope: Rope) -> tuple[AttentionSpec, AttentionWeights]:
-        module, config = self.host.get_submodule(name), self.config
+    def proven(self, name: str, *classes: str) -> Any:
+        """The module, which is refused unless it computes what one of those classes does."""
+        module = self.host.get_submodule(name)
+        self.refuse(name, self.judge.stand_in_refusal(module, *classes))
+        return module
+
+    def own(self, name: str, role: str) -> Any:
+        return self.proven(name, self.family.class_of(role))
+
+    def attention(self, name: str, rope: Rope, window: int | None) -> tuple[AttentionSpec, AttentionWeights]:
+        """`window` is that of the layer's mask."""
+        module, family, config = self.own(name, "Attention"), self.family, self.config
+        self.attention_function(name, module)
         if module.training and module.attention_dropout:
-            self.refuse(name, "it is in training mode, with dropout")
-        window = getattr(module, "sliding_window", getattr(config, "sliding_window", None)) if self.family.windowed else None
+            self.refuse(name, "it is in training mode, with dropout; call eval()")
+        if module.is_causal is not True:
+            self.refuse(name, "it is not causal")
+        if family.windows != "none" and getattr(module, "sliding_window", window) != window:
+            self.refuse(name, f"its sliding_window is {module.sliding_window}, and that of its mask {window}")
         if window is not None and window < 2:
             self.refuse(name, f"its sliding window is {window}")
-        spec = AttentionSpec(config.num_attention_heads, config.num_key_value_heads, module.head_dim, window or 0)
-        q_norm, k_norm = (self.norm(f"{name}.{each}") if self.family.qk_norm else None for each in ("q_norm", "k_norm"))
-        gated = self.family.attention_gate
-        return spec, AttentionWeights(rope.frequencies, rope.scale, module.scaling, q_norm, k_norm, gated, spec.window)
+        size, rotated = module.head_dim, 2 * len(rope.frequencies)
+        per_head = size * (2 if family.attention_gate else 1)
+        heads = self.width(f"{name}.q_proj", config.num_attention_heads * per_head) // per_head
+        kv_heads = self.width(f"{name}.k_proj", config.num_key_value_heads * size) // size
+        if not heads or heads != kv_heads * module.num_key_value_groups:
+            self.refuse(name, f"it has {heads} heads and {kv_heads} key heads; set its num_key_value_groups to fit")
+        if rotated > size or (rotated < size and not family.hybrid):
+            self.refuse(name, f"its heads have {size} features, and the rotary embedding {rotated}")
+        q_norm, k_norm = (self.norm(f"{name}.{each}", size) if family.qk_norm else None for each in ("q_norm", "k_norm"))
+        scale, window = self.number(name, "scaling"), window or 0
+        weights = AttentionWeights(rope.frequencies, rope.scale, scale, q_norm, k_norm, family.attention_gate, window)
+        return AttentionSpec(heads, kv_heads, size, window), weights
+
+    def attention_function(self, name: str, module: Any) -> None:
+        mask, function = self.chosen(self.family.stack, self.stack), self.chosen(name, module)
+        key = module.config._attn_implementation
+        from_elsewhere = "/" in str(key) and not key.startswith("kernels-community/")
+        if (mask, function) not in _ATTENTION or from_elsewhere:
+            self.refuse(name, f'its attn_implementation "{key}" is not one of transformers\' own; choose "sdpa"')
+
+    def chosen(self, name: str, module: nn.Module) -> str | None:
+        """The function that a module takes from its registry."""
+        registries = self.judge.proof(type(module)).registries
+        function, reason = self.judge.chosen(module, registries[0]) if registries else (None, None)
+        self.refuse(name, reason)
+        return function
 
     def gdn(self, name: str) -> tuple[GdnSpec, GdnWeights]:
-        module, conv = self.host.get_submodule(name), f"{name}.conv1d"
+        module, conv, norm = self.own(name, "GatedDeltaNet"), f"{name}.conv1d", f"{name}.norm"
         small = tuple(dict.fromkeys([self.like.dtype, torch.float32]))
         spec = GdnSpec(module.num_k_heads, module.num_v_heads, module.head_k_dim, module.head_v_dim, module.conv_kernel_size)
-        conv_weight = self.tensor(conv, "weight", small)
+        sizes = (spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim, (spec.conv_width,))
+        stated = (module.key_dim, module.value_dim, self.proven(conv, "Conv1d").kernel_size)
+        if stated != sizes or spec.value_heads % spec.key_heads:
+            self.refuse(name, "its numbers of heads and its sizes do not fit together")
+        self.silu_by_name(name, module.activation)
+        self.silu_by_name(norm, self.own(norm, "RMSNormGated").activation)
+        conv_weight = self.tensor(conv, "weight", (spec.channels, 1, spec.conv_width), small)
+        bias = None if module.conv1d.bias is None else self.tensor(conv, "bias", (spec.channels,), (conv_weight.dtype,))
         return spec, GdnWeights(
-            a_log=self.tensor(name, "A_log", small),
-            dt_bias=self.tensor(name, "dt_bias", small),
+            a_log=self.tensor(name, "A_log", (spec.value_heads,), small),
+            dt_bias=self.tensor(name, "dt_bias", (spec.value_heads,), small),
             scale=spec.key_dim**-0.5,
             conv_weight=conv_weight.detach().flatten(1),
-            conv_bias=None if module.conv1d.bias is None else self.tensor(conv, "bias", (conv_weight.dtype,)),
-            norm=Norm(self.tensor(f"{name}.norm", "weight", small), module.norm.variance_epsilon),
+            conv_bias=bias,
+            norm=Norm(self.tensor(norm, "weight", (spec.value_dim,), small), self.number(norm, "variance_epsilon")),
             interleaved=self.family.interleaved_gdn,
         )
 
     def experts(self, name: str, norm: str) -> ExpertWeights:
-        block, shared, own = self.host.get_submodule(name), None, f"{name}.experts"
-        self.refuse(own, eligibility.quantization_refusal(block.experts))
-        gate_up, down = (self.tensor(own, role, aligned=True) for role in ("gate_up_proj", "down_proj"))
-        self.refuse(own, eligibility.experts_refusal(block.experts))
+        own, shared, hidden = f"{name}.experts", None, self.hidden
+        self.own(name, "SparseMoeBlock")
+        gate, experts = self.own(f"{name}.gate", "TopKRouter"), self.host.get_submodule(own)
+        self.refuse(own, eligibility.quantization_refusal(experts) or eligibility.experts_refusal(experts))
+        self.own(own, "Experts")
         if own not in self.refusals:
-            self.activation(own)
-        if hasattr(block, "shared_expert"):
-            self.activation(f"{name}.shared_expert")
-            shared = SharedExpert(*(self.linear(f"{name}.{part}", with_bias=False) for part in _SHARED))
-        router = self.tensor(f"{name}.gate", "weight", aligned=True)
-        normalizes = getattr(block.gate, "norm_topk_prob", True)
-        weights = ExpertWeights(self.norm(norm), router, gate_up, down, shared, getattr(block.gate, "top_k", 0), normalizes)
+            self.experts_function(own, experts)
+        router = self.tensor(f"{name}.gate", "weight", (None, hidden), aligned=True)
+        down = self.tensor(own, "down_proj", (len(router) or None, hidden, None), aligned=True)
+        gate_up = self.tensor(own, "gate_up_proj", (len(down), 2 * down.shape[-1], hidden), aligned=True)
+        if self.family.hybrid:
+            shared = self.shared_expert(name)
+        normalizes = "norm_topk_prob" not in self.judge.proof(type(gate)).called or bool(gate.norm_topk_prob)
+        weights = ExpertWeights(self.norm(norm, hidden), router, gate_up, down, shared, getattr(gate, "top_k", 0), normalizes)
         if not self.refusals:
-            spec, hidden = weights.spec, router.shape[1]
-            if (gate_up.shape, down.shape) != ((spec.count, 2 * spec.inner, hidden), (spec.count, hidden, spec.inner)):
-                self.refuse(own, "its matrices do not fit its router")
-            if self.on_gpu:
-                self.refuse(own, experts_decode.misfit(spec, hidden))
+            if type(gate.top_k) is not int or not 0 < gate.top_k <= len(router) == experts.num_experts:
+                self.refuse(own, "its num_experts and its router's top_k do not fit its matrices")
+            elif self.on_gpu:
+                self.refuse(own, experts_decode.misfit(weights.spec, hidden))
         return weights
 
-    def activation(self, name: str) -> None:
-        if (kind := type(getattr(self.host.get_submodule(name), "act_fn", None)).__name__) not in ("SiLU", "SiLUActivation"):
-            self.refuse(name, f"its activation is {kind}, not SiLU")
+    def experts_function(self, name: str, module: Any) -> None:
+        if self.chosen(name, module) not in _EXPERTS:
+            self.refuse(name, "its experts_implementation is not one of transformers' own")
+        gating = identity_of(self.judge.reads.attribute(type(module), "_apply_gate"), "transformers")
+        if gating is None or gating[1] != "_default_apply_gate":
+            self.refuse(name, "it has an _apply_gate of its own")
+        self.silu(name)
 
-    def projection(self, names: tuple[str, ...], norm: str | None, *, gated: bool, residual: bool) -> Projection:
-        weights = tuple(map(self.linear, names))
-        biases = tuple(getattr(self.host.get_submodule(name), "bias", None) for name in names)
-        projection = Projection(weights, biases, self.norm(norm) if norm else None, gated, residual)
-        if self.on_gpu and not self.refusals:
-            self.refuse(names[0], shape_misfit(projection.shape))
+    def shared_expert(self, block: str) -> SharedExpert:
+        name, hidden = f"{block}.shared_expert", self.hidden
+        self.mlp(name)
+        gate = self.linear(f"{name}.gate_proj", None, hidden, with_bias=False)
+        return SharedExpert(
+            gate,
+            self.linear(f"{name}.up_proj", len(gate) or None, hidden, with_bias=False),
+            self.linear(f"{name}.down_proj", hidden, len(gate) or None, with_bias=False),
+            self.linear(f"{block}.shared_expert_gate", 1, hidden, with_bias=False),
+        )
+
+    def mlp(self, name: str) -> None:
+        self.own(name, "MLP")
+        if name not in self.refusals:
+            self.silu(name)
+
+    def silu(self, parent: str) -> None:
+        activation = getattr(self.host.get_submodule(parent), "act_fn", None)
+        if isinstance(activation, nn.Module) and (self.judge.is_a(activation, *_SILU) or type(activation).__name__ in _SILU):
+            self.proven(f"{parent}.act_fn", *_SILU)
+        else:
+            self.refuse(parent, f"its activation is {type(activation).__name__}, not SiLU")
+
+    def silu_by_name(self, name: str, activation: Any) -> None:
+        from transformers.activations import ACT2FN
+
+        kind = self.judge.reads.entry(ACT2FN, activation)
+        proof = self.judge.proof(kind) if isinstance(kind, type) else None
+        if not proof or proof.reason or not any(code.co_qualname.removesuffix(".forward") in _SILU for code in proof.forward):
+            self.refuse(name, f"its activation is {activation}, not SiLU")
+
+    def projection(
+        self, outputs: dict[str, int | None], inputs: int | None, norm: str | None, *, gated: bool, residual: bool
+    ) -> Projection:
+        """`outputs` has each linear module's width, where its neighbours set one."""
+        weights = tuple(self.linear(name, width, inputs) for name, width in outputs.items())
+        biases = tuple(getattr(self.host.get_submodule(name), "bias", None) for name in outputs)
+        projection = Projection(weights, biases, self.norm(norm, self.hidden) if norm else None, gated, residual)
+        if not self.refusals and gated and len(weights[0]) != len(weights[1]):
+            self.refuse(next(iter(outputs)), "it is not as wide as the up projection")
+        if not self.refusals and self.on_gpu:
+            self.refuse(next(iter(outputs)), shape_misfit(projection.shape))
         return projection
 
-    def linear(self, name: str, *, with_bias: bool = True) -> Tensor:
+    def width(self, name: str, usual: int) -> int:
+        """Of a linear module's output. One that is called is checked when it runs."""
+        module: Any = self.host.get_submodule(name)
+        while hasattr(module, "base_layer"):
+            module = module.base_layer
+        plain = eligibility.linear_refusal(module, self.like.dtype) is None
+        return len(module.weight) if plain else getattr(module, "out_features", usual)
+
+    def linear(self, name: str, outputs: int | None, inputs: int | None, *, with_bias: bool = True) -> Tensor:
         module = self.host.get_submodule(name)
         self.refuse(name, eligibility.linear_refusal(module, self.like.dtype))
-        if not with_bias and getattr(module, "bias", None) is not None:
-            self.refuse(name, "it has a bias")
-        return self.tensor(name, "weight", aligned=True)
+        self.proven(name, "Linear")
+        if name not in self.refusals and module.bias is not None:
+            self.refuse(name, None if with_bias else "it has a bias")
+            self.tensor(name, "bias", (None,))
+        return self.tensor(name, "weight", (outputs, inputs), aligned=True)
 
-    def norm(self, name: str) -> Norm:
-        module = self.host.get_submodule(name)
-        eps = getattr(module, "eps" if self.family.norm_offset else "variance_epsilon", None)
-        if not type(module).__name__.endswith("RMSNorm") or eps is None:
-            self.refuse(name, f"it is a {type(module).__name__}, not the family's RMSNorm")
-        return Norm(self.tensor(name, "weight", aligned=True), eps or 0, self.family.norm_offset)
+    def norm(self, name: str, size: int) -> Norm:
+        self.own(name, "RMSNorm")
+        eps = self.number(name, "eps" if self.family.norm_offset else "variance_epsilon")
+        return Norm(self.tensor(name, "weight", (size,), aligned=True), eps, self.family.norm_offset)
 
-    def tensor(self, name: str, role: str, dtypes: tuple[torch.dtype, ...] = (), *, aligned: bool = False) -> Tensor:
-        """The parameter itself, not an alias, so that moving the model frees its memory."""
+    def number(self, name: str, attribute: str) -> float:
+        """A kernel takes it by value. A tensor in its place could change unseen."""
+        value = getattr(self.host.get_submodule(name), attribute, None)
+        if isinstance(value, int | float):
+            return value
+        self.refuse(name, f"its {attribute} is not a Python number")
+        return 0
+
+    def tensor(
+        self, name: str, role: str, shape: tuple[int | None, ...], dtypes: tuple[torch.dtype, ...] = (), *, aligned: bool = False
+    ) -> Tensor:
+        """The parameter itself, not an alias, so that moving the model frees its memory. None in `shape` is any size."""
+        tensor: Any = None if name in self.refusals else getattr(self.host.get_submodule(name), role, None)
+        self.refuse(name, eligibility.tensor_refusal(tensor, role, dtypes or (self.like.dtype,)))
         if name not in self.refusals:
-            tensor: Any = getattr(self.host.get_submodule(name), role, None)
-            self.refuse(name, eligibility.tensor_refusal(tensor, role, dtypes or (self.like.dtype,)))
-        if name in self.refusals:
-            return self.like  # stands in, so that the reading can go on
-        if aligned and self.on_gpu:
-            self.refuse(name, eligibility.alignment_refusal(tensor, role))
-        return tensor
+            if type(tensor) not in (Tensor, nn.Parameter):
+                self.refuse(name, f"its {role} is a {type(tensor).__name__}, not a plain tensor")
+            elif tensor.device != self.like.device:
+                self.refuse(name, f"its {role} is on {tensor.device}")
+            elif not _fits(tensor, shape):
+                self.refuse(name, f"its {role} is {list(tensor.shape)}, which does not fit its neighbours")
+            elif aligned and self.on_gpu:
+                self.refuse(name, eligibility.alignment_refusal(tensor, role))
+        return self.like if name in self.refusals else tensor  # the first stands in, so that the reading can go on
+
+
+def _fits(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:
+    return tensor.dim() == len(shape) and all(size in (None, found) for size, found in zip(shape, tensor.shape, strict=True))

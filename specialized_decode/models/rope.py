@@ -5,37 +5,69 @@ from typing import Any
 
 import torch
 
+from ..errors import UnsupportedError
+
 _FIXED = ("default", "linear", "llama3", "proportional", "yarn")
 
 
 def refusal(module: Any) -> str | None:
-    return None if module.rope_type in (*_FIXED, "dynamic", "longrope") else f"its rope type is {module.rope_type}"
+    if module.rope_type not in (*_FIXED, "dynamic", "longrope"):
+        return f"its rope type is {module.rope_type}"
+    if type(module.attention_scaling) not in (int, float):
+        return "its attention_scaling is not a Python number"
+    return None if module.inv_freq.dim() == 1 and len(module.inv_freq) else "its inv_freq is not a vector"
 
 
 class Rope:
-    """`frequencies` keeps its address. It holds the model's first frequencies for lengths up to `fixed_until`."""
+    """`frequencies` keeps its address. It holds the model's first frequencies for lengths up to `fixed_until`.
+
+    It is the module's own buffer where that is FP32 and never replaced, and otherwise a copy.
+    """
 
     def __init__(self, module: Any, device: torch.device) -> None:
-        self._kind, self._config, self.scale = module.rope_type, module.config, float(module.attention_scaling)
+        self._module, self.scale = module, float(module.attention_scaling)
         self.fixed_until: float = math.inf
-        if self._kind == "dynamic":
+        if module.rope_type == "dynamic":
             self.fixed_until = module.original_max_seq_len
-        elif self._kind == "longrope":
+        elif module.rope_type == "longrope":
             self.fixed_until = module.config.rope_parameters["original_max_position_embeddings"]
-        self._first = module.inv_freq if self._kind in _FIXED else module.original_inv_freq
-        self.frequencies = self._first.to(device, torch.float32, copy=self._kind not in _FIXED).contiguous()
-        self._length = 0  # that `frequencies` is for; 0 for the first ones
-        if self._kind == "dynamic":
-            self.follow(module.max_seq_len_cached)
+        self.frequencies = module.inv_freq.to(device, torch.float32, copy=self.follows_length).contiguous()
+        self.is_copy = self.frequencies is not module.inv_freq
+        self._beyond: bool | None = None  # whether the last length was beyond `fixed_until`
+
+    @property
+    def follows_length(self) -> bool:
+        return self.fixed_until < math.inf
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        address = None if self.is_copy else (id(self.frequencies), self.frequencies.data_ptr())
+        return id(self._module), self._module.rope_type, self.scale, self.fixed_until, len(self.frequencies), address
+
+    def refresh(self) -> None:
+        """Before each call, since a write to the module's buffer shows nowhere."""
+        if self.is_copy:
+            self._beyond = None
+            self.frequencies.copy_(self._module.inv_freq.detach())
 
     def follow(self, length: int) -> None:
-        """For the work that is queued next, whose longest sequence then has `length` tokens."""
-        if self._kind == "dynamic" and length >= self.fixed_until:  # transformers keeps them until a sequence is shorter
-            length = max(length, self._length)
-        length = 0 if length <= self.fixed_until else length if self._kind == "dynamic" else int(self.fixed_until) + 1
-        if length != self._length:
-            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+        """For the work that is queued next, whose longest sequence then has `length` tokens.
 
-            found = ROPE_INIT_FUNCTIONS[self._kind](self._config, self.frequencies.device, length)[0] if length else self._first
-            self.frequencies.copy_(found)
-            self._length = length
+        The module itself makes the frequencies, and remembers them as it would after transformers' own step.
+        """
+        module, beyond = self._module, length > self.fixed_until
+        if module.rope_type == "dynamic":
+            due = length > module.max_seq_len_cached or length < self.fixed_until < module.max_seq_len_cached
+        else:
+            due = self.follows_length and beyond != self._beyond
+        if due:
+            module.forward(self.frequencies, torch.full((3, 1, 1), length - 1, device=self.frequencies.device)[self._axes])
+            self.frequencies.copy_(module.inv_freq)
+        self._beyond = beyond
+        if self.follows_length and module.attention_scaling != self.scale:
+            raise UnsupportedError("the model's attention_scaling changes with the length")
+
+    @property
+    def _axes(self) -> int | slice:
+        """A multimodal embedding takes three positions for each token."""
+        return slice(None) if hasattr(self._module, "mrope_section") else 0

@@ -95,9 +95,7 @@ def experts_refusal(module: nn.Module) -> str | None:
 def embedding_refusal(module: nn.Module) -> str | None:
     if reason := quantization_refusal(module):
         return reason
-    if type(module).forward is not nn.Embedding.forward:
-        return f"it is a {type(module).__name__}, which is no nn.Embedding or has a forward of its own"
-    return None if module.max_norm is None else "it renormalizes its rows"
+    return None if getattr(module, "max_norm", None) is None else "it renormalizes its rows"
 
 
 def linear_refusal(module: nn.Module, dtype: torch.dtype) -> str | None:
@@ -142,35 +140,3 @@ def forward_refusal(module: nn.Module) -> str | None:
     replaced = vars(module).get("forward")
     restored = getattr(replaced, "__func__", None) is type(module).forward  # as accelerate leaves it when a hook is removed
     return None if replaced is None or restored or isinstance(replaced, Transparent) else "its forward has been replaced"
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    # transformers leaves idle hooks behind once it has been asked for hidden states.
-    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
-
-
-def _origin_refusal(module: nn.Module) -> str | None:
-    home = type(module).forward.__module__
-    return None if home.startswith(("transformers.", "torch.nn.modules.")) else f"its forward comes from {home}"
-
-
-def patch_refusal(module: nn.Module) -> str | None:
-    """Whether this one module does more than its class does."""
-    return "it has a forward hook" if _is_hooked(module) else forward_refusal(module)
-
-
-def bypass_refusal(module: nn.Module) -> str | None:
-    """Whether not calling this module would skip code that is neither torch's nor transformers'."""
-    return patch_refusal(module) or _origin_refusal(module)
-
-
-def has_plain_hooks_alone(module: nn.Module) -> bool:
-    """Whether all that passing it over would skip is hooks that take no keyword arguments."""
-    special = module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs or module._forward_hooks_always_called
-    return _is_hooked(module) and not (special or _origin_refusal(module) or forward_refusal(module))
-
-
-def global_hook_refusal() -> str | None:
-    hooked = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    return "a global forward hook is registered" if hooked else None

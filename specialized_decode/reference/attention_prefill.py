@@ -41,8 +41,8 @@ def run_sequence(
 
 
 def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, segments: Segments) -> Tensor:
-    outputs = []
+    out = q.new_zeros(len(q), q.shape[1] // (2 if weights.gated else 1))
     for start, length, position, slot, write_slot in segments.all:
         own = slice(start, start + length)
-        outputs.append(run_sequence(q[own], k[own], v[own], weights, pages, slot, position, write=write_slot >= 0))
-    return F.pad(out := torch.cat(outputs), (0, 0, 0, len(q) - len(out)))
+        out[own] = run_sequence(q[own], k[own], v[own], weights, pages, slot, position, write=write_slot >= 0)
+    return out

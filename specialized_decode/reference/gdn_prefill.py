@@ -54,8 +54,8 @@ def run_sequence(
 
 
 def gdn_prefill(qkv: Tensor, a: Tensor, b: Tensor, z: Tensor, weights: GdnWeights, state: GdnState, segments: Segments) -> Tensor:
-    outputs = []
+    out = z.new_zeros(z.shape)
     for start, length, _, read_slot, write_slot in segments.all:
         own = slice(start, start + length)
-        outputs.append(run_sequence(qkv[own], a[own], b[own], z[own], weights, state, read_slot, write_slot))
-    return F.pad(out := torch.cat(outputs), (0, 0, 0, len(qkv) - len(out)))
+        out[own] = run_sequence(qkv[own], a[own], b[own], z[own], weights, state, read_slot, write_slot)
+    return out

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..operands import Mark, Rows, Sampler, Settings
+from ..operands import NO_TOKEN, Mark, Rows, Sampler, Settings
 
 
 def embed(tokens: Tensor, table: Tensor) -> Tensor:
@@ -27,11 +27,14 @@ def feed_sampled(logits: Tensor, sampler: Sampler, tokens: Tensor, rows: Rows, o
         marks, position, scores = sampler.marks[row], int(rows.positions[row]), logits[row].float()
         penalized = torch.where(scores < 0, scores * settings.penalty, scores / settings.penalty)
         scores = torch.where(marks & Mark.SEEN > 0, penalized, scores)
-        scores = scores.masked_fill((marks & Mark.BANNED > 0) | scores.isnan(), -torch.inf)
-        if settings.temperature and scores.max().isfinite():
+        scores = scores.masked_fill(marks & Mark.BANNED > 0, -torch.inf)
+        if settings.temperature and not scores.max().isfinite():
+            rows.slots[row], outbox[position % len(outbox), row] = -1, NO_TOKEN
+            continue
+        if settings.temperature:
             # Only the low 32 bits of a seed count on a CPU, and the hash of a tuple mixes all into them.
             generator = torch.Generator(logits.device).manual_seed(hash((int(sampler.seeds[row]), position)))
-            token = int(torch.multinomial(_weights(scores, settings), 1, generator=generator))
+            token = int(torch.multinomial(sampling_weights(scores, settings), 1, generator=generator))
         else:
             token = int(scores.argmax())
         if marks[token] & Mark.STOPS:
@@ -41,7 +44,7 @@ def feed_sampled(logits: Tensor, sampler: Sampler, tokens: Tensor, rows: Rows, o
         rows.positions[row] += 1
 
 
-def _weights(scores: Tensor, settings: Settings) -> Tensor:
+def sampling_weights(scores: Tensor, settings: Settings) -> Tensor:
     ranked, order = scores.double().sort(stable=True)
     weights = ((ranked - ranked[-1]) / settings.temperature).exp()
     if 0 < settings.top_k < len(ranked):

@@ -1,62 +1,50 @@
 """Captures work that runs the host's own code, without ever running that code for nothing."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
+from ..models.model import Calls
 from .blame import blame
 from .graphs import Graph, Recorder
-from .snapshot import Snapshot
-
-_TRIES = 3  # a module may set itself up in its first calls
 
 
 class Deferred:
-    """`body` runs eagerly until a run leaves the Python state of `roots` as it was. The next run is captured, then replayed.
+    """`body` runs eagerly once, in which its modules may set themselves up. The next run is captured, then replayed.
 
-    `reason` says why it goes on running eagerly, once that is settled.
+    `reason` says why it goes on running eagerly.
     """
 
     def __init__(
         self,
         body: Callable[[], Tensor],
-        roots: Sequence[object],
+        calls: Calls,
         recorder: Recorder,
         around_capture: Callable[[], contextlib.AbstractContextManager[None]],
         tell: Callable[[str], None],
     ) -> None:
-        self._tell = tell
-        self._body, self._roots, self._recorder, self._around_capture = body, roots, recorder, around_capture
+        self._body, self._state, self._recorder = body, calls.state, recorder
+        self._around_capture, self._tell, self._warm = around_capture, tell, False
         self.graph: Graph[Tensor] | None = None
         self.reason: str | None = None
-        self._quiet: Snapshot | None = None
-        self._tries = 0
-
-    def refresh(self) -> None:
-        """Starts again if the state has changed since: another adapter, or a hook's new coefficient."""
-        if self._quiet is not None and self._quiet.changed():
-            self.graph, self.reason, self._quiet, self._tries = None, None, None, 0
+        if calls.uncaptured:
+            self._give_up(calls.uncaptured)
 
     def run(self) -> Tensor:
-        if self.graph is None and self._quiet is not None and self.reason is None:
+        if self.graph is None and self._warm and self.reason is None:
             self._capture()
-        if self.graph is not None:
-            self.graph.cuda.replay()
-            return self.graph.output
-        if self.reason is not None:
+        if self.graph is None:
+            self._warm = True
             return self._body()
-        snapshot, output = Snapshot(self._roots), self._body()
-        self._tries += 1
-        if not snapshot.changed():
-            self._quiet = snapshot
-        elif self._tries == _TRIES:
-            self._give_up("a hook or a module changes Python state at every step, which a graph would skip")
-        return output
+        self.graph.cuda.replay()
+        return self.graph.output
 
     def _capture(self) -> None:
+        if self._state is not None:
+            self._state.changed()  # if the first run has changed it, the graph then lasts for this call only
         try:
             with self._around_capture():
                 self.graph = self._recorder.record(self._body)

@@ -11,7 +11,10 @@ from .slots import SlotBatch
 
 class Drafter(Protocol):
     most: int  # tokens in one proposal
-    step_bytes: int  # what it reads for each token that it proposes
+
+    @property
+    def step_bytes(self) -> int:
+        """What it reads for each token that it proposes."""
 
     def offers(self, history: Sequence[int], least: float) -> bool:
         """Whether it expects to get more than so many tokens right. Between calls the history only grows."""
@@ -50,7 +53,10 @@ class Assistant:
 
     def __init__(self, engine: Engine, slot: int, most: int, rule: generating.Rule | None, seed: int) -> None:
         self._engine, self._slot, self.most, self._rule, self._seed = engine, slot, most, rule, seed
-        self.step_bytes = engine.model.step_bytes()
+
+    @property
+    def step_bytes(self) -> int:
+        return self._engine.model.step_bytes()
 
     def offers(self, history: Sequence[int], least: float) -> bool:
         return True

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError, warn
-from ..models.binding import bind
+from ..models.binding import BindingError, bind_watched
 from ..models.model import Model
 from ..models.parts import Tactics
-from ..models.watch import Watch
+from ..models.proof import release
+from ..models.proof.watch import Watch
+from ..models.reading import WHOLE
 from ..operands import Accepted, Trail
 from ..tactics import MAX_SKINNY_TOKENS
-from . import dumping
-from .graphs import Recorder
+from . import dumping, graphs
 from .packs import Packs, can_pack
 from .passes import Passes, Run
 from .state import Sequences
@@ -54,12 +55,13 @@ class Engine:
         *,
         brief: bool = False,
         pack_weights: bool = False,
+        pure: bool = False,
     ) -> None:
-        """A `brief` engine lasts for one call, so it captures no pass."""
+        """A `brief` engine lasts for one call, so it captures no pass. With `pure`, steps hold the user's own code."""
         self._new_passes = partial(Passes, capturing=not brief)
         self._host, self._planning, self._limits = host, planning, (max_sequences, max_tokens)
         self._tell = cache(warn)  # once for each message
-        self._pack_weights = pack_weights
+        self._pack_weights, self._pure = pack_weights, pure
         self.packs: Packs | None = None
         self._lock = threading.RLock()
         self._steps: dict[tuple[int, bool, int], DecodeStep] = {}  # by rows, whether it samples, and width
@@ -68,7 +70,8 @@ class Engine:
         self._pass_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
         self.runs = Counter[int]()  # decode steps, by their rows
         with torch.inference_mode(False):
-            self._adopt(bind(host))
+            model, self._watch = self._bind()
+            self._adopt(model)
         self.release()
         if self.packs:  # after the pools, which must not go without for its sake
             with self.session(check=False):
@@ -82,28 +85,46 @@ class Engine:
     def session(self, *, check: bool = True) -> Iterator[None]:
         """One thread at a time, after the previous session's work whatever its stream, on the host's current weights."""
         with self._lock:
-            if check and self._watch.changed():
+            if check and self._has_changed():
                 with torch.inference_mode(False), torch.no_grad():
-                    self.rebind()
+                    self.rebind(keep_graphs=True)
             with self._turns.take():
+                if check and self.model.rope:
+                    self.model.rope.refresh()
                 if check and self.packs and self.packs.is_due():
                     self.refresh_packs()
                 yield
 
-    def rebind(self) -> None:
-        model, old = bind(self._host), self.sequences
-        fits = (model.spec.mixers, model.embedding.device, model.embedding.dtype) == (
-            self.model.spec.mixers,
-            old.device,
-            old.dtype,
-        )
-        if not fits and old.lengths:
-            raise UnsupportedError("the model's device, dtype or layers have changed under open sequences; close them first")
-        self._adopt(model)
-        if fits:
-            self.passes = self._new_passes(model, old)
-        else:
-            self.release()
+    def is_stale(self) -> bool:
+        """Whether the next session that checks will find a change."""
+        return self._has_changed() or bool(self.packs and self.packs.is_due())
+
+    def _has_changed(self) -> bool:
+        return self._watch.changed() or self._has_new_state()
+
+    def _has_new_state(self) -> bool:
+        return self.model.calls.state is not None and self.model.calls.state.changed()
+
+    def _bind(self) -> tuple[Model, Watch]:
+        found = bind_watched(self._host, pure=self._pure)
+        if reason := release.verdict_on(self._host).step:
+            raise BindingError.of({WHOLE: reason})
+        return found
+
+    def rebind(self, *, keep_graphs: bool = False) -> None:
+        """With `keep_graphs`, they stay if nothing that they hold has changed, as after a trainer's switch of modes."""
+        (model, watch), old = self._bind(), self.sequences
+        if not keep_graphs or model.signature() != self._signature or self._has_new_state():
+            fits = (model.spec.mixers, model.embedding.device, model.embedding.dtype) == (old.mixers, old.device, old.dtype)
+            if not fits and old.lengths:
+                raise UnsupportedError("the model's device, dtype or layers have changed under open sequences; close them first")
+            with uninterrupted():
+                self._adopt(model)
+                if fits:
+                    self.passes = self._new_passes(model, old)
+                else:
+                    self.release()
+        self._watch = watch
 
     def release(self) -> None:
         """Starts again from the smallest pools. No sequence may be open."""
@@ -112,7 +133,7 @@ class Engine:
         with torch.inference_mode(False):
             self.sequences = Sequences(self.model.spec, self.model.embedding, *self._limits)
         self._epoch, self.passes = self.sequences.epoch, self._new_passes(self.model, self.sequences)
-        self._recorder = Recorder(self.sequences.device) if self.on_gpu else None
+        self._recorder = graphs.recorder_for(self.sequences.device)
         self._turns = Turns(self.sequences.device)
 
     def _adopt(self, model: Model) -> None:
@@ -126,7 +147,7 @@ class Engine:
             self.packs.follow(model)
         else:
             self.packs = Packs(model)
-        self.model, self._watch = model, Watch(self._host)
+        self.model, self._signature = model, model.signature()
 
     def _forget_steps(self) -> None:
         self._steps.clear()
@@ -197,12 +218,11 @@ class Engine:
                 around_capture=partial(dumping.if_asked, title, why_stock=self.why_stock(rows)),
                 tell=self._tell,
             )
-        if deferred := self._steps[key].deferred:
-            deferred.refresh()
         return self._steps[key]
 
     def why_uncaptured(self) -> str | None:
-        return next((step.deferred.reason for step in self._steps.values() if step.deferred and step.deferred.reason), None)
+        failed = (step.deferred.reason for step in self._steps.values() if step.deferred)
+        return self.model.calls.uncaptured or next(filter(None, failed), None)
 
     def why_stock(self, rows: int) -> str:
         return f"the plan has nothing faster at {rows} tokens" if rows in self.counts else f"{rows} tokens are beyond the plan"

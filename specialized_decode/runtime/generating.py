@@ -8,7 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..operands import Mark, Settings
+from ..errors import SamplingError, UnsupportedError
+from ..operands import NO_TOKEN, Mark, Settings
 from .steps import Step
 
 STRETCH = 256  # tokens generated between two reservations of memory
@@ -54,6 +55,11 @@ class Batch(Protocol):
         """Runs one of those steps, and gives its logits."""
 
 
+def require_chosen(tokens: Collection[int]) -> None:
+    if NO_TOKEN in tokens:
+        raise SamplingError("cannot sample: the probability tensor contains `nan`, since the logits are NaN or infinite")
+
+
 def generate(
     batch: Batch,
     rows: Sequence[Row],
@@ -84,19 +90,26 @@ def generate(
         while running and (queued or unlaunched):
             while unlaunched and len(queued) < (_IN_FLIGHT.get(batch.device.type, 1) if batch.may_overrun else 1):
                 positions = step.positions
-                batch.advance()
+                try:
+                    batch.advance()
+                except UnsupportedError:
+                    if not queued:
+                        raise
+                    unlaunched = 0  # the next stretch raises it, once the histories have caught up with the state
+                    break
                 queued.append((positions, step.end))
                 unlaunched -= 1
             positions, event = queued.popleft()
             if event is not None:
                 event.synchronize()
             chosen = {index: token for index, token in zip(taking, step.chosen(positions), strict=True) if index in running}
+            require_chosen(chosen.values())
             for index, token in chosen.items():
                 rows[index].history.append(token)
                 if token in stops:
                     running.remove(index)
                     unlaunched = unlaunched if batch.fixed else 0
             count -= 1
+            yield chosen
             if pause is not None and not paused and pause():
                 paused, unlaunched = True, 0
-            yield chosen

@@ -85,6 +85,11 @@ class Recorder:
             raise
 
 
+def recorder_for(device: torch.device) -> Recorder | None:
+    """None where there are no graphs. Tests on a CPU put a stand-in here."""
+    return Recorder(device) if device.type == "cuda" else None
+
+
 def free_dropped_pools() -> None:
     """torch keeps the memory of dropped graphs until it runs out, and cannot then free it inside a capture."""
     with _one_at_a_time:

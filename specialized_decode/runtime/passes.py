@@ -13,9 +13,9 @@ from ..errors import warn
 from ..kernels import ahead
 from ..kernels.gdn_prefill import FEW_SEGMENTS
 from ..models.model import Model
-from ..models.parts import Tactics
+from ..models.parts import Tactics, one_sequence
 from ..operands import PassSize, Segment, Segments, upload, upload_to
-from . import dumping
+from . import dumping, graphs
 from .graphs import Graph, Recorder, free_dropped_pools
 from .state import Sequences
 from .turns import callers_mode
@@ -48,20 +48,21 @@ class Passes:
     """On stock GEMMs, a size runs eagerly when it is new and as a graph from its second time on. A planned one is a graph.
 
     Where the host's own modules are called, every pass is eager and has no padding: they see the real tokens, once.
+    A hook or an unknown module sees each run whole and by itself, as in transformers' own forward.
     """
 
     def __init__(self, model: Model, sequences: Sequences, *, capturing: bool = True) -> None:
         self._model, self._sequences, self._device = model, sequences, sequences.device
-        ours = self._device.type == "cuda" and not model.calls
-        self._compiled, self._capturing = not ours, capturing and ours
+        self._compiled = self._device.type != "cuda" or bool(model.calls)
+        self._capturing = capturing and not model.calls
         self._start_again()
 
     def _start_again(self) -> None:
-        self._epoch = self._sequences.epoch
         self._seen: set[PassSize] = set()
         self._captured: dict[tuple[PassSize, bool], _Captured] = {}  # by size and whether it is planned; the latest last
         self._recorder: Recorder | None = None
         self._largest = (0, 0)
+        self._epoch = self._sequences.epoch
 
     def outputs(self, runs: Sequence[Run], planned: Planned | None = None) -> Iterator[Tensor]:
         """The wanted rows of the residual stream after the last layer, in order, a pass at a time.
@@ -72,7 +73,7 @@ class Passes:
         ends = {run.slot: lengths[run.slot] + len(run.tokens) for run in runs if not run.branch}
         branches = (ends.get(run.slot, lengths[run.slot]) + len(run.tokens) for run in runs if run.branch)
         self._model.reach(max([0, *ends.values(), *branches]))
-        for piece in _pieces(runs):
+        for piece in ([run] for run in runs if run.tokens) if self._model.calls.hooked else _pieces(runs):
             segments, tokens, rows = [], list[int](), list[int]()
             for run in piece:
                 segments.append(
@@ -111,13 +112,16 @@ class Passes:
         captured.graph.cuda.replay()
         return captured.graph.output
 
-    def _capture(self, size: PassSize, tactics: Tactics) -> _Captured:
+    def _capture(self, size: PassSize, tactics: Tactics) -> _Captured | None:
         # A graph fits into the memory that larger ones have used, but never the reverse: the pool would hold their sum.
         largest = (max(size.tokens, self._largest[0]), max(size.segments, self._largest[1]))
         if self._recorder is None or largest != self._largest:
             self._captured.clear()
-            self._recorder, self._largest = Recorder(self._device), largest
+            self._recorder, self._largest = graphs.recorder_for(self._device), largest
             free_dropped_pools()
+        if self._recorder is None:
+            self._capturing = False
+            return None
         if len(self._captured) == _KEPT_GRAPHS:
             del self._captured[next(iter(self._captured))]
         tokens, segments = self._padding(size)
@@ -137,7 +141,11 @@ class Passes:
         return upload([0] * size.tokens, self._device), Segments([], self._device, size)
 
     def _launch(self, model: Model, tokens: Tensor, segments: Segments, tactics: Tactics) -> Tensor:
-        with callers_mode() if model.calls else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if model.calls:
+                stack.enter_context(callers_mode())
+            if model.calls.hooked:
+                stack.enter_context(one_sequence())
             return model.run_layers(model.embed(tokens), self._sequences.states()[: len(model.layers)], segments, tactics)
 
 

@@ -15,6 +15,7 @@ from ..errors import warn
 from ..kernels._launching import is_aligned
 from ..kernels.tiling import shape_misfit
 from ..models.model import Calls
+from ..models.proof.code import prove
 from ..operands import Projection
 from ..ops import eligibility
 from ..ops.projection import prepare, project
@@ -52,11 +53,15 @@ def refusal(module: nn.Module) -> str | None:
         return reason
     projection = projection_of(module)
     return (
-        (None if eligibility.calls_quant_method(module) else eligibility.forward_refusal(module))
+        (None if eligibility.calls_quant_method(module) else _code_refusal(module))
         or shape_misfit(projection.shape)
         or eligibility.alignment_refusal(projection.weights[0], "weight")
         or eligibility.device_refusal(projection.weights[0].device)
     )
+
+
+def _code_refusal(module: nn.Module) -> str | None:
+    return eligibility.forward_refusal(module) or prove(type(module), "forward").reason
 
 
 def routable(calls: Calls) -> dict[str, nn.Module]:

@@ -4,12 +4,12 @@ A draft is accepted as far as it equals what the model itself chooses. The sampl
 the position, so a sampled sequence, too, is the one that plain steps would give.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..errors import KernelError, first_line
+from ..errors import KernelError, SamplingError, first_line
 from ..operands import Mark
 from . import generating
 from .drafters import Drafter
@@ -38,17 +38,30 @@ class Speculation:
         self._batch, self._drafter, model = batch, drafter, batch.engine.model
         read = model.step_bytes()
         step, more_experts = read + _LATENCY_BYTES, model.step_bytes(2) - read
-        self._cost = _WIDER + _ROUND_TRIP_BYTES * (2 if drafter.step_bytes else 1) / step
-        self._cost_a_token = (more_experts + (drafter.step_bytes + _LATENCY_BYTES if drafter.step_bytes else 0)) / step
+        drafters = drafter.step_bytes
+        self._cost = _WIDER + _ROUND_TRIP_BYTES * (2 if drafters else 1) / step
+        self._cost_a_token = (more_experts + (drafters + _LATENCY_BYTES if drafters else 0)) / step
         self._credit, self._counted = 0.0, 0
         self.proposed = self.accepted = 0
         self.stopped: str | None = None  # why no more is drafted
-        if drafter.most <= self._cost:
-            self.stopped = f"nothing is drafted: on so small a model, a draft of {drafter.most} would cost more than it saves"
+        self._asked = self._overdrawn = 0  # tokens
+        if drafter.most <= self._cost + self._cost_a_token * drafter.most:
+            model_is = "on so small a model" if drafter.most <= self._cost or not drafters else "beside so large an assistant"
+            self.stopped = f"nothing is drafted: {model_is}, a right draft of {drafter.most} would cost more than it saves"
+
+    @property
+    def reason(self) -> str | None:
+        """Why no more was drafted."""
+        if self.stopped or not self._asked:
+            return self.stopped
+        if self._overdrawn:
+            return f"drafting paused for {self._overdrawn} tokens: the drafts had cost more than they saved"
+        return None if self.proposed else "nothing is drafted: no match was long enough to pay"
 
     def is_due(self, history: Sequence[int]) -> bool:
-        self._credit = min(_MOST_CREDIT, self._credit + _ALLOWANCE * (len(history) - (self._counted or len(history))))
-        self._counted = len(history)
+        new, self._counted = len(history) - (self._counted or len(history)), len(history)
+        self._credit = min(_MOST_CREDIT, self._credit + _ALLOWANCE * new)
+        self._asked, self._overdrawn = self._asked + new, self._overdrawn + (new if self._credit < 0 else 0)
         return not self.stopped and self._credit >= 0 and self._drafter.offers(history, self._cost)
 
     def verify(self, history: Sequence[int], left: int, rule: Rule | None = None, seed: int = 0) -> Verified | None:
@@ -64,7 +77,7 @@ class Speculation:
                 seen = [[*history[rule.ignored[0] :], *draft[1 : index + 1]] for index in range(len(draft))]
                 step.sampler.load(rule.settings, [seed] * len(draft), seen, {Mark.BANNED: rule.banned if banning else ()})
             return Verified(draft, step, engine.run_verify(step, slots, [draft]))
-        except KernelError as error:  # the sequence is as it was
+        except (KernelError, SamplingError) as error:  # the sequence is as it was
             self.stopped = f"drafting stopped: {first_line(error)}"
             return None
 
@@ -73,17 +86,21 @@ class Speculation:
         self._credit += count - 1 - self._cost - self._cost_a_token * (len(draft) - 1)
         self.proposed, self.accepted = self.proposed + len(draft) - 1, self.accepted + count - 1
 
-    def generate(self, row: Row, count: int, stops: Collection[int], rule: Rule | None) -> Iterator[dict[int, int]]:
+    def generate(
+        self, row: Row, count: int, stops: Collection[int], rule: Rule | None, pause: Callable[[], bool]
+    ) -> Iterator[dict[int, int]]:
         """As `generating.generate`, for one row."""
         history, end = row.history, len(row.history) + count
-        while len(history) < end and history[-1] not in stops:
+        while len(history) < end and history[-1] not in stops and not pause():
             if (verified := self.verify(history, end - len(history), rule, row.seed)) is None:
-                yield from generating.generate(self._batch, [row], end - len(history), stops, rule, lambda: self.is_due(history))
+                left = end - len(history)
+                yield from generating.generate(self._batch, [row], left, stops, rule, lambda: pause() or self.is_due(history))
                 continue
             draft, step, _ = verified
             step.wait()
             chosen = step.chosen([position - 1 for position in step.positions[: len(draft)]])  # the run has moved them on
             taken = next(i + 1 for i, token in enumerate(chosen) if token in stops or draft[i + 1 : i + 2] != [token])
+            generating.require_chosen(chosen[:taken])
             self.accept(draft, taken)
             for token in chosen[:taken]:
                 history.append(token)

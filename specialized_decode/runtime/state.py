@@ -5,15 +5,20 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..errors import CapacityError
-from ..operands import MAX_WIDTH, PAGE, Accepted, GdnState, Pages, State, Tentative, Trail, upload
+from ..operands import MAX_WIDTH, PAGE, Accepted, GdnState, Pages, State, Tentative, Trail, upload, upload_to
 from ..ops.mixers import accepting
 from ..spec import GdnSpec, ModelSpec
+from .turns import uninterrupted
+
+T = TypeVar("T")
 
 KEPT_BYTES = 2**30  # state that grew beyond this is given back after a `generate`, as a stock cache would be
 _FIRST_PAGES = 32
@@ -41,11 +46,30 @@ def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets[kind::2], sources[kind::2])
 
 
+@dataclass(frozen=True)
+class _AtExit(Generic[T]):
+    """A context manager that is no generator. One that Ctrl-C had left suspended would end whenever it was collected."""
+
+    value: T
+    end: Callable[[bool], object]  # is told whether the block failed
+
+    def __enter__(self) -> T:
+        return self.value
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self.end(kind is not None)
+
+
 class Sequences:
-    """Pools grow a layer at a time, so growing needs little more than the new size. `epoch` counts the moves."""
+    """Pools grow a layer at a time, so growing needs little more than the new size. `epoch` counts the moves.
+
+    `lengths` and each slot's list of pages are right at every moment. The free lists, the counts of sharers and the page
+    table follow from them, and are made again after a change that an exception has cut short.
+    """
 
     def __init__(self, spec: ModelSpec, like: Tensor, max_sequences: int | None = None, max_tokens: int | None = None) -> None:
         self.device, self.dtype, self.epoch = like.device, like.dtype, 0
+        self.mixers, self._torn = spec.mixers, False
         self.lengths: dict[int, int] = {}  # of the open slots
         self.drafted: dict[int, Accepted] = {}  # the latest verify step's slots that have not changed since
         self._max_sequences, self._max_tokens = max_sequences, max_tokens
@@ -63,7 +87,7 @@ class Sequences:
         for index, mixer in enumerate(spec.mixers):
             if isinstance(mixer, GdnSpec):
                 recurrent = like.new_zeros(0, mixer.value_heads, mixer.value_dim, mixer.key_dim, dtype=wide)
-                self._gdn[index] = [recurrent, like.new_zeros(0, mixer.conv_width - 1, mixer.channels)]
+                self._gdn[index] = [recurrent, like.new_zeros(0, mixer.conv_width, mixer.channels)]  # as transformers keeps
             else:
                 self._attention[index] = [like.new_zeros(0, mixer.kv_heads, PAGE, mixer.head_dim) for _ in "kv"]
         # Limits are allocated at once, so that nothing moves later. Each sequence keeps the room of a rejected draft,
@@ -114,13 +138,15 @@ class Sequences:
         wanted = len(self.lengths) + count
         if self._max_sequences is not None and wanted > self._max_sequences:
             raise CapacityError(f"{len(self.lengths)} sequences are open and max_sequences is {self._max_sequences}")
+        self._begin_change()
         if wanted > self._slot_count:
             self._grow(slots=max(wanted, self._slot_count * 3 // 2))
         slots = heapq.nsmallest(count, self._free_slots)
         self._clear(slots)
         self._free_slots = sorted(set(self._free_slots) - set(slots))
-        for slot in slots:
-            self.lengths[slot], self._pages[slot] = 0, []
+        self._pages |= {slot: [] for slot in slots}
+        self.lengths.update(dict.fromkeys(slots, 0))
+        self._torn = False
         return slots
 
     def fork(self, slot: int) -> int:
@@ -135,40 +161,50 @@ class Sequences:
 
     def copy(self, slot: int, twin: int) -> None:
         """Into a slot that is newly open. The pages are shared until `reserve` finds that one of them is about to be written."""
+        self._begin_change()
         length = self.lengths[slot]
         for pool in (self._table, *self._slot_pools()):
             pool[twin] = pool[slot]
-        self.lengths[twin], self._pages[twin] = length, self._pages[slot][: _pages_for(length)]
+        self._pages[twin] = self._pages[slot][: _pages_for(length)]
+        self.lengths[twin] = length
         self._sharers.update(self._pages[twin])
+        self._torn = False
 
     def close(self, slot: int) -> None:
-        del self.lengths[slot]
+        self._begin_change()
         self.drafted.pop(slot, None)
+        del self.lengths[slot]
         for page in self._pages.pop(slot):
             self._let_go(page)
         self._free_slots.append(slot)
+        self._torn = False
 
-    @contextlib.contextmanager
-    def scratch(self, count: int) -> Iterator[list[int]]:
+    def close_all(self) -> None:
+        for slot in [*self.lengths]:
+            self.close(slot)
+
+    def scratch(self, count: int) -> contextlib.AbstractContextManager[list[int]]:
         slots = self.open(count)
-        try:
-            yield slots
-        finally:
-            for slot in slots:
-                self.close(slot)
+        return _AtExit(slots, lambda failed: [*map(self.close, slots)])
 
     def reserve(self, more: Mapping[int, int]) -> None:
         """Makes room for more tokens in some slots: for all of them, or for none."""
         self.check_room(sum(more.values()))
+        self._begin_change()
         self.drafted = {slot: draft for slot, draft in self.drafted.items() if not more.get(slot)}
         shared = self._shared_ends([slot for slot, count in more.items() if count]) if self._sharers else []
-        wanted = shared + [
+        fresh = [
             (slot, index)
             for slot, count in more.items()
             for index in range(len(self._pages[slot]), _pages_for(self.lengths[slot] + count))
         ]
-        if not wanted:
-            return
+        if shared or fresh:
+            self._allocate(shared, fresh)
+        self._torn = False
+
+    def _allocate(self, shared: list[tuple[int, int]], fresh: list[tuple[int, int]]) -> None:
+        """A page for each place, which is a slot and an index. One in a `shared` place starts as a copy."""
+        wanted = shared + fresh
         short, width = len(wanted) - len(self._free_pages), max(index for _, index in wanted) + 1
         self._grow(
             pages=self._page_count + max(short, self._page_count // 2) if short > 0 else 0,
@@ -186,6 +222,17 @@ class Sequences:
             self._let_go(self._pages[slot][index])
         for slot, index, page in entries:
             self._pages[slot][index : index + 1] = [page]
+
+    def _begin_change(self) -> None:
+        if self._torn:
+            self._pages = {slot: self._pages[slot] for slot in self.lengths}
+            holders = Counter(itertools.chain.from_iterable(self._pages.values()))
+            self._sharers = holders - Counter(holders.keys())
+            self._free_slots = [slot for slot in range(self._slot_count) if slot not in self.lengths]
+            self._free_pages = [page for page in range(self._page_count) if page not in holders]
+            for slot, pages in self._pages.items():
+                upload_to(self._table[slot, : len(pages)], pages)
+        self._torn = True
 
     def check_room(self, more: int) -> None:
         if self._max_tokens and (total := sum(self.lengths.values()) + more) > self._max_tokens:
@@ -208,33 +255,34 @@ class Sequences:
         elif not sharers:
             self._free_pages.append(page)
 
-    @contextlib.contextmanager
-    def all_or_nothing(self, slots: Sequence[int]) -> Iterator[None]:
+    def all_or_nothing(self, slots: Sequence[int]) -> contextlib.AbstractContextManager[None]:
         """Puts the slots back as they were if the block fails. Keys and values past a length do not count."""
         lengths = {slot: self.lengths[slot] for slot in slots}
         begun = [slot for slot in slots if lengths[slot]]
         index = upload(begun, self.device)
         saved = [pool[index] for pool in self._slot_pools()] if begun else []
-        try:
-            yield
-        except BaseException:
-            self.lengths.update(lengths)
-            self._clear(slots)
-            for pool, rows in zip(self._slot_pools(), saved, strict=False):
-                pool[index] = rows
-            raise
 
-    @contextlib.contextmanager
-    def tentatively(self, slot: int) -> Iterator[None]:
+        def undo(failed: bool) -> None:
+            if failed:
+                with uninterrupted():
+                    self.lengths.update(lengths)
+                    self._clear(slots)
+                    for pool, rows in zip(self._slot_pools(), saved, strict=False):
+                        pool[index] = rows
+
+        return _AtExit(None, undo)
+
+    def tentatively(self, slot: int) -> contextlib.AbstractContextManager[None]:
         """Puts the slot back as it was, in any case."""
         length, rows = self.lengths[slot], [pool[slot] for pool in self._slot_pools()]
         saved = [*map(torch.empty_like, rows)]
         _copy_all(saved, rows)
-        try:
-            yield
-        finally:
+
+        def undo(failed: bool) -> None:
             self.lengths[slot] = length
             _copy_all([pool[slot] for pool in self._slot_pools()], saved)
+
+        return _AtExit(None, undo)
 
     def _slot_pools(self) -> list[Tensor]:
         return [pool for pools in self._gdn.values() for pool in pools]

@@ -108,10 +108,8 @@ class DecodeStep(Step):
         self._graph: Graph[Tensor] | None = None
         self.deferred: Deferred | None = None
         if recorder is not None and model.calls:
-            hooked = (layer.hooked[1] for layer in model.layers if layer.hooked)
-            hooks = [table for module in hooked for table in (module._forward_pre_hooks, module._forward_hooks)]
             launch = weakref.WeakMethod(self._launch)  # with no cycle, a step that is dropped frees its graph at once
-            self.deferred = Deferred(lambda: launch()(), [*model.calls.modules.values(), *hooks], recorder, around_capture, tell)  # type: ignore[misc]
+            self.deferred = Deferred(lambda: launch()(), model.calls, recorder, around_capture, tell)  # type: ignore[misc]
         elif recorder is not None:
             self.load([], [])
             self.run()  # all rows are padding, so this compiles and loads without touching a sequence

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import torch
@@ -14,6 +14,7 @@ class _Caller(threading.local):
 
 
 _caller = _Caller()
+_HELD_BACK = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)  # whose handlers commonly raise
 
 
 def callers_mode() -> contextlib.AbstractContextManager[object]:
@@ -23,19 +24,32 @@ def callers_mode() -> contextlib.AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back until the block ends, so that it cannot fall between a launch and the record of it."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
+    """Holds Ctrl-C and timeouts back until the block ends, so that none falls between a launch and the record of it."""
+    in_main = threading.current_thread() is threading.main_thread()
+    handlers: dict[int, Callable[[int, FrameType | None], object]] = {
+        number: found for number in _HELD_BACK if in_main and callable(found := signal.getsignal(number))
+    }
     held: list[tuple[int, FrameType | None]] = []
+    holding = True
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if holding:
+            held.append((number, frame))
+        else:  # another signal has broken off the restoring
+            handlers[number](number, frame)
+
     try:
-        signal.signal(signal.SIGINT, lambda number, frame: held.append((number, frame)))
+        for number in handlers:
+            signal.signal(number, hold)
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
+        try:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        finally:
+            holding = False
+        for number, frame in held:
+            handlers[number](number, frame)
 
 
 class Turns:

@@ -33,9 +33,9 @@ class Collector:
 class Pair:
     """A model, and its accelerated twin. In FP32 their tokens are equal; in BF16 a near-tie may part them."""
 
-    def __init__(self, place, kind="hybrid", change=lambda model: model, **fields):
+    def __init__(self, place, kind="hybrid", change=lambda model: model, pure=False, **fields):
         self.stock, self.device = change(make_model(kind, **place, **fields)), place["device"]
-        self.ours = sd.accelerate(change(make_model(kind, **place, **fields)))
+        self.ours = sd.accelerate(change(make_model(kind, **place, **fields)), pure=pure)
         self.tolerance = 0.3 if self.device == "cuda" else 1e-4
 
     def check(self, on_host=False, **options):
@@ -68,10 +68,7 @@ def assert_same_cache(ours, theirs, mask, tolerance):
     kept = torch.nn.functional.pad(mask, (0, int(ours.get_seq_length()) - mask.shape[1]), value=1).bool()
     for mine, stock in zip(ours.layers, theirs.layers, strict=True):
         if hasattr(mine, "recurrent_states"):
-            pairs = [
-                (mine.recurrent_states[0], stock.recurrent_states[0]),
-                (mine.conv_states[0][..., 1:], stock.conv_states[0][..., 1:]),
-            ]
+            pairs = [(mine.recurrent_states[0], stock.recurrent_states[0]), (mine.conv_states[0], stock.conv_states[0])]
             assert getattr(mine, "cumulative_length_linear", 0) == getattr(stock, "cumulative_length_linear", 0)
         else:
             last = kept[:, -stock.keys.shape[2] :]  # a sliding layer has dropped the others
@@ -79,4 +76,4 @@ def assert_same_cache(ours, theirs, mask, tolerance):
                 (getattr(mine, name).transpose(1, 2)[last], getattr(stock, name).transpose(1, 2)[last])
                 for name in ("keys", "values")
             ]
-        assert all(a.dtype == b.dtype and error(a, b) < tolerance / 3 for a, b in pairs)
+        assert all(a.dtype == b.dtype and a.shape == b.shape and error(a, b) < tolerance / 3 for a, b in pairs)

@@ -16,7 +16,7 @@ from ..quantized import Fp8, Gptq, Packed, as_gptq
 from ..tensors import error
 from .calls import Pair, batch_of, last_call
 
-pytestmark = pytest.mark.filterwarnings("error:generate stays stock", "ignore:the step calls", "error:the decode step runs")
+pytestmark = pytest.mark.filterwarnings("error:generate stays stock", "ignore:the step calls", "ignore:the decode step runs")
 
 
 def modules_of(model):
@@ -31,7 +31,7 @@ def check(pair, *lengths, path="planned", **options):
     output = pair.check(**batch_of(*lengths, device=pair.device), **{"max_new_tokens": 10} | options)
     assert last_call(pair.ours)["path"] == (path if pair.device == "cuda" else "references")
     steps = vars(getattr(pair.ours, "get_base_model", lambda: pair.ours)())["generate"].engine._steps.values()
-    assert any(step.captured for step in steps) == (pair.device == "cuda" and path == "planned")
+    assert any(step.captured for step in steps) == (path == "planned")
     return output
 
 
@@ -47,7 +47,7 @@ def with_lora(model, targets="all-linear", name="default", **options):
 @pytest.mark.parametrize("kind", ["hybrid", "experts"])
 def test_m1_the_gptq_mix_is_decided_before_the_first_request(place, kind, launches):
     with pytest.warns(sd.SlowPathWarning, match="in_proj_qkv: it is GPTQ- or AWQ-quantized"):
-        pair = Pair(place, kind, as_gptq)
+        pair = Pair(place, kind, as_gptq, pure=True)
     quantized = [f"{index}.linear_attn.{name}" for index in (0, 2) for name in ("in_proj_qkv", "in_proj_z", "out_proj")]
     quantized += [f"{index}.mlp.experts" for index in range(3) if kind == "experts"]
     assert sorted(reasons_of(pair.ours)) == sorted(quantized)
@@ -64,20 +64,20 @@ def test_neighbours_take_their_tactic_in_the_graph_and_before_it(launches, monke
     from specialized_decode.tactics import Shape, Skinny
 
     monkeypatch.setattr(StepPlanning, "tactics", lambda *_: {Shape((6,), 120): Skinny(8, 4, 2)})
-    model, inputs = sd.accelerate(as_gptq(make_model(**GPU))), batch_of(5, device="cuda") | {"max_new_tokens": 9}
+    model, inputs = sd.accelerate(as_gptq(make_model(**GPU)), pure=True), batch_of(5, device="cuda") | {"max_new_tokens": 9}
     first = model.generate(**inputs)
     assert launches["skinny"] == 2 * 4 and launches["gdn_decode"] == 2 * 2  # one eager step, and the capture
     assert torch.equal(model.generate(**inputs), first) and launches["skinny"] == 2 * 4
     assert not any("forward" in vars(module) for module in model.modules())
 
 
-@pytest.mark.gpu
-def test_experts_that_cannot_be_captured_run_uncaptured_and_say_so():
-    pair = Pair(GPU, "experts", lambda model: as_gptq(model, reads_back=True))
+def test_experts_that_cannot_be_captured_run_uncaptured_and_say_so(place):
+    pair = Pair(place, "experts", lambda model: as_gptq(model, reads_back=True), pure=True)
     with pytest.warns(sd.SlowPathWarning, match=r"runs uncaptured: its capture failed in .*GptqExperts.*tolist") as caught:
         check(pair, 6, path="uncaptured")
         check(pair, 6, path="uncaptured", do_sample=True, top_k=1)
-    assert "run uncaptured" in str(sd.report(pair.ours)) and sum("uncaptured" in str(each.message) for each in caught) == 1
+    assert ("run uncaptured" in str(sd.report(pair.ours))) == (pair.device == "cuda")
+    assert sum("uncaptured" in str(each.message) for each in caught) == 1
 
 
 @pytest.mark.gpu
@@ -99,7 +99,7 @@ def test_m1_each_kind_of_module_gives_its_own_output_and_a_reason(place):
         assert second.mlp.up_proj.weight.dtype == place["dtype"]
         return model
 
-    pair = Pair(place, "mistral", change)
+    pair = Pair(place, "mistral", change, pure=True)
     check(pair, 11, 3)
     check(pair, 5, do_sample=True, top_k=1)
     expected = {"0.self_attn.k_proj": "weight_packed", "0.mlp.down_proj": "weight_scale_inv", "lm_head": "qweight"}
@@ -185,9 +185,11 @@ HOOKED = ["model.embed_tokens", "model.layers.1", "model.layers.0.input_layernor
 HOOKED += ["model.layers.1.mlp", "model.layers.0.mlp.act_fn", "model.layers.0.mlp.gate_proj", "model.norm", "lm_head"]
 
 
+@pytest.mark.parametrize("pure", [False, True])
 @pytest.mark.parametrize("name", HOOKED)
-def test_a_hook_steers_the_last_token_of_one_row_with_a_coefficient_that_changes(place, name):
-    steering = {"coefficient": 3.0}
+def test_a_hook_steers_the_last_token_of_one_row_with_a_coefficient_that_changes(place, name, pure):
+    """A pure hook may keep its coefficient in a tensor."""
+    steering = {"coefficient": torch.zeros((), **place)}
 
     def steer(module, args, output):
         output = output.clone()
@@ -198,11 +200,12 @@ def test_a_hook_steers_the_last_token_of_one_row_with_a_coefficient_that_changes
         model.get_submodule(name).register_forward_hook(steer)
         return model
 
-    pair, outputs = Pair(place, change=change), []
+    pair, outputs = Pair(place, change=change, pure=pure), []
     pair.tolerance *= 3
-    for steering["coefficient"] in (2.0, -1.0):
+    for coefficient in (2.0, -1.0):
+        steering["coefficient"] = steering["coefficient"].fill_(coefficient) if pure else coefficient
         torch.manual_seed(0)
-        outputs.append(check(pair, 6, 4, 5, max_new_tokens=12))
+        outputs.append(check(pair, 6, 4, 5, max_new_tokens=12, path="planned" if pure else "uncaptured"))
     assert not torch.equal(*outputs) and torch.equal(outputs[0][0], outputs[1][0]) and last_call(pair.ours)["rows"] == 3
     assert reasons_of(pair.ours) == {name.removeprefix("model.layers."): "it has a forward hook"}
 
@@ -239,7 +242,6 @@ def test_under_autocast_modules_in_fp32_keep_the_call_stock(kind):
         assert torch.equal(model.generate(**inputs), sd.accelerate(model).generate(**inputs))
 
 
-@pytest.mark.filterwarnings("ignore:the decode step runs")
 def test_hooks_that_write_in_place_under_inference_mode(place):
     def change(model):
         totals = {}
@@ -258,7 +260,7 @@ def test_a_head_in_fp32_gives_its_logits_unrounded(place):
     model = make_model("llama", device=place["device"], dtype=torch.bfloat16)
     model.lm_head.float().register_forward_pre_hook(lambda module, args: args[0].float())
     inputs = batch_of(5, device=place["device"]) | {"max_new_tokens": 4}
-    output = sd.accelerate(model).generate(**inputs, output_logits=True, return_dict_in_generate=True)
+    output = sd.accelerate(model, pure=True).generate(**inputs, output_logits=True, return_dict_in_generate=True)
     assert last_call(model)["path"] != "stock" and all((each != each.bfloat16()).any() for each in output.logits)
     assert model.generate(**inputs, do_sample=True).shape == model.generate(**inputs).shape == output.sequences.shape
 

@@ -11,7 +11,9 @@ import torch
 from transformers import DynamicCache, GenerationConfig
 
 import specialized_decode as sd
+from specialized_decode.models.model import Model
 from specialized_decode.runtime import generating, speculating
+from specialized_decode.runtime.drafters import Assistant
 from specialized_decode.runtime.engine import Engine
 
 from ..models import VOCABULARY, make_model
@@ -27,7 +29,10 @@ pytestmark = pytest.mark.filterwarnings("error:generate stays stock", "ignore:th
 def _as_on_a_large_model(monkeypatch):
     monkeypatch.setitem(generating._IN_FLIGHT, "cpu", generating._IN_FLIGHT["cuda"])
     monkeypatch.setattr(speculating, "_ROUND_TRIP_BYTES", 0)
+    monkeypatch.setattr(speculating, "_LATENCY_BYTES", 0)
     monkeypatch.setattr(speculating, "_ALLOWANCE", 10)
+    # The assistants here are copies of the model, which could never pay.
+    monkeypatch.setattr(Assistant, "step_bytes", property(lambda assistant: assistant._engine.model.step_bytes() // 2))
 
 
 def drafted(pair, drafting, on_host=False, **options):
@@ -97,7 +102,8 @@ def test_drafts_that_keep_missing_back_off(monkeypatch):
     monkeypatch.setattr(speculating, "_ALLOWANCE", 0.05)
     model = sd.accelerate(make_model())
     model.generate(**batch_of(5), max_new_tokens=130, assistant_model=make_model(seed=1))
-    assert 3 < last_call(model)["drafted"] <= 9 and "drafted tokens accepted" in str(sd.report(model))
+    assert 3 < last_call(model)["drafted"] <= 15 and "drafted tokens accepted" in str(sd.report(model))
+    assert "drafting paused for" in last_call(model)["reason"]
 
 
 def test_other_spellings_and_calls_that_get_no_drafts():
@@ -163,6 +169,24 @@ def test_a_model_too_small_for_drafts_says_so(monkeypatch):
     model = sd.accelerate(make_model())
     model.generate(**batch_of(5), max_new_tokens=9, assistant_model=make_model())
     assert last_call(model)["drafted"] == 0 and "on so small a model" in last_call(model)["reason"]
+
+
+@pytest.mark.parametrize(
+    ("model_bytes", "share", "reason"),
+    [(1.5e9, 0.5, "beside so large an assistant"), (4e9, 0.37, "drafting paused"), (16e9, 0.37, "drafting paused")],
+)
+def test_an_assistant_that_is_not_used_throughout_gets_a_reason(model_bytes, share, reason, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(Model, "step_bytes", lambda model, tokens=1: model_bytes * (1 if len(model.layers) == 3 else share))
+    model = sd.accelerate(make_model())
+    model.generate(**batch_of(5), max_new_tokens=30, assistant_model=make_model("llama"))
+    assert reason in last_call(model)["reason"] and bool(last_call(model)["drafted"]) == (reason == "drafting paused")
+
+
+def test_a_lookup_that_finds_nothing_says_so():
+    model = sd.accelerate(make_model())
+    model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=6, prompt_lookup_num_tokens=3)
+    assert last_call(model)["drafted"] == 0 and "no match" in last_call(model)["reason"]
 
 
 def test_the_cost_of_a_draft_counts_called_modules_and_more_experts():

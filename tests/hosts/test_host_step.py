@@ -128,20 +128,22 @@ class ReadsBack(torch.nn.Identity):
 @pytest.mark.parametrize(
     ("change", "options", "reason"),
     [
-        (lambda model: setattr(model.model, "embed_dropout", Counting()), {}, "changes Python state"),
+        (lambda model: setattr(model.model, "embed_dropout", Counting()), {}, "it is a Counting"),
         (lambda model: model.model.layers[0].register_forward_hook(lambda *_: None), {}, "layers.0: it has a forward hook"),
         (lambda model: None, {"use_cache": False}, "use_cache is off"),
         (lambda model: setattr(model.config, "is_causal", False), {}, "does not hide"),
         (lambda model: setattr(model.config, "sliding_window", 4), {}, "does not hide"),
-        pytest.param(lambda model: setattr(model.model, "embed_dropout", ReadsBack()), {}, "ReadsBack", marks=pytest.mark.gpu),
+        (lambda model: setattr(model.model, "embed_dropout", Counting()), {}, "changes Python state"),
+        (lambda model: setattr(model.model, "embed_dropout", ReadsBack()), {}, "failed in model.embed_dropout (ReadsBack)"),
+        (lambda model: model.model.layers.__setitem__(1, model.model.layers[0]), {}, "layer_idx"),
     ],
 )
-def test_g6_what_a_graph_would_get_wrong_stays_stock(change, options, reason):
-    model = make_model("phi", **(GPU if reason == "ReadsBack" else {}))
+def test_g6_what_a_graph_would_get_wrong_stays_stock(place, change, options, reason):
+    model = make_model("phi", **place)
     inputs = batch_of(5, device=model.device) | options | {"max_new_tokens": 5}
     change(model)
     expected = model.generate(**inputs)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        sd.accelerate(model)
+        sd.accelerate(model, pure=reason.startswith(("changes", "failed")))
         assert all(torch.equal(model.generate(**inputs), expected) for _ in "ab")
     assert sum(reason in str(each.message) for each in caught) == 1 and last_call(model)["path"] == "stock"

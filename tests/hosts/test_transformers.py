@@ -82,7 +82,7 @@ def test_other_spellings_of_a_greedy_call(options):
         ({"return_dict_in_generate": True, "output_hidden_states": True}, "output_hidden_states"),
         ({"is_causal": False}, "is_causal"),
         ({"position_ids": torch.arange(3, 8)[None]}, "position_ids"),
-        ({"attention_mask": torch.tensor([[1, 0, 1, 1, 1]])}, "not left padding"),
+        ({"attention_mask": torch.tensor([[1, 1, 1, 1, 0]])}, "ends in padding"),
     ],
 )
 def test_any_other_call_is_stock_and_says_why_once(options, reason):
@@ -120,7 +120,7 @@ def test_a_config_or_a_class_that_is_changed_later_is_followed(monkeypatch):
     model.config.num_hidden_layers = stock.config.num_hidden_layers = 1
     assert torch.equal(model.generate(**inputs), stock.generate(**inputs)) and last_call(model)["path"] == "references"
     monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x)
-    with pytest.warns(sd.SlowPathWarning, match="its forward comes from tests"):
+    with pytest.warns(sd.SlowPathWarning, match="LlamaMLP.forward is .* of test_transformers.py"):
         assert torch.equal(model.generate(**inputs), stock.generate(**inputs))
 
 

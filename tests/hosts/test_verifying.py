@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the step calls")
 @pytest.mark.parametrize("kind", [*CONFIGS, "gptq"])
 def test_d6_any_number_of_drafts_can_be_accepted(place, kind, launches):
     model = as_gptq(make_model(**place)) if kind == "gptq" else make_model(kind, **place)
-    decoder, history = sd.Decoder(model), random_tokens(58)
+    decoder, history = sd.Decoder(model, pure=kind == "gptq"), random_tokens(58)
     decoder.prefill([slot := decoder.open()], [history])
     for count in range(5):
         logits = decoder.verify([slot], [draft := random_tokens(4)])

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from specialized_decode.kernels import tokens as fused
-from specialized_decode.operands import Mark, Rows, Sampler, Settings
+from specialized_decode.operands import NO_TOKEN, Mark, Rows, Sampler, Settings
 from specialized_decode.reference import tokens as plain
 
 from ..tensors import NAN, random
@@ -113,10 +113,16 @@ def test_temperature_zero_is_the_argmax_after_penalty_and_bans(device, vocabular
 
 
 @pytest.mark.parametrize("settings", [Settings(), Settings(0), Settings(top_k=3, top_p=0.5)], ids=str)
-def test_logits_that_are_not_finite_give_a_token_of_the_vocabulary(device, settings):
-    logits = random(4, 264, device=device)
-    logits[0], logits[1], logits[2, 7], logits[3, 1:] = NAN, -torch.inf, torch.inf, NAN
-    assert draw(fused.feed_sampled, logits, settings, 4)[0].tolist() == [0, 0, 7, 0]
+def test_logits_that_are_not_finite_give_the_argmax_and_no_sample(device, settings):
+    logits = random(5, 264, device=device)
+    logits[0], logits[1], logits[2, 7], logits[3, 200], logits[4, 1:] = NAN, -torch.inf, torch.inf, NAN, -torch.inf
+    expected = [*[NO_TOKEN] * 4, 0] if settings.temperature else logits.argmax(1).tolist()
+    for feed in (fused.feed_sampled, plain.feed_sampled):
+        inputs, outbox = torch.zeros(3, 5, dtype=torch.int32, device=device), torch.zeros(4, 5, dtype=torch.int32, device=device)
+        (sampler := Sampler(5, 264, device)).load(settings, range(5), [], {})
+        feed(logits, sampler, inputs[0], Rows(inputs[1], inputs[2]), outbox)
+        assert outbox[0].tolist() == expected and inputs[0].min() >= 0
+        assert (inputs[1] < 0).tolist() == [token == NO_TOKEN for token in expected]
 
 
 def test_seed_and_position_alone_decide_the_draw_and_padding_is_skipped(device):

@@ -1,0 +1,205 @@
+"""Judges a model's modules one by one: whether our step can stand in for one, and whether a graph can hold it."""
+
+import re
+from collections.abc import Hashable, Iterable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from ...ops.eligibility import Transparent
+from .code import LIBRARIES, Proof, is_training_only, prove
+from .source import described, identity_of, package_of
+from .state import read_state
+from .watch import Reads, Watch
+from .wrappers import active_hooks
+
+HOOKED = "it has a forward hook"
+_ROOTS = ("forward", "__call__", "_call_impl", "__getattr__", "__getattribute__", "__getitem__", "__iter__")
+_TABLES = {*vars(nn.Module())} - {"training"}
+_PER_CALL = {"rope_deltas", "generate"}  # transformers sets the first in each call, and its prefill alone reads it
+# The files of torch whose layers treat each token by itself.
+_TOKENWISE = re.compile("linear|activation|dropout|container|normalization|sparse|module|parametriz.*")
+
+
+def unproven(reason: str) -> str:
+    return f"{reason}, which is not transformers' own code; undo that patch"
+
+
+def unless_pure(reason: str) -> str:
+    """With the remedy for code that a graph could hold."""
+    return f"{reason.partition('; ')[0]}; if that code is pure, say so with pure=True"
+
+
+def global_refusal(reads: Reads) -> str | None:
+    tables = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+    for table in tables:
+        reads.members(table)
+    return "a global forward hook is registered; remove it" if any(tables) else None
+
+
+def mode_refusal() -> str | None:
+    """For the calling thread. A mode of torch's may change any operator, and sees none of our kernels."""
+    modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
+    active = [type(mode).__name__ for mode in modes if type(mode) is not DeviceContext]
+    return f"the torch mode {active[0]} is active; leave it" if active else None
+
+
+class Judge:
+    """Each answer is a reason, or None. `watch` then covers all that the answers rest on."""
+
+    def __init__(self, *, pure: bool = False) -> None:
+        """With `pure`, the user vouches for their own hooks and modules."""
+        self.pure, self.reads = pure, Reads()
+        self._proofs: dict[tuple[Any, ...], Proof] = {}
+        self._modules: dict[nn.Module, None] = {}
+        self._unwatched: set[tuple[int, object]] = set()
+
+    def proof(self, kind: type, *roots: Any) -> Proof:
+        if (key := (kind, *roots)) not in self._proofs:
+            self._proofs[key] = prove(kind, *(roots or _ROOTS))
+        return self._proofs[key]
+
+    def is_a(self, module: nn.Module, *classes: str) -> bool:
+        """Whether its class runs the `forward` of one of these, with no autocast around it."""
+        names = {code.co_qualname for code in self.proof(type(module)).forward}
+        return any(f"{each}.forward" in names for each in classes) and not any("autocast" in name for name in names)
+
+    def stand_in_refusal(self, module: nn.Module, *classes: str, hooks_run: bool = False, wrapped: bool = False) -> str | None:
+        """Why the module may compute something else than one of those classes of transformers or torch does.
+
+        With `hooks_run` its hooks are the caller's concern, and with `wrapped` its own `forward` is.
+        """
+        if reason := self._code_refusal(module, wrapped):
+            return reason
+        if classes and not self.is_a(module, *classes):
+            return f"it is a {type(module).__name__}, not a {classes[0]}"
+        if hasattr(module, "parametrizations"):
+            return "its weight is parametrized"
+        return HOOKED if active_hooks(module) and not hooks_run else None
+
+    def unknown_code(self, module: nn.Module, *, wrapped: bool = False) -> str | None:
+        """Why a call of this one module runs code that is no known library's, apart from its hooks."""
+        if reason := self._code_refusal(module, wrapped):
+            return reason
+        if vars(module).get("_compiled_call_impl") is not None and not wrapped:
+            return "it is compiled"
+        for registry in self.proof(type(module)).registries:
+            if reason := self.chosen(module, registry)[1]:
+                return reason
+        read = {*self.proof(type(module)).attributes, "_parameters", "_buffers"}
+        unknown = (f"its {name} holds a {kind}" for name, kind in read_state(module, Reads(), set()).items() if name in read)
+        return next(unknown, None)
+
+    def mixes_tokens(self, module: nn.Module) -> bool:
+        """Whether it is one of torch's layers that may, such as a convolution or a batch norm."""
+        home = (identity_of(type(module).forward, "torch") or ("torch.module",))[0]
+        return not _TOKENWISE.fullmatch(home.rpartition(".")[2])
+
+    def chosen(self, module: nn.Module, registry: Any) -> tuple[str | None, str | None]:
+        """The name of the function that the module's config takes from a registry, if any; and why that is not proven."""
+        role = "experts" if "Experts" in type(registry).__name__ else "attn"
+        key = getattr(getattr(module, "config", None), f"_{role}_implementation", None)
+        tables = (self.reads.entry(vars(registry), "_local_mapping"), self.reads.attribute(registry, "_global_mapping"))
+        found = [self.reads.entry(table, key) for table in tables]
+        if (function := next((each for each in found if each is not None), None)) is None:
+            return None, None
+        if not isinstance(function, FunctionType):
+            return None, f'its {role}_implementation "{key}" is {described(function)}; choose one of transformers\' own'
+        if reason := (proof := self.proof(type(module), function)).reason:
+            return None, f'in its {role}_implementation "{key}", {reason}; choose one of transformers\' own, unpatched'
+        return function.__name__, self._instance_refusal(module, proof, wrapped=True)
+
+    def ignore(self, table: dict[str, Any], *names: str) -> None:
+        """For entries that the caller reads again at each call."""
+        self._unwatched.update((id(table), name) for name in names)
+
+    def watch(self) -> Watch:
+        reads, names = self._with_proofs(self.reads), set[str]()
+        for proof in self._proofs.values():
+            names |= proof.attributes | proof.methods
+        names = {name for name in names - _PER_CALL if not is_training_only(name)} | {"config"}
+        configs, seen = {}, set[int]()
+        for module in self._modules:
+            own = vars(module)
+            reads.attribute(module, "__class__")
+            reads.entry(own, "forward")
+            reads.size(own)
+            for table in ("_forward_hooks", "_forward_pre_hooks"):
+                reads.members(reads.entry(own, table))
+            if self.proof(type(module)).reason:  # it is called, and free to change
+                reads.members(reads.entry(own, "_modules"))
+                continue
+            for table in ("_modules", "_parameters", "_buffers"):
+                if own[table] and (id(own), table) not in self._unwatched:
+                    reads.members(reads.entry(own, table))
+                    self._note_tensors(own[table].values(), reads)
+            attributes = [name for name in own.keys() & names if name not in _TABLES]
+            self._note_tensors([reads.entry(own, name) for name in attributes if (id(own), name) not in self._unwatched], reads)
+            configs[id(own.get("config"))] = own.get("config")
+        for config in configs.values():
+            _note_config(config, reads, seen)
+        return Watch(reads)
+
+    def state(self, modules: Iterable[nn.Module]) -> Watch:
+        """All that a graph of these modules freezes, but for their hooks."""
+        reads, seen = self._with_proofs(self.reads), set[int]()
+        for module in modules:
+            reads.attribute(module, "__class__")
+            read_state(module, reads, seen)
+        return Watch(reads)
+
+    def _with_proofs(self, others: Reads) -> Reads:
+        reads = Reads()
+        for each in (others, *(proof.reads for proof in self._proofs.values())):
+            reads.update(each)
+        return reads
+
+    def _code_refusal(self, module: nn.Module, wrapped: bool) -> str | None:
+        self._modules[module] = None
+        if (proof := self.proof(kind := type(module))).reason is None:
+            return self._instance_refusal(module, proof, wrapped)
+        if package_of(kind.__module__) in LIBRARIES:
+            return unproven(proof.reason)
+        return f"it is a {kind.__name__}, which has code of its own; use transformers' class"
+
+    def _instance_refusal(self, module: nn.Module, proof: Proof, wrapped: bool) -> str | None:
+        own = vars(module)
+        for name in own.keys() & proof.methods:
+            if not (name == "forward" and (wrapped or isinstance(own[name], Transparent))) and not _is_restored(module, name):
+                return f"its {name} has been replaced by {described(own[name])}; undo that patch"
+        for name in own.keys() & proof.called:
+            if callable(value := own[name]) and not isinstance(value, type) and not self._is_library_code(module, value):
+                return unproven(f"its {name} is {described(value)}")
+        for name, function in own.get("_kernel_funcs", {}).items():
+            self.reads.entry(vars(function), "forward")
+            if "forward" in vars(function) and not _is_restored(function, "forward"):
+                return f"its {name} is a kernel from the hub; load the model without use_kernels"
+        return None
+
+    def _is_library_code(self, module: nn.Module, function: Any) -> bool:
+        return isinstance(function, Hashable) and self.proof(type(module), function).reason is None
+
+    @staticmethod
+    def _note_tensors(values: Iterable[Any], reads: Reads) -> None:
+        for value in values:
+            if isinstance(value, Tensor):
+                reads.layout(value)
+
+
+def _is_restored(module: nn.Module, name: str) -> bool:
+    """Whether the instance holds its class's method, as it does after accelerate has removed a hook."""
+    method = vars(module)[name]
+    return getattr(method, "__func__", None) is getattr(type(module), name) and method.__self__ is module
+
+
+def _note_config(value: Any, reads: Reads, seen: set[int]) -> None:
+    members = vars(value) if hasattr(value, "to_dict") else value
+    if isinstance(members, dict | list) and id(members) not in seen:
+        seen.add(id(members))
+        reads.members(members)
+        for each in members.values() if isinstance(members, dict) else members:
+            _note_config(each, reads, seen)
