@@ -51,15 +51,22 @@ def _skinny(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Skinny]:
             yield from _deepest(shape, tokens, Skinny(rows, warps, min(2, panels)), panels, gpu)
 
 
-def _packed(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Packed]:
-    if (rows := shape.packed_rows) and tokens <= MAX_SKINNY_TOKENS:
-        # Taller tiles and more tokens leave registers for fewer warps.
-        for warps in (4, 6) if tokens > 8 else (4, 8, 12) if rows <= 20 else (4, 8):
+def _packed(shape: Shape, tokens: int, gpu: Gpu) -> list[Packed]:
+    if not (rows := shape.packed_rows) or tokens > MAX_SKINNY_TOKENS:
+        return []
+
+    def with_warps(*counts: int) -> Iterator[Packed]:
+        for warps in counts:
             panels = ceil_div(shape.inputs, PANEL_K * warps) * ceil_div(tiles(shape, rows), gpu.sms)
             for tactic in _deepest(shape, tokens, Packed(rows, warps, min(2, panels)), panels, gpu):
                 yield tactic
                 if warps == 8 and tactic.stages > 3:  # a short ring takes less from the kernel before
                     yield replace(tactic, stages=3)
+
+    # Taller tiles and more tokens leave registers for fewer warps.
+    usual = (4, 6) if tokens > 8 else (4, 8, 12) if rows <= 20 else (4, 8)
+    # The copy fixes the tile's height, so on an SM of 100 KB that two stages share, fewer warps have to do.
+    return [*with_warps(*usual)] or [*with_warps(3, 2)]
 
 
 def _split_k(shape: Shape, tokens: int, count: int, gpu: Gpu) -> Iterator[SplitK]:
