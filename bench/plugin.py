@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from specialized_decode.hosts.engines import guest
-from specialized_decode.hosts.engines.shapes import CAPTURE_SIZES
 from specialized_decode.hosts.engines.starting import Survey, start
 from specialized_decode.hosts.loading import load_model
 from specialized_decode.models.binding import bind
@@ -23,7 +22,7 @@ from . import harness
 from .step import CONTEXT, ROUNDS, captured, parse_case, random_states, replay_us
 from .stock_graph import StockModel
 
-DEFAULT_CASES = [f"{name}:{','.join(map(str, CAPTURE_SIZES['vllm']))}" for name in ("qwen3.5-0.8b", "qwen3.5-4b")]
+DEFAULT_CASES = [f"{name}:1,2,4,8,16,24,32,40,48,56,64" for name in ("qwen3.5-0.8b", "qwen3.5-4b")]
 
 
 class PluggedModel(StockModel):
@@ -34,7 +33,8 @@ class PluggedModel(StockModel):
         for names, weight in self.merged.items():
             self._layers[names] = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
             self._layers[names].weight = nn.Parameter(weight, requires_grad=False)
-        layers = nn.ModuleList(self._layers.values())
+        head = tuple(self._model.head.modules)  # vLLM runs it outside its graph, so the plug-in leaves it alone
+        layers = nn.ModuleList(layer for names, layer in self._layers.items() if names != head)
         start("vllm", lambda: None, lambda: Survey(weight.device, [layers], lambda name, _: bool(name), counts, lambda: None))
 
     def linear(self, site: Site | Called, x: Tensor) -> Tensor:

@@ -33,21 +33,27 @@ def save_config(folder):
     return config
 
 
-def stand_in(patch, rows=8):
-    """Gives the launches, by kernel and tile height. The planner finds a skinny tactic of so many `rows` best for few tokens."""
+def stand_in(patch, rows=8, gpu=emulator.GPU, tactic_for=None):
+    """Gives the launches, by kernel and tile height.
+
+    The planner finds `tactic_for(count)` best, or else a skinny tactic of so many `rows` for few tokens.
+    """
     launches = collections.Counter()
 
     def launch(kernel, *args, **options):
         launches[kernel.stem, dict(kernel.constants)["kRows"]] += 1
         emulator.launch(kernel, *args, **options)
 
+    def skinny_for_few(count):
+        return Skinny(rows, 4, 2) if count <= SKINNY_UP_TO else Stock()
+
     def for_engine(planner, shapes, counts):
-        tactics = {count: Skinny(rows, 4, 2) if count <= SKINNY_UP_TO else Stock() for count in counts}
+        tactics = {count: (tactic_for or skinny_for_few)(count) for count in counts}
         return Plan(ENVIRONMENT, [Choice(shape, *each, ()) for shape in shapes for each in tactics.items()])
 
     patch.setattr("specialized_decode.hosts.engines.guest._routes", {})
     patch.setattr(eligibility, "device_refusal", lambda device: None)
-    patch.setattr(jit, "gpu_of", lambda device: emulator.GPU)
+    patch.setattr(jit, "gpu_of", lambda device: gpu)
     patch.setattr(jit, "launch", launch)
     patch.setattr(jit, "compile_all", lambda *_: None)
     patch.setattr(jit, "load", lambda *_: None)

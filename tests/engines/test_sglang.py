@@ -6,9 +6,11 @@ import pytest
 import torch
 import triton.language as tl
 from sglang.kernels.ops.attention.fla import fused_recurrent
+from sglang.kernels.ops.gemm import sm12x_bf16_gemv as sm12x
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed.parallel_state import init_distributed_environment, initialize_model_parallel
 from sglang.srt.layers.attention.linear.kernels import gdn_triton
+from sglang.srt.layers.quantization import unquant
 from sglang.srt.model_executor.cuda_graph_config import CudaGraphConfig, PhaseConfig
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
@@ -22,6 +24,7 @@ from sglang.srt.speculative.eagle_draft_cuda_graph_runner import EAGLEDraftCudaG
 
 from specialized_decode.hosts.engines.shapes import merged_shapes
 
+from ..gpus import RTX_5090
 from ..tensors import NAN, error, random, same_bits
 from .standing_in import logged, randomize, routed_shapes, save_config, stand_in
 
@@ -114,6 +117,39 @@ def test_the_head_is_routed_unless_it_is_to_be_fp32(folder, launches):
         capture([2], lambda size: outs.append(model.logits_processor._compute_lm_head(hidden, model.lm_head)))
         assert launches.total() == 3 and error(outs[-1], expected) < 0.01
     assert (outs[0].dtype, outs[-1].dtype) == (torch.bfloat16, torch.float32)
+
+
+class AsOnAGpu(torch.Tensor):
+    is_cuda = True
+
+
+def test_the_gemv_that_is_the_default_on_sm_120_keeps_every_call_that_it_takes(folder, monkeypatch):
+    """Its limits are scaled to this model: it takes one token of the wider layer."""
+    launches, taken = stand_in(monkeypatch, gpu=RTX_5090), []
+    takes = sm12x.use_sm12x_bf16_gemv
+    monkeypatch.setattr(sm12x, "MIN_N", 256), monkeypatch.setattr(sm12x, "MAX_M", 1)
+    monkeypatch.setattr(sm12x, "use_sm12x_bf16_gemv", lambda x, *rest: takes(x.as_subclass(AsOnAGpu), *rest))
+    monkeypatch.setattr(sm12x, "sm12x_bf16_gemv", lambda x, weight, bias: taken.append(len(x)) or x @ weight.T)
+    monkeypatch.setattr(unquant, "get_platform", lambda: mock.Mock(is_sm120=True, is_sm100=False))
+    with mock.patch.dict(vars(unquant)):
+        unquant.initialize_bf16_gemm_config()
+        mlp = mlp_of(loaded(folder))
+        taken.clear()
+        with logged("sglang") as lines:
+            capture([2, 1], lambda size: mlp(random(size, 128)))
+    assert taken == [1] * 3 and lines[-1].endswith("1: 1+0, 2: 2+0") and launches.total() == 3 * 3
+
+
+def test_outside_a_decode_graph_nothing_of_ours_is_launched(folder, launches):
+    model, hidden = loaded(folder), random(2, 128)
+
+    def step(size):
+        model.logits_processor._compute_lm_head(mlp_of(model)(hidden), model.lm_head)
+
+    capture([2], step)
+    assert launches.total() == 3 * 3
+    step(2)
+    assert launches.total() == 3 * 3
 
 
 def test_p5_a_traced_layer_still_routes(folder, launches):

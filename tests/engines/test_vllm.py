@@ -1,18 +1,23 @@
 """The plug-in in vLLM's own wheel, loaded through its entry point. `make test-engines` sets the environment."""
 
+import contextlib
 import importlib.util
 import json
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import triton.language as tl
 from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.config.compilation import decode_cudagraph_capture_grid
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn_layer
 from vllm.model_executor.layers.mamba.ops import causal_conv1d
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.platforms import current_platform
 from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
@@ -20,10 +25,14 @@ from vllm.v1.worker.gpu import cudagraph_utils
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager, ModelCudaGraphManager
 
 import specialized_decode as sd
-from specialized_decode.hosts.engines.shapes import merged_shapes
+from specialized_decode.hosts.engines.shapes import CAPTURE_SIZES, merged_shapes
+from specialized_decode.ops import eligibility
 from specialized_decode.plan import Choice
-from specialized_decode.tactics import Shape, Skinny
+from specialized_decode.planner.making import Planner
+from specialized_decode.runtime import routing
+from specialized_decode.tactics import Shape, Skinny, SplitK, Stock
 
+from ..gpus import B200
 from ..planner.plans import ENVIRONMENT
 from ..tensors import NAN, error, random, same_bits
 from .standing_in import logged, routed_shapes, save_config, stand_in
@@ -55,8 +64,14 @@ def launches(monkeypatch):
     return stand_in(monkeypatch)
 
 
-def loaded(config, *change):
-    (worker := Worker(config, *change)).load_model()
+@pytest.fixture(autouse=True)
+def _stock_head(monkeypatch):
+    """A test with a draft wraps it."""
+    monkeypatch.setattr(UnquantizedEmbeddingMethod, "apply", UnquantizedEmbeddingMethod.apply)
+
+
+def loaded(config, *change, drafts=False):
+    (worker := Worker(config, *change, drafts=drafts)).load_model()
     return worker.model
 
 
@@ -107,20 +122,85 @@ def test_only_planned_counts_in_full_decode_graphs_are_routed(config, launches):
 
 
 def test_the_shapes_of_a_plan_made_ahead_are_the_engines_own(config, launches):
-    assert routed_shapes(loaded(config)) == sorted(merged_shapes(config.model_config.hf_config, "vllm", 1), key=str)
+    """With a draft, whose head is routed."""
+    ahead = merged_shapes(config.model_config.hf_config, "vllm", 1)
+    assert routed_shapes(loaded(config, drafts=True)) == sorted(ahead, key=str)
 
 
-def test_the_head_is_routed_after_a_decode_graph_and_not_after_a_prefill(config, launches):
+@contextlib.contextmanager
+def calls_of_ours():
+    """The functions of the package that run inside."""
+    names, folder = [], str(Path(sd.__file__).parent)
+
+    def note(frame, event, argument):
+        if event == "call" and frame.f_code.co_filename.startswith(folder):
+            names.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        yield names
+    finally:
+        sys.setprofile(None)
+
+
+def test_a_decode_step_runs_no_python_of_ours(config, launches):
     model, hidden = loaded(config), random(2, 128)
-    mixed = BatchExecutionDescriptor(FULL, 2, 2)
-    manager = capture(config, [decode(2), mixed], lambda *_: None)
-    expected, counts = model.compute_logits(hidden), []
-    for desc in (decode(2), None, mixed):
-        if desc:
-            CudaGraphManager.run_fullgraph(manager, desc)
-        assert error(model.compute_logits(hidden), expected) < 0.01
-        counts.append(launches.total())
-    assert counts == [1, 1, 1]
+    with calls_of_ours() as while_capturing:
+        manager = capture(config, [decode(2)], lambda *_: model.model.layers[0].mlp(hidden))
+    captured = launches.total()
+    with calls_of_ours() as in_a_step:
+        CudaGraphManager.run_fullgraph(manager, decode(2))
+        model.compute_logits(hidden)
+    assert while_capturing and not in_a_step and launches.total() == captured == 4
+
+
+def test_a_head_that_a_draft_shares_is_routed_inside_a_graph_alone(config, launches):
+    model, hidden, outs = loaded(config, drafts=True), random(2, 128), []
+    manager = capture(config, [decode(2)], lambda *_: outs.append(model.compute_logits(hidden)))
+    assert launches.total() == 2
+    CudaGraphManager.run_fullgraph(manager, decode(2))
+    assert error(outs[-1], model.compute_logits(hidden)) < 0.01 and launches.total() == 2
+
+
+def planned_counts(model):
+    return sorted(routing.route_of(model.model.layers[0].mlp.down_proj).tactics)
+
+
+@pytest.mark.parametrize("ahead", [None, CAPTURE_SIZES["vllm"], (1, 2, 4, *range(8, 65, 8))], ids=["none", "default", "coarse"])
+def test_every_capture_size_of_a_b200_is_planned(config, monkeypatch, tmp_path, ahead):
+    """With no plan, one that `plan --host vllm` makes, and one that has only an H100's sizes."""
+    stand_in(monkeypatch, gpu=B200, tactic_for=lambda count: SplitK(16, 1, 1, 1, 2))
+    sizes = decode_cudagraph_capture_grid(1024)
+    monkeypatch.setattr(config.compilation_config, "decode_cudagraph_capture_request_sizes", sizes)
+    monkeypatch.setattr(config.scheduler_config, "max_num_seqs", 1024)
+    if ahead:
+        shapes = merged_shapes(config.model_config.hf_config, "vllm", 1)
+        Planner(torch.device("cpu")).for_engine(shapes, ahead).save(tmp_path / "plan.json")
+        monkeypatch.setenv("SPECIALIZED_DECODE_PLAN", str(tmp_path / "plan.json"))
+    with logged("vllm") as lines:
+        counts = planned_counts(loaded(config))
+    assert counts == [size for size in sizes if size <= 64] and len(counts) == 21
+    assert len(lines) == (ahead is not None and len(ahead) < 21)
+
+
+@pytest.mark.parametrize(
+    ("runner", "answers", "expected"),
+    [
+        ({"decode_query_len": 3}, {}, {3, 6, 12, 24}),
+        ({}, {"get_decode_cudagraph_query_lens": {5: 3}}, {5, 10, 15}),
+        ({}, {"get_draft_decode_cudagraph_request_sizes": [3, 5, 6]}, {3, 5, 6}),
+        ({"speculator": SimpleNamespace(num_query_per_req=7)}, {}, {7, 14, 28, 56}),
+        ({"adaptive_verification": object()}, {"get_varlen_decode_cudagraph_token_sizes": [10, 12]}, {10, 12}),
+    ],
+    ids=["verify", "drafts by batch size", "one-token drafts", "block drafts", "adaptive verify"],
+)
+def test_the_graphs_of_speculative_decoding_have_their_counts_planned(config, monkeypatch, runner, answers, expected):
+    stand_in(monkeypatch, tactic_for=lambda count: SplitK(16, 1, 1, 1, 2))
+    for name, answer in answers.items():
+        monkeypatch.setattr(type(config), name, lambda *_, answer=answer: answer)
+    vars((worker := Worker(config)).model_runner).update(runner)
+    worker.load_model()
+    assert set(planned_counts(worker.model)) == {1, 2, 4, 8} | expected
 
 
 def test_p5_a_model_that_is_traced_once_still_routes_and_the_compile_cache_knows(config, launches):
@@ -153,13 +233,15 @@ def test_quantized_layers_and_other_gemms_are_left_alone(config, launches):
     assert launches
 
 
-def test_a_named_plan_is_taken_as_far_as_it_goes(config, launches, tmp_path, monkeypatch):
+def test_a_named_plan_is_taken_and_what_it_lacks_is_planned(config, launches, tmp_path, monkeypatch):
     monkeypatch.setenv("SPECIALIZED_DECODE_PLAN", str(path := tmp_path / "plan.json"))
-    sd.Plan(ENVIRONMENT, [Choice(Shape((128,), 208), 8, Skinny(20, 4, 2), ())]).save(path)
+    named = {8: Skinny(20, 4, 2), 2: Stock()}
+    sd.Plan(ENVIRONMENT, [Choice(Shape((128,), 208), *each, ()) for each in named.items()]).save(path)
     with logged("vllm") as lines:
-        mlp = loaded(config).model.layers[0].mlp
-    capture(config, [decode(1), decode(8)], lambda desc, mode: mlp(random(desc.num_tokens, 128)))
-    assert launches == {("skinny", 20): 2} and len(lines) == 1 and "lacks 8 x 128" in lines[0]
+        down = loaded(config).model.layers[0].mlp.down_proj
+    capture(config, [decode(1), decode(2), decode(8)], lambda desc, mode: down(random(desc.num_tokens, 208)))
+    assert launches == {("skinny", 20): 2, ("skinny", 8): 2}
+    assert len(lines) == 2 and any(line.endswith("lacks: 128 x 208 at [1, 4] tokens") for line in lines)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +249,8 @@ def test_a_named_plan_is_taken_as_far_as_it_goes(config, launches, tmp_path, mon
     [
         (lambda patch, config: patch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True), "VLLM_BATCH_INVARIANT"),
         (lambda patch, config: patch.setattr(config.compilation_config, "cudagraph_mode", PIECEWISE), "no full decode graph"),
-        (lambda patch, config: patch.delattr(CudaGraphManager, "run_fullgraph"), "run_fullgraph has moved"),
+        (lambda patch, config: patch.delattr(CudaGraphManager, "capture"), "capture has moved"),
+        (lambda patch, config: patch.setattr(eligibility, "device_refusal", lambda device: "no NVRTC; get it"), "get it"),
         (lambda patch, config: patch.setattr(CudaGraphManager, "capture", lambda self, descs: None), "now takes (self, descs)"),
         (lambda patch, config: patch.setenv("SPECIALIZED_DECODE_PLAN", "absent.json"), "cannot read the plan"),
     ],
@@ -227,7 +310,8 @@ def test_t3_two_ranks_take_one_plan_or_none(folder, config):
     finally:
         for rank in ranks:
             rank.kill()
-    shapes = sorted(map(str, merged_shapes(config.model_config.hf_config, "vllm", 2)))
+    *layers, _head = merged_shapes(config.model_config.hf_config, "vllm", 2)
+    shapes = sorted(map(str, layers))
     for rank in range(2):
         agreed, failed = json.loads((folder / f"rank{rank}.json").read_text())
         assert agreed["launches"] == [["skinny", 12, 2]] and agreed["shapes"] == shapes and agreed["error"] < 0.01

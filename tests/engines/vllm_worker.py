@@ -36,9 +36,10 @@ def start_rank(folder, rank=0, ranks=1):
 
 
 class Worker(WorkerBase):
-    def __init__(self, config, change=lambda model: None):
+    def __init__(self, config, change=lambda model: None, drafts=False):
         super().__init__(config, 0, config.parallel_config.rank, "")
         self.device, self.model_runner, self._change = torch.device("cpu"), SimpleNamespace(decode_query_len=1), change
+        self._drafts = drafts
 
     def load_model(self):
         self.vllm_config.compilation_config.static_forward_context.clear()
@@ -54,7 +55,8 @@ class Worker(WorkerBase):
         return self.model
 
     def get_draft_model(self):
-        return None
+        """A draft of nothing but the target's head, which MTP shares."""
+        return torch.nn.ModuleDict({"lm_head": self.model.lm_head}) if self._drafts else None
 
 
 def as_a_rank(folder, rank):

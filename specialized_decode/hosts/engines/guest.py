@@ -43,23 +43,25 @@ def routed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     return None if route is None else route.run(x, weight, bias)
 
 
-@torch.library.custom_op("specialized_decode::linear", mutates_args=())
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """An engine traces a model once for all token counts, which would freeze a branch in Python."""
-    out = routed(x, weight, bias)
+def _traced_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = routed(x, weight, bias) if routing.planned() else None
     return F.linear(x, weight, bias) if out is None else out
 
 
-@_linear.register_fake
-def _(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty(*x.shape[:-1], weight.shape[0])
+# An engine traces a model once for all token counts, which would freeze a branch in Python. A long prefill calls this
+# op outside any graph, so it is defined without the layers of Python that `custom_op` puts around each call.
+_OP = "specialized_decode::linear"
+torch.library.define(_OP, "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+torch.library.impl(_OP, "default", _traced_linear)
+torch.library.register_fake(_OP, lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]))
 
 
 def linear(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:
     """The output, or None for a call that is the engine's own."""
-    if not routing.is_routed(layer) or not isinstance(x, Tensor):
+    tracing = torch.compiler.is_compiling()
+    if not ((tracing or routing.planned()) and routing.is_routed(layer) and isinstance(x, Tensor)):
         return None
-    return (_linear if torch.compiler.is_compiling() else routed)(x, layer.weight, bias)
+    return (torch.ops.specialized_decode.linear if tracing else routed)(x, layer.weight, bias)
 
 
 def wrapping_linear(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -8,8 +8,11 @@ from ...kernels.tiling import shape_misfit
 from ...models.families import FAMILIES
 from ...tactics import Shape
 
-# Their default sizes of decode graphs, as far as tactics go.
-CAPTURE_SIZES = {"vllm": (1, 2, 4, *range(8, 65, 8)), "sglang": (1, 2, 4, 8, 12, *range(16, 65, 8))}
+# Their default sizes of decode graphs, as far as tactics go. vLLM's are those of a B200, which hold every other GPU's.
+CAPTURE_SIZES = {
+    "vllm": (*range(1, 7), *range(8, 16, 2), *range(16, 48, 4), *range(48, 65, 8)),
+    "sglang": (1, 2, 4, 8, 12, *range(16, 65, 8)),
+}
 _VOCABULARY_UNIT = 64
 
 

@@ -1,6 +1,7 @@
 """After an engine has loaded its weights: one plan for the ranks' own shapes, compiled and attached on each."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,10 +17,11 @@ from ...plan import Plan
 from ...planner.making import Planner
 from ...planner.store import check_covers
 from ...runtime import routing
-from ...tactics import Shape, Stock
+from ...tactics import Shape, Stock, Tactic
 from ..planning import is_current, named_plan
 from . import guest, log_of, stay_stock
 from .agreement import agree
+from .own_gemms import has_own_gemm
 
 _ENCODERS = ("visual", "vision", "audio")  # no decode graph runs them
 
@@ -68,24 +70,30 @@ class _Rank:
         wanted = [*map(json.loads, descriptions)]
         counts = sorted({count for each, _ in wanted for count in each})
         shapes = [Shape((outputs,), inputs) for outputs, inputs in sorted({tuple(size) for _, each in wanted for size in each})]
-        if (given := named_plan(None)) is not None:
-            counts = [count for count in counts if count in given.tokens]
-            lacking = [shape for shape in shapes if not any((shape, count) in given._choices for count in counts)]
-            if shapes and lacking == shapes:
-                raise PlanError(f"the plan has none of its projections; make it with `plan --host {self._engine} --tp N`")
-            if lacking:
-                log_of(self._engine).warning("specialized-decode's plan lacks %s", ", ".join(map(str, lacking)))
-            if is_current(given, self._found.device):
-                return given._to_bytes()
-        return Planner(self._found.device).for_engine(shapes, counts)._to_bytes()
+        planner, given = Planner(self._found.device), named_plan(None)
+        if given is not None and shapes and not {shape for shape, _ in given._choices} & set(shapes):
+            raise PlanError(f"the plan has none of its projections; make it with `plan --host {self._engine} --tp N`")
+        known = given._choices if given is not None and is_current(given, self._found.device) else {}
+        choices = [choice for choice in known.values() if choice.shape in shapes]
+        lacking = defaultdict[tuple[int, ...], list[Shape]](list)  # by the counts that they lack
+        for shape in shapes:
+            if absent := tuple(count for count in counts if (shape, count) not in known):
+                lacking[absent].append(shape)
+        for absent, group in lacking.items():
+            if known:
+                message = "specialized-decode plans what the named plan lacks: %s at %s tokens"
+                log_of(self._engine).warning(message, ", ".join(map(str, group)), list(absent))
+            choices += planner.for_engine(group, absent)._choices.values()
+        return Plan(planner.store.environment, choices)._to_bytes()
 
     def prepare(self, content: bytes) -> None:
-        self._plan, gpu = Plan._from_bytes(content), jit.gpu_of(self._found.device)
+        plan, gpu = Plan._from_bytes(content), jit.gpu_of(self._found.device)
+        self._tactics = self._routable(plan)
         uses = {}
         for layer, shape in self._layers.items():
             whole = routing.projection_of(layer)
-            for tokens, tactic in self._tactics(shape).items():
-                check_covers(self._plan, [shape], tokens, gpu)
+            for tokens, tactic in self._tactics[shape].items():
+                check_covers(plan, [shape], tokens, gpu)
                 for each in (whole, Projection(whole.weights, (None,))):
                     uses[each.shape, tokens] = (each, tokens, tactic)
         projection.compile_all(uses.values(), gpu)
@@ -94,9 +102,18 @@ class _Rank:
 
     def install(self) -> None:
         for layer, shape in self._layers.items():
-            if any(tactic != Stock() for tactic in self._tactics(shape).values()):
-                guest.attach(layer, self._tactics(shape))
+            if self._tactics[shape]:
+                guest.attach(layer, self._tactics[shape])
         self._found.install()
 
-    def _tactics(self, shape: Shape) -> dict[int, Any]:
-        return {tokens: choice.tactic for (each, tokens), choice in self._plan._choices.items() if each == shape}
+    def _routable(self, plan: Plan) -> dict[Shape, dict[int, Tactic]]:
+        """Our tactics by shape and token count, where torch's GEMM is what they would replace."""
+        layers = defaultdict[Shape, list[nn.Module]](list)
+        for layer, shape in self._layers.items():
+            layers[shape].append(layer)
+        tactics: dict[Shape, dict[int, Tactic]] = {shape: {} for shape in layers}
+        for (shape, tokens), choice in plan._choices.items():
+            ours = shape in layers and choice.tactic != Stock()
+            if ours and not any(has_own_gemm(layer, tokens) for layer in layers[shape]):
+                tactics[shape][tokens] = choice.tactic
+        return tactics

@@ -1,11 +1,9 @@
 """The seams of vLLM 0.35. Its own modules are imported only in a worker that has loaded its weights."""
 
 import hashlib
-import threading
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...errors import UnsupportedError
@@ -14,13 +12,7 @@ from .seams import Function, Seam
 
 _LAYERS = "vllm.model_executor.layers"
 _GRAPHS = "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager"
-
-
-class _Latest(threading.local):
-    was_decode = False  # the forward pass whose logits come next was a full decode graph
-
-
-_latest = _Latest()
+_APPLY = "self layer x bias"
 
 
 def register() -> None:
@@ -58,15 +50,20 @@ def _survey(worker: Any) -> Any:
     from .guest import wrapping_linear
     from .starting import Survey
 
-    config, models = worker.vllm_config, [each for each in (worker.get_model(), worker.get_draft_model()) if each is not None]
+    config, draft = worker.vllm_config, worker.get_draft_model()
+    models = [each for each in (worker.get_model(), draft) if each is not None]
     if envs.VLLM_BATCH_INVARIANT:
         raise UnsupportedError("VLLM_BATCH_INVARIANT is set")
     if not isinstance(config.additional_config, dict):
         raise UnsupportedError("its additional_config takes no mark, so its compile cache could hide the plug-in")
+    # Only a draft's head runs inside a graph. The target's runs after it, where a launch of ours costs the CPU far
+    # more than it saves the GPU.
+    drafting = set(draft.modules()) if draft is not None else set()
+    head = Seam(f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod", "apply", _APPLY, wrapping_linear)
     wrap = seams.find(
         [
-            Seam(f"{_LAYERS}.linear:UnquantizedLinearMethod", "apply", "self layer x bias", wrapping_linear),
-            Seam(f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod", "apply", "self layer x bias", _head),
+            Seam(f"{_LAYERS}.linear:UnquantizedLinearMethod", "apply", _APPLY, wrapping_linear),
+            *([head] if drafting else []),
             Seam(
                 f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
                 "_forward_core_decode_non_spec",
@@ -74,14 +71,13 @@ def _survey(worker: Any) -> Any:
                 _gdn,
             ),
             Seam(_GRAPHS, "capture", "self create_forward_fn ...", _capture),
-            Seam(_GRAPHS, "run_fullgraph", "self desc", _replay),
         ]
     )
 
     def is_plain(name: str, module: Any) -> bool:
         method: Any = getattr(module, "quant_method", None)
         if type(method) is UnquantizedEmbeddingMethod:
-            return name.rpartition(".")[2] == "lm_head"
+            return name.rpartition(".")[2] == "lm_head" and module in drafting
         return type(method) is UnquantizedLinearMethod and method._gemm_impl is cuda_unquantized_gemm
 
     def install() -> None:
@@ -98,10 +94,18 @@ def _survey(worker: Any) -> Any:
 
 
 def _counts(worker: Any) -> Iterator[int]:
-    compilation, most = worker.vllm_config.compilation_config, worker.vllm_config.scheduler_config.max_num_seqs
-    if compilation.cudagraph_mode.decode_mode().name == "FULL":
-        for size in compilation.decode_cudagraph_capture_request_sizes or ():
-            yield from (min(size, most) * width for width in (1, worker.model_runner.decode_query_len))
+    """The token counts of the target's and the draft's full decode graphs."""
+    config, runner = worker.vllm_config, worker.model_runner
+    if config.compilation_config.cudagraph_mode.decode_mode().name != "FULL":
+        return
+    most, sizes = config.scheduler_config.max_num_seqs, config.compilation_config.decode_cudagraph_capture_request_sizes
+    shapes = [(1, most), *config.get_decode_cudagraph_query_lens(runner.decode_query_len).items()]
+    if width := getattr(getattr(runner, "speculator", None), "num_query_per_req", None):  # DFlash drafts in blocks
+        shapes.append((width, most))
+    yield from (min(size, limit) * width for size in sizes or () for width, limit in shapes)
+    yield from config.get_draft_decode_cudagraph_request_sizes()
+    if getattr(runner, "adaptive_verification", None) is not None:
+        yield from config.get_varlen_decode_cudagraph_token_sizes(runner.decode_query_len)
 
 
 def _is_decode(desc: Any) -> bool:
@@ -127,37 +131,16 @@ def _capture(stock: Function) -> Function:
     return capture
 
 
-def _replay(stock: Function) -> Function:
-    def run_fullgraph(manager: Any, desc: Any) -> Any:
-        _latest.was_decode = type(manager).__name__ == "ModelCudaGraphManager" and _is_decode(desc)
-        return stock(manager, desc)
-
-    return run_fullgraph
-
-
-def _head(stock: Function) -> Function:
-    """The target's head runs after its graph, not inside it."""
-    from ...runtime import routing
-    from .guest import wrapping_linear
-
-    routed = wrapping_linear(stock)
-
-    def apply(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if torch.compiler.is_compiling() or not _latest.was_decode:
-            return routed(method, layer, x, bias)
-        _latest.was_decode = False
-        with routing.active():
-            return routed(method, layer, x, bias)
-
-    return apply
-
-
 def _gdn(stock: Function) -> Function:
     from vllm.model_executor.layers.mamba import mamba_utils
 
+    from ...runtime.routing import planned
     from .guest import gdn
 
     def decode(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any) -> None:
+        (in_a_graph if planned() else stock)(layer, mixed_qkv, b, a, core_attn_out, attn_metadata)
+
+    def in_a_graph(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any) -> None:
         rows, (conv, state, *_), taps = slice(attn_metadata.num_actual_tokens), layer.kv_cache, layer.conv1d.weight
         plain = not layer.use_replayssm and layer.activation in ("silu", "swish")
         if not plain or not gdn(
