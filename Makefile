@@ -7,7 +7,7 @@ DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 ENGINES := vllm sglang
 
-.PHONY: demo test test-engines lint wheel-check sanitize peers bench
+.PHONY: demo test test-engines test-cuda12 lint wheel-check sanitize peers bench
 
 demo: $(READY)
 	$(RUN) -m specialized_decode generate $(DEMO_MODEL) --prompt "Explain what a GPU is." --max-new-tokens 64
@@ -29,6 +29,10 @@ test-engines: $(ENGINES:%=.engines/%/.ready)
 	$(PYTHON) -m venv .engines/$*
 	.engines/$*/bin/python tests/engines/install.py $*
 	touch $@
+
+# Beside a CUDA 12.8 build of torch, in an environment of its own (about 7 GB), without a GPU.
+test-cuda12:
+	bash .ci/check-cuda12 $(PYTHON) .engines/cuda12
 
 lint: $(READY)
 	$(RUN) -m ruff check .

@@ -1,9 +1,9 @@
 """The memory roof: the fastest that this GPU reads 4 GiB once, or half of its free memory if that is less."""
 
 import torch
-import triton
-import triton.language as tl
 
+from .. import jit
+from ..kernels._triton import tl, triton
 from .timing import Stopwatch
 
 
@@ -16,7 +16,7 @@ def _read(data: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr) -> None:
 
 def roof_gb_per_s(device: torch.device) -> float:
     stopwatch, generator = Stopwatch(device), torch.Generator(device).manual_seed(0)
-    words = min(2**30, max(1, torch.cuda.mem_get_info(device)[0] // 2**29) * 2**26)
+    words = min(2**30, max(1, jit.free_bytes(device) // 2**29) * 2**26)
     data = torch.randint(2**31 - 1, (words,), generator=generator, dtype=torch.int32, device=device)
     sums, times = data.new_zeros(1), []
     for block, warps in ((4096, 4), (8192, 8)):

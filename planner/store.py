@@ -4,11 +4,11 @@ import hashlib
 from collections.abc import Iterable
 
 import torch
-import triton
 
 from .. import jit
 from .._files import read_cached, write_cached
 from ..errors import PlanError
+from ..kernels._triton import triton
 from ..kernels.tiling import tactic_misfit
 from ..plan import Environment, Plan
 from ..tactics import MAX_SKINNY_TOKENS, Shape

@@ -8,13 +8,21 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from .. import __version__
 from .._files import cache_folder
 from ..errors import KernelError, first_line
 from ..plan import Plan
 
-_FLOORS = {"torch": (2, 11), "triton": (3, 6), "transformers": (5, 17), "cuda-core": (1, 2), "cuda-bindings": (13, 3)}
+if TYPE_CHECKING:
+    import torch
+
+    from ..ops.toolchain import Fault
+
+_FLOORS = {"torch": (2, 10), "triton": (3, 6), "transformers": (5, 17), "cuda-bindings": (12, 9)}
+_PINNED_BY_TORCH = ("triton", "cuda-bindings")  # the newest release of one would not fit an older torch
+_GET_TORCH = "Install a CUDA build of torch with its dependencies, which bring the versions that fit it."
 
 
 @dataclass(frozen=True)
@@ -44,26 +52,16 @@ def examine() -> Iterator[Finding]:
     """torch is imported only inside the probes, so that a broken one is reported too."""
     yield Finding("specialized-decode", "ok", f"{__version__} on Python {platform.python_version()}")
     for name, floor in _FLOORS.items():
-        yield _attempt(name, partial(_version, name, floor), f"pip install --upgrade '{name}>={floor[0]}.{floor[1]}'")
+        upgrade = f"pip install --upgrade '{name}>={floor[0]}.{floor[1]}'"
+        yield _attempt(name, partial(_version, name, floor), _GET_TORCH if name in _PINNED_BY_TORCH else upgrade)
     yield (gpu := _attempt("GPU", _gpu, "Reinstall torch."))
-    yield _attempt(
-        "compile",
-        lambda: _compile(gpu.status == "ok"),
-        "Install a CUDA build of torch, which brings NVRTC, and cuda-bindings of the same major version.",
-    )
+    yield _attempt("compile", lambda: _compile(gpu.status == "ok"), _GET_TORCH)
     if _is_installed("nvidia-cutlass"):
-        yield _attempt("CUTLASS", _cutlass, "Install the cutlass extra, beside a torch with NVRTC 13.0.")
+        yield _attempt("CUTLASS", _cutlass, "Install the cutlass extra, beside a torch for CUDA 12.8 or 13.0.")
     else:
         yield Finding("CUTLASS", "skipped", "the cutlass extra speeds up batches of 17 to 64 on Hopper")
-    for check, probe, advice in (
-        ("CUDA kernels", _run_cuda, "Update the NVIDIA driver to one that supports NVRTC's major version."),
-        (
-            "Triton kernels",
-            _run_triton,
-            "Triton needs a C compiler and Python's headers, such as the packages gcc and python3-dev.",
-        ),
-    ):
-        yield _attempt(check, probe, advice) if gpu.status == "ok" else Finding(check, "skipped", "needs a GPU")
+    for check, probe in (("CUDA kernels", _run_cuda), ("Triton kernels", _run_triton)):
+        yield _attempt(check, probe, _GET_TORCH) if gpu.status == "ok" else Finding(check, "skipped", "needs a GPU")
     yield _attempt(
         "cache",
         _cache,
@@ -84,6 +82,17 @@ def _version(name: str, floor: tuple[int, int]) -> str:
     return version
 
 
+def _raise_if(fault: "Fault | None") -> None:
+    if fault:
+        raise _ProblemError(fault.problem, f"{fault.remedy[0].upper()}{fault.remedy[1:]}.")
+
+
+def _device() -> "torch.device":
+    import torch
+
+    return torch.device("cuda", torch.cuda.current_device())
+
+
 def _gpu() -> str:
     import torch
 
@@ -95,29 +104,25 @@ def _gpu() -> str:
         advice = advice if hidden is None else f"CUDA_VISIBLE_DEVICES is {hidden!r}; unset it. {advice}"
         raise _ProblemError("torch finds none, so models run on the CPU references", advice)
     from .. import jit
+    from ..jit import bindings
 
-    gpu = jit.gpu_of(torch.device("cuda", torch.cuda.current_device()))
+    gpu = jit.gpu_of(_device())
     if gpu.capability < (8, 0):
         raise _ProblemError(
             f"{gpu.name} is {gpu.arch}", "The kernels need sm_80 (Ampere) or later; here every model stays stock."
         )
     features = "with PDL and clusters" if gpu.pdl else "without PDL and clusters"
-    return f"{gpu.name}, {gpu.arch}, {gpu.sms} SMs, {features}; driver for CUDA {jit.driver_version()}"
+    driver = "" if bindings.IMPORT_FAULT else f"; driver for CUDA {jit.driver_version()}"
+    return f"{gpu.name}, {gpu.arch}, {gpu.sms} SMs, {features}{driver}"
 
 
 def _compile(has_gpu: bool) -> str:
-    import torch
-
     from .. import jit
-    from ..jit.compiler import compile_with_log
-    from ..kernels.projection import kernel_for
-    from ..operands import Projection
-    from ..tactics import Skinny
+    from ..ops import toolchain
 
-    arch = jit.gpu_of(torch.device("cuda", torch.cuda.current_device())).arch if has_gpu else "sm_90"
-    version = jit.nvrtc_version()
-    compile_with_log(kernel_for(Projection((torch.empty(8, 8),), (None,)), 1, Skinny(8, 4, 2)), arch)
-    return f"NVRTC {version} builds for {arch}"
+    arch = jit.gpu_of(_device()).arch if has_gpu else "sm_90"
+    _raise_if(toolchain.nvrtc_fault(arch))
+    return f"NVRTC {jit.nvrtc_version()} builds for {arch}"
 
 
 def _is_installed(name: str) -> bool:
@@ -137,9 +142,11 @@ def _run_cuda() -> str:
     import torch
 
     from ..operands import Projection
+    from ..ops import toolchain
     from ..ops.projection import project
     from ..tactics import Skinny
 
+    _raise_if(toolchain.cuda_fault(_device()))
     weight = torch.arange(64 * 256, device="cuda").remainder(3).view(64, 256).bfloat16()
     (out,) = project(weight[:1], Projection((weight,), (None,)), Skinny(8, 4, 2))
     if not torch.equal(out, (weight[:1].float() @ weight.float().T).bfloat16()):
@@ -148,14 +155,9 @@ def _run_cuda() -> str:
 
 
 def _run_triton() -> str:
-    import torch
+    from ..ops import toolchain
 
-    from ..kernels.glue import rms_norm
-    from ..operands import Norm
-
-    x = torch.full((1, 64), 3, device="cuda", dtype=torch.bfloat16)
-    if not torch.equal(rms_norm(x, Norm(x[0], 0)), x):
-        raise _ProblemError("a norm gives a wrong result", "Install the Triton version that torch asks for.")
+    _raise_if(toolchain.triton_fault(_device()))
     return "a norm runs and is right"
 
 

@@ -2,6 +2,7 @@
 
 from .compiler import Kernel, compile_all, cutlass_fault, nvrtc_version, source_digest
 from .driver import Gpu, create_stream, driver_version, gpu_of, launch, load, tensor_map
+from .memory import free_bytes
 
 __all__ = [
     "Gpu",
@@ -10,6 +11,7 @@ __all__ = [
     "create_stream",
     "cutlass_fault",
     "driver_version",
+    "free_bytes",
     "gpu_of",
     "launch",
     "load",

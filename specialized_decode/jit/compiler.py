@@ -79,8 +79,8 @@ def source_digest() -> str:
 def nvrtc_version() -> str:
     try:
         return nvrtc.version()
-    except RuntimeError as error:
-        raise KernelError(f"NVRTC cannot be loaded ({first_line(error)}); it comes with a CUDA build of torch") from error
+    except Exception as error:  # a broken installation may raise anything
+        raise KernelError(f"NVRTC cannot be loaded ({first_line(error)})") from error
 
 
 def compile_with_log(kernel: Kernel, arch: str) -> tuple[bytes, str]:
@@ -110,7 +110,7 @@ def _compile(name: str, source: str, arch: str, with_cutlass: bool) -> tuple[byt
     job = _job(source, arch, with_cutlass)
     try:
         return nvrtc.build(job)
-    except Exception as error:  # cuda.core does not export its error classes
+    except (ImportError, RuntimeError) as error:
         cause = next((line.strip() for line in str(error).splitlines() if "error:" in line), first_line(error))
         raise KernelError(f"{name} does not compile for {arch}: {cause}\n{error}") from error
 

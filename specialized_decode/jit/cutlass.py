@@ -4,8 +4,6 @@ import functools
 from importlib import metadata
 from pathlib import Path
 
-from cuda import pathfinder
-
 from ..errors import KernelError
 
 _ADVICE = "install the cutlass extra"
@@ -23,6 +21,8 @@ def version() -> str | None:
 def include_folders() -> tuple[str, ...]:
     if version() is None:
         raise KernelError(f"CUTLASS is missing; {_ADVICE}")
+    from cuda import pathfinder
+
     found = [str(metadata.distribution("nvidia-cutlass").locate_file("cutlass_library/source/include"))]
     for name in ("cudart", "cccl"):
         if (folder := pathfinder.find_nvidia_header_directory(name)) is None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from cuda.bindings import driver
 
 from ..errors import KernelError
+from .bindings import driver
 from .compiler import Kernel, cubin_of
 
 
@@ -24,6 +24,7 @@ class Gpu:
     shared_per_block: int
     pdl: bool
     clusters: bool
+    unified_memory: bool = False  # it shares the CPU's
 
     @property
     def arch(self) -> str:
@@ -59,6 +60,7 @@ def gpu_of(device: torch.device) -> Gpu:
         shared_per_block=found.shared_memory_per_block_optin,
         pdl=found.major >= 9,
         clusters=found.major >= 9,
+        unified_memory=bool(found.is_integrated),
     )
 
 

@@ -1,12 +1,17 @@
 """Reads back the graph that a stream is capturing."""
 
+import ctypes
 from typing import Any
 
 import torch
-from cuda.bindings import driver
 
 from ..dump.records import Edge, Node
+from .bindings import driver
 from .driver import check, check_all
+
+
+class _EdgeData(ctypes.Structure):
+    _fields_ = (("ports", ctypes.c_ubyte * 2), ("type", ctypes.c_ubyte), ("reserved", ctypes.c_ubyte * 5))
 
 
 def _graph_of(stream: torch.cuda.Stream) -> Any:
@@ -27,15 +32,29 @@ def read_graph(stream: torch.cuda.Stream) -> tuple[list[Node], list[Edge]]:
     count = node_count(stream)
     handles = check(driver.cuGraphGetNodes(graph, count), doing) if count else []
     index = {int(handle): position for position, handle in enumerate(handles)}
-    edges = []
-    if count := check_all(driver.cuGraphGetEdges(graph), doing)[-1]:
-        sources, targets, data, _ = check_all(driver.cuGraphGetEdges(graph, count), doing)
-        programmatic = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
-        edges = [
-            Edge(index[int(a)], index[int(b)], edge.type == programmatic)
-            for a, b, edge in zip(sources, targets, data, strict=True)
-        ]
+    edges = [Edge(index[source], index[target], early) for source, target, early in _read_edges(graph)]
     return [_read_node(handle) for handle in handles], sorted(edges, key=lambda edge: (edge.target, edge.source))
+
+
+def _read_edges(graph: Any) -> list[tuple[int, int, bool]]:
+    """Each edge's two nodes, and whether it is programmatic.
+
+    This calls the driver itself. cuda-bindings 12 and 13 name the function differently, and the releases that
+    torch pins give edge data that has already been freed.
+    """
+    get_edges, count = ctypes.CDLL("libcuda.so.1").cuGraphGetEdges_v2, ctypes.c_size_t()
+
+    def ask(*arrays: Any) -> None:
+        status = get_edges(ctypes.c_void_p(int(graph)), *arrays, ctypes.byref(count))
+        check((driver.CUresult(status),), "reading a graph's edges")
+
+    ask(None, None, None)
+    if not count.value:
+        return []
+    sources, targets, data = ((kind * count.value)() for kind in (ctypes.c_void_p, ctypes.c_void_p, _EdgeData))
+    ask(sources, targets, data)
+    programmatic = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
+    return [(a, b, edge.type == programmatic) for a, b, edge in zip(sources, targets, data, strict=True)]
 
 
 def _read_node(handle: Any) -> Node:

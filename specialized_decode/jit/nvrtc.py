@@ -4,7 +4,6 @@ A helper runs this file as a script, so it imports nothing of the package, and n
 """
 
 import contextlib
-import io
 import json
 import os
 import subprocess
@@ -12,10 +11,9 @@ import sys
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cuda.bindings import nvrtc
-from cuda.core import Program, ProgramOptions
+_FIRST_WITH_A_CACHE = (12, 9)
 
 
 class Job(NamedTuple):
@@ -24,23 +22,51 @@ class Job(NamedTuple):
     include_folders: list[str]
 
 
+def _api() -> Any:
+    """NVRTC's API. It is imported at its first use, so that the package loads without cuda-bindings."""
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _call(name: str, *arguments: Any) -> list[Any]:
+    """What a function of NVRTC gives, after its status."""
+    status, *values = getattr(_api(), name)(*arguments)
+    if status.value:
+        raise RuntimeError(f"{name} failed with {status.name}")
+    return values
+
+
+def _read(what: str, program: Any) -> bytes:
+    (size,) = _call(f"nvrtcGet{what}Size", program)
+    _call(f"nvrtcGet{what}", program, content := bytearray(size))
+    return bytes(content)
+
+
 def version() -> str:
-    _, major, minor = nvrtc.nvrtcVersion()
-    return f"{major}.{minor}"
+    return "{}.{}".format(*_call("nvrtcVersion"))
+
+
+def architectures() -> list[str]:
+    (numbers,) = _call("nvrtcGetSupportedArchs")
+    return [f"sm_{number}" for number in numbers]
 
 
 def build(job: Job) -> tuple[bytes, str]:
-    """The cubin, and the assembler's report of registers and spills."""
-    options = ProgramOptions(
-        arch=job.arch,
-        std="c++17",
-        include_path=job.include_folders,
-        device_as_default_execution_space=True,
-        ptxas_options=["-v"],
-        no_cache=True,  # a hit in NVRTC's own cache would leave the log empty
-    )
-    log = io.StringIO()
-    return bytes(Program(job.source, "c++", options).compile("cubin", logs=log).code), log.getvalue()
+    """The cubin, and the assembler's report of registers and spills. A failure's `RuntimeError` holds the log."""
+    options = [f"--gpu-architecture={job.arch}", "--std=c++17", "--device-as-default-execution-space"]
+    options += ["--ptxas-options=-v", *(f"--include-path={folder}" for folder in job.include_folders)]
+    if tuple(_call("nvrtcVersion")) >= _FIRST_WITH_A_CACHE:
+        options.append("--no-cache")  # a hit in NVRTC's own cache would leave the log empty
+    (program,) = _call("nvrtcCreateProgram", job.source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (status,) = _api().nvrtcCompileProgram(program, len(options), [*map(os.fsencode, options)])
+        log = _read("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
+        if status.value:
+            raise RuntimeError(f"{status.name}\n{log}")
+        return _read("CUBIN", program), log
+    finally:
+        _call("nvrtcDestroyProgram", program)
 
 
 @contextlib.contextmanager

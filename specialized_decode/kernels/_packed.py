@@ -1,7 +1,6 @@
 """What the kernels over `operands.Segments` share. From its tables, what scales an address comes back as 64 bits."""
 
-import triton
-import triton.language as tl
+from ._triton import tl, triton
 
 
 @triton.jit

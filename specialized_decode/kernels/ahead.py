@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import KernelError, first_line
+
 
 class _Diverted(threading.local):
     to: Callable[..., None] | None = None
@@ -18,10 +20,15 @@ _diverted = _Diverted()
 
 
 def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: int) -> None:
-    if _diverted.to is None:
-        function[grid](*args, **options)
-    else:
+    if _diverted.to is not None:
         _diverted.to(function, args, options)
+        return
+    try:
+        function[grid](*args, **options)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton's own errors, its compilers' and the file system's
+        raise KernelError(f"Triton cannot run a kernel: {first_line(error)}") from error
 
 
 @contextlib.contextmanager

@@ -6,12 +6,11 @@ one loop serves both, and nothing depends on whether it writes. No size that var
 
 import math
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from ..operands import CHUNK, PAGE, AttentionWeights, Pages, Segments
 from ._packed import chunk_of, segment_of
+from ._triton import tl, triton
 from .ahead import launch
 
 

@@ -3,12 +3,11 @@ Triton GEMM takes them in tiles that each lie within one expert."""
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from ..operands import ExpertWeights
 from . import glue
+from ._triton import tl, triton
 from .ahead import launch
 
 _BLOCK_M, _BLOCK_K = 64, 64

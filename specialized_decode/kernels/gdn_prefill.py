@@ -11,13 +11,12 @@ rows and columns, which spares another rounding. No size that varies with the pr
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from .. import jit
 from ..operands import CHUNK, GdnState, GdnWeights, Segments
 from ._packed import chunk_of, segment_of
+from ._triton import tl, triton
 from .ahead import launch
 
 FEW_SEGMENTS = 2

@@ -1,11 +1,10 @@
 """What stands between stock GEMMs, in Triton."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from ..operands import Norm
+from ._triton import tl, triton
 from .ahead import launch
 
 

@@ -8,9 +8,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from .. import jit
-from ..errors import KernelError
 from ..kernels._launching import is_aligned
+from . import toolchain
 
 _PACKED = {"qweight": "GPTQ- or AWQ-quantized", "weight_packed": "quantized with packed weights"}
 _SCALES = ("weight_scale", "weight_scale_inv", "scales", "scale_weight", "gate_up_proj_scale_inv", "gate_up_proj_scale")
@@ -30,14 +29,8 @@ def name_of(dtype: torch.dtype) -> str:
 def device_refusal(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip:
         return f"it is on {device}, not on an NVIDIA GPU"
-    gpu = jit.gpu_of(device)
-    if gpu.capability < (8, 0):
-        return f"{gpu.name} is {gpu.arch}, and the kernels need sm_80 or later"
-    try:
-        jit.nvrtc_version()
-    except KernelError as error:
-        return str(error)
-    return None
+    fault = toolchain.cuda_fault(device)
+    return str(fault) if fault else None
 
 
 def activations_of(embedding: nn.Module, model: nn.Module) -> Tensor:
@@ -57,7 +50,10 @@ def placement_refusal(modules: Mapping[str, nn.Module], like: Tensor) -> str | N
         return None
     if reason := device_refusal(like.device):
         return reason
-    return None if like.dtype == torch.bfloat16 else f"its weights are {name_of(like.dtype)}, not bfloat16"
+    if like.dtype != torch.bfloat16:
+        return f"its weights are {name_of(like.dtype)}, not bfloat16"
+    fault = toolchain.triton_fault(like.device) if like.is_cuda else None
+    return str(fault) if fault else None
 
 
 def tensor_refusal(tensor: object, role: str, dtypes: tuple[torch.dtype, ...]) -> str | None:

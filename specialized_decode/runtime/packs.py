@@ -33,7 +33,7 @@ def can_pack(device: torch.device) -> bool:
 
 
 def _free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return jit.free_bytes(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def _new_copies(projections: Sequence[Projection], device: torch.device) -> list[PackedCopy] | None:

@@ -32,4 +32,4 @@ if __name__ == "__main__":
         "pytest-timeout",
         *(each for each in wanted if not LEFT_OUT.match(re.match(r"[\w.-]+", each)[0])),
     )
-    pip("--no-deps", *LAST, "cuda-core", "--editable", str(Path(__file__).parents[2]))
+    pip("--no-deps", *LAST, "--editable", str(Path(__file__).parents[2]))

@@ -14,7 +14,7 @@ import specialized_decode as sd
 from specialized_decode import jit
 from specialized_decode.hosts.loading import load_config, random_model
 from specialized_decode.jit import compiler
-from specialized_decode.kernels import packing, projection, tokens
+from specialized_decode.kernels import packing, probe, projection, tokens
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.experts_decode import experts_decode
 from specialized_decode.kernels.gdn_decode import gdn_decode
@@ -47,7 +47,7 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
     monkeypatch.setattr(jit, "gpu_of", lambda device: gpu)
     monkeypatch.setattr(jit, "launch", lambda kernel, *_, **__: found.add(kernel))
     model = bind(random_model(config, torch.device("meta")))
-    found |= {packing.CHECKSUM}
+    found |= {packing.CHECKSUM, probe.PROBE}
     states = Sequences(model.spec, model.embedding).states()
     for count in counts:
         if count % 8 == 0:

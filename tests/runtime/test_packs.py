@@ -8,11 +8,15 @@ import pytest
 import torch
 
 import specialized_decode as sd
+from specialized_decode import jit
 from specialized_decode.hosts.transformers import generate_of
+from specialized_decode.jit import memory
 from specialized_decode.kernels import packing
 from specialized_decode.runtime import engine, packs
 
+from ..gpus import RTX_5090, SPARK
 from ..kernels.test_packing import bits_of, unpacked
+from ..kernels.test_projection import make
 from ..models import assert_as_transformers, make_model
 
 pytestmark = pytest.mark.filterwarnings("error:no weights are packed", "error:.* stays unpacked", "ignore:the step calls")
@@ -118,6 +122,22 @@ def test_without_memory_or_a_kernel_it_warns_once_and_goes_on_unpacked(host, mon
     host.load_state_dict(host.state_dict())
     generate(host)
     assert_current(host)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "available_gib", "fits"), [(SPARK, 90, True), (SPARK, 1, False), (SPARK, None, False), (RTX_5090, 90, False)]
+)
+def test_the_page_cache_counts_as_free_on_unified_memory_alone(monkeypatch, tmp_path, gpu, available_gib, fits):
+    """The driver calls half a GiB free, as it does once a checkpoint has been read."""
+    if available_gib:
+        (tmp_path / "meminfo").write_text(f"MemFree: {2**19} kB\nMemAvailable: {available_gib * 2**20} kB\nHugePages_Total: 0\n")
+    monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
+    for module in (jit, memory):
+        monkeypatch.setattr(module, "gpu_of", lambda device: gpu)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**29, 2**37))
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda device: 0)
+    assert bool(packs._new_copies([make((64,), 64, "cpu")], torch.device("cpu"))) == fits
 
 
 @pytest.mark.parametrize("trouble", [KeyboardInterrupt, RuntimeError])
