@@ -1,6 +1,7 @@
 """Puts plans together: for our own step, for routed modules, or both."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -9,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 from torch import Tensor, nn
 
-from .. import jit
+from .. import jit, limits
 from ..errors import InputError, PlanError, UnsupportedError, warn
 from ..kernels.tiling import MAX_TOKENS
 from ..models.binding import bind
@@ -31,12 +32,13 @@ DEFAULT_TOKENS = (1, 2, 4, 8, 16, 32, 64)
 
 def checked_counts(counts: Iterable[int], name: str) -> tuple[int, ...]:
     try:
-        found = sorted({operator.index(count) for count in counts})
+        given = [*map(operator.index, itertools.islice(counts, limits.SEQUENCES.most + 1))]
     except TypeError:
         raise InputError(f"{name} must be a sequence of integers, not {counts!r}") from None
-    if bad := [count for count in found if not 1 <= count <= MAX_TOKENS]:
+    limits.SEQUENCES.check(len(given), name)
+    if bad := [count for count in given if not 1 <= count <= MAX_TOKENS]:
         raise InputError(f"{name} must be from 1 to {MAX_TOKENS}, not {bad[0]}")
-    return tuple(found)
+    return tuple(sorted(set(given)))
 
 
 def distinct(projections: Iterable[Projection]) -> dict[Shape, Projection]:

@@ -68,6 +68,7 @@ CALLS = {
     "roofline's ranks": lambda _: sd.roofline(LLAMA, pp=10**9),
     "roofline's time": lambda _: sd.roofline(LLAMA, measured_us=10**400),
     "a plan that never ends": lambda _: sd.Plan.load("/dev/zero"),
+    "planned counts": lambda model: sd.make_plan(model, tokens=itertools.repeat(1)),
     "max_tokens": lambda model: sd.Decoder(model, max_tokens=10**30),
     "max_sequences": lambda model: sd.Decoder(model, max_sequences=10**9),
     "a query": lambda model: sd.score(model, range(10**30), [[1]], [2]),

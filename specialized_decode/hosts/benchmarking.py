@@ -15,7 +15,7 @@ from ..models.binding import bind_wholly
 from ..models.model import Model
 from ..models.parts import Site, Tactics
 from ..operands import Projection
-from ..ops.eligibility import device_refusal
+from ..ops.eligibility import step_refusal
 from ..plan import Plan, Trial
 from ..planner.layers import Result, bench_layer, bench_site
 from ..planner.making import Planner, random_weight
@@ -67,7 +67,7 @@ def _one_layer(config: Any, kind: str, device: torch.device, *, trust_remote_cod
 
 
 def bare_site(outputs: int, inputs: int, device: torch.device) -> Site:
-    if reason := device_refusal(device) or shape_misfit(Shape((outputs,), inputs)):
+    if reason := step_refusal(device) or shape_misfit(Shape((outputs,), inputs)):
         raise UnsupportedError(f"a {outputs} x {inputs} projection stays stock: {reason}")
     return Site("projection", (), Projection((random_weight(Shape((outputs,), inputs), device),), (None,)))
 

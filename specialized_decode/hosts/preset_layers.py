@@ -10,7 +10,7 @@ from ..models.families import FAMILIES
 from ..models.model import Layer, Model
 from ..models.parts import Dense, Experts, Site
 from ..operands import AttentionWeights, ExpertWeights, GdnWeights, Norm, Projection, SharedExpert
-from ..ops.eligibility import device_refusal
+from ..ops.eligibility import step_refusal
 from ..spec import AttentionSpec, GdnSpec, ModelSpec
 
 _CLASSES = {
@@ -28,7 +28,7 @@ def layer_kinds(preset: dict[str, Any]) -> list[str]:
 
 def one_layer(preset: dict[str, Any], kind: str, vocabulary: int, device: torch.device) -> Model:
     """It has the shapes that `bind` would find, but no module names."""
-    if device.type == "cuda" and (reason := device_refusal(device)):
+    if device.type == "cuda" and (reason := step_refusal(device)):
         raise UnsupportedError(reason)
     family, hidden = FAMILIES[_CLASSES[preset["model_type"]]], preset["hidden_size"]
     generator = torch.Generator(device).manual_seed(0)

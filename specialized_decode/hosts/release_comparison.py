@@ -96,10 +96,10 @@ def _compare_generation(stock: Any) -> None:
         _require_close("sampling probabilities", weights / weights.sum(), found.scores[0][0].softmax(0))
 
 
-def _fault(compare: Callable[[Any], None], twin: dict[str, Any]) -> str | None:
+def _fault(comparison: Callable[[Any], None], twin: dict[str, Any]) -> str | None:
     torch.manual_seed(0)
     try:
-        compare(_build(twin))
+        comparison(_build(twin))
     except DifferenceError as error:
         return str(error)
     except MemoryError:
@@ -109,11 +109,14 @@ def _fault(compare: Callable[[Any], None], twin: dict[str, Any]) -> str | None:
     return None
 
 
+def compare(twin: dict[str, Any]) -> release.Verdict:
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        step = _fault(_compare_steps, twin)
+        return release.Verdict(step, step or _fault(_compare_generation, twin))
+
+
 if __name__ == "__main__":
     release.comparing = True
     # transformers would prefer these packages' kernels, which do not run on a CPU.
     sys.modules.update(dict.fromkeys(("fla", "causal_conv1d")))  # type: ignore[arg-type]
-    description = json.load(sys.stdin)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        step = _fault(_compare_steps, description)
-        print(f"\n{json.dumps([step, step or _fault(_compare_generation, description)])}")
+    print(f"\n{json.dumps(compare(json.load(sys.stdin)))}")

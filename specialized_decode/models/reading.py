@@ -74,6 +74,8 @@ class Reader:
             self.refuse(name, f"its heads have {size} features, and the rotary embedding {rotated}")
         q_norm, k_norm = (self.norm(f"{name}.{each}", size) if family.qk_norm else None for each in ("q_norm", "k_norm"))
         scale, window = self.number(name, "scaling"), window or 0
+        if not scale > 0:
+            self.refuse(name, f"its scaling is {scale}")
         weights = AttentionWeights(rope.frequencies, rope.scale, scale, q_norm, k_norm, family.attention_gate, window)
         return AttentionSpec(heads, kv_heads, size, window), weights
 

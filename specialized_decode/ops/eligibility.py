@@ -33,6 +33,14 @@ def device_refusal(device: torch.device) -> str | None:
     return str(fault) if fault else None
 
 
+def step_refusal(device: torch.device) -> str | None:
+    """Our own step needs Triton too."""
+    if reason := device_refusal(device):
+        return reason
+    fault = toolchain.triton_fault(device) if device.type == "cuda" else None
+    return str(fault) if fault else None
+
+
 def activations_of(embedding: nn.Module, model: nn.Module) -> Tensor:
     """An empty tensor with the device and dtype of a model's activations. A quantized embedding may not show the dtype."""
     tensors = (*embedding.parameters(), *model.parameters())
@@ -52,8 +60,7 @@ def placement_refusal(modules: Mapping[str, nn.Module], like: Tensor) -> str | N
         return reason
     if like.dtype != torch.bfloat16:
         return f"its weights are {name_of(like.dtype)}, not bfloat16"
-    fault = toolchain.triton_fault(like.device) if like.is_cuda else None
-    return str(fault) if fault else None
+    return step_refusal(like.device)
 
 
 def tensor_refusal(tensor: object, role: str, dtypes: tuple[torch.dtype, ...]) -> str | None:

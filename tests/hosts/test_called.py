@@ -294,3 +294,36 @@ def test_a_plan_from_before_an_adapter_still_serves():
     model = with_lora(sd.accelerate(model, plan=sd.make_plan(model, tokens=[1])), ["q_proj"])
     assert model.generate(**batch_of(4, device="cuda"), max_new_tokens=5).max() < VOCABULARY
     assert last_call(model)["path"] == "planned" and 1 in modules_of(model)["0.self_attn.q_proj.base_layer"]["tactics"]
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["alone", "lora"])
+def test_bitsandbytes_modules_are_captured(place, lora):
+    import bitsandbytes
+
+    def quantized(model):
+        for layer in model.model.layers:
+            plain = layer.mlp.up_proj
+            layer.mlp.up_proj = bitsandbytes.nn.Linear4bit(128, 256, bias=False, compute_dtype=place["dtype"], quant_type="nf4")
+            layer.mlp.up_proj.load_state_dict(plain.state_dict())
+            layer.mlp.up_proj.to(place["device"])
+        model.is_loaded_in_4bit = True
+        return with_lora(model, ["up_proj"]) if lora else model
+
+    pair = Pair(place, "qwen3", quantized, hidden_size=128, intermediate_size=256)
+    pair.tolerance = 0.3
+    for _ in range(3):  # its modules set themselves up in the first call
+        check(pair, 8, 3)
+
+
+def test_a_decoder_shows_a_hook_each_prompt_whole(place):
+    model, seen = make_model(**place), []
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: seen.append(output.shape[:2]))
+    decoder = sd.Decoder(model)
+    decoder.prefill(slots := [decoder.open(), decoder.open()], [random_tokens(5), random_tokens(3)])
+    decoder.step(slots, [1, 2])
+    assert seen == [(1, 5), (1, 3), (2, 1)]
+
+
+def test_an_unknown_module_runs_uncaptured_and_names_the_keyword(place):
+    with pytest.warns(sd.SlowPathWarning, match="in_proj_qkv: it is a Gptq, which has code of its own; .* pure=True"):
+        check(Pair(place, "hybrid", as_gptq), 9, 4, path="uncaptured")

@@ -59,7 +59,7 @@ def prove(kind: type, *roots: Any) -> Proof:
 def instance_refusal(value: object, *roots: str) -> str | None:
     """Why these methods of an object, such as a cache or a processor, are not its library's own."""
     proof = prove(type(value), *roots)
-    replaced = proof.methods.intersection(getattr(value, "__dict__", ()))
+    replaced = proof.methods.intersection(getattr(value, "__dict__", ())) - {"forward"}  # a module's is judged with the module
     return proof.reason or next((f"its {name} has been replaced" for name in sorted(replaced)), None)
 
 

@@ -171,7 +171,7 @@ class Judge:
         for name in own.keys() & proof.methods:
             if not (name == "forward" and (wrapped or isinstance(own[name], Transparent))) and not _is_restored(module, name):
                 return f"its {name} has been replaced by {described(own[name])}; undo that patch"
-        for name in own.keys() & proof.called:
+        for name in own.keys() & (proof.called - proof.methods):
             if callable(value := own[name]) and not isinstance(value, type) and not self._is_library_code(module, value):
                 return unproven(f"its {name} is {described(value)}")
         for name, function in own.get("_kernel_funcs", {}).items():
