@@ -129,7 +129,7 @@ class _Binder:
         return found_rope
 
     def layer(self, name: str, index: int) -> tuple[AttentionSpec | GdnSpec, Layer]:
-        module, hooks = self.host.get_submodule(name), None
+        module, hooks = self.read.modules[name], None
         self.read.refuse(name, self.judge.stand_in_refusal(module, self.family.class_of("DecoderLayer"), hooks_run=True))
         if active_hooks(module):
             with_kwargs = module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs
@@ -149,7 +149,7 @@ class _Binder:
             mixer_out=self.site("out projection", {f"{mixer}.{output}": self.hidden}, width, residual=True),
             feed_forward=self.feed_forward(f"{name}.mlp", f"{name}.post_attention_layernorm"),
             hooks=hooks,
-            cache_index=self.host.get_submodule(mixer).layer_idx,
+            cache_index=self.read.modules[mixer].layer_idx,
         )
 
     def mixer(self, layer: str, module: Any, index: int) -> tuple[str, AttentionSpec | GdnSpec, AttentionWeights | GdnWeights]:
@@ -168,7 +168,7 @@ class _Binder:
         return f"{layer}.self_attn", *self.read.attention(f"{layer}.self_attn", self.rope, window)
 
     def feed_forward(self, name: str, norm: str) -> Dense | Experts | Called:
-        if self.judge.is_a(self.host.get_submodule(name), self.family.class_of("SparseMoeBlock")):
+        if self.judge.is_a(self.read.modules[name], self.family.class_of("SparseMoeBlock")):
             if weights := self.attempt(lambda: self.read.experts(name, norm)):
                 return Experts(name, weights)
         elif self.attempt(lambda: self.read.mlp(name) or True):  # type: ignore[func-returns-value]
@@ -180,7 +180,7 @@ class _Binder:
         return self.call("feed-forward", {name: self.hidden}, norm)
 
     def table(self, name: str) -> Tensor:
-        self.read.refuse(name, eligibility.embedding_refusal(self.host.get_submodule(name)))
+        self.read.refuse(name, eligibility.embedding_refusal(self.read.modules[name]))
         self.read.proven(name, "Embedding")
         table = self.read.tensor(name, "weight", (None, self.hidden), aligned=True)
         if self.read.on_gpu and table.shape[1] % 8:
@@ -201,10 +201,10 @@ class _Binder:
         return Site(operation, tuple(outputs), found) if found else self.call(operation, outputs, norm, gated=gated)
 
     def call(self, operation: str, outputs: dict[str, Any], norm: str | None, *, gated: bool = False) -> Called:
-        self.called |= (modules := {name: self.host.get_submodule(name) for name in outputs})
+        self.called |= (modules := {name: self.read.modules[name] for name in outputs})
         own: Any = self.attempt(lambda: self.read.norm(norm, self.hidden)) if norm else None
         if norm and own is None:
-            own = self.called[norm] = self.host.get_submodule(norm)
+            own = self.called[norm] = self.read.modules[norm]
         return Called(operation, modules, tuple(outputs.values()), own, gated, "lm_head" in modules, self.autocast)
 
     def attempt(self, read: Callable[[], T]) -> T | None:

@@ -34,8 +34,9 @@ class Reader:
 
     def __init__(self, host: Any, family: Family, like: Tensor, judge: Judge) -> None:
         """`like` has the model's device, dtype and width."""
-        self.host, self.family, self.like, self.judge = host, family, like, judge
-        self.stack = host.get_submodule(family.stack)
+        self.family, self.like, self.judge = family, like, judge
+        self.modules: dict[str, Any] = dict(host.named_modules(remove_duplicate=False))
+        self.stack = self.modules[family.stack]
         self.config, self.hidden, self.on_gpu = self.stack.config, like.shape[1], like.device.type != "cpu"
         self.refusals: dict[str, str] = {}
 
@@ -45,7 +46,9 @@ class Reader:
 
     def proven(self, name: str, *classes: str) -> Any:
         """The module, which is refused unless it computes what one of those classes does."""
-        module = self.host.get_submodule(name)
+        module, (parent, _, child) = self.modules[name], name.rpartition(".")
+        if getattr(self.modules[parent], child, module) is not module:
+            self.refuse(parent, f"its {child} is hidden by an attribute of that name")
         self.refuse(name, self.judge.stand_in_refusal(module, *classes))
         return module
 
@@ -118,7 +121,7 @@ class Reader:
     def experts(self, name: str, norm: str) -> ExpertWeights:
         own, shared, hidden = f"{name}.experts", None, self.hidden
         self.own(name, "SparseMoeBlock")
-        gate, experts = self.own(f"{name}.gate", "TopKRouter"), self.host.get_submodule(own)
+        gate, experts = self.own(f"{name}.gate", "TopKRouter"), self.modules[own]
         self.refuse(own, eligibility.quantization_refusal(experts) or eligibility.experts_refusal(experts))
         self.own(own, "Experts")
         if own not in self.refusals:
@@ -162,7 +165,7 @@ class Reader:
             self.silu(name)
 
     def silu(self, parent: str) -> None:
-        activation = getattr(self.host.get_submodule(parent), "act_fn", None)
+        activation = getattr(self.modules[parent], "act_fn", None)
         if isinstance(activation, nn.Module) and (self.judge.is_a(activation, *_SILU) or type(activation).__name__ in _SILU):
             self.proven(f"{parent}.act_fn", *_SILU)
         else:
@@ -181,7 +184,7 @@ class Reader:
     ) -> Projection:
         """`outputs` has each linear module's width, where its neighbours set one."""
         weights = tuple(self.linear(name, width, inputs) for name, width in outputs.items())
-        biases = tuple(getattr(self.host.get_submodule(name), "bias", None) for name in outputs)
+        biases = tuple(getattr(self.modules[name], "bias", None) for name in outputs)
         projection = Projection(weights, biases, self.norm(norm, self.hidden) if norm else None, gated, residual)
         if not self.refusals and gated and len(weights[0]) != len(weights[1]):
             self.refuse(next(iter(outputs)), "it is not as wide as the up projection")
@@ -191,14 +194,14 @@ class Reader:
 
     def width(self, name: str, usual: int) -> int:
         """Of a linear module's output. One that is called is checked when it runs."""
-        module: Any = self.host.get_submodule(name)
+        module: Any = self.modules[name]
         while hasattr(module, "base_layer"):
             module = module.base_layer
         plain = eligibility.linear_refusal(module, self.like.dtype) is None
         return len(module.weight) if plain else getattr(module, "out_features", usual)
 
     def linear(self, name: str, outputs: int | None, inputs: int | None, *, with_bias: bool = True) -> Tensor:
-        module = self.host.get_submodule(name)
+        module = self.modules[name]
         self.refuse(name, eligibility.linear_refusal(module, self.like.dtype))
         self.proven(name, "Linear")
         if name not in self.refusals and module.bias is not None:
@@ -213,7 +216,7 @@ class Reader:
 
     def number(self, name: str, attribute: str) -> float:
         """A kernel takes it by value. A tensor in its place could change unseen."""
-        value = getattr(self.host.get_submodule(name), attribute, None)
+        value = getattr(self.modules[name], attribute, None)
         if isinstance(value, int | float):
             return value
         self.refuse(name, f"its {attribute} is not a Python number")
@@ -223,7 +226,7 @@ class Reader:
         self, name: str, role: str, shape: tuple[int | None, ...], dtypes: tuple[torch.dtype, ...] = (), *, aligned: bool = False
     ) -> Tensor:
         """The parameter itself, not an alias, so that moving the model frees its memory. None in `shape` is any size."""
-        tensor: Any = None if name in self.refusals else getattr(self.host.get_submodule(name), role, None)
+        tensor: Any = None if name in self.refusals else getattr(self.modules[name], role, None)
         self.refuse(name, eligibility.tensor_refusal(tensor, role, dtypes or (self.like.dtype,)))
         if name not in self.refusals:
             if type(tensor) not in (Tensor, nn.Parameter):

@@ -42,7 +42,8 @@ def assert_generates_alike(pair, **options):
     pair.replay(pair.ours.generate(**copy.deepcopy(options), max_new_tokens=6), **copy.deepcopy(options), max_new_tokens=6)
     ours = pair.ours.generate(**copy.deepcopy(options), **WITH_LOGITS)
     theirs = pair.replay(ours.sequences, **options, **WITH_LOGITS)
-    assert error(logits := torch.stack(ours.logits), torch.stack(theirs.logits)) < pair.tolerance / 3
+    logits = torch.stack(ours.logits)
+    assert error(logits, torch.stack(theirs.logits)) < pair.tolerance / 3
     assert last_call(pair.ours)["path"] != "stock" or last_call(pair.ours)["reason"]
     return logits
 

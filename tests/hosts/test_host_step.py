@@ -135,7 +135,7 @@ class ReadsBack(torch.nn.Identity):
         (lambda model: setattr(model.config, "sliding_window", 4), {}, "does not hide"),
         (lambda model: setattr(model.model, "embed_dropout", Counting()), {}, "changes Python state"),
         (lambda model: setattr(model.model, "embed_dropout", ReadsBack()), {}, "failed in model.embed_dropout (ReadsBack)"),
-        (lambda model: model.model.layers.__setitem__(1, model.model.layers[0]), {}, "layer_idx"),
+        (lambda model: model.model.layers.__delitem__(1), {}, "layer_idx"),
     ],
 )
 def test_g6_what_a_graph_would_get_wrong_stays_stock(place, change, options, reason):

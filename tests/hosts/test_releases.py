@@ -47,7 +47,8 @@ def planted(tmp_path, empty_cache):
     shutil.copytree(installed, copy, copy_function=os.symlink)
 
     def edit(file, old, new):
-        assert old in (text := (copy / file).read_text())
+        text = (copy / file).read_text()
+        assert old in text
         (copy / file).unlink()
         (copy / file).write_text(text.replace(old, new))
 

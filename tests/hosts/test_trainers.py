@@ -112,7 +112,7 @@ def test_an_unknown_wrapper_under_a_known_one_stays_stock():
     model = make_model("llama", dtype=torch.bfloat16)
     inner = model.forward
     model.forward = functools.wraps(inner)(lambda *args, **kwargs: inner(*args, **kwargs))
-    with pytest.raises(sd.SlowPathWarning, match="forward has been replaced by .*lambda.* of test_trainers.py; take that"):
+    with pytest.raises(sd.SlowPathWarning, match=r"forward has been replaced by .*lambda.* of test_trainers.py; take that"):
         sd.accelerate(prepared(model))
 
 

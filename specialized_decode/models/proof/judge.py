@@ -19,7 +19,7 @@ from .wrappers import active_hooks
 
 HOOKED = "it has a forward hook"
 _ROOTS = ("forward", "__call__", "_call_impl", "__getattr__", "__getattribute__", "__getitem__", "__iter__")
-_TABLES = {*vars(nn.Module())} - {"training"}
+_OF_EVERY_MODULE = {*vars(nn.Module())}
 _PER_CALL = {"rope_deltas", "generate"}  # transformers sets the first in each call, and its prefill alone reads it
 # The files of torch whose layers treat each token by itself.
 _TOKENWISE = re.compile("linear|activation|dropout|container|normalization|sparse|module|parametriz.*")
@@ -118,31 +118,31 @@ class Judge:
         self._unwatched.update((id(table), name) for name in names)
 
     def watch(self) -> Watch:
-        reads, names = self._with_proofs(self.reads), set[str]()
-        for proof in self._proofs.values():
-            names |= proof.attributes | proof.methods
-        names = {name for name in names - _PER_CALL if not is_training_only(name)} | {"config"}
-        configs, seen = {}, set[int]()
+        reads, seen = self._with_proofs(self.reads), set[int]()
+        # A module's code may read the attributes of another.
+        names = {name for proof in self._proofs.values() for name in proof.attributes | proof.methods}
+        names = {name for name in names - _OF_EVERY_MODULE - _PER_CALL if not is_training_only(name)} | {"config"}
         for module in self._modules:
-            own = vars(module)
-            reads.attribute(module, "__class__")
-            reads.entry(own, "forward")
-            reads.size(own)
-            for table in ("_forward_hooks", "_forward_pre_hooks"):
-                reads.members(reads.entry(own, table))
-            if self.proof(type(module)).reason:  # it is called, and free to change
-                reads.members(reads.entry(own, "_modules"))
-                continue
-            for table in ("_modules", "_parameters", "_buffers"):
-                if own[table] and (id(own), table) not in self._unwatched:
-                    reads.members(reads.entry(own, table))
-                    self._note_tensors(own[table].values(), reads)
-            attributes = [name for name in own.keys() & names if name not in _TABLES]
-            self._note_tensors([reads.entry(own, name) for name in attributes if (id(own), name) not in self._unwatched], reads)
-            configs[id(own.get("config"))] = own.get("config")
-        for config in configs.values():
-            _note_config(config, reads, seen)
+            self._note_module(module, names, reads)
+            _note_config(vars(module).get("config"), reads, seen)
         return Watch(reads)
+
+    def _note_module(self, module: nn.Module, names: set[str], reads: Reads) -> None:
+        own, proof = vars(module), self.proof(type(module))
+        reads.attribute(module, "__class__")
+        reads.entry(own, "forward")
+        reads.size(own)
+        for table in ("_forward_hooks", "_forward_pre_hooks", *["_modules"] * bool(own["_modules"])):
+            reads.members(reads.entry(own, table))
+        if proof.reason:  # it is called, and free to change
+            return
+        places = [(own, name) for name in own.keys() & names | proof.attributes & {"training"}]
+        for table in ("_parameters", "_buffers"):
+            if own[table] and (id(own), table) not in self._unwatched:
+                places += [(own, table), *((own[table], name) for name in own[table])]
+        for table, name in places:
+            if (id(table), name) not in self._unwatched and isinstance(value := reads.entry(table, name), Tensor):
+                reads.layout(value)
 
     def state(self, modules: Iterable[nn.Module]) -> Watch:
         """All that a graph of these modules freezes, but for their hooks."""
@@ -183,12 +183,6 @@ class Judge:
     def _is_library_code(self, module: nn.Module, function: Any) -> bool:
         return isinstance(function, Hashable) and self.proof(type(module), function).reason is None
 
-    @staticmethod
-    def _note_tensors(values: Iterable[Any], reads: Reads) -> None:
-        for value in values:
-            if isinstance(value, Tensor):
-                reads.layout(value)
-
 
 def _is_restored(module: nn.Module, name: str) -> bool:
     """Whether the instance holds its class's method, as it does after accelerate has removed a hook."""
@@ -197,9 +191,8 @@ def _is_restored(module: nn.Module, name: str) -> bool:
 
 
 def _note_config(value: Any, reads: Reads, seen: set[int]) -> None:
-    members = vars(value) if hasattr(value, "to_dict") else value
-    if isinstance(members, dict | list) and id(members) not in seen:
-        seen.add(id(members))
+    if id(value) not in seen and isinstance(members := vars(value) if hasattr(value, "to_dict") else value, dict | list):
+        seen.add(id(value))
         reads.members(members)
         for each in members.values() if isinstance(members, dict) else members:
             _note_config(each, reads, seen)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
-_SHAPE, _DTYPE = operator.attrgetter("shape"), operator.attrgetter("dtype")
+_DTYPE = operator.attrgetter("dtype")
 
 
 class Reads:
@@ -39,7 +39,7 @@ class Reads:
         self.containers[id(container)] = container
 
     def layout(self, tensor: Tensor) -> None:
-        """The address, shape and dtype. Values need no notice, because they are read in place."""
+        """The address, strides, size and dtype. Values need no notice, because they are read in place."""
         if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._C._has_storage(tensor):
             self.tensors[id(tensor)] = tensor
 
@@ -90,7 +90,7 @@ class Watch:
             return [
                 *map(len, self._sized),
                 *map(Tensor.data_ptr, tensors),
-                *map(_SHAPE, tensors),
+                *map(Tensor.stride, tensors),
+                *map(Tensor.numel, tensors),
                 *map(_DTYPE, tensors),
-                *map(Tensor.is_contiguous, tensors),
             ]
