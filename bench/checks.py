@@ -18,30 +18,35 @@ from specialized_decode.models.proof.watch import Watch
 
 from . import harness
 
-PROMPT, GENERATED, ROUNDS = 16, 128, 9
+PROMPT, GENERATED, ROUNDS = 16, 96, 7
 
 
-def cases(model: Any) -> dict[str, tuple[int, Callable[[], object]]]:
-    """Each with the number of calls or tokens that one run stands for."""
+def cases(model: Any) -> dict[str, Callable[[int], object]]:
+    """Each generates so many tokens."""
     ids = torch.randint(model.config.vocab_size, (1, PROMPT), device=model.device)
     decoder = sd.Decoder(model)
 
     def generate(count: int, **options: Any) -> None:
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, eos_token_id=None, **options)
 
-    def steps() -> None:
+    def steps(count: int) -> None:
         logits = decoder.prefill([slot := decoder.open()], ids)
-        for _ in range(GENERATED):
+        for _ in range(count - 1):
             logits = decoder.step([slot], logits.argmax(-1))
         decoder.close(slot)
 
     return {
-        "a call of two tokens": (8, lambda: [generate(2) for _ in range(8)]),
-        "a token": (GENERATED, lambda: generate(GENERATED)),
-        "a token, with your own streamer": (GENERATED, lambda: generate(GENERATED, streamer=harness.Clock())),
-        "a token, with your own processor": (GENERATED, lambda: generate(GENERATED, logits_processor=[lambda _, x: x])),
-        "a step of a Decoder": (GENERATED, steps),
+        "generate": generate,
+        "with your own streamer": lambda count: generate(count, streamer=harness.Clock()),
+        "with your own processor": lambda count: generate(count, logits_processor=[lambda _, scores: scores]),
+        "Decoder": steps,
     }
+
+
+def timed(run: Callable[[int], object]) -> tuple[float, float]:
+    """A call of two tokens, and each further token, in microseconds."""
+    call = statistics.median(harness.seconds(lambda: run(2)) for _ in range(7))
+    return call * 1e6, (harness.seconds(lambda: run(2 + GENERATED)) - call) * 1e6 / GENERATED
 
 
 def main() -> None:
@@ -49,13 +54,16 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="qwen3.5-4b")
     options, rows = parser.parse_args(), []
     model = sd.accelerate(load_model(options.model, harness.gpu(), random_weights=True), strict=True)
-    for case, (count, run) in cases(model).items():
-        times: dict[bool, list[float]] = {True: [], False: []}
-        for checked in [True, False] * (ROUNDS + 1):
-            with contextlib.nullcontext() if checked else mock.patch.object(Watch, "changed", lambda _: False):
-                times[checked].append(harness.seconds(run) * 1e6 / count)
-        us, unchecked_us = (round(statistics.median(each[1:]), 1) for each in times.values())
-        rows.append(harness.shown({"case": case, "us": us, "unchecked_us": unchecked_us}))
+    for case, run in cases(model).items():
+        row: dict[str, Any] = {"case": case}
+        times: dict[str, list[tuple[float, float]]] = {"": [], "unchecked_": []}
+        for way in [*times] * (ROUNDS + 1):
+            with mock.patch.object(Watch, "changed", lambda _: False) if way else contextlib.nullcontext():
+                times[way].append(timed(run))
+        for way, found in times.items():
+            call_us, token_us = map(statistics.median, zip(*found[1:], strict=True))
+            row |= {f"{way}call_us": round(call_us), f"{way}token_us": round(token_us, 1)}
+        rows.append(harness.shown(row))
     look_us = min(timeit.repeat(vars(model)["generate"].engine.is_stale, number=100)) * 1e4
     harness.write(harness.shown({"model": options.model, "one_look_us": round(look_us), "cases": rows}), options.output)
 

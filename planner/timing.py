@@ -64,7 +64,11 @@ class Stopwatch:
 
     def time(self, body: Callable[[], object], *, per: int = 1) -> Timing:
         """Captures `body`, whose kernels must be loaded already, and gives its time divided by `per`."""
-        graph = self.recorder.record(body)
+
+        def without_outputs() -> None:
+            body()
+
+        graph = self.recorder.record(without_outputs)
         return self.time_replays(graph.cuda.replay, per=per)
 
     def time_replays(self, replay: Callable[[], object], *, per: int = 1) -> Timing:

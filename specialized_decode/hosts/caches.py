@@ -49,7 +49,7 @@ def cache_refusal(cache: Any, model: Model, batch: int, longest: int) -> str | N
             slides = type(layer) is cache_utils.DynamicSlidingWindowLayer
             window = layer.sliding_window if slides else math.inf
             if window < min(spec.window or math.inf, longest):
-                return f"its cache keeps a window of {window} in layer {index}, which has none; remove config.sliding_window"
+                return f"its cache keeps a window of {window} in layer {index}, which has none; remove it from the config"
             fits = slides or type(layer) in (cache_utils.DynamicLayer, type(None))
             held, size = getattr(layer, "keys", None), (batch, spec.kv_heads, int(min(past, window - 1)), spec.head_dim)
         if not fits or (past and (held is None or held.shape != size or held.device != model.embedding.device)):
@@ -116,7 +116,7 @@ def extend(cache: Any, engine: Engine, slots: Sequence[int], kept: Tensor, shift
         number = layer.cache_index
         if isinstance(state, GdnState):
             assert state.conv is not None
-            inputs = state.conv[index][..., -count:]
+            inputs = state.conv[index]
             cache.update_conv_state(inputs, number, conv_kernel_size=state.conv.shape[2])
             cache.update_recurrent_state(state.recurrent[index].mT.contiguous(), number)
             if (seen := getattr(cache.layers[number], "cumulative_length_linear", None)) is not None:

@@ -34,6 +34,8 @@ def _whole(length: Any) -> int:
 
 def rule_of(processors: list[Any], criteria: list[Any], do_sample: bool, size: torch.Size) -> Rule | str:
     """For ids of that size. Or else the name of the first thing that only the host can run."""
+    if patched := [type(each).__name__ for each in (processors, criteria) if not is_transformers_own(each)]:
+        return patched[0]
     for each in criteria:
         if not (_is(each, "MaxLengthCriteria") or _is(each, "EosTokenCriteria")) or not is_transformers_own(each):
             return type(each).__name__
@@ -59,7 +61,7 @@ def rule_of(processors: list[Any], criteria: list[Any], do_sample: bool, size: t
 
 def keep_rows_apart(processors: list[Any]) -> bool:
     """transformers' own do. A caller's may mix rows, as guidance does."""
-    return all(map(is_transformers_own, processors))
+    return all(map(is_transformers_own, [processors, *processors]))
 
 
 def stop_tokens(criteria: list[Any]) -> set[int]:

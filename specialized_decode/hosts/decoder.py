@@ -12,6 +12,7 @@ from ..errors import InputError, UnsupportedError, warn
 from ..models.families import unwrapped
 from ..models.model import Calls
 from ..models.proof.judge import mode_refusal
+from ..models.proof.outer import outer_refusal
 from ..models.reading import WHOLE
 from ..operands import MAX_WIDTH
 from ..runtime.engine import Engine
@@ -55,11 +56,14 @@ class Decoder:
         pack_weights: bool = False,
         pure: bool = False,
     ) -> None:
+        self._given = model
         if not isinstance(model := unwrapped(model), nn.Module):
             raise InputError(f"model must be a transformers model, not {type(model).__name__}")
         for name, size in (("max_sequences", max_sequences), ("max_tokens", max_tokens)):
             if size is not None and (not isinstance(size, int) or size < 1):
                 raise InputError(f"{name} must be a positive integer or None, not {size!r}")
+        if reason := outer_refusal(self._given):
+            raise UnsupportedError(reason)
         limits.SEQUENCES.check(max_sequences or 0, "max_sequences")
         limits.TOTAL_TOKENS.check(max_tokens or 0, "max_tokens")
         self._engine = Engine(
@@ -159,7 +163,7 @@ class Decoder:
             self._engine.refresh_packs()
 
     def _session(self) -> contextlib.AbstractContextManager[None]:
-        if reason := mode_refusal():
+        if reason := mode_refusal() or outer_refusal(self._given):
             raise UnsupportedError(reason)
         return self._engine.session()
 

@@ -17,18 +17,18 @@ from . import choosing
 from .arguments import checked_tokens
 from .calls import CACHE_NAMES
 from .drafting import Drafting
-from .generation_code import runs_users_code
 from .host_batch import HostBatch
 from .own_batch import OwnBatch
 from .prompts import Prompt
+from .supervision import Supervisor
 
 
 @dataclasses.dataclass
 class Generation:
     """Gives what transformers' own loop would: a finished row is padded until the last one finishes.
 
-    The caller's own code (processors, criteria, the cache) runs outside the batch's turns, in the caller's modes. It may
-    change the model, so the model is then checked between two steps. If our steps cannot go on, transformers' own do.
+    The caller's own code (processors, criteria, the cache) runs outside the batch's turns, in the caller's modes. If our
+    steps cannot go on, transformers' own do.
     """
 
     batch: OwnBatch | HostBatch
@@ -48,8 +48,7 @@ class Generation:
         self._pads = any(hasattr(each, "eos_token_id") for each in self.criteria)
         self._stops, self._given = choosing.stop_tokens(self.criteria), self.ids.shape[1]
         self._rule = choosing.rule_of(self.processors, self.criteria, self.config.do_sample, self.ids.shape)
-        self._watched = self.batch.runs_users_code or runs_users_code([*self.processors, *self.criteria], self.streamer)
-        self._stale = False
+        self._handed = self.prompt.past  # the columns that transformers' cache has been given
         self.why_stock: str | None = None
         self.speculation: Speculation | None = None
         self._undrafted: str | None = None  # why
@@ -59,6 +58,10 @@ class Generation:
             self._rule = f"output_{kept[0]}"
         elif self.prompt.hands_back and len(self.ids) > 1 and self._stops:  # the finished rows' padding goes into the cache too
             self._rule = "stop tokens in a batch whose cache is handed back"
+        on_device = not isinstance(self._rule, str)
+        self._supervisor = Supervisor(self.batch, self.processors, self.criteria, self.streamer, on_device=on_device)
+        if self.drafting and self._supervisor.active and self.prompt.hands_back and not on_device:
+            self.drafting, self._undrafted = None, "nothing is drafted: your own processor or criterion might read the cache"
 
     @property
     def new_tokens(self) -> int:
@@ -89,10 +92,10 @@ class Generation:
                     self._decode(logits)
                 except (KernelError, UnsupportedError) as error:
                     self._leave(first_line(error))
-                    self._hand_back()
+                    self._hand_back(self.new_tokens - 1)
             if not self.why_stock and self.prompt.hands_back:
-                self._hand_back()
-        if self.why_stock and self._running.any():
+                self._hand_back(self.new_tokens - 1)
+        if self.why_stock and self._goes_on():
             self._decode_stock(model, inputs)
         if self.streamer is not None:
             self.streamer.end()
@@ -102,15 +105,28 @@ class Generation:
         name = next(field.name for field in dataclasses.fields(output) if field.name in CACHE_NAMES)
         return output(sequences=self.ids, **self._kept, **{name: self.prompt.cache})
 
+    def _goes_on(self) -> bool:
+        if not isinstance(self._rule, str) and not _streams_last():  # the streamer may have changed the criteria
+            self._judge()
+        return bool(self._running.any())
+
     def _leave(self, reason: str) -> None:
         self.why_stock = f"from new token {self.new_tokens + 1} on: {reason}"
+        self._supervisor.active = False
         self.on_stock(reason)
 
-    def _hand_back(self) -> None:
-        """Brings transformers' cache up to the last token that was fed."""
-        cache, fed = self.prompt.cache, self.new_tokens - 1
-        if cache is not None and (count := self.prompt.width + fed - int(cache.get_seq_length())):
+    def _hand_back(self, fed: int) -> None:
+        """Brings transformers' cache up to so many new tokens."""
+        if self.prompt.cache is not None and (count := self.prompt.width + fed - self._held()):
             self.batch.hand_back(fed, count)
+            self._handed = self.prompt.width + fed
+
+    def _users_turn(self, fed: int) -> contextlib.AbstractContextManager[None]:
+        return self._supervisor.guarding(self.prompt.cache if self.prompt.hands_back else None, lambda: self._hand_back(fed))
+
+    def _held(self) -> int:
+        """A cache that is not the caller's may have been emptied."""
+        return self._handed if self.prompt.hands_back else int(self.prompt.cache.get_seq_length())
 
     def _sampling(self) -> bool:
         """Plain argmax is fused into the head, but it overruns a stop token, which a cache would show."""
@@ -132,12 +148,20 @@ class Generation:
         if (held := int(self.prompt.cache.get_seq_length())) != self.prompt.width:
             self._leave(f"the model's prefill left {held} tokens in its cache, not the prompt's {self.prompt.width}")
         else:
+            self._handed = held
             with self.batch.turn():
                 self.batch.take_over()
         return logits
 
     def _choose(self, logits: Tensor) -> bool:
         """One token for each row, as transformers chooses it. Gives whether any row goes on."""
+        with self._users_turn(self.new_tokens):
+            failed = self._append_choice(logits)
+        self._supervisor.look()  # while the GPU may still be at work
+        _require_sampled(failed)
+        return bool(self._running.any())
+
+    def _append_choice(self, logits: Tensor) -> Tensor | None:
         logits = logits.to(self.ids.device, torch.float32, copy=True)
         scores = self.processors(self.ids, logits)
         self._kept = {name: (*kept, scores if name == "scores" else logits) for name, kept in self._kept.items()}
@@ -145,24 +169,17 @@ class Generation:
         if self._pads:
             tokens = torch.where(self._running, tokens, self.config._pad_token_tensor.to(tokens.device))
         self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
+        if _streams_last():
+            self._judge()
         if self.streamer is not None:
             _require_sampled(failed)
             self.streamer.put(tokens.cpu())
+        if not _streams_last():
+            self._judge()
+        return failed
+
+    def _judge(self) -> None:
         self._running &= ~self.criteria(self.ids, self._kept.get("scores"))
-        self._look_for_changes()  # while the GPU may still be at work
-        _require_sampled(failed)
-        return bool(self._running.any())
-
-    def _look_for_changes(self) -> None:
-        self._stale = self._stale or (self._watched and not self.why_stock and self.batch.is_stale())
-
-    def _follow_changes(self) -> None:
-        if self._stale:
-            self._stale = False
-            try:
-                self.batch.follow()
-            except UnsupportedError as error:
-                raise UnsupportedError(f"the model changed during the call: {error.reasons[0]}") from None
 
     def _decode(self, logits: Tensor) -> None:
         size, rule = len(self.ids), self._rule if not isinstance(self._rule, str) and self._sampling() else None
@@ -195,7 +212,7 @@ class Generation:
                 return None
             draft, logits = verified.draft, verified.logits.clone()
         taken = 1
-        while (goes_on := self._choose(logits[:, taken - 1])) and not self._stale:
+        while (goes_on := self._choose(logits[:, taken - 1])) and not self._supervisor.has_seen_a_change:
             if draft[taken : taken + 1] != self.ids[0, -1:].tolist():
                 break
             taken += 1
@@ -208,7 +225,7 @@ class Generation:
         leave = self._pads and not (self._kept or self.prompt.hands_back or self.batch.fixed)
         leave = leave and choosing.keep_rows_apart(self.processors)
         while True:
-            self._follow_changes()
+            self._supervisor.follow()
             if self.speculation and (goes_on := self._verify_on_host(self.speculation)) is not None:
                 if goes_on:
                     continue
@@ -228,22 +245,31 @@ class Generation:
         end, pad = choosing.max_length(self.criteria), int(self.config._pad_token_tensor) if self._stops else 0
         try:
             while (count := end - self.ids.shape[1] - len(columns)) and any(row.history[-1] not in self._stops for row in rows):
-                self._follow_changes()
+                self._supervisor.follow()
                 with self.batch.turn():
                     for chosen in self._steps(rows, count, rule):
                         columns.append([chosen.get(row, pad) for row in range(len(rows))])
                         if self.streamer is not None:
-                            self.streamer.put(torch.tensor(columns[-1], device="cpu"))
-                        self._look_for_changes()
+                            with self._users_turn(self.new_tokens + len(columns) - 1):
+                                self.streamer.put(torch.tensor(columns[-1], device="cpu"))
+                        self._supervisor.look()
         finally:
             if columns:
                 self.ids = torch.cat([self.ids, torch.tensor(columns, device=self.ids.device).T], dim=1)
                 self._running = torch.tensor([row.history[-1] not in self._stops for row in rows], device=self.ids.device)
 
     def _steps(self, rows: list[generating.Row], count: int, rule: generating.Rule | None) -> Iterator[dict[int, int]]:
+        def pause() -> bool:
+            return self._supervisor.has_seen_a_change
+
         if self.speculation:
-            return self.speculation.generate(rows[0], count, self._stops, rule, lambda: self._stale)
-        return generating.generate(self.batch, rows, count, self._stops, rule, lambda: self._stale)
+            return self.speculation.generate(rows[0], count, self._stops, rule, pause)
+        return generating.generate(self.batch, rows, count, self._stops, rule, pause)
+
+
+def _streams_last() -> bool:
+    """Whether this release shows a token to the criteria before the streamer."""
+    return hasattr(transformers.generation.utils, "StopCheck")
 
 
 def _sample(scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,11 @@
 """Proves the code of transformers that our loop stands in for: its own loop, its caches and its processors."""
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ..models.proof.code import definition_refusal, instance_refusal
+from ..models.proof.code import instance_refusal, prove
 from ..models.proof.judge import unproven
 
 _LOOP = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -18,7 +17,7 @@ _STATE = ("conv_state", "recurrent_state", "previous_state", "recording_past", "
 def loop_refusal(model: Any) -> str | None:
     if missing := [name for name in (*_LOOP, *_ALSO_CALLED) if not hasattr(model, name)]:
         return f"this release of transformers has no {missing[0]}; install a newer specialized-decode"
-    reason = definition_refusal(type(model), "generate") or instance_refusal(model, *_LOOP)
+    reason = prove(type(model), "generate", deep=False).reason or instance_refusal(model, *_LOOP)
     return reason and unproven(reason)
 
 
@@ -41,7 +40,3 @@ def is_transformers_own(value: Any, *methods: str) -> bool:
         return False
     holds_code = any(callable(each) and not isinstance(each, PreTrainedTokenizerBase) for each in vars(value).values())
     return not holds_code and instance_refusal(value, *(methods or ("__call__",))) is None
-
-
-def runs_users_code(called: Iterable[Any], streamer: Any) -> bool:
-    return not all(map(is_transformers_own, called)) or not (streamer is None or is_transformers_own(streamer, "put"))

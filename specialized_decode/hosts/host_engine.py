@@ -13,7 +13,7 @@ from ..errors import UnsupportedError, first_line
 from ..models.binding import BindingError, wrapped_autocast
 from ..models.parts import Tactics
 from ..models.proof import release
-from ..models.proof.judge import HOOKED, Judge, global_refusal, unless_pure, unproven
+from ..models.proof.judge import CHECKPOINTING, HOOKED, Judge, global_refusal, unless_pure, unproven
 from ..models.proof.wrappers import active_hooks
 from ..models.reading import WHOLE
 from ..ops import eligibility
@@ -44,8 +44,8 @@ def _model_refusal(model: Any, modules: dict[str, nn.Module], like: torch.Tensor
             return f"the model has a {name} of its own"
     if any("dynamic" in str(getattr(module, "rope_type", "")) for module in modules.values()):
         return "its rope is dynamic"
-    if any(module.training and getattr(module, "gradient_checkpointing", False) for module in modules.values()):
-        return "it is in training mode, with gradient checkpointing"
+    if graphs.allocates_in_graphs(like.device):
+        return graphs.ASYNC_ALLOCATOR
     return eligibility.placement_refusal(modules, like) or cache_refusal(cache_utils.DynamicCache(config=model.config))
 
 
@@ -59,8 +59,10 @@ class _Judged:
             judge.proof(kind, "update", "get_mask_sizes").reason for kind in (cache_utils.StaticCache, cache_utils.StaticLayer)
         )
         reason = reason or global_refusal(judge.reads) or next(map(unproven, filter(None, static)), None)
-        if reason := reason or (HOOKED if active_hooks(model) else None) or _model_refusal(model, modules, like):
+        if reason := reason or (f"{HOOKED}; remove it" if active_hooks(model) else None) or _model_refusal(model, modules, like):
             raise BindingError.of({WHOLE: reason})
+        if any(map(judge.drops_cache, modules.values())):
+            raise BindingError.of({WHOLE: CHECKPOINTING})
         hooks = {name: own for name, module in modules.items() if (own := active_hooks(module))}
         unknown = {name: found for name, module in modules.items() if (found := judge.unknown_code(module, wrapped=not name))}
         if not pure and (refusals := dict.fromkeys(hooks, HOOKED) | unknown):

@@ -54,6 +54,8 @@ class OwnBatch(SlotBatch):
             model = self.engine.model
         if new := [name for name in (*model.calls.reasons, *model.calls.hooks) if name not in before.calls.reasons]:
             raise UnsupportedError(f"{new[0]}: {model.calls.reasons[new[0]]}")
+        if model.calls.uncaptured and model.signature() != before.signature():
+            raise UnsupportedError("a hook may be changing it at every step")
         if model.calls.hooked > before.calls.hooked or _cache_layout(model) != _cache_layout(before):
             raise UnsupportedError("its layers are not the same")
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import UnsupportedError
 from ..models.model import Model
 from ..models.parts import Site
+from ..models.proof.judge import CHECKPOINTING
 from ..operands import GdnWeights
 from . import caches
 from .calls import CACHE_NAMES, HOST_INPUTS
@@ -57,7 +58,7 @@ def read_prompt(
     by_host = model is None or _needs_host(model, inputs, given, kept, past)
     hands_back = cache is not None and (is_given or config.return_dict_in_generate)
     if not inputs["use_cache"] and (by_host or hands_back):
-        raise UnsupportedError("use_cache is off")
+        raise UnsupportedError("use_cache is off; pass use_cache=True")
     if (past or by_host) and config.prefill_chunk_size is not None:
         raise UnsupportedError("it uses prefill_chunk_size with a filled cache, embeddings or images")
     shifts = _shifts(inputs.get("position_ids"), kept, 1 if by_host else kept.shape[1] - past)
@@ -122,6 +123,8 @@ def _shifts(positions: Tensor | None, kept: Tensor, fed: int) -> list[int]:
 
 
 def _step_refusal(model: Model, prompt: Prompt) -> str | None:
+    if prompt.cache is not None and any(layer.drops_cache for layer in model.layers):
+        return CHECKPOINTING
     windows = [window for spec in model.spec.mixers if (window := getattr(spec, "window", 0))]
     if windows and prompt.longest > min(windows) and _has_gaps(prompt.kept):
         return "its attention_mask has gaps, which a sliding window counts"

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from .. import limits
 from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
-from ..models.families import unwrapped
+from ..models.families import layers_of_wrapping, unwrapped
 from ..models.proof.judge import mode_refusal
+from ..models.proof.outer import outer_refusal
 from ..runtime import scoring
 from ..runtime.engine import Engine, Planning
 from ..runtime.passes import PIECE
@@ -40,6 +41,8 @@ class Scorer:
             raise InputError(f"model must be a causal transformers model, not {type(model).__name__}")
         if self._model.config.is_encoder_decoder:
             raise InputError(f"model must be a causal transformers model, and {type(model).__name__} has an encoder")
+        self._outer_refusal = outer_refusal(model)
+        self._forward = self._model if self._outer_refusal is None else next(filter(_is_module, layers_of_wrapping(model)))
         self.advance: Callable[[int], None] = lambda items: None
         config, embedding = self._model.config.get_text_config(), self._model.get_input_embeddings()
         self.vocabulary = getattr(embedding, "num_embeddings", 0) or config.vocab_size
@@ -70,7 +73,7 @@ class Scorer:
             engine = lent or self._own_engine
             for group in _groups([each if each.items else each._replace(query=()) for each in requests]):
                 results = None
-                if engine is not None and (reason := _packing_refusal(engine, group)):
+                if engine is not None and (reason := self._outer_refusal or _packing_refusal(engine, group)):
                     self._stay_stock(reason)
                 elif engine is not None:
                     try:
@@ -103,7 +106,7 @@ class Scorer:
         """After each of the last `count` tokens."""
         options = {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(self._model.forward).parameters else {}
         ids = torch.tensor([tokens], device=self._model.device)
-        logits = self._model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options).logits[0, -count:]
+        logits = self._forward(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options).logits[0, -count:]
         return logits.to(self._model.device, scoring.wide(logits.dtype))
 
     def _zeros(self, *size: int) -> Tensor:
@@ -124,6 +127,10 @@ class Scorer:
                 logits = self._stock_logits([*request.query, *item[:-1]], len(item))
                 found[row] = logits.log_softmax(1)[range(len(item)), list(item)].sum()
         return found
+
+
+def _is_module(value: object) -> bool:
+    return isinstance(value, nn.Module)
 
 
 def _packing_refusal(engine: Engine, requests: Sequence[Request]) -> str | None:

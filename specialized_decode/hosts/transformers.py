@@ -16,6 +16,7 @@ from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
 from ..models.binding import BindingError
 from ..models.families import family_of, unwrapped
 from ..models.proof import release
+from ..models.proof.code import is_restored
 from ..models.reading import WHOLE
 from ..runtime import routing
 from ..runtime.engine import Engine
@@ -77,26 +78,38 @@ class Generate:
         self.calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
 
     def install(self) -> None:
-        vars(self._model).update(generate=self, __reduce_ex__=self._reduce_model)
+        """The other two make copies of the model, which would else generate as the original."""
+        vars(self._model).update(generate=self, __reduce_ex__=self._reduce_model, _replicate_for_data_parallel=self._replicate)
 
     def uninstall(self) -> None:
-        del vars(self._model)["generate"], vars(self._model)["__reduce_ex__"]
+        self._take_off(vars(self._model))
         self.engine = self.host_engine = None
-        if self.replaced is not None:
-            vars(self._model)["generate"] = self.replaced
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy gets an engine of its own at its first call."""
         return type(self), (self._model, self._options, self.replaced)
 
+    def _take_off(self, attributes: dict[str, Any]) -> bool:
+        """Gives whether we were the model's `generate`, and not something that had been put over us."""
+        del attributes["__reduce_ex__"], attributes["_replicate_for_data_parallel"]
+        if in_place := attributes.get("generate") is self:
+            del attributes["generate"]
+            attributes.update({} if self.replaced is None else {"generate": self.replaced})
+        return in_place
+
     def _reduce_model(self, protocol: int) -> tuple[Any, ...]:
-        """`copy` and `pickle` ask the instance for this. Else a shallow copy of the model would generate as the original."""
+        """`copy` and `pickle` ask the instance for this."""
         kind: Any = type(self._model)
         make, arguments, state, *rest = kind.__reduce_ex__(self._model, protocol)
-        state = {name: value for name, value in state.items() if name != "__reduce_ex__" and value is not self}
-        if self.replaced is not None:  # every call stays stock
-            return make, arguments, {"generate": self.replaced} | state, *rest
-        return _accelerated_blank, (make, arguments, self._options), state, *rest
+        if self._take_off(state := dict(state)) and self.replaced is None:
+            make, arguments = _accelerated_blank, (make, arguments, self._options)
+        return make, arguments, state, *rest
+
+    def _replicate(self) -> nn.Module:
+        """A replica lasts for one call of `DataParallel`, and stays stock."""
+        replica = type(self._model)._replicate_for_data_parallel(self._model)
+        self._take_off(vars(replica))
+        return replica
 
     @property
     def __wrapped__(self) -> Any:
@@ -217,7 +230,7 @@ class Generate:
 
     def loop_refusal(self) -> str | None:
         if self.replaced is not None:
-            return "the model's generate had been replaced already"
+            return "the model's generate had been replaced already; accelerate first, or `del model.generate`"
         return loop_refusal(self._model) or (release.verdict_on(self._model).generate if self.engine else None)
 
     def _prepare(
@@ -300,6 +313,8 @@ def accelerate(model: M, plan: PlanArgument = None, strict: bool = False, *, pac
         raise InputError(f"{type(model).__name__} is not a model that generates; for its linear layers, see route")
     previous = generate_of(inner)
     replaced = previous.replaced if previous else vars(inner).get("generate")
+    if replaced is not None and not previous and is_restored(inner, "generate"):
+        replaced = None
     if previous and pack_weights:
         previous.engine = None  # it may hold a copy
     generate = Generate(inner, Options(StepPlanning(plan, strict=strict), strict, bool(pack_weights), bool(pure)), replaced)

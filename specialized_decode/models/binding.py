@@ -1,6 +1,7 @@
 """Decides, module by module, what our step reads in place and what it calls; or gives every reason why it cannot run."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ from .proof.wrappers import active_hooks, autocast_of
 from .reading import WHOLE, Reader
 
 T = TypeVar("T")
+
+_HOOK_ELSEWHERE = f"{HOOKED}; move it to a layer, an MLP or a linear module, without with_kwargs"
 
 
 class BindingError(UnsupportedError):
@@ -101,11 +104,15 @@ class _Binder:
         if (scored := read.width("lm_head", vocabulary)) > vocabulary:
             read.refuse("lm_head", "it scores tokens that have no embedding")
         if read.refusals:
-            raise BindingError.of(dict(sorted(read.refusals.items())) | self.reasons)
+            refusals = {name: _HOOK_ELSEWHERE if reason == HOOKED else reason for name, reason in sorted(read.refusals.items())}
+            raise BindingError.of(refusals | self.reasons)
 
         experts = next((each.feed_forward.weights.spec for each in layers if isinstance(each.feed_forward, Experts)), None)
+        calls = self.calls(layers)
+        if calls.uncaptured:
+            layers = tuple(self.watched(layer, f"{prefix}.layers.{key}") for layer, key in zip(layers, keys, strict=True))
         spec = ModelSpec(self.family.name, self.hidden, vocabulary, specs, experts)
-        return Model(spec, self.like if table is None else table, layers, head, scored, self.rope, self.calls(layers), embedder)
+        return Model(spec, self.like if table is None else table, layers, head, scored, self.rope, calls, embedder)
 
     def around_layers(self, class_name: str) -> None:
         """The modules that only pass the hidden states on."""
@@ -150,7 +157,13 @@ class _Binder:
             feed_forward=self.feed_forward(f"{name}.mlp", f"{name}.post_attention_layernorm"),
             hooks=hooks,
             cache_index=self.read.modules[mixer].layer_idx,
+            drops_cache=self.judge.drops_cache(module),
         )
+
+    def watched(self, layer: Layer, name: str) -> Layer:
+        called = {inner for module in self.called.values() for inner in module.modules()}
+        inside = (inner for child in self.read.modules[name].children() for inner in child.modules())
+        return replace(layer, watch=self.judge.watch(only=(inner for inner in inside if inner not in called)))
 
     def mixer(self, layer: str, module: Any, index: int) -> tuple[str, AttentionSpec | GdnSpec, AttentionWeights | GdnWeights]:
         """A layer knows its own kind, but gets the mask that the config names for its place."""

@@ -52,15 +52,20 @@ def family_of(host: object) -> Family | None:
 
 def unwrapped(model: Any) -> Any:
     """The transformers model inside a pipeline, a compiled module, or a `PeftModel` whose adapters all lie in its modules."""
-    if _is_a(model, "transformers", "Pipeline"):
-        return unwrapped(model.model)
-    if _is_a(model, "torch", "OptimizedModule"):
-        return unwrapped(model._orig_mod)
-    if _is_a(model, "peft", "PeftModel") and not any(config.is_prompt_learning for config in model.peft_config.values()):
-        return unwrapped(model.get_base_model())
-    return model
+    return layers_of_wrapping(model)[-1]
 
 
-def _is_a(value: object, package: str, name: str) -> bool:
+def layers_of_wrapping(model: Any) -> list[Any]:
+    """From the model as it was given to the one inside."""
+    if is_a(model, "transformers", "Pipeline"):
+        return [model, *layers_of_wrapping(model.model)]
+    if is_a(model, "torch", "OptimizedModule"):
+        return [model, *layers_of_wrapping(model._orig_mod)]
+    if is_a(model, "peft", "PeftModel") and not any(config.is_prompt_learning for config in model.peft_config.values()):
+        return [model, *layers_of_wrapping(model.get_base_model())]
+    return [model]
+
+
+def is_a(value: object, package: str, name: str) -> bool:
     """`isinstance`, without importing the package."""
     return any(kind.__name__ == name and kind.__module__.startswith(f"{package}.") for kind in type(value).__mro__)

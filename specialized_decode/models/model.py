@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..dump.records import Stage
+from ..errors import UnsupportedError
 from ..operands import AttentionWeights, GdnWeights, Rows, Segments, State
 from ..ops.experts import expert_bytes
 from ..ops.mixers import mix, state_bytes
@@ -28,14 +29,26 @@ class Layer:
     feed_forward: Dense | Experts | Called
     hooks: Hooks | None = None
     cache_index: int = 0  # of its layer in transformers' cache
+    drops_cache: bool = False  # in transformers' own step
+    watch: Watch | None = None  # on what is read of it, where the user's code runs within a step
 
     def __call__(self, hidden: Tensor, state: State, batch: Rows | Segments, tactics: Tactics) -> Tensor:
         """Norms and residual sums are fused into the parts."""
-        mixed = self.mix(self.mixer_in(hidden, tactics), state, batch)
+        inputs = self.mixer_in(hidden, tactics)
+        self._look()
+        mixed = self.mix(inputs, state, batch)
         (hidden,) = self.mixer_out(mixed, tactics, residual=hidden)
         if isinstance(self.feed_forward, Called):
-            return self.feed_forward(hidden, tactics, residual=hidden)[0]
-        return self.feed_forward(hidden, batch, tactics)
+            (hidden,) = self.feed_forward(hidden, tactics, residual=hidden)
+        else:
+            hidden = self.feed_forward(hidden, batch, tactics)
+        self._look()
+        return hidden
+
+    def _look(self) -> None:
+        """The watch remembers a change, also one that a later hook takes back."""
+        if self.watch is not None:
+            self.watch.changed()
 
     @property
     def mixer_operation(self) -> str:
@@ -150,6 +163,8 @@ class Model:
         for layer, state in zip(self.layers, states, strict=True):
             forward = partial(layer, state=state, batch=batch, tactics=tactics)
             hidden = layer.hooks(hidden, forward) if layer.hooks else forward(hidden)
+        if changed := [layer.mixer_module for layer in self.layers if layer.watch and layer.watch.has_changed]:
+            raise UnsupportedError(f"a hook changes the layer of {changed[0]} within a step; make that change between calls")
         return hidden
 
     def logits(self, hidden: Tensor, tactics: Tactics, candidates: Tensor | None = None) -> Tensor:

@@ -114,7 +114,8 @@ class Engine:
     def rebind(self, *, keep_graphs: bool = False) -> None:
         """With `keep_graphs`, they stay if nothing that they hold has changed, as after a trainer's switch of modes."""
         (model, watch), old = self._bind(), self.sequences
-        if not keep_graphs or model.signature() != self._signature or self._has_new_state():
+        same = model.signature() == self._signature and not self._has_new_state()
+        if not (keep_graphs and same) or model.calls.uncaptured:
             fits = (model.spec.mixers, model.embedding.device, model.embedding.dtype) == (old.mixers, old.device, old.dtype)
             if not fits and old.lengths:
                 raise UnsupportedError("the model's device, dtype or layers have changed under open sequences; close them first")

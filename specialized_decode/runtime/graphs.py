@@ -18,6 +18,17 @@ T = TypeVar("T")
 
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 _one_at_a_time = threading.RLock()  # torch's random generator keeps one capture's state
+_kept_for_good: list[object] = []
+
+ASYNC_ALLOCATOR = "torch's cudaMallocAsync allocator can abort in such a graph; take it out of PYTORCH_CUDA_ALLOC_CONF"
+
+
+def allocates_in_graphs(device: torch.device) -> bool:
+    """Whether torch uses cudaMallocAsync. A tensor made in a capture is then the graph's, and freeing it later aborts.
+
+    So such graphs are never destroyed, and hold only our own decode steps and timings, which leave no tensor behind.
+    """
+    return device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,9 @@ class Recorder:
         with _one_at_a_time, _without_gc(), torch.cuda.device(self._device):
             torch.cuda.current_blas_handle()  # cannot be created inside a capture
             with self._on_own_stream():
+                if allocates_in_graphs(self._device):
+                    _kept_for_good.append(graph)
+                    self._allocate_workspaces()
                 # "relaxed" lets a first call load modules and allocate, and leaves other threads alone.
                 graph.capture_begin(pool, capture_error_mode="relaxed")
                 try:
@@ -59,6 +73,11 @@ class Recorder:
                 self._end(graph, pool)
         self._latest = graph
         return Graph(graph, output, self)
+
+    def _allocate_workspaces(self) -> None:
+        """Those of cuBLAS for the current stream, which its first GEMMs would allocate inside the capture."""
+        x = torch.zeros(16, 16, dtype=torch.bfloat16, device=self._device)
+        torch.nn.functional.linear(x @ x, x, x[0])
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:

@@ -296,6 +296,7 @@ def layers_of_two_kinds_swapped(model, patch):
 
 @change()
 def first_layer_removed(model, patch):
+    model.config._attn_implementation = "eager"  # its mask then has one column, on which a GPU's SDPA faults
     del model.model.layers[0]
 
 
@@ -327,6 +328,14 @@ def hook_on_the_last_token(model, patch):
         return output
 
     model.model.layers[0].register_forward_hook(steer)
+
+
+@change(*KNOWN)
+def hooks_that_set_a_scalar_and_put_it_back(model, patch):
+    layer = next(layer for layer in model.model.layers if hasattr(layer, "self_attn"))
+    usual = layer.self_attn.scaling
+    layer.register_forward_pre_hook(lambda layer, args: setattr(layer.self_attn, "scaling", 8 * usual))
+    layer.register_forward_hook(lambda layer, args, output: setattr(layer.self_attn, "scaling", usual))
 
 
 @change()

@@ -327,3 +327,57 @@ def test_a_decoder_shows_a_hook_each_prompt_whole(place):
 def test_an_unknown_module_runs_uncaptured_and_names_the_keyword(place):
     with pytest.warns(sd.SlowPathWarning, match="in_proj_qkv: it is a Gptq, which has code of its own; .* pure=True"):
         check(Pair(place, "hybrid", as_gptq), 9, 4, path="uncaptured")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma"])
+@pytest.mark.parametrize(
+    "options", [{"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [3, 4]}, {"use_dora": True}], ids=str
+)
+def test_pefts_other_modules_are_captured_once(kind, options, graph_counts):
+    pair = Pair({"device": "cpu", "dtype": torch.float32}, kind, lambda model: with_lora(model, ["q_proj"], **options))
+    for _ in range(3):
+        before = graph_counts["captures"]
+        pair.check(**batch_of(5), max_new_tokens=6)
+    assert graph_counts["captures"] == before > 0
+
+
+def test_a_patch_of_a_lora_variant_is_seen(monkeypatch):
+    pair = Pair({"device": "cpu", "dtype": torch.float32}, "llama", lambda model: with_lora(model, ["v_proj"], use_dora=True))
+    check(pair, 5), check(pair, 5)
+    variant = peft.tuners.lora.variants.DoraLinearVariant
+    monkeypatch.setattr(variant, "forward", staticmethod(lambda *args, own=variant.forward, **named: -own(*args, **named)))
+    check(pair, 5, path="uncaptured")
+
+
+def test_what_a_peft_models_own_forward_does_is_not_passed_over():
+    activated, hooked = with_lora(make_model("llama"), alora_invocation_tokens=[33, 21]), with_lora(make_model("llama"))
+    hooked.register_forward_hook(lambda module, args, output: type(output)(logits=-output.logits))
+    query, items = [5, 9, 33, 21], [[78], [4, 5]]
+    for model, reason in ((activated, "depends on the whole prompt"), (hooked, "has a forward hook")):
+        with pytest.warns(sd.SlowPathWarning, match=reason):
+            assert error(sd.score(model, query, items, [1, 2]).log(), separately(model, query, items, [1, 2])[0]) < 1e-5
+        with pytest.raises(sd.UnsupportedError, match=reason):
+            sd.Decoder(model)
+
+
+def test_activations_that_share_one_scale_are_shown_as_in_transformers():
+    config = quantization.Int8DynamicActivationInt8WeightConfig(granularity=quantization.PerTensor())
+    quantization.quantize_(model := make_model("llama"), config)
+    assert sd.Decoder(model)._engine.model.calls.hooked
+
+
+@pytest.mark.gpu
+def test_bitsandbytes_8_bits_read_outliers_back_and_run_uncaptured():
+    import bitsandbytes
+
+    def quantized(model):
+        mlp = model.model.layers[0].mlp
+        plain, mlp.up_proj = (
+            mlp.up_proj,
+            bitsandbytes.nn.Linear8bitLt(128, 256, bias=False, has_fp16_weights=False, threshold=2.0),
+        )
+        mlp.up_proj.load_state_dict(plain.state_dict())
+        return model.cuda()
+
+    pair = Pair(GPU, "qwen3", quantized, hidden_size=128, intermediate_size=256)
+    check(pair, 8, 3, path="uncaptured")

@@ -6,7 +6,7 @@ import copy
 import pickle
 import random
 import threading
-import warnings
+import types
 
 import pytest
 import torch
@@ -35,6 +35,8 @@ def assert_generates_alike(pair, **options):
     """Gives the logits, or None if transformers itself cannot run this model."""
     try:
         pair.stock.generate(**copy.deepcopy(options), max_new_tokens=3)
+    except torch.AcceleratorError:
+        raise
     except Exception as failure:
         with pytest.raises(type(failure)):
             pair.ours.generate(**copy.deepcopy(options), max_new_tokens=3)
@@ -130,8 +132,8 @@ def test_random_changes_one_upon_another(seed, monkeypatch):
 def test_each_of_transformers_attention_functions_takes_our_step(place, kind, attention):
     pair = Pair(place, kind)
     pair.ours.config._attn_implementation = attention
-    with warnings.catch_warnings(action="error", category=sd.SlowPathWarning):
-        pair.check(**batch_of(7, 4, device=pair.device), max_new_tokens=5)
+    pair.check(**batch_of(7, 4, device=pair.device), max_new_tokens=5)
+    assert not vars(pair.ours)["generate"].engine.model.calls
     assert last_call(pair.ours)["path"] == ("planned" if pair.device == "cuda" else "references")
 
 
@@ -181,6 +183,27 @@ def test_a_patched_processor_is_run(monkeypatch):
     pair.check(**batch_of(5), max_new_tokens=6, repetition_penalty=1.2)
     monkeypatch.setattr(kind, "__call__", negated(kind.__call__))
     pair.check(on_host=True, **batch_of(5), max_new_tokens=6, repetition_penalty=1.2)
+
+
+@pytest.mark.parametrize("kind", [transformers.LogitsProcessorList, transformers.StoppingCriteriaList])
+def test_a_patched_list_of_processors_or_criteria_is_run(kind, monkeypatch):
+    pair, original = Pair(CPU, "llama"), kind.__call__
+    patched = {"LogitsProcessorList": lambda own, ids, x: -original(own, ids, x)}
+    monkeypatch.setattr(kind, "__call__", patched.get(kind.__name__, lambda own, ids, x: torch.tensor([ids.shape[1] > 7])))
+    inputs = batch_of(5) | {"max_new_tokens": 6}
+    assert (
+        torch.equal(pair.ours.generate(**inputs), pair.stock.generate(**inputs))
+        and kind.__name__ in last_call(pair.ours)["reason"]
+    )
+
+
+def test_a_patch_that_was_undone_by_assignment_is_none():
+    def restored(model):
+        for name in ("generate", "forward", "prepare_inputs_for_generation"):
+            setattr(model, name, getattr(model, name))
+        return model
+
+    Pair(CPU, "llama", restored).check(**batch_of(5), max_new_tokens=4)
 
 
 def sources():
@@ -270,6 +293,34 @@ def test_a_cache_is_whole_after_a_change_in_the_middle_of_a_call(place, monkeypa
     assert "from new token 4 on: the model changed" in last_call(pair.ours)["reason"]
 
 
+def test_a_streamer_cancels_by_changing_a_criterion(place):
+    def cancelled(model):
+        limit = transformers.MaxLengthCriteria(30)
+        streamer = Changing(lambda: setattr(limit, "max_length", 0), 3)
+        return model.generate(**inputs, max_new_tokens=25, stopping_criteria=[limit], streamer=streamer).shape[1]
+
+    pair = Pair(place)
+    inputs = batch_of(5, device=pair.device)
+    assert cancelled(pair.ours) == cancelled(pair.stock) + (pair.device == "cuda") <= 10
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "gemma"])
+@pytest.mark.parametrize(("who", "after"), [("processor", 1), ("criterion", 4), ("streamer", 4)])
+def test_the_callers_code_finds_its_cache_up_to_date(place, kind, who, after):
+    def options(model):
+        cache = DynamicCache(config=model.config)
+        reading = Changing(lambda: seen.append(int(cache.get_seq_length())), after)
+        role = {"processor": {"logits_processor": [reading.process]}, "criterion": {"stopping_criteria": [reading]}}
+        return inputs | role.get(who, {"streamer": reading}) | {"past_key_values": cache}
+
+    pair, seen = Pair(place, kind), []
+    inputs = batch_of(6, device=pair.device) | {"max_new_tokens": 9, "return_dict_in_generate": True}
+    ours = pair.ours.generate(**options(pair.ours))
+    theirs = pair.replay(ours.sequences, **options(pair.stock))
+    assert seen == [5 + after] * 2 and type(cache_of(ours).layers) is list
+    assert_same_cache(cache_of(ours), cache_of(theirs), inputs["attention_mask"], pair.tolerance)
+
+
 def test_a_hook_that_removes_itself_costs_nothing_more(place):
     def hooked(model):
         handle = model.model.layers[0].register_forward_hook(lambda module, args, output: handle.remove() or 2 * output)
@@ -302,6 +353,16 @@ def test_a_copy_generates_with_its_own_settings_and_modules(clone):
     assert last_call(twin)["path"] == "references" and len(sd.report(twin).to_dict()["calls"]) == 1
     sd.restore(twin)
     assert model.generate(**inputs).shape[1] == 8 and last_call(model)["path"] == "references"
+
+
+def test_a_copy_keeps_a_wrapper_of_generate_and_a_replica_is_its_own():
+    model, inputs = sd.accelerate(make_model("llama")), batch_of(5) | {"max_new_tokens": 3}
+    assert model._replicate_for_data_parallel().generate.__self__ is not model
+    model.inner_generate = model.generate
+    model.generate = types.MethodType(lambda own, **options: own.inner_generate(**options)[:, 5:], model)
+    twin = copy.deepcopy(model)
+    twin.load_state_dict((other := make_model("llama", seed=1)).state_dict())
+    assert torch.equal(twin.generate(**inputs), other.generate(**inputs)[:, 5:])
 
 
 def test_a_decoder_follows_a_scalar_between_two_steps(place):

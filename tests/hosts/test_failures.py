@@ -130,18 +130,24 @@ from tests.hosts.test_called import with_lora
 from tests.models import GPU
 
 warnings.simplefilter("ignore")
-for kind, change in [("hybrid", lambda model: model), ("llama", with_lora), ("gemma", lambda model: model)]:
+native = torch.cuda.get_allocator_backend() == "native"
+for kind, change, path in [
+    ("hybrid", lambda model: model, "planned"),
+    ("llama", with_lora, "planned" if native else "uncaptured"),
+    ("gemma", lambda model: model, "routed" if native else "stock"),
+]:
     pair = Pair(GPU, kind, change)
-    for lengths in [[20], [20], [20], [300], [300], [20], [2500], [20, 9]]:
-        pair.check(**batch_of(*lengths, device="cuda"), max_new_tokens=4)
-        assert last_call(pair.ours)["path"] in ("planned", "routed"), last_call(pair.ours)
-    pair.ours.generate(**batch_of(20, 9, 4, device="cuda"), max_new_tokens=1)  # a graph that is never replayed
+    for lengths in [[20], [20], [20], [300], [300], [20], [2500], [20, 9], *[[2] * 65] * (kind == "hybrid")]:
+        options = batch_of(*lengths, device="cuda") | {"max_new_tokens": 4}
+        pair.replay(pair.ours.generate(**options), **options)
+        assert last_call(pair.ours)["path"] == (path if len(lengths) < 65 else "stock step"), last_call(pair.ours)
+    pair.ours.generate(**batch_of(20, device="cuda"), max_new_tokens=1, do_sample=True)  # a graph that is never replayed
     sd.score(pair.ours, [1, 2], [[3], [4]], [5])
     sd.restore(pair.ours)
 x = torch.ones(4, 8, **GPU)
 unused, used = (sd.capture(lambda x: x @ x.T, x) for _ in "ab")
 del unused
-assert used.captured and all(used(n * x).eq(8 * n * n).all() for n in (1, 2))
+assert used.captured == native and all(used(n * x).eq(8 * n * n).all() for n in (1, 2))
 del used
 gc.collect(), torch.cuda.empty_cache(), torch.cuda.synchronize()
 """

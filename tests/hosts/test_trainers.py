@@ -1,6 +1,8 @@
 """Calls that trainers and other wrappers make take our step."""
 
 import functools
+import itertools
+import warnings
 
 import accelerate
 import peft
@@ -33,9 +35,10 @@ def prepared(model):
     return accelerate.Accelerator(mixed_precision="bf16", cpu=model.device.type == "cpu").prepare(model)
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("kind", ["hybrid", "qwen3", "gemma"])
-def test_every_rollout_of_grpo_takes_our_step(place, kind, lora, tmp_path, graph_counts):
+@pytest.mark.parametrize(
+    ("kind", "way"), [*itertools.product(["hybrid", "qwen3", "gemma"], ["full", "lora"]), ("hybrid", "FP32 head")]
+)
+def test_every_rollout_of_grpo_takes_our_step(place, kind, way, tmp_path, graph_counts):
     import datasets
     import trl
 
@@ -59,6 +62,7 @@ def test_every_rollout_of_grpo_takes_our_step(place, kind, lora, tmp_path, graph
         bf16=True,
         use_cpu=place["device"] == "cpu",
         gradient_checkpointing=True,
+        cast_lm_head_to_fp32=way == "FP32 head",
         max_steps=4,
         learning_rate=1e-2,
         per_device_train_batch_size=4,
@@ -73,7 +77,7 @@ def test_every_rollout_of_grpo_takes_our_step(place, kind, lora, tmp_path, graph
         arguments,
         datasets.Dataset.from_dict({"prompt": ["w5. w6. w7.", "w9."] * 8}),
         processing_class=tokenizer,
-        peft_config=peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None,
+        peft_config=peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM") if way == "lora" else None,
     )
     generate, errors, captures = model.generate, [], []
     before = [parameter.clone() for parameter in model.parameters()]
@@ -123,6 +127,18 @@ def test_gradient_checkpointing_is_not_counted_as_a_hook(place):
     pair.check(**batch_of(6, 3, device=pair.device), max_new_tokens=5)
     assert_ours(pair.ours)
     assert not vars(pair.ours)["generate"].engine.model.calls
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma"])
+def test_checkpointing_in_training_mode_gives_what_this_release_gives(kind):
+    """Older ones drop the cache, and so generate nonsense."""
+    model, inputs = make_model(kind), batch_of(6) | {"max_new_tokens": 6}
+    sound = model.generate(**inputs)
+    model.train().gradient_checkpointing_enable()
+    expected = model.generate(**inputs)
+    with warnings.catch_warnings(action="ignore"):
+        assert torch.equal(sd.accelerate(model).generate(**inputs), expected)
+    assert (last_call(model)["path"] == "references") == torch.equal(expected, sound)
 
 
 @pytest.mark.parametrize("options", [{"cache_implementation": "dynamic"}, {"logits_to_keep": 1}], ids=str)

@@ -45,10 +45,13 @@ class Proof:
 _proofs: dict[tuple[object, ...], Proof] = {}
 
 
-def prove(kind: type, *roots: Any) -> Proof:
-    """Each root is a method's name, or a function that takes an instance. A proof is kept for as long as it holds."""
-    if (proof := _proofs.get(key := (kind, *roots))) is None or proof.watch.changed():
-        proof = _Walk(kind).proof(roots)
+def prove(kind: type, *roots: Any, deep: bool = True) -> Proof:
+    """Each root is a method's name, or a function that takes an instance. A proof is kept for as long as it holds.
+
+    Without `deep`, it covers the roots and their decorators, whatever they call.
+    """
+    if (proof := _proofs.get(key := (kind, deep, *roots))) is None or proof.watch.changed():
+        proof = _Walk(kind, deep).proof(roots)
         is_global = getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
         # Anything else might keep a whole model alive.
         if is_global and proof.reason is None and all(isinstance(root, str | FunctionType) for root in roots):
@@ -60,12 +63,15 @@ def instance_refusal(value: object, *roots: str) -> str | None:
     """Why these methods of an object, such as a cache or a processor, are not its library's own."""
     proof = prove(type(value), *roots)
     replaced = proof.methods.intersection(getattr(value, "__dict__", ())) - {"forward"}  # a module's is judged with the module
-    return proof.reason or next((f"its {name} has been replaced" for name in sorted(replaced)), None)
+    return proof.reason or next(
+        (f"its {name} has been replaced" for name in sorted(replaced) if not is_restored(value, name)), None
+    )
 
 
-def definition_refusal(kind: type, name: str) -> str | None:
-    """Why one method with its decorators is not a library's own, whatever it calls."""
-    return _Walk(kind, deep=False).proof((name,)).reason
+def is_restored(value: object, name: str) -> bool:
+    """Whether an instance holds its class's own method, as it does once a patch has been undone by assignment."""
+    method = vars(value)[name]
+    return getattr(method, "__func__", None) is getattr(type(value), name) and method.__self__ is value
 
 
 def is_training_only(name: str) -> bool:
@@ -73,7 +79,7 @@ def is_training_only(name: str) -> bool:
 
 
 class _Walk:
-    def __init__(self, kind: type, *, deep: bool = True) -> None:
+    def __init__(self, kind: type, deep: bool) -> None:
         self.kind, self.deep, self.reads = kind, deep, Reads()
         self.methods, self.attributes, self.forward = set[str](), set[str](), set[CodeType]()
         self.called = set[str]()
@@ -108,7 +114,7 @@ class _Walk:
         self.called.add(name)
         holders = [each for each in self.kind.__mro__ if name in vars(each)]
         held = vars(holders[0])[name] if holders else None
-        if not isinstance(held, classmethod):
+        if getattr(self.kind, name, None) is getattr(self.kind, name, None):  # a class method or `__dict__` is new each time
             self.reads.attribute(self.kind, name)
         if not (callable(held) or isinstance(held, classmethod | property)) or isinstance(held, type):
             return

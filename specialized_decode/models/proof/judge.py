@@ -11,22 +11,24 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ...ops.eligibility import Transparent
-from .code import LIBRARIES, Proof, is_training_only, prove
+from .code import LIBRARIES, Proof, is_restored, is_training_only, prove
 from .source import described, identity_of, package_of
 from .state import read_state
 from .watch import Reads, Watch
 from .wrappers import active_hooks
 
 HOOKED = "it has a forward hook"
+CHECKPOINTING = "it is in training mode with gradient checkpointing, in which this transformers drops the cache; call eval()"
 _ROOTS = ("forward", "__call__", "_call_impl", "__getattr__", "__getattribute__", "__getitem__", "__iter__")
 _OF_EVERY_MODULE = {*vars(nn.Module())}
+_FP32_HEAD = ("trl.trainer.grpo_trainer", "GRPOTrainer.__init__.<locals>._cast_lm_head_to_fp32.<locals>.cast_forward_to_fp32")
 _PER_CALL = {"rope_deltas", "generate"}  # transformers sets the first in each call, and its prefill alone reads it
 # The files of torch whose layers treat each token by itself.
-_TOKENWISE = re.compile("linear|activation|dropout|container|normalization|sparse|module|parametriz.*")
+_TOKENWISE = re.compile(r"torch\.nn\.\w+\.(linear|activation|dropout|container|normalization|sparse|module|parametriz.*)")
 
 
 def unproven(reason: str) -> str:
-    return f"{reason}, which is not transformers' own code; undo that patch"
+    return f"{reason}, which is not transformers' own code; undo that patch or override"
 
 
 def unless_pure(reason: str) -> str:
@@ -83,7 +85,8 @@ class Judge:
 
     def unknown_code(self, module: nn.Module, *, wrapped: bool = False) -> str | None:
         """Why a call of this one module runs code that is no known library's, apart from its hooks."""
-        if reason := self._code_refusal(module, wrapped):
+        is_known = identity_of(vars(module).get("forward"), "trl") == _FP32_HEAD
+        if reason := self._code_refusal(module, wrapped or is_known):
             return reason
         if vars(module).get("_compiled_call_impl") is not None and not wrapped:
             return "it is compiled"
@@ -95,9 +98,20 @@ class Judge:
         return next(unknown, None)
 
     def mixes_tokens(self, module: nn.Module) -> bool:
-        """Whether it is one of torch's layers that may, such as a convolution or a batch norm."""
-        home = (identity_of(type(module).forward, "torch") or ("torch.module",))[0]
-        return not _TOKENWISE.fullmatch(home.rpartition(".")[2])
+        """Whether it may: a convolution, a batch norm, or a layer that quantizes all its inputs by one measure."""
+        if (found := identity_of(type(module).forward, "torch")) and not _TOKENWISE.fullmatch(found[0]):
+            return True
+        activations = getattr(module._parameters.get("weight"), "act_quant_kwargs", None)  # torchao's
+        outliers = getattr(vars(module).get("state"), "threshold", 0)  # bitsandbytes' 8 bits
+        return "PerTensor" in str(getattr(activations, "granularity", "")) or bool(outliers)
+
+    def drops_cache(self, module: nn.Module) -> bool:
+        """Older releases let a layer that checkpoints in training mode ignore its cache, even without gradients."""
+        own, reads = vars(module), self.reads
+        if "is_grad_enabled" in self.proof(type(module)).attributes:
+            return False
+        is_layer = any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
+        return is_layer and bool(reads.entry(own, "gradient_checkpointing") and reads.entry(own, "training"))
 
     def chosen(self, module: nn.Module, registry: Any) -> tuple[str | None, str | None]:
         """The name of the function that the module's config takes from a registry, if any; and why that is not proven."""
@@ -117,31 +131,34 @@ class Judge:
         """For entries that the caller reads again at each call."""
         self._unwatched.update((id(table), name) for name in names)
 
-    def watch(self) -> Watch:
-        reads, seen = self._with_proofs(self.reads), set[int]()
+    def watch(self, only: Iterable[nn.Module] | None = None) -> Watch:
+        """With `only`, it covers the attributes, tensors and hooks of those modules alone."""
+        reads, seen = self._with_proofs(self.reads) if only is None else Reads(), set[int]()
         # A module's code may read the attributes of another.
         names = {name for proof in self._proofs.values() for name in proof.attributes | proof.methods}
         names = {name for name in names - _OF_EVERY_MODULE - _PER_CALL if not is_training_only(name)} | {"config"}
-        for module in self._modules:
+        for module in self._modules if only is None else filter(self._modules.__contains__, only):
             self._note_module(module, names, reads)
             _note_config(vars(module).get("config"), reads, seen)
+        if only is not None:
+            reads.sizes.clear()  # a hook may keep what it likes on a module
         return Watch(reads)
 
     def _note_module(self, module: nn.Module, names: set[str], reads: Reads) -> None:
         own, proof = vars(module), self.proof(type(module))
         reads.attribute(module, "__class__")
-        reads.entry(own, "forward")
         reads.size(own)
+        (reads.entry if "forward" in own else reads.collection)(own, "forward")
         for table in ("_forward_hooks", "_forward_pre_hooks", *["_modules"] * bool(own["_modules"])):
-            reads.members(reads.entry(own, table))
+            reads.collection(own, table)
         if proof.reason:  # it is called, and free to change
             return
         places = [(own, name) for name in own.keys() & names | proof.attributes & {"training"}]
         for table in ("_parameters", "_buffers"):
             if own[table] and (id(own), table) not in self._unwatched:
                 places += [(own, table), *((own[table], name) for name in own[table])]
-        for table, name in places:
-            if (id(table), name) not in self._unwatched and isinstance(value := reads.entry(table, name), Tensor):
+        for holder, name in places:
+            if (id(holder), name) not in self._unwatched and isinstance(value := reads.entry(holder, name), Tensor):
                 reads.layout(value)
 
     def state(self, modules: Iterable[nn.Module]) -> Watch:
@@ -169,25 +186,19 @@ class Judge:
     def _instance_refusal(self, module: nn.Module, proof: Proof, wrapped: bool) -> str | None:
         own = vars(module)
         for name in own.keys() & proof.methods:
-            if not (name == "forward" and (wrapped or isinstance(own[name], Transparent))) and not _is_restored(module, name):
+            if not (name == "forward" and (wrapped or isinstance(own[name], Transparent))) and not is_restored(module, name):
                 return f"its {name} has been replaced by {described(own[name])}; undo that patch"
         for name in own.keys() & (proof.called - proof.methods):
             if callable(value := own[name]) and not isinstance(value, type) and not self._is_library_code(module, value):
                 return unproven(f"its {name} is {described(value)}")
         for name, function in own.get("_kernel_funcs", {}).items():
             self.reads.entry(vars(function), "forward")
-            if "forward" in vars(function) and not _is_restored(function, "forward"):
+            if "forward" in vars(function) and not is_restored(function, "forward"):
                 return f"its {name} is a kernel from the hub; load the model without use_kernels"
         return None
 
     def _is_library_code(self, module: nn.Module, function: Any) -> bool:
         return isinstance(function, Hashable) and self.proof(type(module), function).reason is None
-
-
-def _is_restored(module: nn.Module, name: str) -> bool:
-    """Whether the instance holds its class's method, as it does after accelerate has removed a hook."""
-    method = vars(module)[name]
-    return getattr(method, "__func__", None) is getattr(type(module), name) and method.__self__ is module
 
 
 def _note_config(value: Any, reads: Reads, seen: set[int]) -> None:

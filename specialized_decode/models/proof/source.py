@@ -86,7 +86,7 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
 
 def described(value: Any) -> str:
     """For a reason: what it really is, and where to find it."""
-    value = getattr(value, "__func__", value)
+    value = value.func if isinstance(value, functools.partial) else getattr(value, "__func__", value)
     if isinstance(value, FunctionType):
         return f"{value.__code__.co_qualname} of {Path(value.__code__.co_filename).name}"
     return getattr(value, "__name__", None) or f"a {type(value).__name__}"

@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .code import LIBRARIES, is_training_only
+from .code import LIBRARIES, is_training_only, prove
 from .source import package_of
 from .watch import Reads
 
 _BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training", "_parameters", "_buffers", "_modules"}
 # What trainers, `generate` and `accelerate` keep on a whole model, and no step reads.
-_AROUND_STEPS = {"forward", "_original_forward", "generate", "__reduce_ex__", "generation_config", "rope_deltas"}
+_AROUND_STEPS = {"forward", "_original_forward", "generate", "generation_config", "rope_deltas"}
+_AROUND_STEPS |= {"__reduce_ex__", "_replicate_for_data_parallel"}
 
 
 def read_state(module: nn.Module, reads: Reads, seen: set[int]) -> dict[str, str]:
@@ -39,6 +40,10 @@ def _follow(value: Any, reads: Reads, seen: set[int]) -> str | None:
     elif not hasattr(value, "__dict__") or (callable(value) and not isinstance(value, Tensor)):
         return None  # code is judged where it is called
     elif package_of(kind.__module__) in LIBRARIES:
+        if hasattr(kind, "forward"):  # such as a variant of LoRA
+            reads.update((proof := prove(kind, "forward")).reads)
+            if proof.reason:
+                return f"patched {kind.__name__}"
         members = vars(value)
     else:
         return kind.__name__

@@ -17,6 +17,7 @@ class Reads:
 
     def __init__(self) -> None:
         self.entries: dict[tuple[int, object], dict[Any, Any]] = {}
+        self.vacancies: dict[tuple[int, object], dict[Any, Any]] = {}
         self.attributes: dict[tuple[int, str], object] = {}
         self.sizes: dict[int, Any] = {}
         self.containers: dict[int, Any] = {}
@@ -26,6 +27,13 @@ class Reads:
         """`table[key]`, or None."""
         self.entries[id(table), key] = table
         return table.get(key)
+
+    def collection(self, table: dict[Any, Any], key: object) -> None:
+        """An entry with its members. One that is empty or missing, as most tables of hooks are, costs less to look at."""
+        if table.get(key):
+            self.members(self.entry(table, key))
+        else:
+            self.vacancies[id(table), key] = table
 
     def attribute(self, owner: object, name: str) -> Any:
         """`owner.name`, or None. Each lookup must give the same object, as that of a bound method does not."""
@@ -53,6 +61,7 @@ class Watch:
 
     def __init__(self, reads: Reads) -> None:
         self._tables, self._keys = [*reads.entries.values()], [key for _, key in reads.entries]
+        self._vacancies = [*reads.vacancies.values()], [key for _, key in reads.vacancies]
         self._owners, self._names = [*reads.attributes.values()], [name for _, name in reads.attributes]
         filled = [each for each in reads.containers.values() if each]
         self._empty = [each for each in reads.containers.values() if not each]
@@ -60,12 +69,14 @@ class Watch:
         self._views: list[Iterable[Any]] = [*filled, *(each.values() for each in filled if isinstance(each, Mapping))]
         self._tensors = [*reads.tensors.values()]
         self._objects, self._numbers = self._read_objects(), self._read_numbers()
-        self._changed = False
+        self.has_changed = False
 
     def changed(self) -> bool:
         """Whether anything differs now, or did at an earlier look."""
-        self._changed = self._changed or any(self._empty) or self._read_numbers() != self._numbers or self._replaced()
-        return self._changed
+        if not self.has_changed:
+            filled = any(self._empty) or any(map(dict.get, *self._vacancies))
+            self.has_changed = filled or self._read_numbers() != self._numbers or self._replaced()
+        return self.has_changed
 
     def _replaced(self) -> bool:
         objects = self._read_objects()
