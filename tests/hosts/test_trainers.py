@@ -132,7 +132,7 @@ def test_gradient_checkpointing_is_not_counted_as_a_hook(place):
 @pytest.mark.parametrize("kind", ["llama", "gemma"])
 def test_checkpointing_in_training_mode_gives_what_this_release_gives(kind):
     """Older ones drop the cache, and so generate nonsense."""
-    model, inputs = make_model(kind), batch_of(6) | {"max_new_tokens": 6}
+    model, inputs = make_model(kind, tie_word_embeddings=False), batch_of(6) | {"max_new_tokens": 6}
     sound = model.generate(**inputs)
     model.train().gradient_checkpointing_enable()
     expected = model.generate(**inputs)
