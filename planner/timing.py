@@ -64,11 +64,7 @@ class Stopwatch:
 
     def time(self, body: Callable[[], object], *, per: int = 1) -> Timing:
         """Captures `body`, whose kernels must be loaded already, and gives its time divided by `per`."""
-
-        def without_outputs() -> None:
-            body()
-
-        graph = self.recorder.record(without_outputs)
+        graph = self.recorder.record(body)
         return self.time_replays(graph.cuda.replay, per=per)
 
     def time_replays(self, replay: Callable[[], object], *, per: int = 1) -> Timing:

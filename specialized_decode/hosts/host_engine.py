@@ -44,8 +44,8 @@ def _model_refusal(model: Any, modules: dict[str, nn.Module], like: torch.Tensor
             return f"the model has a {name} of its own"
     if any("dynamic" in str(getattr(module, "rope_type", "")) for module in modules.values()):
         return "its rope is dynamic"
-    if graphs.allocates_in_graphs(like.device):
-        return graphs.ASYNC_ALLOCATOR
+    if reason := graphs.allocator_refusal(like.device):
+        return reason
     return eligibility.placement_refusal(modules, like) or cache_refusal(cache_utils.DynamicCache(config=model.config))
 
 

@@ -92,8 +92,8 @@ class OwnBatch(SlotBatch):
         rows = engine.rows_for(batch)
         if not engine.on_gpu:
             return "references", rows, ON_CPU
-        if self.step is not None and self.step.deferred and self.step.deferred.reason:
-            return "uncaptured", rows, self.step.deferred.reason
+        if self.step is not None and not self.step.captured and (reason := engine.why_uncaptured()):
+            return "uncaptured", rows, reason
         if rows in engine.counts:
             return "planned", rows, None
         return "stock step", rows, f"{batch} sequences are more than the plan's largest count"

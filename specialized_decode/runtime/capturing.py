@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from ..errors import InputError, warn
 from .blame import blame
-from .graphs import ASYNC_ALLOCATOR, Graph, Recorder, allocates_in_graphs
+from .graphs import Graph, Recorder, allocator_refusal
 from .planned import planned_step
 
 
@@ -29,8 +29,8 @@ class CapturedStep:
             self.reason = "there is no GPU"
         elif len(devices) > 1 or any(device.type != "cuda" for device in devices):
             self.reason = f"its inputs are on {' and '.join(sorted(map(str, devices)))}, not on one GPU"
-        elif allocates_in_graphs(torch.device("cuda")):
-            self.reason = ASYNC_ALLOCATOR
+        elif reason := allocator_refusal(torch.device("cuda")):
+            self.reason = reason
         else:
             self._record(next(iter(devices), torch.device("cuda", torch.cuda.current_device())))
         if self.reason:

@@ -17,7 +17,7 @@ from ..ops.mixers import mix
 from ..reference import experts as plain_experts
 from ..reference import projection as reference
 from ..tactics import Stock
-from .graphs import Recorder, allocates_in_graphs
+from .graphs import Recorder
 from .state import Sequences
 from .steps import DecodeStep
 
@@ -107,7 +107,6 @@ def compare(
     With several tokens in each of `drafts` it is a verify step, and all are accepted. The references take them one at a time.
     """
     seen: _Seen = {}
-    recorder = None if allocates_in_graphs(sequences.device) else recorder  # `seen` outlives the graph
     width, tokens = len(drafts[0]), [token for draft in drafts for token in draft]
     step, live = DecodeStep(_watched(model, seen), sequences, rows, tactics, recorder, width=width), slice(len(tokens))
     positions = [sequences.lengths[slot] + index for slot in slots for index in range(width)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from ..models.proof.watch import Watch
+from ..models.model import Calls
 from .blame import blame
 from .graphs import Graph, Recorder
 
@@ -15,24 +15,23 @@ from .graphs import Graph, Recorder
 class Deferred:
     """`body` runs eagerly once, in which its modules may set themselves up. The next run is captured, then replayed.
 
-    `state` is what a graph would freeze, and `reason` says why it goes on running eagerly.
+    `reason` says why it goes on running eagerly.
     """
 
     def __init__(
         self,
         body: Callable[[], Tensor],
-        state: Watch | None,
-        reason: str | None,
+        calls: Calls,
         recorder: Recorder,
         around_capture: Callable[[], contextlib.AbstractContextManager[None]],
         tell: Callable[[str], None],
     ) -> None:
-        self._body, self._state, self._recorder = body, state, recorder
+        self._body, self._state, self._recorder = body, calls.state, recorder
         self._around_capture, self._tell, self._warm = around_capture, tell, False
         self.graph: Graph[Tensor] | None = None
         self.reason: str | None = None
-        if reason:
-            self._give_up(reason)
+        if calls.uncaptured:
+            self._give_up(calls.uncaptured)
 
     def run(self) -> Tensor:
         if self.graph is None and self._warm and self.reason is None:

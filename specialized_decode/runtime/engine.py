@@ -138,7 +138,8 @@ class Engine:
         self._turns = Turns(self.sequences.device)
 
     def _adopt(self, model: Model) -> None:
-        self.counts = sorted(self._planning.counts(model)) if model.embedding.is_cuda else []
+        self._no_graphs = graphs.allocator_refusal(model.embedding.device)
+        self.counts = sorted(self._planning.counts(model)) if model.embedding.is_cuda and not self._no_graphs else []
         if model.calls.hooked:  # a hook would see the padding
             self.counts = [*range(1, max(self.counts, default=0) + 1)]
         self._forget_steps()
@@ -207,6 +208,8 @@ class Engine:
             self._epoch = self.sequences.epoch
         rows = self.rows_for(batch) if width == 1 else self.verify_rows(batch, width)
         if (key := (rows, sampling, width)) not in self._steps:
+            if self._no_graphs:
+                self._tell(f"the decode step runs uncaptured: {self._no_graphs}")
             title = f"{self.model.spec.family}, batch {rows // width}" + (f", verifying {width} tokens" if width > 1 else "")
             self._steps[key] = DecodeStep(
                 self.model_for(rows),
@@ -223,7 +226,7 @@ class Engine:
 
     def why_uncaptured(self) -> str | None:
         failed = (step.deferred.reason for step in self._steps.values() if step.deferred)
-        return self.model.calls.uncaptured or next(filter(None, failed), None)
+        return self._no_graphs or self.model.calls.uncaptured or next(filter(None, failed), None)
 
     def why_stock(self, rows: int) -> str:
         return f"the plan has nothing faster at {rows} tokens" if rows in self.counts else f"{rows} tokens are beyond the plan"

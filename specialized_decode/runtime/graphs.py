@@ -13,22 +13,22 @@ from typing import Generic, TypeVar
 import torch
 
 from .. import jit
+from ..errors import UnsupportedError
 
 T = TypeVar("T")
 
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 _one_at_a_time = threading.RLock()  # torch's random generator keeps one capture's state
-_kept_for_good: list[object] = []
-
-ASYNC_ALLOCATOR = "torch's cudaMallocAsync allocator can abort in such a graph; take it out of PYTORCH_CUDA_ALLOC_CONF"
 
 
-def allocates_in_graphs(device: torch.device) -> bool:
-    """Whether torch uses cudaMallocAsync. A tensor made in a capture is then the graph's, and freeing it later aborts.
+def allocator_refusal(device: torch.device) -> str | None:
+    """cudaMallocAsync makes a node of each allocation, which breaks a capture of our kernels' chain.
 
-    So such graphs are never destroyed, and hold only our own decode steps and timings, which leave no tensor behind.
+    Freeing a tensor of a capture that broke then aborts the process. So with it, nothing is captured.
     """
-    return device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    if device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        return "graphs need torch's own allocator; take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF"
+    return None
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Recorder:
     """
 
     def __init__(self, device: torch.device) -> None:
+        if reason := allocator_refusal(device):
+            raise UnsupportedError(reason)
         self._device = device
         self._stream = _idle_streams[device].pop() if _idle_streams[device] else jit.create_stream(device)
         self._latest: torch.cuda.CUDAGraph | None = None  # a memory pool ends with its last graph
@@ -59,9 +61,6 @@ class Recorder:
         with _one_at_a_time, _without_gc(), torch.cuda.device(self._device):
             torch.cuda.current_blas_handle()  # cannot be created inside a capture
             with self._on_own_stream():
-                if allocates_in_graphs(self._device):
-                    _kept_for_good.append(graph)
-                    self._allocate_workspaces()
                 # "relaxed" lets a first call load modules and allocate, and leaves other threads alone.
                 graph.capture_begin(pool, capture_error_mode="relaxed")
                 try:
@@ -73,11 +72,6 @@ class Recorder:
                 self._end(graph, pool)
         self._latest = graph
         return Graph(graph, output, self)
-
-    def _allocate_workspaces(self) -> None:
-        """Those of cuBLAS for the current stream, which its first GEMMs would allocate inside the capture."""
-        x = torch.zeros(16, 16, dtype=torch.bfloat16, device=self._device)
-        torch.nn.functional.linear(x @ x, x, x[0])
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:
@@ -106,7 +100,7 @@ class Recorder:
 
 def recorder_for(device: torch.device) -> Recorder | None:
     """None where there are no graphs. Tests on a CPU put a stand-in here."""
-    return Recorder(device) if device.type == "cuda" else None
+    return Recorder(device) if device.type == "cuda" and not allocator_refusal(device) else None
 
 
 def free_dropped_pools() -> None:

@@ -54,7 +54,7 @@ class Passes:
     def __init__(self, model: Model, sequences: Sequences, *, capturing: bool = True) -> None:
         self._model, self._sequences, self._device = model, sequences, sequences.device
         self._compiled = self._device.type != "cuda" or bool(model.calls)
-        self._capturing = capturing and not model.calls and not graphs.allocates_in_graphs(self._device)
+        self._capturing = capturing and not model.calls
         self._start_again()
 
     def _start_again(self) -> None:

@@ -20,6 +20,7 @@ from ..operands import Projection
 from ..ops import eligibility
 from ..ops.projection import prepare, project
 from ..tactics import Shape, Stock, Tactic
+from .graphs import allocator_refusal
 
 _ATTRIBUTE = "_specialized_decode_route"
 _lending = threading.RLock()
@@ -57,6 +58,7 @@ def refusal(module: nn.Module) -> str | None:
         or shape_misfit(projection.shape)
         or eligibility.alignment_refusal(projection.weights[0], "weight")
         or eligibility.device_refusal(projection.weights[0].device)
+        or allocator_refusal(projection.weights[0].device)
     )
 
 

@@ -17,7 +17,7 @@ from ..ops.stages import stage
 from ..ops.tokens import feed_greedy, feed_sampled
 from . import routing
 from .deferred import Deferred
-from .graphs import ASYNC_ALLOCATOR, Graph, Recorder, allocates_in_graphs
+from .graphs import Graph, Recorder
 from .state import Sequences
 from .turns import callers_mode
 
@@ -109,14 +109,12 @@ class DecodeStep(Step):
         self.deferred: Deferred | None = None
         if recorder is not None and model.calls:
             launch = weakref.WeakMethod(self._launch)  # with no cycle, a step that is dropped frees its graph at once
-            reason = model.calls.uncaptured or (ASYNC_ALLOCATOR if allocates_in_graphs(sequences.device) else None)
-            self.deferred = Deferred(lambda: launch()(), model.calls.state, reason, recorder, around_capture, tell)  # type: ignore[misc]
+            self.deferred = Deferred(lambda: launch()(), model.calls, recorder, around_capture, tell)  # type: ignore[misc]
         elif recorder is not None:
             self.load([], [])
-            logits = self.run()  # all rows are padding, so this compiles and loads without touching a sequence
-            body = (lambda: logits.copy_(self._launch())) if allocates_in_graphs(sequences.device) else self._launch
+            self.run()  # all rows are padding, so this compiles and loads without touching a sequence
             with around_capture():
-                self._graph = recorder.record(body)
+                self._graph = recorder.record(self._launch)
 
     @property
     def captured(self) -> bool:

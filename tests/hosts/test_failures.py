@@ -132,7 +132,7 @@ from tests.models import GPU
 warnings.simplefilter("ignore")
 native = torch.cuda.get_allocator_backend() == "native"
 for kind, change, path in [
-    ("hybrid", lambda model: model, "planned"),
+    ("hybrid", lambda model: model, "planned" if native else "uncaptured"),
     ("llama", with_lora, "planned" if native else "uncaptured"),
     ("gemma", lambda model: model, "routed" if native else "stock"),
 ]:
@@ -140,10 +140,11 @@ for kind, change, path in [
     for lengths in [[20], [20], [20], [300], [300], [20], [2500], [20, 9], *[[2] * 65] * (kind == "hybrid")]:
         options = batch_of(*lengths, device="cuda") | {"max_new_tokens": 4}
         pair.replay(pair.ours.generate(**options), **options)
-        assert last_call(pair.ours)["path"] == (path if len(lengths) < 65 else "stock step"), last_call(pair.ours)
+        assert last_call(pair.ours)["path"] == ("stock step" if native and len(lengths) == 65 else path), last_call(pair.ours)
     pair.ours.generate(**batch_of(20, device="cuda"), max_new_tokens=1, do_sample=True)  # a graph that is never replayed
     sd.score(pair.ours, [1, 2], [[3], [4]], [5])
     sd.restore(pair.ours)
+assert bool(sd.route(torch.nn.Linear(64, 64, **GPU))) == native
 x = torch.ones(4, 8, **GPU)
 unused, used = (sd.capture(lambda x: x @ x.T, x) for _ in "ab")
 del unused

@@ -16,7 +16,7 @@ from ...ops import eligibility, projection
 from ...plan import Plan
 from ...planner.making import Planner
 from ...planner.store import check_covers
-from ...runtime import routing
+from ...runtime import graphs, routing
 from ...tactics import Shape, Stock, Tactic
 from ..planning import is_current, named_plan
 from . import guest, log_of, stay_stock
@@ -56,7 +56,7 @@ class _Rank:
 
     def describe(self) -> bytes:
         self._found = found = self._survey()
-        if reason := eligibility.device_refusal(found.device):
+        if reason := eligibility.device_refusal(found.device) or graphs.allocator_refusal(found.device):
             raise UnsupportedError(reason)
         if not (counts := sorted({count for count in found.counts if 0 < count <= MAX_TOKENS})):
             raise UnsupportedError(f"it captures no full decode graph of up to {MAX_TOKENS} tokens")
