@@ -22,14 +22,16 @@ _STOCK_SETTINGS = ("token_healing", "is_assistant", "output_attentions", "output
 def planned_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | str:
     """What to hand to transformers along with our decoding loop. Or else the reason why the call stays stock."""
     rest = {name: value for name, value in arguments.items() if name not in _HANDLED}
-    config, extras = model._prepare_generation_config(arguments.get("generation_config"), **rest)
+    # Given no config, it would spend a millisecond on a check that the call itself makes.
+    config, _ = model._prepare_generation_config(arguments.get("generation_config") or transformers.GenerationConfig())
+    extras = config.update(**rest)
     if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
         return f"it asks for {mode.replace('_', ' ')}, and only greedy decoding and sampling are planned"
     given = [name for name, value in extras.items() if name not in _MODEL_INPUTS and value is not None]
     given = [name for name in given if not (name in _OFF_BY_DEFAULT and extras[name] is False)]
     if "logits_to_keep" in given and type(extras["logits_to_keep"]) is int and extras["logits_to_keep"] >= 0:
         given.remove("logits_to_keep")  # the last token's are among them
-    if config.cache_implementation not in (None, "dynamic"):
+    if config.cache_implementation not in (None, "dynamic", "hybrid"):  # the last is an old name for the default
         return "it uses cache_implementation"
     if unplanned := given + [name for name in _STOCK_SETTINGS if getattr(config, name, None)]:
         return f"it uses {unplanned[0]}"

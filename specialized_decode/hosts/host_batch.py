@@ -48,6 +48,7 @@ def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Promp
 class HostBatch:
     fixed = may_overrun = True
     runs_users_code = False
+    step_bytes = 0  # not known
 
     def __init__(self, engine: HostEngine, prompt: Prompt, ids: Tensor, inputs: dict[str, Any]) -> None:
         """Raises `UnsupportedError` if the call must stay stock."""

@@ -25,6 +25,10 @@ class OwnBatch(SlotBatch):
         self.fixed = model.calls.hooked or (model.rope is not None and prompt.longest > model.rope.fixed_until)
         self.runs_users_code = model.calls.uncaptured is not None
 
+    @property
+    def step_bytes(self) -> int:
+        return self.engine.model.weight_bytes
+
     def turn(self) -> contextlib.AbstractContextManager[None]:
         return self.engine.session(check=False)
 

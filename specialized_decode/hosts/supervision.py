@@ -4,22 +4,32 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.utils.hooks import RemovableHandle
+
 from ..errors import UnsupportedError
 from ..models.proof.watch import Reads, Watch
 from .generation_code import is_transformers_own
 from .host_batch import HostBatch
 from .own_batch import OwnBatch
 
+_HIDING_BYTES = 3.5e9  # a queued step that reads so many outlasts a look at the whole model
+
 
 class Supervisor:
-    """It does nothing unless the call has a hook, a processor, a criterion or a streamer that is not transformers' own."""
+    """It does nothing unless the call has a hook, a processor, a criterion or a streamer that is not transformers' own.
+
+    A streamer only observes, and runs beside the next step. Where a look at the whole model would hold that step up, a
+    streamer alone is therefore watched for new hooks, which torch counts, and not for other changes of the model.
+    """
 
     def __init__(self, batch: OwnBatch | HostBatch, processors: Any, criteria: Any, streamer: Any, *, on_device: bool) -> None:
-        """`on_device` says that the sampling kernel stands in for the processors and criteria."""
+        """`on_device` says that the sampling kernel stands in for the processors and criteria, which are then proven."""
         called = [processors, criteria, *processors, *criteria]
-        own = all(map(is_transformers_own, called)) and (streamer is None or is_transformers_own(streamer, "put"))
-        self._batch, self.active = batch, batch.runs_users_code or not own
+        steers = batch.runs_users_code or not (on_device or all(map(is_transformers_own, called)))
+        self._batch, self.active = batch, steers or not (streamer is None or is_transformers_own(streamer, "put"))
+        self._always = steers or batch.device.type == "cpu" or (self.active and on_device and batch.step_bytes > _HIDING_BYTES)
         self._settings = _watch_on(called) if self.active and on_device else None
+        self._hooks_made = RemovableHandle.next_id
         self._model_changed = False
         self._other_change: str | None = None
 
@@ -29,7 +39,8 @@ class Supervisor:
 
     def look(self) -> None:
         if self.active and not self.has_seen_a_change:
-            self._model_changed = self._batch.is_stale()
+            before, self._hooks_made = self._hooks_made, RemovableHandle.next_id
+            self._model_changed = (self._always or before != self._hooks_made) and self._batch.is_stale()
             if self._settings is not None and self._settings.changed():
                 self._other_change = "a processor or a criterion changed during the call"
 

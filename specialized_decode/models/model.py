@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -127,6 +127,11 @@ class Model:
         called = nn.ModuleList(module for name, module in self.calls.modules.items() if name not in embedding)
         held = sum(each.numel() * each.element_size() for each in (*called.parameters(), *called.buffers()))
         return experts + held + sum(site.projection.shape.weight_bytes for site in self.sites())
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """Of a step of one token."""
+        return self.step_bytes()
 
     def why_no_drafts(self) -> str | None:
         """What keeps a verify step from giving what plain steps would; it follows "the model"."""

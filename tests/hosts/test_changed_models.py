@@ -14,6 +14,7 @@ import transformers
 from transformers import DynamicCache, GenerationConfig
 
 import specialized_decode as sd
+from specialized_decode.hosts import supervision
 
 from ..models import assert_as_transformers, forward, make_model, random_tokens, separately
 from ..tensors import error
@@ -270,6 +271,8 @@ def test_a_change_in_the_middle_of_a_call(place, kind, name, who, after, monkeyp
         role = {"processor": {"logits_processor": [changing.process]}, "criterion": {"stopping_criteria": [changing]}}
         return inputs | role.get(who, {"streamer": changing})
 
+    if name == "scaling":  # as for a model whose step is long enough to hide a look
+        monkeypatch.setattr(supervision, "_HIDING_BYTES", -1)
     pair = Pair(place, kind)
     inputs = batch_of(9, 4, 6, device=pair.device) | {"max_new_tokens": 14, "pad_token_id": 0}
     inputs["eos_token_id"] = int(pair.ours.generate(**inputs)[1, 10])  # one row has ended by then
