@@ -49,6 +49,7 @@ class Generation:
         self._stops, self._given = choosing.stop_tokens(self.criteria), self.ids.shape[1]
         self._rule = choosing.rule_of(self.processors, self.criteria, self.config.do_sample, self.ids.shape)
         self._handed = self.prompt.past  # the columns that transformers' cache has been given
+        self._in_users_code = False
         self.why_stock: str | None = None
         self.speculation: Speculation | None = None
         self._undrafted: str | None = None  # why
@@ -91,6 +92,8 @@ class Generation:
                 try:
                     self._decode(logits)
                 except (KernelError, UnsupportedError) as error:
+                    if self._in_users_code:
+                        raise
                     self._leave(first_line(error))
                     self._hand_back(self.new_tokens - 1)
             if not self.why_stock and self.prompt.hands_back:
@@ -121,8 +124,12 @@ class Generation:
             self.batch.hand_back(fed, count)
             self._handed = self.prompt.width + fed
 
-    def _users_turn(self, fed: int) -> contextlib.AbstractContextManager[None]:
-        return self._supervisor.guarding(self.prompt.cache if self.prompt.hands_back else None, lambda: self._hand_back(fed))
+    @contextlib.contextmanager
+    def _users_turn(self, fed: int) -> Iterator[None]:
+        self._in_users_code = True  # and so it stays if that code raises
+        with self._supervisor.guarding(self.prompt.cache if self.prompt.hands_back else None, lambda: self._hand_back(fed)):
+            yield
+        self._in_users_code = False
 
     def _held(self) -> int:
         """A cache that is not the caller's may have been emptied."""

@@ -9,13 +9,12 @@ from ..models.proof.code import instance_refusal, prove
 from ..models.proof.judge import unproven
 
 _LOOP = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-_ALSO_CALLED = ("_prepare_generation_config",)
 _CACHE = ("update", "get_seq_length", "get_mask_sizes", "get_query_offset", "__getattribute__")
 _STATE = ("conv_state", "recurrent_state", "previous_state", "recording_past", "increase_count")
 
 
 def loop_refusal(model: Any) -> str | None:
-    if missing := [name for name in (*_LOOP, *_ALSO_CALLED) if not hasattr(model, name)]:
+    if missing := [name for name in (*_LOOP, "_prepare_generation_config") if not hasattr(model, name)]:
         return f"this release of transformers has no {missing[0]}; install a newer specialized-decode"
     reason = prove(type(model), "generate", deep=False).reason or instance_refusal(model, *_LOOP)
     return reason and unproven(reason)

@@ -40,6 +40,18 @@ def test_sampling_from_logits_that_are_not_finite_raises_for_that_call_alone(pla
     assert torch.equal(model.generate(**inputs), expected) and last_call(model)["path"] != "stock"
 
 
+def test_an_error_of_ours_that_a_processor_raises_is_the_callers():
+    def processor(ids, scores):
+        if ids.shape[1] == 7 and not raised:
+            raised.append(True)
+            raise sd.UnsupportedError("from another model")
+        return scores
+
+    raised = []
+    with pytest.raises(sd.UnsupportedError, match="from another model"):
+        sd.accelerate(make_model()).generate(**batch_of(5), max_new_tokens=6, logits_processor=[processor])
+
+
 @contextlib.contextmanager
 def interrupted(nth, interrupt):
     """At the `nth` call that the page bookkeeping makes, or return from one. Gives a list that then holds True."""
