@@ -137,9 +137,3 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 def calls_quant_method(module: nn.Module) -> bool:
     return callable(getattr(getattr(module, "quant_method", None), "apply", None))
-
-
-def forward_refusal(module: nn.Module) -> str | None:
-    replaced = vars(module).get("forward")
-    restored = getattr(replaced, "__func__", None) is type(module).forward  # as accelerate leaves it when a hook is removed
-    return None if replaced is None or restored or isinstance(replaced, Transparent) else "its forward has been replaced"

@@ -15,7 +15,7 @@ from ..errors import warn
 from ..kernels._launching import is_aligned
 from ..kernels.tiling import shape_misfit
 from ..models.model import Calls
-from ..models.proof.code import prove
+from ..models.proof.code import is_restored, prove
 from ..operands import Projection
 from ..ops import eligibility
 from ..ops.projection import prepare, project
@@ -63,7 +63,10 @@ def refusal(module: nn.Module) -> str | None:
 
 
 def _code_refusal(module: nn.Module) -> str | None:
-    return eligibility.forward_refusal(module) or prove(type(module), "forward").reason
+    own = vars(module).get("forward")
+    if not (own is None or isinstance(own, eligibility.Transparent) or is_restored(module, "forward")):
+        return "its forward has been replaced"
+    return prove(type(module), "forward").reason
 
 
 def routable(calls: Calls) -> dict[str, nn.Module]:

@@ -82,6 +82,8 @@ def disguised():
         (lambda: nn.Embedding(64, 32, dtype=torch.bfloat16), "no nn.Linear"),
         (lambda: Scaled(64, 32, dtype=torch.bfloat16), "forward of its own"),
         (lambda: with_attributes(linear(), forward=lambda x: x), "forward has been replaced"),
+        (lambda: with_attributes(linear(), forward=linear().forward), "forward has been replaced"),
+        (lambda: with_attributes(own := linear(), forward=own.forward), "not on an NVIDIA GPU"),
         (lambda: with_attributes(HostLinear(64, 32), use_skinny_gemm=True), "low-latency GEMM"),
         (lambda: with_attributes(HostLinear(64, 32), weight_scale=torch.ones(1)), "quantized"),
         (lambda: with_attributes(linear(), weight=nn.Parameter(random(64, 32).T)), "not contiguous"),
