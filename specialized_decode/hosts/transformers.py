@@ -91,7 +91,8 @@ class Generate:
 
     def _take_off(self, attributes: dict[str, Any]) -> bool:
         """Gives whether we were the model's `generate`, and not something that had been put over us."""
-        del attributes["__reduce_ex__"], attributes["_replicate_for_data_parallel"]
+        for name in ("__reduce_ex__", "_replicate_for_data_parallel"):
+            attributes.pop(name, None)
         if in_place := attributes.get("generate") is self:
             del attributes["generate"]
             attributes.update({} if self.replaced is None else {"generate": self.replaced})

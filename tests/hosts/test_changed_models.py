@@ -368,6 +368,13 @@ def test_a_copy_keeps_a_wrapper_of_generate_and_a_replica_is_its_own():
     assert torch.equal(twin.generate(**inputs), other.generate(**inputs)[:, 5:])
 
 
+def test_a_generate_that_was_put_back_by_hand_can_be_restored():
+    model = make_model("llama")
+    before, ours = set(vars(model)), sd.accelerate(model).generate
+    sd.restore(model).generate = ours
+    assert set(vars(sd.restore(model))) == before
+
+
 def test_a_decoder_follows_a_scalar_between_two_steps(place):
     model, tokens = make_model("llama", **place), random_tokens(5)
     decoder = sd.Decoder(model)
