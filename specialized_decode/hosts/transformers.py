@@ -52,22 +52,15 @@ class Call:
     accepted: int | None = None
 
 
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `accelerate`."""
-
-    planning: StepPlanning
-    strict: bool = False
-    pack_weights: bool = False
-    pure: bool = False
-
-
 class Generate:
     """Stands in for one model's `generate`."""
 
-    def __init__(self, model: Any, options: Options, replaced: Any = None) -> None:
-        """`replaced` is a `generate` that the instance had before."""
-        self._model, self._options, self.strict, self.replaced = model, options, options.strict, replaced
+    def __init__(
+        self, model: Any, planning: StepPlanning, strict: bool, replaced: Any, pack_weights: bool = False, pure: bool = False
+    ) -> None:
+        """`replaced` is a `generate` that the instance had before. Pickled models hold these arguments, in this order."""
+        self._model, self._planning, self.strict, self.replaced = model, planning, strict, replaced
+        self._pack_weights, self._pure = pack_weights, pure
         self._lock = threading.RLock()
         self._warned: set[str] = set()
         self.engine: Engine | None = None
@@ -87,7 +80,10 @@ class Generate:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy gets an engine of its own at its first call."""
-        return type(self), (self._model, self._options, self.replaced)
+        return type(self), (self._model, *self._settings())
+
+    def _settings(self) -> tuple[Any, ...]:
+        return self._planning, self.strict, self.replaced, self._pack_weights, self._pure
 
     def _take_off(self, attributes: dict[str, Any]) -> bool:
         """Gives whether we were the model's `generate`, and not something that had been put over us."""
@@ -103,7 +99,7 @@ class Generate:
         kind: Any = type(self._model)
         make, arguments, state, *rest = kind.__reduce_ex__(self._model, protocol)
         if self._take_off(state := dict(state)) and self.replaced is None:
-            make, arguments = _accelerated_blank, (make, arguments, self._options)
+            make, arguments = _accelerated_blank, (make, arguments, self._settings())
         return make, arguments, state, *rest
 
     def _replicate(self) -> nn.Module:
@@ -136,14 +132,14 @@ class Generate:
             self.warn_once(called_message(engine.model.calls))
         elif slower:
             self.warn_once(f"generate captures the model's own step: {first_of(slower)}")
-        if self._options.pack_weights and isinstance(engine, HostEngine):
+        if self._pack_weights and isinstance(engine, HostEngine):
             self.warn_once(HOST_READS)
         return None
 
     def _decide(self) -> None:
-        planning, pure = self._options.planning, self._options.pure
+        planning, pure = self._planning, self._pure
         try:
-            self.engine = self.engine or Engine(self._model, planning, pack_weights=self._options.pack_weights, pure=pure)
+            self.engine = self.engine or Engine(self._model, planning, pack_weights=self._pack_weights, pure=pure)
             with self.engine.session():
                 self.host_engine, self.refusals = None, {}
         except BindingError as error:
@@ -225,7 +221,7 @@ class Generate:
         if (lender := generate_of(inner) or self._assistants.get(inner)) is None:
             twin = object.__new__(type(inner))  # follows every change of the assistant, and does not keep it alive
             twin.__dict__ = vars(inner)
-            lender = self._assistants[inner] = Generate(twin, Options(StepPlanning(None, from_environment=False)))
+            lender = self._assistants[inner] = Generate(twin, StepPlanning(None, from_environment=False), False, None)
         with lender.idle_engine(wait=False):  # brings it up to date, as whoever is using it has
             return lender
 
@@ -287,9 +283,9 @@ class Generate:
         self.warn_once(f"generate stays stock: {reason}")
 
 
-def _accelerated_blank(make: Any, arguments: tuple[Any, ...], options: Options) -> Any:
+def _accelerated_blank(make: Any, arguments: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
     model = make(*arguments)
-    Generate(model, options).install()
+    Generate(model, *settings).install()
     return model
 
 
@@ -318,7 +314,7 @@ def accelerate(model: M, plan: PlanArgument = None, strict: bool = False, *, pac
         replaced = None
     if previous and pack_weights:
         previous.engine = None  # it may hold a copy
-    generate = Generate(inner, Options(StepPlanning(plan, strict=strict), strict, bool(pack_weights), bool(pure)), replaced)
+    generate = Generate(inner, StepPlanning(plan, strict=strict), strict, replaced, bool(pack_weights), bool(pure))
     if reason := generate.decide() or generate.loop_refusal():
         generate.tell_stock(reason)
     generate.install()

@@ -368,6 +368,19 @@ def test_a_copy_keeps_a_wrapper_of_generate_and_a_replica_is_its_own():
     assert torch.equal(twin.generate(**inputs), other.generate(**inputs)[:, 5:])
 
 
+def test_a_model_that_was_pickled_without_pure_opens(monkeypatch):
+    model, inputs = make_model("llama"), batch_of(5) | {"max_new_tokens": 3}
+    expected = model.generate(**inputs)
+    ours = sd.accelerate(copy.deepcopy(model)).generate
+    model.generate = ours
+    with monkeypatch.context() as patch:
+        patch.setattr(type(ours), "__reduce__", lambda own: (type(own), (model, ours._planning, False, None, False)))
+        saved = pickle.dumps(model)
+    opened = pickle.loads(saved)
+    assert torch.equal(opened.generate(**inputs), expected) and last_call(opened)["path"] == "references"
+    assert "generate" not in vars(sd.restore(opened))
+
+
 def test_a_generate_that_was_put_back_by_hand_can_be_restored():
     model = make_model("llama")
     before, ours = set(vars(model)), sd.accelerate(model).generate
