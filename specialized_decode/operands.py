@@ -124,6 +124,7 @@ class Rows(NamedTuple):
     slots: Tensor
     positions: Tensor
     width: int = 1
+    state_slots: Tensor | None = None  # [2, rows]: where GDN state is read and written, if not both in `slots`
 
 
 class Trail(NamedTuple):

@@ -6,6 +6,7 @@ import numbers
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from ..errors import InputError
@@ -60,19 +61,24 @@ class Drafting:
             yield Assistant(engine, slot, self.most, rule, seed)
 
 
+def _setting(model: Any, arguments: dict[str, Any], name: str, *more_configs: Any) -> Any:
+    configs = (arguments.get("generation_config"), model.generation_config, *more_configs)
+    given = [arguments[name]] if name in arguments else [getattr(each, name, None) for each in configs]
+    return next((each for each in given if each is not None), _DEFAULTS.get(name))
+
+
+def asks_for_drafts(model: Any, arguments: dict[str, Any]) -> bool:
+    return arguments.get("assistant_model") is not None or _setting(model, arguments, _LOOKUP) is not None
+
+
 def read_drafting(
     model: Any, engine: Engine | None, arguments: dict[str, Any], lender_of: Callable[[Any], Lender | None]
 ) -> Drafting | str | None:
     """What drafts the call asks for, if any. Or else the reason why it stays stock."""
-    assistant = arguments.get("assistant_model")
-    configs = [arguments.get("generation_config"), model.generation_config]
-
-    def setting(name: str, *more: Any) -> Any:
-        given = [arguments[name]] if name in arguments else [getattr(each, name, None) for each in (*configs, *more)]
-        return next((each for each in given if each is not None), _DEFAULTS.get(name))
-
-    if (lookup := setting(_LOOKUP)) is None and assistant is None:
+    if not asks_for_drafts(model, arguments):
         return None
+    setting = partial(_setting, model, arguments)
+    assistant, lookup = arguments.get("assistant_model"), setting(_LOOKUP)
     asked = f"it uses {'assistant_model' if lookup is None else _LOOKUP}"
     if engine is None:
         return f"{asked}, and the model has no planned step"

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
@@ -55,10 +55,14 @@ class Generation:
         self._undrafted: str | None = None  # why
         if self.drafting and (self.prompt.lengths != [self._given] or self.prompt.by_host):
             self.drafting, self._undrafted = None, "nothing is drafted for a batch, padding, embeddings or images"
+        elif self.drafting and (not isinstance(self.batch, OwnBatch) or self.batch.engine.model.why_no_drafts()):
+            self.drafting, self._undrafted = None, "nothing is drafted: the model changed during the call"
         if self._kept:
             self._rule = f"output_{kept[0]}"
         elif self.prompt.hands_back and len(self.ids) > 1 and self._stops:  # the finished rows' padding goes into the cache too
             self._rule = "stop tokens in a batch whose cache is handed back"
+        elif self.batch.rows_interact and len(self.ids) > 1 and self._stops:  # and here it may reach the other rows
+            self._rule = "stop tokens in a batch that a hook or a module sees whole"
         on_device = not isinstance(self._rule, str)
         self._supervisor = Supervisor(self.batch, self.processors, self.criteria, self.streamer, on_device=on_device)
         if self.drafting and self._supervisor.active and self.prompt.hands_back and not on_device:
@@ -87,7 +91,7 @@ class Generation:
                     self.drafting, self._undrafted = None, f"nothing is drafted: {first_line(error)}"
 
     def run(self, model: Any, inputs: dict[str, Any]) -> Any:
-        with self.batch.opened():
+        with self.batch.opened(reversible=self._supervisor.may_void_steps):
             if self._choose(logits := self._prefill(model, inputs)) and not self.why_stock:
                 try:
                     self._decode(logits)
@@ -125,9 +129,13 @@ class Generation:
             self._handed = self.prompt.width + fed
 
     @contextlib.contextmanager
-    def _users_turn(self, fed: int) -> Iterator[None]:
+    def _users_turn(self, fed: int, stop_steps: Callable[[], None] = lambda: None) -> Iterator[None]:
+        def catch_up() -> None:
+            stop_steps()
+            self._hand_back(fed)
+
         self._in_users_code = True  # and so it stays if that code raises
-        with self._supervisor.guarding(self.prompt.cache if self.prompt.hands_back else None, lambda: self._hand_back(fed)):
+        with self._supervisor.guarding(self.prompt.cache if self.prompt.hands_back else None, catch_up):
             yield
         self._in_users_code = False
 
@@ -180,7 +188,7 @@ class Generation:
             self._judge()
         if self.streamer is not None:
             _require_sampled(failed)
-            self.streamer.put(tokens.cpu())
+            self._supervisor.stream(tokens.cpu())
         if not _streams_last():
             self._judge()
         return failed
@@ -253,25 +261,26 @@ class Generation:
         try:
             while (count := end - self.ids.shape[1] - len(columns)) and any(row.history[-1] not in self._stops for row in rows):
                 self._supervisor.follow()
-                with self.batch.turn():
-                    for chosen in self._steps(rows, count, rule):
+                with self.batch.turn(), contextlib.closing(self._steps(rows, count, rule)) as steps:
+                    for chosen in steps:
                         columns.append([chosen.get(row, pad) for row in range(len(rows))])
                         if self.streamer is not None:
-                            with self._users_turn(self.new_tokens + len(columns) - 1):
-                                self.streamer.put(torch.tensor(columns[-1], device="cpu"))
+                            with self._users_turn(self.new_tokens + len(columns) - 1, steps.close):
+                                self._supervisor.stream(torch.tensor(columns[-1], device="cpu"))
                         self._supervisor.look()
+                        if self._supervisor.has_seen_a_change:
+                            break
         finally:
             if columns:
                 self.ids = torch.cat([self.ids, torch.tensor(columns, device=self.ids.device).T], dim=1)
                 self._running = torch.tensor([row.history[-1] not in self._stops for row in rows], device=self.ids.device)
 
-    def _steps(self, rows: list[generating.Row], count: int, rule: generating.Rule | None) -> Iterator[dict[int, int]]:
-        def pause() -> bool:
-            return self._supervisor.has_seen_a_change
-
+    def _steps(
+        self, rows: list[generating.Row], count: int, rule: generating.Rule | None
+    ) -> Generator[dict[int, int], None, None]:
         if self.speculation:
-            return self.speculation.generate(rows[0], count, self._stops, rule, pause)
-        return generating.generate(self.batch, rows, count, self._stops, rule, pause)
+            return self.speculation.generate(rows[0], count, self._stops, rule, self._supervisor.is_void)
+        return generating.generate(self.batch, rows, count, self._stops, rule, is_void=self._supervisor.is_void)
 
 
 def _streams_last() -> bool:

@@ -46,9 +46,8 @@ def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Promp
 
 
 class HostBatch:
-    fixed = may_overrun = True
-    runs_users_code = False
-    step_bytes = 0  # not known
+    fixed = runs_ahead = True
+    runs_users_code = may_launch_unchecked = False
 
     def __init__(self, engine: HostEngine, prompt: Prompt, ids: Tensor, inputs: dict[str, Any]) -> None:
         """Raises `UnsupportedError` if the call must stay stock."""
@@ -61,7 +60,11 @@ class HostBatch:
         )
         self._limit = getattr(engine.model.config.get_text_config(), "max_position_embeddings", None) or 0
         self._step: HostStep | None = None
-        self._fed = 0
+        self._fed, self.rows_interact = 0, engine.sees_batch
+
+    @property
+    def may_overrun(self) -> bool:
+        return self.runs_ahead
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
         return self._engine.turns.take()
@@ -76,11 +79,12 @@ class HostBatch:
         self.vocabulary = step.scored
         return step
 
-    def opened(self) -> contextlib.AbstractContextManager[None]:
+    def opened(self, *, reversible: bool) -> contextlib.AbstractContextManager[None]:
+        """Its steps always are: they only append keys and values."""
         return contextlib.nullcontext()
 
-    def is_stale(self) -> bool:
-        return self._engine.is_stale()
+    def is_stale(self, *, tensors: bool) -> bool:
+        return self._engine.is_stale(tensors=tensors)
 
     def follow(self) -> None:
         """Raises `UnsupportedError` if transformers must go on instead."""
@@ -107,6 +111,11 @@ class HostBatch:
         self._fed += 1
         self._engine.runs[self._step.rows] += 1
         return self._step.run()
+
+    def take_back(self) -> None:
+        assert self._step is not None
+        self._fed -= 1
+        torch._foreach_sub_([layer.cumulative_length for layer in self._step.layers], 1)
 
     def hand_back(self, fed: int, count: int) -> None:
         assert self._step is not None

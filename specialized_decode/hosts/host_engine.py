@@ -13,7 +13,7 @@ from ..errors import UnsupportedError, first_line
 from ..models.binding import BindingError, wrapped_autocast
 from ..models.parts import Tactics
 from ..models.proof import release
-from ..models.proof.judge import CHECKPOINTING, HOOKED, Judge, global_refusal, unless_pure, unproven
+from ..models.proof.judge import CHECKPOINTING, HOOKED, Judge, global_refusal, mixes_tokens, unless_pure, unproven
 from ..models.proof.wrappers import active_hooks
 from ..models.reading import WHOLE
 from ..ops import eligibility
@@ -68,6 +68,7 @@ class _Judged:
         if not pure and (refusals := dict.fromkeys(hooks, HOOKED) | unknown):
             raise BindingError.of({name or WHOLE: unless_pure(found) for name, found in refusals.items()})
         self.autocast, self.signature = like.dtype if autocast else None, (autocast, hooks)
+        self.sees_batch = bool(hooks) or any(map(mixes_tokens, modules.values()))
         self.watch, self.new_state = judge.watch(), partial(judge.state, modules.values())
 
 
@@ -94,8 +95,12 @@ class HostEngine:
         self._recorder = graphs.recorder_for(self.device)
         self._state = self._judged.new_state()
 
-    def is_stale(self) -> bool:
-        return self._judged.watch.changed() or self._state.changed()
+    @property
+    def sees_batch(self) -> bool:
+        return self._judged.sees_batch
+
+    def is_stale(self, *, tensors: bool) -> bool:
+        return self._judged.watch.changed(tensors=tensors) or self._state.changed(tensors=tensors)
 
     def still_serves(self) -> bool:
         """Whether the graphs hold for the model as it is now. Raises `BindingError` if it can have none."""

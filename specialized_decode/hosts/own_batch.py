@@ -11,6 +11,7 @@ from ..errors import UnsupportedError
 from ..models.model import Model
 from ..runtime.engine import Engine
 from ..runtime.slots import SlotBatch
+from ..spec import GdnSpec
 from . import caches
 from .arguments import checked_tokens
 from .decoder import ON_CPU
@@ -21,13 +22,15 @@ class OwnBatch(SlotBatch):
     def __init__(self, engine: Engine, prompt: Prompt) -> None:
         super().__init__(engine)
         self._prompt, model, self.vocabulary = prompt, engine.model, engine.model.spec.vocabulary
-        # A hook sees every row, and frequencies that follow the length do so for finished rows too.
-        self.fixed = model.calls.hooked or (model.rope is not None and prompt.longest > model.rope.fixed_until)
-        self.runs_users_code = model.calls.uncaptured is not None
+        self.rows_interact, self.runs_users_code = model.calls.sees_batch, model.calls.uncaptured is not None
+        # Frequencies that follow the length do so for finished rows too.
+        self.fixed = self.rows_interact or (model.rope is not None and prompt.longest > model.rope.fixed_until)
+        self._model = model
 
     @property
-    def step_bytes(self) -> int:
-        return self.engine.model.weight_bytes
+    def may_launch_unchecked(self) -> bool:
+        """Whether a step of a model that has changed would do no harm, if it is then taken back."""
+        return not self._model.calls
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
         return self.engine.session(check=False)
@@ -37,30 +40,35 @@ class OwnBatch(SlotBatch):
         self.engine.tactics_for(len(self._prompt.kept))
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
+    def opened(self, *, reversible: bool) -> Iterator[None]:
+        """With `reversible`, a step that is taken back leaves no trace."""
+        sequences, count = self.engine.sequences, len(self._prompt.kept)
         with contextlib.ExitStack() as stack:
             with self.turn():
-                self.slots = stack.enter_context(self.engine.sequences.scratch(len(self._prompt.kept)))
+                self.slots = stack.enter_context(sequences.scratch(count))
+                if reversible and any(isinstance(mixer, GdnSpec) for mixer in sequences.mixers):
+                    self.spares = stack.enter_context(sequences.scratch(count, cleared=False))
             yield
 
-    def is_stale(self) -> bool:
-        if (rope := self.engine.model.rope) is not None and rope.is_copy:
+    def is_stale(self, *, tensors: bool) -> bool:
+        if tensors and (rope := self.engine.model.rope) is not None and rope.is_copy:
             with self.turn():
                 rope.refresh()
-        return self.engine.is_stale()
+        # A call of `score` or `report` from the caller's code may have taken up the change already.
+        return self.engine.model is not self._model or self.engine.is_stale(tensors=tensors)
 
     def follow(self) -> None:
         """Takes up a change of the model in mid-call. Raises `UnsupportedError` if transformers must go on instead."""
-        before = self.engine.model
+        before = self._model
         if self._prompt.cache is None:
             raise UnsupportedError("use_cache is off")
         with self.engine.session():
-            model = self.engine.model
+            model = self._model = self.engine.model
         if new := [name for name in (*model.calls.reasons, *model.calls.hooks) if name not in before.calls.reasons]:
             raise UnsupportedError(f"{new[0]}: {model.calls.reasons[new[0]]}")
         if model.calls.uncaptured and model.signature() != before.signature():
             raise UnsupportedError("a hook may be changing it at every step")
-        if model.calls.hooked > before.calls.hooked or _cache_layout(model) != _cache_layout(before):
+        if model.calls.sees_batch > before.calls.sees_batch or _cache_layout(model) != _cache_layout(before):
             raise UnsupportedError("its layers are not the same")
 
     def take_over(self) -> None:
@@ -85,6 +93,7 @@ class OwnBatch(SlotBatch):
         return logits if len(distinct) == len(rows) else logits[[*map(distinct.index, sources)]]
 
     def hand_back(self, fed: int, count: int) -> None:
+        self.settle()
         prompt, lengths = self._prompt, self.engine.sequences.lengths
         kept = F.pad(prompt.kept, (0, fed), value=True)
         held = torch.tensor([lengths[slot] for slot in self.slots], device="cpu")

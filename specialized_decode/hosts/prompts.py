@@ -91,7 +91,7 @@ def _has_gaps(kept: Tensor) -> bool:
 def _needs_host(model: Model, inputs: dict[str, Any], given: dict[str, Any], kept: Tensor, past: int) -> bool:
     """A hook must see the prompt as transformers lays it out. Padding, which we skip, may move transformers' GDN state."""
     further = (value for name, value in inputs.items() if name not in _PLAIN_INPUTS)
-    if model.calls.hooked or any(given.get(name) is not None for name in HOST_INPUTS) or any(map(_is_set, further)):
+    if model.calls.sees_batch or any(given.get(name) is not None for name in HOST_INPUTS) or any(map(_is_set, further)):
         return True
     gdn = [layer for layer in model.layers if isinstance(layer.mixer, GdnWeights)]
     if not gdn or kept[:, past:].all():

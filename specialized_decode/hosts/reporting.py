@@ -86,7 +86,7 @@ def report(model: nn.Module | Decoder) -> Report:
 
 def _summary(engine: Engine) -> str:
     how = f"decode steps are CUDA graphs on {engine.sequences.device}, planned for {engine.counts} tokens"
-    if engine.model.calls.hooked and engine.counts:
+    if engine.model.calls.sees_batch and engine.counts:
         how = f"decode steps are CUDA graphs on {engine.sequences.device}, planned for up to {engine.counts[-1]} tokens"
     if reason := engine.why_uncaptured():
         how = f"decode steps run uncaptured on {engine.sequences.device}: {reason}"

@@ -138,7 +138,7 @@ def _packing_refusal(engine: Engine, requests: Sequence[Request]) -> str | None:
     model, longest = engine.model, max(len(each.query) + max(map(len, each.items), default=0) for each in requests)
     if reason := mode_refusal():
         return reason
-    if model.calls.hooked:
+    if model.calls.sees_batch:
         return first_of(model.calls.reasons)
     if model.calls and torch.is_autocast_enabled(model.embedding.device.type):
         return UNDER_AUTOCAST

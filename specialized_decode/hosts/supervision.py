@@ -4,48 +4,67 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor
 
 from ..errors import UnsupportedError
-from ..models.proof.watch import Reads, Watch
+from ..models.proof.watch import DeviceUse, Reads, Watch
 from .generation_code import is_transformers_own
 from .host_batch import HostBatch
 from .own_batch import OwnBatch
-
-_HIDING_BYTES = 3.5e9  # a queued step that reads so many outlasts a look at the whole model
 
 
 class Supervisor:
     """It does nothing unless the call has a hook, a processor, a criterion or a streamer that is not transformers' own.
 
-    A streamer only observes, and runs beside the next step. Where a look at the whole model would hold that step up, a
-    streamer alone is therefore watched for new hooks, which torch counts, and not for other changes of the model.
+    A streamer runs beside the next step. If it changes anything, that step is void, and the loop takes it back. A write to a
+    tensor shows nowhere, so a streamer that uses any tensor on the model's device runs between the steps from then on.
     """
 
     def __init__(self, batch: OwnBatch | HostBatch, processors: Any, criteria: Any, streamer: Any, *, on_device: bool) -> None:
         """`on_device` says that the sampling kernel stands in for the processors and criteria, which are then proven."""
         called = [processors, criteria, *processors, *criteria]
-        steers = batch.runs_users_code or not (on_device or all(map(is_transformers_own, called)))
-        self._batch, self.active = batch, steers or not (streamer is None or is_transformers_own(streamer, "put"))
-        self._always = steers or batch.device.type == "cpu" or (self.active and on_device and batch.step_bytes > _HIDING_BYTES)
+        self._steers = batch.runs_users_code or not (on_device or all(map(is_transformers_own, called)))
+        streams = streamer is not None and not is_transformers_own(streamer, "put")
+        self._batch, self._streamer, self.active = batch, streamer, self._steers or streams
+        self.may_void_steps = streams and on_device
+        self._device_use = DeviceUse(batch.device) if self.may_void_steps else None  # None once it has seen one
         self._settings = _watch_on(called) if self.active and on_device else None
-        self._hooks_made = RemovableHandle.next_id
-        self._model_changed = False
+        self._look_is_due = self._model_changed = self._device_was_used = False
         self._other_change: str | None = None
 
     @property
     def has_seen_a_change(self) -> bool:
-        return self._model_changed or self._other_change is not None
+        return self._model_changed or self._device_was_used or self._other_change is not None
+
+    def stream(self, tokens: Tensor) -> None:
+        with self._device_use or contextlib.nullcontext():
+            self._streamer.put(tokens)
+        if self._device_use and self._device_use.seen:
+            self._device_use, self._device_was_used, self._batch.runs_ahead = None, True, False
 
     def look(self) -> None:
-        if self.active and not self.has_seen_a_change:
-            before, self._hooks_made = self._hooks_made, RemovableHandle.next_id
-            self._model_changed = (self._always or before != self._hooks_made) and self._batch.is_stale()
+        """After the caller's code. Where it can, it leaves the model to `is_void`, whose look a running step hides."""
+        if self.active:
             if self._settings is not None and self._settings.changed():
                 self._other_change = "a processor or a criterion changed during the call"
+            self._look_is_due = True
+            if self._tensors_may_have_changed or not self._batch.may_launch_unchecked:
+                self.is_void()
+
+    def is_void(self) -> bool:
+        """Whether something has changed that a step launched since the last `follow` would miss."""
+        if self._look_is_due and not self._model_changed:
+            self._model_changed = self._batch.is_stale(tensors=self._tensors_may_have_changed)
+        self._look_is_due = False
+        return self.has_seen_a_change
+
+    @property
+    def _tensors_may_have_changed(self) -> bool:
+        return self._steers or self._device_use is None
 
     def follow(self) -> None:
         """Before the next step. Raises `UnsupportedError` if transformers must take it."""
+        self._device_was_used = False
         if self._other_change:
             raise UnsupportedError(self._other_change)
         if self._model_changed:
@@ -57,7 +76,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def guarding(self, cache: Any, catch_up: Callable[[], None]) -> Iterator[None]:
-        """Our steps leave `cache` behind. If the block uses it, `catch_up` runs first."""
+        """Our steps leave `cache` behind. If the block uses it, `catch_up` runs first; if it raises, afterwards."""
         if cache is None or not self.active:
             yield
             return
@@ -72,6 +91,9 @@ class Supervisor:
         cache.layers = wire = _Tripwire(trip)
         try:
             yield
+        except BaseException:
+            trip()
+            raise
         finally:
             if cache.layers is wire:
                 cache.layers = layers

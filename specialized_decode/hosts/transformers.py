@@ -25,7 +25,7 @@ from ..runtime.state import KEPT_BYTES
 from . import choosing
 from .calls import planned_arguments
 from .decoder import ON_CPU, UNDER_AUTOCAST, called_message, first_of
-from .drafting import Drafting, read_drafting, without_drafting
+from .drafting import Drafting, asks_for_drafts, read_drafting, without_drafting
 from .generation import Generation
 from .generation_code import loop_refusal
 from .host_batch import HostBatch
@@ -193,7 +193,9 @@ class Generate:
         arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
         arguments |= arguments.pop("kwargs", {})
         with self._lock:
-            reason = self.decide() or self.loop_refusal()
+            # `_prepare` decides, since transformers shows the prompt to the streamer first.
+            is_needed = not (self.engine or self.host_engine) or asks_for_drafts(self._model, arguments)
+            reason = (self.decide() if is_needed else None) or self.loop_refusal()
             asked = reason or read_drafting(self._model, self.engine, arguments, self._lender_of)
         if drafting := asked if isinstance(asked, Drafting) else None:
             arguments = without_drafting(self._model, arguments)
@@ -243,8 +245,10 @@ class Generate:
         """Plans before the first token is streamed, while stock can still take over."""
         if self._busy:
             return "it was called from inside another generate"
-        if (engine := self.engine or self.host_engine) is None:
-            return "the model changed during the call"
+        if reason := self.decide():
+            return reason
+        engine = self.engine or self.host_engine
+        assert engine is not None
         if torch.is_autocast_enabled(ids.device.type) and (isinstance(engine, HostEngine) or engine.model.calls):
             return UNDER_AUTOCAST
         count = choosing.max_length(criteria) - ids.shape[1]

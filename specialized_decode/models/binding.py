@@ -15,7 +15,7 @@ from .families import FAMILIES, KNOWN, Family, known_class
 from .model import Calls, Layer, Model
 from .parts import Called, Dense, Experts, Hooks, Site
 from .proof.code import UnprovenError
-from .proof.judge import HOOKED, Judge, global_refusal, unless_pure
+from .proof.judge import HOOKED, Judge, global_refusal, mixes_tokens, unless_pure
 from .proof.watch import Watch
 from .proof.wrappers import active_hooks, autocast_of
 from .reading import WHOLE, Reader
@@ -110,7 +110,8 @@ class _Binder:
         experts = next((each.feed_forward.weights.spec for each in layers if isinstance(each.feed_forward, Experts)), None)
         calls = self.calls(layers)
         if calls.uncaptured:
-            layers = tuple(self.watched(layer, f"{prefix}.layers.{key}") for layer, key in zip(layers, keys, strict=True))
+            watches = self.judge.watches_on([self.read_in(f"{prefix}.layers.{key}") for key in keys])
+            layers = tuple(replace(layer, watch=watch) for layer, watch in zip(layers, watches, strict=True))
         spec = ModelSpec(self.family.name, self.hidden, vocabulary, specs, experts)
         return Model(spec, self.like if table is None else table, layers, head, scored, self.rope, calls, embedder)
 
@@ -160,10 +161,10 @@ class _Binder:
             drops_cache=self.judge.drops_cache(module),
         )
 
-    def watched(self, layer: Layer, name: str) -> Layer:
+    def read_in(self, layer: str) -> list[nn.Module]:
+        """The layer's modules that our step reads, and does not call."""
         called = {inner for module in self.called.values() for inner in module.modules()}
-        inside = (inner for child in self.read.modules[name].children() for inner in child.modules())
-        return replace(layer, watch=self.judge.watch(only=(inner for inner in inside if inner not in called)))
+        return [inner for child in self.read.modules[layer].children() for inner in child.modules() if inner not in called]
 
     def mixer(self, layer: str, module: Any, index: int) -> tuple[str, AttentionSpec | GdnSpec, AttentionWeights | GdnWeights]:
         """A layer knows its own kind, but gets the mask that the config names for its place."""
@@ -237,14 +238,14 @@ class _Binder:
         unknown = {name: found for name, module in inside.items() if (found := judge.unknown_code(module))}
         hosts = inside | {layer.hooks.name: layer.hooks.module for layer in layers if layer.hooks}
         hooks = {name: tuple(own) for name, module in hosts.items() if (own := active_hooks(module))}
-        mixing = any(map(judge.mixes_tokens, inside.values()))
+        mixing = any(map(mixes_tokens, inside.values()))
         reasons = dict.fromkeys(hooks, HOOKED) | self.reasons
         uncaptured = None if judge.pure else next(iter((dict.fromkeys(hooks, HOOKED) | unknown).items()), None)
         return Calls(
             reasons,
             self.called,
             hooks,
-            hooked=bool(hooks or mixing or uncaptured),
+            sees_batch=bool(hooks or mixing or uncaptured),
             uncaptured=uncaptured and unless_pure(": ".join(uncaptured)),
             state=judge.state(inside.values()) if reasons and not uncaptured else None,
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -90,7 +90,7 @@ class Calls:
     reasons: Mapping[str, str] = field(default_factory=dict)  # by name, for each module that cannot be read
     modules: Mapping[str, nn.Module] = field(default_factory=dict)  # those that are called: such ones, and their neighbours
     hooks: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # the user's, by their module's name
-    hooked: bool = False  # some of it, a hook or an unknown module, may tell rows and positions apart
+    sees_batch: bool = False  # some of it, such as a hook, may tell rows and positions apart or mix them
     uncaptured: str | None = None  # why no graph may hold it
     state: Watch | None = None  # what a graph of it freezes
 
@@ -128,14 +128,9 @@ class Model:
         held = sum(each.numel() * each.element_size() for each in (*called.parameters(), *called.buffers()))
         return experts + held + sum(site.projection.shape.weight_bytes for site in self.sites())
 
-    @cached_property
-    def weight_bytes(self) -> int:
-        """Of a step of one token."""
-        return self.step_bytes()
-
     def why_no_drafts(self) -> str | None:
         """What keeps a verify step from giving what plain steps would; it follows "the model"."""
-        if self.calls.hooked:
+        if self.calls.sees_batch:
             return "has hooks or unknown modules, which would see padding and rejected tokens"
         if self.rope is not None and self.rope.follows_length:
             return "has rope frequencies that follow the length, and so differ from token to token"

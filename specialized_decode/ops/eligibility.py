@@ -56,10 +56,8 @@ def placement_refusal(modules: Mapping[str, nn.Module], like: Tensor) -> str | N
                 return f"{name}.{role} is on {tensor.device}, and the embedding on {like.device}"
     if like.device.type == "cpu":
         return None
-    if reason := device_refusal(like.device):
-        return reason
     if like.dtype != torch.bfloat16:
-        return f"its weights are {name_of(like.dtype)}, not bfloat16"
+        return device_refusal(like.device) or f"its weights are {name_of(like.dtype)}, not bfloat16"
     return step_refusal(like.device)
 
 

@@ -88,12 +88,13 @@ def _gdn(
     if isinstance(batch, Segments):
         return (gdn_prefill if fused else plain_gdn_prefill).gdn_prefill(qkv, a, b, z, weights, state, batch)
     out = z.new_empty(len(z), state.recurrent.shape[1] * state.recurrent.shape[2])
+    read, written = (batch.slots, batch.slots) if batch.state_slots is None else batch.state_slots
     if isinstance(held, Tentative):
         (gdn_verify if fused else plain_gdn_verify).gdn_verify(inputs, weights, state, held.trail, batch, out)
     elif fused:
-        gdn_decode.gdn_decode(qkv, a, b, z, weights, state, batch.slots, batch.slots, out, chained=True)
+        gdn_decode.gdn_decode(qkv, a, b, z, weights, state, read, written, out, chained=True)
     else:
-        plain_gdn_decode.gdn_decode(qkv, a, b, z, weights, state, batch.slots, batch.slots, out)
+        plain_gdn_decode.gdn_decode(qkv, a, b, z, weights, state, read, written, out)
     return out
 
 

@@ -64,7 +64,7 @@ class Engine:
         self._pack_weights, self._pure = pack_weights, pure
         self.packs: Packs | None = None
         self._lock = threading.RLock()
-        self._steps: dict[tuple[int, bool, int], DecodeStep] = {}  # by rows, whether it samples, and width
+        self._steps: dict[tuple[int, bool, int, bool], DecodeStep] = {}  # by rows, sampling, width and alternating
         self._trails: Trail | None = None  # of the latest verify step
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
         self._pass_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
@@ -95,15 +95,15 @@ class Engine:
                     self.refresh_packs()
                 yield
 
-    def is_stale(self) -> bool:
-        """Whether the next session that checks will find a change."""
-        return self._has_changed() or bool(self.packs and self.packs.is_due())
+    def is_stale(self, *, tensors: bool = True) -> bool:
+        """Whether the next session that checks will find a change. Without `tensors`, none is taken to have been touched."""
+        return self._has_changed(tensors) or bool(tensors and self.packs and self.packs.is_due())
 
-    def _has_changed(self) -> bool:
-        return self._watch.changed() or self._has_new_state()
+    def _has_changed(self, tensors: bool = True) -> bool:
+        return self._watch.changed(tensors=tensors) or self._has_new_state(tensors)
 
-    def _has_new_state(self) -> bool:
-        return self.model.calls.state is not None and self.model.calls.state.changed()
+    def _has_new_state(self, tensors: bool = True) -> bool:
+        return self.model.calls.state is not None and self.model.calls.state.changed(tensors=tensors)
 
     def _bind(self) -> tuple[Model, Watch]:
         found = bind_watched(self._host, pure=self._pure)
@@ -140,7 +140,7 @@ class Engine:
     def _adopt(self, model: Model) -> None:
         self._no_graphs = graphs.allocator_refusal(model.embedding.device)
         self.counts = sorted(self._planning.counts(model)) if model.embedding.is_cuda and not self._no_graphs else []
-        if model.calls.hooked:  # a hook would see the padding
+        if model.calls.sees_batch:  # a hook would see the padding
             self.counts = [*range(1, max(self.counts, default=0) + 1)]
         self._forget_steps()
         if not self._pack_weights or not can_pack(model.embedding.device):
@@ -172,7 +172,7 @@ class Engine:
 
     def rows_for(self, batch: int) -> int:
         """Padding costs a few idle columns in each GEMM, and nothing in the mixers."""
-        above = -(-batch // _STOCK_ROWS) * _STOCK_ROWS if self.on_gpu and not self.model.calls.hooked else batch
+        above = -(-batch // _STOCK_ROWS) * _STOCK_ROWS if self.on_gpu and not self.model.calls.sees_batch else batch
         return next((count for count in self.counts if count >= batch), above)
 
     def verify_rows(self, batch: int, width: int) -> int:
@@ -202,12 +202,12 @@ class Engine:
             self._pass_tactics[rows] = self._planning.tactics(self.model, rows)
         return rows, self._pass_tactics[rows]
 
-    def prepare(self, batch: int, *, sampling: bool = False, width: int = 1) -> DecodeStep:
+    def prepare(self, batch: int, *, sampling: bool = False, width: int = 1, alternating: bool = False) -> DecodeStep:
         if self._epoch != self.sequences.epoch:
             self._steps.clear()
             self._epoch = self.sequences.epoch
         rows = self.rows_for(batch) if width == 1 else self.verify_rows(batch, width)
-        if (key := (rows, sampling, width)) not in self._steps:
+        if (key := (rows, sampling, width, alternating)) not in self._steps:
             if self._no_graphs:
                 self._tell(f"the decode step runs uncaptured: {self._no_graphs}")
             title = f"{self.model.spec.family}, batch {rows // width}" + (f", verifying {width} tokens" if width > 1 else "")
@@ -219,6 +219,7 @@ class Engine:
                 self._recorder,
                 sampling=sampling,
                 width=width,
+                alternating=alternating,
                 around_capture=partial(dumping.if_asked, title, why_stock=self.why_stock(rows)),
                 tell=self._tell,
             )

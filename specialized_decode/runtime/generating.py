@@ -1,7 +1,8 @@
 """Generates with the choice on the device: steps are queued ahead, and the host reads their tokens one step behind."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -54,10 +55,17 @@ class Batch(Protocol):
     def advance(self) -> Tensor:
         """Runs one of those steps, and gives its logits."""
 
+    def take_back(self) -> None:
+        """Undoes the latest step. GDN state is undone only if the batch has kept the one before."""
+
 
 def require_chosen(tokens: Collection[int]) -> None:
     if NO_TOKEN in tokens:
         raise SamplingError("cannot sample: the probability tensor contains `nan`, since the logits are NaN or infinite")
+
+
+def _never() -> bool:
+    return False
 
 
 def generate(
@@ -66,50 +74,74 @@ def generate(
     count: int,
     stops: Collection[int],
     rule: Rule | None,
-    pause: Callable[[], bool] | None = None,
-) -> Iterator[dict[int, int]]:
+    *,
+    pause: Callable[[], bool] = _never,
+    is_void: Callable[[], bool] = _never,
+) -> Generator[dict[int, int], None, None]:
     """Yields up to `count` times the next token of each row that is still running, by its index. The histories are equally long.
 
     A row leaves the batch after a stop token, unless the batch is fixed. With a `rule`, the state of a row that has left is as
     it was when it chose that token; without, it may be a step further on.
 
-    Once `pause` is true after a token, only the steps that are queued already are finished.
+    Once `pause` is true after a token, only the step that is queued already is finished. `is_void` is asked while each step
+    runs. If it is true, or if the generator is closed, that step is taken back, and no more follow.
     """
     running = {index for index, row in enumerate(rows) if row.history[-1] not in stops}
     paused = False
     while running and count and not paused:
         taking = {index: row for index, row in enumerate(rows) if batch.fixed or index in running}
         banning = rule.bans_left(rows[min(running)].history) if rule else 0
-        unlaunched, queued = min(STRETCH, count, banning or count), deque[tuple[list[int], torch.cuda.Event | None]]()
-        step = batch.load(list(taking), [row.history[-1] for row in taking.values()], unlaunched, sampling=rule is not None)
-        if rule and step.sampler:
-            marks = {Mark.STOPS: stops, Mark.BANNED: rule.banned if banning else ()}
-            seen = [row.history[rule.ignored[index] :] for index, row in taking.items()]
-            step.sampler.load(rule.settings, [row.seed for row in taking.values()], seen, marks)
+        with contextlib.closing(_Stretch(batch, taking, min(STRETCH, count, banning or count), rule, stops)) as stretch:
+            while running and stretch.fill(1):
+                if is_void():
+                    return
+                stretch.fill(_IN_FLIGHT.get(batch.device.type, 1) if batch.may_overrun else 1)
+                chosen = {index: token for index, token in zip(taking, stretch.next_tokens(), strict=True) if index in running}
+                require_chosen(chosen.values())
+                for index, token in chosen.items():
+                    rows[index].history.append(token)
+                ended = {index for index, token in chosen.items() if token in stops}
+                running, count = running - ended, count - 1
+                yield chosen
+                paused = paused or pause()
+                if paused or (ended and not batch.fixed):
+                    stretch.unlaunched = 0
 
-        while running and (queued or unlaunched):
-            while unlaunched and len(queued) < (_IN_FLIGHT.get(batch.device.type, 1) if batch.may_overrun else 1):
-                positions = step.positions
-                try:
-                    batch.advance()
-                except UnsupportedError:
-                    if not queued:
-                        raise
-                    unlaunched = 0  # the next stretch raises it, once the histories have caught up with the state
-                    break
-                queued.append((positions, step.end))
-                unlaunched -= 1
-            positions, event = queued.popleft()
-            if event is not None:
-                event.synchronize()
-            chosen = {index: token for index, token in zip(taking, step.chosen(positions), strict=True) if index in running}
-            require_chosen(chosen.values())
-            for index, token in chosen.items():
-                rows[index].history.append(token)
-                if token in stops:
-                    running.remove(index)
-                    unlaunched = unlaunched if batch.fixed else 0
-            count -= 1
-            yield chosen
-            if pause is not None and not paused and pause():
-                paused, unlaunched = True, 0
+
+class _Stretch:
+    """Up to `count` steps of the same rows, which follow each other with no word from the CPU."""
+
+    def __init__(self, batch: Batch, rows: dict[int, Row], count: int, rule: Rule | None, stops: Collection[int]) -> None:
+        self._batch, self.unlaunched = batch, count
+        self._queued = deque[tuple[list[int], torch.cuda.Event | None]]()  # each step's positions, and its end
+        self._step = batch.load(list(rows), [row.history[-1] for row in rows.values()], count, sampling=rule is not None)
+        if rule and self._step.sampler:
+            banning = any(rule.bans_left(row.history) for row in rows.values() if row.history[-1] not in stops)
+            marks = {Mark.STOPS: stops, Mark.BANNED: rule.banned if banning else ()}
+            seen = [row.history[rule.ignored[index] :] for index, row in rows.items()]
+            self._step.sampler.load(rule.settings, [row.seed for row in rows.values()], seen, marks)
+
+    def fill(self, depth: int) -> bool:
+        """Launches steps until so many are queued. Gives whether any is."""
+        while self.unlaunched and len(self._queued) < depth:
+            positions = self._step.positions
+            try:
+                self._batch.advance()
+            except UnsupportedError:
+                if not self._queued:
+                    raise
+                self.unlaunched = 0  # the next stretch raises it, once the histories have caught up with the state
+            else:
+                self._queued.append((positions, self._step.end))
+                self.unlaunched -= 1
+        return bool(self._queued)
+
+    def next_tokens(self) -> list[int]:
+        positions, end = self._queued.popleft()
+        if end is not None:
+            end.synchronize()
+        return self._step.chosen(positions)
+
+    def close(self) -> None:
+        if self._queued:
+            self._batch.take_back()

@@ -73,7 +73,7 @@ class Passes:
         ends = {run.slot: lengths[run.slot] + len(run.tokens) for run in runs if not run.branch}
         branches = (ends.get(run.slot, lengths[run.slot]) + len(run.tokens) for run in runs if run.branch)
         self._model.reach(max([0, *ends.values(), *branches]))
-        for piece in ([run] for run in runs if run.tokens) if self._model.calls.hooked else _pieces(runs):
+        for piece in ([run] for run in runs if run.tokens) if self._model.calls.sees_batch else _pieces(runs):
             segments, tokens, rows = [], list[int](), list[int]()
             for run in piece:
                 segments.append(
@@ -144,7 +144,7 @@ class Passes:
         with contextlib.ExitStack() as stack:
             if model.calls:
                 stack.enter_context(callers_mode())
-            if model.calls.hooked:
+            if model.calls.sees_batch:
                 stack.enter_context(one_sequence())
             return model.run_layers(model.embed(tokens), self._sequences.states()[: len(model.layers)], segments, tactics)
 

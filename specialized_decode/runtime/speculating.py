@@ -4,7 +4,8 @@ A draft is accepted as far as it equals what the model itself chooses. The sampl
 the position, so a sampled sequence, too, is the one that plain steps would give.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -70,6 +71,7 @@ class Speculation:
         left, engine, slots = min(left, banning or left), self._batch.engine, self._batch.slots  # a ban holds for a whole step
         if left < 2 or not self.is_due(history):
             return None
+        self._batch.settle()
         try:
             draft = [history[-1], *self._drafter.propose(history, min(left - 1, self._drafter.most))]
             step = engine.prepare_verify(slots, [draft], sampling=rule is not None)
@@ -84,24 +86,37 @@ class Speculation:
     def accept(self, draft: Sequence[int], count: int) -> None:
         self._batch.engine.accept(self._batch.slots, [count])
         self._credit += count - 1 - self._cost - self._cost_a_token * (len(draft) - 1)
-        self.proposed, self.accepted = self.proposed + len(draft) - 1, self.accepted + count - 1
+        self.proposed, self.accepted = self.proposed + len(draft) - 1, self.accepted + max(0, count - 1)
 
     def generate(
-        self, row: Row, count: int, stops: Collection[int], rule: Rule | None, pause: Callable[[], bool]
-    ) -> Iterator[dict[int, int]]:
+        self, row: Row, count: int, stops: Collection[int], rule: Rule | None, is_void: Callable[[], bool]
+    ) -> Generator[dict[int, int], None, None]:
         """As `generating.generate`, for one row."""
         history, end = row.history, len(row.history) + count
-        while len(history) < end and history[-1] not in stops and not pause():
-            if (verified := self.verify(history, end - len(history), rule, row.seed)) is None:
-                left = end - len(history)
-                yield from generating.generate(self._batch, [row], left, stops, rule, lambda: pause() or self.is_due(history))
-                continue
-            draft, step, _ = verified
-            step.wait()
-            chosen = step.chosen([position - 1 for position in step.positions[: len(draft)]])  # the run has moved them on
-            taken = next(i + 1 for i, token in enumerate(chosen) if token in stops or draft[i + 1 : i + 2] != [token])
-            generating.require_chosen(chosen[:taken])
-            self.accept(draft, taken)
-            for token in chosen[:taken]:
+        while (left := end - len(history)) and history[-1] not in stops:
+            if (verified := self.verify(history, left, rule, row.seed)) is None:
+                is_due = partial(self.is_due, history)
+                yield from generating.generate(self._batch, [row], left, stops, rule, pause=is_due, is_void=is_void)
+            else:
+                yield from self._accepted(verified, history, stops, is_void)
+            if len(history) < end and is_void():
+                return
+
+    def _accepted(
+        self, verified: Verified, history: list[int], stops: Collection[int], is_void: Callable[[], bool]
+    ) -> Generator[dict[int, int], None, None]:
+        """The sequence takes only the tokens that have been yielded when this ends."""
+        (draft, step, _), before = verified, len(history)
+        step.wait()
+        chosen = step.chosen([position - 1 for position in step.positions[: len(draft)]])  # the run has moved them on
+        try:
+            for index, token in enumerate(chosen):
+                if is_void():
+                    return
+                generating.require_chosen([token])
                 history.append(token)
                 yield {0: token}
+                if token in stops or draft[index + 1 : index + 2] != [token]:
+                    return
+        finally:
+            self.accept(draft, len(history) - before)

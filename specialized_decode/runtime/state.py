@@ -134,7 +134,8 @@ class Sequences:
     def nbytes(self) -> int:
         return sum(pool.nbytes for pools in (*self._gdn.values(), *self._attention.values()) for pool in pools)
 
-    def open(self, count: int = 1) -> list[int]:
+    def open(self, count: int = 1, *, cleared: bool = True) -> list[int]:
+        """A slot that is not `cleared` must be written before it is read."""
         wanted = len(self.lengths) + count
         if self._max_sequences is not None and wanted > self._max_sequences:
             raise CapacityError(f"{len(self.lengths)} sequences are open and max_sequences is {self._max_sequences}")
@@ -142,7 +143,7 @@ class Sequences:
         if wanted > self._slot_count:
             self._grow(slots=max(wanted, self._slot_count * 3 // 2))
         slots = heapq.nsmallest(count, self._free_slots)
-        self._clear(slots)
+        self._clear(slots if cleared else ())
         self._free_slots = sorted(set(self._free_slots) - set(slots))
         self._pages |= {slot: [] for slot in slots}
         self.lengths.update(dict.fromkeys(slots, 0))
@@ -170,6 +171,9 @@ class Sequences:
         self._sharers.update(self._pages[twin])
         self._torn = False
 
+    def copy_gdn_state(self, slot: int, target: int) -> None:
+        _copy_all([pool[target] for pool in self._slot_pools()], [pool[slot] for pool in self._slot_pools()])
+
     def close(self, slot: int) -> None:
         self._begin_change()
         self.drafted.pop(slot, None)
@@ -183,8 +187,8 @@ class Sequences:
         for slot in [*self.lengths]:
             self.close(slot)
 
-    def scratch(self, count: int) -> contextlib.AbstractContextManager[list[int]]:
-        slots = self.open(count)
+    def scratch(self, count: int, *, cleared: bool = True) -> contextlib.AbstractContextManager[list[int]]:
+        slots = self.open(count, cleared=cleared)
         return _AtExit(slots, lambda failed: [*map(self.close, slots)])
 
     def reserve(self, more: Mapping[int, int]) -> None:

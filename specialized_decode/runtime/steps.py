@@ -85,6 +85,9 @@ class DecodeStep(Step):
 
     With a `width` above 1 it is a verify step. That leaves GDN state as it is, and writes `trails` for `Engine.accept`.
 
+    One that is `alternating` writes GDN state to a spare slot, and the next run back again. The state before the latest run
+    is then still there.
+
     One that calls the host's modules is `deferred`: a warm-up would show their hooks tokens that nobody asked for.
     """
 
@@ -98,12 +101,15 @@ class DecodeStep(Step):
         *,
         sampling: bool = False,
         width: int = 1,
+        alternating: bool = False,
         around_capture: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
         tell: Callable[[str], None] = warn,
     ) -> None:
         super().__init__(rows, model.scored, sequences.device, sampling=sampling)
         self.tactics, self._model, self._sequences = tactics, model, sequences
         self.width, self.trails = width, sequences.trails(rows) if width > 1 else None
+        # The slots that the latest run read, those that it wrote, and the XOR of the two.
+        self._state_slots = torch.full_like(self._inputs, -1) if alternating else None
         self._routed = routing.routable(model.calls).values() if recorder else ()
         self._graph: Graph[Tensor] | None = None
         self.deferred: Deferred | None = None
@@ -120,8 +126,12 @@ class DecodeStep(Step):
     def captured(self) -> bool:
         return (self.deferred.graph if self.deferred else self._graph) is not None
 
-    def load(self, slots: Sequence[int], tokens: Sequence[int]) -> None:
+    def load(self, slots: Sequence[int], tokens: Sequence[int], state_slots: Sequence[tuple[int, int]] = ()) -> None:
+        """`state_slots` are for an alternating step: where each row's GDN state is, and its spare."""
         self._load(tokens, slots, [self._sequences.lengths[slot] for slot in slots])
+        if self._state_slots is not None:
+            pairs = [*state_slots, *[(-1, -1)] * (self.rows - len(state_slots))]
+            upload_to(self._state_slots, [*zip(*((spare, held, spare ^ held) for held, spare in pairs), strict=True)])
 
     def load_drafts(self, slots: Sequence[int], drafts: Sequence[Sequence[int]]) -> None:
         rows = [
@@ -139,11 +149,12 @@ class DecodeStep(Step):
 
     def _launch(self) -> Tensor:
         model, (tokens, slots, positions) = self._model, self._inputs
+        swapped = None if self._state_slots is None else self._state_slots[:2].bitwise_xor_(self._state_slots[2])
         with routing.lent(self._routed, self.rows, self.tactics), callers_mode() if model.calls else contextlib.nullcontext():
             states = (self._sequences.tentative_states(self.trails) if self.trails else self._sequences.states())[
                 : len(model.layers)
             ]
-            hidden = model.run_layers(model.embed(tokens), states, Rows(slots, positions, self.width), self.tactics)
+            hidden = model.run_layers(model.embed(tokens), states, Rows(slots, positions, self.width, swapped), self.tactics)
             logits = model.logits(hidden, self.tactics, None if self.sampler else self._candidates)
         if logits.shape[1] != model.scored:
             raise UnsupportedError(f"lm_head gave {logits.shape[1]} logits, not {model.scored}")

@@ -1,7 +1,7 @@
 """What the tests of `generate` share."""
 
 import torch
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, StoppingCriteria
 
 import specialized_decode as sd
 
@@ -28,6 +28,35 @@ class Collector:
 
     def end(self):
         self.seen.append("end")
+
+
+class Changing(Collector, StoppingCriteria):
+    """A processor, a criterion or a streamer that changes the model once it has seen so many new tokens."""
+
+    def __init__(self, change, after):
+        super().__init__()
+        self.change, self.left = change, after
+
+    def tick(self):
+        self.left -= 1
+        if not self.left:
+            self.change()
+
+    def process(self, ids, scores):
+        self.tick()
+        return scores
+
+    def __call__(self, ids, scores):
+        self.tick()
+        return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+
+    def put(self, tokens):
+        """The first call is the prompt's. It uses no tensor, which on a CPU would keep steps from being queued."""
+        self.seen.append(tokens)
+        if len(self.seen) > 1:
+            self.tick()
+        elif not self.left:
+            self.change()
 
 
 class Pair:

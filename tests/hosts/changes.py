@@ -45,6 +45,10 @@ def moe_block(model):
     return next(layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts"))
 
 
+def negate_in_place(model):
+    model.model.norm.weight.data.neg_().sub_(2)  # the norm scales by 1 + weight
+
+
 def negated(function):
     @functools.wraps(function)
     def wrapper(*args, **kwargs):

@@ -14,7 +14,7 @@ import specialized_decode as sd
 from ..models import GPU, VOCABULARY, assert_as_transformers, make_model, random_tokens, separately
 from ..quantized import Fp8, Gptq, Packed, as_gptq
 from ..tensors import error
-from .calls import Pair, batch_of, last_call
+from .calls import Pair, batch_of, cache_of, last_call
 
 pytestmark = pytest.mark.filterwarnings("error:generate stays stock", "ignore:the step calls", "ignore:the decode step runs")
 
@@ -218,10 +218,10 @@ def test_a_hook_that_collects_sees_what_it_would_have_seen(place, name):
         model.get_submodule(name).register_forward_pre_hook(lambda module, args, kept=kept: kept.append(args[0]))
         model.get_submodule(name).register_forward_hook(lambda module, args, out, kept=kept: kept.append(out))
     with warnings.catch_warnings(action="ignore"):
-        pair.check(**inputs, max_new_tokens=12, eos_token_id=[int(free[0, -2]), int(free[1, -2])], pad_token_id=0)
+        pair.check(on_host=True, **inputs, max_new_tokens=12, eos_token_id=[int(free[0, -5]), int(free[1, -2])], pad_token_id=0)
     assert last_call(pair.ours)["path"] == ("uncaptured" if pair.device == "cuda" else "references")
     assert len(seen[0]) == len(seen[1]) > 8 and all(a.shape == b.shape for a, b in zip(*seen, strict=True))
-    assert all(error(a, b) < pair.tolerance / 3 for a, b in zip(seen[0][:8], seen[1][:8], strict=True))
+    assert all(error(a, b) < pair.tolerance / 3 for a, b in zip(*seen, strict=True))
 
 
 def test_a_hook_that_fails_leaves_the_sequences_as_they_were(place):
@@ -360,10 +360,35 @@ def test_what_a_peft_models_own_forward_does_is_not_passed_over():
             sd.Decoder(model)
 
 
-def test_activations_that_share_one_scale_are_shown_as_in_transformers():
+def with_one_scale(model):
     config = quantization.Int8DynamicActivationInt8WeightConfig(granularity=quantization.PerTensor())
-    quantization.quantize_(model := make_model("llama"), config)
-    assert sd.Decoder(model)._engine.model.calls.hooked
+    quantization.quantize_(model, config)
+    return model
+
+
+@torch.no_grad()
+def test_activations_that_share_one_scale_are_given_the_tokens_that_generate_gives_them():
+    model, tokens = with_one_scale(make_model("llama")), random_tokens(12)
+    prefilled = model(torch.tensor([tokens]), logits_to_keep=1)
+    stepped = model(torch.tensor([[5]]), past_key_values=cache_of(prefilled))
+    assert error(stepped.logits[0, -1], model(torch.tensor([[*tokens, 5]])).logits[0, -1]) > 0.01  # transformers' own two ways
+    decoder = sd.Decoder(model)
+    assert error(decoder.prefill([slot := decoder.open()], [tokens]), prefilled.logits[0]) < 1e-4
+    assert error(decoder.step([slot], [5]), stepped.logits[0]) < 1e-4
+    with pytest.warns(sd.SlowPathWarning, match="a forward pass of its own"):
+        scores = sd.score(model, tokens[:8], [tokens[8:]], [1, 2, 3])
+    assert error(scores, prefilled.logits[0].softmax(1)[:, 1:4]) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma"])
+def test_code_that_mixes_rows_sees_a_finished_rows_padding(place, kind):
+    def mixing(model):
+        model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output + 9 * args[0].roll(1, 0))
+        return model
+
+    pair = Pair(place, kind, mixing, pure=True)
+    inputs = batch_of(6, 6, device=pair.device) | {"max_new_tokens": 10, "pad_token_id": 0}
+    pair.check(on_host=True, **inputs, eos_token_id=int(pair.ours.generate(**inputs)[1, 7]))
 
 
 @pytest.mark.gpu

@@ -14,12 +14,12 @@ import transformers
 from transformers import DynamicCache, GenerationConfig
 
 import specialized_decode as sd
-from specialized_decode.hosts import supervision
+from specialized_decode.runtime import generating
 
 from ..models import assert_as_transformers, forward, make_model, random_tokens, separately
 from ..tensors import error
-from .calls import Collector, Pair, assert_same_cache, batch_of, cache_of, last_call
-from .changes import CHANGES, first, negated
+from .calls import Changing, Pair, assert_same_cache, batch_of, cache_of, last_call
+from .changes import CHANGES, first, negate_in_place, negated
 
 pytestmark = pytest.mark.filterwarnings("ignore::specialized_decode.SlowPathWarning")
 
@@ -234,53 +234,99 @@ def test_a_hook_reads_each_requests_own_setting(place, kind, source):
         assert last_call(pair.ours)["path"] == ("uncaptured" if kind == "hybrid" else "stock")
 
 
-class Changing(Collector, transformers.StoppingCriteria):
-    """A processor, a criterion or a streamer that changes the model once it has seen so many new tokens."""
-
-    def __init__(self, change, after):
-        super().__init__()
-        self.change, self.left = change, after
-
-    def tick(self):
-        self.left -= 1
-        if not self.left:
-            self.change()
-
-    def process(self, ids, scores):
-        self.tick()
-        return scores
-
-    def __call__(self, ids, scores):
-        self.tick()
-        return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
-
-    def put(self, tokens):
-        super().put(tokens)
-        if tokens.dim() == 1:
-            self.tick()
+@pytest.fixture
+def queued(monkeypatch):
+    """A CPU, too, has launched the next step when a streamer gets a token."""
+    monkeypatch.setitem(generating._IN_FLIGHT, "cpu", 2)
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "mistral", "gemma"])
 @pytest.mark.parametrize("name", ["hook_in_a_new_table", "hook_on_a_mixer", "scaling"])
 @pytest.mark.parametrize(
-    ("who", "after"), [("processor", 1), ("processor", 4), ("criterion", 5), ("streamer", 1), ("streamer", 4)]
+    ("who", "after"), [("processor", 1), ("processor", 4), ("criterion", 5), ("streamer", 1), ("streamer", 4), ("streamer", 5)]
 )
-def test_a_change_in_the_middle_of_a_call(place, kind, name, who, after, monkeypatch):
+def test_a_change_in_the_middle_of_a_call(place, kind, name, who, after, monkeypatch, queued):
     def options(model, after):
         changing = Changing(lambda: CHANGES[name](model, monkeypatch), after)
         role = {"processor": {"logits_processor": [changing.process]}, "criterion": {"stopping_criteria": [changing]}}
         return inputs | role.get(who, {"streamer": changing})
 
-    if name == "scaling":  # as for a model whose step is long enough to hide a look
-        monkeypatch.setattr(supervision, "_HIDING_BYTES", -1)
     pair = Pair(place, kind)
     inputs = batch_of(9, 4, 6, device=pair.device) | {"max_new_tokens": 14, "pad_token_id": 0}
     inputs["eos_token_id"] = int(pair.ours.generate(**inputs)[1, 10])  # one row has ended by then
     ours = pair.ours.generate(**options(pair.ours, after))
-    queued = who == "streamer" and after > 1 and pair.device == "cuda"  # a streamer runs beside the next step
-    pair.replay(ours, **options(pair.stock, after + queued))
+    pair.replay(ours, **options(pair.stock, after))
     assert (last_call(pair.ours)["path"] == "stock") == (name != "scaling" or kind == "gemma")
     assert last_call(pair.ours)["new_tokens"] == 14
+
+
+def negate_elsewhere(model):
+    model.model.norm.weight.data = -2 - model.model.norm.weight.data
+
+
+def rescale_and_report(model):
+    CHANGES["scaling"](model, None)
+    if "generate" in vars(model):
+        sd.report(model)
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "gemma"])
+@pytest.mark.parametrize("after", [0, 1, 2, 5])
+@pytest.mark.parametrize("change", [negate_in_place, negate_elsewhere, rescale_and_report])
+def test_a_streamers_change_counts_from_the_next_token(place, kind, change, after, queued):
+    def generate(model):
+        return model.generate(**inputs, streamer=Changing(lambda: change(model), after), return_dict_in_generate=True)
+
+    pair = Pair(place, kind)
+    inputs = batch_of(9, 4, device=pair.device) | {"max_new_tokens": 8}
+    unchanged, ours = pair.ours.generate(**inputs), generate(pair.ours)
+    options = inputs | {"streamer": Changing(lambda: change(pair.stock), after), "return_dict_in_generate": True}
+    assert_same_cache(cache_of(ours), cache_of(pair.replay(ours.sequences, **options)), inputs["attention_mask"], pair.tolerance)
+    assert change is rescale_and_report or not torch.equal(ours.sequences[:, 9 + after], unchanged[:, 9 + after])
+    assert kind == "gemma" or last_call(pair.ours)["path"] != "stock"
+
+
+def test_a_streamer_steers_a_pure_hook(place, queued):
+    def hooked(model):
+        signs.append(sign := torch.ones((), device=place["device"]))
+        model.lm_head.register_forward_hook(lambda module, args, output: sign * output)
+        return model
+
+    signs = []
+    pair = Pair(place, change=hooked, pure=True)
+    inputs = batch_of(6, device=pair.device) | {"max_new_tokens": 10}
+    ours = pair.ours.generate(**inputs, streamer=Changing(signs[1].neg_, 6))
+    pair.replay(ours, **inputs, streamer=Changing(signs[0].neg_, 6))
+    assert last_call(pair.ours)["path"] == ("planned" if pair.device == "cuda" else "references")
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 5, "repetition_penalty": 1.3}])
+def test_a_streamer_that_only_watches_changes_no_token_and_costs_no_step(place, options, queued, monkeypatch):
+    def generate(**more):
+        torch.manual_seed(0)
+        before, output = engine.runs.total(), model.generate(**inputs, **options, **more)
+        return output.tolist(), engine.runs.total() - before
+
+    monkeypatch.setattr(generating, "STRETCH", 5)
+    model = sd.accelerate(make_model(**place))
+    engine, inputs = model.generate.engine, batch_of(9, 4, 6, device=place["device"]) | {"max_new_tokens": 14, "pad_token_id": 0}
+    inputs["eos_token_id"] = generate()[0][1][11]
+    generate()  # now each count that it comes to has been used
+    assert generate(streamer=Changing(None, -1)) == generate()
+    assert any(alternating for *_, alternating in engine._steps)
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "gemma"])
+@pytest.mark.parametrize(("who", "after"), [("processor", 3), ("streamer", 1), ("streamer", 4), ("streamer", 5)])
+def test_a_cache_holds_every_token_after_the_callers_code_has_raised(place, kind, who, after, queued):
+    pair, cache = Pair(place, kind), DynamicCache(config=make_model(kind).config)
+    inputs, raising = batch_of(6, device=pair.device), Changing(lambda: 1 / 0, after)
+    role = {"streamer": raising} if who == "streamer" else {"logits_processor": [raising.process]}
+    tokens = pair.ours.generate(**inputs, max_new_tokens=after)
+    with pytest.raises(ZeroDivisionError):
+        pair.ours.generate(**inputs, **role, max_new_tokens=9, past_key_values=cache)
+    theirs = pair.replay(tokens, **inputs, max_new_tokens=after, return_dict_in_generate=True)
+    assert_same_cache(cache, cache_of(theirs), inputs["attention_mask"], pair.tolerance)
 
 
 def test_a_cache_is_whole_after_a_change_in_the_middle_of_a_call(place, monkeypatch):
@@ -296,7 +342,7 @@ def test_a_cache_is_whole_after_a_change_in_the_middle_of_a_call(place, monkeypa
     assert "from new token 4 on: the model changed" in last_call(pair.ours)["reason"]
 
 
-def test_a_streamer_cancels_by_changing_a_criterion(place):
+def test_a_streamer_cancels_by_changing_a_criterion(place, queued):
     def cancelled(model):
         limit = transformers.MaxLengthCriteria(30)
         streamer = Changing(lambda: setattr(limit, "max_length", 0), 3)
@@ -304,15 +350,15 @@ def test_a_streamer_cancels_by_changing_a_criterion(place):
 
     pair = Pair(place)
     inputs = batch_of(5, device=pair.device)
-    assert cancelled(pair.ours) == cancelled(pair.stock) + (pair.device == "cuda") <= 10
+    assert cancelled(pair.ours) == cancelled(pair.stock) <= 9
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "gemma"])
-@pytest.mark.parametrize(("who", "after"), [("processor", 1), ("criterion", 4), ("streamer", 4)])
-def test_the_callers_code_finds_its_cache_up_to_date(place, kind, who, after):
+@pytest.mark.parametrize(("who", "after"), [("processor", 1), ("criterion", 4), ("streamer", 4), ("streamer", 5)])
+def test_the_callers_code_finds_its_cache_up_to_date(place, kind, who, after, queued):
     def options(model):
         cache = DynamicCache(config=model.config)
-        reading = Changing(lambda: seen.append(int(cache.get_seq_length())), after)
+        reading = Changing(lambda: seen.append(copy.deepcopy(list(cache.layers))), after)
         role = {"processor": {"logits_processor": [reading.process]}, "criterion": {"stopping_criteria": [reading]}}
         return inputs | role.get(who, {"streamer": reading}) | {"past_key_values": cache}
 
@@ -320,7 +366,9 @@ def test_the_callers_code_finds_its_cache_up_to_date(place, kind, who, after):
     inputs = batch_of(6, device=pair.device) | {"max_new_tokens": 9, "return_dict_in_generate": True}
     ours = pair.ours.generate(**options(pair.ours))
     theirs = pair.replay(ours.sequences, **options(pair.stock))
-    assert seen == [5 + after] * 2 and type(cache_of(ours).layers) is list
+    held = [transformers.Cache(layers=layers) for layers in seen]
+    assert_same_cache(*held, inputs["attention_mask"], pair.tolerance)
+    assert held[0].get_seq_length() == 5 + after and type(cache_of(ours).layers) is list
     assert_same_cache(cache_of(ours), cache_of(theirs), inputs["attention_mask"], pair.tolerance)
 
 

@@ -18,7 +18,8 @@ from specialized_decode.runtime.engine import Engine
 
 from ..models import VOCABULARY, make_model
 from ..quantized import as_gptq
-from .calls import Collector, Pair, assert_same_cache, batch_of, cache_of, last_call
+from .calls import Changing, Collector, Pair, assert_same_cache, batch_of, cache_of, last_call
+from .changes import negate_in_place
 
 CPU = {"device": "cpu", "dtype": torch.float32}
 
@@ -68,6 +69,35 @@ def test_greedy_output_with_drafts_is_plain_greedy_output(place, way, kind, opti
     inputs = batch_of(20, device=pair.device) | options | {"max_new_tokens": 60, "streamer": streamer}
     output, _, call = drafted(pair, drafting_of(pair, way), "bad_words_ids" in options, **inputs)
     assert 0 < call["accepted"] < call["drafted"] and streamer.seen[1:] == [*output[:, 20:].T.tolist(), "end"]
+
+
+@pytest.mark.parametrize("way", ["lookup", "assistant"])
+@pytest.mark.parametrize("after", range(11, 16))
+def test_a_streamers_change_counts_in_the_middle_of_a_draft(place, way, after):
+    def streamer(model):
+        return Changing(lambda: negate_in_place(model), after)
+
+    pair = Pair(place)
+    inputs = batch_of(20, device=pair.device) | {"max_new_tokens": 22, "return_dict_in_generate": True}
+    ours = pair.ours.generate(**inputs, **drafting_of(pair, way), streamer=streamer(pair.ours))
+    theirs = pair.replay(ours.sequences, **inputs, streamer=streamer(pair.stock))
+    assert last_call(pair.ours)["accepted"]
+    assert_same_cache(cache_of(ours), cache_of(theirs), inputs["attention_mask"], pair.tolerance)
+
+
+@pytest.mark.parametrize("way", ["lookup", "assistant"])
+def test_a_streamer_finds_the_cache_at_its_token_between_plain_steps_and_drafts(way, monkeypatch):
+    is_due = speculating.Speculation.is_due
+    monkeypatch.setattr(speculating.Speculation, "is_due", lambda own, history: len(history) % 7 < 2 and is_due(own, history))
+    pair = Pair(CPU)
+    drafting, inputs = drafting_of(pair, way), batch_of(20) | {"return_dict_in_generate": True}
+    for after in range(14, 20):
+        cache, streamer = DynamicCache(config=pair.ours.config), Changing(lambda: 1 / 0, after)
+        with pytest.raises(ZeroDivisionError):
+            pair.ours.generate(**inputs, **drafting, max_new_tokens=30, streamer=streamer, past_key_values=cache)
+        theirs = pair.stock.generate(**inputs, max_new_tokens=after)
+        assert_same_cache(cache, cache_of(theirs), inputs["attention_mask"], pair.tolerance)
+    assert {width > 1 for _, _, width, _ in pair.ours.generate.engine._steps} == {False, True}
 
 
 @pytest.mark.parametrize("way", ["lookup", "assistant"])

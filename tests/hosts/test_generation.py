@@ -55,7 +55,7 @@ def test_a_seed_repeats_a_run_and_new_settings_need_no_capture(place):
     first, steps = generate(1), dict(vars(model)["generate"].engine._steps)
     others = [generate(2), generate(1, temperature=0.3, top_k=0, top_p=0.8, min_p=0.01, repetition_penalty=1.2)]
     assert torch.equal(generate(1), first) and not any(torch.equal(each, first) for each in others)
-    assert list(steps) == [(2, True, 1)] and steps == vars(model)["generate"].engine._steps
+    assert list(steps) == [(2, True, 1, False)] and steps == vars(model)["generate"].engine._steps
 
 
 @pytest.mark.parametrize(
@@ -292,7 +292,7 @@ def test_threads_take_turns(place):
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, torch.OutOfMemoryError])
 @pytest.mark.parametrize("options", [{"do_sample": True}, {"no_repeat_ngram_size": 2}], ids=str)
-def test_a_call_that_fails_frees_its_slots_and_leaves_its_cache(place, failure, options):
+def test_a_call_that_fails_frees_its_slots(place, failure, options):
     class Impatient(Collector):
         def put(self, tokens):
             super().put(tokens)
@@ -306,4 +306,5 @@ def test_a_call_that_fails_frees_its_slots_and_leaves_its_cache(place, failure, 
         pair.ours.generate(**call, **options, streamer=Impatient())
     sequences = vars(pair.ours)["generate"].engine.sequences
     assert not sequences.lengths and len(sequences._free_pages) == sequences._page_count
-    pair.check(**call)
+    assert cache_of(first).get_seq_length() == 10
+    pair.check(input_ids=first.sequences, max_new_tokens=8)

@@ -1,7 +1,7 @@
 """Judges a model's modules one by one: whether our step can stand in for one, and whether a graph can hold it."""
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -14,7 +14,7 @@ from ...ops.eligibility import Transparent
 from .code import LIBRARIES, Proof, is_restored, is_training_only, prove
 from .source import described, identity_of, package_of
 from .state import read_state
-from .watch import Reads, Watch
+from .watch import DeviceUse, Reads, Watch
 from .wrappers import active_hooks
 
 HOOKED = "it has a forward hook"
@@ -46,8 +46,17 @@ def global_refusal(reads: Reads) -> str | None:
 def mode_refusal() -> str | None:
     """For the calling thread. A mode of torch's may change any operator, and sees none of our kernels."""
     modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
-    active = [type(mode).__name__ for mode in modes if type(mode) is not DeviceContext]
+    active = [type(mode).__name__ for mode in modes if type(mode) not in (DeviceContext, DeviceUse)]
     return f"the torch mode {active[0]} is active; leave it" if active else None
+
+
+def mixes_tokens(module: nn.Module) -> bool:
+    """Whether it may: a convolution, a batch norm, or a layer that quantizes all its inputs by one measure."""
+    if (found := identity_of(type(module).forward, "torch")) and not _TOKENWISE.fullmatch(found[0]):
+        return True
+    activations = getattr(module._parameters.get("weight"), "act_quant_kwargs", None)  # torchao's
+    outliers = getattr(vars(module).get("state"), "threshold", 0)  # bitsandbytes' 8 bits
+    return "PerTensor" in str(getattr(activations, "granularity", "")) or bool(outliers)
 
 
 class Judge:
@@ -97,14 +106,6 @@ class Judge:
         unknown = (f"its {name} holds a {kind}" for name, kind in read_state(module, Reads(), set()).items() if name in read)
         return next(unknown, None)
 
-    def mixes_tokens(self, module: nn.Module) -> bool:
-        """Whether it may: a convolution, a batch norm, or a layer that quantizes all its inputs by one measure."""
-        if (found := identity_of(type(module).forward, "torch")) and not _TOKENWISE.fullmatch(found[0]):
-            return True
-        activations = getattr(module._parameters.get("weight"), "act_quant_kwargs", None)  # torchao's
-        outliers = getattr(vars(module).get("state"), "threshold", 0)  # bitsandbytes' 8 bits
-        return "PerTensor" in str(getattr(activations, "granularity", "")) or bool(outliers)
-
     def drops_cache(self, module: nn.Module) -> bool:
         """Older releases let a layer that checkpoints in training mode ignore its cache, even without gradients."""
         own, reads = vars(module), self.reads
@@ -131,29 +132,36 @@ class Judge:
         """For entries that the caller reads again at each call."""
         self._unwatched.update((id(table), name) for name in names)
 
-    def watch(self, only: Iterable[nn.Module] | None = None) -> Watch:
-        """With `only`, it covers the attributes, tensors and hooks of those modules alone."""
-        reads, seen = self._with_proofs(self.reads) if only is None else Reads(), set[int]()
-        # A module's code may read the attributes of another.
-        names = {name for proof in self._proofs.values() for name in proof.attributes | proof.methods}
-        names = {name for name in names - _OF_EVERY_MODULE - _PER_CALL if not is_training_only(name)} | {"config"}
-        for module in self._modules if only is None else filter(self._modules.__contains__, only):
-            self._note_module(module, names, reads)
-            _note_config(vars(module).get("config"), reads, seen)
-        if only is not None:
-            reads.sizes.clear()  # a hook may keep what it likes on a module
+    def watch(self) -> Watch:
+        reads = self._with_proofs(self.reads)
+        self._note_modules(self._modules, self._names_read(), reads)
         return Watch(reads)
 
-    def _note_module(self, module: nn.Module, names: set[str], reads: Reads) -> None:
-        own, proof = vars(module), self.proof(type(module))
-        reads.attribute(module, "__class__")
-        reads.size(own)
-        (reads.entry if "forward" in own else reads.collection)(own, "forward")
-        for table in ("_forward_hooks", "_forward_pre_hooks", *["_modules"] * bool(own["_modules"])):
-            reads.collection(own, table)
-        if proof.reason:  # it is called, and free to change
-            return
-        places = [(own, name) for name in own.keys() & names | proof.attributes & {"training"}]
+    def watches_on(self, groups: Iterable[Iterable[nn.Module]]) -> Iterator[Watch]:
+        """For each group, one on the attributes, tensors and hooks of its modules alone."""
+        names = self._names_read()
+        for modules in groups:
+            self._note_modules(filter(self._modules.__contains__, modules), names, reads := Reads())
+            reads.sizes.clear()  # a hook may keep what it likes on a module
+            yield Watch(reads)
+
+    def _names_read(self) -> set[str]:
+        """By any proven code, since one module's may read the attributes of another."""
+        names = {name for proof in self._proofs.values() for name in proof.attributes | proof.methods}
+        return {name for name in names - _OF_EVERY_MODULE - _PER_CALL if not is_training_only(name)} | {"config"}
+
+    def _note_modules(self, modules: Iterable[nn.Module], names: set[str], reads: Reads) -> None:
+        seen = set[int]()
+        for module in modules:
+            _note_structure(module, reads)
+            _note_config(vars(module).get("config"), reads, seen)
+            if (proof := self.proof(type(module))).reason is None:  # else it is called, and free to change
+                self._note_values(module, vars(module).keys() & names | proof.attributes & {"training"}, reads)
+
+    def _note_values(self, module: nn.Module, names: set[str], reads: Reads) -> None:
+        """Those attributes, and all its parameters and buffers."""
+        own = vars(module)
+        places = [(own, name) for name in names]
         for table in ("_parameters", "_buffers"):
             if own[table] and (id(own), table) not in self._unwatched:
                 places += [(own, table), *((own[table], name) for name in own[table])]
@@ -165,7 +173,7 @@ class Judge:
         """All that a graph of these modules freezes, but for their hooks."""
         reads, seen = self._with_proofs(self.reads), set[int]()
         for module in modules:
-            reads.attribute(module, "__class__")
+            reads.kind(module)
             read_state(module, reads, seen)
         return Watch(reads)
 
@@ -199,6 +207,21 @@ class Judge:
 
     def _is_library_code(self, module: nn.Module, function: Any) -> bool:
         return isinstance(function, Hashable) and self.proof(type(module), function).reason is None
+
+
+def _note_structure(module: nn.Module, reads: Reads) -> None:
+    """Its class, its hooks, its children, and any method that the instance might come to shadow."""
+    own = vars(module)
+    reads.kind(module)
+    reads.size(own)
+    if "forward" in own:
+        reads.entry(own, "forward")
+    else:
+        reads.collection(own, "forward")
+    reads.collection(own, "_forward_hooks")
+    reads.collection(own, "_forward_pre_hooks")
+    if own["_modules"]:
+        reads.collection(own, "_modules")
 
 
 def _note_config(value: Any, reads: Reads, seen: set[int]) -> None:
