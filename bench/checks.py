@@ -21,6 +21,15 @@ from . import harness
 PROMPT, GENERATED, ROUNDS = 16, 96, 7
 
 
+class Counting(harness.Clock):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.total = torch.zeros((), device=device)
+
+    def put(self, tokens: object) -> None:
+        self.total += 1
+
+
 def cases(model: Any) -> dict[str, Callable[[int], object]]:
     """Each generates so many tokens."""
     ids = torch.randint(model.config.vocab_size, (1, PROMPT), device=model.device)
@@ -38,6 +47,7 @@ def cases(model: Any) -> dict[str, Callable[[int], object]]:
     return {
         "generate": generate,
         "with your own streamer": lambda count: generate(count, streamer=harness.Clock()),
+        "with a streamer that uses the GPU": lambda count: generate(count, streamer=Counting(model.device)),
         "with your own processor": lambda count: generate(count, logits_processor=[lambda _, scores: scores]),
         "Decoder": steps,
     }
@@ -58,7 +68,7 @@ def main() -> None:
         row: dict[str, Any] = {"case": case}
         times: dict[str, list[tuple[float, float]]] = {"": [], "unchecked_": []}
         for way in [*times] * (ROUNDS + 1):
-            with mock.patch.object(Watch, "changed", lambda *_, **__: False) if way else contextlib.nullcontext():
+            with mock.patch.object(Watch, "changed", lambda _: False) if way else contextlib.nullcontext():
                 times[way].append(timed(run))
         for way, found in times.items():
             call_us, token_us = map(statistics.median, zip(*found[1:], strict=True))

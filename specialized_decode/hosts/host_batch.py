@@ -47,7 +47,7 @@ def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Promp
 
 class HostBatch:
     fixed = runs_ahead = True
-    runs_users_code = may_launch_unchecked = False
+    runs_users_code = False
 
     def __init__(self, engine: HostEngine, prompt: Prompt, ids: Tensor, inputs: dict[str, Any]) -> None:
         """Raises `UnsupportedError` if the call must stay stock."""
@@ -83,8 +83,11 @@ class HostBatch:
         """Its steps always are: they only append keys and values."""
         return contextlib.nullcontext()
 
-    def is_stale(self, *, tensors: bool) -> bool:
-        return self._engine.is_stale(tensors=tensors)
+    def may_launch_unchecked(self) -> bool:
+        return False
+
+    def is_stale(self) -> bool:
+        return self._engine.is_stale()
 
     def follow(self) -> None:
         """Raises `UnsupportedError` if transformers must go on instead."""

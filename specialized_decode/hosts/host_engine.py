@@ -99,8 +99,8 @@ class HostEngine:
     def sees_batch(self) -> bool:
         return self._judged.sees_batch
 
-    def is_stale(self, *, tensors: bool) -> bool:
-        return self._judged.watch.changed(tensors=tensors) or self._state.changed(tensors=tensors)
+    def is_stale(self) -> bool:
+        return self._judged.watch.changed() or self._state.changed()
 
     def still_serves(self) -> bool:
         """Whether the graphs hold for the model as it is now. Raises `BindingError` if it can have none."""

@@ -23,14 +23,14 @@ class OwnBatch(SlotBatch):
         super().__init__(engine)
         self._prompt, model, self.vocabulary = prompt, engine.model, engine.model.spec.vocabulary
         self.rows_interact, self.runs_users_code = model.calls.sees_batch, model.calls.uncaptured is not None
-        # Frequencies that follow the length do so for finished rows too.
-        self.fixed = self.rows_interact or (model.rope is not None and prompt.longest > model.rope.fixed_until)
+        # Frequencies that follow the length do so for finished rows too, and the module remembers a step that is taken back.
+        follows_length = model.rope is not None and prompt.longest > model.rope.fixed_until
+        self.fixed = self.rows_interact or follows_length
+        self.runs_ahead = not (follows_length and model.rope is not None and model.rope.is_dynamic)
         self._model = model
 
-    @property
     def may_launch_unchecked(self) -> bool:
-        """Whether a step of a model that has changed would do no harm, if it is then taken back."""
-        return not self._model.calls
+        return self.runs_ahead and self.engine.is_safe_to_launch()
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
         return self.engine.session(check=False)
@@ -50,12 +50,14 @@ class OwnBatch(SlotBatch):
                     self.spares = stack.enter_context(sequences.scratch(count, cleared=False))
             yield
 
-    def is_stale(self, *, tensors: bool) -> bool:
-        if tensors and (rope := self.engine.model.rope) is not None and rope.is_copy:
+    def is_stale(self) -> bool:
+        if (rope := self.engine.model.rope) is not None and rope.is_copy:
+            if rope.was_replaced():
+                return True
             with self.turn():
                 rope.refresh()
-        # A call of `score` or `report` from the caller's code may have taken up the change already.
-        return self.engine.model is not self._model or self.engine.is_stale(tensors=tensors)
+        # A call of `score` from the caller's code may have taken up the change already.
+        return self.engine.model is not self._model or self.engine.is_stale()
 
     def follow(self) -> None:
         """Takes up a change of the model in mid-call. Raises `UnsupportedError` if transformers must go on instead."""

@@ -48,19 +48,15 @@ class Supervisor:
             if self._settings is not None and self._settings.changed():
                 self._other_change = "a processor or a criterion changed during the call"
             self._look_is_due = True
-            if self._tensors_may_have_changed or not self._batch.may_launch_unchecked:
+            if self._steers or self._device_use is None or not self._batch.may_launch_unchecked():
                 self.is_void()
 
     def is_void(self) -> bool:
         """Whether something has changed that a step launched since the last `follow` would miss."""
         if self._look_is_due and not self._model_changed:
-            self._model_changed = self._batch.is_stale(tensors=self._tensors_may_have_changed)
+            self._model_changed = self._batch.is_stale()
         self._look_is_due = False
         return self.has_seen_a_change
-
-    @property
-    def _tensors_may_have_changed(self) -> bool:
-        return self._steers or self._device_use is None
 
     def follow(self) -> None:
         """Before the next step. Raises `UnsupportedError` if transformers must take it."""

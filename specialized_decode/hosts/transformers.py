@@ -200,6 +200,9 @@ class Generate:
         if drafting := asked if isinstance(asked, Drafting) else None:
             arguments = without_drafting(self._model, arguments)
         if isinstance(planned := asked if isinstance(asked, str) else planned_arguments(self._model, arguments), str):
+            if not is_needed:
+                with self._lock:
+                    self.decide()  # lets go of weights that have been replaced
             self._stay_stock(planned)
             return stock(*args, **kwargs)
         streamer = arguments.get("streamer")

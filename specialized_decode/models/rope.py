@@ -33,11 +33,20 @@ class Rope:
             self.fixed_until = module.config.rope_parameters["original_max_position_embeddings"]
         self.frequencies = module.inv_freq.to(device, torch.float32, copy=self.follows_length).contiguous()
         self.is_copy = self.frequencies is not module.inv_freq
+        self._source = module.inv_freq
         self._beyond: bool | None = None  # whether the last length was beyond `fixed_until`
 
     @property
     def follows_length(self) -> bool:
         return self.fixed_until < math.inf
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self._module.rope_type == "dynamic"
+
+    def was_replaced(self) -> bool:
+        """Whether the module has got another buffer since the frequencies were last copied."""
+        return self._module.inv_freq is not self._source
 
     @property
     def signature(self) -> tuple[Any, ...]:
@@ -47,7 +56,7 @@ class Rope:
     def refresh(self) -> None:
         """Before each call, since a write to the module's buffer shows nowhere."""
         if self.is_copy:
-            self._beyond = None
+            self._beyond, self._source = None, self._module.inv_freq
             self.frequencies.copy_(self._module.inv_freq.detach())
 
     def follow(self, length: int) -> None:
@@ -56,13 +65,14 @@ class Rope:
         The module itself makes the frequencies, and remembers them as it would after transformers' own step.
         """
         module, beyond = self._module, length > self.fixed_until
-        if module.rope_type == "dynamic":
+        if self.is_dynamic:
             due = length > module.max_seq_len_cached or length < self.fixed_until < module.max_seq_len_cached
         else:
             due = self.follows_length and beyond != self._beyond
         if due:
             module.forward(self.frequencies, torch.full((3, 1, 1), length - 1, device=self.frequencies.device)[self._axes])
-            self.frequencies.copy_(module.inv_freq)
+            self._source = module.inv_freq
+            self.frequencies.copy_(self._source)
         self._beyond = beyond
         if self.follows_length and module.attention_scaling != self.scale:
             raise UnsupportedError("the model's attention_scaling changes with the length")

@@ -95,15 +95,19 @@ class Engine:
                     self.refresh_packs()
                 yield
 
-    def is_stale(self, *, tensors: bool = True) -> bool:
-        """Whether the next session that checks will find a change. Without `tensors`, none is taken to have been touched."""
-        return self._has_changed(tensors) or bool(tensors and self.packs and self.packs.is_due())
+    def is_stale(self) -> bool:
+        """Whether the next session that checks will find a change."""
+        return self._has_changed() or bool(self.packs and self.packs.is_due())
 
-    def _has_changed(self, tensors: bool = True) -> bool:
-        return self._watch.changed(tensors=tensors) or self._has_new_state(tensors)
+    def is_safe_to_launch(self) -> bool:
+        """Whether a step would do no harm even if the model has changed: it runs only our kernels, on memory that is there."""
+        return not self.model.calls and not self._watch.has_moved()
 
-    def _has_new_state(self, tensors: bool = True) -> bool:
-        return self.model.calls.state is not None and self.model.calls.state.changed(tensors=tensors)
+    def _has_changed(self) -> bool:
+        return self._watch.changed() or self._has_new_state()
+
+    def _has_new_state(self) -> bool:
+        return self.model.calls.state is not None and self.model.calls.state.changed()
 
     def _bind(self) -> tuple[Model, Watch]:
         found = bind_watched(self._host, pure=self._pure)

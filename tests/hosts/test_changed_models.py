@@ -1,12 +1,15 @@
 """A model that is not the one we assume gives what transformers gives, whether we follow the change or stay stock."""
 
+import concurrent.futures
 import contextlib
 import contextvars
 import copy
+import gc
 import pickle
 import random
 import threading
 import types
+import weakref
 
 import pytest
 import torch
@@ -264,15 +267,19 @@ def negate_elsewhere(model):
     model.model.norm.weight.data = -2 - model.model.norm.weight.data
 
 
-def rescale_and_report(model):
+def negate_from_another_thread(model):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(negate_elsewhere, model).result()
+
+
+def rescale_and_score(model):
     CHANGES["scaling"](model, None)
-    if "generate" in vars(model):
-        sd.report(model)
+    sd.score(model, [1, 2], [[3]], [4])
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "gemma"])
-@pytest.mark.parametrize("after", [0, 1, 2, 5])
-@pytest.mark.parametrize("change", [negate_in_place, negate_elsewhere, rescale_and_report])
+@pytest.mark.parametrize("after", [0, 1, 4])
+@pytest.mark.parametrize("change", [negate_in_place, negate_elsewhere, negate_from_another_thread, rescale_and_score])
 def test_a_streamers_change_counts_from_the_next_token(place, kind, change, after, queued):
     def generate(model):
         return model.generate(**inputs, streamer=Changing(lambda: change(model), after), return_dict_in_generate=True)
@@ -282,8 +289,33 @@ def test_a_streamers_change_counts_from_the_next_token(place, kind, change, afte
     unchanged, ours = pair.ours.generate(**inputs), generate(pair.ours)
     options = inputs | {"streamer": Changing(lambda: change(pair.stock), after), "return_dict_in_generate": True}
     assert_same_cache(cache_of(ours), cache_of(pair.replay(ours.sequences, **options)), inputs["attention_mask"], pair.tolerance)
-    assert change is rescale_and_report or not torch.equal(ours.sequences[:, 9 + after], unchanged[:, 9 + after])
+    assert change is rescale_and_score or not torch.equal(ours.sequences[:, 9 + after], unchanged[:, 9 + after])
     assert kind == "gemma" or last_call(pair.ours)["path"] != "stock"
+
+
+@pytest.mark.parametrize("limit", [8, 400])
+def test_dynamic_rope_beside_a_streamer(limit, queued):
+    def options(model):
+        module = model.model.rotary_emb
+        other = module.inv_freq + 1
+        return inputs | {"streamer": Changing(lambda: setattr(module, "inv_freq", other), 4)}
+
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    pair = Pair(CPU, "llama", rope_parameters=rope, max_position_embeddings=limit)
+    inputs = batch_of(9) | {"max_new_tokens": 12}
+    inputs["eos_token_id"] = int(copy.deepcopy(pair.stock).generate(**inputs)[0, -4])
+    assert torch.equal(pair.ours.generate(**options(pair.ours)), pair.stock.generate(**options(pair.stock)))
+    assert pair.ours.model.rotary_emb.max_seq_len_cached == pair.stock.model.rotary_emb.max_seq_len_cached
+
+
+def test_a_stock_call_lets_go_of_replaced_weights():
+    model, inputs = sd.accelerate(make_model("llama")), batch_of(5) | {"max_new_tokens": 2}
+    model.generate(**inputs)
+    old = weakref.ref(model.lm_head.weight)
+    model.load_state_dict(make_model("llama", seed=1).state_dict(), assign=True)
+    model.generate(**inputs, num_beams=2)
+    gc.collect()
+    assert old() is None
 
 
 def test_a_streamer_steers_a_pure_hook(place, queued):

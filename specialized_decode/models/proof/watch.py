@@ -76,17 +76,22 @@ class Watch:
         self._objects, self._structure, self._layouts = [*self._read_objects()], self._read_structure(), self._read_layouts()
         self.has_changed = False
 
-    def changed(self, *, tensors: bool = True) -> bool:
-        """Whether anything differs now, or did at an earlier look. Without `tensors`, their layouts are taken to be the same."""
+    def changed(self) -> bool:
+        """Whether anything differs now, or did at an earlier look."""
         self.has_changed = (
             self.has_changed
             or any(self._empty)
             or self._read_structure() != self._structure
             or any(map(dict.get, *self._vacancies))
             or (any(map(operator.is_not, self._read_objects(), self._objects)) and self._replaced())
-            or (tensors and self._read_layouts() != self._layouts)
+            or self._read_layouts() != self._layouts
         )
         return self.has_changed
+
+    def has_moved(self) -> bool:
+        """A quick look at the tensors' addresses alone."""
+        with torch._C.DisableTorchFunction():
+            return [*map(Tensor.data_ptr, self._tensors)] != self._layouts[: len(self._tensors)]
 
     def _replaced(self) -> bool:
         """An equal number or string is as good as the same one."""
