@@ -68,7 +68,7 @@ def main() -> None:
         row: dict[str, Any] = {"case": case}
         times: dict[str, list[tuple[float, float]]] = {"": [], "unchecked_": []}
         for way in [*times] * (ROUNDS + 1):
-            with mock.patch.object(Watch, "changed", lambda _: False) if way else contextlib.nullcontext():
+            with mock.patch.object(Watch, "changed", lambda *_, **__: False) if way else contextlib.nullcontext():
                 times[way].append(timed(run))
         for way, found in times.items():
             call_us, token_us = map(statistics.median, zip(*found[1:], strict=True))

@@ -172,7 +172,7 @@ class Generation:
         """One token for each row, as transformers chooses it. Gives whether any row goes on."""
         with self._users_turn(self.new_tokens):
             failed = self._append_choice(logits)
-        self._supervisor.look()  # while the GPU may still be at work
+        self._supervisor.look(is_first=self.new_tokens == 1)  # while the GPU may still be at work
         _require_sampled(failed)
         return bool(self._running.any())
 

@@ -86,8 +86,8 @@ class HostBatch:
     def may_launch_unchecked(self) -> bool:
         return False
 
-    def is_stale(self) -> bool:
-        return self._engine.is_stale()
+    def is_stale(self, *, brief: bool) -> bool:
+        return self._engine.is_stale(brief=brief)
 
     def follow(self) -> None:
         """Raises `UnsupportedError` if transformers must go on instead."""

@@ -50,14 +50,14 @@ class OwnBatch(SlotBatch):
                     self.spares = stack.enter_context(sequences.scratch(count, cleared=False))
             yield
 
-    def is_stale(self) -> bool:
+    def is_stale(self, *, brief: bool) -> bool:
         if (rope := self.engine.model.rope) is not None and rope.is_copy:
             if rope.was_replaced():
                 return True
             with self.turn():
                 rope.refresh()
         # A call of `score` from the caller's code may have taken up the change already.
-        return self.engine.model is not self._model or self.engine.is_stale()
+        return self.engine.model is not self._model or self.engine.is_stale(brief=brief)
 
     def follow(self) -> None:
         """Takes up a change of the model in mid-call. Raises `UnsupportedError` if transformers must go on instead."""

@@ -42,21 +42,25 @@ class Supervisor:
         if self._device_use and self._device_use.seen:
             self._device_use, self._device_was_used, self._batch.runs_ahead = None, True, False
 
-    def look(self) -> None:
-        """After the caller's code. Where it can, it leaves the model to `is_void`, whose look a running step hides."""
+    def look(self, *, is_first: bool = False) -> None:
+        """After the caller's code. After the first token no step runs yet, so the model is left to `is_void` if it can be."""
         if self.active:
             if self._settings is not None and self._settings.changed():
                 self._other_change = "a processor or a criterion changed during the call"
             self._look_is_due = True
-            if self._steers or self._device_use is None or not self._batch.may_launch_unchecked():
+            if not (is_first and self._used_no_tensor and self._batch.may_launch_unchecked()):
                 self.is_void()
 
     def is_void(self) -> bool:
         """Whether something has changed that a step launched since the last `follow` would miss."""
         if self._look_is_due and not self._model_changed:
-            self._model_changed = self._batch.is_stale()
+            self._model_changed = self._batch.is_stale(brief=self._used_no_tensor)
         self._look_is_due = False
         return self.has_seen_a_change
+
+    @property
+    def _used_no_tensor(self) -> bool:
+        return not self._steers and self._device_use is not None
 
     def follow(self) -> None:
         """Before the next step. Raises `UnsupportedError` if transformers must take it."""

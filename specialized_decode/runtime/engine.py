@@ -95,16 +95,16 @@ class Engine:
                     self.refresh_packs()
                 yield
 
-    def is_stale(self) -> bool:
+    def is_stale(self, *, brief: bool = False) -> bool:
         """Whether the next session that checks will find a change."""
-        return self._has_changed() or bool(self.packs and self.packs.is_due())
+        return self._has_changed(brief) or bool(self.packs and self.packs.is_due())
 
     def is_safe_to_launch(self) -> bool:
         """Whether a step would do no harm even if the model has changed: it runs only our kernels, on memory that is there."""
         return not self.model.calls and not self._watch.has_moved()
 
-    def _has_changed(self) -> bool:
-        return self._watch.changed() or self._has_new_state()
+    def _has_changed(self, brief: bool = False) -> bool:
+        return self._watch.changed(brief=brief) or self._has_new_state()
 
     def _has_new_state(self) -> bool:
         return self.model.calls.state is not None and self.model.calls.state.changed()

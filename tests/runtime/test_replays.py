@@ -40,7 +40,7 @@ def test_a_stale_address_and_a_frozen_value_show(kind, change, guarded, monkeypa
     model = sd.accelerate(with_lora(model).get_base_model() if change is new_scale else model)
     assert not differs(model, inputs) and graph_counts["replays"]
     if not guarded:
-        monkeypatch.setattr(Watch, "changed", lambda watch: False)
+        monkeypatch.setattr(Watch, "changed", lambda *_, **__: False)
     change(model)
     assert differs(model, inputs) != guarded
 

@@ -1,5 +1,6 @@
 """Judges a model's modules one by one: whether our step can stand in for one, and whether a graph can hold it."""
 
+import inspect
 import re
 from collections.abc import Hashable, Iterable, Iterator
 from types import FunctionType
@@ -52,7 +53,7 @@ def mode_refusal() -> str | None:
 
 def mixes_tokens(module: nn.Module) -> bool:
     """Whether it may: a convolution, a batch norm, or a layer that quantizes all its inputs by one measure."""
-    if (found := identity_of(type(module).forward, "torch")) and not _TOKENWISE.fullmatch(found[0]):
+    if (found := identity_of(inspect.unwrap(type(module).forward), "torch")) and not _TOKENWISE.fullmatch(found[0]):
         return True
     activations = getattr(module._parameters.get("weight"), "act_quant_kwargs", None)  # torchao's
     outliers = getattr(vars(module).get("state"), "threshold", 0)  # bitsandbytes' 8 bits

@@ -1,13 +1,18 @@
 """Remembers what was read from a model, and notices when any of it is no longer the same."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, compress, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import dict_version
 from torch.utils._pytree import tree_leaves
+
+K = TypeVar("K")
+Places = dict[tuple[int, object], dict[Any, Any]]  # each table, by its id and a key in it
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _LAYOUT: tuple[Callable[[Tensor], Any], ...] = (Tensor.data_ptr, Tensor.stride, Tensor.numel, operator.attrgetter("dtype"))
@@ -17,8 +22,8 @@ class Reads:
     """The places that a proof or a binding has looked at."""
 
     def __init__(self) -> None:
-        self.entries: dict[tuple[int, object], dict[Any, Any]] = {}
-        self.vacancies: dict[tuple[int, object], dict[Any, Any]] = {}
+        self.entries: Places = {}
+        self.vacancies: Places = {}
         self.attributes: dict[tuple[int, str], object] = {}
         self.kinds: dict[int, object] = {}
         self.sizes: dict[int, Any] = {}
@@ -61,57 +66,107 @@ class Reads:
             vars(self)[name].update(places)
 
 
-class Watch:
-    """Looks at those places again. It runs before every call, so each look is a few loops in C."""
+class _Objects:
+    """Remembers the objects that `read` gives, which must always be equally many."""
 
-    def __init__(self, reads: Reads) -> None:
-        self._tables, self._keys = [*reads.entries.values()], [key for _, key in reads.entries]
-        self._vacancies = [*reads.vacancies.values()], [key for _, key in reads.vacancies]
-        self._owners, self._names = [*reads.attributes.values()], [name for _, name in reads.attributes]
-        filled = [each for each in reads.containers.values() if each]
-        self._empty = [each for each in reads.containers.values() if not each]
-        self._sized = [*reads.sizes.values(), *filled]
-        self._views: list[Iterable[Any]] = [*filled, *(each.values() for each in filled if isinstance(each, Mapping))]
-        self._typed, self._tensors = [*reads.kinds.values()], [*reads.tensors.values()]
-        self._objects, self._structure, self._layouts = [*self._read_objects()], self._read_structure(), self._read_layouts()
-        self.has_changed = False
+    def __init__(self, read: Callable[[], Iterable[Any]]) -> None:
+        self._read, self._held = read, [*read()]
+
+    def replaced(self) -> bool:
+        """An equal number or string is as good as the same one."""
+        if not any(map(operator.is_not, self._read(), self._held)):
+            return False
+        found = [*self._read()]
+        others = compress(zip(found, self._held, strict=True), map(operator.is_not, found, self._held))
+        if any(type(new) not in _PLAIN or type(new) is not type(old) or new != old for new, old in others):
+            return True
+        self._held = found
+        return False
+
+
+class _Tables:
+    """The places that lie in dicts, or in other containers. Each look is a few loops in C."""
+
+    def __init__(self, entries: Places, vacancies: Places, sized: list[Any], containers: list[Any]) -> None:
+        tables, keys = [*entries.values()], [key for _, key in entries]
+        views = [*containers, *(each.values() for each in containers if isinstance(each, Mapping))]
+        self._vacancies = [*vacancies.values()], [key for _, key in vacancies]
+        self._sized = [*sized, *containers]
+        self._sizes = [*map(len, self._sized)]
+        self._objects = _Objects(lambda: chain(map(dict.get, tables, keys), *views))
+
+    def vacant(self) -> list[Any]:
+        """The collections that are there, and must stay empty."""
+        return [each for each in map(dict.get, *self._vacancies) if each is not None]
 
     def changed(self) -> bool:
-        """Whether anything differs now, or did at an earlier look."""
+        return [*map(len, self._sized)] != self._sizes or any(map(dict.get, *self._vacancies)) or self._objects.replaced()
+
+
+class Watch:
+    """Looks at those places again, before every call and after each turn of the caller's code.
+
+    Most lie in plain dicts. Those are opened only if one has been written to, which its version says, as in the guards of
+    `torch.compile`.
+    """
+
+    def __init__(self, reads: Reads) -> None:
+        entries, other_entries = _by_version(reads.entries)
+        vacancies, other_vacancies = _by_version(reads.vacancies)
+        sized, other_sized = _by_version(reads.sizes)
+        containers, other_containers = _by_version(reads.containers)
+        self._dicts = [*{id(each): each for part in (entries, vacancies, sized, containers) for each in part.values()}.values()]
+        self._versions = [*map(dict_version, self._dicts)]
+        self._in_dicts = _Tables(entries, vacancies, [*sized.values()], [*containers.values()])
+        self._vacant = self._in_dicts.vacant()
+        self._elsewhere = _Tables(other_entries, other_vacancies, [*other_sized.values()], [*other_containers.values()])
+        owners, names = [*reads.attributes.values()], [name for _, name in reads.attributes]
+        self._attributes = _Objects(lambda: map(getattr, owners, names, repeat(None)))
+        self._typed, self._tensors = [*reads.kinds.values()], [*reads.tensors.values()]
+        self._types, self._layouts = [*map(type, self._typed)], self._read_layouts()
+        self.has_changed = False
+
+    def changed(self, *, brief: bool = False) -> bool:
+        """Whether anything differs now, or did at an earlier look.
+
+        Of the tensors, a `brief` look takes only the addresses. It is for when `DeviceUse` has seen no use of any.
+        """
         self.has_changed = (
             self.has_changed
-            or any(self._empty)
-            or self._read_structure() != self._structure
-            or any(map(dict.get, *self._vacancies))
-            or (any(map(operator.is_not, self._read_objects(), self._objects)) and self._replaced())
-            or self._read_layouts() != self._layouts
+            or self._dicts_changed()
+            or self._elsewhere.changed()
+            or self._attributes.replaced()
+            or [*map(type, self._typed)] != self._types
+            or (bool(self._tensors) and (self.has_moved() if brief else self._read_layouts() != self._layouts))
         )
         return self.has_changed
 
     def has_moved(self) -> bool:
-        """A quick look at the tensors' addresses alone."""
         with torch._C.DisableTorchFunction():
-            return [*map(Tensor.data_ptr, self._tensors)] != self._layouts[: len(self._tensors)]
+            return [*map(Tensor.data_ptr, self._tensors)] != self._layouts[0]
 
-    def _replaced(self) -> bool:
-        """An equal number or string is as good as the same one."""
-        objects = [*self._read_objects()]
-        others = compress(zip(objects, self._objects, strict=True), map(operator.is_not, objects, self._objects))
-        if any(type(new) not in _PLAIN or type(new) is not type(old) or new != old for new, old in others):
+    def _dicts_changed(self) -> bool:
+        if (versions := [*map(dict_version, self._dicts)]) == self._versions:
+            return any(self._vacant)
+        if self._in_dicts.changed():
             return True
-        self._objects = objects
+        self._versions, self._vacant = versions, self._in_dicts.vacant()
         return False
 
-    def _read_structure(self) -> list[Any]:
-        return [*map(type, self._typed), *map(len, self._sized)]
-
-    def _read_objects(self) -> Iterator[Any]:
-        entries, attributes = map(dict.get, self._tables, self._keys), map(getattr, self._owners, self._names, repeat(None))
-        return chain(entries, attributes, *self._views)
-
-    def _read_layouts(self) -> list[Any]:
+    def _read_layouts(self) -> list[list[Any]]:
         with torch._C.DisableTorchFunction():
-            return [*chain.from_iterable(map(read, self._tensors) for read in _LAYOUT)] if self._tensors else []
+            return [[*map(read, self._tensors)] for read in _LAYOUT]
+
+
+def _by_version(places: dict[K, Any]) -> tuple[dict[K, Any], dict[K, Any]]:
+    """Those whose container has a version that tells of every change, and the others.
+
+    A version misses an `OrderedDict`'s order, the first `update` of an empty dict, and in Python 3.13 a new attribute value.
+    """
+    if sys.version_info >= (3, 13):
+        return {}, places
+    versioned = {place: each for place, each in places.items() if type(each) is dict and each}
+    return versioned, {place: each for place, each in places.items() if place not in versioned}
 
 
 class DeviceUse(torch.overrides.TorchFunctionMode):

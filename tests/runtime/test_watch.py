@@ -1,0 +1,42 @@
+"""A watch sees each way of changing a place, whether or not a dict's version shows it."""
+
+import collections
+
+import pytest
+from torch import nn
+
+from specialized_decode.models.proof.watch import Reads, Watch
+
+CHANGES = {
+    "set": lambda held: setattr(held, "eps", 0.5),
+    "set past __setattr__": lambda held: object.__setattr__(held, "eps", 0.5),
+    "set in the dict": lambda held: vars(held).update(eps=0.5),
+    "deleted": lambda held: delattr(held, "eps"),
+    "added": lambda held: setattr(held, "forward", abs),
+    "hooked": lambda held: held.register_forward_hook(print),
+    "hooks replaced": lambda held: setattr(held, "_forward_hooks", {0: print}),
+    "empty dict updated": lambda held: held.empty.update({"a": 1}),
+    "order changed": lambda held: held.ordered.move_to_end("a"),
+}
+
+
+def watched():
+    held, reads = nn.Module(), Reads()
+    held.eps, held.empty, held.ordered = 1e-5, {}, collections.OrderedDict(a=1, b=1)
+    reads.entry(vars(held), "eps")
+    reads.size(vars(held))
+    reads.collection(vars(held), "_forward_hooks")
+    reads.members(held.empty)
+    reads.members(held.ordered)
+    return held, Watch(reads)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("harmless", [False, True])
+def test_a_change_is_seen_also_after_a_harmless_one(change, harmless):
+    held, watch = watched()
+    for _ in range(100 * harmless):  # often enough for Python to specialize the stores
+        held.training, held.eps, held._forward_hooks = False, float("1e-5"), collections.OrderedDict()
+    assert not watch.changed()
+    CHANGES[change](held)
+    assert watch.changed()
