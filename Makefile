@@ -22,12 +22,12 @@ test-engines: $(ENGINES:%=.engines/%/.ready)
 	for engine in $(ENGINES); do \
 	  SPECIALIZED_DECODE=1 CUDA_VISIBLE_DEVICES= HF_HUB_OFFLINE=1 GLOO_SOCKET_IFNAME=lo TRITON_INTERPRET=1 \
 	  VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 \
-	    .engines/$$engine/bin/python -m pytest -q tests/engines/test_$$engine.py $(ARGS) || exit; \
+	    .engines/$$engine/bin/python -m pytest -q tests/real_engines/test_$$engine.py $(ARGS) || exit; \
 	done
 
-.engines/%/.ready: tests/engines/install.py pyproject.toml
+.engines/%/.ready: tests/real_engines/install.py pyproject.toml
 	$(PYTHON) -m venv .engines/$*
-	.engines/$*/bin/python tests/engines/install.py $*
+	.engines/$*/bin/python tests/real_engines/install.py $*
 	touch $@
 
 # Beside a CUDA 12.8 build of torch, in an environment of its own (about 7 GB), without a GPU.

@@ -9,7 +9,7 @@ setup(
     package_dir=MAPPED,
     package_data={
         "specialized_decode": ["py.typed", "dump/page.css"],
-        "specialized_decode.csrc": ["*.cu", "*.cuh"],
+        "specialized_decode.csrc": ["*/*.cu", "*/*.cuh"],
         "specialized_decode.planner": ["plans/*/*.json"],
     },
 )

@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 
 import specialized_decode as sd
-from specialized_decode.hosts.loading import load_model
 from specialized_decode.models.proof.watch import Watch
+from specialized_decode.tools.loading import load_model
 
 from . import harness
 

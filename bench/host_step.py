@@ -7,11 +7,11 @@ import torch
 import transformers
 
 import specialized_decode as sd
-from specialized_decode.hosts.host_engine import HostEngine
-from specialized_decode.hosts.host_step import HostStep
-from specialized_decode.hosts.loading import random_model
-from specialized_decode.runtime.graphs import Recorder
+from specialized_decode.engine.graphs import Recorder
+from specialized_decode.integrations.transformers.host_engine import HostEngine
+from specialized_decode.integrations.transformers.host_step import HostStep
 from specialized_decode.tactics import Stock
+from specialized_decode.tools.loading import random_model
 
 from . import harness
 from .step import ROUNDS, replay_us

@@ -12,8 +12,6 @@ from torch import Tensor
 
 import specialized_decode as sd
 from specialized_decode import jit
-from specialized_decode.hosts.benchmarking import bare_site
-from specialized_decode.hosts.loading import load_config, random_model
 from specialized_decode.kernels.gdn_prefill import delta_rule
 from specialized_decode.models.binding import bind
 from specialized_decode.operands import GdnState, GdnWeights, Norm, Segment, Segments
@@ -21,6 +19,8 @@ from specialized_decode.planner.candidates import candidates
 from specialized_decode.planner.search import Subject, compile_candidates, timing_of, winner
 from specialized_decode.planner.timing import Stopwatch
 from specialized_decode.tactics import Stock
+from specialized_decode.tools.benchmarking import bare_site
+from specialized_decode.tools.loading import load_config, random_model
 
 from . import harness
 from .peers import chunked_gdn

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 import specialized_decode as sd
-from specialized_decode.hosts.loading import load_model
+from specialized_decode.engine.model_runner import Engine
+from specialized_decode.engine.packs import Packs
 from specialized_decode.models.binding import bind
 from specialized_decode.planner.roof import roof_gb_per_s
-from specialized_decode.runtime.engine import Engine
-from specialized_decode.runtime.packs import Packs
+from specialized_decode.tools.loading import load_model
 
 from . import harness
 from .step import REPLAYS, ROUNDS, parse_case, replay_us, step_bytes, time_generate

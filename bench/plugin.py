@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specialized_decode.hosts.engines import guest
-from specialized_decode.hosts.engines.starting import Survey, start
-from specialized_decode.hosts.loading import load_model
+from specialized_decode.integrations.plugin import guest
+from specialized_decode.integrations.plugin.starting import Survey, start
 from specialized_decode.models.binding import bind
 from specialized_decode.models.model import Model
 from specialized_decode.models.parts import Called, Site
 from specialized_decode.operands import GdnState, GdnWeights
+from specialized_decode.tools.loading import load_model
 
 from . import harness
 from .step import CONTEXT, ROUNDS, captured, parse_case, random_states, replay_us

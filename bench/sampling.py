@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import specialized_decode as sd
-from specialized_decode.hosts.loading import load_model
+from specialized_decode.tools.loading import load_model
 
 from . import harness
 

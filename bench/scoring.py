@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import specialized_decode as sd
-from specialized_decode.hosts.loading import load_model
+from specialized_decode.tools.loading import load_model
 
 from . import harness
 from .peers import chunked_gdn

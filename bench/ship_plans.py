@@ -6,13 +6,13 @@ import warnings
 from dataclasses import replace
 
 from specialized_decode.errors import SlowPathWarning
-from specialized_decode.hosts.loading import load_model
-from specialized_decode.hosts.presets import PRESETS
 from specialized_decode.models.binding import bind
 from specialized_decode.plan import Plan
 from specialized_decode.planner import shipped
 from specialized_decode.planner.making import Planner
 from specialized_decode.planner.search import compile_candidates
+from specialized_decode.tools.loading import load_model
+from specialized_decode.tools.presets import PRESETS
 
 from . import harness
 

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 import specialized_decode as sd
-from specialized_decode.hosts.loading import load_model
+from specialized_decode.cache.manager import Sequences
+from specialized_decode.engine.model_runner import Engine
 from specialized_decode.models.binding import bind
 from specialized_decode.models.model import Model
 from specialized_decode.models.parts import Experts
 from specialized_decode.operands import GdnState, Pages
 from specialized_decode.ops.mixers import state_bytes
 from specialized_decode.planner.roof import roof_gb_per_s
-from specialized_decode.runtime.engine import Engine
-from specialized_decode.runtime.state import Sequences
 from specialized_decode.tactics import Stock
+from specialized_decode.tools.loading import load_model
 
 from . import harness
 from .stock_graph import StockModel

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import specialized_decode as sd
-from specialized_decode.hosts.loading import load_model, load_tokenizer
+from specialized_decode.tools.loading import load_model, load_tokenizer
 
 from . import harness
 from .step import CONTEXT, ROUNDS, replay_us

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 import specialized_decode as sd
-from specialized_decode.hosts.loading import load_model
 from specialized_decode.planner import shipped
+from specialized_decode.tools.loading import load_model
 
 from . import harness
 

@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import nn
 
+from ..cache.manager import Sequences
+from ..engine import routing
+from ..engine.blame import blame
+from ..engine.decode import DecodeStep
 from ..errors import PlanError
 from ..models.model import Model
 from ..models.parts import Tactics
 from ..plan import Choice, Confirmation
-from ..runtime import routing
-from ..runtime.blame import blame
-from ..runtime.state import Sequences
-from ..runtime.steps import DecodeStep
 from ..tactics import Shape, Stock
 from .search import ranked, timing_of
 from .timing import MAX_REPLAYS, Stopwatch, Timing

@@ -11,6 +11,8 @@ from rich.progress import Progress, TimeElapsedColumn
 from torch import Tensor, nn
 
 from .. import jit, limits
+from ..engine import routing
+from ..engine.packs import HOST_READS, packed_model
 from ..errors import InputError, PlanError, UnsupportedError, warn
 from ..kernels.tiling import MAX_TOKENS
 from ..models.binding import bind
@@ -18,8 +20,6 @@ from ..models.families import unwrapped
 from ..models.model import Model
 from ..operands import Projection
 from ..plan import Choice, Confirmation, Plan
-from ..runtime import routing
-from ..runtime.packs import HOST_READS, packed_model
 from ..tactics import MAX_SKINNY_TOKENS, Shape
 from .confirmation import confirm, host_step, own_step
 from .search import compile_candidates, recall, search

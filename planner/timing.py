@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from .. import jit
+from ..engine.graphs import Recorder
 from ..kernels._launching import ceil_div
 from ..operands import Projection
-from ..runtime.graphs import Recorder
 
 _MIN_LAUNCHES = 8  # the start of a graph must not count for much
 _MAX_COPIES = 128

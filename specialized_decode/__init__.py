@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 from .errors import CapacityError, Error, InputError, KernelError, PlanError, SamplingError, SlowPathWarning, UnsupportedError
 
 if TYPE_CHECKING:
-    from .hosts.decoder import Decoder
-    from .hosts.reporting import report
-    from .hosts.roofline import roofline
-    from .hosts.routing import route
-    from .hosts.scoring import loglikelihood, score
-    from .hosts.transformers import accelerate, restore
+    from .api.accelerate import accelerate, restore
+    from .api.capture import capture
+    from .api.decoder import Decoder
+    from .api.report import report
+    from .api.roofline import roofline
+    from .api.route import route
+    from .api.scoring import loglikelihood, score
+    from .engine.planned import planned_step
+    from .engine.routing import planned
     from .ops.host_gdn import gdn_decode
     from .plan import Plan
     from .planner.making import make_plan
-    from .runtime.capturing import capture
-    from .runtime.planned import planned_step
-    from .runtime.routing import planned
 
 __version__ = "0.1.0"
 
@@ -50,20 +50,20 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Decoder": "hosts.decoder",
+    "Decoder": "api.decoder",
     "Plan": "plan",
-    "accelerate": "hosts.transformers",
-    "capture": "runtime.capturing",
+    "accelerate": "api.accelerate",
+    "capture": "api.capture",
     "gdn_decode": "ops.host_gdn",
-    "loglikelihood": "hosts.scoring",
+    "loglikelihood": "api.scoring",
     "make_plan": "planner.making",
-    "planned": "runtime.routing",
-    "planned_step": "runtime.planned",
-    "report": "hosts.reporting",
-    "restore": "hosts.transformers",
-    "roofline": "hosts.roofline",
-    "route": "hosts.routing",
-    "score": "hosts.scoring",
+    "planned": "engine.routing",
+    "planned_step": "engine.planned",
+    "report": "api.report",
+    "restore": "api.accelerate",
+    "roofline": "api.roofline",
+    "route": "api.route",
+    "score": "api.scoring",
 }
 
 

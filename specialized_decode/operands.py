@@ -29,7 +29,7 @@ class Norm:
 
 
 class PackedCopy(NamedTuple):
-    """A projection's weights in 12 bits each; see csrc/packing.cuh."""
+    """A projection's weights in 12 bits each; see csrc/formats/packing.cuh."""
 
     tiles: Tensor  # uint8 [tiles, bytes]
     rows: int

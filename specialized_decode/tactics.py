@@ -52,7 +52,7 @@ class Stock(Tactic):
 
 @dataclass(frozen=True)
 class Skinny(Tactic):
-    """csrc/skinny.cu: tiles of `rows`, `warps` across K, each `stages` panels ahead."""
+    """csrc/gemm/skinny.cu: tiles of `rows`, `warps` across K, each `stages` panels ahead."""
 
     rows: int
     warps: int
@@ -61,12 +61,12 @@ class Skinny(Tactic):
 
 @dataclass(frozen=True)
 class Packed(Skinny):
-    """csrc/packed.cu: as `Skinny`, on the packed copy."""
+    """csrc/formats/packed.cu: as `Skinny`, on the packed copy."""
 
 
 @dataclass(frozen=True)
 class SplitK(Tactic):
-    """csrc/split_k.cu: tiles of `rows` shared by `warps`; K is cut `slices` ways in a block, `splits` in a cluster."""
+    """csrc/gemm/split_k.cu: tiles of `rows` shared by `warps`; K is cut `slices` ways in a block, `splits` in a cluster."""
 
     rows: int
     warps: int
@@ -77,7 +77,7 @@ class SplitK(Tactic):
 
 @dataclass(frozen=True)
 class Stream(Tactic):
-    """csrc/stream.cu: as `SplitK`, but fed by the copy engine, in stages of `depth` panels, `window` of them in flight."""
+    """csrc/common/stream.cu: as `SplitK`, but fed by the copy engine, in stages of `depth` panels, `window` of them in flight."""
 
     rows: int
     warps: int
@@ -90,7 +90,7 @@ class Stream(Tactic):
 
 @dataclass(frozen=True)
 class Wide(Tactic):
-    """csrc/wide.cu: as `Stream`, with one warpgroup on wgmma and the whole ring in flight."""
+    """csrc/gemm/wide.cu: as `Stream`, with one warpgroup on wgmma and the whole ring in flight."""
 
     rows: int
     splits: int

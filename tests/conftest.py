@@ -109,7 +109,7 @@ def only_packed(monkeypatch):
         shapes, gpu = {site.projection.shape for site in model.sites()}, jit.gpu_of(model.embedding.device)
         return {shape: candidates(shape, tokens, gpu)[-1] if shape.packed_rows else Stock() for shape in shapes}
 
-    monkeypatch.setattr("specialized_decode.hosts.planning.StepPlanning.tactics", tactics)
+    monkeypatch.setattr("specialized_decode.planner.step_planning.StepPlanning.tactics", tactics)
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from specialized_decode.engine import graphs
 from specialized_decode.reference import attention_decode, attention_prefill, experts, gdn_decode, gdn_prefill, gdn_verify, tokens
-from specialized_decode.runtime import graphs
 
 KERNELS = [
     (attention_decode, "attention_decode"),

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import specialized_decode as sd
-from specialized_decode.hosts import loading
+from specialized_decode.tools import loading
 
 from .models import CONFIGS, make_model
 

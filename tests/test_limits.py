@@ -7,8 +7,8 @@ from transformers import CONFIG_MAPPING
 
 import specialized_decode as sd
 from specialized_decode import limits
-from specialized_decode.hosts.config_sizes import check_sizes
 from specialized_decode.kernels.tiling import MAX_TOKENS
+from specialized_decode.tools.config_sizes import check_sizes
 
 from . import capped, oversized
 from .models import CONFIGS

@@ -83,10 +83,10 @@ def bench(
     if plot is not None:
         plots.check(plot)
 
-    from ..hosts import benchmarking, loading
-    from ..hosts.planning import named_plan
+    from ..engine.packs import packed_model
     from ..planner.making import checked_counts
-    from ..runtime.packs import packed_model
+    from ..planner.step_planning import named_plan
+    from ..tools import benchmarking, loading
 
     sequences = checked_counts(parse_counts(tokens, "--tokens"), "--tokens")
     counts = checked_counts((count * width for count in sequences), "--tokens times --verify")

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import typer
 
-from ..hosts.doctor import examine
+from ..tools.doctor import examine
 from .options import Json
 
 

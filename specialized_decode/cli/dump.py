@@ -91,9 +91,9 @@ def dump(
     limits.SEQUENCE_TOKENS.check(context, "--context")
     limits.TOTAL_TOKENS.check(tokens * context, "--tokens times --context")
 
-    from ..hosts import loading
-    from ..hosts.inspecting import Inspection
-    from ..hosts.planning import named_plan
+    from ..planner.step_planning import named_plan
+    from ..tools import loading
+    from ..tools.inspecting import Inspection
 
     width, given, device = parse_width(verify), named_plan(plan), loading.default_device()
     loading.load_known_config(model, trust_remote_code=trust_remote_code)

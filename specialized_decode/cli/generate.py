@@ -104,10 +104,10 @@ def generate(
     import torch
     from transformers import GenerationConfig, TextStreamer
 
-    from ..hosts import loading
-    from ..hosts.planning import named_plan
-    from ..hosts.reporting import report
-    from ..hosts.transformers import accelerate
+    from ..api.accelerate import accelerate
+    from ..api.report import report
+    from ..planner.step_planning import named_plan
+    from ..tools import loading
 
     given = named_plan(plan)
     host = loading.load_model(model, loading.default_device(), random_weights=random_weights, trust_remote_code=trust_remote_code)

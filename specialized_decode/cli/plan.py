@@ -45,9 +45,9 @@ def plan(
     """Measure the tactics for a model on this GPU."""
     limits.RANKS.check(tp, "--tp")
 
-    from ..hosts import loading
-    from ..hosts.engines import shapes
+    from ..integrations.plugin import shapes
     from ..planner.making import DEFAULT_TOKENS, Planner, checked_counts, make_plan
+    from ..tools import loading
 
     if host not in (None, *shapes.CAPTURE_SIZES) or (host is None and tp != 1):
         raise InputError("--tp needs --host" if host is None else f"--host must be vllm or sglang, not {host!r:.40}")

@@ -39,8 +39,8 @@ def roofline(
     as_json: Json = False,
 ) -> None:
     """Count a step's bytes and FLOPs from the config alone."""
-    from ..hosts.checkpoint import weight_files
-    from ..hosts.roofline import roofline
+    from ..api.roofline import roofline
+    from ..tools.checkpoint import weight_files
 
     result = roofline(
         model,

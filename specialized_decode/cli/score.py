@@ -67,18 +67,18 @@ def score(
     """Score items against queries. A request has query, items, label_token_ids and, if you like, apply_softmax."""
     content = _read(file)
 
-    from ..hosts import loading, requests
-    from ..hosts.planning import NoPlanning, StepPlanning, named_plan
-    from ..hosts.scoring import Scorer
+    from ..api.scoring import Scorer
+    from ..planner.step_planning import NoPlanning, StepPlanning, named_plan
+    from ..tools import loading, request_files
 
-    entries, given = requests.entries(content, file), named_plan(plan)
+    entries, given = request_files.entries(content, file), named_plan(plan)
     host = loading.load_model(model, loading.default_device(), random_weights=random_weights, trust_remote_code=trust_remote_code)
     tokenizer = loading.load_tokenizer(model, trust_remote_code=trust_remote_code)
     scorer = Scorer(host, StepPlanning(given) if given else NoPlanning())  # planning takes longer than it would save here
     good, results = {}, list[dict[str, Any]]()
     for index, (place, entry) in enumerate(entries):
         try:
-            scorer.check_length(request := requests.request_of(entry, tokenizer, scorer.vocabulary, scorer.scored))
+            scorer.check_length(request := request_files.request_of(entry, tokenizer, scorer.vocabulary, scorer.scored))
             good[index] = request
         except InputError as error:
             say(f"error: {place}: {error}")

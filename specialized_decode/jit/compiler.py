@@ -26,7 +26,7 @@ _KERNELS_A_HELPER = 4  # fewer are not worth its start
 
 @dataclass(frozen=True)
 class Kernel:
-    """csrc/`stem`.cu with its named constants. A dtype becomes a type alias."""
+    """The file `stem`.cu of csrc, with its named constants. A dtype becomes a type alias."""
 
     stem: str
     threads: int
@@ -54,7 +54,7 @@ class Kernel:
                 "namespace config {",
                 *(declare(name, value) for name, value in constants),
                 "}",
-                f"#include <{self.stem}.cu>",
+                f"#include <{source_of(self.stem)}>",
                 f'static_assert(sizeof(Params) == {self.params_bytes}, "the launcher lays Params out differently");',
             ]
         )
@@ -68,9 +68,15 @@ def source_folder() -> Path:
 
 
 @functools.cache
+def source_of(stem: str) -> str:
+    """A kernel's file, as an include names it."""
+    return next(source_folder().glob(f"*/{stem}.cu")).relative_to(source_folder()).as_posix()
+
+
+@functools.cache
 def source_digest() -> str:
     digest = hashlib.sha256()
-    for path in sorted(source_folder().glob("*.cu*")):
+    for path in sorted(source_folder().rglob("*.cu*")):
         digest.update(path.name.encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -94,7 +100,7 @@ def cutlass_fault() -> str | None:
     if cutlass.version() is None:
         return "it needs the cutlass extra"
     try:
-        _compile("CUTLASS", "#include <wgmma.cuh>", "sm_90", with_cutlass=True)
+        _compile("CUTLASS", "#include <gemm/wgmma.cuh>", "sm_90", with_cutlass=True)
     except KernelError as error:
         warn(f"the wide tactic is left out: {first_line(error)}")
         return first_line(error)

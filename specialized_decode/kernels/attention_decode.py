@@ -1,4 +1,4 @@
-"""Launches csrc/attention_decode.cu and, where the context is split, csrc/attention_merge.cu."""
+"""Launches csrc/attention/attention_decode.cu and, where the context is split, csrc/attention/attention_merge.cu."""
 
 import ctypes
 from typing import Any

@@ -1,4 +1,4 @@
-"""Launches csrc/router.cu, experts_up.cu and experts_down.cu."""
+"""Launches csrc/moe/router.cu, experts_up.cu and experts_down.cu."""
 
 import ctypes
 

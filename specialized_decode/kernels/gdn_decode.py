@@ -1,4 +1,4 @@
-"""Launches csrc/gdn_decode.cu or, for a large batch, csrc/gdn_batch.cu."""
+"""Launches csrc/gdn/gdn_decode.cu or, for a large batch, csrc/gdn/gdn_batch.cu."""
 
 import ctypes
 from typing import Any
@@ -66,7 +66,7 @@ def shared_constants(weights: GdnWeights, state: GdnState, slot_dtype: torch.dty
 
 
 def _in_registers(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared: dict[str, Any]) -> tuple[jit.Kernel, int]:
-    """csrc/gdn_decode.cu, and its blocks."""
+    """csrc/gdn/gdn_decode.cu, and its blocks."""
     _, value_heads, value_dim, key_dim = recurrent.shape
     group, key_major = value_heads // key_heads, recurrent.stride(3) != 1
     clustered = gpu.clusters and group <= _MAX_CLUSTER
@@ -99,14 +99,14 @@ def _in_registers(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, sh
 
 
 def _streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, chained: bool) -> bool:
-    """Whether csrc/gdn_batch.cu takes this state, and measures faster at this size."""
+    """Whether csrc/gdn/gdn_batch.cu takes this state, and measures faster at this size."""
     _, value_heads, value_dim, key_dim = recurrent.shape
     takes = recurrent.dtype == torch.float32 and is_aligned(recurrent, 4) and key_dim % 32 == value_dim % 32 == 0
     return takes and value_heads <= 8 * key_heads and rows * value_heads > (1 if chained else 2) * gpu.sms
 
 
 def _streamed(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared: dict[str, Any]) -> tuple[jit.Kernel, int]:
-    """csrc/gdn_batch.cu, and its blocks."""
+    """csrc/gdn/gdn_batch.cu, and its blocks."""
     _, value_heads, value_dim, key_dim = recurrent.shape
     group, stage = value_heads // key_heads, 32 * key_dim * 4
     mixed = 2 * 4 * (2 * key_dim + group * value_dim)

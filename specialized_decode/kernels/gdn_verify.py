@@ -1,4 +1,4 @@
-"""Launches csrc/gdn_verify.cu and csrc/gdn_accept.cu."""
+"""Launches csrc/gdn/gdn_verify.cu and csrc/gdn/gdn_accept.cu."""
 
 import ctypes
 import math

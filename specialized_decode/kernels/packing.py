@@ -1,4 +1,4 @@
-"""Launches csrc/pack.cu and checksum.cu. csrc/packing.cuh has the layout."""
+"""Launches csrc/formats/pack.cu and checksum.cu. csrc/formats/packing.cuh has the layout."""
 
 import ctypes
 import itertools

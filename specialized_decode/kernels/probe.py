@@ -1,4 +1,4 @@
-"""Launches csrc/probe.cu."""
+"""Launches csrc/common/probe.cu."""
 
 import ctypes
 

@@ -1,4 +1,4 @@
-"""Launches csrc/skinny.cu, packed.cu, split_k.cu, stream.cu and wide.cu."""
+"""Launches csrc/gemm/skinny.cu, packed.cu, split_k.cu, stream.cu and wide.cu."""
 
 import ctypes
 import itertools

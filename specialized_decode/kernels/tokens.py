@@ -1,4 +1,4 @@
-"""The two ends of a planned step: csrc/embed.cu, and csrc/sample.cu or csrc/greedy_scan.cu with csrc/greedy_feed.cu."""
+"""The two ends of a planned step: the kernels of csrc/sampling."""
 
 import ctypes
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import specialized_decode as sd
-from specialized_decode.hosts.engines import guest
-from specialized_decode.hosts.engines.starting import Survey, start
+from specialized_decode.integrations.plugin import guest
+from specialized_decode.integrations.plugin.starting import Survey, start
 
 from ..models import make_model
 

@@ -13,11 +13,11 @@ import torch
 
 from specialized_decode.cli import plots
 from specialized_decode.cli.bench import show_tables
-from specialized_decode.hosts import benchmarking, preset_layers
-from specialized_decode.hosts.presets import PRESETS
 from specialized_decode.plan import Trial
-from specialized_decode.planner.layers import Result
 from specialized_decode.tactics import Shape, Skinny, SplitK, Stock
+from specialized_decode.tools import benchmarking, preset_layers
+from specialized_decode.tools.layer_benchmark import Result
+from specialized_decode.tools.presets import PRESETS
 
 from ..models import CONFIGS
 
@@ -88,11 +88,11 @@ def test_a_presets_layer_is_what_transformers_would_build(tmp_path, monkeypatch,
 
 def test_timing_a_preset_imports_no_model_of_transformers():
     script = (
-        "import sys, torch; from specialized_decode.hosts.benchmarking import find_layer;"
+        "import sys, torch; from specialized_decode.tools.benchmarking import find_layer;"
         "find_layer('qwen3.5-0.8b', None)[1](torch.device('cpu')); print(*sys.modules)"
     )
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "specialized_decode.planner.layers" in modules and not {"transformers.modeling_utils", "sympy"} & set(modules)
+    assert "specialized_decode.tools.layer_benchmark" in modules and not {"transformers.modeling_utils", "sympy"} & set(modules)
 
 
 @pytest.mark.parametrize("name", ["bench", "dump"])
@@ -205,7 +205,7 @@ def test_doctor_finds_what_this_machine_has(command):
 def test_doctor_says_what_to_do_about_each_problem(command, empty_cache, monkeypatch):
     empty_cache.touch()
     monkeypatch.setenv("SPECIALIZED_DECODE_PLAN", "none.json")
-    monkeypatch.setattr("specialized_decode.hosts.doctor._FLOORS", {"torch": (99, 0), "no-such-package": (1, 0)})
+    monkeypatch.setattr("specialized_decode.tools.doctor._FLOORS", {"torch": (99, 0), "no-such-package": (1, 0)})
     status, out, _ = command("doctor")
     advice = ("Set SPECIALIZED_DECODE_CACHE", "Unset SPECIALIZED_DECODE_PLAN", "'torch>=99.0'", "'no-such-package>=1.0'")
     assert status == 1 and all(text in out for text in advice)
@@ -213,8 +213,8 @@ def test_doctor_says_what_to_do_about_each_problem(command, empty_cache, monkeyp
 
 def test_doctor_passes_a_machine_without_the_optional_extra(command, monkeypatch):
     for probe in ("_gpu", "_compile", "_run_cuda", "_run_triton"):
-        monkeypatch.setattr(f"specialized_decode.hosts.doctor.{probe}", lambda *_: "fine")
-    monkeypatch.setattr("specialized_decode.hosts.doctor._is_installed", lambda name: False)
+        monkeypatch.setattr(f"specialized_decode.tools.doctor.{probe}", lambda *_: "fine")
+    monkeypatch.setattr("specialized_decode.tools.doctor._is_installed", lambda name: False)
     status, out, _ = command("doctor", "--json")
     result = json.loads(out)
     assert [check["check"] for check in result["checks"] if check["status"] != "ok"] == ["CUTLASS"]

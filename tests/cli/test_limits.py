@@ -6,8 +6,8 @@ import torch
 
 import specialized_decode as sd
 from specialized_decode import limits
-from specialized_decode.hosts import requests
-from specialized_decode.runtime import scoring
+from specialized_decode.engine import scoring
+from specialized_decode.tools import request_files
 
 from .. import capped
 from ..models import make_model
@@ -54,7 +54,7 @@ def test_oversized_requests_are_refused_and_the_others_scored(folder, tmp_path):
         {"query": " " * (limits.REQUEST_JSON.most + 1)},
     ]
     lines = [json.dumps(GOOD | change) for change in ({}, *oversized, {})]
-    (path := tmp_path / "requests.jsonl").write_text("\n".join(lines))
+    (path := tmp_path / "request_files.jsonl").write_text("\n".join(lines))
     finished = capped.command("score", folder, path)
     path.unlink()
     errors = [line for line in finished.stderr.splitlines() if line.startswith("error")]
@@ -65,11 +65,11 @@ def test_oversized_requests_are_refused_and_the_others_scored(folder, tmp_path):
 
 def test_a_text_is_measured_before_it_is_tokenized():
     with pytest.raises(sd.InputError, match=r"query is too large .* 8 MiB"):
-        requests.request_of(GOOD | {"query": "é" * 5_000_000}, pytest.fail, 499, 499)
+        request_files.request_of(GOOD | {"query": "é" * 5_000_000}, pytest.fail, 499, 499)
 
 
 def test_a_file_of_too_many_lines_is_refused(command, folder, tmp_path):
-    (path := tmp_path / "requests.jsonl").write_text("1\n" * (limits.REQUESTS.most + 1))
+    (path := tmp_path / "request_files.jsonl").write_text("1\n" * (limits.REQUESTS.most + 1))
     assert_refused(*command("score", folder, path))
 
 
@@ -89,7 +89,7 @@ def test_a_request_that_the_cpu_cannot_hold_spares_the_others(command, folder, t
 
     real = scoring.label_probabilities
     monkeypatch.setattr(scoring, "label_probabilities", short_of_memory)
-    (path := tmp_path / "requests.json").write_text(json.dumps([GOOD | {"apply_softmax": True}, GOOD]))
+    (path := tmp_path / "request_files.json").write_text(json.dumps([GOOD | {"apply_softmax": True}, GOOD]))
     status, out, err = command("score", folder, path)
     assert status == 1 and "request 0: there is no memory" in err and json.loads(out)["index"] == 1
 

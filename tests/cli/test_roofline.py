@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 import specialized_decode as sd
-from specialized_decode.hosts import loading
+from specialized_decode.tools import loading
 
 from ..cost.configs import PUBLISHED, SMALL
 from ..models import SMOLLM2, make_model

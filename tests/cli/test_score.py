@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from specialized_decode.hosts import requests
-from specialized_decode.runtime import scoring
+from specialized_decode.engine import scoring
+from specialized_decode.tools import request_files
 
 from ..models import separately
 
@@ -22,7 +22,7 @@ LINES = [*map(json.dumps, GOOD)]
 @pytest.fixture
 def score(command, folder, tmp_path):
     def run(content, *flags):
-        (path := tmp_path / "my requests.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
+        (path := tmp_path / "my request_files.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
         return command("score", folder, path, *flags)
 
     return run
@@ -107,7 +107,7 @@ def test_a_request_that_does_not_fit_in_memory_spares_the_others(score, monkeypa
 
 def test_many_texts_are_split_where_their_tokens_part(folder):
     tokenizer, items = AutoTokenizer.from_pretrained(folder), [f" w5 w{n % 7} w{n}" for n in range(70)] + ["1", ""]
-    request = requests.request_of({"query": "w3 w4", "items": items, "label_token_ids": []}, tokenizer, 499, 499)
+    request = request_files.request_of({"query": "w3 w4", "items": items, "label_token_ids": []}, tokenizer, 499, 499)
     assert request.query == [3] and [[3, *item] for item in request.items] == [
         tokenizer("w3 w4" + item).input_ids for item in items
     ]

@@ -5,7 +5,7 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from specialized_decode.hosts.presets import PRESETS
+from specialized_decode.tools.presets import PRESETS
 
 
 def _sizes(family, layers, hidden, heads, kv_heads, vocabulary, **more):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import specialized_decode as sd
+from specialized_decode.api.roofline import _parsed, _text_fields
 from specialized_decode.cost.step import Step, stages
-from specialized_decode.hosts.roofline import _parsed, _text_fields
 from specialized_decode.models.binding import bind
 
 from ..models import make_model

@@ -12,7 +12,7 @@ import torch
 
 import specialized_decode as sd
 from specialized_decode import jit
-from specialized_decode.hosts.loading import load_config, random_model
+from specialized_decode.cache.manager import Sequences
 from specialized_decode.jit import compiler
 from specialized_decode.kernels import packing, probe, projection, tokens
 from specialized_decode.kernels.attention_decode import attention_decode
@@ -22,7 +22,7 @@ from specialized_decode.kernels.gdn_verify import gdn_accept, gdn_verify
 from specialized_decode.models.binding import bind
 from specialized_decode.operands import Accepted, Rows
 from specialized_decode.planner.candidates import candidates
-from specialized_decode.runtime.state import Sequences
+from specialized_decode.tools.loading import load_config, random_model
 
 from ..gpus import GPUS, H100
 
@@ -81,7 +81,7 @@ def compile_each(kernels, gpu):
 def test_every_template_compiles_and_fits(gpu, monkeypatch):
     kernels = kernels_of_a_step("qwen3.5-4b", [1, 64], gpu, monkeypatch, every_tactic=False)
     kernels += kernels_of_a_step("qwen3.5-35b-a3b", [1, 16, 64], gpu, monkeypatch, every_tactic=False)
-    stems = {path.stem for path in compiler.source_folder().glob("*.cu")}
+    stems = {path.stem for path in compiler.source_folder().rglob("*.cu")}
     assert {kernel.stem for kernel in kernels} == (stems if gpu.tma else stems - {"stream", "wide"})
     assert all(kernel.shared_bytes <= gpu.shared_per_block and (gpu.clusters or kernel.cluster == 1) for kernel in kernels)
     assert not [log for log in compile_each(kernels, gpu) if "warning" in log]

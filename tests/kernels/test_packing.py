@@ -24,7 +24,7 @@ def packed(projection, rows):
 
 
 def unpacked(projection):
-    """The weights' bits, read as csrc/packing.cuh describes them, and how many were outliers."""
+    """The weights' bits, read as csrc/formats/packing.cuh describes them, and how many were outliers."""
     shape, (tiles, rows) = projection.shape, projection.packed
     panels = -(-shape.inputs // 64)
     bases, listed, body = tiles.cpu().long().split([128, tiles.shape[1] - 128 - panels * rows * 96, panels * rows * 96], dim=1)

@@ -27,7 +27,7 @@ class SlowCopy(jit.Kernel):
 
     source = """
         namespace config {}
-        #include <common.cuh>
+        #include <common/common.cuh>
         struct Params { const uint4* from; uint4* to; i64 count, cycles; };
         extern "C" __global__ void sd_slow_copy(const __grid_constant__ Params p) {
           release_dependents();

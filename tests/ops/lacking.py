@@ -14,10 +14,10 @@ def use_everything(device):
     from torch import nn
 
     import specialized_decode as sd
-    from specialized_decode.hosts.engines import guest, starting
+    from specialized_decode.integrations.plugin import guest, starting
 
-    from ..engines.standing_in import logged
     from ..models import make_model, separately
+    from ..real_engines.standing_in import logged
     from ..tensors import error
 
     dtype, paths = torch.bfloat16 if device == "cuda" else torch.float32, []
@@ -44,7 +44,7 @@ def use_everything(device):
 
 if __name__ == "__main__":
     sys.modules.update(dict.fromkeys(sys.argv[2:]))
-    from specialized_decode.hosts.doctor import examine
+    from specialized_decode.tools.doctor import examine
 
     found = use_everything(sys.argv[1])
     found["doctor"] = {each.check: f"{each.detail}. {each.advice}" for each in examine() if each.status == "problem"}

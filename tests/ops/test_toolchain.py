@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from specialized_decode import jit
-from specialized_decode.hosts import doctor
 from specialized_decode.jit import bindings, compiler, driver, nvrtc
 from specialized_decode.kernels import _triton, probe
 from specialized_decode.ops import eligibility, toolchain
+from specialized_decode.tools import doctor
 
 from ..gpus import H100
 from .lacking import use_everything

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import specialized_decode as sd
+from specialized_decode.engine import routing
 from specialized_decode.planner import search
 from specialized_decode.planner.timing import Stopwatch, Timing
-from specialized_decode.runtime import routing
 
 from ..models import GPU, assert_as_transformers, make_model
 from ..tensors import random

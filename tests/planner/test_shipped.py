@@ -5,13 +5,13 @@ import torch
 
 import specialized_decode as sd
 from specialized_decode import jit
-from specialized_decode.hosts.loading import load_config, random_model
-from specialized_decode.hosts.presets import PRESETS
 from specialized_decode.models.binding import bind
 from specialized_decode.plan import Choice
 from specialized_decode.planner import making, shipped
 from specialized_decode.planner.store import check_covers, environment_of
 from specialized_decode.tactics import Skinny
+from specialized_decode.tools.loading import load_config, random_model
+from specialized_decode.tools.presets import PRESETS
 
 from ..gpus import H100
 from ..models import GPU, assert_as_transformers, make_model

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from specialized_decode import jit
-from specialized_decode.hosts.loading import load_config, random_model
-from specialized_decode.hosts.presets import PRESETS
 from specialized_decode.jit import compiler
 from specialized_decode.kernels import footprints, packing, tiling
 from specialized_decode.kernels.projection import kernel_for
 from specialized_decode.models.binding import bind
 from specialized_decode.planner.candidates import candidates
 from specialized_decode.tactics import MAX_SKINNY_TOKENS, Packed, Shape, Skinny
+from specialized_decode.tools.loading import load_config, random_model
+from specialized_decode.tools.presets import PRESETS
 
 from ..gpus import B200, GPUS, RTX_5070, RTX_5080, RTX_5090, SPARK
 from ..kernels.test_packing import packed, scatter

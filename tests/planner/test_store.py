@@ -8,8 +8,8 @@ import pytest
 
 import specialized_decode as sd
 from specialized_decode import jit
-from specialized_decode.hosts import planning
 from specialized_decode.plan import Choice
+from specialized_decode.planner import step_planning
 from specialized_decode.planner.store import Store
 from specialized_decode.tactics import SplitK, Wide
 
@@ -100,8 +100,8 @@ def test_t1_a_choice_made_without_the_wide_tactic_is_a_miss_once_it_can_be_built
 
 
 def test_a_named_plan_whose_wide_tactic_cannot_be_built_is_planned_again(monkeypatch):
-    monkeypatch.setattr(planning, "environment_of", lambda device: ENVIRONMENT)
-    assert planning.is_current(plan := with_tactic(Wide(16, 1, 2)), None)
+    monkeypatch.setattr(step_planning, "environment_of", lambda device: ENVIRONMENT)
+    assert step_planning.is_current(plan := with_tactic(Wide(16, 1, 2)), None)
     monkeypatch.setattr(jit, "cutlass_fault", lambda: "no headers")
     with pytest.warns(sd.SlowPathWarning, match="no headers"):
-        assert not planning.is_current(plan, None)
+        assert not step_planning.is_current(plan, None)

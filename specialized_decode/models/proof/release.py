@@ -93,6 +93,6 @@ def _compare(twin: str) -> bytes:
     paths = [str(Path(transformers.__file__).parents[1]), str(_PACKAGE.parent), *filter(None, sys.path)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SPECIALIZED_DECODE")}
     environment |= {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-P", "-m", f"{_PACKAGE.name}.hosts.release_comparison"]
+    command = [sys.executable, "-P", "-m", f"{_PACKAGE.name}.cli.release_comparison"]
     done = subprocess.run(command, input=twin.encode(), env=environment, capture_output=True, check=True, timeout=_SECONDS)
     return done.stdout.rstrip().rpartition(b"\n")[2]

@@ -1,0 +1,122 @@
+// What all projections share: out = epilogue(norm(x) W^T + bias).
+//
+// W is up to four matrices, read where they lie, whose outputs stand side by side. A *tile* is kRows of their rows;
+// when kGated, half are gate rows and half the matching up rows. A *panel* is 64 columns of a tile, of the tokens and
+// of the norm's weight, in shared memory. A *plane* holds one warp group's FP32 sums for a tile; planes are added in
+// index order, so a result never depends on timing.
+//
+// The norm costs no pass of its own: its weight multiplies the token fragments, the squares are summed by one more MMA,
+// and 1 / rms scales the finished product.
+//
+// When kChooses, the outputs are logits, and each tile also nominates its best for the greedy choice.
+//
+// Assumes k % 8 == 0, and 16-byte alignment for the rows of x and W and for the norm's weight.
+#pragma once
+
+#include <sampling/candidates.cuh>
+
+constexpr int kMaxParts = 4;
+
+struct Operands {
+  const bf16* weight[kMaxParts];
+  const bf16* bias[kMaxParts];  // null for a part without one
+  const bf16* x;
+  const bf16* norm;
+  const bf16* residual;  // laid out as `out`, which it may be
+  bf16* out;
+  u64* candidates;  // [kTokens, kCandidates] or null
+  i64 x_stride, out_stride;
+  int first_column[kMaxParts];  // where each part's outputs start
+  int n, k;
+  float eps;
+  int chained;
+};
+
+// In our own chain the next kernel may start at once. A host's kernel may take it that all but its direct predecessor have
+// ended, so there the release comes only after the wait.
+SD_INLINE void release_if_chained(const Operands& p) {
+  if (p.chained) release_dependents();
+}
+SD_INLINE void wait_then_release(const Operands& p) {
+  wait_for_producer();
+  if (!p.chained) release_dependents();
+}
+
+constexpr int kHalves = kGated ? 2 : 1;
+constexpr int kColumns = kRows / kHalves;  // outputs of a tile, for each token
+constexpr int kPanelK = 64, kRowBytes = kPanelK * sizeof(bf16);
+constexpr int kPlanePitch = ceil_div(kRows - 3, 16) * 16 + 4;  // the sums, then the token's squares; no bank conflicts
+constexpr int kPlaneFloats = kTokens * kPlanePitch;
+
+// Of `parts`, the one behind an output column, advanced to that column's row. Null stays null.
+template <typename Matrices>
+SD_INLINE const bf16* locate(const Matrices& p, const bf16* const (&parts)[kMaxParts], int half, int column, int pitch) {
+  const bf16* base = half ? parts[1] : parts[0];
+  int row = column;
+  SD_UNROLL for (int i = 1; i < (kGated ? 1 : kParts); ++i)
+    if (column >= p.first_column[i]) base = parts[i], row = column - p.first_column[i];
+  return kBias && !base ? nullptr : base + i64(row) * pitch;
+}
+
+// Rows past n repeat the last one.
+template <typename Matrices>
+SD_INLINE const bf16* row_of_tile(const Matrices& p, int tile, int row) {
+  const int half = kGated && row >= kColumns;
+  return locate(p, p.weight, half, lesser(tile * kColumns + row - half * kColumns, p.n - 1), p.k);
+}
+
+// kTeam threads finish a tile, kWidth neighbouring outputs at a time. Bias and residual are fetched on construction,
+// before the product, so that their latency is not added to the kernel's.
+template <int kTeam>
+struct Epilogue {
+  static constexpr int kPerToken = kColumns / kWidth, kRounds = ceil_div(kTokens * kPerToken, kTeam);
+  static_assert(kColumns % kWidth == 0);
+  const int first, end, thread;  // the tile's outputs are `first` and on, as far as `end` allows
+  Vector<bf16, kWidth> residual[kRounds], bias[kRounds][kHalves];
+
+  template <typename Visit>
+  SD_INLINE void for_each_output(Visit visit) const {
+    SD_UNROLL for (int round = 0; round < kRounds; ++round) {
+      const int index = round * kTeam + thread, token = index / kPerToken, offset = index % kPerToken * kWidth;
+      if (token < kTokens && first + offset < end) visit(round, token, offset, first + offset);
+    }
+  }
+
+  SD_INLINE Epilogue(const Operands& p, int first, int end, int thread) : first(first), end(end), thread(thread) {
+    for_each_output([&](int round, int token, int, int column) {
+      if (kResidual) residual[round] = load<kWidth>(p.residual + token * p.out_stride + column);
+      SD_UNROLL for (int half = 0; half < (kBias ? kHalves : 0); ++half) {
+        const bf16* from = locate(p, p.bias, half, column, 1);
+        bias[round][half] = from ? load<kWidth>(from) : Vector<bf16, kWidth>{};
+      }
+    });
+  }
+
+  // `plane(i)` is the address of plane i of kPlanes.
+  template <int kPlanes, typename Plane>
+  SD_INLINE void finish(const Operands& p, Plane plane) const {
+    u64 best[kRounds] = {};
+    for_each_output([&](int round, int token, int offset, int column) {
+      float sum[kHalves][kWidth] = {}, squares = 0;
+      SD_UNROLL for (int i = 0; i < kPlanes; ++i) {
+        const float* row = plane(i) + token * kPlanePitch;
+        if (kNorm) squares += row[kRows];
+        SD_UNROLL for (int half = 0; half < kHalves; ++half) {
+          const auto part = load<kWidth>(row + half * kColumns + offset);
+          SD_UNROLL for (int j = 0; j < kWidth; ++j) sum[half][j] += part.at[j];
+        }
+      }
+      const float scale = kNorm ? rsqrtf(__fdividef(squares, float(p.k)) + p.eps) : 1.f;
+      Vector<bf16, kWidth> result;
+      SD_UNROLL for (int j = 0; j < kWidth; ++j) {
+        const auto product = [&](int half) { return sum[half][j] * scale + (kBias ? float(bias[round][half].at[j]) : 0.f); };
+        const float value = kGated ? silu(product(0)) * product(kHalves - 1) : product(0);
+        result.at[j] = bf16(kResidual ? value + float(residual[round].at[j]) : value);
+        if (kChooses) best[round] = better(best[round], candidate(result.at[j], column + j));
+      }
+      store(p.out + token * p.out_stride + column, result);
+    });
+    if (kChooses && p.candidates)
+      SD_UNROLL for (int round = 0; round < kRounds; ++round) nominate(p.candidates, (round * kTeam + thread) / kPerToken, best[round]);
+  }
+};

@@ -1,0 +1,1 @@
+"""The public names. Each checks its arguments, and hands the work down."""

@@ -1,0 +1,1 @@
+"""The KV cache and the GDN state of open sequences."""

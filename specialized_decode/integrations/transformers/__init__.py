@@ -1,0 +1,1 @@
+"""transformers' `generate` on our steps."""

@@ -1,0 +1,41 @@
+"""Proves the code of transformers that our loop stands in for: its own loop, its caches and its processors."""
+
+import functools
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from ...models.proof.code import instance_refusal, prove
+from ...models.proof.judge import unproven
+
+_LOOP = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_CACHE = ("update", "get_seq_length", "get_mask_sizes", "get_query_offset", "__getattribute__")
+_STATE = ("conv_state", "recurrent_state", "previous_state", "recording_past", "increase_count")
+
+
+def loop_refusal(model: Any) -> str | None:
+    if missing := [name for name in (*_LOOP, "_prepare_generation_config") if not hasattr(model, name)]:
+        return f"this release of transformers has no {missing[0]}; install a newer specialized-decode"
+    reason = prove(type(model), "generate", deep=False).reason or instance_refusal(model, *_LOOP)
+    return reason and unproven(reason)
+
+
+def cache_code_refusal(cache: Any) -> str | None:
+    layers = {type(layer): layer for layer in cache.layers}
+    patched = [layer for layer in cache.layers if "update" in vars(layer)]
+    found = (instance_refusal(each, *_cache_methods(each.__class__)) for each in (cache, *layers.values(), *patched))
+    reason = next(filter(None, found), None)
+    return reason and unproven(f"in its cache, {reason}")
+
+
+@functools.cache
+def _cache_methods(kind: type) -> tuple[str, ...]:
+    return (*_CACHE, *(name for name in dir(kind) if any(word in name for word in _STATE)))
+
+
+def is_transformers_own(value: Any, *methods: str) -> bool:
+    """Whether a processor, a criterion or a streamer runs nothing of the user's."""
+    if not any(kind.__module__.startswith("transformers.") for kind in type(value).__mro__):
+        return False
+    holds_code = any(callable(each) and not isinstance(each, PreTrainedTokenizerBase) for each in vars(value).values())
+    return not holds_code and instance_refusal(value, *(methods or ("__call__",))) is None

@@ -1,0 +1,161 @@
+"""The seams of vLLM 0.35. Its own modules are imported only in a worker that has loaded its weights."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ...errors import UnsupportedError
+from ..plugin import seams
+from ..plugin.seams import Function, Seam
+
+_LAYERS = "vllm.model_executor.layers"
+_GRAPHS = "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager"
+_APPLY = "self layer x bias"
+
+
+def register() -> None:
+    seams.find([Seam("vllm.v1.worker.worker_base:WorkerBase", "__init__", "self ...", _worker)])()
+
+
+def _worker(stock: Function) -> Function:
+    def init(worker: Any, *args: Any, **kwargs: Any) -> None:
+        stock(worker, *args, **kwargs)
+
+        def load_model(*args: Any, **kwargs: Any) -> None:
+            from ..plugin.starting import start
+
+            type(worker).load_model(worker, *args, **kwargs)
+            start("vllm", _group, lambda: _survey(worker))
+
+        worker.load_model = load_model
+
+    return init
+
+
+def _group() -> Any:
+    from vllm.distributed import get_tp_group
+
+    return get_tp_group().cpu_group
+
+
+def _survey(worker: Any) -> Any:
+    from vllm import envs
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+    from vllm.model_executor.layers.utils import cuda_unquantized_gemm
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+    from ...engine import routing
+    from ..plugin.guest import wrapping_linear
+    from ..plugin.starting import Survey
+
+    config, draft = worker.vllm_config, worker.get_draft_model()
+    models = [each for each in (worker.get_model(), draft) if each is not None]
+    if envs.VLLM_BATCH_INVARIANT:
+        raise UnsupportedError("VLLM_BATCH_INVARIANT is set")
+    if not isinstance(config.additional_config, dict):
+        raise UnsupportedError("its additional_config takes no mark, so its compile cache could hide the plug-in")
+    # Only a draft's head runs inside a graph. The target's runs after it, where a launch of ours costs the CPU far
+    # more than it saves the GPU.
+    drafting = set(draft.modules()) if draft is not None else set()
+    head = Seam(f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod", "apply", _APPLY, wrapping_linear)
+    wrap = seams.find(
+        [
+            Seam(f"{_LAYERS}.linear:UnquantizedLinearMethod", "apply", _APPLY, wrapping_linear),
+            *([head] if drafting else []),
+            Seam(
+                f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
+                "_forward_core_decode_non_spec",
+                "self mixed_qkv b a core_attn_out attn_metadata",
+                _gdn,
+            ),
+            Seam(_GRAPHS, "capture", "self create_forward_fn ...", _capture),
+        ]
+    )
+
+    def is_plain(name: str, module: Any) -> bool:
+        method: Any = getattr(module, "quant_method", None)
+        if type(method) is UnquantizedEmbeddingMethod:
+            return name.rpartition(".")[2] == "lm_head" and module in drafting
+        return type(method) is UnquantizedLinearMethod and method._gemm_impl is cuda_unquantized_gemm
+
+    def install() -> None:
+        wrap()
+        # The compile cache knows nothing of plug-ins. A traced graph holds our op for exactly these layers. A text model inside
+        # another, or a draft, has a copy of the config.
+        modules = [each for model in models for each in model.named_modules()]
+        mark = hashlib.sha256(repr([name for name, module in modules if routing.is_routed(module)]).encode()).hexdigest()[:16]
+        for each in (config, *(vars(module).get("vllm_config") for _, module in modules)):
+            if isinstance(additional := getattr(each, "additional_config", None), dict):
+                additional["specialized_decode"] = mark
+
+    return Survey(worker.device, models, is_plain, [*_counts(worker)], install)
+
+
+def _counts(worker: Any) -> Iterator[int]:
+    """The token counts of the target's and the draft's full decode graphs."""
+    config, runner = worker.vllm_config, worker.model_runner
+    if config.compilation_config.cudagraph_mode.decode_mode().name != "FULL":
+        return
+    most, sizes = config.scheduler_config.max_num_seqs, config.compilation_config.decode_cudagraph_capture_request_sizes
+    shapes = [(1, most), *config.get_decode_cudagraph_query_lens(runner.decode_query_len).items()]
+    if width := getattr(getattr(runner, "speculator", None), "num_query_per_req", None):  # DFlash drafts in blocks
+        shapes.append((width, most))
+    yield from (min(size, limit) * width for size in sizes or () for width, limit in shapes)
+    yield from config.get_draft_decode_cudagraph_request_sizes()
+    if getattr(runner, "adaptive_verification", None) is not None:
+        yield from config.get_varlen_decode_cudagraph_token_sizes(runner.decode_query_len)
+
+
+def _is_decode(desc: Any) -> bool:
+    """A full graph for mixed batches has neither length."""
+    return desc.cg_mode.name == "FULL" and (desc.uniform_token_count is not None or desc.max_query_len is not None)
+
+
+def _capture(stock: Function) -> Function:
+    from ..plugin.guest import Graphs
+
+    def capture(manager: Any, create_forward_fn: Function, *args: Any, **kwargs: Any) -> Any:
+        graphs = Graphs("vllm", type(manager).__name__)
+
+        def create(desc: Any) -> Function:
+            forward = create_forward_fn(desc)
+            return graphs.running(desc.num_tokens)(forward) if _is_decode(desc) else forward
+
+        result = stock(manager, create, *args, **kwargs)
+        if getattr(manager, "_max_full_descs_to_capture", None) is None:  # else it has only tried the largest, for their memory
+            graphs.report()
+        return result
+
+    return capture
+
+
+def _gdn(stock: Function) -> Function:
+    from vllm.model_executor.layers.mamba import mamba_utils
+
+    from ...engine.routing import planned
+    from ..plugin.guest import gdn
+
+    def decode(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any) -> None:
+        (in_a_graph if planned() else stock)(layer, mixed_qkv, b, a, core_attn_out, attn_metadata)
+
+    def in_a_graph(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any) -> None:
+        rows, (conv, state, *_), taps = slice(attn_metadata.num_actual_tokens), layer.kv_cache, layer.conv1d.weight
+        plain = not layer.use_replayssm and layer.activation in ("silu", "swish")
+        if not plain or not gdn(
+            "vllm",
+            *(each[rows] for each in (mixed_qkv, a, b)),
+            a_log=layer.A_log,
+            dt_bias=layer.dt_bias,
+            state=state,
+            slots=attn_metadata.non_spec_state_indices_tensor[rows],
+            first_slot=1,
+            conv_state=(conv if mamba_utils.is_conv_state_dim_first() else conv.mT)[..., : taps.shape[-1] - 1],
+            conv_weight=taps,
+            conv_bias=layer.conv1d.bias,
+            out=core_attn_out[rows],
+        ):
+            stock(layer, mixed_qkv, b, a, core_attn_out, attn_metadata)
+
+    return decode

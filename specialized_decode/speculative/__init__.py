@@ -1,0 +1,1 @@
+"""Speculative decoding: who proposes drafts, and when."""
