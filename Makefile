@@ -51,7 +51,7 @@ sanitize: $(READY)
 	for tool in memcheck racecheck; do \
 	  test $$tool = racecheck && skip=--deselect=tests/kernels/test_experts.py::test_prefill; \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no --kernel-name 'regex=^(sd)?_[a-z]' \
-	    $(RUN) -m pytest -q -m gpu -k "cuda and not (distribution or test_d2 or test_p4 or skips_and_branches)" $$skip tests/kernels || exit; \
+	    $(RUN) -m pytest -q -m gpu -k "cuda and not (distribution or slow_decay or in_a_fixed_order or skips_and_branches)" $$skip tests/kernels || exit; \
 	done
 
 peers: $(READY)

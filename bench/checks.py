@@ -36,7 +36,9 @@ def cases(model: Any) -> dict[str, Callable[[int], object]]:
     decoder = sd.Decoder(model)
 
     def generate(count: int, **options: Any) -> None:
-        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, eos_token_id=None, **options)
+        model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, eos_token_id=None, **options
+        )
 
     def steps(count: int) -> None:
         logits = decoder.prefill([slot := decoder.open()], ids)
@@ -68,14 +70,20 @@ def main() -> None:
         row: dict[str, Any] = {"case": case}
         times: dict[str, list[tuple[float, float]]] = {"": [], "unchecked_": []}
         for way in [*times] * (ROUNDS + 1):
-            with mock.patch.object(Watch, "changed", lambda *_, **__: False) if way else contextlib.nullcontext():
+            with (
+                mock.patch.object(Watch, "changed", lambda *_, **__: False)
+                if way
+                else contextlib.nullcontext()
+            ):
                 times[way].append(timed(run))
         for way, found in times.items():
             call_us, token_us = map(statistics.median, zip(*found[1:], strict=True))
             row |= {f"{way}call_us": round(call_us), f"{way}token_us": round(token_us, 1)}
         rows.append(harness.shown(row))
     look_us = min(timeit.repeat(vars(model)["generate"].engine.is_stale, number=100)) * 1e4
-    harness.write(harness.shown({"model": options.model, "one_look_us": round(look_us), "cases": rows}), options.output)
+    harness.write(
+        harness.shown({"model": options.model, "one_look_us": round(look_us), "cases": rows}), options.output
+    )
 
 
 if __name__ == "__main__":

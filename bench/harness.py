@@ -64,12 +64,24 @@ class Clock:
 
 def shown(row: dict[str, Any]) -> dict[str, Any]:
     """Prints a row's figures as progress, and passes it on."""
-    print(*(f"{key}={value}" for key, value in row.items() if not isinstance(value, dict | list)), file=sys.stderr, flush=True)
+    print(
+        *(f"{key}={value}" for key, value in row.items() if not isinstance(value, dict | list)),
+        file=sys.stderr,
+        flush=True,
+    )
     return row
 
 
 def write(results: dict[str, Any], output: Path | None) -> None:
-    versions = {"transformers": transformers.__version__, "cutlass": cutlass.version(), "vllm": VLLM, "fla": FLA}
-    where = {"date": datetime.date.today().isoformat(), "environment": asdict(environment_of(gpu())) | versions}
+    versions = {
+        "transformers": transformers.__version__,
+        "cutlass": cutlass.version(),
+        "vllm": VLLM,
+        "fla": FLA,
+    }
+    where = {
+        "date": datetime.date.today().isoformat(),
+        "environment": asdict(environment_of(gpu())) | versions,
+    }
     text = json.dumps(where | results, indent=1) + "\n"
     output.write_text(text) if output else print(text, end="")

@@ -1,4 +1,6 @@
-"""Times the captured step of families that we do not know, routed and not: python -m bench.host_step --output FILE."""
+"""Times the captured step of families that we do not know, routed and not: python -m bench.host_step --output
+FILE.
+"""
 
 import statistics
 from typing import Any
@@ -7,7 +9,7 @@ import torch
 import transformers
 
 import specialized_decode as sd
-from specialized_decode.engine.graphs import Recorder
+from specialized_decode.engine.graphs import GraphRunner
 from specialized_decode.integrations.transformers.host_engine import HostEngine
 from specialized_decode.integrations.transformers.host_step import HostStep
 from specialized_decode.tactics import Stock
@@ -16,7 +18,12 @@ from specialized_decode.tools.loading import random_model
 from . import harness
 from .step import ROUNDS, replay_us
 
-_GEMMA_2B = {"hidden_size": 2048, "intermediate_size": 16384, "num_hidden_layers": 18, "num_attention_heads": 8}
+_GEMMA_2B = {
+    "hidden_size": 2048,
+    "intermediate_size": 16384,
+    "num_hidden_layers": 18,
+    "num_attention_heads": 8,
+}
 MODELS: dict[str, dict[str, Any]] = {
     "gpt2": {"model_type": "gpt2"},
     "gemma-2b": {"model_type": "gemma", **_GEMMA_2B, "num_key_value_heads": 1},
@@ -33,11 +40,13 @@ def us_per_token(model: Any, ids: torch.Tensor, count: int) -> float:
 
 
 def compare(model: Any, batch: int) -> dict[str, Any]:
-    generate_us = us_per_token(sd.accelerate(model), torch.ones(batch, PROMPT, dtype=torch.long, device=model.device), GENERATED)
+    generate_us = us_per_token(
+        sd.accelerate(model), torch.ones(batch, PROMPT, dtype=torch.long, device=model.device), GENERATED
+    )
     engine: HostEngine = vars(model)["generate"].host_engine
     (routed,) = engine._steps.values()
     plain = HostStep(model, len(routed.layers), routed.form, model.device)
-    plain.record(Recorder(model.device), (), {})
+    plain.record(GraphRunner(model.device), (), {})
     times: dict[HostStep, list[float]] = {plain: [], routed: []}
     for step in [plain, routed] * ROUNDS:
         step.fill(
@@ -55,7 +64,9 @@ def compare(model: Any, batch: int) -> dict[str, Any]:
         "routed_us": round(us, 1),
         "speedup": round(plain_us / us, 3),
         "generate_us": generate_us,
-        "tactics": {str(shape): str(tactic) for shape, tactic in engine.tactics[batch].items() if tactic != Stock()},
+        "tactics": {
+            str(shape): str(tactic) for shape, tactic in engine.tactics[batch].items() if tactic != Stock()
+        },
     }
 
 

@@ -1,4 +1,6 @@
-"""The step on packed weights against our own on BF16, and what packing costs: python -m bench.packed --output FILE."""
+"""The step on packed weights against our own on BF16, and what packing costs: python -m bench.packed --output
+FILE.
+"""
 
 import gc
 import statistics
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 
 import specialized_decode as sd
-from specialized_decode.engine.model_runner import Engine
+from specialized_decode.engine.model_runner import ModelRunner
 from specialized_decode.engine.packs import Packs
 from specialized_decode.models.binding import bind
 from specialized_decode.planner.roof import roof_gb_per_s
@@ -19,19 +21,27 @@ from . import harness
 from .step import REPLAYS, ROUNDS, parse_case, replay_us, step_bytes, time_generate
 
 DEFAULT_CASES = ["qwen3.5-0.8b:1,8", "qwen3.5-4b:1,8", "qwen3.5-9b:1,8", "qwen3-8b:1@576"]
-ONE_IN = 10_000  # weights made tiny. With those of a normal distribution, that is 1.8 outliers in 10,000; SmolLM2 has 1.4
+# Weights made tiny. With those of a normal distribution, that is 1.8 outliers in 10,000; SmolLM2 has 1.4.
+ONE_IN = 10_000
 
 
 def add_outliers(host: Any) -> float:
-    """Gives the share of the projections' weights that then lie outside their row's best window, in a sample of rows."""
+    """Gives the share of the projections' weights that then lie outside their row's best window, in a sample
+    of rows.
+    """
     generator, outside, seen = torch.Generator(host.device).manual_seed(0), 0.0, 0
-    for weight in (weight for site in bind(host).sites() for weight in site.projection.weights):
-        weight.view(-1)[torch.randint(weight.numel(), (weight.numel() // ONE_IN,), generator=generator, device=host.device)] = (
-            1e-12
-        )
+    for weight in (weight for site in bind(host).linears() for weight in site.projection.weights):
+        weight.view(-1)[
+            torch.randint(
+                weight.numel(), (weight.numel() // ONE_IN,), generator=generator, device=host.device
+            )
+        ] = 1e-12
         levels = (weight[:256].view(torch.int16) >> 8 & 0x7F).long()
         counts = levels.new_zeros(len(levels), 128).scatter_add_(1, levels, torch.ones_like(levels))
-        outside, seen = outside + levels.numel() - float(counts.unfold(1, 8, 1).sum(2).amax(1).sum()), seen + levels.numel()
+        outside, seen = (
+            outside + levels.numel() - float(counts.unfold(1, 8, 1).sum(2).amax(1).sum()),
+            seen + levels.numel(),
+        )
     return outside / seen
 
 
@@ -48,20 +58,28 @@ def costs(host: Any) -> dict[str, Any]:
         "pack_s": round(harness.seconds(Packs(model).refresh), 3),
         "checksum_us": round(checksum * 1e6),
         "packed_mb": round(size / 1e6),
-        "of_weights": round(size / sum(site.projection.shape.weight_bytes for site in model.sites()), 4),
+        "of_weights": round(size / sum(site.projection.shape.weight_bytes for site in model.linears()), 4),
     }
 
 
 def compare(host: Any, sizes: list[tuple[int, int]], roof: float) -> Iterator[dict[str, Any]]:
     for batch, context in sizes:
-        ids = torch.randint(host.config.vocab_size, (batch, context), generator=torch.Generator().manual_seed(0))
-        engines, last = list[Engine](), ids[:, -1].tolist()
+        ids = torch.randint(
+            host.config.vocab_size, (batch, context), generator=torch.Generator().manual_seed(0)
+        )
+        engines, last = list[ModelRunner](), ids[:, -1].tolist()
         for pack_weights in (False, True):
-            decoder = sd.Decoder(host, None, batch, batch * (context + REPLAYS + 2), pack_weights=pack_weights)
+            decoder = sd.Decoder(
+                host, None, batch, batch * (context + REPLAYS + 2), pack_weights=pack_weights
+            )
             decoder.prefill(slots := [decoder.open() for _ in range(batch)], ids[:, :-1])
             decoder._engine.sequences.reserve(dict.fromkeys(slots, REPLAYS + 2))
             engines.append(decoder._engine)
-        steps, logits, times = [engine.prepare(batch) for engine in engines], [], [list[float](), list[float]()]
+        steps, logits, times = (
+            [engine.prepare(batch) for engine in engines],
+            [],
+            [list[float](), list[float]()],
+        )
         for step in steps:
             step.load(slots, last)
             logits.append(step.run()[:batch].float())
@@ -94,9 +112,14 @@ def main() -> None:
     roof, models = roof_gb_per_s(device), {}
     for name, sizes in map(parse_case, options.cases):
         host = load_model(name, device, random_weights=True)
-        found = harness.shown({"model": name, "outliers_in_10000": round(add_outliers(host) * 1e4, 2)} | costs(host))
+        found = harness.shown(
+            {"model": name, "outliers_in_10000": round(add_outliers(host) * 1e4, 2)} | costs(host)
+        )
         steps = [*map(harness.shown, compare(host, sizes, roof))]
-        models[name] = found | {"steps": steps, "generate": harness.shown(time_generate(host, sizes[0][1], pack_weights=True))}
+        models[name] = found | {
+            "steps": steps,
+            "generate": harness.shown(time_generate(host, sizes[0][1], pack_weights=True)),
+        }
         del host
         gc.collect()
     harness.write({"roof_gb_per_s": round(roof), "models": models}, options.output)

@@ -1,8 +1,8 @@
 """The peers' Triton kernels, run without installing them: vLLM's GDN decode step and experts, SGLang's
 recurrence, and fla's chunked GDN.
 
-`make peers` puts them into .peers, from the pinned wheels. They are loaded unchanged; the engines' against stand-ins for the
-few modules that they import.
+`make peers` puts them into .peers, from the pinned wheels. They are loaded unchanged; the engines' against
+stand-ins for the few modules that they import.
 """
 
 import functools
@@ -25,7 +25,8 @@ _GDN = (
 )
 _SGLANG_FLA = "sglang/kernels/ops/attention/fla"
 _EXPERTS = "vllm/model_executor/layers/fused_moe"
-# vLLM's tuned BF16 tiles for 256 experts of width 512. It has none for the H200, so that GPU's are those of the nearest shape.
+# vLLM's tuned BF16 tiles for 256 experts of width 512. It has none for the H200, so that GPU's are those of
+# the nearest shape.
 TILES = {
     "H100's tiles": "configs/E=256,N=512,device_name=NVIDIA_H100_80GB_HBM3.json",
     "H200's tiles for 512 experts": "configs/E=512,N=512,device_name=NVIDIA_H200.json",
@@ -35,7 +36,9 @@ TILES = {
 def fetch() -> None:
     with tempfile.TemporaryDirectory() as downloads:
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
-        subprocess.run([*pip, "--dest", downloads, f"vllm=={VLLM}", f"sglang=={SGLANG}", f"fla-core=={FLA}"], check=True)
+        subprocess.run(
+            [*pip, "--dest", downloads, f"vllm=={VLLM}", f"sglang=={SGLANG}", f"fla-core=={FLA}"], check=True
+        )
         (FOLDER / "configs").mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(next(Path(downloads).glob("fla*.whl"))) as wheel:
             wheel.extractall(FOLDER, [name for name in wheel.namelist() if name.startswith("fla/")])
@@ -124,7 +127,10 @@ def sglang_recurrence() -> Callable[..., Any]:
 
 @functools.cache
 def fused_moe() -> ModuleType:
-    """vLLM's module, with its environment variables unset. Only the Triton launcher and the choice of tiles work."""
+    """vLLM's module, with its environment variables unset.
+
+    Only the Triton launcher and the choice of tiles work.
+    """
     import torch
 
     package = _EXPERTS.replace("/", ".")
@@ -143,7 +149,9 @@ def fused_moe() -> ModuleType:
         "vllm": mock.Mock(envs=envs),
         "vllm.envs": envs,
         "vllm.utils.platform_utils": SimpleNamespace(get_device_name_as_file_name=lambda: device),
-        f"{package}.utils": mock.Mock(resolve_moe_use_td=lambda: False, warn_if_moe_use_td_ineffective=lambda *_, **__: None),
+        f"{package}.utils": mock.Mock(
+            resolve_moe_use_td=lambda: False, warn_if_moe_use_td_ineffective=lambda *_, **__: None
+        ),
     }
     return _load("fused_moe.py", stand_ins)
 
@@ -156,7 +164,13 @@ def chunked_gdn() -> Callable[..., Any]:
 
 def _is_current() -> bool:
     """Every file is there, and is newer than the pins above."""
-    names = ("fla/__init__.py", *(Path(name).name for name in _GDN), "sglang_recurrent.py", "fused_moe.py", *TILES.values())
+    names = (
+        "fla/__init__.py",
+        *(Path(name).name for name in _GDN),
+        "sglang_recurrent.py",
+        "fused_moe.py",
+        *TILES.values(),
+    )
     files = [FOLDER / name for name in names]
     return all(file.exists() and file.stat().st_mtime >= Path(__file__).stat().st_mtime for file in files)
 

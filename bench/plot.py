@@ -13,12 +13,24 @@ def draw(results: Path, picture: Path) -> None:
     rows = [(name, step) for name, model in data["models"].items() for step in model["steps"]]
     figure = Figure(figsize=(8, 1.2 + 0.42 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for offset, label, prefix, colour in ((-0.2, "planned step", "", "#1f6feb"), (0.2, "stock graph", "stock_", "#b4bac2")):
-        places, shares = [index + offset for index in range(len(rows))], [step[f"{prefix}share"] for _, step in rows]
+    for offset, label, prefix, colour in (
+        (-0.2, "planned step", "", "#1f6feb"),
+        (0.2, "stock graph", "stock_", "#b4bac2"),
+    ):
+        places, shares = (
+            [index + offset for index in range(len(rows))],
+            [step[f"{prefix}share"] for _, step in rows],
+        )
         bars = axes.barh(places, shares, 0.38, label=label, color=colour)
         axes.bar_label(bars, [f"{step[f'{prefix}us']:,.0f} us" for _, step in rows], padding=3, fontsize=8)
-    axes.set_yticks(range(len(rows)), [f"{name}, batch {step['batch']}, context {step['context']:,}" for name, step in rows])
-    axes.set(xlim=(0, 1), xlabel=f"Share of the roof: {data['roof_gb_per_s']:,} GB/s on {data['environment']['gpu']}")
+    axes.set_yticks(
+        range(len(rows)),
+        [f"{name}, batch {step['batch']}, context {step['context']:,}" for name, step in rows],
+    )
+    axes.set(
+        xlim=(0, 1),
+        xlabel=f"Share of the roof: {data['roof_gb_per_s']:,} GB/s on {data['environment']['gpu']}",
+    )
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside upper right", ncols=2, frameon=False)

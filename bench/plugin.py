@@ -1,6 +1,8 @@
-"""The stock graph, and the same with only what the plug-in changes in vLLM switched in: python -m bench.plugin --output FILE.
+"""The stock graph, and the same with only what the plug-in changes in vLLM switched in: python -m
+bench.plugin --output FILE.
 
-Each graph is timed while the process holds no other. Run it twice, since the first run plans, which holds several.
+Each graph is timed while the process holds no other. Run it twice, since the first run plans, which holds
+several.
 """
 
 import statistics
@@ -10,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specialized_decode.integrations.plugin import guest
+from specialized_decode.integrations.plugin import in_graph
 from specialized_decode.integrations.plugin.starting import Survey, start
 from specialized_decode.models.binding import bind
 from specialized_decode.models.model import Model
-from specialized_decode.models.parts import Called, Site
+from specialized_decode.models.parts import FusedLinear, ModuleFallback
 from specialized_decode.operands import GdnState, GdnWeights
 from specialized_decode.tools.loading import load_model
 
@@ -33,26 +35,39 @@ class PluggedModel(StockModel):
         for names, weight in self.merged.items():
             self._layers[names] = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
             self._layers[names].weight = nn.Parameter(weight, requires_grad=False)
-        head = tuple(self._model.head.modules)  # vLLM runs it outside its graph, so the plug-in leaves it alone
+        head = tuple(
+            self._model.head.modules
+        )  # vLLM runs it outside its graph, so the plug-in leaves it alone
         layers = nn.ModuleList(layer for names, layer in self._layers.items() if names != head)
-        start("vllm", lambda: None, lambda: Survey(weight.device, [layers], lambda name, _: bool(name), counts, lambda: None))
+        start(
+            "vllm",
+            lambda: None,
+            lambda: Survey(weight.device, [layers], lambda name, _: bool(name), counts, lambda: None),
+        )
 
-    def linear(self, site: Site | Called, x: Tensor) -> Tensor:
-        out = guest.linear(self._layers[tuple(site.modules)], x, None)
+    def linear(self, site: FusedLinear | ModuleFallback, x: Tensor) -> Tensor:
+        out = in_graph.linear(self._layers[tuple(site.modules)], x, None)
         return super().linear(site, x) if out is None else out
 
     @staticmethod
-    def gdn_seam(qkv: Tensor, a: Tensor, b: Tensor, weights: GdnWeights, state: GdnState, slots: Tensor, out: Tensor) -> bool:
+    def gdn_patch(
+        qkv: Tensor, a: Tensor, b: Tensor, weights: GdnWeights, state: GdnState, slots: Tensor, out: Tensor
+    ) -> bool:
         gates, conv = (
             {"a_log": weights.a_log, "dt_bias": weights.dt_bias},
             {"conv_state": state.conv, "conv_weight": weights.conv_weight},
         )
-        return guest.gdn("vllm", qkv, a, b, **gates, **conv, state=state.recurrent, slots=slots, first_slot=1, out=out)
+        return in_graph.gdn(
+            "vllm", qkv, a, b, **gates, **conv, state=state.recurrent, slots=slots, first_slot=1, out=out
+        )
 
 
 def compare(model: Model, plugged: PluggedModel, batches: list[int]) -> Iterator[dict[str, Any]]:
     for batch in batches:
-        (states, slots), graphs = random_states(model, batch, CONTEXT), guest.Graphs("vllm", "the stock graph")
+        (states, slots), graphs = (
+            random_states(model, batch, CONTEXT),
+            in_graph.Graphs("vllm", "the stock graph"),
+        )
         tokens = torch.randint(model.spec.vocabulary, (batch,), device=model.embedding.device)
         stock, ours = (plugged.step(states, slots, CONTEXT, tokens.clone(), "") for _ in "ab")
         ours = graphs.running(batch)(ours)

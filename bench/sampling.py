@@ -27,7 +27,12 @@ def us_per_token(model: Any, ids: torch.Tensor, options: dict[str, Any]) -> floa
     """From the second new token on, which leaves out the prefill and the capture."""
     clock = harness.Clock()
     model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=GENERATED + 1, eos_token_id=None, streamer=clock, **options
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=GENERATED + 1,
+        eos_token_id=None,
+        streamer=clock,
+        **options,
     )
     return (clock.times[-1] - clock.times[2]) * 1e6 / (GENERATED - 1)
 
@@ -44,7 +49,12 @@ def main() -> None:
         for way in WAYS:
             rows.append(
                 harness.shown(
-                    {"batch": batch, "way": way, "us": round(us[way], 1), "over_greedy": round(us[way] / us["greedy"] - 1, 4)}
+                    {
+                        "batch": batch,
+                        "way": way,
+                        "us": round(us[way], 1),
+                        "over_greedy": round(us[way] / us["greedy"] - 1, 4),
+                    }
                 )
             )
     harness.write({"model": options.model, "ways": rows}, options.output)

@@ -44,24 +44,40 @@ def timed(call: Callable[[], Tensor], items: int, seconds: float = SECONDS) -> d
 
 
 class Transformers:
-    """At its best: with fla's delta rule, in batches, with no cache, the last logits alone, and in a graph if it can be."""
+    """At its best: with fla's delta rule, in batches, with no cache, the last logits alone, and in a graph if
+    it can be.
+    """
 
     def __init__(self, model: Any, sequences: list[list[int]]) -> None:
         modeling = sys.modules[type(model).__module__]
         if hasattr(modeling, "torch_chunk_gated_delta_rule"):
             vars(modeling)["torch_chunk_gated_delta_rule"] = _with_fla
         self._sequences, self._device, count = sequences, model.device, len(sequences)
-        self._rows = max(rows for rows in range(1, count + 1) if count % rows == 0 and rows * len(sequences[0]) <= STOCK_TOKENS)
+        self._rows = max(
+            rows
+            for rows in range(1, count + 1)
+            if count % rows == 0 and rows * len(sequences[0]) <= STOCK_TOKENS
+        )
 
         def scores(batch: Tensor) -> Tensor:
-            return model(input_ids=batch, use_cache=False, logits_to_keep=1).logits[:, -1].float().softmax(1)[:, labels]
+            return (
+                model(input_ids=batch, use_cache=False, logits_to_keep=1)
+                .logits[:, -1]
+                .float()
+                .softmax(1)[:, labels]
+            )
 
-        labels, first = torch.tensor(LABELS, device=model.device), torch.tensor(sequences[: self._rows], device=model.device)
+        labels, first = (
+            torch.tensor(LABELS, device=model.device),
+            torch.tensor(sequences[: self._rows], device=model.device),
+        )
         scores(first)
         self.step = sd.capture(scores, first)
 
     def __call__(self) -> Tensor:
-        return torch.cat([*map(self.step, torch.tensor(self._sequences, device=self._device).split(self._rows))])
+        return torch.cat(
+            [*map(self.step, torch.tensor(self._sequences, device=self._device).split(self._rows))]
+        )
 
 
 def _with_fla(q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, **_: Any) -> Any:
@@ -82,7 +98,9 @@ def compare(model: Any) -> Iterator[dict[str, Any]]:
             Transformers(model, whole),
         )
         ours, stock = shared().log(), peer().log()
-        if not (distance := float((ours - stock).norm() / (stock - stock.mean(0)).norm())) < 0.5:  # unrelated ones are 1.4 apart
+        if (
+            not (distance := float((ours - stock).norm() / (stock - stock.mean(0)).norm())) < 0.5
+        ):  # unrelated ones are 1.4 apart
             sys.exit(f"the scores disagree: they are {distance:.3f} apart")
         case = {"query": tokens, "items": count, "item": length}
         yield case | {"way": "shared query", "distance": round(distance, 3)} | timed(shared, count)

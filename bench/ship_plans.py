@@ -21,15 +21,22 @@ def ship(preset: str) -> None:
     """The losers' times are left out, and a choice takes one line."""
     planner = Planner(harness.gpu())
     model = bind(load_model(preset, planner.device, random_weights=True))
-    compile_candidates((site.projection for site in model.sites()), shipped.TOKENS, planner.store.gpu)
+    compile_candidates((site.projection for site in model.linears()), shipped.TOKENS, planner.store.gpu)
     with warnings.catch_warnings(action="error", category=SlowPathWarning):  # noisy or unconfirmed
         parts = [planner.for_own_step(model, tokens) for tokens in shipped.TOKENS]
     choices = [replace(choice, trials=()) for part in parts for choice in part._choices.values()]
     plan = Plan(planner.store.environment, choices, [step for part in parts for step in part._steps.values()])
     (folder := shipped.folder_for(planner.store.gpu)).mkdir(parents=True, exist_ok=True)
-    text = json.dumps(plan.to_dict()).replace('{"shape"', '\n{"shape"').replace('"steps"', '\n"steps"').replace(" \n", "\n")
+    text = (
+        json.dumps(plan.to_dict())
+        .replace('{"shape"', '\n{"shape"')
+        .replace('"steps"', '\n"steps"')
+        .replace(" \n", "\n")
+    )
     (folder / f"{preset}.json").write_text(text + "\n")
-    harness.shown({"model": preset} | {f"us_at_{step.tokens}": round(step.planned_us) for step in plan._steps.values()})
+    harness.shown(
+        {"model": preset} | {f"us_at_{step.tokens}": round(step.planned_us) for step in plan._steps.values()}
+    )
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import specialized_decode as sd
-from specialized_decode.cache.manager import Sequences
-from specialized_decode.engine.model_runner import Engine
+from specialized_decode.cache.manager import CacheManager
+from specialized_decode.engine.model_runner import ModelRunner
 from specialized_decode.models.binding import bind
 from specialized_decode.models.model import Model
 from specialized_decode.models.parts import Experts
@@ -23,16 +23,25 @@ from specialized_decode.tools.loading import load_model
 from . import harness
 from .stock_graph import StockModel
 
-DEFAULT_CASES = ["qwen3.5-0.8b:1,8", "qwen3.5-4b:1,8,32,64,1@32768", "qwen3.5-9b:1", "llama-3.2-1b:1@96", "qwen3-8b:1@576"]
+DEFAULT_CASES = [
+    "qwen3.5-0.8b:1,8",
+    "qwen3.5-4b:1,8,32,64,1@32768",
+    "qwen3.5-9b:1",
+    "llama-3.2-1b:1@96",
+    "qwen3-8b:1@576",
+]
 DEFAULT_CASES += ["qwen3.5-35b-a3b:1,8"]  # 70 GB
 CONTEXT = 1024
 ROUNDS, REPLAYS = 5, 8
 GENERATED = 256
 
 
-def step_bytes(engine: Engine, batch: int, context: int) -> int:
+def step_bytes(engine: ModelRunner, batch: int, context: int) -> int:
     """Weights other than experts, GDN state read and written, and keys and values read."""
-    shapes, tactics = (site.projection.shape for site in engine.model_for(batch).sites()), engine.tactics_for(batch)
+    shapes, tactics = (
+        (site.projection.shape for site in engine.model_for(batch).linears()),
+        engine.tactics_for(batch),
+    )
     weights = sum(shape.bytes_read(tactics.get(shape, Stock())) for shape in shapes)
     return weights + sum(state_bytes(state, batch, context) or 0 for state in engine.sequences.states())
 
@@ -57,7 +66,7 @@ def captured(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
 
 
 def random_states(model: Model, batch: int, context: int) -> tuple[list[Pages | GdnState], list[int]]:
-    sequences = Sequences(model.spec, model.embedding, batch, batch * context)
+    sequences = CacheManager(model.spec, model.embedding, batch, batch * context)
     sequences.reserve(dict.fromkeys(slots := sequences.open(batch), context))
     for pool in (pool for state in sequences.states() for pool in state[:2] if pool is not None):
         pool.normal_(std=0.1)
@@ -67,7 +76,8 @@ def random_states(model: Model, batch: int, context: int) -> tuple[list[Pages | 
 def stock_alone(host: Any, sizes: list[tuple[int, int]]) -> Iterator[dict[str, float]]:
     """The times by expert path.
 
-    To be run first. In a process that has held several graphs, each node of one without PDL takes up to 0.6 us longer.
+    To be run first. In a process that has held several graphs, each node of one without PDL takes up to 0.6
+    us longer.
     """
     stock_model = StockModel(host, model := bind(host))
     for batch, context in sizes:
@@ -85,10 +95,12 @@ def stock_alone(host: Any, sizes: list[tuple[int, int]]) -> Iterator[dict[str, f
 def tied_routers(model: Model) -> Iterator[None]:
     """Every token then takes the first experts.
 
-    With random weights, one choice that rounding has changed changes many more in later layers. After four layers,
-    transformers in BF16 is 0.4 from itself in FP32.
+    With random weights, one choice that rounding has changed changes many more in later layers. After four
+    layers, transformers in BF16 is 0.4 from itself in FP32.
     """
-    routers = [layer.feed_forward.weights.router for layer in model.layers if isinstance(layer.feed_forward, Experts)]
+    routers = [
+        layer.feed_forward.weights.router for layer in model.layers if isinstance(layer.feed_forward, Experts)
+    ]
     kept = [router.clone() for router in routers]
     for router in routers:
         router.zero_()
@@ -105,12 +117,16 @@ def compare_steps(
         path = min(by_path, key=by_path.__getitem__)
         decoder = sd.Decoder(host, max_sequences=batch, max_tokens=batch * (context + REPLAYS + 2))
         engine, slots = decoder._engine, [decoder.open() for _ in range(batch)]
-        ids = torch.randint(engine.model.spec.vocabulary, (batch, context), generator=torch.Generator().manual_seed(0))
+        ids = torch.randint(
+            engine.model.spec.vocabulary, (batch, context), generator=torch.Generator().manual_seed(0)
+        )
         decoder.prefill(slots, ids[:, :-1])
         engine.sequences.reserve(dict.fromkeys(slots, REPLAYS + 2))
 
         stock_model = stock_model or StockModel(host, engine.model)
-        stock = stock_model.step(engine.sequences.states(), slots, context, ids[:, -1].to(host.device, copy=True), path)
+        stock = stock_model.step(
+            engine.sequences.states(), slots, context, ids[:, -1].to(host.device, copy=True), path
+        )
         ours = engine.prepare(batch)
         ours.load(slots, ids[:, -1].tolist())
         with tied_routers(engine.model):
@@ -126,7 +142,10 @@ def compare_steps(
         expert_sizes = list[int]()
         for _ in range(REPLAYS if path else 0):
             stock(expert_sizes)
-        stock_us, size = min(by_path[path], beside_us), step_bytes(engine, batch, context) + sum(expert_sizes) // REPLAYS
+        stock_us, size = (
+            min(by_path[path], beside_us),
+            step_bytes(engine, batch, context) + sum(expert_sizes) // REPLAYS,
+        )
         yield {
             "batch": batch,
             "context": context,
@@ -146,7 +165,10 @@ def compare_steps(
 
 
 def held_bytes() -> int:
-    """Live tensors, the whole of the graphs' pools, and what the driver holds for modules and graphs. Not torch's free gaps."""
+    """Live tensors, the whole of the graphs' pools, and what the driver holds for modules and graphs.
+
+    Not torch's free gaps.
+    """
     gc.collect()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
@@ -155,13 +177,21 @@ def held_bytes() -> int:
 
 
 def time_generate(host: Any, context: int, *, pack_weights: bool = False) -> dict[str, Any]:
-    """What a user of `accelerate` sees at batch 1, over tokens whose mean context is `context`, and the memory it keeps."""
+    """What a user of `accelerate` sees at batch 1, over tokens whose mean context is `context`, and the
+    memory it keeps.
+    """
     before = held_bytes()
     count = min(GENERATED, max(2, 2 * context - 64))
     ids = torch.ones(1, context - count // 2, dtype=torch.long, device=host.device)
     sd.accelerate(host, strict=True, pack_weights=pack_weights)
     for _ in range(2):
-        host.generate(ids, attention_mask=ids, max_new_tokens=count + 1, eos_token_id=None, streamer=(clock := harness.Clock()))
+        host.generate(
+            ids,
+            attention_mask=ids,
+            max_new_tokens=count + 1,
+            eos_token_id=None,
+            streamer=(clock := harness.Clock()),
+        )
     held = held_bytes() - before
     state = vars(host)["generate"].engine.sequences.nbytes
     sd.restore(host)
@@ -192,7 +222,10 @@ def main() -> None:
     for (name, sizes), times in zip(cases, alone, strict=True):
         host = load_model(name, device, random_weights=True)
         generate = harness.shown({"model": name} | time_generate(host, sizes[0][1]))
-        models[name] = {"generate": generate, "steps": [*map(harness.shown, compare_steps(host, sizes, times, roof))]}
+        models[name] = {
+            "generate": generate,
+            "steps": [*map(harness.shown, compare_steps(host, sizes, times, roof))],
+        }
         del host
         gc.collect()
     harness.write({"roof_gb_per_s": round(roof), "models": models}, options.output)

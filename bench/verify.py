@@ -1,4 +1,6 @@
-"""What a verify step costs, and what prompt lookup gains on a trained model: python -m bench.verify --checkpoint FOLDER."""
+"""What a verify step costs, and what prompt lookup gains on a trained model: python -m bench.verify
+--checkpoint FOLDER.
+"""
 
 import inspect
 import statistics
@@ -22,7 +24,9 @@ PROMPTS = {"repeats": _CODE * 3 + _CODE[:60], "does not repeat": _CODE[:400]}
 
 def step_costs(name: str, device: torch.device) -> dict[str, Any]:
     """At batch 1, with the inputs' upload, and for a verify step with accepting all its tokens."""
-    engine = sd.Decoder(load_model(name, device, random_weights=True), max_sequences=1, max_tokens=2 * CONTEXT)._engine
+    engine = sd.Decoder(
+        load_model(name, device, random_weights=True), max_sequences=1, max_tokens=2 * CONTEXT
+    )._engine
     with engine.session():
         slots = engine.sequences.open()
         engine.prefill(slots, [list(range(CONTEXT - 1))])
@@ -51,7 +55,13 @@ def lookup_gains(folder: str, device: torch.device) -> Iterator[dict[str, Any]]:
 
     def tokens_per_s(ids: torch.Tensor, seed: int, **options: Any) -> float:
         torch.manual_seed(seed)
-        model.generate(ids, max_new_tokens=GENERATED + 1, eos_token_id=None, streamer=(clock := harness.Clock()), **options)
+        model.generate(
+            ids,
+            max_new_tokens=GENERATED + 1,
+            eos_token_id=None,
+            streamer=(clock := harness.Clock()),
+            **options,
+        )
         return GENERATED / (clock.times[-1] - clock.times[1])
 
     for prompt, text in PROMPTS.items():
@@ -63,8 +73,14 @@ def lookup_gains(folder: str, device: torch.device) -> Iterator[dict[str, Any]]:
                 drafted.append(tokens_per_s(ids, seed, **options, prompt_lookup_num_tokens=7))
                 calls.append(sd.report(model).to_dict()["calls"][-1])
             before, after = (statistics.harmonic_mean(each[ROUNDS:]) for each in (plain, drafted))
-            counts = {name: sum(call[name] for call in calls[ROUNDS:]) / ROUNDS for name in ("drafted", "accepted")}
-            speeds = {"plain_tokens_per_s": round(before), "tokens_per_s": round(after), "speedup": round(after / before, 3)}
+            counts = {
+                name: sum(call[name] for call in calls[ROUNDS:]) / ROUNDS for name in ("drafted", "accepted")
+            }
+            speeds = {
+                "plain_tokens_per_s": round(before),
+                "tokens_per_s": round(after),
+                "speedup": round(after / before, 3),
+            }
             yield {"prompt": prompt, "sampled": options["do_sample"]} | counts | speeds
 
 

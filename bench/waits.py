@@ -1,4 +1,6 @@
-"""What a user waits for before decoding: start-up, planning and prefill. python -m bench.waits --output FILE."""
+"""What a user waits for before decoding: start-up, planning and prefill. python -m
+bench.waits --output FILE.
+"""
 
 import multiprocessing
 import os
@@ -25,7 +27,9 @@ def start_up(model: Any) -> float:
     """To the second token, so that the capture counts too."""
     ids = torch.ones(1, 32, dtype=torch.long, device=model.device)
     return harness.seconds(
-        lambda: sd.accelerate(model, strict=True).generate(ids, attention_mask=ids, max_new_tokens=2, eos_token_id=None)
+        lambda: sd.accelerate(model, strict=True).generate(
+            ids, attention_mask=ids, max_new_tokens=2, eos_token_id=None
+        )
     )
 
 
@@ -58,7 +62,9 @@ def slowest_new_length(model: Any) -> float:
 
 def _on_model(measure: Callable[[Any], float], name: str, caches: Path) -> float:
     os.environ.update(
-        SPECIALIZED_DECODE_CACHE=str(caches / "ours"), TRITON_CACHE_DIR=str(caches / "triton"), CUDA_CACHE_DISABLE="1"
+        SPECIALIZED_DECODE_CACHE=str(caches / "ours"),
+        TRITON_CACHE_DIR=str(caches / "triton"),
+        CUDA_CACHE_DISABLE="1",
     )
     return measure(load_model(name, harness.gpu(), random_weights=True))
 

@@ -13,7 +13,8 @@ from ..tactics import MAX_SKINNY_TOKENS, Packed, Shape, Skinny, SplitK, Stock, S
 T = TypeVar("T", Packed, Skinny, SplitK, Stream, Wide)
 
 _MAX_STAGES = 16
-_WORKERS = 7  # warps beside the one that requests; with more, a GDN kernel finds no registers between two projections
+# Warps beside the one that requests; with more, a GDN kernel finds no registers between two projections.
+_WORKERS = 7
 _WINDOW_BYTES = 36 * 1024  # about what one SM must have in flight to fill the bus
 
 
@@ -29,12 +30,20 @@ def candidates(shape: Shape, tokens: int, gpu: Gpu) -> list[Tactic]:
 
 
 def _cost(shape: Shape, tokens: int, rows: int, splits: int, gpu: Gpu) -> float:
-    """The rows of weights that the busiest SM reads. Tokens come from L2 and count a third; each tile has an overhead."""
-    return ceil_div(tiles(shape, rows) * splits, gpu.sms) * ((rows + tokens / 3) / splits + 512 / shape.inputs)
+    """The rows of weights that the busiest SM reads.
+
+    Tokens come from L2 and count a third; each tile has an overhead.
+    """
+    return ceil_div(tiles(shape, rows) * splits, gpu.sms) * (
+        (rows + tokens / 3) / splits + 512 / shape.inputs
+    )
 
 
 def _deepest(shape: Shape, tokens: int, tactic: T, needed: int, gpu: Gpu) -> list[T]:
-    """`tactic` with as many stages as fit its share of an SM, if enough do. One that can hold all its weights may take more."""
+    """`tactic` with as many stages as fit its share of an SM, if enough do.
+
+    One that can hold all its weights may take more.
+    """
     large = is_large(shape, tactic, gpu)
     for stages in range(max(tactic.stages, min(needed, _MAX_STAGES)), tactic.stages - 1, -1):
         room = footprints.most(gpu) if large and stages == needed else footprints.room(gpu, large=large)
@@ -74,7 +83,8 @@ def _split_k(shape: Shape, tokens: int, count: int, gpu: Gpu) -> Iterator[SplitK
         (rows, splits)
         for rows in range(16, 129, 16)
         for splits in ((1, 2, 3, 4, 6, 8) if gpu.clusters else (1,))
-        if splits == 1 or (tiles(shape, rows) * splits <= 2 * gpu.sms and 2 * splits * PANEL_K <= shape.inputs)
+        if splits == 1
+        or (tiles(shape, rows) * splits <= 2 * gpu.sms and 2 * splits * PANEL_K <= shape.inputs)
     ]
     tilings.sort(key=lambda tiling: _cost(shape, tokens, tiling[0], tiling[1], gpu) + (tiling[1] > 1))
     for rows, splits in tilings[:count]:
@@ -86,15 +96,25 @@ def _split_k(shape: Shape, tokens: int, count: int, gpu: Gpu) -> Iterator[SplitK
 
 
 def _piped_tilings(shape: Shape, tokens: int, unit: int, gpu: Gpu) -> list[tuple[int, int]]:
-    """Rows, in multiples of `unit`, and splits that give each SM one block; failing that, tiles for many waves."""
+    """Rows, in multiples of `unit`, and splits that give each SM one block; failing that, tiles for many
+    waves.
+    """
     found = []
     for splits in (1, 2, 4):
-        usable = gpu.sms if splits <= 2 else gpu.sms // 16 * 16  # a cluster lies within one group of 16 or 18 SMs
-        fitting = (rows for rows in range(unit, 209, unit) if sum(tiles_by_part(shape, rows)) * splits <= usable)
+        usable = (
+            gpu.sms if splits <= 2 else gpu.sms // 16 * 16
+        )  # a cluster lies within one group of 16 or 18 SMs
+        fitting = (
+            rows for rows in range(unit, 209, unit) if sum(tiles_by_part(shape, rows)) * splits <= usable
+        )
         if (rows := next(fitting, 0)) and (splits == 1 or 2 * splits * PANEL_K <= shape.inputs):
             found.append((rows, splits))
     # Few rows re-read the tokens too often, and a split is only worth its sum where it cures that.
-    worthy = [(rows, splits) for rows, splits in found if rows >= tokens / 2 and (splits == 1 or rows <= 3 * tokens + 64)]
+    worthy = [
+        (rows, splits)
+        for rows, splits in found
+        if rows >= tokens / 2 and (splits == 1 or rows <= 3 * tokens + 64)
+    ]
     return (worthy or found[-1:])[: 2 if tokens <= 8 else 3] or [(64, 1), (128, 1)]
 
 
@@ -110,17 +130,28 @@ def _stream(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Stream]:
             )
             if tokens > 32 and rows > 192:  # its warps would spill
                 continue
-            panels, slices = ceil_div(shape.inputs, PANEL_K * splits), (_WORKERS if tokens <= 32 else 4) // warps or 1
+            panels, slices = (
+                ceil_div(shape.inputs, PANEL_K * splits),
+                (_WORKERS if tokens <= 32 else 4) // warps or 1,
+            )
             depth = max(1, min(16, (136 if tokens <= 4 else 80) // (rows + tokens), ceil_div(panels, slices)))
             steps = ceil_div(panels, depth)
-            for tactic in _deepest(shape, tokens, Stream(rows, warps, 1, splits, depth, min(2, steps), 1), steps, gpu):
+            for tactic in _deepest(
+                shape, tokens, Stream(rows, warps, 1, splits, depth, min(2, steps), 1), steps, gpu
+            ):
                 tactic = replace(tactic, slices=min(slices, tactic.stages), window=tactic.stages)
                 yield tactic
-                if tactic.stages == steps:  # with all its weights in the ring, it can afford to ask for them gently
-                    yield replace(tactic, window=min(steps, max(2, round(_WINDOW_BYTES / (depth * rows * ROW_BYTES)))))
+                if (
+                    tactic.stages == steps
+                ):  # with all its weights in the ring, it can afford to ask for them gently
+                    yield replace(
+                        tactic, window=min(steps, max(2, round(_WINDOW_BYTES / (depth * rows * ROW_BYTES))))
+                    )
 
 
 def _wide(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Wide]:
-    for rows, splits in _piped_tilings(shape, tokens, 16 if shape.gated else 8, gpu) if tokens > MAX_SKINNY_TOKENS else ():
+    for rows, splits in (
+        _piped_tilings(shape, tokens, 16 if shape.gated else 8, gpu) if tokens > MAX_SKINNY_TOKENS else ()
+    ):
         steps = ceil_div(shape.inputs, PANEL_K * splits)
         yield from _deepest(shape, tokens, Wide(rows, splits, min(2, steps)), steps, gpu)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from ..cache.manager import Sequences
+from ..cache.manager import CacheManager
 from ..engine import routing
 from ..engine.blame import blame
 from ..engine.decode import DecodeStep
@@ -35,14 +35,17 @@ def confirm(
     advance: Callable[[], None],
     time_part: TimeStep | None = None,
 ) -> tuple[list[Choice], Confirmation]:
-    """Sweeps over the shapes, giving each close rival a turn in the step; then times the result against all stock.
+    """Sweeps over the shapes, giving each close rival a turn in the step; then times the result against all
+    stock.
 
     `time_part` is a shorter chain of the same layers, for the sweeps.
     """
     tactics, rivals = {shape: choice.tactic for shape, choice in choices.items()}, {}
     for shape, choice in choices.items():
         trials = ranked(choice.trials)
-        rivals[shape] = [trial.tactic for trial in trials if timing_of(trial).us <= _RIVAL_WITHIN * timing_of(trials[0]).us]
+        rivals[shape] = [
+            trial.tactic for trial in trials if timing_of(trial).us <= _RIVAL_WITHIN * timing_of(trials[0]).us
+        ]
     time_part = time_part or time_step
     best = time_part(tactics)
     for sweep, count in enumerate(_RIVALS):
@@ -61,25 +64,29 @@ def confirm(
     best, stock = best if time_part is time_step else time_step(tactics), time_step({})
     if not best.beats(stock, _MARGIN):
         tactics, best = dict.fromkeys(tactics, Stock()), stock
-    return [replace(choice, tactic=tactics[shape]) for shape, choice in choices.items()], Confirmation(tokens, best.us, stock.us)
+    return [replace(choice, tactic=tactics[shape]) for shape, choice in choices.items()], Confirmation(
+        tokens, best.us, stock.us
+    )
 
 
 def own_step(model: Model, tokens: int, stopwatch: Stopwatch) -> tuple[TimeStep, TimeStep]:
     """Our planned step on scratch sequences: all of it, and its first layers."""
-    sequences = Sequences(model.spec, model.embedding, tokens, tokens * (_CONTEXT + MAX_REPLAYS))
+    sequences = CacheManager(model.spec, model.embedding, tokens, tokens * (_CONTEXT + MAX_REPLAYS))
     slots = sequences.open(tokens)
     sequences.reserve(dict.fromkeys(slots, _CONTEXT + MAX_REPLAYS))
     sequences.lengths.update(dict.fromkeys(slots, _CONTEXT))
 
     def time_step(model: Model, tactics: Tactics) -> Timing:
-        step = DecodeStep(model, sequences, tokens, tactics, stopwatch.recorder)
+        step = DecodeStep(model, sequences, tokens, tactics, stopwatch.graph_runner)
         step.load(slots, [slot % model.spec.vocabulary for slot in slots])
         return stopwatch.time_replays(step.run)
 
     return partial(time_step, model), partial(time_step, model.shortened(_SHORT_LAYERS))
 
 
-def host_step(modules: Collection[nn.Module], step: Callable[[int], object], tokens: int, stopwatch: Stopwatch) -> TimeStep:
+def host_step(
+    modules: Collection[nn.Module], step: Callable[[int], object], tokens: int, stopwatch: Stopwatch
+) -> TimeStep:
     """The host's own step, with its modules routed for as long as it is being captured."""
     step(tokens)  # lets the host compile and allocate
 

@@ -53,7 +53,7 @@ def random_weight(shape: Shape, device: torch.device) -> Tensor:
 def projections_of(model: Model) -> dict[Shape, Projection]:
     """What our step plans: its own sites, and the linear modules that it reaches by calling the host's."""
     routed = map(routing.projection_of, routing.routable(model.calls).values())
-    return distinct([*(site.projection for site in model.sites()), *routed])
+    return distinct([*(site.projection for site in model.linears()), *routed])
 
 
 class Planner:
@@ -75,7 +75,9 @@ class Planner:
             raise PlanError("planning cannot run inside a capture; route or plan before it")
         console = Console(stderr=True)
         columns = (*Progress.get_default_columns()[:-1], TimeElapsedColumn())
-        bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
+        bar = Progress(
+            *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
+        )
         with bar, torch.cuda.device(self.device), torch.no_grad(), torch.autocast("cuda", enabled=False):
             task = bar.add_task(label, total=total)
             self._stopwatch, self.advance = Stopwatch(self.device), lambda: bar.advance(task)
@@ -86,7 +88,9 @@ class Planner:
             finally:
                 self._stopwatch = None
 
-    def choose(self, projections: Iterable[Projection], tokens: int, *, apart: bool = False) -> dict[Shape, Choice]:
+    def choose(
+        self, projections: Iterable[Projection], tokens: int, *, apart: bool = False
+    ) -> dict[Shape, Choice]:
         """Each projection alone."""
         subjects = distinct(projections)
         choices = recall(subjects, tokens, self.store, apart=apart)
@@ -117,15 +121,21 @@ class Planner:
             self.store.put(key, plan)
         return plan
 
-    def for_routing(self, modules: list[nn.Module], tokens: int, step: Callable[[int], object] | None) -> Plan:
+    def for_routing(
+        self, modules: list[nn.Module], tokens: int, step: Callable[[int], object] | None
+    ) -> Plan:
         choices = self.choose(map(routing.projection_of, modules), tokens)
         if step is None:
             return Plan(self.store.environment, choices.values())
         with self.working(len(choices)) as stopwatch, torch.random.fork_rng([self.device]):
-            confirmed, timing = confirm(choices, tokens, host_step(modules, step, tokens, stopwatch), self.advance)
+            confirmed, timing = confirm(
+                choices, tokens, host_step(modules, step, tokens, stopwatch), self.advance
+            )
         return Plan(self.store.environment, confirmed, [timing])
 
-    def for_host_step(self, modules: list[nn.Module], tokens: int, step: Callable[[int], object], key: object) -> Plan:
+    def for_host_step(
+        self, modules: list[nn.Module], tokens: int, step: Callable[[int], object], key: object
+    ) -> Plan:
         """As `for_routing`, but remembered by `key`."""
         subjects = distinct(map(routing.projection_of, modules))
         if (plan := self.store.get(key := (key, list(subjects), tokens), subjects, tokens)) is None:
@@ -138,7 +148,8 @@ class Planner:
     def for_engine(self, shapes: Sequence[Shape], counts: Sequence[int]) -> Plan:
         """Plain projections between kernels that are not ours, which keep each from the next.
 
-        The weights are drawn: an engine's own may be placeholders still, which would let a wrong tactic pass its check.
+        The weights are drawn: an engine's own may be placeholders still, which would let a wrong tactic pass
+        its check.
         """
         known = [recall(shapes, tokens, self.store, apart=True) for tokens in counts]
         choices = [choice for each in known for choice in each.values()]
@@ -146,7 +157,9 @@ class Planner:
             own = [Projection((random_weight(s, self.device),), (None,)) for s in shapes]
             with self.working(len(shapes) * len(counts) - len(choices)):
                 compile_candidates(own, counts, self.store.gpu)
-                choices = [choice for tokens in counts for choice in self.choose(own, tokens, apart=True).values()]
+                choices = [
+                    choice for tokens in counts for choice in self.choose(own, tokens, apart=True).values()
+                ]
         return Plan(self.store.environment, choices)
 
 
@@ -157,10 +170,12 @@ def make_plan(
     *,
     pack_weights: bool = False,
 ) -> Plan:
-    """Measures the tactics for a model's linear layers at each token count, for `accelerate`, `Decoder` and `route`.
+    """Measures the tactics for a model's linear layers at each token count, for `accelerate`, `Decoder` and
+    `route`.
 
-    The choices are confirmed on our own step for a known family, and on `step(count)` if one is given. That function
-    is run and captured many times, so it must work on scratch state. With neither, the plan is unconfirmed.
+    The choices are confirmed on our own step for a known family, and on `step(count)` if one is given. That
+    function is run and captured many times, so it must work on scratch state. With neither, the plan is
+    unconfirmed.
 
     With `pack_weights`, it also holds the tactics for a model that is accelerated with that option.
     """
@@ -173,17 +188,31 @@ def make_plan(
     known, model = None, unwrapped(model)
     with contextlib.suppress(UnsupportedError):
         known = bind(model)
-    names = dict(model.named_modules()) if known is None or known.calls else [n for site in known.sites() for n in site.modules]
+    names = (
+        dict(model.named_modules())
+        if known is None or known.calls
+        else [n for site in known.linears() for n in site.modules]
+    )
     refusals = {name: routing.refusal(model.get_submodule(name)) for name in names}
     if not (modules := [model.get_submodule(name) for name, reason in refusals.items() if reason is None]):
-        linear = [(name, reason) for name, reason in refusals.items() if isinstance(model.get_submodule(name), nn.Linear)]
+        linear = [
+            (name, reason)
+            for name, reason in refusals.items()
+            if isinstance(model.get_submodule(name), nn.Linear)
+        ]
         raise PlanError(
             "there is nothing to plan: "
-            + (f"{linear[0][0] or 'the module'} stays stock: {linear[0][1]}" if linear else "the model has no linear layer")
+            + (
+                f"{linear[0][0] or 'the module'} stays stock: {linear[0][1]}"
+                if linear
+                else "the model has no linear layer"
+            )
         )
 
     planner = Planner(routing.projection_of(modules[0]).weights[0].device)
-    modules = [module for module in modules if routing.projection_of(module).weights[0].device == planner.device]
+    modules = [
+        module for module in modules if routing.projection_of(module).weights[0].device == planner.device
+    ]
     own_steps = {count: [known] if known else [] for count in counts}
     if pack_weights and known is None:
         warn(HOST_READS)
@@ -193,10 +222,13 @@ def make_plan(
     units += sum(2 * len(projections_of(each)) for models in own_steps.values() for each in models)
     choices, steps = list[Choice](), list[Confirmation]()
     with planner.working(units):
-        own = [site.projection for site in known.sites()] if known else []
+        own = [site.projection for site in known.linears()] if known else []
         compile_candidates([*own, *map(routing.projection_of, modules)], counts, planner.store.gpu)
         for count, models in own_steps.items():
-            for part in [*(planner.for_own_step(each, count) for each in models), planner.for_routing(modules, count, step)]:
+            for part in [
+                *(planner.for_own_step(each, count) for each in models),
+                planner.for_routing(modules, count, step),
+            ]:
                 choices += part._choices.values()
                 steps += part._steps.values()  # the host's figures come last, and so are the ones kept
     return Plan(planner.store.environment, choices, steps)

@@ -30,7 +30,9 @@ def timing_of(trial: Trial) -> Timing:
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
     """Those that passed their check, the fastest first."""
-    return sorted((trial for trial in trials if trial.us is not None and trial.spread_us is not None), key=timing_of)
+    return sorted(
+        (trial for trial in trials if trial.us is not None and trial.spread_us is not None), key=timing_of
+    )
 
 
 def winner(trials: Sequence[Trial]) -> Tactic:
@@ -52,7 +54,9 @@ def recall(shapes: Iterable[Shape], tokens: int, store: Store, *, apart: bool = 
 
 def compile_candidates(projections: Iterable[Projection], counts: Iterable[int], gpu: jit.Gpu) -> None:
     by_shape = {projection.shape: projection for projection in projections}
-    compile_all(((by_shape[s], n, tactic) for n in counts for s in by_shape for tactic in candidates(s, n, gpu)), gpu)
+    compile_all(
+        ((by_shape[s], n, tactic) for n in counts for s in by_shape for tactic in candidates(s, n, gpu)), gpu
+    )
 
 
 def search(
@@ -69,7 +73,9 @@ def search(
     choices = {}
     for projection in projections:
         shape = projection.shape
-        trials = Subject(projection, tokens).try_all(candidates(shape, tokens, store.gpu), stopwatch, apart=apart)
+        trials = Subject(projection, tokens).try_all(
+            candidates(shape, tokens, store.gpu), stopwatch, apart=apart
+        )
         choices[shape] = Choice(shape, tokens, winner(trials), trials)
         if not stopwatch.disturbed:
             store.put((shape, tokens, apart), Plan(store.environment, [choices[shape]]))
@@ -94,13 +100,19 @@ class Subject:
         self._chained = shape.norm or shape.residual
         self._expected = self.x.new_empty(tokens, shape.width, dtype=torch.float32)
         reference.project(self.x, projection, self._expected, self._residual)
-        self._stock_error = self.error(torch.cat(project(self.x, projection, Stock(), residual=self._spare_residual()), dim=1))
+        self._stock_error = self.error(
+            torch.cat(project(self.x, projection, Stock(), residual=self._spare_residual()), dim=1)
+        )
 
     def error(self, out: Tensor) -> float:
         return float((out - self._expected).norm() / self._expected.norm().clamp_min(1e-30))
 
-    def try_all(self, tactics: Sequence[Tactic], stopwatch: Stopwatch, *, apart: bool = False) -> tuple[Trial, ...]:
-        """With `apart`, a small kernel without PDL comes before each launch, as in an engine's graph, and counts in its time."""
+    def try_all(
+        self, tactics: Sequence[Tactic], stopwatch: Stopwatch, *, apart: bool = False
+    ) -> tuple[Trial, ...]:
+        """With `apart`, a small kernel without PDL comes before each launch, as in an engine's graph, and
+        counts in its time.
+        """
         copies = rotated(self.projection, jit.gpu_of(self.x.device).l2_bytes)
 
         def time(tactic: Tactic) -> Timing:
@@ -115,7 +127,10 @@ class Subject:
             return stopwatch.time(chain, per=len(copies))
 
         trials = [self.check(tactic) for tactic in tactics]
-        return tuple(trial if trial.rejected else Trial(trial.tactic, *time(trial.tactic), trial.error) for trial in trials)
+        return tuple(
+            trial if trial.rejected else Trial(trial.tactic, *time(trial.tactic), trial.error)
+            for trial in trials
+        )
 
     def check(self, tactic: Tactic) -> Trial:
         """Without a time. Stock's error sets the bound for the others."""
@@ -123,9 +138,13 @@ class Subject:
             return Trial(tactic, error=self._stock_error if self._stock_error < 1 else None)
         if reason := tactic_misfit(self.projection.shape, len(self.x), tactic, jit.gpu_of(self.x.device)):
             return Trial(tactic, rejected=reason)
-        out = self.x.new_full(self._expected.shape, torch.nan)  # fresh memory could hold the previous candidate's answer
+        out = self.x.new_full(
+            self._expected.shape, torch.nan
+        )  # fresh memory could hold the previous candidate's answer
         try:
-            kernels.project(self.x, self.projection, out, self._residual, tactic=tactic, chained=self._chained)
+            kernels.project(
+                self.x, self.projection, out, self._residual, tactic=tactic, chained=self._chained
+            )
         except KernelError as failure:
             return Trial(tactic, rejected=first_line(failure))
         if (error := self.error(out)) <= _ERROR_FACTOR * max(self._stock_error, _ONE_ROUNDING):

@@ -1,7 +1,9 @@
-"""Plans for the presets' own steps, measured ahead of time. `python -m bench.ship_plans` makes them for a GPU.
+"""Plans for the presets' own steps, measured ahead of time.
 
-They are matched by the GPU and the shapes alone, so that a new driver or torch costs no planning. Instead of trusting the
-versions, each tactic is checked against the reference before it is used.
+`python -m bench.ship_plans` makes them for a GPU.
+
+They are matched by the GPU and the shapes alone, so that a new driver or torch costs no planning. Instead of
+trusting the versions, each tactic is checked against the reference before it is used.
 """
 
 import re
@@ -30,9 +32,18 @@ def shipped_plan(projections: Mapping[Shape, Projection], tokens: int, gpu: Gpu)
             plan = Plan.load(path)
         except PlanError:
             continue
-        if plan._environment.sms == gpu.sms and {shape for shape, count in plan._choices if count == tokens} == set(projections):
-            uses = [(projection, tokens, plan._choices[shape, tokens].tactic) for shape, projection in projections.items()]
+        if plan._environment.sms == gpu.sms and {
+            shape for shape, count in plan._choices if count == tokens
+        } == set(projections):
+            uses = [
+                (projection, tokens, plan._choices[shape, tokens].tactic)
+                for shape, projection in projections.items()
+            ]
             compile_all(uses, gpu)
-            trials = (Subject(projection, tokens).check(tactic) for projection, _, tactic in uses if tactic != Stock())
+            trials = (
+                Subject(projection, tokens).check(tactic)
+                for projection, _, tactic in uses
+                if tactic != Stock()
+            )
             return None if any(trial.rejected for trial in trials) else plan
     return None

@@ -1,4 +1,6 @@
-"""Finds the plan for an entry point: the one given, the one in SPECIALIZED_DECODE_PLAN, or one measured on demand."""
+"""Finds the plan for an entry point: the one given, the one in SPECIALIZED_DECODE_PLAN, or one measured on
+demand.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -32,9 +34,13 @@ def named_plan(plan: PlanArgument) -> Plan | None:
 
 
 def is_current(plan: Plan, device: torch.device, *, strict: bool = False) -> bool:
-    """A plan from another GPU or other versions still names the token counts, but its tactics are measured again."""
+    """A plan from another GPU or other versions still names the token counts, but its tactics are measured
+    again.
+    """
     differences = plan._environment.differences(environment_of(device))
-    if any(isinstance(choice.tactic, Wide) for choice in plan._choices.values()) and (fault := jit.cutlass_fault()):
+    if any(isinstance(choice.tactic, Wide) for choice in plan._choices.values()) and (
+        fault := jit.cutlass_fault()
+    ):
         differences.append(f"its wide tactic cannot run here: {fault}")
     if differences:
         message = f"the plan was measured elsewhere ({'; '.join(differences)})"
@@ -65,7 +71,8 @@ class StepPlanning:
             return DEFAULT_TOKENS
         device = model.embedding.device
         self._usable = is_current(self._plan, device, strict=self._strict)
-        # The plan may be older than an adapter or a hook. What it lacks for those is measured when it is needed.
+        # The plan may be older than an adapter or a hook. What it lacks for those is measured when it is
+        # needed.
         for tokens in self._plan.tokens if self._usable and not model.calls else ():
             check_covers(self._plan, projections_of(model), tokens, jit.gpu_of(device))
         return self._plan.tokens
@@ -73,32 +80,53 @@ class StepPlanning:
     def tactics(self, model: Model, tokens: int) -> Tactics:
         device = model.embedding.device
         return self._prepared(
-            projections_of(model), tokens, lambda: Planner(device).for_own_step(model, tokens, take_shipped=True)
+            projections_of(model),
+            tokens,
+            lambda: Planner(device).for_own_step(model, tokens, take_shipped=True),
         )
 
-    def routed_tactics(self, modules: list[nn.Module], tokens: int, step: Callable[[int], object], key: object) -> Tactics:
-        """For a host's own `step`, which `key` tells from others. A count beyond the plan keeps the stock GEMMs."""
+    def routed_tactics(
+        self, modules: list[nn.Module], tokens: int, step: Callable[[int], object], key: object
+    ) -> Tactics:
+        """For a host's own `step`, which `key` tells from others.
+
+        A count beyond the plan keeps the stock GEMMs.
+        """
         if not modules or tokens > max(self._plan.tokens if self._plan else DEFAULT_TOKENS, default=0):
             return {}
         projections = distinct(map(projection_of, modules))
         device = projection_of(modules[0]).weights[0].device
         self._usable = self._plan is not None and is_current(self._plan, device, strict=self._strict)
-        return self._prepared(projections, tokens, lambda: Planner(device).for_host_step(modules, tokens, step, key))
+        return self._prepared(
+            projections, tokens, lambda: Planner(device).for_host_step(modules, tokens, step, key)
+        )
 
-    def _prepared(self, projections: Mapping[Shape, Projection], tokens: int, measure: Callable[[], Plan]) -> Tactics:
+    def _prepared(
+        self, projections: Mapping[Shape, Projection], tokens: int, measure: Callable[[], Plan]
+    ) -> Tactics:
         if not projections:
             return {}
         gpu, plan = jit.gpu_of(next(iter(projections.values())).weights[0].device), self._plan
         try:
-            if plan is None or not self._usable or any((shape, tokens) not in plan._choices for shape in projections):
+            if (
+                plan is None
+                or not self._usable
+                or any((shape, tokens) not in plan._choices for shape in projections)
+            ):
                 plan = measure()
         except torch.OutOfMemoryError:
             if self._strict:
                 raise
-            warn(f"steps of {tokens} tokens keep the stock GEMMs: there is no memory to plan them; a saved plan needs none")
+            warn(
+                f"steps of {tokens} tokens keep the stock GEMMs: there is no memory to plan them; a "
+                "saved plan needs none"
+            )
             return {}
         check_covers(plan, projections, tokens, gpu)
-        uses = [(projection, tokens, plan._choices[shape, tokens].tactic) for shape, projection in projections.items()]
+        uses = [
+            (projection, tokens, plan._choices[shape, tokens].tactic)
+            for shape, projection in projections.items()
+        ]
         compile_all(uses, gpu)
         for use in uses:
             prepare(*use)

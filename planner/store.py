@@ -1,4 +1,7 @@
-"""Measurements kept in the user's cache. Each entry is a small plan in a file of its own, so writers never meet."""
+"""Measurements kept in the user's cache.
+
+Each entry is a small plan in a file of its own, so writers never meet.
+"""
 
 import hashlib
 from collections.abc import Iterable
@@ -31,7 +34,9 @@ def check_covers(plan: Plan, shapes: Iterable[Shape], tokens: int, gpu: jit.Gpu)
     """Raises unless the plan has a tactic that can run for each shape."""
     for shape in shapes:
         if (choice := plan._choices.get((shape, tokens))) is None:
-            hint = "for another model, or without packed weights" if shape.packed_rows else "for another model"
+            hint = (
+                "for another model, or without packed weights" if shape.packed_rows else "for another model"
+            )
             raise PlanError(f"the plan has no {shape} projection at {tokens} tokens; was it made {hint}?")
         if reason := tactic_misfit(shape, tokens, choice.tactic, gpu):
             raise PlanError(f"the plan's {choice.tactic} cannot run {shape} at {tokens} tokens: {reason}")
@@ -56,4 +61,5 @@ class Store:
 
     def _name(self, key: object, tokens: int) -> str:
         has_wide = self.gpu.tma and tokens > MAX_SKINNY_TOKENS and not jit.cutlass_fault()
-        return f"plans/{hashlib.sha256(repr((self.environment, self.gpu, has_wide, key)).encode()).hexdigest()[:32]}.json"
+        identity = repr((self.environment, self.gpu, has_wide, key))
+        return f"plans/{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"

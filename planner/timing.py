@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from .. import jit
-from ..engine.graphs import Recorder
+from ..engine.graphs import GraphRunner
 from ..kernels._launching import ceil_div
 from ..operands import Projection
 
@@ -32,7 +32,8 @@ class Timing(NamedTuple):
 def rotation(weight_bytes: int, l2_bytes: int) -> tuple[int, int]:
     """Copies of a weight, and launches over them, so that none is still in L2 when its turn comes again.
 
-    A tiny weight has too few copies for that, but then each is read once after the flush that precedes a replay.
+    A tiny weight has too few copies for that, but then each is read once after the flush that precedes a
+    replay.
     """
     copies = min(_MAX_COPIES, ceil_div(2 * l2_bytes, weight_bytes))
     return copies, max(copies, _MIN_LAUNCHES if weight_bytes < 8 * l2_bytes else 2)
@@ -40,7 +41,9 @@ def rotation(weight_bytes: int, l2_bytes: int) -> tuple[int, int]:
 
 def cloned(projection: Projection) -> Projection:
     packed = projection.packed and projection.packed._replace(tiles=projection.packed.tiles.clone())
-    return replace(projection, weights=tuple(weight.detach().clone() for weight in projection.weights), packed=packed)
+    return replace(
+        projection, weights=tuple(weight.detach().clone() for weight in projection.weights), packed=packed
+    )
 
 
 def least_bytes(projection: Projection) -> int:
@@ -59,12 +62,14 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self.disturbed = False
-        self.recorder = Recorder(device)
-        self._junk = torch.zeros(jit.gpu_of(device).l2_bytes // 2, dtype=torch.float32, device=device)  # twice the L2
+        self.graph_runner = GraphRunner(device)
+        self._junk = torch.zeros(
+            jit.gpu_of(device).l2_bytes // 2, dtype=torch.float32, device=device
+        )  # twice the L2
 
     def time(self, body: Callable[[], object], *, per: int = 1) -> Timing:
         """Captures `body`, whose kernels must be loaded already, and gives its time divided by `per`."""
-        graph = self.recorder.record(body)
+        graph = self.graph_runner.record(body)
         return self.time_replays(graph.cuda.replay, per=per)
 
     def time_replays(self, replay: Callable[[], object], *, per: int = 1) -> Timing:
@@ -85,5 +90,7 @@ class Stopwatch:
             replay()
             end.record()
         end.synchronize()
-        low, median, high = statistics.quantiles([start.elapsed_time(end) * 1e3 / per for start, end in marks[1:]], n=4)
+        low, median, high = statistics.quantiles(
+            [start.elapsed_time(end) * 1e3 / per for start, end in marks[1:]], n=4
+        )
         return Timing(round(median, 3), round(high - low, 3))

@@ -6,7 +6,16 @@ The names in `__all__` are the public interface; submodules are private. Importi
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import CapacityError, Error, InputError, KernelError, PlanError, SamplingError, SlowPathWarning, UnsupportedError
+from .errors import (
+    CapacityError,
+    Error,
+    InputError,
+    KernelError,
+    PlanError,
+    SamplingError,
+    SlowPathWarning,
+    UnsupportedError,
+)
 
 if TYPE_CHECKING:
     from .api.accelerate import accelerate, restore

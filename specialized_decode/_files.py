@@ -81,7 +81,8 @@ def write_cached(name: str, content: bytes) -> None:
         if folder not in _unwritable:
             _unwritable.add(folder)
             warn(
-                f"cannot write to the cache folder {folder} ({error.strerror}), so each run compiles and plans anew; "
+                f"cannot write to the cache folder {folder} ({error.strerror}), so each run compiles "
+                "and plans anew; "
                 "set SPECIALIZED_DECODE_CACHE to another folder"
             )
 
@@ -90,7 +91,11 @@ def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
 
     def cell(value: object) -> object:
-        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+        return (
+            f"'{value}"
+            if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+            else value
+        )
 
     writer = csv.writer(text := io.StringIO())
     writer.writerows([*map(list, rows[:1]), *([*map(cell, row.values())] for row in rows)])

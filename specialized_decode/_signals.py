@@ -11,7 +11,9 @@ _HELD_BACK = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)  # whose handlers c
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C and timeouts back until the block ends, so that none falls between a launch and the record of it."""
+    """Holds Ctrl-C and timeouts back until the block ends, so that none falls between a launch and the record
+    of it.
+    """
     in_main = threading.current_thread() is threading.main_thread()
     handlers: dict[int, Callable[[int, FrameType | None], object]] = {
         number: found for number in _HELD_BACK if in_main and callable(found := signal.getsignal(number))

@@ -46,7 +46,9 @@ class SamplingError(Error, RuntimeError):
 
 
 class SlowPathWarning(UserWarning):
-    """The result is right but comes the slow way: something stayed stock, or a cache or a plan could not be used."""
+    """The result is right but comes the slow way: something stayed stock, or a cache or a plan could not be
+    used.
+    """
 
 
 def printable(text: str, keep: str = "") -> str:

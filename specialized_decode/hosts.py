@@ -1,4 +1,6 @@
-"""Opens a model that was pickled while accelerated by release 0.1, whose pickles name two modules below this one."""
+"""Opens a model that was pickled while accelerated by release 0.1, whose pickles name two modules below this
+one.
+"""
 
 import sys
 

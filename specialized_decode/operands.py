@@ -37,7 +37,9 @@ class PackedCopy(NamedTuple):
 
 @dataclass(frozen=True)
 class Projection:
-    """Linear layers that share an input, with the norm before them and the SiLU-multiply or residual sum after."""
+    """Linear layers that share an input, with the norm before them and the SiLU-multiply or residual sum
+    after.
+    """
 
     weights: tuple[Tensor, ...]
     biases: tuple[Tensor | None, ...]
@@ -79,7 +81,9 @@ class ExpertWeights:
 
     @cached_property
     def spec(self) -> ExpertsSpec:
-        return ExpertsSpec(len(self.router), self.top_k, self.down.shape[2], len(self.shared.gate) if self.shared else 0)
+        return ExpertsSpec(
+            len(self.router), self.top_k, self.down.shape[2], len(self.shared.gate) if self.shared else 0
+        )
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,7 @@ class Pages(NamedTuple):
     table: Tensor  # int32 [slots, pages a sequence]
 
 
-class Rows(NamedTuple):
+class DecodeMetadata(NamedTuple):
     """Tokens of some sequences, described on the device. A negative slot is padding.
 
     In a verify step each sequence has `width` neighbouring rows, of which the last may be padding.
@@ -124,21 +128,23 @@ class Rows(NamedTuple):
     slots: Tensor
     positions: Tensor
     width: int = 1
-    state_slots: Tensor | None = None  # [2, rows]: where GDN state is read and written, if not both in `slots`
+    state_slots: Tensor | None = (
+        None  # [2, rows]: where GDN state is read and written, if not both in `slots`
+    )
 
 
-class Trail(NamedTuple):
+class PendingUpdate(NamedTuple):
     """What each token of a verify step would do to a GDN layer's state."""
 
     steps: Tensor  # [rows, value heads, K + V + 4]: k, the factors of k in the new state, the decay
     inputs: Tensor  # [rows, channels]
 
 
-class Tentative(NamedTuple):
-    """A GDN layer's state in a verify step, which writes only the trail."""
+class PendingState(NamedTuple):
+    """A GDN layer's state in a verify step, which writes only the pending update."""
 
     state: GdnState
-    trail: Trail
+    pending: PendingUpdate
 
 
 class Accepted(NamedTuple):
@@ -147,7 +153,7 @@ class Accepted(NamedTuple):
     tokens: int
 
 
-State = Pages | GdnState | Tentative
+State = Pages | GdnState | PendingState
 
 
 class Settings(NamedTuple):
@@ -167,20 +173,31 @@ class Mark(IntFlag):
 
 
 class Sampler:
-    """What the sampling kernel reads beside the logits. All of it is on the device, so that one graph serves any settings."""
+    """What the sampling kernel reads beside the logits.
+
+    All of it is on the device, so that one graph serves any settings.
+    """
 
     def __init__(self, rows: int, vocabulary: int, device: torch.device) -> None:
-        self.settings = torch.zeros(len(Settings()) + 1, dtype=torch.float32, device=device)  # then whether marks change a logit
+        self.settings = torch.zeros(
+            len(Settings()) + 1, dtype=torch.float32, device=device
+        )  # then whether marks change a logit
         self.seeds = torch.zeros(rows, dtype=torch.int64, device=device)
         self.marks = torch.zeros(rows, vocabulary, dtype=torch.uint8, device=device)
 
     def load(
-        self, settings: Settings, seeds: Sequence[int], seen: Sequence[Sequence[int]], marked: Mapping[Mark, Collection[int]]
+        self,
+        settings: Settings,
+        seeds: Sequence[int],
+        seen: Sequence[Sequence[int]],
+        marked: Mapping[Mark, Collection[int]],
     ) -> None:
         """`seen` is for each row, and `marked` for all. Tokens outside the vocabulary are passed over."""
 
         def inside(tokens: Collection[int]) -> Tensor:
-            return upload([token for token in set(tokens) if 0 <= token < self.marks.shape[1]], self.marks.device)
+            return upload(
+                [token for token in set(tokens) if 0 <= token < self.marks.shape[1]], self.marks.device
+            )
 
         upload_to(self.settings, [*settings, settings.penalty != 1 or bool(marked.get(Mark.BANNED))])
         upload_to(self.seeds[: len(seeds)], seeds)
@@ -202,34 +219,54 @@ class Segment(NamedTuple):
     write_slot: int  # negative: neither GDN state nor pages are written
 
 
-class PassSize(NamedTuple):
+class PrefillSize(NamedTuple):
     tokens: int
     segments: int
-    phases: int = 1  # 2 where some segments write and some do not: those that do not then see what the others wrote
+    phases: int = (
+        1  # 2 where some segments write and some do not: those that do not then see what the others wrote
+    )
 
     @classmethod
-    def of(cls, segments: Sequence[Segment]) -> "PassSize":
-        return cls(sum(each.length for each in segments), len(segments), len({each.write_slot < 0 for each in segments}) or 1)
+    def of(cls, segments: Sequence[Segment]) -> "PrefillSize":
+        return cls(
+            sum(each.length for each in segments),
+            len(segments),
+            len({each.write_slot < 0 for each in segments}) or 1,
+        )
 
 
-class Segments:
-    """A packed batch, after which there may be padding. Its tables are built once a pass and reach the device in one copy.
+class PrefillMetadata:
+    """A packed batch, after which there may be padding.
 
-    With `room`, the tables keep their size and address, so a graph can hold them, and `load` takes any batch that fits.
+    Its tables are built once a pass and reach the device in one copy.
+
+    With `room`, the tables keep their size and address, so a graph can hold them, and `load` takes any batch
+    that fits.
     """
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device, room: PassSize | None = None) -> None:
-        tokens, count, self.phases = room or PassSize.of(segments)
-        chunks = (tokens + (CHUNK - 1) * count) // CHUNK if room else sum(-(-segment.length // CHUNK) for segment in segments)
+    def __init__(
+        self, segments: Sequence[Segment], device: torch.device, room: PrefillSize | None = None
+    ) -> None:
+        tokens, count, self.phases = room or PrefillSize.of(segments)
+        chunks = (
+            (tokens + (CHUNK - 1) * count) // CHUNK
+            if room
+            else sum(-(-segment.length // CHUNK) for segment in segments)
+        )
         sizes = (1, 6 * count, 2 * min(tokens, chunks), tokens, tokens)
-        # Triton compiles anew for a pointer that is not 16-byte aligned, so each part starts on such a boundary.
+        # Triton compiles anew for a pointer that is not 16-byte aligned, so each part starts on such a
+        # boundary.
         self._sizes = [size + -size % 4 for size in sizes]
         self._tables = torch.empty(sum(self._sizes), dtype=torch.int32, device=device)
         parts = [part[:size] for part, size in zip(self._tables.split(self._sizes), sizes, strict=True)]
         self.used = parts[0]  # the tokens before the padding
-        self.table = parts[1].view(-1, 6)  # a Segment, then its first chunk; a spare one has no length and writes nothing
-        self.chunks = parts[2].view(-1, 2)  # the segment, and the offset in it; a spare one lies beyond its segment
-        self.tokens = Rows(slots=parts[3], positions=parts[4])  # with each one's write slot
+        self.table = parts[1].view(
+            -1, 6
+        )  # a Segment, then its first chunk; a spare one has no length and writes nothing
+        self.chunks = parts[2].view(
+            -1, 2
+        )  # the segment, and the offset in it; a spare one lies beyond its segment
+        self.tokens = DecodeMetadata(slots=parts[3], positions=parts[4])  # with each one's write slot
         self.load(segments)
 
     def load(self, segments: Sequence[Segment]) -> None:
@@ -258,5 +295,7 @@ def upload(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device
     return _staged(values, device, torch.int32).to(device, non_blocking=True)
 
 
-def _staged(values: Sequence[float] | Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype) -> Tensor:
+def _staged(
+    values: Sequence[float] | Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype
+) -> Tensor:
     return torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")

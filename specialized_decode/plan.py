@@ -1,4 +1,7 @@
-"""A plan: the tactic for each projection and token count, with the measurements behind it. See docs/plans.md."""
+"""A plan: the tactic for each projection and token count, with the measurements behind it.
+
+See docs/plans.md.
+"""
 
 import json
 import math
@@ -33,7 +36,11 @@ class Environment:
     kernels: str
 
     def differences(self, now: "Environment") -> list[str]:
-        return [f"{key} was {was}, is {getattr(now, key)}" for key, was in asdict(self).items() if was != getattr(now, key)]
+        return [
+            f"{key} was {was}, is {getattr(now, key)}"
+            for key, was in asdict(self).items()
+            if was != getattr(now, key)
+        ]
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,9 @@ class Confirmation:
 class Plan:
     """Made by `make_plan` or read by `Plan.load`."""
 
-    def __init__(self, environment: Environment, choices: Iterable[Choice], steps: Iterable[Confirmation] = ()) -> None:
+    def __init__(
+        self, environment: Environment, choices: Iterable[Choice], steps: Iterable[Confirmation] = ()
+    ) -> None:
         self._environment = environment
         self._choices = {(choice.shape, choice.tokens): choice for choice in choices}
         self._steps = {step.tokens: step for step in steps}
@@ -114,7 +123,10 @@ class Plan:
 
     def __repr__(self) -> str:
         state = "confirmed" if self.confirmed else "unconfirmed"
-        return f"<Plan for {self._environment.gpu}: {len(self._choices)} choices at {self.tokens} tokens, {state}>"
+        return (
+            f"<Plan for {self._environment.gpu}: {len(self._choices)} choices at {self.tokens} "
+            f"tokens, {state}>"
+        )
 
     def _to_bytes(self) -> bytes:
         return json.dumps(self.to_dict(), indent=1).encode() + b"\n"
@@ -128,9 +140,14 @@ class Plan:
         if not isinstance(data, dict) or data.pop("format", None) != _FORMAT:
             raise PlanError(f'it lacks "format": "{_FORMAT}"')
         if (version := data.pop("version", None)) not in _VERSIONS:
-            raise PlanError(f"its format version is {version!r:.40}, and this release reads versions up to {_VERSIONS[-1]}")
+            raise PlanError(
+                f"its format version is {version!r:.40}, and this release reads versions up to "
+                f"{_VERSIONS[-1]}"
+            )
         body = _decode(_Body, data, "plan")
-        if (tokens := max((choice.tokens for choice in body.choices), default=0)) > limits.PLANNED_TOKENS.most:
+        if (
+            tokens := max((choice.tokens for choice in body.choices), default=0)
+        ) > limits.PLANNED_TOKENS.most:
             raise PlanError(str(limits.PLANNED_TOKENS.error("a choice's token count", tokens)))
         return cls(body.environment, body.choices, body.steps)
 
@@ -175,7 +192,9 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         value.setdefault("packed_rows", None)
     types = {field.name: field.type for field in fields(kind)}
     if odd := sorted(types.keys() ^ value.keys()):
-        raise PlanError(f"{where} {'lacks the' if odd[0] in types else 'has the unknown'} field {odd[0]!r:.40}")
+        raise PlanError(
+            f"{where} {'lacks the' if odd[0] in types else 'has the unknown'} field {odd[0]!r:.40}"
+        )
     return kind(**{key: _decode(types[key], item, f"{where}.{key}") for key, item in value.items()})
 
 

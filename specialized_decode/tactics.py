@@ -8,7 +8,10 @@ MAX_SKINNY_TOKENS = 16  # and so of packed weights
 
 @dataclass(frozen=True)
 class Shape:
-    """A projection with what is fused into it. `outputs` has one entry for each weight that shares the input."""
+    """A projection with what is fused into it.
+
+    `outputs` has one entry for each weight that shares the input.
+    """
 
     outputs: tuple[int, ...]
     inputs: int
@@ -41,7 +44,9 @@ class Shape:
 @dataclass(frozen=True)
 class Tactic:
     def __str__(self) -> str:
-        settings = ", ".join(f"{field.name}={value}" for field, value in zip(fields(self), astuple(self), strict=True))
+        settings = ", ".join(
+            f"{field.name}={value}" for field, value in zip(fields(self), astuple(self), strict=True)
+        )
         return f"{type(self).__name__}({settings})" if settings else type(self).__name__
 
 
@@ -66,7 +71,9 @@ class Packed(Skinny):
 
 @dataclass(frozen=True)
 class SplitK(Tactic):
-    """csrc/gemm/split_k.cu: tiles of `rows` shared by `warps`; K is cut `slices` ways in a block, `splits` in a cluster."""
+    """csrc/gemm/split_k.cu: tiles of `rows` shared by `warps`; K is cut `slices` ways in a block, `splits` in
+    a cluster.
+    """
 
     rows: int
     warps: int
@@ -77,7 +84,9 @@ class SplitK(Tactic):
 
 @dataclass(frozen=True)
 class Stream(Tactic):
-    """csrc/common/stream.cu: as `SplitK`, but fed by the copy engine, in stages of `depth` panels, `window` of them in flight."""
+    """csrc/common/stream.cu: as `SplitK`, but fed by the copy engine, in stages of `depth` panels, `window`
+    of them in flight.
+    """
 
     rows: int
     warps: int

@@ -17,7 +17,9 @@ def python(*arguments, **options):
     environment.pop("PYTHONUNBUFFERED", None)
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     line = [*shell, sys.executable, *map(str, arguments)]
-    return subprocess.run(line, cwd=_ROOT, env=environment, timeout=_SECONDS, text=True, check=False, **streams)
+    return subprocess.run(
+        line, cwd=_ROOT, env=environment, timeout=_SECONDS, text=True, check=False, **streams
+    )
 
 
 def command(*arguments, **options):

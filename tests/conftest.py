@@ -23,7 +23,10 @@ def pytest_configure():
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--checkpoint", action="append", default=[], help="a model folder for the GPU accuracy tests; may be repeated"
+        "--checkpoint",
+        action="append",
+        default=[],
+        help="a model folder for the GPU accuracy tests; may be repeated",
     )
 
 
@@ -47,14 +50,19 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def graph_counts(monkeypatch):
-    """On a CPU, steps are recorded and replayed by a stand-in. Counts the `captures`, and the stand-in's `replays`."""
-    counts, real = collections.Counter(), graphs.graphs.Recorder.record
+    """On a CPU, steps are recorded and replayed by a stand-in.
 
-    def recorder_for(device):
-        return graphs.graphs.Recorder(device) if device.type == "cuda" else graphs.Recorder(counts)
+    Counts the `captures`, and the stand-in's `replays`.
+    """
+    counts, real = collections.Counter(), graphs.graphs.GraphRunner.record
 
-    monkeypatch.setattr(graphs.graphs, "recorder_for", recorder_for)
-    monkeypatch.setattr(graphs.graphs.Recorder, "record", lambda *args: counts.update(["captures"]) or real(*args))
+    def graph_runner_for(device):
+        return graphs.graphs.GraphRunner(device) if device.type == "cuda" else graphs.GraphRunner(counts)
+
+    monkeypatch.setattr(graphs.graphs, "graph_runner_for", graph_runner_for)
+    monkeypatch.setattr(
+        graphs.graphs.GraphRunner, "record", lambda *args: counts.update(["captures"]) or real(*args)
+    )
     return counts
 
 
@@ -87,7 +95,10 @@ def before_hopper(device, monkeypatch):
 
 @pytest.fixture(params=["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
 def triton_target(request):
-    """The device and dtype for a Triton kernel. The interpreter's BF16 arithmetic is wrong, so it gets FP32."""
+    """The device and dtype for a Triton kernel.
+
+    The interpreter's BF16 arithmetic is wrong, so it gets FP32.
+    """
     if request.param == "cuda":
         return torch.device("cuda", 0), torch.bfloat16
     if torch.cuda.is_available():
@@ -103,11 +114,16 @@ def place(request):
 
 @pytest.fixture
 def only_packed(monkeypatch):
-    """Steps take a packed tactic wherever there is one, and stock elsewhere. On small models the planner may not."""
+    """Steps take a packed tactic wherever there is one, and stock elsewhere.
+
+    On small models the planner may not.
+    """
 
     def tactics(planning, model, tokens):
-        shapes, gpu = {site.projection.shape for site in model.sites()}, jit.gpu_of(model.embedding.device)
-        return {shape: candidates(shape, tokens, gpu)[-1] if shape.packed_rows else Stock() for shape in shapes}
+        shapes, gpu = {site.projection.shape for site in model.linears()}, jit.gpu_of(model.embedding.device)
+        return {
+            shape: candidates(shape, tokens, gpu)[-1] if shape.packed_rows else Stock() for shape in shapes
+        }
 
     monkeypatch.setattr("specialized_decode.planner.step_planning.StepPlanning.tactics", tactics)
 

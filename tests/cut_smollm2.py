@@ -1,4 +1,5 @@
-"""Saves SmolLM2-135M-Instruct's first four layers and 8,192 tokens (38 MB): real weights for a GPU without a network.
+"""Saves SmolLM2-135M-Instruct's first four layers and 8,192 tokens (38 MB): real weights for a GPU without a
+network.
 
 Usage: python -m tests.cut_smollm2 FOLDER, then pytest --checkpoint=FOLDER.
 """

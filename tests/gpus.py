@@ -1,4 +1,7 @@
-"""`GPUS` has one of each architecture that the kernels must compile for. The others lend their limits to tests."""
+"""`GPUS` has one of each architecture that the kernels must compile for.
+
+The others lend their limits to tests.
+"""
 
 from specialized_decode.jit import Gpu
 

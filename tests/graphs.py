@@ -1,8 +1,9 @@
 """A stand-in for CUDA graphs on a CPU, so that tests without a GPU see what a graph freezes.
 
-Recording runs the Python once, notes each operator with its scalars and its tensors' memory, and takes every write back.
-A replay runs those operators on that memory, and no Python. The references that stand for our kernels count as one operator
-each, since a kernel may read what a capture must not. Reading a value back, or a shape that depends on one, fails the recording.
+Recording runs the Python once, notes each operator with its scalars and its tensors' memory, and takes every
+write back. A replay runs those operators on that memory, and no Python. The references that stand for our
+kernels count as one operator each, since a kernel may read what a capture must not. Reading a value back, or
+a shape that depends on one, fails the recording.
 """
 
 import dataclasses
@@ -15,7 +16,15 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specialized_decode.engine import graphs
-from specialized_decode.reference import attention_decode, attention_prefill, experts, gdn_decode, gdn_prefill, gdn_verify, tokens
+from specialized_decode.reference import (
+    attention_decode,
+    attention_prefill,
+    experts,
+    gdn_decode,
+    gdn_prefill,
+    gdn_verify,
+    tokens,
+)
 
 KERNELS = [
     (attention_decode, "attention_decode"),
@@ -24,7 +33,7 @@ KERNELS = [
     (gdn_decode, "gdn_decode"),
     (gdn_prefill, "gdn_prefill"),
     (gdn_verify, "gdn_verify"),
-    (tokens, "feed_sampled"),
+    (tokens, "advance_sampled"),
 ]
 READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 INDEXING = (torch.ops.aten.index.Tensor,)  # its shape depends on values only with a mask
@@ -62,7 +71,9 @@ class Recording(TorchDispatchMode):
         if READS_BACK.intersection(operator.tags) and (operator not in INDEXING or masks):
             self.read_back(operator)
         named = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
-        written = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+        written = [
+            each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write
+        ]
         for tensor in tensors_in([named.get(name) for name in written]):
             if (storage := tensor.untyped_storage()).data_ptr() not in self.made | self.overwritten:
                 self.overwritten[storage.data_ptr()] = storage, storage.clone()
@@ -103,17 +114,17 @@ class Recording(TorchDispatchMode):
 @dataclasses.dataclass
 class Replayable:
     nodes: list
-    recorder: "Recorder"
+    graph_runner: "GraphRunner"
 
     def replay(self):
-        self.recorder.counts["replays"] += 1
+        self.graph_runner.counts["replays"] += 1
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
             for function, args, kwargs, outputs in self.nodes:
                 for kept, fresh in zip(outputs, tensors_in(function(*args, **kwargs)), strict=False):
                     kept.copy_(fresh)
 
 
-class Recorder:
+class GraphRunner:
     def __init__(self, counts):
         self.counts = counts
 
@@ -122,9 +133,15 @@ class Recorder:
         with graphs._one_at_a_time, pytest.MonkeyPatch.context() as patch:
             for module, name in KERNELS:
                 patch.setattr(module, name, recording.as_one_node(getattr(module, name)))
-            patch.setattr(torch.Tensor, "tolist", lambda tensor: recording.read_back("tolist") or REAL_TOLIST(tensor))
+            patch.setattr(
+                torch.Tensor, "tolist", lambda tensor: recording.read_back("tolist") or REAL_TOLIST(tensor)
+            )
             # transformers asks, and then reads no mask back.
-            patch.setattr(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: threading.get_ident() == recording.thread)
+            patch.setattr(
+                torch.cuda.graphs,
+                "_cuda_isCurrentStreamCapturing",
+                lambda: threading.get_ident() == recording.thread,
+            )
             try:
                 with recording:
                     output = body()

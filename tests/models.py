@@ -1,10 +1,17 @@
-"""Small transformers models with unequal sizes and no default weights, and what transformers answers for them."""
+"""Small transformers models with unequal sizes and no default weights, and what transformers answers for
+them.
+"""
 
 import copy
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from .tensors import error
 
@@ -25,7 +32,12 @@ _DENSE = {
     "eos_token_id": None,
     "pad_token_id": 0,
 }
-_LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+_LLAMA3_ROPE = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 CONFIGS = {
     "hybrid": _DENSE
     | {
@@ -36,14 +48,24 @@ CONFIGS = {
         "linear_num_value_heads": 6,
         "linear_key_head_dim": 32,
         "linear_value_head_dim": 48,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [2, 1, 1],
+        },
     },
     "qwen3": _DENSE
     | {
         "model_type": "qwen3",
         "tie_word_embeddings": True,
         "max_position_embeddings": 4096,
-        "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024},
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": 1024,
+        },
     },
     "llama": _DENSE
     | {
@@ -64,7 +86,8 @@ CONFIGS |= {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
     },
     "qwen3_moe": _DENSE | _EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": False},
-    "qwen2": _DENSE | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1},
+    "qwen2": _DENSE
+    | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1},
     "mistral": _DENSE | {"model_type": "mistral", "sliding_window": 7},
 }
 _FEW = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
@@ -72,7 +95,12 @@ OTHERS = {  # families without a step of ours
     "gpt2": _FEW | {"model_type": "gpt2", "n_layer": 2, "n_embd": 96, "n_head": 3, "n_positions": 400},
     "gemma": _DENSE | {"model_type": "gemma"},
     "gemma2": _DENSE | {"model_type": "gemma2", "sliding_window": 6},
-    "gemma3": _DENSE | {"model_type": "gemma3_text", "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3": _DENSE
+    | {
+        "model_type": "gemma3_text",
+        "sliding_window": 6,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
     "phi": _DENSE | {"model_type": "phi", "hidden_size": 192},
     "phi3": _DENSE | {"model_type": "phi3", "hidden_size": 192, "sliding_window": 9},
 }
@@ -82,10 +110,18 @@ def make_model(kind="hybrid", device="cpu", dtype=torch.float32, seed=0, **chang
     text = {"multimodal": "hybrid", "multimodal experts": "experts"}.get(kind, kind)
     fields = copy.deepcopy((CONFIGS | OTHERS)[text]) | changes
     if kind != text:
-        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 120}
+        vision = {
+            "depth": 1,
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_heads": 2,
+            "out_hidden_size": 120,
+        }
         marks = {"image_token_id": IMAGE, "vision_start_token_id": 1, "vision_end_token_id": 2}
         model = AutoModelForImageTextToText.from_config(
-            AutoConfig.for_model(fields["model_type"].removesuffix("_text"), text_config=fields, vision_config=vision, **marks),
+            AutoConfig.for_model(
+                fields["model_type"].removesuffix("_text"), text_config=fields, vision_config=vision, **marks
+            ),
             dtype=dtype,
         )
     else:
@@ -95,7 +131,9 @@ def make_model(kind="hybrid", device="cpu", dtype=torch.float32, seed=0, **chang
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("A_log"):
             parameter.data.copy_(noise - 3)  # a long memory, so that a wrong state shows
-        elif name.endswith("mlp.gate.weight"):  # sharp, so that the last choice, which rounding can change, counts little
+        elif name.endswith(
+            "mlp.gate.weight"
+        ):  # sharp, so that the last choice, which rounding can change, counts little
             parameter.data.copy_(4 * noise * parameter.shape[-1] ** -0.5)
         elif parameter.dim() == 1:
             parameter.data.add_(0.2 * noise)
@@ -105,9 +143,13 @@ def make_model(kind="hybrid", device="cpu", dtype=torch.float32, seed=0, **chang
 
 
 def word_tokenizer():
-    """Its words are "w0.", "w1." and so on, and "abcdef" for the last, which transformers' stop strings need."""
+    """Its words are "w0.", "w1." and so on, and "abcdef" for the last, which transformers'
+    stop strings need.
+    """
     words = Tokenizer(
-        models.WordLevel({f"w{i}.": i for i in range(VOCABULARY - 1)} | {"abcdef": VOCABULARY - 1}, unk_token="w0.")
+        models.WordLevel(
+            {f"w{i}.": i for i in range(VOCABULARY - 1)} | {"abcdef": VOCABULARY - 1}, unk_token="w0."
+        )
     )
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=words)
@@ -119,14 +161,18 @@ def random_tokens(count):
 
 @torch.no_grad()
 def forward(model, tokens):
-    """transformers' logits at every position, without a cache. cuDNN's attention would plan anew for each length."""
+    """transformers' logits at every position, without a cache. cuDNN's attention would plan anew for each
+    length.
+    """
     backends = [torch.nn.attention.SDPBackend.FLASH_ATTENTION, torch.nn.attention.SDPBackend.MATH]
     with torch.nn.attention.sdpa_kernel(backends), torch.backends.cudnn.flags(enabled=False):
         return model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
 
 
 def separately(model, query, items, labels):
-    """From a forward pass of each query + item: the labels' log-probabilities after it, and the item's own, summed."""
+    """From a forward pass of each query + item: the labels' log-probabilities after it, and the item's own,
+    summed.
+    """
     after, sums = [], []
     for item in items:
         logs = forward(model, query + item).double().log_softmax(1)
@@ -136,11 +182,16 @@ def separately(model, query, items, labels):
 
 
 def assert_as_transformers(model, tokens, logits):
-    """`logits` follow the last of `tokens`. In BF16 they must be about as close to FP32 as transformers' worst token is."""
+    """`logits` follow the last of `tokens`.
+
+    In BF16 they must be about as close to FP32 as transformers' worst token is.
+    """
     logits = logits.view(-1, logits.shape[-1])
     wide = copy.deepcopy(model).float()
     exact = forward(wide, tokens)
     worst = max(map(error, forward(model, tokens), exact))
-    for first in range(1, 9 - len(tokens)) if model.dtype == torch.bfloat16 else ():  # one token's error varies tenfold by chance
+    for first in (
+        range(1, 9 - len(tokens)) if model.dtype == torch.bfloat16 else ()
+    ):  # one token's error varies tenfold by chance
         worst = max(worst, error(forward(model, [first]), forward(wide, [first])))
     assert error(logits, exact[-len(logits) :]) <= max(1e-4, 1.5 * worst)

@@ -1,4 +1,6 @@
-"""Makes calls with sizes beyond the limits, and prints what each raised. tests/test_limits.py runs it under a cap."""
+"""Makes calls with sizes beyond the limits, and prints what each raised. tests/test_limits.py runs it under a
+cap.
+"""
 
 import itertools
 import json
@@ -46,9 +48,13 @@ def in_a_slot(model, method, *arguments):
 CALLS = {
     "layers in a dict": lambda _: sd.roofline({"model_type": "qwen3", "num_hidden_layers": HUGE}),
     "layers in a folder": lambda _: sd.roofline(saved({"model_type": "qwen3", "num_hidden_layers": HUGE})),
-    "nested layers": lambda _: sd.roofline({"model_type": "qwen3_5", "text_config": {"num_hidden_layers": HUGE}}),
+    "nested layers": lambda _: sd.roofline(
+        {"model_type": "qwen3_5", "text_config": {"num_hidden_layers": HUGE}}
+    ),
     "layers by another name": lambda _: random_weights({"model_type": "gpt2", "n_layer": HUGE}),
-    "layers in a list": lambda _: random_weights({"model_type": "gpt_neo", "attention_types": [[["global"], HUGE]]}),
+    "layers in a list": lambda _: random_weights(
+        {"model_type": "gpt_neo", "attention_types": [[["global"], HUGE]]}
+    ),
     "labels": lambda _: sd.roofline(LLAMA | {"num_labels": HUGE}),
     "nested labels": lambda _: sd.roofline({"model_type": "qwen3_5", "vision_config": {"num_labels": HUGE}}),
     "vocabulary": lambda _: random_weights(LLAMA | {"vocab_size": HUGE}),
@@ -74,10 +80,14 @@ CALLS = {
     "a query": lambda model: sd.score(model, range(10**30), [[1]], [2]),
     "a query that never ends": lambda model: sd.score(model, itertools.repeat(1), [[1]], [2]),
     "an item": lambda model: sd.score(model, [1], [[1] * 400_000], [2]),
-    "an item's likelihood": lambda model: sd.loglikelihood(model, [1], torch.ones(1, 400_000, dtype=torch.long)),
+    "an item's likelihood": lambda model: sd.loglikelihood(
+        model, [1], torch.ones(1, 400_000, dtype=torch.long)
+    ),
     "items": lambda model: sd.score(model, [1], itertools.repeat([1]), [2]),
     "all tokens": lambda model: sd.score(model, [1], [[1] * 10**5] * 10**5, [2]),
-    "all tokens of many requests": lambda model: sd.score(model, [[1]] * 10**4, [[[1] * 10**5] * 100] * 10**4, [2]),
+    "all tokens of many requests": lambda model: sd.score(
+        model, [[1]] * 10**4, [[[1] * 10**5] * 100] * 10**4, [2]
+    ),
     "all items of many requests": lambda model: sd.score(model, [[1]] * 10**4, [[[]] * 10**6] * 10**4, [2]),
     "an expanded tensor": lambda model: sd.score(model, [1], torch.tensor(1).expand(10**6, 10**5), [2]),
     "label ids": lambda model: sd.score(model, [1], [[1]], torch.tensor(1).expand(HUGE)),

@@ -33,7 +33,9 @@ class Gptq(nn.Module):
     def matrix(self, at=...):
         """[inputs, outputs]"""
         zeros = _unpacked(self.qzeros[at])[..., : self.out_features] + 1
-        return (_unpacked(self.qweight[at].mT).mT - zeros[..., self.g_idx, :]) * self.scales[at][..., self.g_idx, :]
+        return (_unpacked(self.qweight[at].mT).mT - zeros[..., self.g_idx, :]) * self.scales[at][
+            ..., self.g_idx, :
+        ]
 
     def forward(self, x):
         return x @ self.matrix()
@@ -44,7 +46,11 @@ class GptqExperts(nn.Module):
 
     def __init__(self, experts, reads_back):
         super().__init__()
-        self.gate_up_proj, self.down_proj, self.reads_back = Gptq(experts.gate_up_proj), Gptq(experts.down_proj), reads_back
+        self.gate_up_proj, self.down_proj, self.reads_back = (
+            Gptq(experts.gate_up_proj),
+            Gptq(experts.down_proj),
+            reads_back,
+        )
 
     def forward(self, x, chosen, shares):
         if self.reads_back:
@@ -54,7 +60,9 @@ class GptqExperts(nn.Module):
 
 
 def as_gptq(model, reads_back=False):
-    """The mix of a published hybrid: the large projections and the experts, but not a, b, the conv or the shared expert."""
+    """The mix of a published hybrid: the large projections and the experts, but not a, b, the conv or the
+    shared expert.
+    """
     for layer in model.model.layers:
         for name in ("in_proj_qkv", "in_proj_z", "out_proj") if hasattr(layer, "linear_attn") else ():
             setattr(layer.linear_attn, name, Gptq(getattr(layer.linear_attn, name).weight))
@@ -81,7 +89,9 @@ class Fp8(nn.Module):
     def __init__(self, linear):
         super().__init__()
         self.weight_scale_inv = nn.Parameter(linear.weight.detach().abs().amax() / 400, requires_grad=False)
-        self.weight = nn.Parameter((linear.weight / self.weight_scale_inv).to(torch.float8_e4m3fn), requires_grad=False)
+        self.weight = nn.Parameter(
+            (linear.weight / self.weight_scale_inv).to(torch.float8_e4m3fn), requires_grad=False
+        )
 
     def forward(self, x):
         return F.linear(x, self.weight.to(x.dtype) * self.weight_scale_inv)

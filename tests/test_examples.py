@@ -9,7 +9,9 @@ from .models import forward, make_model, random_tokens
 
 def test_continuous_batching_gives_each_request_its_own_greedy_tokens(place):
     model = make_model(**place)
-    requests = [Request(random_tokens(length), count) for length, count in ((5, 20), (70, 3), (1, 1), (9, 8), (2, 6))]
+    requests = [
+        Request(random_tokens(length), count) for length, count in ((5, 20), (70, 3), (1, 1), (9, 8), (2, 6))
+    ]
     ended = list(serve(sd.Decoder(model, max_sequences=3), requests, max_batch=3, stop=None))
     assert len(ended) == 5 and ended[0] is requests[2] and ended[-1] is requests[0]
     for request in requests:

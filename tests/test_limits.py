@@ -30,12 +30,18 @@ def test_an_oversized_call_is_refused_with_its_limit(raised, name):
 
 def test_a_size_at_its_limit_is_taken():
     layers = limits.LAYERS.most
-    assert sd.roofline(CONFIGS["llama"] | {"num_hidden_layers": layers}).to_dict()["total"]["layers"] == layers
-    with pytest.raises(sd.InputError, match=r"num_hidden_layers is too large \(2,049\): the limit is 2,048 layers"):
+    assert (
+        sd.roofline(CONFIGS["llama"] | {"num_hidden_layers": layers}).to_dict()["total"]["layers"] == layers
+    )
+    with pytest.raises(
+        sd.InputError, match=r"num_hidden_layers is too large \(2,049\): the limit is 2,048 layers"
+    ):
         sd.roofline(CONFIGS["llama"] | {"num_hidden_layers": layers + 1})
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma3n", "gpt_neo", "llama4", "deepseek_v3", "qwen3_5_moe", "nemotron_h"])
+@pytest.mark.parametrize(
+    "family", ["gemma3", "gemma3n", "gpt_neo", "llama4", "deepseek_v3", "qwen3_5_moe", "nemotron_h"]
+)
 def test_real_configs_are_well_within_the_limits(family):
     def times_four(value):
         if isinstance(value, dict):
@@ -59,5 +65,9 @@ def test_a_plan_holds_the_counts_that_tactics_take_and_no_more(tmp_path):
 def test_the_docs_list_each_limit_once():
     page = (Path(__file__).parent.parent / "docs" / "limits.md").read_text()
     listed = re.findall(r"\| ([\d,]+(?: MiB)?)[^|]*\|$", page, re.MULTILINE)
-    stated = [re.match(r"[\d,]+( MiB)?", str(each))[0] for each in vars(limits).values() if isinstance(each, limits.Limit)]
+    stated = [
+        re.match(r"[\d,]+( MiB)?", str(each))[0]
+        for each in vars(limits).values()
+        if isinstance(each, limits.Limit)
+    ]
     assert sorted(listed) == sorted(stated)

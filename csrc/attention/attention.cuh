@@ -1,10 +1,12 @@
 // What decode attention and its merge share.
 //
-// A sequence at `position` has that many old tokens, in tiles of 16, and then one more tile that holds the new token
-// alone. Tile i belongs to warp i % kWarps of split i / kWarps % kSplits, so a short context leaves the later splits idle
-// and one graph serves every length. With kWindow, the tiles that lie wholly before the window do not count.
+// A sequence at `position` has that many old tokens, in tiles of 16, and then one more tile that holds the
+// new token alone. Tile i belongs to warp i % kWarps of split i / kWarps % kSplits, so a short context leaves
+// the later splits idle and one graph serves every length. With kWindow, the tiles that lie wholly before the
+// window do not count.
 //
-// In a verify step a sequence has kWidth rows. Each is on its own, and its last tile holds the new tokens up to its own.
+// In a verify step a sequence has kWidth rows. Each is on its own, and its last tile holds the new tokens up
+// to its own.
 #pragma once
 
 #include <common/common.cuh>
@@ -15,7 +17,8 @@ struct Params {
   const float* frequencies;
   const int *slots, *positions, *table;
   bf16 *keys, *values;  // [pages, kv_heads, kPage, kDim]
-  float* partial;       // [rows, heads, kSplits, kPartialPitch]: a split's normalized output, then its log2 of the softmax sum
+  // [rows, heads, kSplits, kPartialPitch]: a split's normalized output, then its log2 of the softmax sum.
+  float* partial;
   bf16* out;
   i64 q_stride, k_stride, v_stride, table_stride;
   int kv_heads;
@@ -32,7 +35,9 @@ SD_INLINE int old_tiles(int row, int position) {
   const int old = old_tokens(row, position);
   return kWindow && first_seen(position) >= old ? 0 : ceil_div(old, kTile) - first_seen(position) / kTile;
 }
-SD_INLINE int busy_splits(int row, int position) { return lesser(kSplits, ceil_div(old_tiles(row, position) + 1, kWarps)); }
+SD_INLINE int busy_splits(int row, int position) {
+  return lesser(kSplits, ceil_div(old_tiles(row, position) + 1, kWarps));
+}
 
 // Four neighbouring outputs of a head. Their gate is fetched on construction, ahead of its use.
 struct HeadOutput {
@@ -47,7 +52,8 @@ struct HeadOutput {
 
   SD_INLINE void write(const Vector<float, 4>& value) const {
     Vector<bf16, 4> result;
-    SD_UNROLL for (int j = 0; j < 4; ++j) result.at[j] = bf16(kGated ? value.at[j] * sigmoid(float(gate.at[j])) : value.at[j]);
+    SD_UNROLL for (int j = 0; j < 4; ++j) result.at[j] =
+        bf16(kGated ? value.at[j] * sigmoid(float(gate.at[j])) : value.at[j]);
     store(to, result);
   }
 };

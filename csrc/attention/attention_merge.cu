@@ -9,7 +9,8 @@ constexpr int kHeld = ceil_div(kSplits, kLanes);
 
 extern "C" __global__ void __launch_bounds__(kThreads) sd_attention_merge(const __grid_constant__ Params p) {
   release_dependents();
-  const int heads = p.kv_heads * kGroup, thread = blockIdx.x * kThreads + threadIdx.x, lane = thread % kLanes, row = blockIdx.y;
+  const int heads = p.kv_heads * kGroup, thread = blockIdx.x * kThreads + threadIdx.x, lane = thread % kLanes,
+            row = blockIdx.y;
   const int first = thread / kLanes * 4, head = lesser(first / kDim, heads - 1), column = first % kDim;
   const int splits = p.slots[row] < 0 ? 0 : busy_splits(row, p.positions[row]);
   wait_for_producer();

@@ -1,6 +1,8 @@
-// Number types and small helpers. No toolkit header is included: users need none, and a kernel compiles faster.
+// Number types and small helpers. No toolkit header is included: users need none, and a kernel compiles
+// faster.
 //
-// Each .cu file is compiled behind a generated `namespace config`, which holds its shape and tactic as named constants.
+// Each .cu file is compiled behind a generated `namespace config`, which holds its shape and tactic as named
+// constants.
 #pragma once
 
 #include <common/ptx.cuh>
@@ -45,6 +47,7 @@ SD_INLINE float lane_sum(float value) {
 
 template <int kFirst = 1, int kEnd = 32>
 SD_INLINE float lane_max(float value) {
-  SD_UNROLL for (int bit = kFirst; bit < kEnd; bit *= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, bit));
+  SD_UNROLL for (int bit = kFirst; bit < kEnd; bit *= 2) value =
+      fmaxf(value, __shfl_xor_sync(~0u, value, bit));
   return value;
 }

@@ -1,4 +1,5 @@
-// Every line of inline PTX, behind named functions. Below sm_90 the PDL calls do nothing and clusters do not exist.
+// Every line of inline PTX, behind named functions. Below sm_90 the PDL calls do nothing and clusters do not
+// exist.
 #pragma once
 
 #define SD_INLINE __device__ __forceinline__
@@ -33,7 +34,8 @@ SD_INLINE u32 warp_min(u32 value) {
   return value;
 }
 
-// The same pointer, in a register. The assembler would work it out again in each turn of a loop, from slow special registers.
+// The same pointer, in a register. The assembler would work it out again in each turn of a loop, from slow
+// special registers.
 SD_INLINE char* pinned(char* shared) {
   return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(shared), 0)));
 }
@@ -90,7 +92,8 @@ SD_INLINE T* in_block(int rank, T* pointer) {
 // There is no L2 eviction hint: with one, NVRTC before 13.4 can emit an illegal instruction for sm_90.
 
 SD_INLINE void copy_async(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 16 : 0)
                : "memory");
 }
 
@@ -135,7 +138,8 @@ SD_INLINE float load_from_l2(const float* from) {
 
 // Stores what will not be read again soon, so that it is the first to leave L2.
 SD_INLINE void store_once(float* to, const float (&value)[4]) {
-  asm volatile("st.global.cs.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(value[0]), "f"(value[1]), "f"(value[2]), "f"(value[3]));
+  asm volatile("st.global.cs.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(value[0]), "f"(value[1]),
+               "f"(value[2]), "f"(value[3]));
 }
 
 // The copy engine (TMA) and the barriers that it reports to. These need sm_90.
@@ -153,14 +157,18 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
 
-  SD_INLINE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  SD_INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
 
   // The phase then also lasts until that many bytes have landed.
   SD_INLINE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
   }
 
-  // Returns when the phase is over. The barrier must be in that phase or the next. After seconds of waiting, it traps.
+  // Returns when the phase is over. The barrier must be in that phase or the next. After seconds of waiting,
+  // it traps.
   SD_INLINE void wait(int phase) {
     SD_NO_UNROLL for (u32 over, tries = 0;; ++tries) {
       asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
@@ -185,14 +193,18 @@ SD_INLINE void send(int rank, float* to, float value, Barrier& barrier) {
 // Shows the copy engine, and the cluster, the barriers that this thread has started.
 SD_INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-SD_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+SD_INLINE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
-// Copies the map's box from a row and a panel on. What lies outside the tensor becomes zeros. Data that is read `once`
-// is the first to leave L2.
-SD_INLINE void copy_box(void* to, const TensorMap& map, int row, int panel, Barrier& barrier, bool once = false) {
+// Copies the map's box from a row and a panel on. What lies outside the tensor becomes zeros. Data that is
+// read `once` is the first to leave L2.
+SD_INLINE void copy_box(void* to, const TensorMap& map, int row, int panel, Barrier& barrier,
+                        bool once = false) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;"
-      ::"r"(shared_address(to)), "l"(&map), "r"(row), "r"(panel), "r"(shared_address(&barrier)), "l"(once ? kEvictFirst : kEvictNormal)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, "
+      "{0, %2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(row), "r"(panel), "r"(shared_address(&barrier)), "l"(once ? kEvictFirst : kEvictNormal)
       : "memory");
 }
 
@@ -218,11 +230,14 @@ SD_INLINE u32 transpose_matrix(u32 m) {
   return m;
 }
 
-// c[16x8] += a[16x16] b[16x8]. Lane l holds rows l / 4 (c[0], c[1]) and l / 4 + 8 of columns 2 (l % 4) and the next.
+// c[16x8] += a[16x16] b[16x8]. Lane l holds rows l / 4 (c[0], c[1]) and l / 4 + 8 of columns 2 (l % 4) and
+// the next.
 SD_INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // BF16 arithmetic, rounded to nearest even.

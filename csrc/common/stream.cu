@@ -6,6 +6,7 @@
 
 static_assert(kGroupWarps == 1 || kRows % (16 * kGroupWarps) == 0);
 
-extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sd_stream(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    sd_stream(const __grid_constant__ Params p) {
   project<Accumulator<ceil_div(kRows, 16 * kGroupWarps), kGroupWarps>>(p);
 }

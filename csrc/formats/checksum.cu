@@ -1,7 +1,8 @@
 // Adds a hash of each span of memory to its sum. A block owns a span. It is launched without PDL.
 //
-// A thread's state passes through a bijection for each 8 bytes, so a change within 8 bytes always changes the sum. Any other
-// change, such as two rows trading places, is missed only by chance. Integer sums do not depend on the order of the atomics.
+// A thread's state passes through a bijection for each 8 bytes, so a change within 8 bytes always changes the
+// sum. Any other change, such as two rows trading places, is missed only by chance. Integer sums do not
+// depend on the order of the atomics.
 #include <common/common.cuh>
 
 struct Span {
@@ -30,7 +31,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_checksum(const __grid_
     Vector<u64, 2> loaded[kAhead] = {};
     SD_UNROLL for (int i = 0; i < kAhead; ++i)
       if (first + i * kThreads < span.count) loaded[i] = span.start[first + i * kThreads];
-    SD_UNROLL for (int i = 0; i < kAhead; ++i) state = mixed(mixed(state + loaded[i].at[0]) + loaded[i].at[1]);
+    SD_UNROLL for (int i = 0; i < kAhead; ++i) state =
+        mixed(mixed(state + loaded[i].at[0]) + loaded[i].at[1]);
   }
   state = mixed(mixed(state));
   SD_UNROLL for (int bit = 1; bit < 32; bit *= 2) state += __shfl_xor_sync(~0u, state, bit);

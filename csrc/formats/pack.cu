@@ -47,7 +47,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_pack(const __grid_cons
 
   if (threadIdx.x == 0) scratch.found = 0;
   for (int row = warp; row < kRows; row += kWarps)
-    if (const int base = best_base(row_of_tile(p, tile, row), p.k, scratch.counts[warp], lane); lane == 0) scratch.bases[row] = base;
+    if (const int base = best_base(row_of_tile(p, tile, row), p.k, scratch.counts[warp], lane); lane == 0)
+      scratch.bases[row] = base;
   __syncthreads();
   for (int at = threadIdx.x; at < kBasesBytes; at += kThreads) {
     const int row = at % 8 * 8 + at / 8;
@@ -72,7 +73,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_pack(const __grid_cons
       }
     }
     char* const to = start + kPanelsAt + panel * kPackedBytes;
-    store(reinterpret_cast<u32*>(to) + i % (kRows * 4) * 4, Vector<u32, 4>{lows[0], lows[1], lows[2], lows[3]});
+    store(reinterpret_cast<u32*>(to) + i % (kRows * 4) * 4,
+          Vector<u32, 4>{lows[0], lows[1], lows[2], lows[3]});
     store(reinterpret_cast<u32*>(to + kLowBytes) + i % (kRows * 4) * 2,
           Vector<u32, 2>{join_codes(codes[0], codes[1]), join_codes(codes[2], codes[3])});
   }

@@ -1,21 +1,23 @@
-// skinny.cu on packed weights, which become BF16 again in registers. With the same rows and warps, both give the same bits.
+// skinny.cu on packed weights, which become BF16 again in registers. With the same rows and warps, both give
+// the same bits.
 //
-// A warp has little time for each panel, and few other warps hide its waits. So K is a constant, the requests run on
-// pointers that only move on, and the one branch in a step is taken for an outlier.
+// A warp has little time for each panel, and few other warps hide its waits. So K is a constant, the requests
+// run on pointers that only move on, and the one branch in a step is taken for an outlier.
 //
 // Before the PDL wait: the rings are filled with weights, and the first tile's bases and outliers are loaded.
 #include <gemm/accumulator.cuh>
 #include <gemm/panels.cuh>
 #include <formats/unpacking.cuh>
 
-// Weights that the next projection's blocks will ask for once they have spent their rings. Between this kernel's last request
-// and that one's first, the memory would stand idle.
+// Weights that the next projection's blocks will ask for once they have spent their rings. Between this
+// kernel's last request and that one's first, the memory would stand idle.
 struct Upcoming {
   const char* start;
   int stride, blocks, warp_bytes;
 
   SD_INLINE void prefetch(int warp, int lane) const {
-    if (lane == 0 && int(blockIdx.x) < blocks) prefetch_to_l2(start + i64(blockIdx.x) * stride + warp * warp_bytes, warp_bytes);
+    if (lane == 0 && int(blockIdx.x) < blocks)
+      prefetch_to_l2(start + i64(blockIdx.x) * stride + warp * warp_bytes, warp_bytes);
   }
 };
 
@@ -27,7 +29,8 @@ struct Params {
 
 constexpr int kRowTiles = ceil_div(kRows, 16), kInputRows = kTokens + kNorm;
 constexpr int kStageBytes = kPackedBytes + kInputRows * kRowBytes, kRingBytes = kStages * kStageBytes;
-static_assert(kThreads == kWarps * 32 && kSharedBytes == kWarps * (kRingBytes + kPlaneFloats * sizeof(float)));
+static_assert(kThreads == kWarps * 32 &&
+              kSharedBytes == kWarps * (kRingBytes + kPlaneFloats * sizeof(float)));
 
 // In a stage, the tokens and the norm's weight follow the packed rows as they would follow rows of BF16.
 SD_INLINE Panel inputs_of(char* stage) { return {stage + kPackedBytes - kRows * kRowBytes}; }
@@ -47,12 +50,14 @@ struct Requests {
         to_next_tile(gridDim.x * kTileBytes - (steps - 1) * kWarps * kPackedBytes),
         weights(params.tiles + i64(blockIdx.x) * kTileBytes + kPanelsAt + warp * kPackedBytes + lane * 16) {
     const Operands& p = params.operands;
-    SD_UNROLL for (int i = 0; i < kCopies; ++i) inputs[i] = 4 * i + lane / 8 < kTokens ? p.x + (4 * i + lane / 8) * p.x_stride : p.norm;
+    SD_UNROLL for (int i = 0; i < kCopies; ++i) inputs[i] =
+        4 * i + lane / 8 < kTokens ? p.x + (4 * i + lane / 8) * p.x_stride : p.norm;
   }
 
   SD_INLINE void ask_for_weights(char* stage, bool wanted) {
     SD_UNROLL for (int at = 0; at < kPackedBytes; at += 512)
-      copy_async_if(wanted & (at + 512 <= kPackedBytes || lane * 16 < kPackedBytes - at), stage + lane * 16 + at, weights + at);
+        copy_async_if(wanted & (at + 512 <= kPackedBytes || lane * 16 < kPackedBytes - at),
+                      stage + lane * 16 + at, weights + at);
     weights += u32(step + 1 == steps ? to_next_tile : kWarps * kPackedBytes);
     step = step + 1 == steps ? 0 : step + 1;
   }
@@ -64,7 +69,8 @@ struct Requests {
     SD_UNROLL for (int i = 0; i < kCopies; ++i) {
       const int row = 4 * i + lane / 8;
       char* const to = inputs_of(stage).tokens(0, row, lane % 8);
-      copy_async_if(wanted & (4 * i + 4 <= kInputRows || row < kInputRows), to, inputs[i] + (valid ? column : 0), valid);
+      copy_async_if(wanted & (4 * i + 4 <= kInputRows || row < kInputRows), to,
+                    inputs[i] + (valid ? column : 0), valid);
     }
   }
 };
@@ -72,8 +78,10 @@ struct Requests {
 extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_packed(const __grid_constant__ Params params) {
   const Operands& p = params.operands;
   release_if_chained(p);
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // the shuffle tells the compiler that it is uniform
-  const int tiles = ceil_div(p.n, kColumns), steps = kPanels % kWarps ? ceil_div(kPanels - warp, kWarps) : kPanels / kWarps;
+  // The shuffle tells the compiler that it is uniform.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int tiles = ceil_div(p.n, kColumns),
+            steps = kPanels % kWarps ? ceil_div(kPanels - warp, kWarps) : kPanels / kWarps;
   const auto start_of = [&](int tile) { return params.tiles + i64(lesser(tile, tiles - 1)) * kTileBytes; };
   char* const ring = pinned(shared_memory() + warp * kRingBytes);
   float* const planes = reinterpret_cast<float*>(shared_memory() + kWarps * kRingBytes);
@@ -81,7 +89,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_packed(const __grid
   Requests requests(params, warp, lane, steps);
   Heading heading(start_of(blockIdx.x), lane);
   int left = ceil_div(tiles - int(blockIdx.x), gridDim.x) * steps;  // panels
-  SD_NO_UNROLL for (int stage = 0; stage < kStages; ++stage) requests.ask_for_weights(ring + stage * kStageBytes, stage < left);
+  SD_NO_UNROLL for (int stage = 0; stage < kStages; ++stage)
+      requests.ask_for_weights(ring + stage * kStageBytes, stage < left);
   wait_then_release(p);
   SD_UNROLL for (int stage = 0, step = 0; stage < kStages; ++stage, step = step + 1 == steps ? 0 : step + 1) {
     requests.ask_for_inputs(ring + stage * kStageBytes, stage < left, step);
@@ -103,7 +112,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_packed(const __grid
       u32 x[2][kTokenTiles][4], scale[4];
       SD_UNROLL for (int half = 0; half < 2; ++half) {
         if (kNorm) load_matrices(scale, inputs_of(stage).norm(4 * half + lane / 8));
-        SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) accumulator.take_tokens(x[half][t], inputs_of(stage), t, 4 * half, scale);
+        SD_UNROLL for (int t = 0; t < kTokenTiles; ++t)
+            accumulator.take_tokens(x[half][t], inputs_of(stage), t, 4 * half, scale);
       }
       auto words = unpacker.read(stage);
       unpacker.mend(words, panel);

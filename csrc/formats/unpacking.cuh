@@ -1,5 +1,5 @@
-// Turns a tile's packed panels into MMA fragments. Eight weights take nine integer operations: a rotation, two masks, two
-// sums and four permutations.
+// Turns a tile's packed panels into MMA fragments. Eight weights take nine integer operations: a rotation,
+// two masks, two sums and four permutations.
 #pragma once
 
 #include <formats/packing.cuh>
@@ -12,10 +12,12 @@ struct Heading {
   Vector<u32, kHeld> outliers;
 
   SD_INLINE Heading(const char* tile, int lane)
-      : bases(load<2>(reinterpret_cast<const u32*>(tile) + lane / 4 * 2)), outliers(load<kHeld>(outliers_of(tile) + lane * kHeld)) {}
+      : bases(load<2>(reinterpret_cast<const u32*>(tile) + lane / 4 * 2)),
+        outliers(load<kHeld>(outliers_of(tile) + lane * kHeld)) {}
 };
 
-// Of one warp, which takes every kWarps-th panel. It holds kHeld of the tile's outliers in each lane, and waits for any more.
+// Of one warp, which takes every kWarps-th panel. It holds kHeld of the tile's outliers in each lane, and
+// waits for any more.
 struct Unpacker {
   const int warp, lane;
   const u32* listed;  // the lane's share of those that are held
@@ -37,7 +39,9 @@ struct Unpacker {
     SD_INLINE void fragment(u32 (&w)[4], int row_tile, int word) const {
       SD_UNROLL for (int i = 0; i < 4; ++i) {
         const int eight = 2 * row_tile + i % 2;
-        w[i] = eight < kEights ? __byte_perm(lows[eight].at[word], highs[eight][word], i < 2 ? 0x5140 : 0x7362) : 0;
+        w[i] = eight < kEights
+                   ? __byte_perm(lows[eight].at[word], highs[eight][word], i < 2 ? 0x5140 : 0x7362)
+                   : 0;
       }
     }
   };
@@ -47,9 +51,11 @@ struct Unpacker {
     SD_UNROLL for (int i = 0; i < kEights; ++i) {
       const auto codes = load<2>(reinterpret_cast<const u32*>(panel + kLowBytes) + (i * 32 + lane) * 2);
       const u32 base = __byte_perm(heading.bases.at[i / 4], 0, i % 4 * 0x1111);
-      SD_UNROLL for (int word = 0; word < 4; ++word) words.highs[i][word] = codes_of(codes.at[word / 2], word % 2) + base;
+      SD_UNROLL for (int word = 0; word < 4; ++word) words.highs[i][word] =
+          codes_of(codes.at[word / 2], word % 2) + base;
     }
-    SD_UNROLL for (int i = 0; i < kEights; ++i) words.lows[i] = load<4>(reinterpret_cast<const u32*>(panel) + (i * 32 + lane) * 4);
+    SD_UNROLL for (int i = 0; i < kEights; ++i) words.lows[i] =
+        load<4>(reinterpret_cast<const u32*>(panel) + (i * 32 + lane) * 4);
     return words;
   }
 
@@ -58,9 +64,11 @@ struct Unpacker {
       const Outlier outlier = next;
       SD_UNROLL for (u32& held : heading.outliers.at) held = held == outlier.bits ? kNoOutlier : held;
       u32 flips[4];
-      SD_UNROLL for (int word = 0; word < 4; ++word) flips[word] = outlier.is_in(lane, word) ? outlier.flips() : 0;
+      SD_UNROLL for (int word = 0; word < 4; ++word) flips[word] =
+          outlier.is_in(lane, word) ? outlier.flips() : 0;
       SD_UNROLL for (int i = 0; i < kEights; ++i) {
-        const u32 mask = u32(int((1u << outlier.eight()) << (31 - i)) >> 31);  // as a shift, it costs no select for each word
+        // As a shift, it costs no select for each word.
+        const u32 mask = u32(int((1u << outlier.eight()) << (31 - i)) >> 31);
         SD_UNROLL for (int word = 0; word < 4; ++word) words.highs[i][word] ^= flips[word] & mask;
       }
       find_next();
@@ -70,7 +78,8 @@ struct Unpacker {
  private:
   SD_INLINE void keep_own() {
     has_more = !__ballot_sync(~0u, heading.outliers.at[kHeld - 1] == kNoOutlier);
-    SD_UNROLL for (u32& held : heading.outliers.at) held = Outlier{held}.panel() % kWarps == warp ? held : kNoOutlier;
+    SD_UNROLL for (u32& held : heading.outliers.at) held =
+        Outlier{held}.panel() % kWarps == warp ? held : kNoOutlier;
   }
 
   SD_INLINE void find_next() {

@@ -1,8 +1,9 @@
-// What the GDN kernels share. Each does one token of Gated DeltaNet: conv update, SiLU, L2 norm, gates, delta rule and
-// gated RMSNorm.
+// What the GDN kernels share. Each does one token of Gated DeltaNet: conv update, SiLU, L2 norm, gates, delta
+// rule and gated RMSNorm.
 //
-// With S' = decay S + k delta^T, the output S'^T q is decay S^T q + (k . q) delta. So one pass over the state gives
-// both products, and the L2 norms are scalars applied afterwards. Eight neighbouring lanes share a column of the state.
+// With S' = decay S + k delta^T, the output S'^T q is decay S^T q + (k . q) delta. So one pass over the state
+// gives both products, and the L2 norms are scalars applied afterwards. Eight neighbouring lanes share a
+// column of the state.
 //
 // A row whose read slot is outside the pool gives zeros. A write slot outside the pool means no write.
 // Unless kEarly, the graph is a host's, and the release comes after the wait, as in projection.cuh.
@@ -32,8 +33,8 @@ static_assert(kThreads % 32 == 0 && kKeys % kWidth == 0);
 
 SD_INLINE int key_of(int i) { return (i / kWidth * 8 + threadIdx.x % 8) * kWidth + i % kWidth; }
 
-// Where a token's inputs lie in their rows. When kInterleaved, each key head has its q, k, v and z side by side, and in
-// another row its b and a; the pointers are then those of the first key head.
+// Where a token's inputs lie in their rows. When kInterleaved, each key head has its q, k, v and z side by
+// side, and in another row its b and a; the pointers are then those of the first key head.
 constexpr int kKeyHeadPitch = 2 * kKeyDim + 2 * kGroup * kValueDim;
 
 SD_INLINE int gate_of(int head) { return kInterleaved ? head / kGroup * kGroup + head : head; }
@@ -43,11 +44,14 @@ SD_INLINE int z_of(int value) {
 SD_INLINE int input_of(const Operands& p, int channel) {
   if (!kInterleaved) return channel;
   const int keys = p.key_heads * kKeyDim, is_k = channel >= keys, key = channel - is_k * keys;
-  return key < keys ? key / kKeyDim * kKeyHeadPitch + is_k * kKeyDim + key % kKeyDim : 2 * kKeyDim + z_of(key - keys);
+  return key < keys ? key / kKeyDim * kKeyHeadPitch + is_k * kKeyDim + key % kKeyDim
+                    : 2 * kKeyDim + z_of(key - keys);
 }
 
 // -1 for a slot outside the pool.
-SD_INLINE int checked(const Operands& p, i64 slot) { return slot >= p.first_slot && slot < p.slots ? int(slot) : -1; }
+SD_INLINE int checked(const Operands& p, i64 slot) {
+  return slot >= p.first_slot && slot < p.slots ? int(slot) : -1;
+}
 
 SD_INLINE float decay_of(ALog a_log, DtBias dt_bias, bf16 a) {
   const float dt = float(a) + float(dt_bias);
@@ -59,19 +63,23 @@ struct KeyScales {
   float k, q, kq;
 
   SD_INLINE KeyScales(const Operands& p, float kk, float qq, float kq)
-      : k(rsqrtf(lane_sum<1, 8>(kk) + 1e-6f)), q(rsqrtf(lane_sum<1, 8>(qq) + 1e-6f) * p.scale), kq(lane_sum<1, 8>(kq)) {}
+      : k(rsqrtf(lane_sum<1, 8>(kk) + 1e-6f)),
+        q(rsqrtf(lane_sum<1, 8>(qq) + 1e-6f) * p.scale),
+        kq(lane_sum<1, 8>(kq)) {}
 
   // From a token's q, then its k.
   static SD_INLINE KeyScales of(const Operands& p, const float* qk) {
     float kk = 0, qq = 0, kq = 0;
     SD_UNROLL for (int i = 0; i < kKeys; i += kWidth) {
       const auto q = load<kWidth>(qk + key_of(i)), k = load<kWidth>(qk + kKeyDim + key_of(i));
-      SD_UNROLL for (int j = 0; j < kWidth; ++j) kk += k.at[j] * k.at[j], qq += q.at[j] * q.at[j], kq += k.at[j] * q.at[j];
+      SD_UNROLL for (int j = 0; j < kWidth; ++j) kk += k.at[j] * k.at[j], qq += q.at[j] * q.at[j],
+          kq += k.at[j] * q.at[j];
     }
     return {p, kk, qq, kq};
   }
 
-  // For one column, given each lane's share of S^T k and S^T q. Sets the factor of the raw k in S', and gives the output.
+  // For one column, given each lane's share of S^T k and S^T q. Sets the factor of the raw k in S', and gives
+  // the output.
   SD_INLINE float solve(float decay, float beta, float v, float sk, float sq, float& delta) const {
     delta = beta * (v - decay * k * lane_sum<1, 8>(sk)) * k;
     return (decay * lane_sum<1, 8>(sq) + kq * delta) * q;
@@ -101,8 +109,8 @@ struct Conv {
   // Calls visit(value, place in the conv state) for each old input.
   template <typename Visit>
   SD_INLINE void for_each_old(const Operands& p, int slot, Visit visit) {
-    SD_UNROLL for (int r = 0; r < kRounds; ++r)
-      SD_UNROLL for (int t = 0; t < kConvWidth - 1; ++t) visit(window[r][t], history(p, slot, r, t + kHistory - (kConvWidth - 1)));
+    SD_UNROLL for (int r = 0; r < kRounds; ++r) SD_UNROLL for (int t = 0; t < kConvWidth - 1; ++t)
+        visit(window[r][t], history(p, slot, r, t + kHistory - (kConvWidth - 1)));
   }
 
   SD_INLINE void read_history(const Operands& p, int slot) {
@@ -118,7 +126,8 @@ struct Conv {
       window[r][kTaps - 1] = History(float(x[r]));
       float sum = float(bias[r]);
       SD_UNROLL for (int t = 0; t < kConvWidth; ++t) sum += float(taps[r][t]) * float(window[r][t]);
-      if (r * kThreads + threadIdx.x < kChannels) mixed[r * kThreads + threadIdx.x] = kConvWidth ? silu(sum) : float(x[r]);
+      if (r * kThreads + threadIdx.x < kChannels)
+        mixed[r * kThreads + threadIdx.x] = kConvWidth ? silu(sum) : float(x[r]);
     }
   }
 
@@ -131,11 +140,13 @@ struct Conv {
     SD_UNROLL for (int r = 0; r < kRounds; ++r) {
       const int i = r * kThreads + threadIdx.x;
       if (i < kChannels && (owns_key_head || i >= 2 * kKeyDim))
-        SD_UNROLL for (int t = 0; t < kHistory; ++t) *history(p, slot, r, t) = window[r][t + kConvWidth - kHistory];
+        SD_UNROLL for (int t = 0; t < kHistory; ++t) * history(p, slot, r, t) =
+            window[r][t + kConvWidth - kHistory];
     }
   }
 
   SD_INLINE History* history(const Operands& p, int slot, int r, int t) const {
-    return p.history + slot * p.history_slot_stride + channel[r] * p.history_channel_stride + t * p.history_time_stride;
+    return p.history + slot * p.history_slot_stride + channel[r] * p.history_channel_stride +
+           t * p.history_time_stride;
   }
 };

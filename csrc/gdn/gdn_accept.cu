@@ -1,7 +1,8 @@
-// Applies the first tokens of the trails that gdn_verify.cu has left, in every layer at once: S = decay S + k delta^T for each,
-// and the conv state moves on by as many.
+// Applies the first tokens of the pending updates that gdn_verify.cu has left, in every layer at once: S =
+// decay S + k delta^T for each, and the conv state moves on by as many.
 //
-// A block owns kRows rows of one value head's state, and a share of the conv's channels. It is launched without PDL.
+// A block owns kRows rows of one value head's state, and a share of the conv's channels. It is launched
+// without PDL.
 // Assumes our own pools: dense, FP32, K contiguous; and conv state as [slots, kHistory, channels].
 #include <common/common.cuh>
 
@@ -18,7 +19,8 @@ struct Params {
   int slots[kMaxSequences], first_rows[kMaxSequences], counts[kMaxSequences];
 };
 
-constexpr int kStepPitch = kKeyDim + kValueDim + 4, kRuns = kRows * kKeyDim / 4, kHeld = ceil_div(kRuns, kThreads);
+constexpr int kStepPitch = kKeyDim + kValueDim + 4, kRuns = kRows * kKeyDim / 4,
+              kHeld = ceil_div(kRuns, kThreads);
 
 extern "C" __global__ void __launch_bounds__(kThreads, 5) sd_gdn_accept(const __grid_constant__ Params p) {
   const int head = blockIdx.x / (kValueDim / kRows), first = blockIdx.x % (kValueDim / kRows) * kRows;
@@ -37,8 +39,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 5) sd_gdn_accept(const __
   constexpr int kOwnPitch = kKeyDim + kRows + 4;
   float* const steps = reinterpret_cast<float*>(shared_memory());
   for (int i = threadIdx.x * 4; i < count * kOwnPitch; i += kThreads * 4) {
-    const int at = i % kOwnPitch, skipped = at < kKeyDim ? 0 : at < kKeyDim + kRows ? first : kValueDim - kRows;
-    copy_async(steps + i, p.steps + ((first_row + i / kOwnPitch) * kHeads + head) * kStepPitch + at + skipped, true);
+    const int at = i % kOwnPitch, skipped = at < kKeyDim           ? 0
+                                            : at < kKeyDim + kRows ? first
+                                                                   : kValueDim - kRows;
+    copy_async(steps + i, p.steps + ((first_row + i / kOwnPitch) * kHeads + head) * kStepPitch + at + skipped,
+               true);
   }
   commit_copies(), wait_for_copies<0>();
   __syncthreads();
@@ -53,11 +58,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 5) sd_gdn_accept(const __
   for_each_run([&](int i, int at) { store(state + at, held[i]); });
 
   bf16* const history = pools.history + i64(slot) * kHistory * kChannels;
-  for (int channel = blockIdx.x * kThreads + threadIdx.x; channel < kChannels; channel += gridDim.x * kThreads) {
+  for (int channel = blockIdx.x * kThreads + threadIdx.x; channel < kChannels;
+       channel += gridDim.x * kThreads) {
     SD_UNROLL for (int age = 0; age < kHistory; ++age) {
       const int from = age + count;
       history[age * kChannels + channel] =
-          from < kHistory ? history[from * kChannels + channel] : p.inputs[(first_row + from - kHistory) * kChannels + channel];
+          from < kHistory ? history[from * kChannels + channel]
+                          : p.inputs[(first_row + from - kHistory) * kChannels + channel];
     }
   }
 }

@@ -1,11 +1,15 @@
-// GDN for batches that fill the GPU: the state streams through a ring, and the stream does not stop between heads or rows.
+// GDN for batches that fill the GPU: the state streams through a ring, and the stream does not stop between
+// heads or rows.
 //
-// A block owns one key head, with its conv state and its kGroup value heads, in every `stride`-th row; 32 rows at most.
+// A block owns one key head, with its conv state and its kGroup value heads, in every `stride`-th row; 32
+// rows at most.
 // A *pass* is 32 columns of a head. Each thread copies just what it will read, so the ring needs no barrier.
 // The copy engine measures no faster here, for the reads or the writes.
 //
-// Before the PDL wait: the small weights; if kEarly, also the slots and both states, which no earlier node may write.
-// Otherwise the first read slot is peeked at and its state prefetched. Assumes an FP32 state with 16-byte runs of keys.
+// Before the PDL wait: the small weights; if kEarly, also the slots and both states, which no earlier node
+// may write.
+// Otherwise the first read slot is peeked at and its state prefetched. Assumes an FP32 state with 16-byte
+// runs of keys.
 #include <gdn/gdn.cuh>
 
 using Params = Operands;
@@ -19,10 +23,12 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
-extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) sd_gdn_batch(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1)
+    sd_gdn_batch(const __grid_constant__ Params p) {
   if (kEarly) release_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-  const int key_head = blockIdx.x % p.key_heads, first_row = blockIdx.x / p.key_heads, stride = gridDim.x / p.key_heads;
+  const int key_head = blockIdx.x % p.key_heads, first_row = blockIdx.x / p.key_heads,
+            stride = gridDim.x / p.key_heads;
   if (first_row >= lesser(stride, p.rows)) return wait_for_producer();
   const int rows = ceil_div(p.rows - first_row, stride), warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const auto state_of = [&](int slot, int pass) {
@@ -31,7 +37,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) s
   };
 
   // Lane h has the gates of head h, and warp h applies its norm.
-  const int gated_head = key_head * kGroup + lesser(lane, kGroup - 1), first_output = (key_head * kGroup + warp) * kValueDim + lane;
+  const int gated_head = key_head * kGroup + lesser(lane, kGroup - 1),
+            first_output = (key_head * kGroup + warp) * kValueDim + lane;
   Conv<kValues> conv(p, key_head, key_head * kValues);
   const ALog a_log = p.a_log[gated_head];
   const DtBias dt_bias = p.dt_bias[gated_head];
@@ -53,13 +60,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) s
     const int slot = read_slot_of(requested / kRowPasses);
     const float* const from = state_of(slot, requested % kRowPasses);
     float* const to = shared.ring[requested % kStages][threadIdx.x / 8];
-    if (slot >= 0) SD_UNROLL for (int i = 0; i < kKeys; i += 4) copy_async(to + key_of(i), from + key_of(i), true);
+    if (slot >= 0)
+      SD_UNROLL for (int i = 0; i < kKeys; i += 4) copy_async(to + key_of(i), from + key_of(i), true);
     commit_copies();
     ++requested;
   };
   bf16 a, b;
   const auto read_token = [&](int row) {
-    conv.read_token(p, row), a = p.a[row * p.a_stride + gate_of(gated_head)], b = p.b[row * p.b_stride + gate_of(gated_head)];
+    conv.read_token(p, row), a = p.a[row * p.a_stride + gate_of(gated_head)],
+                             b = p.b[row * p.b_stride + gate_of(gated_head)];
   };
   if (const int slot = read_slot_of(0); slot >= 0) conv.read_history(p, slot);
   if (!kEarly) read_token(first_row);
@@ -75,19 +84,23 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) s
     const float decays = decay_of(a_log, dt_bias, a), betas = sigmoid(float(b));
     if (const int slot = read_slot_of(i + 1); slot >= 0) conv.read_history(p, slot), read_token(row + stride);
     bf16 z[kPasses];
-    if (warp < kGroup) SD_UNROLL for (int j = 0; j < kNorm * kPasses; ++j) z[j] = p.z[row * p.z_stride + z_of(first_output) + j * 32];
+    if (warp < kGroup)
+      SD_UNROLL for (int j = 0; j < kNorm * kPasses; ++j) z[j] =
+          p.z[row * p.z_stride + z_of(first_output) + j * 32];
     __syncthreads();
 
     Vector<float, 4> q[kKeys / 4], k[kKeys / 4];
     float kk = 0, qq = 0, kq = 0;
     SD_UNROLL for (int r = 0; r < kKeys / 4; ++r) {
       q[r] = load<4>(mixed + key_of(4 * r)), k[r] = load<4>(mixed + kKeyDim + key_of(4 * r));
-      SD_UNROLL for (int j = 0; j < 4; ++j) kk += k[r].at[j] * k[r].at[j], qq += q[r].at[j] * q[r].at[j], kq += k[r].at[j] * q[r].at[j];
+      SD_UNROLL for (int j = 0; j < 4; ++j) kk += k[r].at[j] * k[r].at[j], qq += q[r].at[j] * q[r].at[j],
+          kq += k[r].at[j] * q[r].at[j];
     }
     const KeyScales scales(p, kk, qq, kq);
 
     SD_NO_UNROLL for (int pass = 0; pass < kRowPasses; ++pass) {
-      const float decay = __shfl_sync(~0u, decays, pass / kPasses), beta = __shfl_sync(~0u, betas, pass / kPasses);
+      const float decay = __shfl_sync(~0u, decays, pass / kPasses),
+                  beta = __shfl_sync(~0u, betas, pass / kPasses);
       float* const v = mixed + 2 * kKeyDim + pass * 32 + threadIdx.x / 8;
       Vector<float, 4> state[kKeys / 4];
       float sk = 0, sq = 0, delta;
@@ -95,7 +108,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) s
       wait_for_copies<kStages - 1>();
       SD_UNROLL for (int r = 0; r < kKeys / 4; ++r) {
         state[r] = load<4>(column + key_of(4 * r));
-        SD_UNROLL for (int j = 0; j < 4; ++j) sk += state[r].at[j] * k[r].at[j], sq += state[r].at[j] * q[r].at[j];
+        SD_UNROLL for (int j = 0; j < 4; ++j) sk += state[r].at[j] * k[r].at[j],
+            sq += state[r].at[j] * q[r].at[j];
       }
       const float output = scales.solve(decay, beta, *v, sk, sq, delta);
       __syncwarp();
@@ -111,10 +125,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1) s
 
     if (warp >= kGroup) continue;
     float outputs[kPasses], squares = 0;
-    SD_UNROLL for (int j = 0; j < kPasses; ++j) outputs[j] = mixed[2 * kKeyDim + warp * kValueDim + j * 32 + lane], squares += outputs[j] * outputs[j];
+    SD_UNROLL for (int j = 0; j < kPasses; ++j) outputs[j] =
+        mixed[2 * kKeyDim + warp * kValueDim + j * 32 + lane],
+                                                squares += outputs[j] * outputs[j];
     const float scale = rsqrtf(lane_sum(squares) * (1.f / kValueDim) + p.eps);
     SD_UNROLL for (int j = 0; j < kPasses; ++j) {
-      const float result = kNorm ? outputs[j] * scale * float(norm_weight[j]) * silu(float(z[j])) : outputs[j];
+      const float result =
+          kNorm ? outputs[j] * scale * float(norm_weight[j]) * silu(float(z[j])) : outputs[j];
       p.out[row * p.out_stride + first_output + j * 32] = bf16(live ? result : 0.f);
     }
   }

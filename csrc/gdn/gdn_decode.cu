@@ -1,10 +1,13 @@
 // GDN with the state in registers: the shortest way from a token to its output, for any layout of the state.
 //
-// One cluster owns a sequence's key head, and so the conv state that its kGroup value heads share. A block takes 1 /
-// kSplits of the columns of one value head. Without clusters, one block takes all the heads in turn (kHeads == kGroup).
+// One cluster owns a sequence's key head, and so the conv state that its kGroup value heads share. A block
+// takes 1 / kSplits of the columns of one value head. Without clusters, one block takes all the heads in turn
+// (kHeads == kGroup).
 //
-// Before the PDL wait: the small weights; if kEarly, also the slots and both states, which no earlier node may write.
-// If kGuesses, the read slot is peeked at and its states prefetched. They are read after the wait, while the slot is.
+// Before the PDL wait: the small weights; if kEarly, also the slots and both states, which no earlier node
+// may write.
+// If kGuesses, the read slot is peeked at and its states prefetched. They are read after the wait, while the
+// slot is.
 #include <gdn/gdn_registers.cuh>
 
 using Params = Operands;
@@ -20,11 +23,14 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sd_gdn_decode(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    sd_gdn_decode(const __grid_constant__ Params p) {
   if (kEarly) release_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   if constexpr (kSends) {
-    if (threadIdx.x == 0) shared.squares_in.start(1), shared.squares_in.arrive_expecting(sizeof shared.squares), publish_barriers();
+    if (threadIdx.x == 0)
+      shared.squares_in.start(1), shared.squares_in.arrive_expecting(sizeof shared.squares),
+          publish_barriers();
     cluster_arrive();
   }
   const int rank = blockIdx.x % kCluster, split = rank % kSplits, lane = threadIdx.x % 32;
@@ -51,7 +57,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sd_gdn_deco
     a = p.a[row * p.a_stride + gate_of(head)], b = p.b[row * p.b_stride + gate_of(head)];
     if (kNorm) z = p.z[row * p.z_stride + z_of(head * kValueDim) + emitted];
   };
-  const auto read_states = [&](int slot) { conv.read_history(p, slot), state.read(p, slot, first_head, column); };
+  const auto read_states = [&](int slot) {
+    conv.read_history(p, slot), state.read(p, slot, first_head, column);
+  };
   if (!kEarly) wait_for_producer(), release_dependents();
   const Slot slots[] = {p.read_slots[row], p.write_slots[row]};
   if (!kEarly) conv.read_token(p, row), read_gates(first_head);
@@ -90,7 +98,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sd_gdn_deco
       }
     }
 
-    if (write_slot >= 0) state.update(shared.mixed + kKeyDim, decay, delta), state.write(p, write_slot, head, column);
+    if (write_slot >= 0)
+      state.update(shared.mixed + kKeyDim, decay, delta), state.write(p, write_slot, head, column);
     if constexpr (kSends) shared.squares_in.wait(0);
     else if (kNorm) __syncthreads();
 

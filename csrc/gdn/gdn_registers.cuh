@@ -1,4 +1,5 @@
-// GDN state in registers. A thread holds kHeld columns by an eighth of the keys, whichever axis is contiguous.
+// GDN state in registers. A thread holds kHeld columns by an eighth of the keys, whichever axis is
+// contiguous.
 #pragma once
 
 #include <gdn/gdn.cuh>
@@ -7,13 +8,15 @@
 struct StateTile {
   float at[kHeld][kKeys];
 
-  // Calls move(place, cell) for each run of kRun neighbours in memory, where cell(j) is the register of its j-th.
+  // Calls move(place, cell) for each run of kRun neighbours in memory, where cell(j) is the register of its
+  // j-th.
   template <typename Move>
   SD_INLINE void for_each_run(const Operands& p, int slot, int head, int column, Move move) {
     State* const start = p.state + slot * p.state_slot_stride + head * p.state_head_stride;
     SD_UNROLL for (int c = 0; c < kHeld; c += kKeyMajor ? kRun : 1) {
       SD_UNROLL for (int i = 0; i < kKeys; i += kKeyMajor ? 1 : kRun) {
-        const i64 offset = kKeyMajor ? key_of(i) * p.state_row_stride + column + c : (column + c) * p.state_row_stride + key_of(i);
+        const i64 offset = kKeyMajor ? key_of(i) * p.state_row_stride + column + c
+                                     : (column + c) * p.state_row_stride + key_of(i);
         move(start + offset, [&](int j) -> float& { return kKeyMajor ? at[c + j][i] : at[c][i + j]; });
       }
     }
@@ -26,15 +29,17 @@ struct StateTile {
     });
   }
 
-  // `qk` is a token's q, then its k. Sets the factors of k in the new state, and for lane c of a group the output of column c.
+  // `qk` is a token's q, then its k. Sets the factors of k in the new state, and for lane c of a group the
+  // output of column c.
   // Gives the sum of the outputs' squares.
-  SD_INLINE float solve(const KeyScales& scales, const float* qk, const float* v, float decay, float beta, float (&delta)[kHeld],
-                        float& result) const {
+  SD_INLINE float solve(const KeyScales& scales, const float* qk, const float* v, float decay, float beta,
+                        float (&delta)[kHeld], float& result) const {
     float sk[kHeld] = {}, sq[kHeld] = {}, squares = 0;
     SD_UNROLL for (int i = 0; i < kKeys; i += kWidth) {
       const auto q = load<kWidth>(qk + key_of(i)), k = load<kWidth>(qk + kKeyDim + key_of(i));
-      SD_UNROLL for (int j = 0; j < kWidth; ++j)
-        SD_UNROLL for (int c = 0; c < kHeld; ++c) sk[c] += at[c][i + j] * k.at[j], sq[c] += at[c][i + j] * q.at[j];
+      SD_UNROLL for (int j = 0; j < kWidth; ++j) SD_UNROLL for (int c = 0; c < kHeld; ++c) sk[c] +=
+          at[c][i + j] * k.at[j],
+          sq[c] += at[c][i + j] * q.at[j];
     }
     result = 0;
     SD_UNROLL for (int c = 0; c < kHeld; ++c) {

@@ -1,11 +1,12 @@
-// GDN for kTokens tokens of each sequence, which walk over a state that stays in registers. No state is written: each token
-// leaves a trail, from which gdn_accept.cu applies as many as are accepted.
+// GDN for kTokens tokens of each sequence, which walk over a state that stays in registers. No state is
+// written: each token leaves a pending update, from which gdn_accept.cu applies as many as are accepted.
 //
-// A block takes 1 / kSplits of the columns of one value head, and a cluster the head. A sequence's tokens are neighbouring
-// rows, and its slot is its first row's. All that does not depend on the state is done for all tokens at once, before and
-// after the walk, with a warp for each. The walk itself meets no barrier.
+// A block takes 1 / kSplits of the columns of one value head, and a cluster the head. A sequence's tokens are
+// neighbouring rows, and its slot is its first row's. All that does not depend on the state is done for all
+// tokens at once, before and after the walk, with a warp for each. The walk itself meets no barrier.
 //
-// Before the PDL wait: the small weights, the slots and both states. So this kernel is for our own chain only.
+// Before the PDL wait: the small weights, the slots and both states. So this kernel is for our own chain
+// only.
 #include <gdn/gdn_registers.cuh>
 
 struct Params : Operands {
@@ -14,7 +15,8 @@ struct Params : Operands {
 };
 
 constexpr int kWarps = kThreads / 32, kColumns = kValueDim / kSplits, kStepPitch = kKeyDim + kValueDim + 4;
-constexpr int kTurns = ceil_div(kTokens, kWarps), kOutputs = ceil_div(kColumns, 32);  // a warp's tokens; a lane's columns
+// A warp's tokens; a lane's columns.
+constexpr int kTurns = ceil_div(kTokens, kWarps), kOutputs = ceil_div(kColumns, 32);
 static_assert(kThreads * kHeld == kColumns * 8 && kNorm);
 
 struct Shared {
@@ -26,15 +28,19 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1) sd_gdn_verify(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1)
+    sd_gdn_verify(const __grid_constant__ Params p) {
   release_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   if constexpr (kSplits > 1) {
-    if (threadIdx.x == 0) shared.squares_in.start(1), shared.squares_in.arrive_expecting(sizeof shared.squares), publish_barriers();
+    if (threadIdx.x == 0)
+      shared.squares_in.start(1), shared.squares_in.arrive_expecting(sizeof shared.squares),
+          publish_barriers();
     cluster_arrive();
   }
   const int heads = p.key_heads * kGroup, channels = 2 * p.key_heads * kKeyDim + heads * kValueDim;
-  const int split = blockIdx.x % kSplits, head = blockIdx.x / kSplits % heads, first_row = blockIdx.x / kSplits / heads * kTokens;
+  const int split = blockIdx.x % kSplits, head = blockIdx.x / kSplits % heads,
+            first_row = blockIdx.x / kSplits / heads * kTokens;
   const int lane = threadIdx.x % 32, held = threadIdx.x / 8 * kHeld, first_column = split * kColumns;
   const int slot = checked(p, p.read_slots[first_row]);
   const auto for_each_token = [&](auto visit) {
@@ -45,7 +51,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1) sd_gd
     SD_UNROLL for (int i = 0; i < kOutputs; ++i)
       if (i * 32 + lane < kColumns) visit(i, i * 32 + lane);
   };
-  const auto out = [&](int t, int column) -> bf16& { return p.out[(first_row + t) * p.out_stride + head * kValueDim + first_column + column]; };
+  const auto out = [&](int t, int column) -> bf16& {
+    return p.out[(first_row + t) * p.out_stride + head * kValueDim + first_column + column];
+  };
 
   using OwnConv = Conv<kColumns>;
   OwnConv conv(p, head / kGroup, head * kValueDim + first_column);
@@ -57,7 +65,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1) sd_gd
   if (slot >= 0) conv.read_history(p, slot), state.read(p, slot, head, first_column + held);
   if (kSplits > 1) cluster_wait();  // every block has started its barrier
   wait_for_producer();
-  if (slot < 0) return for_each_token([&](int, int t) { for_each_column([&](int, int column) { out(t, column) = bf16(0.f); }); });
+  if (slot < 0)
+    return for_each_token(
+        [&](int, int t) { for_each_column([&](int, int column) { out(t, column) = bf16(0.f); }); });
 
   bf16 inputs[kTokens][OwnConv::kRounds], a[kTurns], b[kTurns], z[kTurns][kOutputs];
   SD_UNROLL for (int t = 0; t < kTokens; ++t) {
@@ -65,8 +75,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1) sd_gd
     SD_UNROLL for (int r = 0; r < OwnConv::kRounds; ++r) inputs[t][r] = conv.x[r];
   }
   for_each_token([&](int turn, int t) {
-    a[turn] = p.a[(first_row + t) * p.a_stride + gate_of(head)], b[turn] = p.b[(first_row + t) * p.b_stride + gate_of(head)];
-    for_each_column([&](int i, int column) { z[turn][i] = p.z[(first_row + t) * p.z_stride + z_of(head * kValueDim) + first_column + column]; });
+    a[turn] = p.a[(first_row + t) * p.a_stride + gate_of(head)],
+    b[turn] = p.b[(first_row + t) * p.b_stride + gate_of(head)];
+    for_each_column([&](int i, int column) {
+      z[turn][i] = p.z[(first_row + t) * p.z_stride + z_of(head * kValueDim) + first_column + column];
+    });
   });
   SD_UNROLL for (int t = 0; t < kTokens; ++t) {
     SD_UNROLL for (int r = 0; r < OwnConv::kRounds; ++r) {
@@ -80,7 +93,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1) sd_gd
   __syncthreads();
   for_each_token([&](int turn, int t) {
     const auto scales = KeyScales::of(p, shared.mixed[t]);
-    if (lane == 0) shared.scales[t] = scales, shared.decays[t] = decay_of(a_log, dt_bias, a[turn]), shared.betas[t] = sigmoid(float(b[turn]));
+    if (lane == 0)
+      shared.scales[t] = scales, shared.decays[t] = decay_of(a_log, dt_bias, a[turn]),
+      shared.betas[t] = sigmoid(float(b[turn]));
   });
   __syncthreads();
 
@@ -92,21 +107,25 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1) sd_gd
     __syncwarp();
     SD_UNROLL for (int c = 0; c < kHeld; ++c) {
       if (lane % 8 == c) v[c] = result;
-      if (lane % 8 == 0) shared.deltas[t][held + c] = delta[c];  // picked by the lane, `delta` would go to local memory
+      // Picked by the lane, `delta` would go to local memory.
+      if (lane % 8 == 0) shared.deltas[t][held + c] = delta[c];
     }
   }
   __syncthreads();
 
   for_each_token([&](int, int t) {
     float squares = 0;
-    for_each_column([&](int, int column) { squares += shared.mixed[t][2 * kKeyDim + column] * shared.mixed[t][2 * kKeyDim + column]; });
+    for_each_column([&](int, int column) {
+      squares += shared.mixed[t][2 * kKeyDim + column] * shared.mixed[t][2 * kKeyDim + column];
+    });
     squares = lane_sum(squares);
     if (lane < kSplits) {
       if constexpr (kSplits > 1) send(lane, &shared.squares[t][split], squares, shared.squares_in);
       else shared.squares[t][0] = squares;
     }
     float* const step = p.steps + ((first_row + t) * heads + head) * kStepPitch;
-    for_each_column([&](int, int column) { step[kKeyDim + first_column + column] = shared.deltas[t][column]; });
+    for_each_column(
+        [&](int, int column) { step[kKeyDim + first_column + column] = shared.deltas[t][column]; });
     if (split == 0 && lane == 0) step[kKeyDim + kValueDim] = shared.decays[t];
     for (int i = split * 32 + lane; i < kKeyDim; i += kSplits * 32) step[i] = shared.mixed[t][kKeyDim + i];
   });
@@ -117,7 +136,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1) sd_gd
     SD_UNROLL for (int i = 0; i < kSplits; ++i) total += shared.squares[t][i];
     const float scale = rsqrtf(total * (1.f / kValueDim) + p.eps);
     for_each_column([&](int i, int column) {
-      out(t, column) = bf16(shared.mixed[t][2 * kKeyDim + column] * (scale * float(norm_weight[i]) * silu(float(z[turn][i]))));
+      out(t, column) = bf16(shared.mixed[t][2 * kKeyDim + column] *
+                            (scale * float(norm_weight[i]) * silu(float(z[turn][i]))));
     });
   });
 }

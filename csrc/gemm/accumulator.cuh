@@ -5,8 +5,10 @@
 
 constexpr int kTokenTiles = ceil_div(kTokens, 8);
 
-// One warp's sums for 16 kRowTiles rows and every token. kRowWarps warps cover the tile and share out the squares.
-// Weights are the MMA's 16-row operand. Where rows or tokens run out, lanes read the last one again and drop the result.
+// One warp's sums for 16 kRowTiles rows and every token. kRowWarps warps cover the tile and share out the
+// squares.
+// Weights are the MMA's 16-row operand. Where rows or tokens run out, lanes read the last one again and drop
+// the result.
 template <int kRowTiles, int kRowWarps>
 struct Accumulator {
   const int row_warp, lane;
@@ -15,7 +17,8 @@ struct Accumulator {
 
   SD_INLINE Accumulator(int row_warp, int lane) : row_warp(row_warp), lane(lane) {}
 
-  // The MMA's other operand for token tile t and 32 columns, times `scale` from the norm's weight. Adds up its squares.
+  // The MMA's other operand for token tile t and 32 columns, times `scale` from the norm's weight. Adds up
+  // its squares.
   template <typename Panel>
   SD_INLINE void take_tokens(u32 (&x)[4], Panel panel, int t, int chunk, const u32 (&scale)[4]) {
     load_matrices(x, panel.tokens(t * 8, lesser(lane % 8, kTokens - 8 * t - 1), chunk + lane / 8));
@@ -34,7 +37,8 @@ struct Accumulator {
       u32 w[kRowTiles][2][4], scale[4];
       SD_UNROLL for (int r = 0; r < kRowTiles; ++r) {
         const int first = (row_warp * kRowTiles + r) * 16, row = lesser(lane % 16, kRows - 16 * r - 1);
-        SD_UNROLL for (int i = 0; i < 2; ++i) load_matrices(w[r][i], panel.weights(first, row, chunk + 2 * i + lane / 16));
+        SD_UNROLL for (int i = 0; i < 2; ++i)
+            load_matrices(w[r][i], panel.weights(first, row, chunk + 2 * i + lane / 16));
       }
       if (kNorm) load_matrices(scale, panel.norm(chunk + lane / 8));
       SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
@@ -52,7 +56,8 @@ struct Accumulator {
     SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
       SD_UNROLL for (int i = 0; i < 4; ++i) {
         SD_UNROLL for (int r = 0; r < kRowTiles; ++r) {
-          const int token = t * 8 + lane % 4 * 2 + i % 2, row = (row_warp * kRowTiles + r) * 16 + i / 2 * 8 + lane / 4;
+          const int token = t * 8 + lane % 4 * 2 + i % 2,
+                    row = (row_warp * kRowTiles + r) * 16 + i / 2 * 8 + lane / 4;
           if (token < kTokens && row < kRows) visit(token, i % 2, row, sums[r][t][i]);
         }
       }

@@ -1,4 +1,5 @@
-// Panels that the computing warps fill themselves, with cp.async: the tile's rows, the tokens, then the norm's weight.
+// Panels that the computing warps fill themselves, with cp.async: the tile's rows, the tokens, then the
+// norm's weight.
 #pragma once
 
 #include <gemm/projection.cuh>
@@ -6,14 +7,19 @@
 constexpr int kNormRow = kRows + kTokens;
 constexpr int kPanelBytes = (kNormRow + kNorm) * kRowBytes;
 
-// The 16-byte chunks of a row are swizzled, so that one chunk of eight neighbouring rows covers all the banks.
-SD_INLINE char* panel_chunk(char* panel, int row, int chunk) { return panel + row * kRowBytes + ((chunk ^ row) & 7) * 16; }
+// The 16-byte chunks of a row are swizzled, so that one chunk of eight neighbouring rows covers all the
+// banks.
+SD_INLINE char* panel_chunk(char* panel, int row, int chunk) {
+  return panel + row * kRowBytes + ((chunk ^ row) & 7) * 16;
+}
 
 struct Panel {
   char* start;
 
   // `first` is a multiple of 8.
-  SD_INLINE char* weights(int first, int row, int chunk) const { return panel_chunk(start + first * kRowBytes, row, chunk); }
+  SD_INLINE char* weights(int first, int row, int chunk) const {
+    return panel_chunk(start + first * kRowBytes, row, chunk);
+  }
   SD_INLINE char* tokens(int first, int row, int chunk) const { return weights(first, kRows + row, chunk); }
   SD_INLINE char* norm(int chunk) const { return panel_chunk(start, kNormRow, chunk); }
 };

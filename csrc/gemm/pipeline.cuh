@@ -1,8 +1,9 @@
 // A projection that the copy engine (TMA) feeds. stream.cu and wide.cu bring the product.
 //
-// A cluster of kSplits blocks owns one tile, and each block a stretch of its K. A tile lies within one weight. A *stage*
-// of the ring holds kDepth panels. The last warp only requests weights, and keeps kWindow stages in flight: enough to
-// fill the memory bus, and few enough that the kernel before, which shares the SM, still gets its loads back quickly.
+// A cluster of kSplits blocks owns one tile, and each block a stretch of its K. A tile lies within one
+// weight. A *stage* of the ring holds kDepth panels. The last warp only requests weights, and keeps kWindow
+// stages in flight: enough to fill the memory bus, and few enough that the kernel before, which shares the
+// SM, still gets its loads back quickly.
 // The other warps form kSlices groups, which take the stages in turn.
 //
 // Before the PDL wait: the ring is filled with weights. Assumes k % 64 == 0.
@@ -18,7 +19,8 @@ struct Params {
 
 constexpr int kWorkers = kThreads - 32, kGroupWarps = kWorkers / 32 / kSlices;
 constexpr int kHalfBytes = kDepth * kColumns * kRowBytes, kTokenBytes = kDepth * kTokens * kRowBytes;
-constexpr int kTokensAt = kHalves * kHalfBytes, kNormAt = kTokensAt + kTokenBytes, kNormBytes = kNorm * kDepth * kRowBytes;
+constexpr int kTokensAt = kHalves * kHalfBytes, kNormAt = kTokensAt + kTokenBytes,
+              kNormBytes = kNorm * kDepth * kRowBytes;
 
 struct Barriers {
   Barrier weights_in[kStages], tokens_in[kStages], spent[kStages];
@@ -28,7 +30,8 @@ constexpr int kBarriersAt = kSharedBytes - sizeof(Barriers);
 static_assert(kStageBytes >= kNormAt + kNormBytes && kStages <= 32 && kSlices <= kStages);
 static_assert(kBarriersAt >= kStages * kStageBytes && kBarriersAt >= kSlices * kPlaneFloats * sizeof(float));
 
-// One panel of a stage. A box holds its panels one after the other, and the engine swizzles a row's chunks by its address.
+// One panel of a stage. A box holds its panels one after the other, and the engine swizzles a row's chunks by
+// its address.
 struct Panel {
   int stage_at, index;
 
@@ -40,11 +43,14 @@ struct Panel {
     const bool up = kGated && first + row >= kColumns;
     return chunk_of(up ? kHalfBytes - kColumns * kRowBytes : 0, index * kColumns + first + row, chunk);
   }
-  SD_INLINE char* tokens(int first, int row, int chunk) const { return chunk_of(kTokensAt, index * kTokens + first + row, chunk); }
+  SD_INLINE char* tokens(int first, int row, int chunk) const {
+    return chunk_of(kTokensAt, index * kTokens + first + row, chunk);
+  }
   SD_INLINE char* norm(int chunk) const { return chunk_of(kNormAt, index, chunk); }
 };
 
-// A block's share of the work, and its requests. Step i uses stage i % kStages, in phase i / kStages of that stage's barriers.
+// A block's share of the work, and its requests. Step i uses stage i % kStages, in phase i / kStages of that
+// stage's barriers.
 struct Feed {
   const Params& p;
   Barriers& barriers = *reinterpret_cast<Barriers*>(shared_memory() + kBarriersAt);
@@ -58,8 +64,11 @@ struct Feed {
   }
 
   SD_INLINE void start(int lane) const {
-    if (lane < kHalves + 1 + kNorm) prefetch_map(lane < kHalves ? p.weight[part + lane] : lane == kHalves ? p.x : p.norm);
-    if (lane < kStages) barriers.weights_in[lane].start(1), barriers.tokens_in[lane].start(1), barriers.spent[lane].start(kGroupWarps);
+    if (lane < kHalves + 1 + kNorm)
+      prefetch_map(lane < kHalves ? p.weight[part + lane] : lane == kHalves ? p.x : p.norm);
+    if (lane < kStages)
+      barriers.weights_in[lane].start(1), barriers.tokens_in[lane].start(1),
+          barriers.spent[lane].start(kGroupWarps);
     publish_barriers();
   }
 
@@ -68,20 +77,24 @@ struct Feed {
     Barrier& landed = barriers.weights_in[step % kStages];
     landed.arrive_expecting(kHalves * kHalfBytes + kNormBytes);
     SD_UNROLL for (int half = 0; half < kHalves; ++half)
-      copy_box(stage + half * kHalfBytes, p.weight[part + half], first_row, (first_step + step) * kDepth, landed, true);
+        copy_box(stage + half * kHalfBytes, p.weight[part + half], first_row, (first_step + step) * kDepth,
+                 landed, true);
     if (kNorm) copy_box(stage + kNormAt, p.norm, 0, (first_step + step) * kDepth, landed);
   }
 
   SD_INLINE void request_tokens(int step) const {
     Barrier& landed = barriers.tokens_in[step % kStages];
     landed.arrive_expecting(kTokenBytes);
-    copy_box(shared_memory() + step % kStages * kStageBytes + kTokensAt, p.x, 0, (first_step + step) * kDepth, landed);
+    copy_box(shared_memory() + step % kStages * kStageBytes + kTokensAt, p.x, 0, (first_step + step) * kDepth,
+             landed);
   }
 
-  // The tokens of the first round are left to the workers, so that this thread need not wait for the producer until then.
+  // The tokens of the first round are left to the workers, so that this thread need not wait for the producer
+  // until then.
   SD_INLINE void stream() const {
     SD_NO_UNROLL for (int step = 0; step < steps; ++step) {
-      if (const int old = step - kWindow; kWindow < kStages && old >= 0) barriers.weights_in[old % kStages].wait(old / kStages);
+      if (const int old = step - kWindow; kWindow < kStages && old >= 0)
+        barriers.weights_in[old % kStages].wait(old / kStages);
       if (step == kStages) wait_for_producer();
       if (step >= kStages) barriers.spent[step % kStages].wait(step / kStages - 1), request_tokens(step);
       request_weights(step);
@@ -92,10 +105,12 @@ struct Feed {
   SD_INLINE void consume(Accumulator& accumulator, int slice, int lane) const {
     SD_NO_UNROLL for (int step = slice; step < steps; step += kSlices) {
       const int stage = step % kStages, phase = step / kStages;
-      // A barrier tells only two phases apart, so a stage that another group had last must be seen to be spent.
+      // A barrier tells only two phases apart, so a stage that another group had last must be seen to be
+      // spent.
       if (kStages % kSlices && phase > 0) barriers.spent[stage].wait(phase - 1);
       barriers.weights_in[stage].wait(phase), barriers.tokens_in[stage].wait(phase);
-      SD_UNROLL for (int index = 0; index < kDepth; ++index) accumulator.add(Panel{stage * kStageBytes, index});
+      SD_UNROLL for (int index = 0; index < kDepth; ++index)
+          accumulator.add(Panel{stage * kStageBytes, index});
       __syncwarp();
       if (lane == 0) barriers.spent[stage].arrive();
     }
@@ -121,7 +136,8 @@ SD_INLINE void project(const Params& p) {
   const int end = feed.part + 1 < (kGated ? 1 : kParts) ? operands.first_column[feed.part + 1] : operands.n;
   wait_then_release(operands);
   if (lane == 0)
-    SD_NO_UNROLL for (int step = warp; step < lesser(feed.steps, kStages); step += kWorkers / 32) feed.request_tokens(step);
+    SD_NO_UNROLL for (int step = warp; step < lesser(feed.steps, kStages); step += kWorkers / 32)
+        feed.request_tokens(step);
   __syncwarp();
   const Epilogue<kWorkers * kSplits> epilogue(operands, first, end, rank * kWorkers + threadIdx.x);
   Accumulator accumulator(warp % kGroupWarps, lane);

@@ -1,14 +1,14 @@
 // What all projections share: out = epilogue(norm(x) W^T + bias).
 //
-// W is up to four matrices, read where they lie, whose outputs stand side by side. A *tile* is kRows of their rows;
-// when kGated, half are gate rows and half the matching up rows. A *panel* is 64 columns of a tile, of the tokens and
-// of the norm's weight, in shared memory. A *plane* holds one warp group's FP32 sums for a tile; planes are added in
-// index order, so a result never depends on timing.
+// W is up to four matrices, read where they lie, whose outputs stand side by side. A *tile* is kRows of their
+// rows; when kGated, half are gate rows and half the matching up rows. A *panel* is 64 columns of a tile, of
+// the tokens and of the norm's weight, in shared memory. A *plane* holds one warp group's FP32 sums for a
+// tile; planes are added in index order, so a result never depends on timing.
 //
-// The norm costs no pass of its own: its weight multiplies the token fragments, the squares are summed by one more MMA,
-// and 1 / rms scales the finished product.
+// The norm costs no pass of its own: its weight multiplies the token fragments, the squares are summed by one
+// more MMA, and 1 / rms scales the finished product.
 //
-// When kChooses, the outputs are logits, and each tile also nominates its best for the greedy choice.
+// When kChooses, the outputs are logits, and each tile also writes its partial argmax for the greedy choice.
 //
 // Assumes k % 8 == 0, and 16-byte alignment for the rows of x and W and for the norm's weight.
 #pragma once
@@ -32,8 +32,8 @@ struct Operands {
   int chained;
 };
 
-// In our own chain the next kernel may start at once. A host's kernel may take it that all but its direct predecessor have
-// ended, so there the release comes only after the wait.
+// In our own chain the next kernel may start at once. A host's kernel may take it that all but its direct
+// predecessor have ended, so there the release comes only after the wait.
 SD_INLINE void release_if_chained(const Operands& p) {
   if (p.chained) release_dependents();
 }
@@ -45,12 +45,14 @@ SD_INLINE void wait_then_release(const Operands& p) {
 constexpr int kHalves = kGated ? 2 : 1;
 constexpr int kColumns = kRows / kHalves;  // outputs of a tile, for each token
 constexpr int kPanelK = 64, kRowBytes = kPanelK * sizeof(bf16);
-constexpr int kPlanePitch = ceil_div(kRows - 3, 16) * 16 + 4;  // the sums, then the token's squares; no bank conflicts
+// The sums, then the token's squares; no bank conflicts.
+constexpr int kPlanePitch = ceil_div(kRows - 3, 16) * 16 + 4;
 constexpr int kPlaneFloats = kTokens * kPlanePitch;
 
 // Of `parts`, the one behind an output column, advanced to that column's row. Null stays null.
 template <typename Matrices>
-SD_INLINE const bf16* locate(const Matrices& p, const bf16* const (&parts)[kMaxParts], int half, int column, int pitch) {
+SD_INLINE const bf16* locate(const Matrices& p, const bf16* const (&parts)[kMaxParts], int half, int column,
+                             int pitch) {
   const bf16* base = half ? parts[1] : parts[0];
   int row = column;
   SD_UNROLL for (int i = 1; i < (kGated ? 1 : kParts); ++i)
@@ -65,8 +67,8 @@ SD_INLINE const bf16* row_of_tile(const Matrices& p, int tile, int row) {
   return locate(p, p.weight, half, lesser(tile * kColumns + row - half * kColumns, p.n - 1), p.k);
 }
 
-// kTeam threads finish a tile, kWidth neighbouring outputs at a time. Bias and residual are fetched on construction,
-// before the product, so that their latency is not added to the kernel's.
+// kTeam threads finish a tile, kWidth neighbouring outputs at a time. Bias and residual are fetched on
+// construction, before the product, so that their latency is not added to the kernel's.
 template <int kTeam>
 struct Epilogue {
   static constexpr int kPerToken = kColumns / kWidth, kRounds = ceil_div(kTokens * kPerToken, kTeam);
@@ -77,12 +79,14 @@ struct Epilogue {
   template <typename Visit>
   SD_INLINE void for_each_output(Visit visit) const {
     SD_UNROLL for (int round = 0; round < kRounds; ++round) {
-      const int index = round * kTeam + thread, token = index / kPerToken, offset = index % kPerToken * kWidth;
+      const int index = round * kTeam + thread, token = index / kPerToken,
+                offset = index % kPerToken * kWidth;
       if (token < kTokens && first + offset < end) visit(round, token, offset, first + offset);
     }
   }
 
-  SD_INLINE Epilogue(const Operands& p, int first, int end, int thread) : first(first), end(end), thread(thread) {
+  SD_INLINE Epilogue(const Operands& p, int first, int end, int thread)
+      : first(first), end(end), thread(thread) {
     for_each_output([&](int round, int token, int, int column) {
       if (kResidual) residual[round] = load<kWidth>(p.residual + token * p.out_stride + column);
       SD_UNROLL for (int half = 0; half < (kBias ? kHalves : 0); ++half) {
@@ -109,7 +113,9 @@ struct Epilogue {
       const float scale = kNorm ? rsqrtf(__fdividef(squares, float(p.k)) + p.eps) : 1.f;
       Vector<bf16, kWidth> result;
       SD_UNROLL for (int j = 0; j < kWidth; ++j) {
-        const auto product = [&](int half) { return sum[half][j] * scale + (kBias ? float(bias[round][half].at[j]) : 0.f); };
+        const auto product = [&](int half) {
+          return sum[half][j] * scale + (kBias ? float(bias[round][half].at[j]) : 0.f);
+        };
         const float value = kGated ? silu(product(0)) * product(kHalves - 1) : product(0);
         result.at[j] = bf16(kResidual ? value + float(residual[round].at[j]) : value);
         if (kChooses) best[round] = better(best[round], candidate(result.at[j], column + j));
@@ -117,6 +123,7 @@ struct Epilogue {
       store(p.out + token * p.out_stride + column, result);
     });
     if (kChooses && p.candidates)
-      SD_UNROLL for (int round = 0; round < kRounds; ++round) nominate(p.candidates, (round * kTeam + thread) / kPerToken, best[round]);
+      SD_UNROLL for (int round = 0; round < kRounds; ++round)
+          partial_argmax(p.candidates, (round * kTeam + thread) / kPerToken, best[round]);
   }
 };

@@ -1,8 +1,8 @@
 // The skinny projection, for up to 16 tokens.
 //
-// Block b owns tiles b, b + gridDim.x, ... over the whole of K. Its warps take the panels of a tile in turn, each through
-// a ring of its own, so the stream of weights meets no block-wide barrier and runs on into the next tile while this one
-// is summed.
+// Block b owns tiles b, b + gridDim.x, ... over the whole of K. Its warps take the panels of a tile in turn,
+// each through a ring of its own, so the stream of weights meets no block-wide barrier and runs on into the
+// next tile while this one is summed.
 //
 // Before the PDL wait: the rings are filled with weights.
 #include <gemm/accumulator.cuh>
@@ -11,7 +11,8 @@
 using Params = Operands;
 
 constexpr int kRingBytes = kStages * kPanelBytes;
-static_assert(kThreads == kWarps * 32 && kSharedBytes == kWarps * (kRingBytes + kPlaneFloats * sizeof(float)));
+static_assert(kThreads == kWarps * 32 &&
+              kSharedBytes == kWarps * (kRingBytes + kPlaneFloats * sizeof(float)));
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_skinny(const __grid_constant__ Params p) {
   release_if_chained(p);
@@ -30,7 +31,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_skinny(const __grid
   };
 
   int filled = 0;
-  SD_NO_UNROLL for (; filled < kStages && next_tile < tiles; ++filled) request(ring + filled * kPanelBytes, false);
+  SD_NO_UNROLL for (; filled < kStages && next_tile < tiles; ++filled)
+      request(ring + filled * kPanelBytes, false);
   wait_then_release(p);
   SD_UNROLL for (int stage = 0, step = 0; stage < kStages; ++stage, step = step + 1 == steps ? 0 : step + 1) {
     if (stage < filled) loader.request_tokens(p, ring + stage * kPanelBytes, step * kWarps + warp);

@@ -1,9 +1,9 @@
 // The split-K projection, for up to 64 tokens.
 //
-// A cluster of kSplits blocks owns one tile, and each block a stretch of its K. Inside a block, kSlices groups of warps
-// take the panels in turn, and the warps of a group divide the rows and share the tokens. Tall tiles are what keeps
-// the re-reading of many tokens small; the split is what still fills the GPU. The planes are added through distributed
-// shared memory, so there is no scratch and no atomic.
+// A cluster of kSplits blocks owns one tile, and each block a stretch of its K. Inside a block, kSlices
+// groups of warps take the panels in turn, and the warps of a group divide the rows and share the tokens.
+// Tall tiles are what keeps the re-reading of many tokens small; the split is what still fills the GPU. The
+// planes are added through distributed shared memory, so there is no scratch and no atomic.
 //
 // Before the PDL wait: the ring is filled with weights.
 #include <gemm/accumulator.cuh>
@@ -14,7 +14,8 @@ using Params = Operands;
 constexpr int kTeam = kThreads / kSlices, kRowWarps = kTeam / 32;
 constexpr int kStageBytes = kSlices * kPanelBytes;
 static_assert(kStages >= 2 && kRows % (16 * kRowWarps) == 0);
-static_assert(kSharedBytes >= kStages * kStageBytes && kSharedBytes >= kSlices * kPlaneFloats * sizeof(float));
+static_assert(kSharedBytes >= kStages * kStageBytes &&
+              kSharedBytes >= kSlices * kPlaneFloats * sizeof(float));
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __grid_constant__ Params p) {
   release_if_chained(p);
@@ -27,7 +28,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __gri
 
   PanelLoader<kTeam> loader(thread);
   loader.seek(p, tile);
-  SD_NO_UNROLL for (int step = 0; step < lesser(kStages, steps); ++step) loader.request_weights(p, panel(step), index(step));
+  SD_NO_UNROLL for (int step = 0; step < lesser(kStages, steps); ++step)
+      loader.request_weights(p, panel(step), index(step));
   wait_then_release(p);
   SD_NO_UNROLL for (int step = 0; step < kStages; ++step) {
     if (step < steps) loader.request_tokens(p, panel(step), index(step));

@@ -1,7 +1,7 @@
 // Warpgroup MMA, from CUTLASS. This is the only file that needs a header from outside csrc.
 //
-// Only the basic instructions are included. NVRTC parses one program at a time, and CuTe's layouts and its extended shapes
-// would cost each kernel seconds.
+// Only the basic instructions are included. NVRTC parses one program at a time, and CuTe's layouts and its
+// extended shapes would cost each kernel seconds.
 #pragma once
 
 #include <cute/arch/mma_sm90_gmma.hpp>
@@ -10,9 +10,10 @@
 template <int kN>
 struct Wgmma;
 
-#define SD_WGMMA(N) \
-  template <>       \
-  struct Wgmma<N> : cute::SM90::GMMA::MMA_64x##N##x16_F32BF16BF16_RS<cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::K> {};
+#define SD_WGMMA(N)                                                                              \
+  template <>                                                                                    \
+  struct Wgmma<N> : cute::SM90::GMMA::MMA_64x##N##x16_F32BF16BF16_RS<cute::SM90::GMMA::Major::K, \
+                                                                     cute::SM90::GMMA::Major::K> {};
 SD_WGMMA(8) SD_WGMMA(16) SD_WGMMA(32) SD_WGMMA(64) SD_WGMMA(96) SD_WGMMA(128) SD_WGMMA(192) SD_WGMMA(256)
 
 // Covers the columns from kFirst on with the widest instructions. One takes each of its sums as an argument.
@@ -21,19 +22,22 @@ SD_INLINE void issue_wgmma(const u32 (&a)[4], u64 b, float (&sums)[kCount], List
   constexpr int kLeft = 2 * kCount - kFirst, kNext = kFirst / 2 + sizeof...(listed);
   constexpr int kN = kLeft >= 128 ? kLeft / 64 * 64 : kLeft >= 32 ? kLeft / 32 * 32 : kLeft >= 16 ? 16 : 8;
   if constexpr (2 * sizeof...(listed) < kN) {
-    issue_wgmma<kFirst>(a, b, sums, listed..., sums[kNext], sums[kNext + 1], sums[kNext + 2], sums[kNext + 3]);
+    issue_wgmma<kFirst>(a, b, sums, listed..., sums[kNext], sums[kNext + 1], sums[kNext + 2],
+                        sums[kNext + 3]);
   } else {
     Wgmma<kN>::fma(a[0], a[1], a[2], a[3], b + kFirst * 128 / 16, listed...);
     if constexpr (kN < kLeft) issue_wgmma<kFirst + kN>(a, b, sums);
   }
 }
 
-// Starts sums[64 x kN] += a[64 x 64] b[kN x 64]^T. `a` is four MMA fragments a warp, and `b` is swizzled rows of 128 bytes
-// from a multiple of 1024 on.
+// Starts sums[64 x kN] += a[64 x 64] b[kN x 64]^T. `a` is four MMA fragments a warp, and `b` is swizzled rows
+// of 128 bytes from a multiple of 1024 on.
 template <int kN>
 SD_INLINE void start_wgmma(float (&sums)[kN / 2], u32 (&a)[4][4], const void* b) {
-  // In units of 16 bytes: the start, the step along K and the step to the next eight rows. Then the 128-byte swizzle.
-  const u64 descriptor = shared_address(b) / 16 % (1 << 14) | u64(1) << 16 | u64(1024 / 16) << 32 | u64(1) << 62;
+  // In units of 16 bytes: the start, the step along K and the step to the next eight rows. Then the 128-byte
+  // swizzle.
+  const u64 descriptor =
+      shared_address(b) / 16 % (1 << 14) | u64(1) << 16 | u64(1024 / 16) << 32 | u64(1) << 62;
   SD_UNROLL for (auto& fragment : a)
     SD_UNROLL for (u32& pair : fragment) cute::warpgroup_fence_operand(pair);
   SD_UNROLL for (float& sum : sums) cute::warpgroup_fence_operand(sum);

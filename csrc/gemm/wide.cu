@@ -1,7 +1,9 @@
 // The wide split-K projection, for 17 to 64 tokens on sm_90a: pipeline.cuh with wgmma.
 //
-// One warpgroup takes all the stages. The tokens are the 64-row operand, in registers, where the norm's weight can multiply them.
-// The tile's rows are the other operand, read where they landed, so a tile may have any multiple of 8 of them.
+// One warpgroup takes all the stages. The tokens are the 64-row operand, in registers, where the norm's
+// weight can multiply them.
+// The tile's rows are the other operand, read where they landed, so a tile may have any multiple of 8 of
+// them.
 #include <gemm/wgmma.cuh>
 #include <gemm/pipeline.cuh>
 
@@ -16,11 +18,11 @@ struct WideAccumulator {
 
   SD_INLINE void add(Panel panel) {
     u32 x[4][4], scaled[4][4], scale[2][4];
-    SD_UNROLL for (int i = 0; i < 4; ++i) load_matrices(x[i], panel.tokens(0, lesser(first_token + lane % 16, kTokens - 1), 2 * i + lane / 16));
-    SD_UNROLL for (int i = 0; i < 2 * kNorm; ++i) load_matrices(scale[i], panel.norm(4 * i + lane / 8));
     SD_UNROLL for (int i = 0; i < 4; ++i)
-      SD_UNROLL for (int j = 0; j < 4; ++j)
-        scaled[i][j] = kNorm ? fma_bf16x2(x[i][j], scale[i / 2][i % 2 * 2 + j / 2], kNormOffset ? x[i][j] : 0u) : x[i][j];
+        load_matrices(x[i], panel.tokens(0, lesser(first_token + lane % 16, kTokens - 1), 2 * i + lane / 16));
+    SD_UNROLL for (int i = 0; i < 2 * kNorm; ++i) load_matrices(scale[i], panel.norm(4 * i + lane / 8));
+    SD_UNROLL for (int i = 0; i < 4; ++i) SD_UNROLL for (int j = 0; j < 4; ++j) scaled[i][j] =
+        kNorm ? fma_bf16x2(x[i][j], scale[i / 2][i % 2 * 2 + j / 2], kNormOffset ? x[i][j] : 0u) : x[i][j];
     start_wgmma<kRows>(sums, scaled, shared_memory() + panel.stage_at);
     SD_UNROLL for (int i = 0; i < 4 * kNorm; ++i) {
       SD_UNROLL for (int j = 0; j < 4; ++j) {
@@ -37,10 +39,13 @@ struct WideAccumulator {
       const float total = kNorm ? lane_sum<1, 4>(squares[half]) : 0.f;
       if (token >= kTokens) continue;
       SD_UNROLL for (int i = 0; i < kRows / 8; ++i)
-        store(plane + token * kPlanePitch + 8 * i + lane % 4 * 2, Vector<float, 2>{sums[4 * i + 2 * half], sums[4 * i + 2 * half + 1]});
+          store(plane + token * kPlanePitch + 8 * i + lane % 4 * 2,
+                Vector<float, 2>{sums[4 * i + 2 * half], sums[4 * i + 2 * half + 1]});
       if (kNorm && lane % 4 == 0) plane[token * kPlanePitch + kRows] = total;
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_wide(const __grid_constant__ Params p) { project<WideAccumulator>(p); }
+extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_wide(const __grid_constant__ Params p) {
+  project<WideAccumulator>(p);
+}

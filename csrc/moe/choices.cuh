@@ -1,8 +1,9 @@
-// From the router's logits to the work of a layer of experts. Each block finds it for itself: a kernel of its own would
-// add a stage to the chain.
+// From the router's logits to the work of a layer of experts. Each block finds it for itself: a kernel of its
+// own would add a stage to the chain.
 //
-// A *pair* is a token and one of its experts. Pairs are sorted by expert, then by token, with the shared expert first. A
-// *group* is up to kTokens neighbouring pairs of one expert, which one read of that expert's weights serves.
+// A *pair* is a token and one of its experts. Pairs are sorted by expert, then by token, with the shared
+// expert first. A *group* is up to kTokens neighbouring pairs of one expert, which one read of that expert's
+// weights serves.
 #pragma once
 
 #include <common/common.cuh>
@@ -30,7 +31,8 @@ struct Choices {
   // For the whole block. A token whose slot is negative is padding, and takes the shared expert alone.
   SD_INLINE void make(const float* logits, const int* slots) {
     if (int(threadIdx.x) < 4 * kQuads - kPairs) key(kPairs + threadIdx.x) = kNone;
-    SD_NO_UNROLL for (int t = threadIdx.x / 32; t < kBatch; t += kThreads / 32) pick(t, logits + t * kLogits, slots[t] >= 0);
+    SD_NO_UNROLL for (int t = threadIdx.x / 32; t < kBatch; t += kThreads / 32)
+        pick(t, logits + t * kLogits, slots[t] >= 0);
     __syncthreads();
     SD_NO_UNROLL for (int i = threadIdx.x; i < kPairs; i += kThreads) place(i);
     __syncthreads();
@@ -41,13 +43,16 @@ struct Choices {
  private:
   SD_INLINE u32& key(int i) { return keys[i / 4].at[i % 4]; }
 
-  // A logit as an integer of the same order, with its expert in the last bits. So no two are equal, even among NaNs, and
-  // the lower expert wins a tie. 13 bits of the mantissa are left; the host's own router has 7.
+  // A logit as an integer of the same order, with its expert in the last bits. So no two are equal, even
+  // among NaNs, and the lower expert wins a tie. 13 bits of the mantissa are left; the host's own router has
+  // 7.
   static SD_INLINE u32 ranked(float logit, int expert) {
     const u32 bits = __float_as_uint(logit);
     return (bits >> 31 ? ~bits : bits | 1u << 31) & ~kIndexMask | kIndexMask - expert;
   }
-  static SD_INLINE float logit_of(u32 rank) { return __uint_as_float((rank >> 31 ? rank ^ 1u << 31 : ~rank) & ~kIndexMask); }
+  static SD_INLINE float logit_of(u32 rank) {
+    return __uint_as_float((rank >> 31 ? rank ^ 1u << 31 : ~rank) & ~kIndexMask);
+  }
 
   // One warp; lane j ends up with pick j.
   SD_INLINE void pick(int t, const float* logits, bool live) {
@@ -67,7 +72,8 @@ struct Choices {
       if (j == 0) best = top;
       if (j == lane) mine = top;
       SD_UNROLL for (int i = 0; i < kHeld; ++i) {
-        if (!kNormalizes && j == 0 && i * 32 + lane < kExperts) total += __expf(logit_of(ranks[i]) - logit_of(best));
+        if (!kNormalizes && j == 0 && i * 32 + lane < kExperts)
+          total += __expf(logit_of(ranks[i]) - logit_of(best));
         if (ranks[i] == top) ranks[i] = 0;
       }
       if (kNormalizes) total += __expf(logit_of(top) - logit_of(best));
@@ -76,7 +82,8 @@ struct Choices {
     if (lane >= kPicks) return;
     const u32 chosen = lane == kTop ? 0 : live ? kIndexMask - (mine & kIndexMask) + 1 : kExperts + 1;
     key(t * kPicks + lane) = chosen > kExperts ? kNone : chosen * 256 + t;
-    picked_weight[t * kPicks + lane] = lane == kTop ? sigmoid(gate) : __fdividef(__expf(logit_of(mine) - logit_of(best)), total);
+    picked_weight[t * kPicks + lane] =
+        lane == kTop ? sigmoid(gate) : __fdividef(__expf(logit_of(mine) - logit_of(best)), total);
     leads[t * kPicks + lane] = -2;  // stays where padding leaves no pair
   }
 
@@ -86,7 +93,8 @@ struct Choices {
     int pair = 0, before_expert = 0;
     _Pragma("unroll 4") for (int quad = 0; quad < kQuads; ++quad) {
       const auto others = keys[quad];
-      SD_UNROLL for (int j = 0; j < 4; ++j) pair += others.at[j] < own, before_expert += others.at[j] < own / 256 * 256;
+      SD_UNROLL for (int j = 0; j < 4; ++j) pair += others.at[j] < own,
+          before_expert += others.at[j] < own / 256 * 256;
     }
     if (own == kNone) return;
     token[pair] = own % 256, weight[pair] = picked_weight[i];

@@ -1,5 +1,5 @@
-// What the two projections of a layer of experts share. As in skinny.cu, a block's warps take the panels of a tile in
-// turn, each through a ring of its own, and the stream runs on from one tile into the next.
+// What the two projections of a layer of experts share. As in skinny.cu, a block's warps take the panels of a
+// tile in turn, each through a ring of its own, and the stream runs on from one tile into the next.
 //
 // Assumes widths that are multiples of 8, and 16-byte alignment.
 #pragma once
@@ -26,7 +26,8 @@ constexpr int kWarps = kThreads / 32, kRingBytes = kStages * kPanelBytes;
 constexpr int kActivatedPitch = kInner > kSharedInner ? kInner : kSharedInner;
 using Product = Accumulator<ceil_div(kRows, 16), 1>;
 
-// kColumns rows of one expert's matrix from `first_row` on, for a group. When kGated, as many of a second matrix.
+// kColumns rows of one expert's matrix from `first_row` on, for a group. When kGated, as many of a second
+// matrix.
 struct Tile {
   const bf16* matrix[kHalves];
   int first_row, rows, k, group;
@@ -46,7 +47,8 @@ struct Ring {
   } weights, inputs;
   int tiles = 0, filled = 0, stage = 0;
 
-  SD_INLINE Ring(TileOf tile_of, InputOf input_of, const Choices& choices) : tile_of(tile_of), input_of(input_of), choices(choices) {}
+  SD_INLINE Ring(TileOf tile_of, InputOf input_of, const Choices& choices)
+      : tile_of(tile_of), input_of(input_of), choices(choices) {}
 
   // Requests weights alone, of the first `known` tiles.
   SD_INLINE void fill(int known) {
@@ -102,10 +104,11 @@ struct Ring {
   // The rows that a group does not fill keep what they held. It only reaches sums that are dropped.
   SD_INLINE void request_inputs(char* to) {
     const Tile tile = tile_of(inputs.tile);
-    const int column = take(inputs, tile), first = choices.first[tile.group], count = choices.count(tile.group);
-    SD_UNROLL for (int i = 0; i < kTokens; i += 4)
-      if (const int row = i + lane / 8; row < count)
-        copy_async(panel_chunk(to, kRows + row, lane % 8), input_of(first + row) + lesser(column, tile.k - 8), column < tile.k);
+    const int column = take(inputs, tile), first = choices.first[tile.group],
+              count = choices.count(tile.group);
+    SD_UNROLL for (int i = 0; i < kTokens; i += 4) if (const int row = i + lane / 8; row < count)
+        copy_async(panel_chunk(to, kRows + row, lane % 8), input_of(first + row) + lesser(column, tile.k - 8),
+                   column < tile.k);
   }
 };
 

@@ -1,10 +1,11 @@
 // out = residual + the sum over each token's experts of weight * down(activated).
 //
-// A block owns kRows outputs of every token, and takes that tile of one group after another. Each warp adds into a plane
-// of its own, in the order of the experts, so a token's result depends neither on timing nor on the other tokens.
+// A block owns kRows outputs of every token, and takes that tile of one group after another. Each warp adds
+// into a plane of its own, in the order of the experts, so a token's result depends neither on timing nor on
+// the other tokens.
 //
-// Before the PDL wait: slots, the router's logits and the chosen experts' weights. So this kernel must directly follow
-// experts_up.cu, which releases it only once the router has ended.
+// Before the PDL wait: slots, the router's logits and the chosen experts' weights. So this kernel must
+// directly follow experts_up.cu, which releases it only once the router has ended.
 #include <moe/experts.cuh>
 
 constexpr int kPitch = kRows + 1, kRounds = ceil_div(kBatch * kRows, kThreads);
@@ -23,7 +24,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_down(const 
   const auto for_each_output = [&](auto visit) {
     SD_UNROLL for (int round = 0; round < kRounds; ++round) {
       const int i = round * kThreads + threadIdx.x, token = i / kRows, row = i % kRows;
-      if (token < kBatch && first_row + row < kHidden) visit(round, token * kHidden + first_row + row, token * kPitch + row);
+      if (token < kBatch && first_row + row < kHidden)
+        visit(round, token * kHidden + first_row + row, token * kPitch + row);
     }
   };
 
@@ -39,7 +41,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_down(const 
   for_each_output([&](int round, int at, int) { residual[round] = p.residual[at]; });
 
   SD_NO_UNROLL for (int group = 0; group < ring.tiles; ++group) {
-    // A lane has sums for two of the group's pairs. All that they are added to is read first, so that nothing waits in turn.
+    // A lane has sums for two of the group's pairs. All that they are added to is read first, so that nothing
+    // waits in turn.
     const int count = choices.count(group);
     float *rows[2], shares[2];
     SD_UNROLL for (int i = 0; i < 2; ++i) {
@@ -47,9 +50,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_down(const 
       rows[i] = plane + choices.token[pair] * kPitch, shares[i] = choices.weight[pair];
     }
     Product product = ring.multiply(tile_of(group));
-    product.for_each_sum([&](int index, int i, int row, float& sum) { if (index < count) sum = rows[i][row] + shares[i] * sum; });
-    product.for_each_sum([&](int index, int i, int row, float& sum) { if (index < count) rows[i][row] = sum; });
+    product.for_each_sum([&](int index, int i, int row, float& sum) {
+      if (index < count) sum = rows[i][row] + shares[i] * sum;
+    });
+    product.for_each_sum([&](int index, int i, int row, float& sum) {
+      if (index < count) rows[i][row] = sum;
+    });
   }
   __syncthreads();
-  for_each_output([&](int round, int at, int in_plane) { p.out[at] = bf16(scratch.total(in_plane) + float(residual[round])); });
+  for_each_output([&](int round, int at, int in_plane) {
+    p.out[at] = bf16(scratch.total(in_plane) + float(residual[round]));
+  });
 }

@@ -2,11 +2,12 @@
 //
 // The groups' tiles form one list, and block b owns tiles b, b + gridDim.x, ... over the whole of K.
 //
-// Before the PDL wait: the shared expert's weights. The release comes only after the wait, so that experts_down.cu finds
-// the router's logits finished from its start.
+// Before the PDL wait: the shared expert's weights. The release comes only after the wait, so that
+// experts_down.cu finds the router's logits finished from its start.
 #include <moe/experts.cuh>
 
-constexpr int kTiles = ceil_div(kInner, kColumns), kTilesOfShared = ceil_div(kHasShared ? kSharedInner : 1, kColumns);
+constexpr int kTiles = ceil_div(kInner, kColumns),
+              kTilesOfShared = ceil_div(kHasShared ? kSharedInner : 1, kColumns);
 constexpr int kSharedTiles = kSharedGroups * kTilesOfShared;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_up(const __grid_constant__ Params p) {
@@ -16,7 +17,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_up(const __
   const auto tile_of = [&](int own) -> Tile {
     const u32 index = blockIdx.x + own * gridDim.x, routed = index - kSharedTiles;
     if (int(index) < kSharedTiles)
-      return {{p.shared_gate, p.shared_up}, int(index % kTilesOfShared) * kColumns, kSharedInner, kHidden, int(index / kTilesOfShared)};
+      return {{p.shared_gate, p.shared_up},
+              int(index % kTilesOfShared) * kColumns,
+              kSharedInner,
+              kHidden,
+              int(index / kTilesOfShared)};
     const int group = kSharedGroups + routed / kTiles;
     const bf16* gate = p.gate_up + i64(choices.expert[group]) * (2 * kInner * kHidden);
     return {{gate, gate + kInner * kHidden}, int(routed % kTiles) * kColumns, kInner, kHidden, group};
@@ -37,9 +42,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_up(const __
     product.write(scratch.planes[ring.warp]);
     __syncthreads();
     for (int i = threadIdx.x; i < choices.count(tile.group) * kColumns; i += kThreads) {
-      const int row = i / kColumns, at = row * kPlanePitch + i % kColumns, column = tile.first_row + i % kColumns;
+      const int row = i / kColumns, at = row * kPlanePitch + i % kColumns,
+                column = tile.first_row + i % kColumns;
       const bf16 value(silu(scratch.total(at)) * scratch.total(at + kColumns));
-      if (column < tile.rows) p.activated[(choices.first[tile.group] + row) * kActivatedPitch + column] = value;
+      if (column < tile.rows)
+        p.activated[(choices.first[tile.group] + row) * kActivatedPitch + column] = value;
     }
   }
 }

@@ -1,4 +1,4 @@
-// Nominates candidates from logits that a stock GEMM made. A row's blocks take interleaved parts of it.
+// The partial argmax of logits that a stock GEMM made. A row's blocks take interleaved parts of it.
 //
 // Before the PDL wait: nothing. Assumes rows that start and end on multiples of kWidth logits.
 #include <sampling/candidates.cuh>
@@ -15,9 +15,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_greedy_scan(const __gr
   wait_for_producer();
   const bf16* logits = p.logits + blockIdx.y * p.stride;
   u64 best = 0;
-  _Pragma("unroll 4") for (int i = (blockIdx.x * kThreads + threadIdx.x) * kWidth; i < p.vocabulary; i += kCandidates * kThreads * kWidth) {
+  _Pragma("unroll 4") for (int i = (blockIdx.x * kThreads + threadIdx.x) * kWidth; i < p.vocabulary;
+                           i += kCandidates * kThreads * kWidth) {
     const auto run = load<kWidth>(logits + i);
     SD_UNROLL for (int j = 0; j < kWidth; ++j) best = better(best, candidate(run.at[j], i + j));
   }
-  nominate(p.candidates, blockIdx.y, best);
+  partial_argmax(p.candidates, blockIdx.y, best);
 }

@@ -1,12 +1,16 @@
-// The last node of a step that samples. One block owns a row: it applies the repetition penalty, temperature, top-k, top-p and
-// min-p in transformers' order, draws a token, and feeds it back as greedy_feed.cu does. A stop token turns its row into padding.
+// The last node of a step that samples. One block owns a row: it applies the repetition penalty, temperature,
+// top-k, top-p and min-p in transformers' order, draws a token, and feeds it back as greedy_advance.cu does.
+// A stop token turns its row into padding.
 //
-// Nothing is sorted. The k-th largest of the threads' maxima bounds the top k from below, which leaves a short list, an entry
-// a thread. Top-p is met by rejection: a draw beyond it is repeated among the tokens above that draw. Sums across threads are
-// integers and the noise is a hash of seed, position and token, so a replay is bit-identical.
-// A NaN counts as infinity. A row that samples and has no finite maximum reports kNoToken, and turns into padding.
+// Nothing is sorted. The k-th largest of the threads' maxima bounds the top k from below, which leaves a
+// short list, an entry a thread. Top-p is met by rejection: a draw beyond it is repeated among the tokens
+// above that draw. Sums across threads are integers and the noise is a hash of seed, position and token, so a
+// replay is bit-identical.
+// A NaN counts as infinity. A row that samples and has no finite maximum reports kNoToken, and turns into
+// padding.
 //
-// Before the PDL wait: the settings, slots and positions. Assumes rows that start and end on multiples of kWidth logits.
+// Before the PDL wait: the settings, slots and positions. Assumes rows that start and end on multiples of
+// kWidth logits.
 #include <common/common.cuh>
 
 using u8 = unsigned char;
@@ -22,9 +26,9 @@ struct Params {
   const u64* seeds;
   u8* marks;  // [rows, vocabulary]
   int *tokens, *slots, *positions;
-  int* outbox;  // [outbox_depth, rows], in pinned host memory
+  int* output_ring;  // [ring_depth, rows], in pinned host memory
   i64 stride;
-  int vocabulary, outbox_depth;
+  int vocabulary, ring_depth;
 };
 
 struct Entry {
@@ -106,10 +110,12 @@ struct Pool {
       SD_UNROLL for (int b = 0; b < kBatch; ++b) {
         if (first + b * kStep >= end) break;
         float values[kWidth];
-        SD_UNROLL for (int j = 0; j < kWidth; ++j) values[j] = fminf(float(runs[b].at[j]), -negative_infinity());
+        SD_UNROLL for (int j = 0; j < kWidth; ++j) values[j] =
+            fminf(float(runs[b].at[j]), -negative_infinity());
         if (flags[b]) {
           SD_UNROLL for (int j = 0; j < kWidth; ++j) {
-            if (flags[b] >> 8 * j & kSeen) values[j] = values[j] < 0 ? values[j] * penalty : __fdividef(values[j], penalty);
+            if (flags[b] >> 8 * j & kSeen)
+              values[j] = values[j] < 0 ? values[j] * penalty : __fdividef(values[j], penalty);
             if (flags[b] >> 8 * j & kBanned) values[j] = negative_infinity();
           }
         }
@@ -129,9 +135,11 @@ struct Pool {
     else if (entry.token >= 0) visit(entry.logit, entry.token);
   }
 
-  // Lists a superset of the top k, if there is room for it. The whole block shares the few parts that must be read again.
+  // Lists a superset of the top k, if there is room for it. The whole block shares the few parts that must be
+  // read again.
   SD_INLINE void shorten(int k, float own_peak) {
-    const u32 own = rank(own_peak), bound = kth_rank<16>(k, [&](u32 trial) { return __syncthreads_count(own >= trial); });
+    const u32 own = rank(own_peak),
+              bound = kth_rank<16>(k, [&](u32 trial) { return __syncthreads_count(own >= trial); });
     const float least = fmaxf(logit_of(bound), negative_infinity());
     if (own >= bound) shared().starts[atomicAdd(&shared().promising, 1)] = threadIdx.x * kWidth;
     __syncthreads();
@@ -167,7 +175,9 @@ SD_INLINE int first_with(const Pool& pool, float peak) {
 
 SD_INLINE int draw(const Pool& pool, const Settings& s, float peak, float least, u64 seed) {
   const float scale = __fdividef(1.4426950408889634f, s.temperature);
-  const auto weight = [&](float logit) { return logit == peak ? 1.f : logit >= least ? exp2f((logit - peak) * scale) : 0.f; };
+  const auto weight = [&](float logit) {
+    return logit == peak ? 1.f : logit >= least ? exp2f((logit - peak) * scale) : 0.f;
+  };
   const auto mass_above = [&](u64 pivot) {
     float sum = 0;
     pool.each([&](float logit, int token) { sum += rank(logit, token) > pivot ? weight(logit) : 0.f; });
@@ -214,17 +224,19 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_sample(const __grid_co
   const float peak = logit_of(block_max(rank(own_peak)));
   const bool greedy = s.temperature == 0;
   if (!greedy && fabsf(peak) == -negative_infinity()) {
-    if (threadIdx.x == 0) p.slots[row] = -1, p.outbox[position % p.outbox_depth * gridDim.x + row] = kNoToken;
+    if (threadIdx.x == 0)
+      p.slots[row] = -1, p.output_ring[position % p.ring_depth * gridDim.x + row] = kNoToken;
     return;
   }
   const int k = greedy ? 1 : s.top_k < p.vocabulary ? int(s.top_k) : 0;
   if (k > 0 && k <= kThreads / 2) pool.shorten(k, own_peak);
   const u64 seed = scramble(p.seeds[row] ^ scramble(position));
-  const int token = greedy ? first_with(pool, peak) : draw(pool, s, peak, k ? pool.kth_logit(k) : negative_infinity(), seed);
+  const int token = greedy ? first_with(pool, peak)
+                           : draw(pool, s, peak, k ? pool.kth_logit(k) : negative_infinity(), seed);
   if (threadIdx.x > 0) return;
   if (marks[token] & kStops) p.slots[row] = -1;
   marks[token] |= kSeen;
   p.tokens[row] = token;
   p.positions[row] = position + 1;
-  p.outbox[position % p.outbox_depth * gridDim.x + row] = token;
+  p.output_ring[position % p.ring_depth * gridDim.x + row] = token;
 }

@@ -14,27 +14,40 @@ from ..planner.step_planning import PlanArgument, StepPlanning
 M = TypeVar("M")
 
 
-def accelerate(model: M, plan: PlanArgument = None, strict: bool = False, *, pack_weights: bool = False, pure: bool = False) -> M:
+def accelerate(
+    model: M,
+    plan: PlanArgument = None,
+    strict: bool = False,
+    *,
+    pack_weights: bool = False,
+    pure: bool = False,
+) -> M:
     """Makes `model.generate` run each decode step as one planned CUDA graph, and returns the same model.
 
-    Without a plan, each batch size is planned when it is first met, and remembered on disk. What cannot be planned
-    runs as it did before, with one warning; with `strict` it raises `UnsupportedError` instead.
+    Without a plan, each batch size is planned when it is first met, and remembered on disk. What cannot be
+    planned runs as it did before, with one warning; with `strict` it raises `UnsupportedError` instead.
 
-    With `pack_weights`, decode steps read a lossless copy of the weights in 12 bits each, which takes 76% more memory.
+    With `pack_weights`, decode steps read a lossless copy of the weights in 12 bits each, which takes 76%
+    more memory.
 
-    With `pure`, graphs hold your own hooks and modules too. You vouch that they only compute, from their inputs, their
-    module's attributes and tensors that keep their address, and that such a module treats each token by itself.
+    With `pure`, graphs hold your own hooks and modules too. You vouch that they only compute, from their
+    inputs, their module's attributes and tensors that keep their address, and that such a module treats each
+    token by itself.
     """
     inner = unwrapped(model)
     if not isinstance(inner, nn.Module) or not callable(getattr(type(inner), "generate", None)):
-        raise InputError(f"{type(model).__name__} is not a model that generates; for its linear layers, see route")
+        raise InputError(
+            f"{type(model).__name__} is not a model that generates; for its linear layers, see route"
+        )
     previous = generate_of(inner)
     replaced = previous.replaced if previous else vars(inner).get("generate")
     if replaced is not None and not previous and is_restored(inner, "generate"):
         replaced = None
     if previous and pack_weights:
         previous.engine = None  # it may hold a copy
-    generate = Generate(inner, StepPlanning(plan, strict=strict), strict, replaced, bool(pack_weights), bool(pure))
+    generate = Generate(
+        inner, StepPlanning(plan, strict=strict), strict, replaced, bool(pack_weights), bool(pure)
+    )
     if reason := generate.decide() or generate.loop_refusal():
         generate.tell_stock(reason)
     generate.install()
@@ -42,7 +55,10 @@ def accelerate(model: M, plan: PlanArgument = None, strict: bool = False, *, pac
 
 
 def restore(model: M) -> M:
-    """Undoes `accelerate`, and `route` on every module inside, and frees what they held. Returns the same model."""
+    """Undoes `accelerate`, and `route` on every module inside, and frees what they held.
+
+    Returns the same model.
+    """
     if not isinstance(inner := unwrapped(model), nn.Module):
         raise InputError(f"model must be a torch module, not {type(model).__name__}")
     if (generate := generate_of(inner)) is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..engine.blame import blame
-from ..engine.graphs import Graph, Recorder, allocator_refusal
+from ..engine.graphs import Graph, GraphRunner, allocator_refusal
 from ..engine.planned import planned_step
 from ..errors import InputError, warn
 
@@ -43,7 +43,7 @@ class CapturedStep:
     def _record(self, device: torch.device) -> None:
         with torch.no_grad(), planned_step():
             try:
-                self._graph = Recorder(device).record(
+                self._graph = GraphRunner(device).record(
                     lambda: self._step_fn(*pytree.tree_unflatten(self._leaves, self._structure))
                 )
             except RuntimeError as error:
@@ -54,12 +54,17 @@ class CapturedStep:
         if self._graph is None:
             return self._step_fn(*inputs)
         leaves = self._checked(inputs)
-        pairs = [(static, leaf) for static, leaf in zip(self._leaves, leaves, strict=True) if isinstance(static, Tensor)]
+        pairs = [
+            (static, leaf)
+            for static, leaf in zip(self._leaves, leaves, strict=True)
+            if isinstance(static, Tensor)
+        ]
         with self._lock:
             for static, leaf in pairs:
                 static.copy_(leaf)
             self._graph.cuda.replay()
-            # Any input may have been changed in place: a custom kernel's write does not show in a tensor's version.
+            # Any input may have been changed in place: a custom kernel's write does not show in a tensor's
+            # version.
             with torch.inference_mode():
                 for static, leaf in pairs:
                     if 0 not in leaf.stride():
@@ -68,26 +73,35 @@ class CapturedStep:
 
     def _checked(self, inputs: tuple[Any, ...]) -> list[Any]:
         def describe(leaf: Any) -> str:
-            return f"{leaf.dtype} {list(leaf.shape)} on {leaf.device}" if isinstance(leaf, Tensor) else repr(leaf)
+            return (
+                f"{leaf.dtype} {list(leaf.shape)} on {leaf.device}"
+                if isinstance(leaf, Tensor)
+                else repr(leaf)
+            )
 
         leaves, structure = pytree.tree_flatten(inputs)
         if structure != self._structure:
-            raise InputError("the inputs are not as many, or not nested, as those that the step was captured with")
+            raise InputError(
+                "the inputs are not as many, or not nested, as those that the step was captured with"
+            )
         for index, (static, leaf) in enumerate(zip(self._leaves, leaves, strict=True)):
             if isinstance(static, Tensor) and isinstance(leaf, Tensor):
                 same = (static.shape, static.dtype, static.device) == (leaf.shape, leaf.dtype, leaf.device)
             else:
                 same = static is leaf or (type(static) is type(leaf) and bool(static == leaf))
             if not same:
-                raise InputError(f"input {index} is {describe(leaf)}, but the step was captured with {describe(static)}")
+                raise InputError(
+                    f"input {index} is {describe(leaf)}, but the step was captured with {describe(static)}"
+                )
         return leaves
 
 
 def capture(step_fn: Callable[..., Any], *inputs: Any) -> CapturedStep:
     """Captures `step_fn(*inputs)` as a planned step, without running it.
 
-    A call of the result copies its tensors in and back out, and returns copies of the outputs. Whatever else the
-    step uses (weights, caches) is held by address. A step that cannot be captured warns once and runs eagerly.
+    A call of the result copies its tensors in and back out, and returns copies of the outputs. Whatever else
+    the step uses (weights, caches) is held by address. A step that cannot be captured warns once and runs
+    eagerly.
     """
     if not callable(step_fn):
         raise InputError(f"step_fn must be callable, not {type(step_fn).__name__}")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import limits
 from .._signals import uninterrupted
-from ..engine.model_runner import Engine
+from ..engine.model_runner import ModelRunner
 from ..engine.reasons import ON_CPU, called_message
 from ..engine.scoring import Request, label_probabilities
 from ..errors import InputError, UnsupportedError, warn
@@ -34,11 +34,12 @@ from ..planner.step_planning import PlanArgument, StepPlanning
 class Decoder:
     """Holds sequences of any length in slots, and advances any of them together.
 
-    `max_sequences` limits the open sequences and `max_tokens` the tokens that they hold between them. With a limit, its
-    memory is taken at once; without, the pools grow as needed. A call that raises leaves every sequence as it was.
+    `max_sequences` limits the open sequences and `max_tokens` the tokens that they hold between them. With a
+    limit, its memory is taken at once; without, the pools grow as needed. A call that raises leaves every
+    sequence as it was.
 
-    With `pack_weights`, steps read a packed copy of the weights, as in `accelerate`. Call `refresh_weights` after changing them.
-    `pure` is as in `accelerate` too.
+    With `pack_weights`, steps read a packed copy of the weights, as in `accelerate`. Call `refresh_weights`
+    after changing them. `pure` is as in `accelerate` too.
     """
 
     def __init__(
@@ -61,8 +62,13 @@ class Decoder:
             raise UnsupportedError(reason)
         limits.SEQUENCES.check(max_sequences or 0, "max_sequences")
         limits.TOTAL_TOKENS.check(max_tokens or 0, "max_tokens")
-        self._engine = Engine(
-            model, StepPlanning(plan), max_sequences, max_tokens, pack_weights=bool(pack_weights), pure=bool(pure)
+        self._engine = ModelRunner(
+            model,
+            StepPlanning(plan),
+            max_sequences,
+            max_tokens,
+            pack_weights=bool(pack_weights),
+            pure=bool(pure),
         )
         self._padding = PaddingCheck(model)
         if not self._engine.on_gpu:
@@ -75,7 +81,10 @@ class Decoder:
         return self._opened(lambda: self._engine.sequences.open()[0])
 
     def fork(self, slot: int) -> int:
-        """The slot of a new sequence that continues from this one. They share their pages until one of them is written."""
+        """The slot of a new sequence that continues from this one.
+
+        They share their pages until one of them is written.
+        """
         return self._opened(lambda: self._engine.sequences.fork(self._checked_slots([slot], 1)[0]))
 
     def close(self, slot: int) -> None:
@@ -84,7 +93,10 @@ class Decoder:
             self._engine.sequences.close(self._checked_slots([slot], 1)[0])
 
     def prefill(self, slots: Integers, token_ids: Sequence[Integers | Encoded] | Tensor | Encoded) -> Tensor:
-        """Appends one or more tokens to each slot. Gives the logits after the last: [sequences, vocabulary]."""
+        """Appends one or more tokens to each slot.
+
+        Gives the logits after the last: [sequences, vocabulary].
+        """
         with self._session():
             rows = self._rows(token_ids, "token_ids")
             self._padding.check(rows, may_stop=not any(row.is_array for row in rows))
@@ -100,7 +112,9 @@ class Decoder:
             return self._engine.step(checked, ids) if checked else self._no_logits()
 
     def verify(self, slots: Integers, drafts: Sequence[Integers | Encoded] | Tensor | Encoded) -> Tensor:
-        """The logits after each of up to 8 more tokens of each slot, in one CUDA graph. No slot changes until `accept`.
+        """The logits after each of up to 8 more tokens of each slot, in one CUDA graph.
+
+        No slot changes until `accept`.
 
         Gives [sequences, the longest draft, vocabulary], with NaN beyond a shorter draft.
         """
@@ -123,36 +137,51 @@ class Decoder:
             return logits
 
     def accept(self, slots: Integers, counts: Integers) -> None:
-        """Appends the first so many tokens of each slot's draft in the latest `verify`, and drops the rest."""
+        """Appends the first so many tokens of each slot's draft in the latest `verify`, and
+        drops the rest.
+        """
         with self._engine.session(check=False):
             numbers, sequences = integers(counts, "counts", limits.SEQUENCES), self._engine.sequences
             checked = self._checked_slots(slots, len(numbers))
             for slot, count in zip(checked, numbers, strict=True):
                 if slot not in sequences.drafted:
-                    raise InputError(f"slot {slot} has no draft: it was not in the latest verify, or has changed since")
+                    raise InputError(
+                        f"slot {slot} has no draft: it was not in the latest verify, or has changed since"
+                    )
                 if not 0 <= count <= sequences.drafted[slot].tokens:
                     raise InputError(
-                        f"slot {slot} has a draft of {sequences.drafted[slot].tokens} tokens, so {count} cannot be accepted"
+                        f"slot {slot} has a draft of {sequences.drafted[slot].tokens} tokens, so "
+                        f"{count} cannot be accepted"
                     )
             sequences.check_room(sum(numbers))
             with uninterrupted():
                 self._engine.accept(checked, numbers)
 
     def score(
-        self, slots: Integers, items_ids: Sequence[Any] | Tensor, label_token_ids: Integers, *, apply_softmax: bool = False
+        self,
+        slots: Integers,
+        items_ids: Sequence[Any] | Tensor,
+        label_token_ids: Integers,
+        *,
+        apply_softmax: bool = False,
     ) -> list[Tensor]:
         """For each slot and its list of items: [items, labels], as `score` gives them. No slot changes."""
         with self._session():
             model = self._engine.model
             labels = checked_tokens(label_token_ids, "label_token_ids", model.scored, limits.LABELS)
-            lists = read_items(named_members(items_ids, "items_ids", limits.SEQUENCES), model.spec.vocabulary, len(labels))
+            lists = read_items(
+                named_members(items_ids, "items_ids", limits.SEQUENCES), model.spec.vocabulary, len(labels)
+            )
             for rows in lists:
                 self._padding.check(rows)
             requests = [Request((), nonempty_tokens(rows), labels, bool(apply_softmax)) for rows in lists]
             return label_probabilities(self._engine, self._checked_slots(slots, len(requests)), requests)
 
     def refresh_weights(self) -> None:
-        """Reads the model again, and repacks what has changed. Open sequences go on from the state that the old weights left."""
+        """Reads the model again, and repacks what has changed.
+
+        Open sequences go on from the state that the old weights left.
+        """
         with self._engine.session(check=False):
             self._engine.rebind()
             self._engine.refresh_packs()

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..engine import routing
-from ..engine.model_runner import Engine
+from ..engine.model_runner import ModelRunner
 from ..engine.reasons import ON_CPU
 from ..errors import InputError
 from ..integrations.transformers.generate import Call, generate_of
@@ -39,7 +39,11 @@ class Report:
     _calls: tuple[Call, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"summary": self._summary, "modules": [*map(asdict, self._modules)], "calls": [*map(asdict, self._calls)]}
+        return {
+            "summary": self._summary,
+            "modules": [*map(asdict, self._modules)],
+            "calls": [*map(asdict, self._calls)],
+        }
 
     def __str__(self) -> str:
         alike = defaultdict[tuple[str, ...], list[str]](list)
@@ -50,12 +54,19 @@ class Report:
                 alike[re.sub(r"\.\d+\.", ".*.", module.name), *facts].append(module.name)
         lines = [self._summary]
         for (pattern, *described), names in alike.items():
-            lines.append(f"  {names[0] if len(names) == 1 else f'{pattern} ({len(names)})'} {'; '.join(described)}")
+            lines.append(
+                f"  {names[0] if len(names) == 1 else f'{pattern} ({len(names)})'} {'; '.join(described)}"
+            )
         for call in self._calls:
             sizes = f", batch {call.batch}, {call.new_tokens} new tokens" if call.batch else ""
-            sizes += f", {call.accepted} of {call.drafted} drafted tokens accepted" if call.drafted is not None else ""
+            sizes += (
+                f", {call.accepted} of {call.drafted} drafted tokens accepted"
+                if call.drafted is not None
+                else ""
+            )
             lines.append(
-                f"generate: {call.path}{sizes}" + (f" ({call.reason})" if call.path != "references" and call.reason else "")
+                f"generate: {call.path}{sizes}"
+                + (f" ({call.reason})" if call.path != "references" and call.reason else "")
             )
         return "\n".join(lines)
 
@@ -63,7 +74,9 @@ class Report:
 
 
 def report(model: nn.Module | Decoder) -> Report:
-    """For a model or a `Decoder`: each module's tactic at the token counts used so far, and the latest `generate` calls."""
+    """For a model or a `Decoder`: each module's tactic at the token counts used so far, and the latest
+    `generate` calls.
+    """
     if isinstance(model, Decoder):
         return Report(_summary(model._engine), tuple(_own_modules(model._engine)), ())
     if not isinstance(model := unwrapped(model), nn.Module):
@@ -71,24 +84,34 @@ def report(model: nn.Module | Decoder) -> Report:
     modules, title = list(_routed_modules(model)), type(model).__name__
     if (generate := generate_of(model)) is None:
         routed = sum(routing.route_of(module) is not None for module in model.modules())
-        return Report(f"{title}: not accelerated; {routed} routed module{'s' * (routed != 1)}", tuple(modules), ())
+        return Report(
+            f"{title}: not accelerated; {routed} routed module{'s' * (routed != 1)}", tuple(modules), ()
+        )
     if generate.engine is not None:
-        return Report(_summary(generate.engine), (*_own_modules(generate.engine), *modules), tuple(generate.calls))
-    modules += [ModuleReport(name, {}, {}, reason) for name, reason in generate.refusals.items() if name != WHOLE]
+        return Report(
+            _summary(generate.engine), (*_own_modules(generate.engine), *modules), tuple(generate.calls)
+        )
+    modules += [
+        ModuleReport(name, {}, {}, reason) for name, reason in generate.refusals.items() if name != WHOLE
+    ]
     if (other := generate.host_engine) is not None:
         how = f"decode steps are CUDA graphs of its own forward on {other.device}" if other.on_gpu else ON_CPU
         why = f" (ours cannot run it: {generate.refusals[WHOLE]})" if WHOLE in generate.refusals else ""
         return Report(f"{title}: {how}{why}", (*_host_modules(other), *modules), tuple(generate.calls))
     why = generate.refusals.get(
-        WHOLE, "the modules below cannot be read" if generate.refusals else "it is a copy that has not run yet"
+        WHOLE,
+        "the modules below cannot be read" if generate.refusals else "it is a copy that has not run yet",
     )
     return Report(f"{title}: generate is stock: {why}", tuple(modules), tuple(generate.calls))
 
 
-def _summary(engine: Engine) -> str:
+def _summary(engine: ModelRunner) -> str:
     how = f"decode steps are CUDA graphs on {engine.sequences.device}, planned for {engine.counts} tokens"
     if engine.model.calls.sees_batch and engine.counts:
-        how = f"decode steps are CUDA graphs on {engine.sequences.device}, planned for up to {engine.counts[-1]} tokens"
+        how = (
+            f"decode steps are CUDA graphs on {engine.sequences.device}, planned for up to "
+            f"{engine.counts[-1]} tokens"
+        )
     if reason := engine.why_uncaptured():
         how = f"decode steps run uncaptured on {engine.sequences.device}: {reason}"
     how = how if engine.on_gpu else ON_CPU
@@ -103,10 +126,10 @@ def _at_each_count(shape: Shape, used: Mapping[int, Tactics]) -> dict[int, str]:
     return {rows: str(chosen.get(shape, Stock())) for rows, chosen in used.items()}
 
 
-def _own_modules(engine: Engine) -> Iterator[ModuleReport]:
+def _own_modules(engine: ModelRunner) -> Iterator[ModuleReport]:
     model, used, runs = engine.model, engine.tactics if engine.on_gpu else {}, dict(engine.runs)
-    shapes = {rows: [site.projection.shape for site in engine.model_for(rows).sites()] for rows in used}
-    for index, site in enumerate(model.sites()):
+    shapes = {rows: [site.projection.shape for site in engine.model_for(rows).linears()] for rows in used}
+    for index, site in enumerate(model.linears()):
         tactics = {rows: str(chosen.get(shapes[rows][index], Stock())) for rows, chosen in used.items()}
         yield from (ModuleReport(name, tactics, runs) for name in site.modules)
     for part in (layer.feed_forward for layer in model.layers):
@@ -119,7 +142,9 @@ def _own_modules(engine: Engine) -> Iterator[ModuleReport]:
 
 def _host_modules(engine: HostEngine) -> Iterator[ModuleReport]:
     for name, module in engine.routed.items():
-        yield ModuleReport(name, _at_each_count(routing.projection_of(module).shape, engine.tactics), dict(engine.runs))
+        yield ModuleReport(
+            name, _at_each_count(routing.projection_of(module).shape, engine.tactics), dict(engine.runs)
+        )
     yield from (ModuleReport(name, {}, dict(engine.runs), reason) for name, reason in engine.reasons.items())
 
 
@@ -127,6 +152,11 @@ def _routed_modules(model: nn.Module) -> Iterator[ModuleReport]:
     for name, module in model.named_modules():
         label = name or type(module).__name__
         if (route := routing.route_of(module)) is not None:
-            yield ModuleReport(label, {n: str(tactic) for n, tactic in route.tactics.items()}, dict(route.launches), route.reason)
+            yield ModuleReport(
+                label,
+                {n: str(tactic) for n, tactic in route.tactics.items()},
+                dict(route.launches),
+                route.reason,
+            )
         elif module in refusals:
             yield ModuleReport(label, {}, {}, refusals[module])

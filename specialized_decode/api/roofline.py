@@ -30,7 +30,9 @@ def _parsed(config: Any) -> Any:
         return config
     fields = read_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
     if not isinstance(fields, Mapping):
-        raise InputError(f"config must be a transformers config, a dict, a path or a name, not {type(config).__name__}")
+        raise InputError(
+            f"config must be a transformers config, a dict, a path or a name, not {type(config).__name__}"
+        )
     if not isinstance(fields.get("model_type"), str):
         raise InputError("the config has no model_type")
     check_sizes(fields)
@@ -41,7 +43,9 @@ def _parsed(config: Any) -> Any:
 
 
 def _tied(config: Any, text: Any) -> bool:
-    """Where the two flags conflict, the one that `AutoModelForCausalLM` heeds: that of the config which its class takes."""
+    """Where the two flags conflict, the one that `AutoModelForCausalLM` heeds: that of the config which its
+    class takes.
+    """
     inner = bool(getattr(text, "tie_word_embeddings", False))
     if (outer := bool(getattr(config, "tie_word_embeddings", inner))) == inner:
         return inner
@@ -53,7 +57,11 @@ def _source(config: Any) -> str | None:
     """The name of the model whose files lie beside the config. A config object remembers its folder."""
     if isinstance(config, str | os.PathLike):
         return os.fspath(config)
-    return config.name_or_path if isinstance(config, PreTrainedConfig) and os.path.isdir(config.name_or_path) else None
+    return (
+        config.name_or_path
+        if isinstance(config, PreTrainedConfig) and os.path.isdir(config.name_or_path)
+        else None
+    )
 
 
 def _text_fields(config: Any, source: str | None = None) -> dict[str, Any]:
@@ -77,7 +85,9 @@ def _checking(folder: Any) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{Path(folder)}: {error}; name its config.json to leave the weights unchecked") from None
+        raise InputError(
+            f"{Path(folder)}: {error}; name its config.json to leave the weights unchecked"
+        ) from None
 
 
 def _stored(config: Any) -> list[Stored] | None:
@@ -107,13 +117,13 @@ def roofline(
 ) -> Roofline:
     """The bytes and FLOPs of one step on one GPU, by component. Needs no GPU and no weights.
 
-    `config` is a transformers config, a dict, a config.json, a folder, a hub name or a preset. A folder's safetensors
-    headers are checked against it. Each of `batch` sequences holds `context` tokens and gains one, or `prefill`, or
-    has `verify` of them verified. `pack_weights` is as in `accelerate`. With `pp`, the GPU is one of the stage that
-    moves the most bytes.
+    `config` is a transformers config, a dict, a config.json, a folder, a hub name or a preset. A folder's
+    safetensors headers are checked against it. Each of `batch` sequences holds `context` tokens and gains
+    one, or `prefill`, or has `verify` of them verified. `pack_weights` is as in `accelerate`. With `pp`, the
+    GPU is one of the stage that moves the most bytes.
 
-    The dtypes, as names or torch dtypes, replace the config's. `gpu`, a name or (GB/s, TFLOP/s), gives the least time that
-    the step can take, and with `measured_us` the MBU and MFU.
+    The dtypes, as names or torch dtypes, replace the config's. `gpu`, a name or (GB/s, TFLOP/s), gives the
+    least time that the step can take, and with `measured_us` the MBU and MFU.
     """
     step, peaks = (
         Step(batch, context, prefill, tp, pp, kv_dtype, state_dtype, conv_dtype, verify, bool(pack_weights)),

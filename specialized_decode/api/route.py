@@ -35,10 +35,13 @@ class Routed:
 
 
 def route(module: nn.Module, split_k_tokens: Iterable[int] = (), plan: PlanArgument = None) -> Routed:
-    """Makes a BF16 linear module take our projections inside a planned capture. Every other call stays its own.
+    """Makes a BF16 linear module take our projections inside a planned capture.
 
-    Without a plan, 1 and 2 tokens take the skinny projection and `split_k_tokens` the split-K one, with parameters that
-    are measured now or recalled from the cache. A module that is routed already, or is refused, is left as it is.
+    Every other call stays its own.
+
+    Without a plan, 1 and 2 tokens take the skinny projection and `split_k_tokens` the split-K one, with
+    parameters that are measured now or recalled from the cache. A module that is routed already, or is
+    refused, is left as it is.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"module must be a torch module, not {type(module).__name__}")
@@ -62,9 +65,15 @@ def _by_rule(projection: Projection, split_k_tokens: Iterable[int]) -> dict[int,
     planner, tactics = Planner(projection.weights[0].device), {}
     kinds: dict[int, type[Tactic]] = {1: Skinny, 2: Skinny, **dict.fromkeys(split_k_tokens, SplitK)}
     for tokens, kind in kinds.items():
-        trials = [trial for trial in planner.choose([projection], tokens)[projection.shape].trials if type(trial.tactic) is kind]
+        trials = [
+            trial
+            for trial in planner.choose([projection], tokens)[projection.shape].trials
+            if type(trial.tactic) is kind
+        ]
         if not (passed := ranked(trials)):
-            return f"no {kind.__name__} tactic takes it at {tokens} tokens" + (f": {trials[0].rejected}" if trials else "")
+            return f"no {kind.__name__} tactic takes it at {tokens} tokens" + (
+                f": {trials[0].rejected}" if trials else ""
+            )
         tactics[tokens] = passed[0].tactic
     return tactics
 

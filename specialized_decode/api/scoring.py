@@ -11,13 +11,21 @@ from torch import Tensor, nn
 
 from .. import limits
 from ..engine import scoring
-from ..engine.model_runner import Engine, Planning
-from ..engine.prefill import PIECE
+from ..engine.model_runner import ModelRunner, Planning
+from ..engine.prefill import MAX_PREFILL
 from ..engine.reasons import ON_CPU, UNDER_AUTOCAST, first_of
 from ..engine.scoring import Request
 from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
 from ..integrations.padding import PaddingCheck
-from ..integrations.token_ids import Integers, checked_tokens, is_flat, members, read_items, read_rows, rereadable
+from ..integrations.token_ids import (
+    Integers,
+    checked_tokens,
+    is_flat,
+    members,
+    read_items,
+    read_rows,
+    rereadable,
+)
 from ..integrations.transformers.generate import generate_of
 from ..models.families import layers_of_wrapping, unwrapped
 from ..models.proof.judge import mode_refusal
@@ -26,36 +34,51 @@ from ..planner.step_planning import NoPlanning
 from ..tools.loading import position_count
 
 _QUERIES = 8  # that hold a slot at once
-_QUERY_TOKENS = 2 * PIECE.tokens  # that hold pages at once, unless one query has more
+_QUERY_TOKENS = 2 * MAX_PREFILL.tokens  # that hold pages at once, unless one query has more
 
 
 class Scorer:
-    """Uses an accelerated model's engine, with its graphs, or else one of its own, which leaves nothing behind in the model.
+    """Uses an accelerated model's engine, with its graphs, or else one of its own, which leaves nothing
+    behind in the model.
 
     Without `planning` it is meant for one call, and captures nothing.
     """
 
     def __init__(self, model: Any, planning: Planning | None = None) -> None:
         self._model, self._planning = unwrapped(model), planning
-        if not issubclass(type(self._model), nn.Module) or not callable(getattr(self._model, "generate", None)):
+        if not issubclass(type(self._model), nn.Module) or not callable(
+            getattr(self._model, "generate", None)
+        ):
             raise InputError(f"model must be a causal transformers model, not {type(model).__name__}")
         if self._model.config.is_encoder_decoder:
-            raise InputError(f"model must be a causal transformers model, and {type(model).__name__} has an encoder")
+            raise InputError(
+                f"model must be a causal transformers model, and {type(model).__name__} has an encoder"
+            )
         self._outer_refusal = outer_refusal(model)
-        self._forward = self._model if self._outer_refusal is None else next(filter(_is_module, layers_of_wrapping(model)))
+        self._forward = (
+            self._model
+            if self._outer_refusal is None
+            else next(filter(_is_module, layers_of_wrapping(model)))
+        )
         self.advance: Callable[[int], None] = lambda items: None
         config, embedding = self._model.config.get_text_config(), self._model.get_input_embeddings()
         self.vocabulary = getattr(embedding, "num_embeddings", 0) or config.vocab_size
-        self.scored = min(self.vocabulary, getattr(self._model.get_output_embeddings(), "out_features", self.vocabulary))
+        self.scored = min(
+            self.vocabulary, getattr(self._model.get_output_embeddings(), "out_features", self.vocabulary)
+        )
         self._positions, self.padding = position_count(config), PaddingCheck(self._model)
 
     def check_length(self, request: Request) -> None:
         longest = len(request.query) + max(map(len, request.items), default=-len(request.query))
         if self._positions is not None and longest > self._positions:
-            raise InputError(f"the query and an item have {longest} tokens, and the model has {self._positions} positions")
+            raise InputError(
+                f"the query and an item have {longest} tokens, and the model has {self._positions} positions"
+            )
 
     def probabilities(self, requests: Sequence[Request]) -> Iterator[Tensor]:
-        return self._results(requests, partial(scoring.label_probabilities, advance=self.advance), self._stock_probabilities)
+        return self._results(
+            requests, partial(scoring.label_probabilities, advance=self.advance), self._stock_probabilities
+        )
 
     def loglikelihoods(self, requests: Sequence[Request]) -> Iterator[Tensor]:
         return self._results(requests, scoring.loglikelihoods, self._stock_loglikelihoods)
@@ -63,7 +86,7 @@ class Scorer:
     def _results(
         self,
         requests: Sequence[Request],
-        ours: Callable[[Engine, Sequence[int], Sequence[Request]], list[Tensor]],
+        ours: Callable[[ModelRunner, Sequence[int], Sequence[Request]], list[Tensor]],
         stock: Callable[[Request], Tensor],
     ) -> Iterator[Tensor]:
         for request in requests:
@@ -85,9 +108,9 @@ class Scorer:
                 yield from results or map(stock, group)
 
     @cached_property
-    def _own_engine(self) -> Engine | None:
+    def _own_engine(self) -> ModelRunner | None:
         try:
-            engine = Engine(self._model, self._planning or NoPlanning(), brief=self._planning is None)
+            engine = ModelRunner(self._model, self._planning or NoPlanning(), brief=self._planning is None)
         except UnsupportedError as error:
             self._stay_stock(error.reasons[0])
             return None
@@ -96,7 +119,10 @@ class Scorer:
         return engine
 
     def _stay_stock(self, reason: str) -> None:
-        message, generate = f"each item is scored by a forward pass of its own: {reason}", generate_of(self._model)
+        message, generate = (
+            f"each item is scored by a forward pass of its own: {reason}",
+            generate_of(self._model),
+        )
         if generate and generate.strict:
             raise UnsupportedError(message)
         (generate.warn_once if generate else warn)(message)
@@ -104,9 +130,15 @@ class Scorer:
     @torch.no_grad()
     def _stock_logits(self, tokens: Sequence[int], count: int) -> Tensor:
         """After each of the last `count` tokens."""
-        options = {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(self._model.forward).parameters else {}
+        options = (
+            {"logits_to_keep": count}
+            if "logits_to_keep" in inspect.signature(self._model.forward).parameters
+            else {}
+        )
         ids = torch.tensor([tokens], device=self._model.device)
-        logits = self._forward(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options).logits[0, -count:]
+        logits = self._forward(
+            input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options
+        ).logits[0, -count:]
         return logits.to(self._model.device, scoring.wide(logits.dtype))
 
     def _zeros(self, *size: int) -> Tensor:
@@ -133,9 +165,12 @@ def _is_module(value: object) -> bool:
     return isinstance(value, nn.Module)
 
 
-def _packing_refusal(engine: Engine, requests: Sequence[Request]) -> str | None:
+def _packing_refusal(engine: ModelRunner, requests: Sequence[Request]) -> str | None:
     """Why items that share a pass might not score as they would alone."""
-    model, longest = engine.model, max(len(each.query) + max(map(len, each.items), default=0) for each in requests)
+    model, longest = (
+        engine.model,
+        max(len(each.query) + max(map(len, each.items), default=0) for each in requests),
+    )
     if reason := mode_refusal():
         return reason
     if model.calls.sees_batch:
@@ -160,7 +195,9 @@ def _groups(requests: Sequence[Request]) -> Iterator[list[Request]]:
 
 
 def _pairs(query_ids: Any, items_ids: Any) -> tuple[dict[str, tuple[Any, Any]], bool]:
-    """Each query and its items, by the subscript that names them in an error; and whether the call has a list of them."""
+    """Each query and its items, by the subscript that names them in an error; and whether the call has a list
+    of them.
+    """
     queries = rereadable(query_ids, "query_ids", limits.SEQUENCE_TOKENS)
     items = members(items_ids, "items_ids", limits.ITEMS)
     if is_flat(queries, "query_ids") or not (listed := members(queries, "query_ids", limits.SEQUENCE_TOKENS)):
@@ -188,15 +225,20 @@ def _requests(
     for rows in (queries, *lists):
         scorer.padding.check(rows)
     return {
-        at: Request(query.tokens, [item.tokens for item in items]) for at, query, items in zip(pairs, queries, lists, strict=True)
+        at: Request(query.tokens, [item.tokens for item in items])
+        for at, query, items in zip(pairs, queries, lists, strict=True)
     }, several
 
 
-def score(model: nn.Module, query_ids: Any, items_ids: Any, label_token_ids: Integers, apply_softmax: bool = False) -> Any:
-    """Each label's probability as the token after query + item: [items, labels], in FP32, on the model's device.
+def score(
+    model: nn.Module, query_ids: Any, items_ids: Any, label_token_ids: Integers, apply_softmax: bool = False
+) -> Any:
+    """Each label's probability as the token after query + item: [items, labels], in FP32, on the model's
+    device.
 
-    It is over the whole vocabulary, or with `apply_softmax` over the labels alone. Given a list of queries and a list of items
-    for each, it gives a list of results. Queries and items may be a tokenizer's output, whose mask removes the padding.
+    It is over the whole vocabulary, or with `apply_softmax` over the labels alone. Given a list of queries
+    and a list of items for each, it gives a list of results. Queries and items may be a tokenizer's output,
+    whose mask removes the padding.
     """
     scorer = Scorer(model)
     labels = checked_tokens(label_token_ids, "label_token_ids", scorer.scored, limits.LABELS)
@@ -204,20 +246,28 @@ def score(model: nn.Module, query_ids: Any, items_ids: Any, label_token_ids: Int
     for at, (query, items, *_) in requests.items():
         if not query and [] in items:
             raise InputError(
-                f"query_ids{at} and items_ids{at}[{items.index([])}] are both empty, so no token comes before a label"
+                f"query_ids{at} and items_ids{at}[{items.index([])}] are both empty, so no token "
+                "comes before a label"
             )
     results = [
-        *scorer.probabilities([Request(each.query, each.items, labels, bool(apply_softmax)) for each in requests.values()])
+        *scorer.probabilities(
+            [Request(each.query, each.items, labels, bool(apply_softmax)) for each in requests.values()]
+        )
     ]
     return results if several else results[0]
 
 
 def loglikelihood(model: nn.Module, query_ids: Any, items_ids: Any) -> Any:
-    """The summed log-probability of each item's tokens after the query: [items]. Like `score`, it takes several requests."""
+    """The summed log-probability of each item's tokens after the query: [items].
+
+    Like `score`, it takes several requests.
+    """
     scorer = Scorer(model)
     requests, several = _requests(query_ids, items_ids, scorer, scorer.scored)
     for at, request in requests.items():
         if not request.query and any(request.items):
-            raise InputError(f"query_ids{at} is empty, so nothing predicts an item's first token; give it the start token")
+            raise InputError(
+                f"query_ids{at} is empty, so nothing predicts an item's first token; give it the start token"
+            )
     results = [*scorer.loglikelihoods([*requests.values()])]
     return results if several else results[0]

@@ -14,7 +14,18 @@ from torch import Tensor
 
 from .._signals import uninterrupted
 from ..errors import CapacityError
-from ..operands import MAX_WIDTH, PAGE, Accepted, GdnState, Pages, State, Tentative, Trail, upload, upload_to
+from ..operands import (
+    MAX_WIDTH,
+    PAGE,
+    Accepted,
+    GdnState,
+    Pages,
+    PendingState,
+    PendingUpdate,
+    State,
+    upload,
+    upload_to,
+)
 from ..ops.mixers import accepting
 from ..spec import GdnSpec, ModelSpec
 
@@ -48,7 +59,10 @@ def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 @dataclass(frozen=True)
 class _AtExit(Generic[T]):
-    """A context manager that is no generator. One that Ctrl-C had left suspended would end whenever it was collected."""
+    """A context manager that is no generator.
+
+    One that Ctrl-C had left suspended would end whenever it was collected.
+    """
 
     value: T
     end: Callable[[bool], object]  # is told whether the block failed
@@ -60,14 +74,16 @@ class _AtExit(Generic[T]):
         self.end(kind is not None)
 
 
-class Sequences:
+class CacheManager:
     """Pools grow a layer at a time, so growing needs little more than the new size. `epoch` counts the moves.
 
-    `lengths` and each slot's list of pages are right at every moment. The free lists, the counts of sharers and the page
-    table follow from them, and are made again after a change that an exception has cut short.
+    `lengths` and each slot's list of pages are right at every moment. The free lists, the counts of sharers
+    and the page table follow from them, and are made again after a change that an exception has cut short.
     """
 
-    def __init__(self, spec: ModelSpec, like: Tensor, max_sequences: int | None = None, max_tokens: int | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, like: Tensor, max_sequences: int | None = None, max_tokens: int | None = None
+    ) -> None:
         self.device, self.dtype, self.epoch = like.device, like.dtype, 0
         self.mixers, self._torn = spec.mixers, False
         self.lengths: dict[int, int] = {}  # of the open slots
@@ -79,66 +95,88 @@ class Sequences:
         self._free_pages: list[int] = []
         self._slot_count = self._page_count = 0
         self._table = like.new_zeros(0, _FIRST_PAGES, dtype=torch.int32)
-        self._accepting: Callable[[Trail, Sequence[Accepted]], None] | None = None  # holds the pools' addresses
-        self._trails: list[Tensor] = []  # flat
+        self._accepting: Callable[[PendingUpdate, Sequence[Accepted]], None] | None = (
+            None  # holds the pools' addresses
+        )
+        self._pending: list[Tensor] = []  # flat
         self._gdn: dict[int, list[Tensor]] = {}
         self._attention: dict[int, list[Tensor]] = {}
         wide = torch.promote_types(like.dtype, torch.float32)
         for index, mixer in enumerate(spec.mixers):
             if isinstance(mixer, GdnSpec):
                 recurrent = like.new_zeros(0, mixer.value_heads, mixer.value_dim, mixer.key_dim, dtype=wide)
-                self._gdn[index] = [recurrent, like.new_zeros(0, mixer.conv_width, mixer.channels)]  # as transformers keeps
+                self._gdn[index] = [
+                    recurrent,
+                    like.new_zeros(0, mixer.conv_width, mixer.channels),
+                ]  # as transformers keeps
             else:
-                self._attention[index] = [like.new_zeros(0, mixer.kv_heads, PAGE, mixer.head_dim) for _ in "kv"]
-        # Limits are allocated at once, so that nothing moves later. Each sequence keeps the room of a rejected draft,
-        # and may leave its last page part empty.
+                self._attention[index] = [
+                    like.new_zeros(0, mixer.kv_heads, PAGE, mixer.head_dim) for _ in "kv"
+                ]
+        # Limits are allocated at once, so that nothing moves later. Each sequence keeps the room of a
+        # rejected draft, and may leave its last page part empty.
         slots = max_sequences or 1
         pages = _pages_for(max_tokens + slots * MAX_WIDTH) + slots if max_tokens else _FIRST_PAGES
         self._grow(slots, pages, _pages_for(max_tokens or 0))
 
     def states(self) -> list[Pages | GdnState]:
         """One for each layer."""
-        found: dict[int, Pages | GdnState] = {i: GdnState(recurrent, conv.mT) for i, (recurrent, conv) in self._gdn.items()}
+        found: dict[int, Pages | GdnState] = {
+            i: GdnState(recurrent, conv.mT) for i, (recurrent, conv) in self._gdn.items()
+        }
         found |= {i: Pages(keys, values, self._table) for i, (keys, values) in self._attention.items()}
         return [found[index] for index in range(len(found))]
 
-    def trails(self, rows: int) -> Trail | None:
+    def pending(self, rows: int) -> PendingUpdate | None:
         """One for each GDN layer, stacked; None if there is no such layer.
 
-        Only the latest verify step can be accepted, so all share their memory. It doubles when it is too small.
+        Only the latest verify step can be accepted, so all share their memory. It doubles when it is too
+        small.
         """
         if not self._gdn:
             return None
         pools, size = next(iter(self._gdn.values())), (len(self._gdn), rows)
         (_, heads, value_dim, key_dim), (*_, channels) = (pool.shape for pool in pools)
         shapes = (*size, heads, key_dim + value_dim + 4), (*size, channels)
-        if not self._trails or len(self._trails[0]) < math.prod(shapes[0]):
+        if not self._pending or len(self._pending[0]) < math.prod(shapes[0]):
             room = 1 << (rows - 1).bit_length()
-            self._trails = [pool.new_zeros(math.prod(shape) // rows * room) for pool, shape in zip(pools, shapes, strict=True)]
-        return Trail(*(flat[: math.prod(shape)].view(shape) for flat, shape in zip(self._trails, shapes, strict=True)))
+            self._pending = [
+                pool.new_zeros(math.prod(shape) // rows * room)
+                for pool, shape in zip(pools, shapes, strict=True)
+            ]
+        return PendingUpdate(
+            *(flat[: math.prod(shape)].view(shape) for flat, shape in zip(self._pending, shapes, strict=True))
+        )
 
-    def tentative_states(self, trails: Trail) -> list[State]:
-        each = map(Trail, *trails)
-        return [Tentative(state, next(each)) if isinstance(state, GdnState) else state for state in self.states()]
+    def pending_states(self, pending: PendingUpdate) -> list[State]:
+        each = map(PendingUpdate, *pending)
+        return [
+            PendingState(state, next(each)) if isinstance(state, GdnState) else state
+            for state in self.states()
+        ]
 
-    def accept(self, trails: Trail | None, accepted: Sequence[Accepted]) -> None:
+    def accept(self, pending: PendingUpdate | None, accepted: Sequence[Accepted]) -> None:
         """Their keys and values are in the pages already."""
-        if trails is not None and accepted:
+        if pending is not None and accepted:
             if self._accepting is None:
                 self._accepting = accepting([state for state in self.states() if isinstance(state, GdnState)])
-            self._accepting(trails, accepted)
+            self._accepting(pending, accepted)
         for slot, _, tokens in accepted:
             self.lengths[slot] += tokens
 
     @property
     def nbytes(self) -> int:
-        return sum(pool.nbytes for pools in (*self._gdn.values(), *self._attention.values()) for pool in pools)
+        return sum(
+            pool.nbytes for pools in (*self._gdn.values(), *self._attention.values()) for pool in pools
+        )
 
     def open(self, count: int = 1, *, cleared: bool = True) -> list[int]:
         """A slot that is not `cleared` must be written before it is read."""
         wanted = len(self.lengths) + count
         if self._max_sequences is not None and wanted > self._max_sequences:
-            raise CapacityError(f"{len(self.lengths)} sequences are open and max_sequences is {self._max_sequences}")
+            raise CapacityError(
+                f"{len(self.lengths)} sequences are open and max_sequences is {self._max_sequences}"
+            )
         self._begin_change()
         if wanted > self._slot_count:
             self._grow(slots=max(wanted, self._slot_count * 3 // 2))
@@ -161,7 +199,10 @@ class Sequences:
         return twin
 
     def copy(self, slot: int, twin: int) -> None:
-        """Into a slot that is newly open. The pages are shared until `reserve` finds that one of them is about to be written."""
+        """Into a slot that is newly open.
+
+        The pages are shared until `reserve` finds that one of them is about to be written.
+        """
         self._begin_change()
         length = self.lengths[slot]
         for pool in (self._table, *self._slot_pools()):
@@ -214,7 +255,9 @@ class Sequences:
             pages=self._page_count + max(short, self._page_count // 2) if short > 0 else 0,
             width=2 * width if width > self._table.shape[1] else 0,
         )
-        entries = [(*place, page) for place, page in zip(wanted, self._free_pages[-len(wanted) :], strict=True)]
+        entries = [
+            (*place, page) for place, page in zip(wanted, self._free_pages[-len(wanted) :], strict=True)
+        ]
         slots, indices, pages = upload(entries, self.device).T
         if shared:
             originals = upload([self._pages[slot][index] for slot, index in shared], self.device)
@@ -240,10 +283,15 @@ class Sequences:
 
     def check_room(self, more: int) -> None:
         if self._max_tokens and (total := sum(self.lengths.values()) + more) > self._max_tokens:
-            raise CapacityError(f"the open sequences would hold {total} tokens and max_tokens is {self._max_tokens}")
+            raise CapacityError(
+                f"the open sequences would hold {total} tokens and max_tokens is {self._max_tokens}"
+            )
 
     def _shared_ends(self, slots: Sequence[int]) -> list[tuple[int, int]]:
-        """Where a slot's next token falls into a page that others hold too. The last holder keeps the original."""
+        """Where a slot's next token falls into a page that others hold too.
+
+        The last holder keeps the original.
+        """
         found, leaving = [], Counter[int]()
         for slot in slots:
             index, filled = divmod(self.lengths[slot], PAGE)

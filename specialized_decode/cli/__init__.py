@@ -18,7 +18,9 @@ from .roofline import roofline
 from .score import score
 from .terminal import OutputError, guarded, say
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 app.command()(generate)
 app.command()(score)
 app.command()(plan)

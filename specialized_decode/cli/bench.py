@@ -11,7 +11,18 @@ from .. import limits
 from .._files import to_csv
 from ..errors import InputError, UnsupportedError
 from . import plots
-from .options import Context, Json, PackWeights, PlanFile, TrustRemoteCode, Verify, new_table, parse_counts, parse_width, show
+from .options import (
+    Context,
+    Json,
+    PackWeights,
+    PlanFile,
+    TrustRemoteCode,
+    Verify,
+    new_table,
+    parse_counts,
+    parse_width,
+    show,
+)
 
 
 def _parse_shape(text: str) -> tuple[int, int]:
@@ -29,7 +40,9 @@ def show_tables(result: dict[str, Any]) -> None:
     def timed(us: float | None, spread: float | None) -> str:
         return "" if us is None else f"{us:.2f} +-{spread:.2f}"
 
-    print(f"{result['title']} on {result['environment']['gpu']}, whose roof is {result['roof_gb_per_s']} GB/s")
+    print(
+        f"{result['title']} on {result['environment']['gpu']}, whose roof is {result['roof_gb_per_s']} GB/s"
+    )
     for tokens in dict.fromkeys(row["tokens"] for row in result["rows"]):
         heads = (f"{tokens} token{'s' * (tokens > 1)}", "Shape", "Tactic")
         table = new_table(*heads, figures=("Stock us", "us", "Gain", "GB/s", "Roof", "Error", "Stock error"))
@@ -56,17 +69,23 @@ def bench(
     model: Annotated[
         str | None, typer.Argument(metavar="[MODEL]", help="A hub name, a folder, a config.json or a preset.")
     ] = None,
-    layer: Annotated[str | None, typer.Option(help="An index, or gdn, attention or lm_head. By default the first layer.")] = None,
+    layer: Annotated[
+        str | None, typer.Option(help="An index, or gdn, attention or lm_head. By default the first layer.")
+    ] = None,
     shape: Annotated[
         str | None, typer.Option(metavar="NxK", help="Time one plain projection instead of a model's layer.")
     ] = None,
     tokens: Annotated[str, typer.Option(help="The token counts, from 1 to 64.")] = "1,2,4,8",
     context: Context = 1024,
-    all_tactics: Annotated[bool, typer.Option("--all-tactics", help="Show the candidates that lost too.")] = False,
+    all_tactics: Annotated[
+        bool, typer.Option("--all-tactics", help="Show the candidates that lost too.")
+    ] = False,
     verify: Verify = 0,
     plan: PlanFile = None,
     pack_weights: PackWeights = False,
-    plot: Annotated[Path | None, typer.Option(help="Draw the result into this PNG, SVG or PDF file as well.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw the result into this PNG, SVG or PDF file as well.")
+    ] = None,
     trust_remote_code: TrustRemoteCode = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Write the result as CSV.")] = False,
     as_json: Json = False,
@@ -77,7 +96,9 @@ def bench(
     if as_csv and as_json:
         raise InputError("give either --csv or --json")
     if shape and (verify or pack_weights):
-        raise InputError("--verify and --pack-weights are for a MODEL's step, and --shape times a routed projection")
+        raise InputError(
+            "--verify and --pack-weights are for a MODEL's step, and --shape times a routed projection"
+        )
     width, size = parse_width(verify), None if shape is None else _parse_shape(shape)
     limits.SEQUENCE_TOKENS.check(context, "--context")
     if plot is not None:
@@ -102,7 +123,10 @@ def bench(
         title, subject = f"{model}, {kind}" + (f", verifying {width} tokens" if verify else ""), build(device)
         subject = packed_model(subject) if pack_weights else subject
         subject = subject.head if kind == benchmarking.HEAD else subject
-    result = {"title": title, **benchmarking.run(subject, counts, context, given, all_tactics=all_tactics, width=width)}
+    result = {
+        "title": title,
+        **benchmarking.run(subject, counts, context, given, all_tactics=all_tactics, width=width),
+    }
 
     if as_json:
         print(json.dumps(result))

@@ -10,7 +10,10 @@ from .options import Json
 
 
 def doctor(as_json: Json = False) -> None:
-    """Check the GPU, the versions, the compilers and the cache. The exit status is 1 if something is missing."""
+    """Check the GPU, the versions, the compilers and the cache.
+
+    The exit status is 1 if something is missing.
+    """
     findings = []
     for finding in examine():
         findings.append(finding)

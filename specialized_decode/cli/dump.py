@@ -30,7 +30,9 @@ from .options import (
 
 def _show(dump: Dump) -> None:
     spans = dump.spans()
-    table = new_table("Where", "Stage", "Tactic", figures=("Own us", "Gap us", "MB", "us at the roof", "In all, us"))
+    table = new_table(
+        "Where", "Stage", "Tactic", figures=("Own us", "Gap us", "MB", "us at the roof", "In all, us")
+    )
     for fold in folds(dump):
         for position, run in enumerate(fold.members[0]):
             if span := fold.typical(position, spans):
@@ -39,7 +41,9 @@ def _show(dump: Dump) -> None:
                     f"{len(fold.layers)} x layer {fold.layers[0]}" if fold.layers and not position else "",
                 )
                 sizes = (
-                    [f"{size / 1e6:.1f}", f"{size / dump.roof_gb_per_s / 1e3:.1f}"] if size and dump.roof_gb_per_s else ["", ""]
+                    [f"{size / 1e6:.1f}", f"{size / dump.roof_gb_per_s / 1e3:.1f}"]
+                    if size and dump.roof_gb_per_s
+                    else ["", ""]
                 )
                 total = len(fold.members) * (span.own_us + span.gap_us)
                 table.add_row(
@@ -68,17 +72,23 @@ def compare_and_save(inspection: Any, folder: Path) -> dict[str, Any]:
     if check is not None:
         tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in check.tensors.items()}
         with writing(path := folder / "fault.safetensors"):
-            write_atomically(path, save(tensors, {"format_version": "1", "stage": check.stage, "fault": check.fault}))
+            write_atomically(
+                path, save(tensors, {"format_version": "1", "stage": check.stage, "fault": check.fault})
+            )
         result |= {"stage": check.stage, "fault": check.fault, "tensors": str(path)}
     return result
 
 
 def dump(
     model: Model,
-    tokens: Annotated[int, typer.Option(min=1, help="The sequences of the batch: one token each, unless they verify.")] = 1,
+    tokens: Annotated[
+        int, typer.Option(min=1, help="The sequences of the batch: one token each, unless they verify.")
+    ] = 1,
     context: Context = 1024,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the files.")] = Path("dump"),
-    compare: Annotated[bool, typer.Option("--compare", help="Check each stage against its reference.")] = False,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Check each stage against its reference.")
+    ] = False,
     verify: Verify = 0,
     plan: PlanFile = None,
     pack_weights: PackWeights = False,
@@ -86,7 +96,9 @@ def dump(
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
-    """Read a planned step back from its CUDA graph, time its nodes and write it as a page, JSON, DOT, CSV and a trace."""
+    """Read a planned step back from its CUDA graph, time its nodes and write it as a page, JSON, DOT, CSV and
+    a trace.
+    """
     limits.SEQUENCES.check(tokens, "--tokens")
     limits.SEQUENCE_TOKENS.check(context, "--context")
     limits.TOTAL_TOKENS.check(tokens * context, "--tokens times --context")
@@ -105,7 +117,9 @@ def dump(
     with writing(output):
         output.mkdir(parents=True, exist_ok=True)
     random_weights = random_weights or loading.is_shapes_only(model)
-    host = loading.load_model(model, device, random_weights=random_weights, trust_remote_code=trust_remote_code)
+    host = loading.load_model(
+        model, device, random_weights=random_weights, trust_remote_code=trust_remote_code
+    )
     inspection = Inspection(host, given, tokens, context, width=width, pack_weights=pack_weights)
     compared = compare_and_save(inspection, output) if compare else None
     title = f"{model}, batch {tokens}, context {context}" + (f", verifying {width} tokens" if verify else "")
@@ -114,14 +128,22 @@ def dump(
         files = [*map(str, formats.write(made, output, stem))]
 
     if as_json:
-        print(json.dumps({"nodes": len(made.nodes), "step_us": made.step_us, "files": files, "compare": compared}))
+        print(
+            json.dumps(
+                {"nodes": len(made.nodes), "step_us": made.step_us, "files": files, "compare": compared}
+            )
+        )
     else:
         _show(made)
         print(f"Wrote {', '.join(files)}")
         if compared and compared["fault"]:
-            print(f"The first fault is in {compared['stage']}: {compared['fault']}. Its tensors are in {compared['tensors']}")
+            print(
+                f"The first fault is in {compared['stage']}: {compared['fault']}. Its tensors are in "
+                f"{compared['tensors']}"
+            )
         elif compared:
             print(
-                f"All {compared['passed']} checks agree with the references; the largest error is {compared['largest_error']:.2g}"
+                f"All {compared['passed']} checks agree with the references; the largest error is "
+                f"{compared['largest_error']:.2g}"
             )
     raise typer.Exit(1 if compared and compared["fault"] else 0)

@@ -88,7 +88,9 @@ def _within_positions(new_tokens: int, prompt_tokens: int, positions: int | None
 
 def generate(
     model: Model,
-    prompt: Annotated[str | None, typer.Option(help="The text to answer or continue. By default, what is piped in.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="The text to answer or continue. By default, what is piped in.")
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     plan: PlanFile = None,
@@ -110,7 +112,9 @@ def generate(
     from ..tools import loading
 
     given = named_plan(plan)
-    host = loading.load_model(model, loading.default_device(), random_weights=random_weights, trust_remote_code=trust_remote_code)
+    host = loading.load_model(
+        model, loading.default_device(), random_weights=random_weights, trust_remote_code=trust_remote_code
+    )
     tokenizer = loading.load_tokenizer(model, trust_remote_code=trust_remote_code)
     if tokenizer is None:
         if not random_weights:
@@ -124,7 +128,10 @@ def generate(
     stream = _Stream(None if as_json else TextStreamer(decoder, skip_prompt=True, skip_special_tokens=True))
 
     # Of the checkpoint's defaults, only its special tokens apply.
-    special = {name: getattr(host.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    special = {
+        name: getattr(host.generation_config, name)
+        for name in ("bos_token_id", "eos_token_id", "pad_token_id")
+    }
     host.generation_config = GenerationConfig(**special)
     output = accelerate(host, given, pack_weights=pack_weights).generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, streamer=stream

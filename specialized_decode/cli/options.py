@@ -15,15 +15,27 @@ from ..errors import InputError, printable
 from .terminal import Output
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A hub name, a folder, a config.json or a preset such as qwen3.5-4b.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A hub name, a folder, a config.json or a preset such as qwen3.5-4b."
+    ),
 ]
-RandomWeights = Annotated[bool, typer.Option("--random-weights", help="Run at full size with random weights and no download.")]
-TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run its own Python code.")]
+RandomWeights = Annotated[
+    bool, typer.Option("--random-weights", help="Run at full size with random weights and no download.")
+]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let the model run its own Python code.")
+]
 PlanFile = Annotated[Path | None, typer.Option("--plan", help="A saved plan.")]
 Context = Annotated[int, typer.Option("--context", min=1, help="The tokens that each sequence holds.")]
-PackWeights = Annotated[bool, typer.Option("--pack-weights", help="Decode from a lossless 12-bit copy of the weights.")]
+PackWeights = Annotated[
+    bool, typer.Option("--pack-weights", help="Decode from a lossless 12-bit copy of the weights.")
+]
 Verify = Annotated[
-    int, typer.Option("--verify", help="Take a verify step, of 2, 4 or 8 tokens for each sequence.", show_default=False)
+    int,
+    typer.Option(
+        "--verify", help="Take a verify step, of 2, 4 or 8 tokens for each sequence.", show_default=False
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Write the result as JSON.")]
 
@@ -32,7 +44,9 @@ def parse_counts(text: str, option: str) -> list[int]:
     try:
         return [int(part) for part in text.split(",")]
     except ValueError:
-        raise InputError(f"{option} takes integers with commas between them, such as 1,2,4, not {text!r}") from None
+        raise InputError(
+            f"{option} takes integers with commas between them, such as 1,2,4, not {text!r}"
+        ) from None
 
 
 def parse_width(verify: int) -> int:

@@ -30,12 +30,21 @@ def draw(result: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(max(6, 3.6 * columns), 0.6 + 2.6 * lines), layout="constrained")
     figure.suptitle(f"{result['title']} on {result['environment']['gpu']}", parse_math=False)
     for index, operation in enumerate(operations):
-        own, axes = [row for row in rows if row["operation"] == operation], figure.add_subplot(lines, columns, index + 1)
+        own, axes = (
+            [row for row in rows if row["operation"] == operation],
+            figure.add_subplot(lines, columns, index + 1),
+        )
         counts = [str(row["tokens"]) for row in own]
         if own[0]["stock_us"]:
             axes.plot(counts, [row["stock_us"] for row in own], "s-", color="#e69f00", label="stock")
         axes.plot(counts, [row["us"] for row in own], "o-", color="#0072b2", label="planned")
-        axes.plot(counts, [row["bytes"] / result["roof_gb_per_s"] / 1e3 for row in own], "_--", color="grey", label="at the roof")
+        axes.plot(
+            counts,
+            [row["bytes"] / result["roof_gb_per_s"] / 1e3 for row in own],
+            "_--",
+            color="grey",
+            label="at the roof",
+        )
         axes.set(title=operation, xlabel="tokens", ylabel="µs", ylim=(0, axes.get_ylim()[1] * 1.1))
     figure.axes[0].legend(frameon=False)
     figure.savefig(image := io.BytesIO(), format=path.suffix[1:].lower(), dpi=110)

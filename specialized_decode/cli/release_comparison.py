@@ -1,4 +1,6 @@
-"""Compares our steps with the installed transformers, in FP32 on a CPU. `models/proof/release.py` runs it as a program.
+"""Compares our steps with the installed transformers, in FP32 on a CPU.
+
+`models/proof/release.py` runs it as a program.
 
 It reads a twin's description from standard input, and prints the verdict as its last line.
 """
@@ -33,7 +35,9 @@ class DifferenceError(Exception):
 
 def _build(twin: dict[str, Any]) -> Any:
     kind = getattr(transformers, twin["class"])
-    model = kind._from_config(kind.config_class.from_dict(twin["config"]), attn_implementation=twin.get("attn_implementation"))
+    model = kind._from_config(
+        kind.config_class.from_dict(twin["config"]), attn_implementation=twin.get("attn_implementation")
+    )
     for name, parameter in model.float().named_parameters():
         noise = torch.randn_like(parameter)
         if name.endswith("A_log"):
@@ -46,7 +50,10 @@ def _build(twin: dict[str, Any]) -> Any:
 
 
 def _require_close(what: str, ours: Tensor, theirs: Tensor) -> None:
-    if ours.shape != theirs.shape or not (ours.double() - theirs).norm() <= _TOLERANCE * theirs.double().norm():
+    if (
+        ours.shape != theirs.shape
+        or not (ours.double() - theirs).norm() <= _TOLERANCE * theirs.double().norm()
+    ):
         raise DifferenceError(f"its {what} differ from ours")
 
 
@@ -56,10 +63,18 @@ def _compare_steps(model: Any) -> None:
     tokens, decoder = torch.randint(1, VOCABULARY, (_PROMPT,)).tolist(), sd.Decoder(model)
     slot = decoder.open()
     for count in (_PROMPT - 2, _PROMPT - 1):
-        ours = decoder.step([slot], [tokens[count - 1]]) if count > _PROMPT - 2 else decoder.prefill([slot], [tokens[:count]])
+        ours = (
+            decoder.step([slot], [tokens[count - 1]])
+            if count > _PROMPT - 2
+            else decoder.prefill([slot], [tokens[:count]])
+        )
         # Frequencies that follow the length differ between a step and a forward pass over all tokens.
         if count == _PROMPT - 2 or not decoder._engine.model.why_no_drafts():
-            _require_close("logits", ours[0], model(input_ids=torch.tensor([tokens[:count]]), use_cache=False).logits[0, -1])
+            _require_close(
+                "logits",
+                ours[0],
+                model(input_ids=torch.tensor([tokens[:count]]), use_cache=False).logits[0, -1],
+            )
 
 
 def _compare_generation(stock: Any) -> None:
@@ -81,17 +96,30 @@ def _compare_generation(stock: Any) -> None:
     mask = (ids != 0).long()
     first = both([], input_ids=ids, attention_mask=mask, output_logits=True)
     stop = int(first[1].sequences[0, _PROMPT + 1])
-    both([], input_ids=ids[:1], attention_mask=mask[:1], repetition_penalty=3.0, min_new_tokens=4, eos_token_id=stop)
+    both(
+        [],
+        input_ids=ids[:1],
+        attention_mask=mask[:1],
+        repetition_penalty=3.0,
+        min_new_tokens=4,
+        eos_token_id=stop,
+    )
     both([], inputs_embeds=stock.get_input_embeddings()(ids), attention_mask=mask, output_logits=True)
     longer = torch.cat([first[1].sequences, ids[:, -3:]], dim=1)
     mask = torch.nn.functional.pad(mask, (0, _NEW + 3), value=1)
-    caches = [next(value for value in output.values() if isinstance(value, transformers.Cache)) for output in first]
-    both(caches[::-1], input_ids=longer, attention_mask=mask, output_logits=True)  # each goes on from the other's
+    caches = [
+        next(value for value in output.values() if isinstance(value, transformers.Cache)) for output in first
+    ]
+    both(
+        caches[::-1], input_ids=longer, attention_mask=mask, output_logits=True
+    )  # each goes on from the other's
 
     for settings in (Settings(0.7, top_k=9), Settings(1.3, top_p=0.8), Settings(1.1, 40, 0.95, min_p=0.1)):
         options = {"temperature": settings.temperature, "top_k": int(settings.top_k), "top_p": settings.top_p}
         options |= {"min_p": settings.min_p or None, "output_scores": True, "output_logits": True}  # type: ignore[dict-item]
-        found = stock.generate(ids[:1], do_sample=True, max_new_tokens=1, return_dict_in_generate=True, **options)
+        found = stock.generate(
+            ids[:1], do_sample=True, max_new_tokens=1, return_dict_in_generate=True, **options
+        )
         weights = sampling_weights(found.logits[0][0], settings)
         _require_close("sampling probabilities", weights / weights.sum(), found.scores[0][0].softmax(0))
 

@@ -25,17 +25,29 @@ def _parse_gpu(text: str | None) -> str | tuple[float, float] | None:
 def roofline(
     model: Model,
     batch: Annotated[int, typer.Option(min=1, help="Sequences in the step.")] = 1,
-    context: Annotated[int, typer.Option(min=0, help="Tokens that each sequence holds before the step.")] = 1024,
-    prefill: Annotated[int, typer.Option(min=0, help="Add this many tokens to each sequence, instead of decoding one.")] = 0,
-    verify: Annotated[int, typer.Option(min=0, help="Verify this many tokens of each sequence, instead of decoding one.")] = 0,
+    context: Annotated[
+        int, typer.Option(min=0, help="Tokens that each sequence holds before the step.")
+    ] = 1024,
+    prefill: Annotated[
+        int, typer.Option(min=0, help="Add this many tokens to each sequence, instead of decoding one.")
+    ] = 0,
+    verify: Annotated[
+        int, typer.Option(min=0, help="Verify this many tokens of each sequence, instead of decoding one.")
+    ] = 0,
     pack_weights: PackWeights = False,
     tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel size.")] = 1,
     pp: Annotated[int, typer.Option(min=1, help="Pipeline-parallel size. The busiest stage is shown.")] = 1,
-    kv_dtype: Annotated[str | None, typer.Option(help="Of keys and values: fp32, bf16, fp16, fp8 or int8.")] = None,
+    kv_dtype: Annotated[
+        str | None, typer.Option(help="Of keys and values: fp32, bf16, fp16, fp8 or int8.")
+    ] = None,
     state_dtype: Annotated[str | None, typer.Option(help="Of the recurrent state of GDN and Mamba.")] = None,
     conv_dtype: Annotated[str | None, typer.Option(help="Of their conv state.")] = None,
-    gpu: Annotated[str | None, typer.Option(help=f"{', '.join(NAMES)}; or peak GB/s and TFLOP/s, such as 3350,989.")] = None,
-    measured_us: Annotated[float | None, typer.Option(help="The step's measured microseconds, for MBU and MFU.")] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help=f"{', '.join(NAMES)}; or peak GB/s and TFLOP/s, such as 3350,989.")
+    ] = None,
+    measured_us: Annotated[
+        float | None, typer.Option(help="The step's measured microseconds, for MBU and MFU.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Count a step's bytes and FLOPs from the config alone."""
@@ -60,4 +72,8 @@ def roofline(
     print(json.dumps(result.to_dict()) if as_json else result)
     if Path(model).is_dir():
         count = len(weight_files(Path(model)))
-        say(f"The headers of {count} weight file{'s' * (count > 1)} match the config." if count else "No safetensors to check.")
+        say(
+            f"The headers of {count} weight file{'s' * (count > 1)} match the config."
+            if count
+            else "No safetensors to check."
+        )

@@ -58,13 +58,20 @@ def _scored(scorer: Any, requests: list[Any]) -> Iterator[Any]:
 
 def score(
     model: Model,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="Requests in JSON or JSON Lines; - is standard input.")],
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="Requests in JSON or JSON Lines; - is standard input.")
+    ],
     plan: PlanFile = None,
     random_weights: RandomWeights = False,
     trust_remote_code: TrustRemoteCode = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Write one JSON array instead of a line for each request.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Write one JSON array instead of a line for each request.")
+    ] = False,
 ) -> int:
-    """Score items against queries. A request has query, items, label_token_ids and, if you like, apply_softmax."""
+    """Score items against queries.
+
+    A request has query, items, label_token_ids and, if you like, apply_softmax.
+    """
     content = _read(file)
 
     from ..api.scoring import Scorer
@@ -72,24 +79,36 @@ def score(
     from ..tools import loading, request_files
 
     entries, given = request_files.entries(content, file), named_plan(plan)
-    host = loading.load_model(model, loading.default_device(), random_weights=random_weights, trust_remote_code=trust_remote_code)
+    host = loading.load_model(
+        model, loading.default_device(), random_weights=random_weights, trust_remote_code=trust_remote_code
+    )
     tokenizer = loading.load_tokenizer(model, trust_remote_code=trust_remote_code)
-    scorer = Scorer(host, StepPlanning(given) if given else NoPlanning())  # planning takes longer than it would save here
+    scorer = Scorer(
+        host, StepPlanning(given) if given else NoPlanning()
+    )  # planning takes longer than it would save here
     good, results = {}, list[dict[str, Any]]()
     for index, (place, entry) in enumerate(entries):
         try:
-            scorer.check_length(request := request_files.request_of(entry, tokenizer, scorer.vocabulary, scorer.scored))
+            scorer.check_length(
+                request := request_files.request_of(entry, tokenizer, scorer.vocabulary, scorer.scored)
+            )
             good[index] = request
         except InputError as error:
             say(f"error: {place}: {error}")
 
     console, failed = Console(stderr=True), len(entries) - len(good)
-    with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()) as bar:
+    with Progress(
+        console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
         task = bar.add_task("Scoring", total=sum(len(request.items) for request in good.values()))
         scorer.advance = partial(bar.advance, task)
         for index, scores in zip(good, _scored(scorer, [*good.values()]), strict=True):
             if scores is None or not scores.isfinite().all():
-                cause = "there is no memory to score it" if scores is None else "the model gives scores that are not finite"
+                cause = (
+                    "there is no memory to score it"
+                    if scores is None
+                    else "the model gives scores that are not finite"
+                )
                 say(f"error: {entries[index][0]}: {cause}")
                 failed += 1
             elif as_json:

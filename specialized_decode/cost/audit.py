@@ -10,9 +10,13 @@ from .families import read_model
 from .storage import Storage
 
 # Other towers, draft heads and buffers: a text step reads none of them as a parameter.
-_BESIDE = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mtp)\.|(inv_freq|e_score_correction_bias)$")
+_BESIDE = re.compile(
+    r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mtp)\.|(inv_freq|e_score_correction_bias)$"
+)
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
-_TOLERANCE = 0.02  # writers of one quantized format differ in the dtypes of scales, and in small tensors of their own
+_TOLERANCE = (
+    0.02  # writers of one quantized format differ in the dtypes of scales, and in small tensors of their own
+)
 
 
 @dataclass(frozen=True)
@@ -23,12 +27,16 @@ class Stored:
 
 
 def audit(fields: Mapping[str, object], tensors: Iterable[Stored]) -> None:
-    """Layer by layer: parameters exactly, or bytes if the weights are quantized, since packing hides their number."""
+    """Layer by layer: parameters exactly, or bytes if the weights are quantized, since packing hides their
+    number.
+    """
     model, storage = read_model(fields), Storage(fields)
     quantized = storage.quantized
     expected, found = Counter[int | None](), Counter[int | None]()
     for layer, blocks in [*enumerate(model.layers), (None, (model.head,))]:
-        expected[layer] = sum(storage.held_bytes(block, layer) if quantized else block.parameters for block in blocks)
+        expected[layer] = sum(
+            storage.held_bytes(block, layer) if quantized else block.parameters for block in blocks
+        )
     if not model.tied:
         expected[None] += model.embedding * (storage.element_bytes if quantized else 1)
     for tensor in tensors:
@@ -39,4 +47,6 @@ def audit(fields: Mapping[str, object], tensors: Iterable[Stored]) -> None:
         if abs(found[layer] - expected[layer]) > (_TOLERANCE * expected[layer] if quantized else 0):
             where = "outside the layers" if layer is None else f"in layer {layer}"
             unit = "bytes" if quantized else "parameters"
-            raise InputError(f"the weights have {found[layer]:,} {unit} {where}, and the config gives {expected[layer]:,}")
+            raise InputError(
+                f"the weights have {found[layer]:,} {unit} {where}, and the config gives {expected[layer]:,}"
+            )

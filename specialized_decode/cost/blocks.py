@@ -1,4 +1,7 @@
-"""What one GPU holds of each kind of block. Under tensor parallelism, a block is the same block with fewer heads or columns."""
+"""What one GPU holds of each kind of block.
+
+Under tensor parallelism, a block is the same block with fewer heads or columns.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -44,7 +47,9 @@ class Block:
 
     @property
     def parameters(self) -> int:
-        return sum(weight.size for weight in self.weights) + self.experts * sum(weight.size for weight in self.expert)
+        return sum(weight.size for weight in self.weights) + self.experts * sum(
+            weight.size for weight in self.expert
+        )
 
 
 def divided(count: int, tp: int, what: str) -> int:
@@ -67,7 +72,15 @@ def _conv(channels: int, width: int, bias: bool = False) -> tuple[Weight, ...]:
 
 
 def attention(
-    hidden: int, spec: AttentionSpec, tp: int, *, window: int | None, gate: bool, qkv_bias: bool, out_bias: bool, sinks: bool
+    hidden: int,
+    spec: AttentionSpec,
+    tp: int,
+    *,
+    window: int | None,
+    gate: bool,
+    qkv_bias: bool,
+    out_bias: bool,
+    sinks: bool,
 ) -> Block:
     heads = divided(spec.heads, tp, "attention heads")
     q, kv = heads * spec.head_dim, _divided_or_copied(spec.kv_heads, tp, "key-value heads") * spec.head_dim
@@ -84,9 +97,15 @@ def attention(
 def gdn(hidden: int, spec: GdnSpec, tp: int, *, merged: bool) -> Block:
     """`merged` checkpoints keep qkv with z, and b with a."""
     heads = divided(spec.value_heads, tp, "GDN value heads")
-    channels = replace(spec, key_heads=divided(spec.key_heads, tp, "GDN key heads"), value_heads=heads).channels
+    channels = replace(
+        spec, key_heads=divided(spec.key_heads, tp, "GDN key heads"), value_heads=heads
+    ).channels
     values = heads * spec.value_dim
-    inputs = {"qkvz": channels + values, "ba": 2 * heads} if merged else {"qkv": channels, "z": values, "b": heads, "a": heads}
+    inputs = (
+        {"qkvz": channels + values, "ba": 2 * heads}
+        if merged
+        else {"qkv": channels, "z": values, "b": heads, "a": heads}
+    )
     weights = (
         *(Weight(rows, hidden, f"in_proj_{name}") for name, rows in inputs.items()),
         *_conv(channels, spec.conv_width),
@@ -96,10 +115,26 @@ def gdn(hidden: int, spec: GdnSpec, tp: int, *, merged: bool) -> Block:
     )
     state = values * spec.key_dim
     # Three products with the state: k S, the rank-one update, and q S.
-    return Block("linear_attention", weights, conv_state=channels * (spec.conv_width - 1), state=state, state_flops=6 * state)
+    return Block(
+        "linear_attention",
+        weights,
+        conv_state=channels * (spec.conv_width - 1),
+        state=state,
+        state_flops=6 * state,
+    )
 
 
-def mamba(hidden: int, tp: int, *, inner: int, state_dim: int, rank: int, conv_width: int, conv_bias: bool, bias: bool) -> Block:
+def mamba(
+    hidden: int,
+    tp: int,
+    *,
+    inner: int,
+    state_dim: int,
+    rank: int,
+    conv_width: int,
+    conv_bias: bool,
+    bias: bool,
+) -> Block:
     inner = divided(inner, tp, "Mamba channels")
     state = inner * state_dim
     weights = (
@@ -124,7 +159,9 @@ class Mamba2Spec:
     conv_width: int
 
 
-def mamba2(hidden: int, spec: Mamba2Spec, tp: int, *, conv_bias: bool, in_bias: bool, out_bias: bool, norm: bool) -> Block:
+def mamba2(
+    hidden: int, spec: Mamba2Spec, tp: int, *, conv_bias: bool, in_bias: bool, out_bias: bool, norm: bool
+) -> Block:
     heads = divided(spec.heads, tp, "Mamba heads")
     inner = heads * spec.head_dim
     channels = inner + 2 * _divided_or_copied(spec.groups, tp, "Mamba groups") * spec.state_dim
@@ -136,7 +173,9 @@ def mamba2(hidden: int, spec: Mamba2Spec, tp: int, *, conv_bias: bool, in_bias: 
         *linear("out_proj", hidden, inner, out_bias),
     )
     state = inner * spec.state_dim
-    return Block("mamba", weights, conv_state=channels * (spec.conv_width - 1), state=state, state_flops=4 * state)
+    return Block(
+        "mamba", weights, conv_state=channels * (spec.conv_width - 1), state=state, state_flops=4 * state
+    )
 
 
 def feed_forward(
@@ -151,7 +190,15 @@ def feed_forward(
 
 
 def experts(
-    hidden: int, count: int, active: int, intermediate: int, tp: int, *, gated: bool = True, bias: bool = False, latent: int = 0
+    hidden: int,
+    count: int,
+    active: int,
+    intermediate: int,
+    tp: int,
+    *,
+    gated: bool = True,
+    bias: bool = False,
+    latent: int = 0,
 ) -> Block:
     """The router and the routed experts, which work at the width `latent` if there is one."""
     if active > count:
@@ -162,4 +209,6 @@ def experts(
 
 def head(hidden: int, vocabulary: int, tp: int, *, tied: bool) -> Block:
     """With the final norm. A tied head is the embedding table, which no checkpoint quantizes."""
-    return Block("lm_head", (Weight(-(-vocabulary // tp), hidden, None if tied else "lm_head"), Weight(hidden)))
+    return Block(
+        "lm_head", (Weight(-(-vocabulary // tp), hidden, None if tied else "lm_head"), Weight(hidden))
+    )

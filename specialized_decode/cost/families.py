@@ -1,7 +1,8 @@
 """Reads each family's config into layers of blocks.
 
-A config does not say all that a layer holds, and families give one name to different mixers: `linear_attention` is GDN in
-Qwen3.5, Mamba in Jamba and Mamba2 in Nemotron-H. So a family that is not listed here is refused, not guessed at.
+A config does not say all that a layer holds, and families give one name to different mixers:
+`linear_attention` is GDN in Qwen3.5, Mamba in Jamba and Mamba2 in Nemotron-H. So a family that is not listed
+here is refused, not guessed at.
 """
 
 from collections.abc import Callable, Mapping
@@ -56,11 +57,15 @@ def _attention(
 ) -> Block:
     """`bias` is whether the family heeds `attention_bias`; `qkv_bias` is a bias that it always has."""
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    spec = AttentionSpec(heads, config.size("num_key_value_heads", heads), config.size("head_dim", hidden // heads))
+    spec = AttentionSpec(
+        heads, config.size("num_key_value_heads", heads), config.size("head_dim", hidden // heads)
+    )
     bias = bias and config.flag("attention_bias")
     window = config.size("sliding_window") if kind == "sliding_attention" else None
     gate = config.flag("attn_output_gate", gate)
-    block = blocks.attention(hidden, spec, tp, window=window, gate=gate, qkv_bias=bias or qkv_bias, out_bias=bias, sinks=sinks)
+    block = blocks.attention(
+        hidden, spec, tp, window=window, gate=gate, qkv_bias=bias or qkv_bias, out_bias=bias, sinks=sinks
+    )
     return block.plus(Weight(2 * spec.head_dim)) if qk_norm else block
 
 
@@ -72,17 +77,26 @@ def _mlp(config: Fields, tp: int, *, gated: bool = True, bias: bool = False) -> 
 def _experts(config: Fields, tp: int, *, width: str = "intermediate_size", bias: bool = False) -> Block:
     count = config.size("num_experts", config.get("num_local_experts"))
     return blocks.experts(
-        config.size("hidden_size"), count, config.size("num_experts_per_tok"), config.size(width), tp, bias=bias
+        config.size("hidden_size"),
+        count,
+        config.size("num_experts_per_tok"),
+        config.size(width),
+        tp,
+        bias=bias,
     )
 
 
-def _dense(config: Fields, index: int, kind: str, tp: int, *, norms: int = 1, mlp_bias: bool = False, **traits: bool) -> Layer:
+def _dense(
+    config: Fields, index: int, kind: str, tp: int, *, norms: int = 1, mlp_bias: bool = False, **traits: bool
+) -> Layer:
     mixer, mlp = _attention(config, kind, tp, **traits), _mlp(config, tp, bias=mlp_bias)
     return _normed(config, mixer, "self_attn", norms), _normed(config, mlp, "mlp", norms)
 
 
 def _mixtral(config: Fields, index: int, kind: str, tp: int) -> Layer:
-    return _normed(config, _attention(config, kind, tp), "self_attn"), _normed(config, _experts(config, tp), "block_sparse_moe")
+    return _normed(config, _attention(config, kind, tp), "self_attn"), _normed(
+        config, _experts(config, tp), "block_sparse_moe"
+    )
 
 
 def _gpt_oss(config: Fields, index: int, kind: str, tp: int) -> Layer:
@@ -90,7 +104,9 @@ def _gpt_oss(config: Fields, index: int, kind: str, tp: int) -> Layer:
     return _normed(config, mixer, "self_attn"), _normed(config, _experts(config, tp, bias=True), "mlp")
 
 
-def _qwen3(config: Fields, index: int, kind: str, tp: int, *, sparse: bool, gate: bool, merged: bool = False) -> Layer:
+def _qwen3(
+    config: Fields, index: int, kind: str, tp: int, *, sparse: bool, gate: bool, merged: bool = False
+) -> Layer:
     hidden = config.size("hidden_size")
     if kind == "linear_attention":
         keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
@@ -98,11 +114,17 @@ def _qwen3(config: Fields, index: int, kind: str, tp: int, *, sparse: bool, gate
         mixer = _normed(config, blocks.gdn(hidden, spec, tp, merged=merged), "linear_attn")
     else:
         mixer = _normed(config, _attention(config, kind, tp, bias=True, qk_norm=True, gate=gate), "self_attn")
-    if not sparse or index in config.listed("mlp_only_layers", int) or (index + 1) % config.size("decoder_sparse_step", 1):
+    if (
+        not sparse
+        or index in config.listed("mlp_only_layers", int)
+        or (index + 1) % config.size("decoder_sparse_step", 1)
+    ):
         return mixer, _normed(config, _mlp(config, tp), "mlp")
     experts = _experts(config, tp, width="moe_intermediate_size")
     if shared := config.size("shared_expert_intermediate_size", 0, least=0):
-        experts = experts.plus(*blocks.feed_forward(hidden, shared, tp, within="shared_expert."), Weight(1, hidden))
+        experts = experts.plus(
+            *blocks.feed_forward(hidden, shared, tp, within="shared_expert."), Weight(1, hidden)
+        )
     return mixer, _normed(config, experts, "mlp")
 
 
@@ -127,22 +149,37 @@ def _jamba(config: Fields, index: int, kind: str, tp: int) -> Layer:
 
 
 def _nemotron_experts(config: Fields, tp: int) -> Block:
-    hidden, latent, bias = config.size("hidden_size"), config.size("moe_latent_size", 0, least=0), config.flag("mlp_bias")
-    count, active, width = map(config.size, ("n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"))
+    hidden, latent, bias = (
+        config.size("hidden_size"),
+        config.size("moe_latent_size", 0, least=0),
+        config.flag("mlp_bias"),
+    )
+    count, active, width = map(
+        config.size, ("n_routed_experts", "num_experts_per_tok", "moe_intermediate_size")
+    )
     shared = config.size("moe_shared_expert_intermediate_size")
     block = blocks.experts(hidden, count, active, width, tp, gated=False, latent=latent)
     if latent:
         block = block.plus(*blocks.linear("fc1_latent_proj", latent, hidden, bias))
         block = block.plus(*blocks.linear("fc2_latent_proj", hidden, latent, bias))
-    return block.plus(*blocks.feed_forward(hidden, shared, tp, gated=False, bias=bias, within="shared_experts."))
+    return block.plus(
+        *blocks.feed_forward(hidden, shared, tp, gated=False, bias=bias, within="shared_experts.")
+    )
 
 
 def _nemotron_h(config: Fields, index: int, kind: str, tp: int) -> Layer:
     """A layer is a single block."""
     if kind == "linear_attention":
-        spec = Mamba2Spec(*map(config.size, ("mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size", "conv_kernel")))
+        spec = Mamba2Spec(
+            *map(
+                config.size,
+                ("mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size", "conv_kernel"),
+            )
+        )
         bias, conv_bias = config.flag("use_bias"), config.flag("use_conv_bias")
-        block = blocks.mamba2(config.size("hidden_size"), spec, tp, conv_bias=conv_bias, in_bias=bias, out_bias=bias, norm=True)
+        block = blocks.mamba2(
+            config.size("hidden_size"), spec, tp, conv_bias=conv_bias, in_bias=bias, out_bias=bias, norm=True
+        )
     elif kind == "moe":
         block = _nemotron_experts(config, tp)
     else:
@@ -154,7 +191,9 @@ def _falcon_h1(config: Fields, index: int, kind: str, tp: int) -> Layer:
     """Mamba2 and attention run side by side, after one norm."""
     mamba = blocks.mamba2(
         config.size("hidden_size"),
-        Mamba2Spec(*(config.size(f"mamba_{key}") for key in ("n_heads", "d_head", "n_groups", "d_state", "d_conv"))),
+        Mamba2Spec(
+            *(config.size(f"mamba_{key}") for key in ("n_heads", "d_head", "n_groups", "d_state", "d_conv"))
+        ),
         tp,
         conv_bias=config.flag("mamba_conv_bias"),
         in_bias=config.flag("mamba_proj_bias"),
@@ -195,7 +234,9 @@ FAMILIES = {
 
 
 def _layer_kinds(config: Fields) -> list[str]:
-    count = checked_count(config.size("num_hidden_layers"), "the config's num_hidden_layers", most=limits.LAYERS.most)
+    count = checked_count(
+        config.size("num_hidden_layers"), "the config's num_hidden_layers", most=limits.LAYERS.most
+    )
     if kinds := config.listed("layer_types", str):
         if len(kinds) != count:
             raise InputError(f"the config has {count} layers but {len(kinds)} layer_types")
@@ -225,7 +266,12 @@ def read_model(fields: Mapping[str, object], tp: int = 1) -> Model:
     family, kinds = FAMILIES[name], _layer_kinds(config)
     for index, kind in enumerate(kinds):
         if kind not in family.kinds:
-            raise InputError(f"cannot count layer {index}, which is {kind:.60}: a {name} layer is {' or '.join(family.kinds)}")
+            raise InputError(
+                f"cannot count layer {index}, which is {kind:.60}: a {name} layer is "
+                f"{' or '.join(family.kinds)}"
+            )
     layers = tuple(family.layer(config, index, kind, tp) for index, kind in enumerate(kinds))
     tied = config.flag("tie_word_embeddings")
-    return Model(name, layers, blocks.head(config.size("hidden_size"), config.size("vocab_size"), tp, tied=tied), tied)
+    return Model(
+        name, layers, blocks.head(config.size("hidden_size"), config.size("vocab_size"), tp, tied=tied), tied
+    )

@@ -23,12 +23,18 @@ def dtype_bytes(dtype: object, what: str) -> int:
 
 def shown(value: object) -> str:
     """A value, short enough for a message. Python refuses to print a very long integer."""
-    return f"one of {value.bit_length()} bits" if isinstance(value, int) and abs(value) > 2**128 else f"{value!r:.40}"
+    return (
+        f"one of {value.bit_length()} bits"
+        if isinstance(value, int) and abs(value) > 2**128
+        else f"{value!r:.40}"
+    )
 
 
 def checked_count(value: object, what: str, least: int = 1, most: int = limits.COUNTED.most) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value.__index__() <= most:
-        raise InputError(f"{what} must be an integer from {least} to the limit of {most:,}, not {shown(value)}")
+        raise InputError(
+            f"{what} must be an integer from {least} to the limit of {most:,}, not {shown(value)}"
+        )
     return value.__index__()
 
 

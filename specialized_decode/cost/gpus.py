@@ -47,7 +47,11 @@ def find_gpu(gpu: object) -> Gpu | None:
     if gpu is None:
         return None
     if isinstance(gpu, str):
-        return next((known for known, names in _TABLE.items() if _key(gpu) in map(_key, (known.name, *names))), None)
+        return next(
+            (known for known, names in _TABLE.items() if _key(gpu) in map(_key, (known.name, *names))), None
+        )
     if not isinstance(gpu, tuple | list) or len(gpu) != 2:
         raise InputError(f"gpu must be a name, or its peak GB/s and TFLOP/s, not {gpu!r:.40}")
-    return Gpu("custom", checked_amount(gpu[0], "the GPU's GB/s"), checked_amount(gpu[1], "the GPU's TFLOP/s"))
+    return Gpu(
+        "custom", checked_amount(gpu[0], "the GPU's GB/s"), checked_amount(gpu[1], "the GPU's TFLOP/s")
+    )

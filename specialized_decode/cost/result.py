@@ -35,8 +35,14 @@ class Roofline:
             **dict.fromkeys(("floor_us", "bound", "mbu", "mfu")),
         }
         if self._gpu:
-            memory_us, compute_us = stage.total.bytes / self._gpu.gbps / 1e3, stage.total.flops / self._gpu.tflops / 1e6
-            result |= {"floor_us": max(memory_us, compute_us), "bound": "memory" if memory_us >= compute_us else "compute"}
+            memory_us, compute_us = (
+                stage.total.bytes / self._gpu.gbps / 1e3,
+                stage.total.flops / self._gpu.tflops / 1e6,
+            )
+            result |= {
+                "floor_us": max(memory_us, compute_us),
+                "bound": "memory" if memory_us >= compute_us else "compute",
+            }
             if self._measured_us:
                 result |= {"mbu": memory_us / self._measured_us, "mfu": compute_us / self._measured_us}
         return result
@@ -71,7 +77,9 @@ class Roofline:
             row("total", total),
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return ["  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in rows]
+        return [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in rows
+        ]
 
     def _memory(self) -> list[str]:
         stage, lines = self._stage, []
@@ -87,13 +95,22 @@ class Roofline:
         gpu, us, total, result = self._gpu, self._measured_us, self._stage.total, self.to_dict()
         if gpu:
             peaks = f"{gpu.gbps:,g} GB/s, {gpu.tflops:,g} TFLOP/s"
-            lines = [f"GPU: {gpu.name} ({peaks}); at least {result['floor_us']:,.1f} us, bound by {result['bound']}"]
+            lines = [
+                f"GPU: {gpu.name} ({peaks}); at least {result['floor_us']:,.1f} us, bound by "
+                f"{result['bound']}"
+            ]
         else:
             lines = [f"GPU: unknown; give its peaks, or one of {', '.join(NAMES)}"]
         if us:
             mbu, mfu = (f"{result[key]:.1%}" if gpu else "unknown" for key in ("mbu", "mfu"))
-            rates = f"{total.bytes / us / 1e3:,.0f} GB/s (MBU {mbu}), {total.flops / us / 1e6:,.1f} TFLOP/s (MFU {mfu})"
+            rates = (
+                f"{total.bytes / us / 1e3:,.0f} GB/s (MBU {mbu}), {total.flops / us / 1e6:,.1f} "
+                f"TFLOP/s (MFU {mfu})"
+            )
             lines.append(f"Measured: {us:,.1f} us; {rates}")
             if gpu and us < result["floor_us"]:
-                lines.append("That is faster than the peaks allow: check the time's unit, the GPU, the batch and the dtypes.")
+                lines.append(
+                    "That is faster than the peaks allow: check the time's unit, the GPU, the batch "
+                    "and the dtypes."
+                )
         return lines

@@ -1,4 +1,7 @@
-"""What a step costs one GPU. Only traffic that no kernel can avoid is counted: weights, keys and values, and state."""
+"""What a step costs one GPU.
+
+Only traffic that no kernel can avoid is counted: weights, keys and values, and state.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
@@ -46,7 +49,10 @@ class Step:
 
     @property
     def packed(self) -> bool:
-        """Whether our step would read packed weights. It runs on one GPU, and pads a draft to 2, 4 or 8 tokens."""
+        """Whether our step would read packed weights.
+
+        It runs on one GPU, and pads a draft to 2, 4 or 8 tokens.
+        """
         width = 1 << (self.new_tokens - 1).bit_length()
         is_ours = not self.prefill and self.tp == self.pp == 1 and width <= 8
         return self.pack_weights and is_ours and self.batch * width <= MAX_SKINNY_TOKENS
@@ -96,7 +102,11 @@ def _element_bytes(config: Fields, step: Step, model_bytes: int) -> _ElementByte
     def chosen(option: str, default: int, *keys: str) -> int:
         if (dtype := getattr(step, option)) is not None:
             return dtype_bytes(dtype, option)
-        given = (dtype_bytes(config.get(key), f"the config's {key}") for key in keys if config.get(key, "auto") != "auto")
+        given = (
+            dtype_bytes(config.get(key), f"the config's {key}")
+            for key in keys
+            if config.get(key, "auto") != "auto"
+        )
         return next(given, default)
 
     return _ElementBytes(
@@ -112,7 +122,9 @@ def _distinct_experts(block: Block, tokens: int) -> float:
 
 
 def _keys_seen(tokens: int, window: int | None) -> int:
-    """Summed over the first `tokens` of a sequence, each of which sees itself and those before it in its window."""
+    """Summed over the first `tokens` of a sequence, each of which sees itself and those before it in its
+    window.
+    """
     growing = tokens if window is None else min(tokens, window)
     return growing * (growing + 1) // 2 + (tokens - growing) * growing
 
@@ -140,11 +152,15 @@ def _cost(block: Block, layer: int | None, step: Step, storage: Storage, sizes: 
 def _stage(model: Model, index: int, step: Step, storage: Storage, sizes: _ElementBytes) -> Stage:
     # Rounding up gives the spare layers to early stages, since the last also has the head.
     layers = range(*(-(-len(model.layers) * edge // step.pp) for edge in (index, index + 1)))
-    placed: list[tuple[Block, int | None]] = [(block, layer) for layer in layers for block in model.layers[layer]]
+    placed: list[tuple[Block, int | None]] = [
+        (block, layer) for layer in layers for block in model.layers[layer]
+    ]
     if index == step.pp - 1:
         placed.append((model.head, None))
     costs = {
-        name: [_cost(block, layer, step, storage, sizes) for block, layer in placed if block.component == name]
+        name: [
+            _cost(block, layer, step, storage, sizes) for block, layer in placed if block.component == name
+        ]
         for name in _COMPONENTS
     }
     return Stage(

@@ -1,4 +1,6 @@
-"""The bytes that a weight takes as it is stored: in the model's dtype, or as its `quantization_config` says."""
+"""The bytes that a weight takes as it is stored: in the model's dtype, or as its
+`quantization_config` says.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +12,12 @@ from .fields import Fields, dtype_bytes
 
 SEPARATE_EXPERTS = "separate_experts"  # our own flag in a quantization_config: each expert is a module
 _WHOLE = 2**62  # a group that spans any row or column
-_ROOTS = ("model.", "model.language_model.", "language_model.model.", "backbone.")  # what checkpoints put before `layers`
+_ROOTS = (
+    "model.",
+    "model.language_model.",
+    "language_model.model.",
+    "backbone.",
+)  # what checkpoints put before `layers`
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,9 @@ class _Format:
 
     def bytes(self, weight: Weight) -> int:
         groups = -(-weight.rows // self.group_rows) * -(-weight.columns // self.group_columns)
-        return int(weight.size * self.bits + groups * self.group_bits + weight.columns * self.column_bits) // 8
+        return (
+            int(weight.size * self.bits + groups * self.group_bits + weight.columns * self.column_bits) // 8
+        )
 
 
 def _unknown(what: str) -> InputError:
@@ -51,7 +60,9 @@ def _block(config: Fields, key: str) -> tuple[int, int]:
 
 
 def _fp8(config: Fields) -> _Format:
-    return _Format(8, 32, *(_block(config, "weight_block_size") if config.get("weight_block_size") else (_WHOLE, _WHOLE)))
+    return _Format(
+        8, 32, *(_block(config, "weight_block_size") if config.get("weight_block_size") else (_WHOLE, _WHOLE))
+    )
 
 
 def _awq(config: Fields) -> _Format:
@@ -67,7 +78,10 @@ def _gptq(config: Fields) -> _Format:
 
 
 def _bitsandbytes(config: Fields) -> _Format:
-    """It replaces `nn.Linear` alone, which fused experts are not. A skip list replaces the default one, the head."""
+    """It replaces `nn.Linear` alone, which fused experts are not.
+
+    A skip list replaces the default one, the head.
+    """
     scale_bits = 8 + 32 / 256 if config.flag("bnb_4bit_use_double_quant") else 32
     stored = _Format(8, 32) if config.flag("load_in_8bit") else _Format(4, scale_bits, 64)
     has_list = config.get("llm_int8_skip_modules") is not None
@@ -90,11 +104,15 @@ def _compressed_tensors(config: Fields) -> _Format:
     if not isinstance(groups := config.get("config_groups"), Mapping) or len(groups) != 1:
         raise _unknown("anything but one of compressed-tensors' config_groups")
     group = Fields(next(iter(groups.values())), "the config group")
-    if group.listed("targets", str) != ["Linear"] or "sparse" in str(Fields(config.get("sparsity_config", {})).get("format")):
+    if group.listed("targets", str) != ["Linear"] or "sparse" in str(
+        Fields(config.get("sparsity_config", {})).get("format")
+    ):
         raise _unknown("compressed-tensors' sparsity, or targets other than Linear")
     weights = Fields(group.get("weights"), "the config group's weights")
     bits, strategy = weights.size("num_bits"), weights.get("strategy")
-    scale = (8 if bits == 4 and weights.get("type") == "float" else 16) + (0 if weights.flag("symmetric", True) else bits)
+    scale = (8 if bits == 4 and weights.get("type") == "float" else 16) + (
+        0 if weights.flag("symmetric", True) else bits
+    )
     if strategy == "block":
         return _Format(bits, scale, *_block(weights, "block_structure"), head=True)
     return _Format(bits, scale, _group(weights, -1), _WHOLE if strategy == "tensor" else 1, head=True)
@@ -137,8 +155,14 @@ class Storage:
 
     def saved_by_packing(self, block: Block, layer: int | None) -> int:
         """A quarter of each projection that is stored as BF16."""
-        projections = [weight for weight in block.weights if weight.columns and (weight.module or layer is None)]
-        sizes = [2 * weight.size for weight in projections if self._bytes(weight, block.module, layer) == 2 * weight.size]
+        projections = [
+            weight for weight in block.weights if weight.columns and (weight.module or layer is None)
+        ]
+        sizes = [
+            2 * weight.size
+            for weight in projections
+            if self._bytes(weight, block.module, layer) == 2 * weight.size
+        ]
         return sum(sizes) // 4 if self._is_bf16 else 0
 
     def held_bytes(self, block: Block, layer: int | None) -> int:

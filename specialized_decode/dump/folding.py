@@ -10,7 +10,7 @@ from .records import Dump, Span, Stage
 
 
 @dataclass(frozen=True)
-class Run:
+class Chunk:
     """Neighbouring nodes of one stage."""
 
     stage: Stage
@@ -22,7 +22,7 @@ class Fold:
     """Layers that are alike, or else the nodes between two layers."""
 
     layers: tuple[int, ...]
-    members: tuple[tuple[Run, ...], ...]  # one for each layer
+    members: tuple[tuple[Chunk, ...], ...]  # one for each layer
 
     @property
     def title(self) -> str:
@@ -32,7 +32,11 @@ class Fold:
 
     def typical(self, position: int, spans: dict[int, Span]) -> Span | None:
         """One stage's mean over the layers. Its overlap is that of its first node."""
-        timed = [found for member in self.members if (found := [spans[i] for i in member[position].nodes if i in spans])]
+        timed = [
+            found
+            for member in self.members
+            if (found := [spans[i] for i in member[position].nodes if i in spans])
+        ]
         if not timed:
             return None
         return Span(
@@ -43,7 +47,10 @@ class Fold:
 
 
 def _ranges(numbers: Iterable[int]) -> str:
-    runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    runs = [
+        [number for _, number in run]
+        for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    ]
     return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
 
 
@@ -52,14 +59,17 @@ def folds(dump: Dump) -> list[Fold]:
     nodes = dump.nodes
     groups = (
         tuple(run)
-        for _, run in itertools.groupby(range(len(nodes)), lambda i: (nodes[i].stage is None and i + 1, nodes[i].stage))
+        for _, run in itertools.groupby(
+            range(len(nodes)), lambda i: (nodes[i].stage is None and i + 1, nodes[i].stage)
+        )
     )
-    runs = [Run(dump.stage_of(nodes[group[0]]), group) for group in groups]
-    alike = defaultdict[object, list[tuple[int | None, tuple[Run, ...]]]](list)
+    runs = [Chunk(dump.stage_of(nodes[group[0]]), group) for group in groups]
+    alike = defaultdict[object, list[tuple[int | None, tuple[Chunk, ...]]]](list)
     for layer, group in itertools.groupby(runs, lambda run: run.stage.layer):
         member = tuple(group)
         launches = tuple(
-            (run.stage.operation, run.stage.tactic, *((nodes[i].kernel, nodes[i].grid) for i in run.nodes)) for run in member
+            (run.stage.operation, run.stage.tactic, *((nodes[i].kernel, nodes[i].grid) for i in run.nodes))
+            for run in member
         )
         alike[member if layer is None else launches].append((layer, member))
     return [

@@ -4,7 +4,7 @@ from collections import defaultdict
 from html import escape
 from pathlib import Path
 
-from .folding import Fold, Run, folds
+from .folding import Chunk, Fold, folds
 from .records import Dump, Span
 
 _COLOURS = 7
@@ -14,8 +14,10 @@ def to_page(dump: Dump) -> str:
     page = _Page(dump)
     return "\n".join(
         [
-            '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
-            """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
+            '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" '
+            'content="width=device-width">',
+            '<meta http-equiv="Content-Security-Policy" '
+            """content="default-src 'none'; style-src 'unsafe-inline'">""",
             f"<title>{escape(dump.title)}</title>",
             f"<style>{Path(__file__).with_suffix('.css').read_text()}</style>",
             f"<h1>{escape(dump.title)}</h1>",
@@ -28,14 +30,22 @@ def to_page(dump: Dump) -> str:
 
 
 def _tag(name: str, text: object, kind: str = "") -> str:
-    return f'<{name} class="{kind}">{escape(str(text))}</{name}>' if kind else f"<{name}>{escape(str(text))}</{name}>"
+    return (
+        f'<{name} class="{kind}">{escape(str(text))}</{name}>'
+        if kind
+        else f"<{name}>{escape(str(text))}</{name}>"
+    )
 
 
 def _bar(kind: str, start: float, end: float, window: tuple[float, float], title: str) -> str:
-    left, right = (100 * min(1, max(0, (time - window[0]) / max(window[1] - window[0], 1e-9))) for time in (start, end))
+    left, right = (
+        100 * min(1, max(0, (time - window[0]) / max(window[1] - window[0], 1e-9))) for time in (start, end)
+    )
     if right <= left:
         return ""
-    return f'<i class="{kind}" style="left:{left:.3f}%;width:{right - left:.3f}%" title="{escape(title)}"></i>'
+    return (
+        f'<i class="{kind}" style="left:{left:.3f}%;width:{right - left:.3f}%" title="{escape(title)}"></i>'
+    )
 
 
 class _Page:
@@ -52,17 +62,31 @@ class _Page:
             "programmatic edges": f"{sum(edge.programmatic for edge in dump.edges)} of {len(dump.edges)}",
         }
         if step_us:
-            timed = {"step": f"{step_us:,.0f} µs", "in gaps": f"{sum(span.gap_us for span in self.spans.values()):,.1f} µs"}
+            timed = {
+                "step": f"{step_us:,.0f} µs",
+                "in gaps": f"{sum(span.gap_us for span in self.spans.values()):,.1f} µs",
+            }
             timed["moved"] = f"{size / 1e6:,.0f} MB"
             if dump.roof_gb_per_s:
-                timed[f"of the roof, {dump.roof_gb_per_s:,.0f} GB/s"] = f"{size / step_us / 1e3 / dump.roof_gb_per_s:.0%}"
+                timed[f"of the roof, {dump.roof_gb_per_s:,.0f} GB/s"] = (
+                    f"{size / step_us / 1e3 / dump.roof_gb_per_s:.0%}"
+                )
             facts = timed | facts
         parts = [
             _tag("p", ", ".join(f"{key} {value}" for key, value in dump.environment.items()), "quiet"),
-            "<dl>" + "".join(f"<div>{_tag('dd', value)}{_tag('dt', name)}</div>" for name, value in facts.items()) + "</dl>",
+            "<dl>"
+            + "".join(f"<div>{_tag('dd', value)}{_tag('dt', name)}</div>" for name, value in facts.items())
+            + "</dl>",
         ]
         if not step_us:
-            return "".join([*parts, _tag("p", "This graph was read while it was being captured, so it has no times.", "quiet")])
+            return "".join(
+                [
+                    *parts,
+                    _tag(
+                        "p", "This graph was read while it was being captured, so it has no times.", "quiet"
+                    ),
+                ]
+            )
         bars = "".join(self.bars(index, (0, step_us), overlap=False) for index in self.spans)
         legend = (
             '<p class="quiet"><b class="c1"></b> own time, with nothing older still running '
@@ -76,13 +100,28 @@ class _Page:
         own, colour = end - span.own_us, self.colours[stage.operation]
         name = f"{' '.join(stage.modules) or stage.operation} ({self.dump.nodes[index].label})"
         return (
-            (_bar(f"{colour} early", own - span.overlap_us, own, window, f"overlap: {span.overlap_us:.1f} µs") if overlap else "")
+            (
+                _bar(
+                    f"{colour} early",
+                    own - span.overlap_us,
+                    own,
+                    window,
+                    f"overlap: {span.overlap_us:.1f} µs",
+                )
+                if overlap
+                else ""
+            )
             + _bar("gap", own - span.gap_us, own, window, f"gap: {span.gap_us:.1f} µs")
             + _bar(f"{colour} own", own, end, window, f"{name}: {span.own_us:.1f} µs")
         )
 
-    def cost(self, member: tuple[Run, ...]) -> float:
-        return sum(self.spans[i].gap_us + self.spans[i].own_us for run in member for i in run.nodes if i in self.spans)
+    def cost(self, member: tuple[Chunk, ...]) -> float:
+        return sum(
+            self.spans[i].gap_us + self.spans[i].own_us
+            for run in member
+            for i in run.nodes
+            if i in self.spans
+        )
 
     def fold(self, fold: Fold) -> str:
         total, count = sum(map(self.cost, fold.members)), len(fold.members)
@@ -90,21 +129,29 @@ class _Page:
         each = f"{count} × {total / count:,.1f} µs = " if count > 1 and share else ""  # noqa: RUF001
         middle = sorted(fold.members, key=self.cost)[count // 2]
         parts = [f"<section><h2>{escape(fold.title)} {_tag('small', each + share)}</h2>"]
-        parts.append(self.table(middle, [fold.typical(position, self.spans) for position in range(len(middle))]))
+        parts.append(
+            self.table(middle, [fold.typical(position, self.spans) for position in range(len(middle))])
+        )
         if count > 1:
             parts.append(
-                f"<details><summary>Above: the means, and the median layer's timeline. Show all {count} layers</summary>"
+                "<details><summary>Above: the means, and the median layer's timeline. Show all "
+                f"{count} layers</summary>"
             )
             for layer, member in zip(fold.layers, fold.members, strict=True):
                 alone = Fold((layer,), (member,))
-                parts += [_tag("h3", alone.title), self.table(member, [alone.typical(i, self.spans) for i in range(len(member))])]
+                parts += [
+                    _tag("h3", alone.title),
+                    self.table(member, [alone.typical(i, self.spans) for i in range(len(member))]),
+                ]
             parts.append("</details>")
         return "".join([*parts, "</section>"])
 
-    def table(self, member: tuple[Run, ...], spans: list[Span | None]) -> str:
+    def table(self, member: tuple[Chunk, ...], spans: list[Span | None]) -> str:
         end = max((self.ends[i] for run in member for i in run.nodes if i in self.ends), default=0)
         window = (end - self.cost(member), end)
-        heads = "<th>Stage<th>Launch" + ("<th>Timeline<th>Own µs<th>Gap µs<th>MB<th>µs at the roof" if self.spans else "<th>MB")
+        heads = "<th>Stage<th>Launch" + (
+            "<th>Timeline<th>Own µs<th>Gap µs<th>MB<th>µs at the roof" if self.spans else "<th>MB"
+        )
         rows = []
         for run, span in zip(member, spans, strict=True):
             stage, size = run.stage, "" if run.stage.bytes is None else f"{run.stage.bytes / 1e6:,.1f}"
@@ -114,9 +161,14 @@ class _Page:
             if self.spans:
                 roof = self.dump.roof_gb_per_s
                 least = f"{stage.bytes / roof / 1e3:,.1f}" if stage.bytes and roof else ""
-                tracks = "".join(f'<div class="track">{self.bars(i, window)}</div>' for i in run.nodes if i in self.spans)
+                tracks = "".join(
+                    f'<div class="track">{self.bars(i, window)}</div>' for i in run.nodes if i in self.spans
+                )
                 figures = [f"{span.own_us:,.1f}", f"{span.gap_us:,.1f}"] if span else ["", ""]
-                cells += [f'<td class="timeline">{tracks}', *(_tag("td", text, "figure") for text in (*figures, size, least))]
+                cells += [
+                    f'<td class="timeline">{tracks}',
+                    *(_tag("td", text, "figure") for text in (*figures, size, least)),
+                ]
             else:
                 cells.append(_tag("td", size, "figure"))
             rows.append(f"<tr>{''.join(cells)}")
@@ -126,8 +178,13 @@ class _Page:
         node = self.dump.nodes[index]
         if node.grid is None or node.block is None:
             return _tag("div", node.label, "quiet")
-        grid, block, cluster = ("x".join(str(n) for n in size if n > 1) for size in (node.grid, node.block, node.cluster or ()))
-        text = f"{node.label}: {grid or 1} blocks of {block or 1}{f' in clusters of {cluster}' if cluster else ''}, "
+        grid, block, cluster = (
+            "x".join(str(n) for n in size if n > 1) for size in (node.grid, node.block, node.cluster or ())
+        )
+        text = (
+            f"{node.label}: {grid or 1} blocks of "
+            f"{block or 1}{f' in clusters of {cluster}' if cluster else ''}, "
+        )
         text += f"{(node.shared_bytes or 0) / 1024:.0f} KiB, {node.registers} registers"
         return f'<div class="quiet" title="{escape(node.kernel or "")}">{escape(text)}</div>'
 
@@ -136,7 +193,11 @@ class _Page:
         for name, reason in self.dump.stock.items():
             by_reason[reason].append(name)
         groups = (
-            f"<details>{_tag('summary', f'{len(names)}: {reason}')}{_tag('p', ', '.join(names), 'quiet')}</details>"
+            f"<details>{_tag('summary', f'{len(names)}: {reason}')}"
+            f"{_tag('p', ', '.join(names), 'quiet')}</details>"
             for reason, names in by_reason.items()
         )
-        return f'<section id="stock"><h2>Modules left stock</h2>{"".join(groups) or _tag("p", "None.", "quiet")}</section>'
+        return (
+            '<section id="stock"><h2>Modules left '
+            f"stock</h2>{''.join(groups) or _tag('p', 'None.', 'quiet')}</section>"
+        )

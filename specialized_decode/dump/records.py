@@ -11,7 +11,10 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Stage:
-    """What a node was launched for. `bytes` is the least that the whole stage must move through device memory."""
+    """What a node was launched for.
+
+    `bytes` is the least that the whole stage must move through device memory.
+    """
 
     operation: str
     modules: tuple[str, ...] = ()
@@ -42,7 +45,9 @@ class Node:
     @property
     def label(self) -> str:
         """The kernel's name without its namespaces, template arguments and parameters."""
-        name = re.split(r"[<(]", (self.kernel or self.kind).removeprefix("void ").replace("(anonymous namespace)", ""))[0]
+        name = re.split(
+            r"[<(]", (self.kernel or self.kind).removeprefix("void ").replace("(anonymous namespace)", "")
+        )[0]
         return name.rpartition("::")[2] or self.kind
 
 
@@ -54,7 +59,10 @@ class Edge:
 
 
 class Span(NamedTuple):
-    """A timed node against those that ended before it. Over all nodes, `gap_us` and `own_us` add up to the step."""
+    """A timed node against those that ended before it.
+
+    Over all nodes, `gap_us` and `own_us` add up to the step.
+    """
 
     overlap_us: float  # running, or waiting, beside its predecessors
     gap_us: float  # idle before it started
@@ -94,6 +102,8 @@ class Dump:
     def spans(self) -> dict[int, Span]:
         spans, busy_until = {}, 0.0
         for index, start, end in sorted(self.timed(), key=lambda timed: timed[2]):
-            spans[index] = Span(max(0.0, busy_until - start), max(0.0, start - busy_until), end - max(start, busy_until))
+            spans[index] = Span(
+                max(0.0, busy_until - start), max(0.0, start - busy_until), end - max(start, busy_until)
+            )
             busy_until = end
         return spans

@@ -13,16 +13,22 @@ _NOT_THE_HOSTS = tuple(f"{folder}/" for folder in (Path(torch.__file__).parent, 
 
 
 def blame(error: BaseException) -> str:
-    """The innermost module, by its name in the outermost; the host's line that was running; and what went wrong."""
+    """The innermost module, by its name in the outermost; the host's line that was running; and what went
+    wrong.
+    """
     frames = list(traceback.walk_tb(error.__traceback__))
     modules = [found for frame, _ in frames if isinstance(found := frame.f_locals.get("self"), nn.Module)]
     lines = [
-        (frame.f_code.co_filename, line) for frame, line in frames if not frame.f_code.co_filename.startswith(_NOT_THE_HOSTS)
+        (frame.f_code.co_filename, line)
+        for frame, line in frames
+        if not frame.f_code.co_filename.startswith(_NOT_THE_HOSTS)
     ]
     place = []
     if modules:
         name = next((name for name, module in modules[0].named_modules() if module is modules[-1]), "")
-        place.append(f"in {name} ({type(modules[-1]).__name__})" if name else f"in {type(modules[-1]).__name__}")
+        place.append(
+            f"in {name} ({type(modules[-1]).__name__})" if name else f"in {type(modules[-1]).__name__}"
+        )
     if lines:
         file, number = lines[-1]
         source = linecache.getline(file, number).strip()

@@ -8,26 +8,27 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..cache.manager import Sequences
+from ..cache.manager import CacheManager
 from ..dump.records import Stage
 from ..errors import UnsupportedError, warn
 from ..models.model import Model
 from ..models.parts import Tactics
-from ..operands import CANDIDATES, Rows, Sampler, upload_to
+from ..operands import CANDIDATES, DecodeMetadata, Sampler, upload_to
 from ..ops.stages import stage
-from ..ops.tokens import feed_greedy, feed_sampled
+from ..ops.tokens import advance_greedy, advance_sampled
 from . import routing
 from .deferred import Deferred
-from .graphs import Graph, Recorder
+from .graphs import Graph, GraphRunner
 from .stream_guard import callers_mode
 
-OUTBOX_DEPTH = 4
+RING_DEPTH = 4
 
 
 class Step:
     """One token for each of `rows` sequences, up to the greedy choice, or to the one that `sampler` asks for.
 
-    A run leaves its choices and the next positions as the inputs of the next run, so runs can be queued back to back.
+    A run leaves its choices and the next positions as the inputs of the next run, so runs can be queued back
+    to back.
     """
 
     def __init__(self, rows: int, scored: int, device: torch.device, *, sampling: bool) -> None:
@@ -35,18 +36,22 @@ class Step:
         self.positions: list[int] = []  # of the rows that are not padding, at the next run
         self._inputs = torch.empty(3, rows, dtype=torch.int32, device=device)
         self._candidates = torch.zeros(rows, CANDIDATES, dtype=torch.int64, device=device)
-        self._outbox = torch.empty(OUTBOX_DEPTH, rows, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-        self._ends = deque(torch.cuda.Event() for _ in range(OUTBOX_DEPTH if device.type == "cuda" else 0))  # the latest first
+        self._output_ring = torch.empty(
+            RING_DEPTH, rows, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
+        )
+        self._ends = deque(
+            torch.cuda.Event() for _ in range(RING_DEPTH if device.type == "cuda" else 0)
+        )  # the latest first
         if self._ends:
-            weakref.finalize(self, _outlive, self._ends, self._outbox).atexit = False
+            weakref.finalize(self, _outlive, self._ends, self._output_ring).atexit = False
 
     @property
     def end(self) -> torch.cuda.Event | None:
-        """Of the latest run. Like its choices, it lasts for `OUTBOX_DEPTH` runs."""
+        """Of the latest run. Like its choices, it lasts for `RING_DEPTH` runs."""
         return self._ends[0] if self._ends else None
 
     def run(self) -> Tensor:
-        """The logits, which last until the next run of any step from the same recorder."""
+        """The logits, which last until the next run of any step from the same graph runner."""
         logits = self._run()
         if self._ends:
             self._ends.rotate()
@@ -59,45 +64,51 @@ class Step:
             self._ends[0].synchronize()
 
     def chosen(self, positions: Sequence[int]) -> list[int]:
-        """The choices of a finished run whose rows stood at `positions`. They last for `OUTBOX_DEPTH` runs."""
-        outbox = self._outbox.tolist()
-        return [outbox[position % OUTBOX_DEPTH][row] for row, position in enumerate(positions)]
+        """The choices of a finished run whose rows stood at `positions`. They last for `RING_DEPTH` runs."""
+        output_ring = self._output_ring.tolist()
+        return [output_ring[position % RING_DEPTH][row] for row, position in enumerate(positions)]
 
     def _run(self) -> Tensor:
         raise NotImplementedError
 
     def _load(self, tokens: Sequence[int], slots: Sequence[int], positions: Sequence[int]) -> None:
         padding, self.positions = self.rows - len(slots), list(positions)
-        upload_to(self._inputs, [[*tokens, *[0] * padding], [*slots, *[-1] * padding], [*positions, *[0] * padding]])
+        upload_to(
+            self._inputs, [[*tokens, *[0] * padding], [*slots, *[-1] * padding], [*positions, *[0] * padding]]
+        )
 
     def _choose(self, logits: Tensor) -> None:
-        """Without a sampler, the candidates must have been nominated."""
+        """Without a sampler, the partial argmax must have been taken."""
         tokens, slots, positions = self._inputs
         with stage(lambda _: Stage("sampling" if self.sampler else "greedy choice")):
             if self.sampler:
-                feed_sampled(logits, self.sampler, tokens, Rows(slots, positions), self._outbox)
+                advance_sampled(
+                    logits, self.sampler, tokens, DecodeMetadata(slots, positions), self._output_ring
+                )
             else:
-                feed_greedy(self._candidates, tokens, positions, self._outbox)
+                advance_greedy(self._candidates, tokens, positions, self._output_ring)
 
 
 class DecodeStep(Step):
     """Our own. It holds the addresses of the weights and of the pools, and is void once either moves.
 
-    With a `width` above 1 it is a verify step. That leaves GDN state as it is, and writes `trails` for `Engine.accept`.
+    With a `width` above 1 it is a verify step. That leaves GDN state as it is, and writes `pending` for
+    `ModelRunner.accept`.
 
-    One that is `alternating` writes GDN state to a spare slot, and the next run back again. The state before the latest run
-    is then still there.
+    One that is `alternating` writes GDN state to a spare slot, and the next run back again. The state before
+    the latest run is then still there.
 
-    One that calls the host's modules is `deferred`: a warm-up would show their hooks tokens that nobody asked for.
+    One that calls the host's modules is `deferred`: a warm-up would show their hooks tokens that nobody asked
+    for.
     """
 
     def __init__(
         self,
         model: Model,
-        sequences: Sequences,
+        sequences: CacheManager,
         rows: int,
         tactics: Tactics,
-        recorder: Recorder | None,
+        graph_runner: GraphRunner | None,
         *,
         sampling: bool = False,
         width: int = 1,
@@ -107,31 +118,38 @@ class DecodeStep(Step):
     ) -> None:
         super().__init__(rows, model.scored, sequences.device, sampling=sampling)
         self.tactics, self._model, self._sequences = tactics, model, sequences
-        self.width, self.trails = width, sequences.trails(rows) if width > 1 else None
+        self.width, self.pending = width, sequences.pending(rows) if width > 1 else None
         # The slots that the latest run read, those that it wrote, and the XOR of the two.
         self._state_slots = torch.full_like(self._inputs, -1) if alternating else None
-        self._routed = routing.routable(model.calls).values() if recorder else ()
+        self._routed = routing.routable(model.calls).values() if graph_runner else ()
         self._graph: Graph[Tensor] | None = None
         self.deferred: Deferred | None = None
-        if recorder is not None and model.calls:
-            launch = weakref.WeakMethod(self._launch)  # with no cycle, a step that is dropped frees its graph at once
-            self.deferred = Deferred(lambda: launch()(), model.calls, recorder, around_capture, tell)  # type: ignore[misc]
-        elif recorder is not None:
+        if graph_runner is not None and model.calls:
+            launch = weakref.WeakMethod(
+                self._launch
+            )  # with no cycle, a step that is dropped frees its graph at once
+            self.deferred = Deferred(lambda: launch()(), model.calls, graph_runner, around_capture, tell)  # type: ignore[misc]
+        elif graph_runner is not None:
             self.load([], [])
             self.run()  # all rows are padding, so this compiles and loads without touching a sequence
             with around_capture():
-                self._graph = recorder.record(self._launch)
+                self._graph = graph_runner.record(self._launch)
 
     @property
     def captured(self) -> bool:
         return (self.deferred.graph if self.deferred else self._graph) is not None
 
-    def load(self, slots: Sequence[int], tokens: Sequence[int], state_slots: Sequence[tuple[int, int]] = ()) -> None:
+    def load(
+        self, slots: Sequence[int], tokens: Sequence[int], state_slots: Sequence[tuple[int, int]] = ()
+    ) -> None:
         """`state_slots` are for an alternating step: where each row's GDN state is, and its spare."""
         self._load(tokens, slots, [self._sequences.lengths[slot] for slot in slots])
         if self._state_slots is not None:
             pairs = [*state_slots, *[(-1, -1)] * (self.rows - len(state_slots))]
-            upload_to(self._state_slots, [*zip(*((spare, held, spare ^ held) for held, spare in pairs), strict=True)])
+            upload_to(
+                self._state_slots,
+                [*zip(*((spare, held, spare ^ held) for held, spare in pairs), strict=True)],
+            )
 
     def load_drafts(self, slots: Sequence[int], drafts: Sequence[Sequence[int]]) -> None:
         rows = [
@@ -149,12 +167,22 @@ class DecodeStep(Step):
 
     def _launch(self) -> Tensor:
         model, (tokens, slots, positions) = self._model, self._inputs
-        swapped = None if self._state_slots is None else self._state_slots[:2].bitwise_xor_(self._state_slots[2])
-        with routing.lent(self._routed, self.rows, self.tactics), callers_mode() if model.calls else contextlib.nullcontext():
-            states = (self._sequences.tentative_states(self.trails) if self.trails else self._sequences.states())[
-                : len(model.layers)
-            ]
-            hidden = model.run_layers(model.embed(tokens), states, Rows(slots, positions, self.width, swapped), self.tactics)
+        swapped = (
+            None if self._state_slots is None else self._state_slots[:2].bitwise_xor_(self._state_slots[2])
+        )
+        with (
+            routing.lent(self._routed, self.rows, self.tactics),
+            callers_mode() if model.calls else contextlib.nullcontext(),
+        ):
+            states = (
+                self._sequences.pending_states(self.pending) if self.pending else self._sequences.states()
+            )[: len(model.layers)]
+            hidden = model.run_layers(
+                model.embed(tokens),
+                states,
+                DecodeMetadata(slots, positions, self.width, swapped),
+                self.tactics,
+            )
             logits = model.logits(hidden, self.tactics, None if self.sampler else self._candidates)
         if logits.shape[1] != model.scored:
             raise UnsupportedError(f"lm_head gave {logits.shape[1]} logits, not {model.scored}")
@@ -162,7 +190,9 @@ class DecodeStep(Step):
         return logits
 
 
-def _outlive(ends: Sequence[torch.cuda.Event], outbox: Tensor) -> None:
-    """torch does not know that a kernel writes to this pinned memory, and would hand it out again too early."""
+def _outlive(ends: Sequence[torch.cuda.Event], output_ring: Tensor) -> None:
+    """torch does not know that a kernel writes to this pinned memory, and would hand it out
+    again too early.
+    """
     for end in ends:
         end.synchronize()

@@ -9,11 +9,13 @@ from torch import Tensor
 from ..errors import UnsupportedError
 from ..models.model import Calls
 from .blame import blame
-from .graphs import Graph, Recorder
+from .graphs import Graph, GraphRunner
 
 
 class Deferred:
-    """`body` runs eagerly once, in which its modules may set themselves up. The next run is captured, then replayed.
+    """`body` runs eagerly once, in which its modules may set themselves up.
+
+    The next run is captured, then replayed.
 
     `reason` says why it goes on running eagerly.
     """
@@ -22,11 +24,11 @@ class Deferred:
         self,
         body: Callable[[], Tensor],
         calls: Calls,
-        recorder: Recorder,
+        graph_runner: GraphRunner,
         around_capture: Callable[[], contextlib.AbstractContextManager[None]],
         tell: Callable[[str], None],
     ) -> None:
-        self._body, self._state, self._recorder = body, calls.state, recorder
+        self._body, self._state, self._graph_runner = body, calls.state, graph_runner
         self._around_capture, self._tell, self._warm = around_capture, tell, False
         self.graph: Graph[Tensor] | None = None
         self.reason: str | None = None
@@ -47,7 +49,7 @@ class Deferred:
             self._state.changed()  # if the first run has changed it, the graph then lasts for this call only
         try:
             with self._around_capture():
-                self.graph = self._recorder.record(self._body)
+                self.graph = self._graph_runner.record(self._body)
         except (torch.OutOfMemoryError, UnsupportedError):
             raise
         except RuntimeError as error:

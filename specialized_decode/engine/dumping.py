@@ -52,9 +52,15 @@ def _before_capture_ends(reader: Callable[[], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading(
-    title: str, sink: Callable[[Dump], None], *, why_stock: str = "", context: int | None = None, live: int | None = None
+    title: str,
+    sink: Callable[[Dump], None],
+    *,
+    why_stock: str = "",
+    context: int | None = None,
+    live: int | None = None,
 ) -> Iterator[None]:
-    """Hands `sink` each graph whose capture this thread ends inside; and one still under way at the end, as far as it has got.
+    """Hands `sink` each graph whose capture this thread ends inside; and one still under way at the end, as
+    far as it has got.
 
     `why_stock` is the reason for stages of our own step that are on the stock GEMM.
     """
@@ -74,9 +80,16 @@ def reading(
             return
         if nodes:
             owned = (replace(node, stage=notes.owners.get(index)) for index, node in enumerate(nodes))
-            stock = {name: why_stock for stage in notes.stages if stage.tactic == str(Stock()) for name in stage.modules}
+            stock = {
+                name: why_stock
+                for stage in notes.stages
+                if stage.tactic == str(Stock())
+                for name in stage.modules
+            }
             environment = {"gpu": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
-            sink(Dump(title, environment, tuple(owned), tuple(edges), tuple(notes.stages), stock | notes.stock))
+            sink(
+                Dump(title, environment, tuple(owned), tuple(edges), tuple(notes.stages), stock | notes.stock)
+            )
 
     current.notes = Notes(context, live)
     try:
@@ -94,7 +107,10 @@ def asked_folder() -> Path | None:
 
 
 def if_asked(title: str, *, why_stock: str = "") -> contextlib.AbstractContextManager[None]:
-    """Dumps what is captured inside to the folder that the variable names. A dump that cannot be written only warns."""
+    """Dumps what is captured inside to the folder that the variable names.
+
+    A dump that cannot be written only warns.
+    """
     if (folder := asked_folder()) is None or not torch.cuda.is_available():
         return contextlib.nullcontext()
 

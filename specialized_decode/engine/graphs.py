@@ -27,7 +27,9 @@ def allocator_refusal(device: torch.device) -> str | None:
     Freeing a tensor of a capture that broke then aborts the process. So with it, nothing is captured.
     """
     if device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
-        return "graphs need torch's own allocator; take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF"
+        return (
+            "graphs need torch's own allocator; take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF"
+        )
     return None
 
 
@@ -37,13 +39,14 @@ class Graph(Generic[T]):
 
     cuda: torch.cuda.CUDAGraph
     output: T
-    recorder: "Recorder"
+    graph_runner: "GraphRunner"
 
 
-class Recorder:
+class GraphRunner:
     """Makes graphs that never run at the same time, and so may share their memory.
 
-    It has a stream to itself, because torch keeps one cuBLAS workspace for each stream: graphs from two recorders may overlap.
+    It has a stream to itself, because torch keeps one cuBLAS workspace for each stream: graphs from two graph
+    runners may overlap.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -75,7 +78,9 @@ class Recorder:
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:
-        """In order with the caller's: starting a capture writes the random generator's tensors, which replays read."""
+        """In order with the caller's: starting a capture writes the random generator's tensors, which replays
+        read.
+        """
         callers = torch.cuda.current_stream()
         self._stream.wait_stream(callers)
         with torch.cuda.stream(self._stream):
@@ -86,8 +91,8 @@ class Recorder:
         try:
             graph.capture_end()
         except RuntimeError:
-            # torch gave up halfway: its allocator may still serve the graph's pool, and its generator believes in a
-            # capture until another one ends.
+            # torch gave up halfway: its allocator may still serve the graph's pool, and its generator
+            # believes in a capture until another one ends.
             with contextlib.suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(self._device.index, pool)
                 torch._C._cuda_releasePool(self._device.index, pool)
@@ -98,13 +103,15 @@ class Recorder:
             raise
 
 
-def recorder_for(device: torch.device) -> Recorder | None:
+def graph_runner_for(device: torch.device) -> GraphRunner | None:
     """None where there are no graphs. Tests on a CPU put a stand-in here."""
-    return Recorder(device) if device.type == "cuda" and not allocator_refusal(device) else None
+    return GraphRunner(device) if device.type == "cuda" and not allocator_refusal(device) else None
 
 
 def free_dropped_pools() -> None:
-    """torch keeps the memory of dropped graphs until it runs out, and cannot then free it inside a capture."""
+    """torch keeps the memory of dropped graphs until it runs out, and cannot then free it
+    inside a capture.
+    """
     with _one_at_a_time:
         torch.cuda.empty_cache()
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._signals import uninterrupted
-from ..cache.manager import Sequences
+from ..cache.manager import CacheManager
 from ..errors import UnsupportedError, warn
 from ..models.binding import BindingError, bind_watched
 from ..models.model import Model
@@ -19,15 +19,17 @@ from ..models.parts import Tactics
 from ..models.proof import release
 from ..models.proof.watch import Watch
 from ..models.reading import WHOLE
-from ..operands import Accepted, Trail
+from ..operands import Accepted, PendingUpdate
 from ..tactics import MAX_SKINNY_TOKENS
 from . import dumping, graphs
 from .decode import DecodeStep
 from .packs import Packs, can_pack
-from .prefill import Passes, Run
-from .stream_guard import Turns
+from .prefill import Chunk, Prefiller
+from .stream_guard import StreamGuard
 
-_STOCK_ROWS = 16  # above the plan, batches are padded to a multiple of this, which bounds the number of graphs
+_STOCK_ROWS = (
+    16  # above the plan, batches are padded to a multiple of this, which bounds the number of graphs
+)
 _VERIFIED_SEQUENCES = 8  # the same for verify steps, each of which keeps its logits
 
 
@@ -44,7 +46,7 @@ class Planning(Protocol):
     def tactics(self, model: Model, tokens: int) -> Tactics: ...
 
 
-class Engine:
+class ModelRunner:
     """Arguments are trusted; every call but the constructor must be made inside `session`."""
 
     def __init__(
@@ -58,17 +60,22 @@ class Engine:
         pack_weights: bool = False,
         pure: bool = False,
     ) -> None:
-        """A `brief` engine lasts for one call, so it captures no pass. With `pure`, steps hold the user's own code."""
-        self._new_passes = partial(Passes, capturing=not brief)
+        """A `brief` engine lasts for one call, so it captures no pass.
+
+        With `pure`, steps hold the user's own code.
+        """
+        self._new_prefiller = partial(Prefiller, capturing=not brief)
         self._host, self._planning, self._limits = host, planning, (max_sequences, max_tokens)
         self._tell = cache(warn)  # once for each message
         self._pack_weights, self._pure = pack_weights, pure
         self.packs: Packs | None = None
         self._lock = threading.RLock()
-        self._steps: dict[tuple[int, bool, int, bool], DecodeStep] = {}  # by rows, sampling, width and alternating
-        self._trails: Trail | None = None  # of the latest verify step
+        self._steps: dict[
+            tuple[int, bool, int, bool], DecodeStep
+        ] = {}  # by rows, sampling, width and alternating
+        self._pending: PendingUpdate | None = None  # of the latest verify step
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
-        self._pass_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
+        self._prefill_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
         self.runs = Counter[int]()  # decode steps, by their rows
         with torch.inference_mode(False):
             model, self._watch = self._bind()
@@ -84,12 +91,14 @@ class Engine:
 
     @contextlib.contextmanager
     def session(self, *, check: bool = True) -> Iterator[None]:
-        """One thread at a time, after the previous session's work whatever its stream, on the host's current weights."""
+        """One thread at a time, after the previous session's work whatever its stream, on the host's current
+        weights.
+        """
         with self._lock:
             if check and self._has_changed():
                 with torch.inference_mode(False), torch.no_grad():
                     self.rebind(keep_graphs=True)
-            with self._turns.take():
+            with self._stream_guard.take():
                 if check and self.model.rope:
                     self.model.rope.refresh()
                 if check and self.packs and self.packs.is_due():
@@ -101,7 +110,9 @@ class Engine:
         return self._has_changed(brief) or bool(self.packs and self.packs.is_due())
 
     def is_safe_to_launch(self) -> bool:
-        """Whether a step would do no harm even if the model has changed: it runs only our kernels, on memory that is there."""
+        """Whether a step would do no harm even if the model has changed: it runs only our kernels, on memory
+        that is there.
+        """
         return not self.model.calls and not self._watch.has_moved()
 
     def _has_changed(self, brief: bool = False) -> bool:
@@ -117,17 +128,25 @@ class Engine:
         return found
 
     def rebind(self, *, keep_graphs: bool = False) -> None:
-        """With `keep_graphs`, they stay if nothing that they hold has changed, as after a trainer's switch of modes."""
+        """With `keep_graphs`, they stay if nothing that they hold has changed, as after a trainer's switch of
+        modes.
+        """
         (model, watch), old = self._bind(), self.sequences
         same = model.signature() == self._signature and not self._has_new_state()
         if not (keep_graphs and same) or model.calls.uncaptured:
-            fits = (model.spec.mixers, model.embedding.device, model.embedding.dtype) == (old.mixers, old.device, old.dtype)
+            fits = (model.spec.mixers, model.embedding.device, model.embedding.dtype) == (
+                old.mixers,
+                old.device,
+                old.dtype,
+            )
             if not fits and old.lengths:
-                raise UnsupportedError("the model's device, dtype or layers have changed under open sequences; close them first")
+                raise UnsupportedError(
+                    "the model's device, dtype or layers have changed under open sequences; close them first"
+                )
             with uninterrupted():
                 self._adopt(model)
                 if fits:
-                    self.passes = self._new_passes(model, old)
+                    self.prefiller = self._new_prefiller(model, old)
                 else:
                     self.release()
         self._watch = watch
@@ -135,16 +154,18 @@ class Engine:
     def release(self) -> None:
         """Starts again from the smallest pools. No sequence may be open."""
         self._steps.clear()
-        self._trails = None
+        self._pending = None
         with torch.inference_mode(False):
-            self.sequences = Sequences(self.model.spec, self.model.embedding, *self._limits)
-        self._epoch, self.passes = self.sequences.epoch, self._new_passes(self.model, self.sequences)
-        self._recorder = graphs.recorder_for(self.sequences.device)
-        self._turns = Turns(self.sequences.device)
+            self.sequences = CacheManager(self.model.spec, self.model.embedding, *self._limits)
+        self._epoch, self.prefiller = self.sequences.epoch, self._new_prefiller(self.model, self.sequences)
+        self._graph_runner = graphs.graph_runner_for(self.sequences.device)
+        self._stream_guard = StreamGuard(self.sequences.device)
 
     def _adopt(self, model: Model) -> None:
         self._no_graphs = graphs.allocator_refusal(model.embedding.device)
-        self.counts = sorted(self._planning.counts(model)) if model.embedding.is_cuda and not self._no_graphs else []
+        self.counts = (
+            sorted(self._planning.counts(model)) if model.embedding.is_cuda and not self._no_graphs else []
+        )
         if model.calls.sees_batch:  # a hook would see the padding
             self.counts = [*range(1, max(self.counts, default=0) + 1)]
         self._forget_steps()
@@ -159,7 +180,7 @@ class Engine:
     def _forget_steps(self) -> None:
         self._steps.clear()
         self.tactics.clear()
-        self._pass_tactics.clear()
+        self._prefill_tactics.clear()
 
     def refresh_packs(self) -> None:
         if self.packs:
@@ -177,7 +198,11 @@ class Engine:
 
     def rows_for(self, batch: int) -> int:
         """Padding costs a few idle columns in each GEMM, and nothing in the mixers."""
-        above = -(-batch // _STOCK_ROWS) * _STOCK_ROWS if self.on_gpu and not self.model.calls.sees_batch else batch
+        above = (
+            -(-batch // _STOCK_ROWS) * _STOCK_ROWS
+            if self.on_gpu and not self.model.calls.sees_batch
+            else batch
+        )
         return next((count for count in self.counts if count >= batch), above)
 
     def verify_rows(self, batch: int, width: int) -> int:
@@ -189,13 +214,17 @@ class Engine:
         return rows
 
     def shrunk(self, batch: int, left: int) -> int:
-        """The rows for what is `left` of a batch: a count that has been used, so that no call stops halfway to plan."""
+        """The rows for what is `left` of a batch: a count that has been used, so that no call stops halfway
+        to plan.
+        """
         return min([self.rows_for(batch), *(rows for rows in self.tactics if rows >= left)])
 
     def tactics_for(self, batch: int) -> Tactics:
         rows = self.rows_for(batch)
         if rows not in self.tactics:
-            self.tactics[rows] = self._planning.tactics(self.model_for(rows), rows) if rows in self.counts else {}
+            self.tactics[rows] = (
+                self._planning.tactics(self.model_for(rows), rows) if rows in self.counts else {}
+            )
         return self.tactics[rows]
 
     def planned_for(self, tokens: int) -> tuple[int, Tactics] | None:
@@ -203,11 +232,13 @@ class Engine:
             return None
         if self.model_for(rows) is self.model:
             return rows, self.tactics_for(rows)
-        if rows not in self._pass_tactics:
-            self._pass_tactics[rows] = self._planning.tactics(self.model, rows)
-        return rows, self._pass_tactics[rows]
+        if rows not in self._prefill_tactics:
+            self._prefill_tactics[rows] = self._planning.tactics(self.model, rows)
+        return rows, self._prefill_tactics[rows]
 
-    def prepare(self, batch: int, *, sampling: bool = False, width: int = 1, alternating: bool = False) -> DecodeStep:
+    def prepare(
+        self, batch: int, *, sampling: bool = False, width: int = 1, alternating: bool = False
+    ) -> DecodeStep:
         if self._epoch != self.sequences.epoch:
             self._steps.clear()
             self._epoch = self.sequences.epoch
@@ -215,13 +246,15 @@ class Engine:
         if (key := (rows, sampling, width, alternating)) not in self._steps:
             if self._no_graphs:
                 self._tell(f"the decode step runs uncaptured: {self._no_graphs}")
-            title = f"{self.model.spec.family}, batch {rows // width}" + (f", verifying {width} tokens" if width > 1 else "")
+            title = f"{self.model.spec.family}, batch {rows // width}" + (
+                f", verifying {width} tokens" if width > 1 else ""
+            )
             self._steps[key] = DecodeStep(
                 self.model_for(rows),
                 self.sequences,
                 rows,
                 self.tactics_for(rows),
-                self._recorder,
+                self._graph_runner,
                 sampling=sampling,
                 width=width,
                 alternating=alternating,
@@ -235,12 +268,16 @@ class Engine:
         return self._no_graphs or self.model.calls.uncaptured or next(filter(None, failed), None)
 
     def why_stock(self, rows: int) -> str:
-        return f"the plan has nothing faster at {rows} tokens" if rows in self.counts else f"{rows} tokens are beyond the plan"
+        return (
+            f"the plan has nothing faster at {rows} tokens"
+            if rows in self.counts
+            else f"{rows} tokens are beyond the plan"
+        )
 
     def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
         self.sequences.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})
         with self.sequences.all_or_nothing(slots):
-            return self.model.logits(torch.cat([*self.passes.outputs([*map(Run, slots, prompts)])]), {})
+            return self.model.logits(torch.cat([*self.prefiller.outputs([*map(Chunk, slots, prompts)])]), {})
 
     def step(self, slots: Sequence[int], tokens: Sequence[int]) -> Tensor:
         self.sequences.reserve(dict.fromkeys(slots, 1))
@@ -273,8 +310,10 @@ class Engine:
     def run_verify(self, step: DecodeStep, slots: Sequence[int], drafts: Sequence[Sequence[int]]) -> Tensor:
         """[slots, width, vocabulary], which lasts until the next step."""
         self.model.reach(max(step.positions) + 1)
-        logits, self._trails = step.run(), step.trails
-        self.sequences.drafted = {slot: Accepted(slot, row * step.width, len(drafts[row])) for row, slot in enumerate(slots)}
+        logits, self._pending = step.run(), step.pending
+        self.sequences.drafted = {
+            slot: Accepted(slot, row * step.width, len(drafts[row])) for row, slot in enumerate(slots)
+        }
         self.runs[step.rows] += 1
         return logits.unflatten(0, (-1, step.width))[: len(slots)]
 
@@ -286,6 +325,6 @@ class Engine:
         accepted = [drafted[slot]._replace(tokens=n) for slot, n in zip(slots, counts, strict=True) if n]
         # One launch takes all of a sequence's layers; the references take one after another.
         with contextlib.nullcontext() if self.on_gpu else self.sequences.all_or_nothing(slots):
-            self.sequences.accept(self._trails, accepted)
+            self.sequences.accept(self._pending, accepted)
         for slot in slots:
             del drafted[slot]

@@ -11,7 +11,7 @@ from .._signals import uninterrupted
 from ..errors import KernelError, first_line, warn
 from ..kernels import packing
 from ..models.model import Model
-from ..models.parts import Site
+from ..models.parts import FusedLinear
 from ..operands import PackedCopy, Projection
 
 HOST_READS = "no weights are packed: the model's own step reads them"
@@ -37,30 +37,44 @@ def _free_bytes(device: torch.device) -> int:
 
 
 def _new_copies(projections: Sequence[Projection], device: torch.device) -> list[PackedCopy] | None:
-    """All or none: a copy that took the last of the memory would only move the failure to the first prompt."""
+    """All or none: a copy that took the last of the memory would only move the failure to the
+    first prompt.
+    """
     rows = [packing.rows_for(each.shape, jit.gpu_of(device)) for each in projections]
-    needed = sum(tiles * size for tiles, size in map(packing.size_of, (each.shape for each in projections), rows))
+    needed = sum(
+        tiles * size for tiles, size in map(packing.size_of, (each.shape for each in projections), rows)
+    )
     try:
-        return [*map(packing.empty_copy, projections, rows)] if needed + _SPARE_BYTES <= _free_bytes(device) else None
+        return (
+            [*map(packing.empty_copy, projections, rows)]
+            if needed + _SPARE_BYTES <= _free_bytes(device)
+            else None
+        )
     except torch.OutOfMemoryError:
         return None
 
 
 class Packs:
-    """`model` is the followed one, with a packed copy at each site that has one. A copy is rewritten where it lies."""
+    """`model` is the followed one, with a packed copy at each site that has one.
+
+    A copy is rewritten where it lies.
+    """
 
     def __init__(self, model: Model) -> None:
         self._entries: dict[Hashable, _Entry] = {}
         self.follow(model)
 
     def follow(self, model: Model) -> None:
-        """Keeps the copies that may still hold for a new binding. None is in `model` until the next `refresh`."""
+        """Keeps the copies that may still hold for a new binding.
+
+        None is in `model` until the next `refresh`.
+        """
         self._versions: list[int] | None = None
         self.model = self._plain = model
         self._device = model.embedding.device
-        self._sites = {self._key(site): site for site in model.sites()}
-        self._entries = {key: self._entries.get(key, _Entry()) for key in self._sites}
-        weights = [site.projection.weights for site in self._sites.values()]
+        self._linears = {self._key(site): site for site in model.linears()}
+        self._entries = {key: self._entries.get(key, _Entry()) for key in self._linears}
+        weights = [site.projection.weights for site in self._linears.values()]
         self._versioned = [weight for group in weights for weight in group if not weight.is_inference()]
         self._checksums = packing.Checksums(weights)
 
@@ -70,50 +84,66 @@ class Packs:
 
     def shortfall(self) -> str | None:
         """What is not packed, and why."""
-        left = [(self._sites[key], entry.reason) for key, entry in self._entries.items() if entry.reason]
+        left = [(self._linears[key], entry.reason) for key, entry in self._entries.items() if entry.reason]
         if not left:
-            return None if self._sites else "no weights are packed: the step reads none of the model's projections itself"
+            return (
+                None
+                if self._linears
+                else "no weights are packed: the step reads none of the model's projections itself"
+            )
         site, reason = left[0]
-        if len(left) == len(self._sites):
+        if len(left) == len(self._linears):
             return f"no weights are packed: {reason}"
         more = f" (and so do {len(left) - 1} more)" if len(left) > 1 else ""
         return f"{', '.join(site.modules) or site.operation} stays unpacked{more}: {reason}"
 
     def is_due(self) -> bool:
-        """Whether torch has counted a write to a weight since the last refresh. It misses some, such as those through `.data`."""
+        """Whether torch has counted a write to a weight since the last refresh.
+
+        It misses some, such as those through `.data`.
+        """
         return self._versions != [weight._version for weight in self._versioned]
 
     def refresh(self) -> None:
-        """Reads every weight once, and repacks what has changed. `model` is a new object if a copy has come or gone."""
+        """Reads every weight once, and repacks what has changed.
+
+        `model` is a new object if a copy has come or gone.
+        """
         if not self.nbytes and not self.is_due():
             return
         with uninterrupted():
             self._versions = None
             try:
-                sums = zip(self._sites, self._checksums(), strict=True)
+                sums = zip(self._linears, self._checksums(), strict=True)
                 self._repack({key: now for key, now in sums if now != self._entries[key].checksum})
             except (KernelError, torch.OutOfMemoryError) as error:
                 reason = first_line(error) if isinstance(error, KernelError) else _NO_ROOM
-                self._entries = dict.fromkeys(self._sites, _Entry(reason=reason))
+                self._entries = dict.fromkeys(self._linears, _Entry(reason=reason))
             copies = (entry.copy for entry in self._entries.values())
-            if any(site.projection.packed is not copy for site, copy in zip(self.model.sites(), copies, strict=True)):
+            if any(
+                site.projection.packed is not copy
+                for site, copy in zip(self.model.linears(), copies, strict=True)
+            ):
                 self.model = self._with_copies()
             self._versions = [weight._version for weight in self._versioned]
 
-    def _key(self, site: Site) -> Hashable:
+    def _key(self, site: FusedLinear) -> Hashable:
         return site.operation, site.modules, site.projection.shape, self._device
 
     def _with_copies(self) -> Model:
-        own = {key: replace(site.projection, packed=self._entries[key].copy) for key, site in self._sites.items()}
+        own = {
+            key: replace(site.projection, packed=self._entries[key].copy)
+            for key, site in self._linears.items()
+        }
         apart = self._plain.calls or self._plain.spec.experts  # other weights are read between two sites
         following = {} if apart else dict(zip(own, list(own.values())[1:], strict=False))
-        return self._plain.with_sites(
+        return self._plain.with_linears(
             lambda site: replace(site, projection=own[key := self._key(site)], following=following.get(key))
         )
 
     def _repack(self, sums: Mapping[Hashable, int]) -> None:
         """`sums` are the checksums of the sites that have changed."""
-        entries, plain = self._entries, {key: self._sites[key].projection for key in sums}
+        entries, plain = self._entries, {key: self._linears[key].projection for key in sums}
         for key, projection in plain.items():
             too_wide = projection.shape.inputs > packing.MAX_INPUTS
             entries[key] = _Entry(sums[key], reason=_TOO_WIDE) if too_wide else _Entry(copy=entries[key].copy)
@@ -126,7 +156,9 @@ class Packs:
             for key, flag in zip(due, overflowed, strict=True):
                 packing.pack(replace(plain[key], packed=entries[key].copy), flag)
             for key, is_void in zip(due, overflowed.tolist(), strict=True):
-                entries[key] = _Entry(sums[key], reason=_CROWDED) if is_void else _Entry(sums[key], entries[key].copy)
+                entries[key] = (
+                    _Entry(sums[key], reason=_CROWDED) if is_void else _Entry(sums[key], entries[key].copy)
+                )
 
 
 def packed_model(model: Model) -> Model:

@@ -16,7 +16,10 @@ from . import dumping, routing
 
 @contextlib.contextmanager
 def planned_step() -> Iterator[None]:
-    """Marks what this thread captures inside as a planned decode step. It nests, and changes nothing that runs eagerly."""
+    """Marks what this thread captures inside as a planned decode step.
+
+    It nests, and changes nothing that runs eagerly.
+    """
     with contextlib.ExitStack() as stack:
         if current.notes is None:
             stack.enter_context(dumping.if_asked("A host's planned step"))
@@ -40,7 +43,13 @@ def _modules_as_stages() -> Iterator[None]:
     def enter(module: nn.Module, args: Any) -> None:
         if not torch.compiler.is_compiling() and current.__dict__ is mine and current.notes:
             if module not in names:
-                names.update({each: name or type(each).__name__ for name, each in module.named_modules() if each not in names})
+                names.update(
+                    {
+                        each: name or type(each).__name__
+                        for name, each in module.named_modules()
+                        if each not in names
+                    }
+                )
             calls.append((current.notes.mark(), launches(module)))
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
@@ -57,7 +66,10 @@ def _modules_as_stages() -> Iterator[None]:
         current.notes.claim(since, Stage(type(module).__name__, (names[module],), tactic, size))
 
     hooks = nn.modules.module
-    with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave, always_call=True):
+    with (
+        hooks.register_module_forward_pre_hook(enter),
+        hooks.register_module_forward_hook(leave, always_call=True),
+    ):
         yield
 
 

@@ -9,27 +9,32 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..cache.manager import Sequences
+from ..cache.manager import CacheManager
 from ..errors import warn
 from ..kernels import ahead
 from ..kernels.gdn_prefill import FEW_SEGMENTS
 from ..models.model import Model
 from ..models.parts import Tactics, one_sequence
-from ..operands import PassSize, Segment, Segments, upload, upload_to
+from ..operands import PrefillMetadata, PrefillSize, Segment, upload, upload_to
 from . import dumping, graphs
-from .graphs import Graph, Recorder, free_dropped_pools
+from .graphs import Graph, GraphRunner, free_dropped_pools
 from .stream_guard import callers_mode
 
-PIECE = PassSize(tokens=4096, segments=128)  # bounds the memory of a pass
+MAX_PREFILL = PrefillSize(tokens=4096, segments=128)  # bounds the memory of a pass
 _TILE, _SHORT_TILE = 128, 32  # passes are padded to whole GEMM tiles, so that few sizes occur
 _CAPTURED_TOKENS = 2048  # beyond this, the GPU takes longer than the host's launches do
 _KEPT_GRAPHS = 32
 
-Planned = Callable[[int], tuple[int, Tactics] | None]  # for some tokens: the planned count that holds them, and its tactics
+Planned = Callable[
+    [int], tuple[int, Tactics] | None
+]  # for some tokens: the planned count that holds them, and its tactics
 
 
-class Run(NamedTuple):
-    """Tokens that continue a slot. A branch leaves the slot as it is. Outputs are wanted for the last `wanted` tokens."""
+class Chunk(NamedTuple):
+    """Tokens that continue a slot.
+
+    A branch leaves the slot as it is. Outputs are wanted for the last `wanted` tokens.
+    """
 
     slot: int
     tokens: Sequence[int]
@@ -40,34 +45,39 @@ class Run(NamedTuple):
 @dataclass(frozen=True)
 class _Captured:
     tokens: Tensor
-    segments: Segments
+    segments: PrefillMetadata
     graph: Graph[Tensor]
 
 
-class Passes:
-    """On stock GEMMs, a size runs eagerly when it is new and as a graph from its second time on. A planned one is a graph.
+class Prefiller:
+    """On stock GEMMs, a size runs eagerly when it is new and as a graph from its second time on.
 
-    Where the host's own modules are called, every pass is eager and has no padding: they see the real tokens, once.
-    A hook or an unknown module sees each run whole and by itself, as in transformers' own forward.
+    A planned one is a graph.
+
+    Where the host's own modules are called, every pass is eager and has no padding: they see the real tokens,
+    once. A hook or an unknown module sees each run whole and by itself, as in transformers' own forward.
     """
 
-    def __init__(self, model: Model, sequences: Sequences, *, capturing: bool = True) -> None:
+    def __init__(self, model: Model, sequences: CacheManager, *, capturing: bool = True) -> None:
         self._model, self._sequences, self._device = model, sequences, sequences.device
         self._compiled = self._device.type != "cuda" or bool(model.calls)
         self._capturing = capturing and not model.calls
         self._start_again()
 
     def _start_again(self) -> None:
-        self._seen: set[PassSize] = set()
-        self._captured: dict[tuple[PassSize, bool], _Captured] = {}  # by size and whether it is planned; the latest last
-        self._recorder: Recorder | None = None
+        self._seen: set[PrefillSize] = set()
+        self._captured: dict[
+            tuple[PrefillSize, bool], _Captured
+        ] = {}  # by size and whether it is planned; the latest last
+        self._graph_runner: GraphRunner | None = None
         self._largest = (0, 0)
         self._epoch = self._sequences.epoch
 
-    def outputs(self, runs: Sequence[Run], planned: Planned | None = None) -> Iterator[Tensor]:
+    def outputs(self, runs: Sequence[Chunk], planned: Planned | None = None) -> Iterator[Tensor]:
         """The wanted rows of the residual stream after the last layer, in order, a pass at a time.
 
-        Branches come last, and see what the other runs have appended. The slots of those must have room for it.
+        Branches come last, and see what the other runs have appended. The slots of those must have room for
+        it.
         """
         lengths = self._sequences.lengths
         ends = {run.slot: lengths[run.slot] + len(run.tokens) for run in runs if not run.branch}
@@ -77,22 +87,33 @@ class Passes:
             segments, tokens, rows = [], list[int](), list[int]()
             for run in piece:
                 segments.append(
-                    Segment(len(tokens), len(run.tokens), lengths[run.slot], run.slot, -1 if run.branch else run.slot)
+                    Segment(
+                        len(tokens),
+                        len(run.tokens),
+                        lengths[run.slot],
+                        run.slot,
+                        -1 if run.branch else run.slot,
+                    )
                 )
                 tokens += run.tokens
                 rows += range(len(tokens) - run.wanted, len(tokens))
                 lengths[run.slot] += 0 if run.branch else len(run.tokens)
-            yield self._run(tokens, segments, planned(len(tokens)) if planned else None)[upload(rows, self._device)]
+            yield self._run(tokens, segments, planned(len(tokens)) if planned else None)[
+                upload(rows, self._device)
+            ]
 
     def _run(self, tokens: list[int], segments: list[Segment], planned: tuple[int, Tactics] | None) -> Tensor:
         if self._epoch != self._sequences.epoch:
             self._start_again()
         if not self._compiled:
             self._compile()
-        count, tactics = planned or (len(tokens) + -len(tokens) % (_TILE if len(tokens) > _TILE else _SHORT_TILE), {})
+        count, tactics = planned or (
+            len(tokens) + -len(tokens) % (_TILE if len(tokens) > _TILE else _SHORT_TILE),
+            {},
+        )
         count, tactics = (len(tokens), {}) if self._model.calls else (count, tactics)
         padded = tokens + [0] * (count - len(tokens))
-        size = PassSize(count, 1 << (len(segments) - 1).bit_length(), PassSize.of(segments).phases)
+        size = PrefillSize(count, 1 << (len(segments) - 1).bit_length(), PrefillSize.of(segments).phases)
         key = (size, bool(planned))
         captured = self._captured.pop(key) if key in self._captured else None
         if captured is None and self._capturing and (planned or size in self._seen):
@@ -105,21 +126,24 @@ class Passes:
         if captured is None:
             if count <= _CAPTURED_TOKENS:
                 self._seen.add(size)
-            return self._launch(self._model, upload(padded, self._device), Segments(segments, self._device), tactics)
+            return self._launch(
+                self._model, upload(padded, self._device), PrefillMetadata(segments, self._device), tactics
+            )
         self._captured[key] = captured
         upload_to(captured.tokens, padded)
         captured.segments.load(segments)
         captured.graph.cuda.replay()
         return captured.graph.output
 
-    def _capture(self, size: PassSize, tactics: Tactics) -> _Captured | None:
-        # A graph fits into the memory that larger ones have used, but never the reverse: the pool would hold their sum.
+    def _capture(self, size: PrefillSize, tactics: Tactics) -> _Captured | None:
+        # A graph fits into the memory that larger ones have used, but never the reverse: the pool would hold
+        # their sum.
         largest = (max(size.tokens, self._largest[0]), max(size.segments, self._largest[1]))
-        if self._recorder is None or largest != self._largest:
+        if self._graph_runner is None or largest != self._largest:
             self._captured.clear()
-            self._recorder, self._largest = graphs.recorder_for(self._device), largest
+            self._graph_runner, self._largest = graphs.graph_runner_for(self._device), largest
             free_dropped_pools()
-        if self._recorder is None:
+        if self._graph_runner is None:
             self._capturing = False
             return None
         if len(self._captured) == _KEPT_GRAPHS:
@@ -128,36 +152,42 @@ class Passes:
         launch = partial(self._launch, self._model, tokens, segments, tactics)
         if size not in self._seen or tactics:
             launch()  # compiles and loads, and touches no sequence
-        with dumping.if_asked(f"{self._model.spec.family}, {size.tokens} packed tokens", why_stock="this pass plans no other"):
-            return _Captured(tokens, segments, self._recorder.record(launch))
+        with dumping.if_asked(
+            f"{self._model.spec.family}, {size.tokens} packed tokens", why_stock="this pass plans no other"
+        ):
+            return _Captured(tokens, segments, self._graph_runner.record(launch))
 
     def _compile(self) -> None:
         with ahead.compiling(self._device):
             for segments in (1, FEW_SEGMENTS + 1):
-                self._launch(self._model.shortened(1), *self._padding(PassSize(_SHORT_TILE, segments)), {})
+                self._launch(self._model.shortened(1), *self._padding(PrefillSize(_SHORT_TILE, segments)), {})
         self._compiled = True
 
-    def _padding(self, size: PassSize) -> tuple[Tensor, Segments]:
-        return upload([0] * size.tokens, self._device), Segments([], self._device, size)
+    def _padding(self, size: PrefillSize) -> tuple[Tensor, PrefillMetadata]:
+        return upload([0] * size.tokens, self._device), PrefillMetadata([], self._device, size)
 
-    def _launch(self, model: Model, tokens: Tensor, segments: Segments, tactics: Tactics) -> Tensor:
+    def _launch(self, model: Model, tokens: Tensor, segments: PrefillMetadata, tactics: Tactics) -> Tensor:
         with contextlib.ExitStack() as stack:
             if model.calls:
                 stack.enter_context(callers_mode())
             if model.calls.sees_batch:
                 stack.enter_context(one_sequence())
-            return model.run_layers(model.embed(tokens), self._sequences.states()[: len(model.layers)], segments, tactics)
+            return model.run_layers(
+                model.embed(tokens), self._sequences.states()[: len(model.layers)], segments, tactics
+            )
 
 
-def _pieces(runs: Sequence[Run]) -> Iterator[list[Run]]:
-    """A branch has nowhere to keep its state between two passes, so it is never cut, even if it is longer than a piece."""
-    piece, room = list[Run](), PIECE.tokens
+def _pieces(runs: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+    """A branch has nowhere to keep its state between two passes, so it is never cut, even if it is longer
+    than a piece.
+    """
+    piece, room = list[Chunk](), MAX_PREFILL.tokens
     for run in runs:
         start = 0
         while left := len(run.tokens) - start:
-            if piece and (room < (left if run.branch else 1) or len(piece) == PIECE.segments):
+            if piece and (room < (left if run.branch else 1) or len(piece) == MAX_PREFILL.segments):
                 yield piece
-                piece, room = [], PIECE.tokens
+                piece, room = [], MAX_PREFILL.tokens
             taken = left if run.branch else min(left, room)
             wanted = min(taken, max(0, run.wanted - (left - taken)))
             piece.append(run._replace(tokens=run.tokens[start : start + taken], wanted=wanted))

@@ -1,4 +1,6 @@
-"""Linear modules that take a planned tactic while a decode step is being captured, and are their own otherwise."""
+"""Linear modules that take a planned tactic while a decode step is being captured, and are their own
+otherwise.
+"""
 
 import contextlib
 import inspect
@@ -70,9 +72,15 @@ def _code_refusal(module: nn.Module) -> str | None:
 
 
 def routable(calls: Calls) -> dict[str, nn.Module]:
-    """The linear modules that our step reaches by calling the host's: BF16 neighbours, and the base layers of adapters."""
+    """The linear modules that our step reaches by calling the host's: BF16 neighbours, and the base layers of
+    adapters.
+    """
     inside = (each for name, parent in calls.modules.items() for each in parent.named_modules(prefix=name))
-    linear = ((name, module) for name, module in inside if isinstance(module, nn.Linear) and name not in calls.reasons)
+    linear = (
+        (name, module)
+        for name, module in inside
+        if isinstance(module, nn.Linear) and name not in calls.reasons
+    )
     return {name: module for name, module in linear if refusal(module) is None}
 
 
@@ -150,7 +158,10 @@ class _Forward(eligibility.Transparent):
 
 
 class _Apply:
-    """Set on the host's own method object, whose identity and class the host checks. Layers may share that object."""
+    """Set on the host's own method object, whose identity and class the host checks.
+
+    Layers may share that object.
+    """
 
     def __init__(self, method: Any) -> None:
         self.method, self.layers = method, 0
@@ -176,7 +187,7 @@ def is_routed(module: nn.Module) -> bool:
 
 
 def attach(module: nn.Module, route: Route) -> None:
-    """Alone, it is for a host whose own seam calls the route."""
+    """Alone, it is for a host whose own patch point calls the route."""
     vars(module)[_ATTRIBUTE] = route
 
 
@@ -184,7 +195,10 @@ def install(module: Any, route: Route) -> None:
     """For a module that `refusal` accepts."""
     for tokens, tactic in route.tactics.items():
         # A host may add the bias itself, and then passes none.
-        for bias in {getattr(module, "bias", None), *([None] if eligibility.calls_quant_method(module) else [])}:
+        for bias in {
+            getattr(module, "bias", None),
+            *([None] if eligibility.calls_quant_method(module) else []),
+        }:
             prepare(Projection((module.weight,), (bias,)), tokens, tactic)
     uninstall(module)
     attach(module, route)
@@ -211,7 +225,9 @@ def uninstall(module: Any) -> None:
 
 @contextlib.contextmanager
 def lent(modules: Collection[nn.Module], tokens: int, tactics: Mapping[Shape, Tactic]) -> Iterator[None]:
-    """Routes these modules for this thread's block alone, captured or not, so that an eager step gives its graph's bits."""
+    """Routes these modules for this thread's block alone, captured or not, so that an eager step gives its
+    graph's bits.
+    """
     if not modules:
         yield
         return

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..models.parts import Called, Site
+from ..models.parts import FusedLinear, ModuleFallback
 from ..operands import upload
 from ..ops.projection import project_unrounded
-from .model_runner import Engine
-from .prefill import Run
+from .model_runner import ModelRunner
+from .prefill import Chunk
 
 _ROWS = 128  # whose logits exist at once
 _FEW_LABELS = 1024  # up to here, their rows of the head are copied out and the rest is not read
@@ -33,18 +33,34 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def label_probabilities(
-    engine: Engine, slots: Sequence[int], requests: Sequence[Request], advance: Callable[[int], None] = lambda items: None
+    engine: ModelRunner,
+    slots: Sequence[int],
+    requests: Sequence[Request],
+    advance: Callable[[int], None] = lambda items: None,
 ) -> list[Tensor]:
     """[items, labels] for each request."""
     device, head = engine.sequences.device, engine.model.head
     runs, last_rows, fresh = _queries(slots, requests, [not all(each.items) for each in requests])
-    rows = [[next(fresh) if item else last for item in each.items] for each, last in zip(requests, last_rows, strict=True)]
-    runs += [Run(slot, item, branch=True) for slot, each in zip(slots, requests, strict=True) for item in each.items]
+    rows = [
+        [next(fresh) if item else last for item in each.items]
+        for each, last in zip(requests, last_rows, strict=True)
+    ]
+    runs += [
+        Chunk(slot, item, branch=True)
+        for slot, each in zip(slots, requests, strict=True)
+        for item in each.items
+    ]
 
-    columns = {label: index for index, label in enumerate({label: 0 for each in requests for label in each.labels})}
+    columns = {
+        label: index for index, label in enumerate({label: 0 for each in requests for label in each.labels})
+    }
     labels = upload(list(columns), device)
     # Over the labels alone, the rest of the vocabulary cancels.
-    if isinstance(head, Site) and 0 < len(labels) <= _FEW_LABELS and all(each.apply_softmax for each in requests):
+    if (
+        isinstance(head, FusedLinear)
+        and 0 < len(labels) <= _FEW_LABELS
+        and all(each.apply_softmax for each in requests)
+    ):
         head, labels = _cut(head, labels), torch.arange(len(labels), device=device)
     blocks = [torch.empty(0, len(labels), device=device, dtype=wide(engine.sequences.dtype))]
     for block in _log_probabilities(engine, runs, head):
@@ -56,15 +72,21 @@ def label_probabilities(
         table[upload(own, device)][:, upload([columns[label] for label in each.labels], device)]
         for own, each in zip(rows, requests, strict=True)
     )
-    return [part.softmax(1) if each.apply_softmax else part.exp() for part, each in zip(found, requests, strict=True)]
+    return [
+        part.softmax(1) if each.apply_softmax else part.exp()
+        for part, each in zip(found, requests, strict=True)
+    ]
 
 
-def loglikelihoods(engine: Engine, slots: Sequence[int], requests: Sequence[Request]) -> list[Tensor]:
-    """[items] for each request. An item's first token is scored by the query's last row, and its last token is not run."""
+def loglikelihoods(engine: ModelRunner, slots: Sequence[int], requests: Sequence[Request]) -> list[Tensor]:
+    """[items] for each request.
+
+    An item's first token is scored by the query's last row, and its last token is not run.
+    """
     device = engine.sequences.device
     runs, last_rows, fresh = _queries(slots, requests, [any(each.items) for each in requests])
     items = [(index, item) for index, each in enumerate(requests) for item in each.items]
-    runs += [Run(slots[index], item[:-1], len(item) - 1, branch=True) for index, item in items if item]
+    runs += [Chunk(slots[index], item[:-1], len(item) - 1, branch=True) for index, item in items if item]
     # Each term is a row of the outputs, a token, and the item whose sum it goes to.
     terms = [(last_rows[index], item[0], owner) for owner, (index, item) in enumerate(items) if item]
     terms += [(next(fresh), token, owner) for owner, (_, item) in enumerate(items) for token in item[1:]]
@@ -73,29 +95,41 @@ def loglikelihoods(engine: Engine, slots: Sequence[int], requests: Sequence[Requ
     for block in _log_probabilities(engine, runs, engine.model.head):
         if inside := terms[bisect.bisect(terms, (first,)) : bisect.bisect(terms, (first + len(block),))]:
             rows, tokens, owners = upload(inside, device).T
-            sums.index_put_((owners,), block[rows - first, tokens], accumulate=True)  # in a fixed order, unlike index_add_
+            sums.index_put_(
+                (owners,), block[rows - first, tokens], accumulate=True
+            )  # in a fixed order, unlike index_add_
         first += len(block)
     return list(sums.split([len(each.items) for each in requests]))
 
 
-def _queries(slots: Sequence[int], requests: Sequence[Request], wanted: list[bool]) -> tuple[list[Run], list[int], Iterator[int]]:
-    """Their runs; the row of the outputs for each one's last token, where that is wanted; and the rows after those."""
-    runs = [*map(Run, slots, (each.query for each in requests), wanted)]
+def _queries(
+    slots: Sequence[int], requests: Sequence[Request], wanted: list[bool]
+) -> tuple[list[Chunk], list[int], Iterator[int]]:
+    """Their runs; the row of the outputs for each one's last token, where that is wanted; and the rows after
+    those.
+    """
+    runs = [*map(Chunk, slots, (each.query for each in requests), wanted)]
     return runs, [count - 1 for count in itertools.accumulate(wanted)], itertools.count(sum(wanted))
 
 
-def _cut(head: Site, labels: Tensor) -> Site:
+def _cut(head: FusedLinear, labels: Tensor) -> FusedLinear:
     (weight,), (bias,) = head.projection.weights, head.projection.biases
-    cut = replace(head.projection, weights=(weight[labels],), biases=(None if bias is None else bias[labels],))
+    cut = replace(
+        head.projection, weights=(weight[labels],), biases=(None if bias is None else bias[labels],)
+    )
     return replace(head, projection=cut)
 
 
-def _log_probabilities(engine: Engine, runs: Sequence[Run], head: Site | Called) -> Iterator[Tensor]:
+def _log_probabilities(
+    engine: ModelRunner, runs: Sequence[Chunk], head: FusedLinear | ModuleFallback
+) -> Iterator[Tensor]:
     engine.sequences.reserve({run.slot: len(run.tokens) for run in runs if not run.branch})
-    for hidden in engine.passes.outputs(runs, engine.planned_for):
+    for hidden in engine.prefiller.outputs(runs, engine.planned_for):
         for rows in hidden.split(_ROWS) if len(hidden) else ():
             logits = (
-                project_unrounded(rows, head.projection) if isinstance(head, Site) else head(rows, {})[0].to(wide(rows.dtype))
+                project_unrounded(rows, head.projection)
+                if isinstance(head, FusedLinear)
+                else head(rows, {})[0].to(wide(rows.dtype))
             )
             # On a CPU, log_softmax sums in few lanes, which biases each term by up to 2e-5.
             yield logits.log_softmax(1) if logits.is_cuda else logits - logits.logsumexp(1, keepdim=True)

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .decode import DecodeStep
-from .model_runner import Engine
+from .model_runner import ModelRunner
 
 
 class SlotBatch:
-    """With `spares`, a second slot for each row, steps alternate between the two, so that one can be taken back."""
+    """With `spares`, a second slot for each row, steps alternate between the two, so that one can be taken
+    back.
+    """
 
     fixed = False
 
-    def __init__(self, engine: Engine, slots: Sequence[int] = ()) -> None:
+    def __init__(self, engine: ModelRunner, slots: Sequence[int] = ()) -> None:
         self.engine, self.slots, self.device = engine, slots, engine.sequences.device
         self.spares: Sequence[int] = ()
         self.step: DecodeStep | None = None
@@ -22,12 +24,16 @@ class SlotBatch:
 
     @property
     def may_overrun(self) -> bool:
-        return self.runs_ahead and (not self.engine.model.calls or (self.step is not None and self.step.captured))
+        return self.runs_ahead and (
+            not self.engine.model.calls or (self.step is not None and self.step.captured)
+        )
 
     def load(self, rows: Sequence[int], tokens: Sequence[int], count: int, *, sampling: bool) -> DecodeStep:
         engine, self._running = self.engine, [self.slots[row] for row in rows]
         engine.sequences.reserve(dict.fromkeys(self._running, count))
-        self.step = engine.prepare(engine.shrunk(len(self.slots), len(rows)), sampling=sampling, alternating=bool(self.spares))
+        self.step = engine.prepare(
+            engine.shrunk(len(self.slots), len(rows)), sampling=sampling, alternating=bool(self.spares)
+        )
         self.step.load(self._running, tokens, [*map(self._state_slots, rows)] if self.spares else ())
         return self.step
 
@@ -48,5 +54,9 @@ class SlotBatch:
 
     def _state_slots(self, row: int) -> tuple[int, int]:
         """The one that holds the row's GDN state, and the other."""
-        slot, spare, length = self.slots[row], self.spares[row], self.engine.sequences.lengths[self.slots[row]]
+        slot, spare, length = (
+            self.slots[row],
+            self.spares[row],
+            self.engine.sequences.lengths[self.slots[row]],
+        )
         return (spare, slot) if (length - self._settled_at.setdefault(row, length)) % 2 else (slot, spare)

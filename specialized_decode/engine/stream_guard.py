@@ -19,8 +19,10 @@ def callers_mode() -> contextlib.AbstractContextManager[object]:
     return torch.inference_mode() if _caller.inference else contextlib.nullcontext()
 
 
-class Turns:
-    """Each turn's work comes after the previous one's, whatever its stream, and is free of the caller's modes."""
+class StreamGuard:
+    """Each turn's work comes after the previous one's, whatever its stream, and is free of the caller's
+    modes.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

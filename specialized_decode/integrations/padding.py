@@ -86,7 +86,9 @@ def _special_test(model_name: str) -> Callable[[int], bool] | None:
 
 def without_padding(tokens: list[int], mask: list[Any], name: str) -> list[int]:
     if len(mask) != len(tokens) or any(each not in (0, 1) for each in mask):
-        raise InputError(f"the attention_mask of {name} must have a 0 or a 1 for each of its {len(tokens)} ids")
+        raise InputError(
+            f"the attention_mask of {name} must have a 0 or a 1 for each of its {len(tokens)} ids"
+        )
     return list(itertools.compress(tokens, mask))
 
 
@@ -145,7 +147,9 @@ class PaddingCheck:
     def _unknown_fillers(self, side: _Side) -> set[int]:
         """With no tokenizer to ask: tokens that repeat at the edge of some rows, and stand nowhere else."""
         pairs = zip(side.rows, side.edges, strict=True)
-        repeated = {edge.token for row, edge in pairs if _repeats(row, edge) and (row.is_array or not self._pads)}
+        repeated = {
+            edge.token for row, edge in pairs if _repeats(row, edge) and (row.is_array or not self._pads)
+        }
         if not side.is_uneven or not repeated or _special_test(self._name):
             return set()
         elsewhere = Counter(itertools.chain.from_iterable(row.tokens for row in side.rows))

@@ -43,7 +43,9 @@ def _on_cpu(batch: Any, name: str) -> Any:
 def _flat(values: Any, name: str, limit: Limit) -> list[Any]:
     values = _sized(values, name, limit)
     if getattr(values, "ndim", 1) > 1 and len(values):
-        raise InputError(f"{name} must be a flat sequence of integers, not of the shape {tuple(values.shape)}")
+        raise InputError(
+            f"{name} must be a flat sequence of integers, not of the shape {tuple(values.shape)}"
+        )
     return list(values.tolist() if hasattr(values, "tolist") else values)
 
 
@@ -60,7 +62,9 @@ def _check_vocabulary(tokens: list[int], name: str, vocabulary: int) -> None:
         raise InputError(f"{name} holds the token {bad}, outside the vocabulary of {vocabulary}")
 
 
-def checked_tokens(values: Any, name: str, vocabulary: int, limit: Limit = limits.SEQUENCE_TOKENS) -> list[int]:
+def checked_tokens(
+    values: Any, name: str, vocabulary: int, limit: Limit = limits.SEQUENCE_TOKENS
+) -> list[int]:
     tokens = integers(values, name, limit)
     _check_vocabulary(tokens, name, vocabulary)
     return tokens

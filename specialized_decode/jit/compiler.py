@@ -1,4 +1,6 @@
-"""Compiles csrc with NVRTC, which needs neither a GPU nor a toolkit, and keeps the cubins on disk by content."""
+"""Compiles csrc with NVRTC, which needs neither a GPU nor a toolkit, and keeps the cubins on
+disk by content.
+"""
 
 import contextlib
 import functools
@@ -45,7 +47,10 @@ class Kernel:
         def declare(name: str, value: Constant) -> str:
             if isinstance(value, torch.dtype):
                 return f"using {name} = {_C_TYPES[value]};"
-            return f"[[maybe_unused]] constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {value:d};"
+            return (
+                f"[[maybe_unused]] constexpr {'bool' if isinstance(value, bool) else 'int'} {name} "
+                f"= {value:d};"
+            )
 
         constants = (("kThreads", self.threads), ("kSharedBytes", self.shared_bytes), *self.constants)
         return "\n".join(
@@ -55,7 +60,8 @@ class Kernel:
                 *(declare(name, value) for name, value in constants),
                 "}",
                 f"#include <{source_of(self.stem)}>",
-                f'static_assert(sizeof(Params) == {self.params_bytes}, "the launcher lays Params out differently");',
+                f'static_assert(sizeof(Params) == {self.params_bytes}, "the launcher lays Params out '
+                'differently");',
             ]
         )
 
@@ -117,18 +123,29 @@ def _compile(name: str, source: str, arch: str, with_cutlass: bool) -> tuple[byt
     try:
         return nvrtc.build(job)
     except (ImportError, RuntimeError) as error:
-        cause = next((line.strip() for line in str(error).splitlines() if "error:" in line), first_line(error))
+        cause = next(
+            (line.strip() for line in str(error).splitlines() if "error:" in line), first_line(error)
+        )
         raise KernelError(f"{name} does not compile for {arch}: {cause}\n{error}") from error
 
 
 def _name(kernel: Kernel, arch: str) -> str:
-    inputs = [kernel.source, arch, source_digest(), nvrtc_version(), cutlass.version() if kernel.cutlass else None]
+    inputs = [
+        kernel.source,
+        arch,
+        source_digest(),
+        nvrtc_version(),
+        cutlass.version() if kernel.cutlass else None,
+    ]
     return f"cubins/{kernel.stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
 
 
 def _recall(name: str) -> bytes | None:
     """An entry starts with its own checksum: the driver would run damaged code without complaint."""
-    if name not in _cubins and (entry := read_cached(name) or b"")[:32] == hashlib.sha256(entry[32:]).digest():
+    if (
+        name not in _cubins
+        and (entry := read_cached(name) or b"")[:32] == hashlib.sha256(entry[32:]).digest()
+    ):
         _cubins[name] = entry[32:]
     return _cubins.get(name)
 
@@ -155,12 +172,17 @@ def compile_all(kernels: Iterable[Kernel], arch: str) -> None:
     """Fills the cache on every core. A kernel that fails here raises when it is loaded."""
     names = {kernel: _name(kernel, arch) for kernel in set(kernels)}
     missing = [kernel for kernel, name in names.items() if name not in _failures and not _recall(name)]
-    waiting = deque(sorted(missing, key=lambda kernel: kernel.cutlass))  # taken from the end, where the slowest are
+    waiting = deque(
+        sorted(missing, key=lambda kernel: kernel.cutlass)
+    )  # taken from the end, where the slowest are
     workers = min(16, os.cpu_count() or 1, len(missing))
     helpers = min(workers - 1, len(missing) // _KERNELS_A_HELPER)
 
     def work(index: int) -> None:
-        with nvrtc.helper() if index < helpers else contextlib.nullcontext() as ask, contextlib.suppress(IndexError):
+        with (
+            nvrtc.helper() if index < helpers else contextlib.nullcontext() as ask,
+            contextlib.suppress(IndexError),
+        ):
             while kernel := waiting.pop():
                 with contextlib.suppress(KernelError):
                     if ask and (cubin := ask(_job(kernel.source, arch, kernel.cutlass))):

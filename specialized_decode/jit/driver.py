@@ -32,7 +32,10 @@ class Gpu:
 
     @property
     def tma(self) -> bool:
-        """Whether the tactics on the copy engine and wgmma are offered. Later GPUs have the engine too, but are untried."""
+        """Whether the tactics on the copy engine and wgmma are offered.
+
+        Later GPUs have the engine too, but are untried.
+        """
         return self.clusters and self.capability == (9, 0)
 
 
@@ -87,7 +90,9 @@ def _context(device: torch.device) -> Iterator[None]:
 
 
 def tensor_map(matrix: torch.Tensor, rows: int, panels: int) -> bytes:
-    """Describes a BF16 matrix to the copy engine, in swizzled boxes of `panels` times `rows` by 64 columns."""
+    """Describes a BF16 matrix to the copy engine, in swizzled boxes of `panels` times `rows`
+    by 64 columns.
+    """
     sizes, strides = (
         (64, len(matrix), matrix.shape[1] // 64),
         (2 * (matrix.stride(0) if len(matrix) > 1 else matrix.shape[1]), 128),
@@ -112,7 +117,9 @@ def tensor_map(matrix: torch.Tensor, rows: int, panels: int) -> bytes:
 def create_stream(device: torch.device) -> torch.cuda.Stream:
     """A stream that nobody else has: torch hands out the same 32 in turn. It is never destroyed."""
     with _context(device):
-        handle = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "creating a stream")
+        handle = check(
+            driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "creating a stream"
+        )
     return torch.cuda.ExternalStream(int(handle), device)
 
 
@@ -142,7 +149,10 @@ def launch(
     overlap: bool = True,
     footprint: int = 0,
 ) -> None:
-    """`overlap` lets the kernel start before the previous one ends, by PDL. `footprint` pads its shared memory."""
+    """`overlap` lets the kernel start before the previous one ends, by PDL.
+
+    `footprint` pads its shared memory.
+    """
     attributes = []
     if overlap and gpu_of(device).pdl:
         attributes.append(attribute := driver.CUlaunchAttribute())
@@ -161,4 +171,7 @@ def launch(
     config.attrs, config.numAttrs = attributes, len(attributes)
     function, arguments = load(kernel, device), (ctypes.c_void_p * 1)(ctypes.addressof(params))
     with _context(device):
-        check(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0), f"launching {kernel.entry}")
+        check(
+            driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0),
+            f"launching {kernel.entry}",
+        )

@@ -17,12 +17,17 @@ class _EdgeData(ctypes.Structure):
 def _graph_of(stream: torch.cuda.Stream) -> Any:
     """None unless a capture is under way and unbroken."""
     result, status, _, graph, *_ = driver.cuStreamGetCaptureInfo(stream.cuda_stream)
-    active = result == driver.CUresult.CUDA_SUCCESS and status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+    active = (
+        result == driver.CUresult.CUDA_SUCCESS
+        and status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+    )
     return graph if active else None
 
 
 def node_count(stream: torch.cuda.Stream) -> int | None:
-    """Nodes are listed in the order of their launches, so counts taken along the way say who launched which."""
+    """Nodes are listed in the order of their launches, so counts taken along the way say who
+    launched which.
+    """
     graph = _graph_of(stream)
     return None if graph is None else check_all(driver.cuGraphGetNodes(graph), "counting a graph's nodes")[-1]
 
@@ -33,7 +38,9 @@ def read_graph(stream: torch.cuda.Stream) -> tuple[list[Node], list[Edge]]:
     handles = check(driver.cuGraphGetNodes(graph, count), doing) if count else []
     index = {int(handle): position for position, handle in enumerate(handles)}
     edges = [Edge(index[source], index[target], early) for source, target, early in _read_edges(graph)]
-    return [_read_node(handle) for handle in handles], sorted(edges, key=lambda edge: (edge.target, edge.source))
+    return [_read_node(handle) for handle in handles], sorted(
+        edges, key=lambda edge: (edge.target, edge.source)
+    )
 
 
 def _read_edges(graph: Any) -> list[tuple[int, int, bool]]:
@@ -51,7 +58,9 @@ def _read_edges(graph: Any) -> list[tuple[int, int, bool]]:
     ask(None, None, None)
     if not count.value:
         return []
-    sources, targets, data = ((kind * count.value)() for kind in (ctypes.c_void_p, ctypes.c_void_p, _EdgeData))
+    sources, targets, data = (
+        (kind * count.value)() for kind in (ctypes.c_void_p, ctypes.c_void_p, _EdgeData)
+    )
     ask(sources, targets, data)
     programmatic = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
     return [(a, b, edge.type == programmatic) for a, b, edge in zip(sources, targets, data, strict=True)]
@@ -64,10 +73,15 @@ def _read_node(handle: Any) -> Node:
         return Node(kind)
     params = check(driver.cuGraphKernelNodeGetParams(handle), doing)
     function = params.func if int(params.func) else check(driver.cuKernelGetFunction(params.kern), doing)
-    attributes, wanted = driver.CUfunction_attribute, driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    attributes, wanted = (
+        driver.CUfunction_attribute,
+        driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+    )
     result, value = driver.cuGraphKernelNodeGetAttribute(handle, wanted)
     size = value.clusterDim if result == driver.CUresult.CUDA_SUCCESS else None
-    static_bytes = check(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), doing)
+    static_bytes = check(
+        driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), doing
+    )
     return Node(
         kind,
         kernel=torch._C._demangle(name)

@@ -1,4 +1,6 @@
-"""One call of NVRTC, here or in a helper process. Threads would gain little: its front end takes a process-wide lock.
+"""One call of NVRTC, here or in a helper process.
+
+Threads would gain little: its front end takes a process-wide lock.
 
 A helper runs this file as a script, so it imports nothing of the package, and no torch.
 """
@@ -53,7 +55,10 @@ def architectures() -> list[str]:
 
 
 def build(job: Job) -> tuple[bytes, str]:
-    """The cubin, and the assembler's report of registers and spills. A failure's `RuntimeError` holds the log."""
+    """The cubin, and the assembler's report of registers and spills.
+
+    A failure's `RuntimeError` holds the log.
+    """
     options = [f"--gpu-architecture={job.arch}", "--std=c++17", "--device-as-default-execution-space"]
     options += ["--ptxas-options=-v", *(f"--include-path={folder}" for folder in job.include_folders)]
     if tuple(_call("nvrtcVersion")) >= _FIRST_WITH_A_CACHE:
@@ -71,7 +76,10 @@ def build(job: Job) -> tuple[bytes, str]:
 
 @contextlib.contextmanager
 def helper() -> Iterator[Callable[[Job], bytes | None]]:
-    """Builds in a process of its own. A job gives None if it fails, and so does every job if there can be no such process."""
+    """Builds in a process of its own.
+
+    A job gives None if it fails, and so does every job if there can be no such process.
+    """
     process = None
     if Path(sys.executable or "").name.startswith("python"):  # an application may embed Python
         with contextlib.suppress(OSError):
@@ -80,13 +88,16 @@ def helper() -> Iterator[Callable[[Job], bytes | None]]:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ
+                | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
             )
 
     def ask(job: Job) -> bytes | None:
         if process is None or process.stdin is None or process.stdout is None:
             return None
-        tag = uuid.uuid4().hex.encode()  # whatever else the process prints must not pass for this job's answer
+        tag = (
+            uuid.uuid4().hex.encode()
+        )  # whatever else the process prints must not pass for this job's answer
         try:
             process.stdin.write(tag + b" " + json.dumps(job).encode() + b"\n")
             process.stdin.flush()
@@ -104,7 +115,10 @@ def helper() -> Iterator[Callable[[Job], bytes | None]]:
 
 
 def _serve() -> None:
-    """A line for each line. The caller's NVRTC may be one that it loaded itself, so the versions must agree."""
+    """A line for each line.
+
+    The caller's NVRTC may be one that it loaded itself, so the versions must agree.
+    """
     for line in sys.stdin if version() == sys.argv[1] else ():
         (tag, job), cubin = line.split(" ", 1), b""
         with contextlib.suppress(Exception):

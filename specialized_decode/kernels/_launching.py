@@ -41,4 +41,6 @@ def describe(
     cutlass: bool = False,
     **constants: Constant,
 ) -> Kernel:
-    return Kernel(stem, threads, shared_bytes, ctypes.sizeof(params), tuple(constants.items()), cluster, cutlass)
+    return Kernel(
+        stem, threads, shared_bytes, ctypes.sizeof(params), tuple(constants.items()), cluster, cutlass
+    )

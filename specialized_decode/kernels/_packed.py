@@ -1,4 +1,7 @@
-"""What the kernels over `operands.Segments` share. From its tables, what scales an address comes back as 64 bits."""
+"""What the kernels over `operands.Segments` share.
+
+From its tables, what scales an address comes back as 64 bits.
+"""
 
 from ._triton import tl, triton
 

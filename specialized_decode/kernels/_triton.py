@@ -1,4 +1,7 @@
-"""Triton, which comes with a CUDA build of torch. Without it our Triton kernels can be defined, but not run."""
+"""Triton, which comes with a CUDA build of torch.
+
+Without it our Triton kernels can be defined, but not run.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Launches Triton kernels. Left to itself, Triton compiles them one after another, each at its first launch."""
+"""Launches Triton kernels.
+
+Left to itself, Triton compiles them one after another, each at its first launch.
+"""
 
 import contextlib
 import threading
@@ -33,15 +36,22 @@ def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: int) -> 
 
 @contextlib.contextmanager
 def compiling(device: torch.device) -> Iterator[None]:
-    """What this thread launches inside is not run, but compiled side by side. A failure is left to the real launch."""
+    """What this thread launches inside is not run, but compiled side by side.
+
+    A failure is left to the real launch.
+    """
     seen = set()
 
     def build(function: Any, args: tuple[Any, ...], options: dict[str, int]) -> None:
         with torch.cuda.device(device):
-            function.warmup(*args, grid=(1, 1, 1), **options)[1, 1, 1]  # the subscript builds its launcher, with a C compiler
+            function.warmup(*args, grid=(1, 1, 1), **options)[
+                1, 1, 1
+            ]  # the subscript builds its launcher, with a C compiler
 
     def submit(function: Any, args: tuple[Any, ...], options: dict[str, int]) -> None:
-        if (key := (function, *(each.dtype if isinstance(each, Tensor) else each for each in args))) not in seen:
+        if (
+            key := (function, *(each.dtype if isinstance(each, Tensor) else each for each in args))
+        ) not in seen:
             seen.add(key)
             pool.submit(build, function, args, options)
 

@@ -1,4 +1,6 @@
-"""Launches csrc/attention/attention_decode.cu and, where the context is split, csrc/attention/attention_merge.cu."""
+"""Launches csrc/attention/attention_decode.cu and, where the context is split,
+csrc/attention/attention_merge.cu.
+"""
 
 import ctypes
 from typing import Any
@@ -7,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import jit
-from ..operands import PAGE, AttentionWeights, Pages, Rows
+from ..operands import PAGE, AttentionWeights, DecodeMetadata, Pages
 from . import footprints
 from ._launching import address, ceil_div, describe, fields
 
@@ -17,7 +19,9 @@ _MERGE_THREADS = 128
 
 class _Params(ctypes.Structure):
     _fields_ = (
-        *fields(ctypes.c_void_p, "q k v q_norm k_norm frequencies slots positions table keys values partial out"),
+        *fields(
+            ctypes.c_void_p, "q k v q_norm k_norm frequencies slots positions table keys values partial out"
+        ),
         *fields(ctypes.c_int64, "q_stride k_stride v_stride table_stride"),
         *fields(ctypes.c_int, "kv_heads"),
         *fields(ctypes.c_float, "eps scale rotary_scale"),
@@ -45,7 +49,13 @@ def kernels_for(
     pitch, warps = (dim + 8) * 2, 4 if dim > 128 else 8
     vectors = (min(group, 8) + 2 * width) * pitch
     stages = max(2, min(6, (footprints.room(gpu, large=False) - vectors) // (warps * 16 * pitch)))
-    common: dict[str, Any] = {"kDim": dim, "kGroup": group, "kGated": weights.gated, "kWarps": warps, "kSplits": splits}
+    common: dict[str, Any] = {
+        "kDim": dim,
+        "kGroup": group,
+        "kGated": weights.gated,
+        "kWarps": warps,
+        "kSplits": splits,
+    }
     common |= {"kWindow": weights.window, "kWidth": width}
     decode = describe(
         "attention_decode",
@@ -59,13 +69,18 @@ def kernels_for(
         kNormOffset=weights.q_norm is not None and weights.q_norm.offset,
         **common,
     )
-    return decode, describe("attention_merge", _Params, threads=_MERGE_THREADS, kLanes=_merge_lanes(splits), **common)
+    return decode, describe(
+        "attention_merge", _Params, threads=_MERGE_THREADS, kLanes=_merge_lanes(splits), **common
+    )
 
 
-def attention_decode(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, rows: Rows) -> Tensor:
+def attention_decode(
+    q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, rows: DecodeMetadata
+) -> Tensor:
     """Appends each row's k and v to its pages and attends over them. Gives [rows, heads * head dim].
 
-    For our own chain only: `rows`, the table and the old pages are read while the previous kernel may still run.
+    For our own chain only: `rows`, the table and the old pages are read while the previous kernel may still
+    run.
     """
     gpu, (_, kv_heads, _, dim) = jit.gpu_of(q.device), pages.keys.shape
     heads = q.shape[1] // (2 * dim if weights.gated else dim)
@@ -77,14 +92,33 @@ def attention_decode(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights,
     params = _Params(
         *map(address, (q, k, v)),
         *(address(norm.weight) if norm else None for norm in (weights.q_norm, weights.k_norm)),
-        *map(address, (weights.frequencies, rows.slots, rows.positions, pages.table, pages.keys, pages.values, partial, out)),
+        *map(
+            address,
+            (
+                weights.frequencies,
+                rows.slots,
+                rows.positions,
+                pages.table,
+                pages.keys,
+                pages.values,
+                partial,
+                out,
+            ),
+        ),
         *(tensor.stride(0) for tensor in (q, k, v, pages.table)),
         kv_heads=kv_heads,
         eps=weights.q_norm.eps if weights.q_norm else 0,
         scale=weights.scale,
         rotary_scale=weights.rotary_scale,
     )
-    jit.launch(decode, params, (splits, head_tiles, len(q)), q.device, footprint=footprints.least(gpu, large=False))
+    jit.launch(
+        decode, params, (splits, head_tiles, len(q)), q.device, footprint=footprints.least(gpu, large=False)
+    )
     if splits > 1:
-        jit.launch(merge, params, (ceil_div(heads * dim // 4 * _merge_lanes(splits), _MERGE_THREADS), len(q)), q.device)
+        jit.launch(
+            merge,
+            params,
+            (ceil_div(heads * dim // 4 * _merge_lanes(splits), _MERGE_THREADS), len(q)),
+            q.device,
+        )
     return out

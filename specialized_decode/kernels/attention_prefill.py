@@ -1,14 +1,15 @@
 """Causal attention for packed sequences over their pages, in Triton.
 
-A segment reads its old context from the pages, and its own keys and values from a scratch tensor with the same row pitch, so
-one loop serves both, and nothing depends on whether it writes. No size that varies with the prompt is a compile-time constant.
+A segment reads its old context from the pages, and its own keys and values from a scratch tensor with the
+same row pitch, so one loop serves both, and nothing depends on whether it writes. No size that varies with
+the prompt is a compile-time constant.
 """
 
 import math
 
 from torch import Tensor
 
-from ..operands import CHUNK, PAGE, AttentionWeights, Pages, Segments
+from ..operands import CHUNK, PAGE, AttentionWeights, Pages, PrefillMetadata
 from ._packed import chunk_of, segment_of
 from ._triton import tl, triton
 from .ahead import launch
@@ -20,7 +21,10 @@ def _turn(
     cos: tl.tensor, sin: tl.tensor, eps: float, D: tl.constexpr, OFFSET: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Norm and rotary for the heads that start at `heads`."""
-    x, other = tl.load(heads + columns, mask, 0.0).to(tl.float32), tl.load(heads + partners, mask, 0.0).to(tl.float32)
+    x, other = (
+        tl.load(heads + columns, mask, 0.0).to(tl.float32),
+        tl.load(heads + partners, mask, 0.0).to(tl.float32),
+    )
     if weight is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / D + eps)[:, None]
         x *= scale * (tl.load(weight + columns, columns < D, 0.0).to(tl.float32) + OFFSET)
@@ -31,10 +35,12 @@ def _turn(
 @triton.jit(do_not_specialize=["table_stride"])
 def _append(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, frequencies: tl.tensor,
-    slots: tl.tensor, positions: tl.tensor, used: tl.tensor, table: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    slots: tl.tensor, positions: tl.tensor, used: tl.tensor, table: tl.tensor, keys: tl.tensor,
+    values: tl.tensor,
     new_keys: tl.tensor, new_values: tl.tensor, out: tl.tensor,
     q_stride: int, k_stride: int, v_stride: int, table_stride: int, eps: float, rotary_scale: float,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, Q_PITCH: tl.constexpr, HALF: tl.constexpr, OFFSET: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, Q_PITCH: tl.constexpr, HALF: tl.constexpr,
+    OFFSET: tl.constexpr,
     PAGE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_KV: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
@@ -50,11 +56,19 @@ def _append(
     cos = tl.where(turned, tl.cos(angle) * rotary_scale, 1.0)
     sin = tl.where(turned, tl.sin(angle) * tl.where(columns < HALF, -rotary_scale, rotary_scale), 0.0)
     partners = tl.where(turned, (columns + HALF) % (2 * HALF), columns)
-    tl.store(out, _turn(q + token * q_stride + heads * Q_PITCH, mask, q_norm, columns, partners, cos, sin, eps, D, OFFSET), mask)
+    tl.store(
+        out,
+        _turn(
+            q + token * q_stride + heads * Q_PITCH, mask, q_norm, columns, partners, cos, sin, eps, D, OFFSET
+        ),
+        mask,
+    )
 
     kv_heads, slot = tl.arange(0, BLOCK_KV)[:, None], tl.load(slots + token).to(tl.int64)
     kv_mask = (kv_heads < KV_HEADS) & (columns < D)
-    key = _turn(k + token * k_stride + kv_heads * D, kv_mask, k_norm, columns, partners, cos, sin, eps, D, OFFSET)
+    key = _turn(
+        k + token * k_stride + kv_heads * D, kv_mask, k_norm, columns, partners, cos, sin, eps, D, OFFSET
+    )
     value = tl.load(v + token * v_stride + kv_heads * D + columns, kv_mask)
     at = (kv_heads.to(tl.int64) * tl.num_programs(0) + token) * D + columns
     tl.store(new_keys + at, key, kv_mask)
@@ -67,12 +81,15 @@ def _append(
 
 @triton.jit(do_not_specialize=["table_stride", "tokens"])
 def _attend(
-    out: tl.tensor, gates: tl.tensor, keys: tl.tensor, values: tl.tensor, new_keys: tl.tensor, new_values: tl.tensor,
-    table: tl.tensor, segments: tl.tensor, chunks: tl.tensor, gate_stride: int, table_stride: int, tokens: int, scale: float,
+    out: tl.tensor, gates: tl.tensor, keys: tl.tensor, values: tl.tensor, new_keys: tl.tensor,
+    new_values: tl.tensor,
+    table: tl.tensor, segments: tl.tensor, chunks: tl.tensor, gate_stride: int, table_stride: int,
+    tokens: int, scale: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     CHUNK: tl.constexpr, PACK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    # A block's rows are TOKENS tokens of PACK heads that share their keys, so a short segment leaves fewer of them idle.
+    # A block's rows are TOKENS tokens of PACK heads that share their keys, so a short segment leaves fewer of
+    # them idle.
     TOKENS: tl.constexpr = CHUNK // PACK
     block = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest first
     index, offset = chunk_of(chunks, block // HEADS)
@@ -97,12 +114,17 @@ def _attend(
     begin = -old_span
     if WINDOW:
         seen = tl.maximum(position + offset - WINDOW + 1, 0)
-        begin = tl.where(seen < position, seen // BLOCK_N * BLOCK_N - old_span, (seen - position) // BLOCK_N * BLOCK_N)
+        begin = tl.where(
+            seen < position, seen // BLOCK_N * BLOCK_N - old_span, (seen - position) // BLOCK_N * BLOCK_N
+        )
     for tile in range(begin, end, BLOCK_N):
         old = tile < 0
         first, limit = tl.where(old, tile + old_span, tile), tl.where(old, position, end)
         page = tl.load(table + slot * table_stride + first // PAGE, old, 0).to(tl.int64)
-        at = tl.where(old, (page * KV_HEADS + kv_head) * PAGE + first % PAGE, kv_head * tokens + start + first) * D
+        at = (
+            tl.where(old, (page * KV_HEADS + kv_head) * PAGE + first % PAGE, kv_head * tokens + start + first)
+            * D
+        )
         inside = within[:, None] * D + columns
         written = (first + within[:, None] < limit) & (columns < D)  # the rest of a page may hold anything
         if WINDOW:
@@ -110,7 +132,9 @@ def _attend(
             written &= positions[:, None] >= seen
         seen_keys = tl.load(tl.where(old, keys, new_keys) + at + inside, written, 0.0)
         scores = tl.dot(q, tl.trans(seen_keys)) * (scale * 1.4426950408889634)
-        scores = tl.where(first + within[None, :] <= tl.where(old, position - 1, offset + rows), scores, -float("inf"))
+        scores = tl.where(
+            first + within[None, :] <= tl.where(old, position - 1, offset + rows), scores, -float("inf")
+        )
         if WINDOW:
             scores = tl.where(positions[None, :] > position + offset + rows - WINDOW, scores, -float("inf"))
         top = tl.maximum(peak, tl.max(scores, 1))
@@ -121,27 +145,39 @@ def _attend(
 
     result /= total[:, None]
     if gates is not None:
-        gate = tl.load(gates + (start + offset) * gate_stride + (rows * gate_stride + (2 * heads + 1) * D + columns), mask, 0.0)
+        gate = tl.load(
+            gates + (start + offset) * gate_stride + (rows * gate_stride + (2 * heads + 1) * D + columns),
+            mask,
+            0.0,
+        )
         result *= tl.sigmoid(gate.to(tl.float32))
     tl.store(out + ((rows * HEADS + heads) * D + columns), result, mask)
 
 
-def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, segments: Segments) -> Tensor:
-    """Attends over each segment and the pages before it, and appends k and v if it writes. Gives [tokens, heads * head dim]."""
+def attention_prefill(
+    q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, segments: PrefillMetadata
+) -> Tensor:
+    """Attends over each segment and the pages before it, and appends k and v if it writes.
+
+    Gives [tokens, heads * head dim].
+    """
     _, kv_heads, _, dim = pages.keys.shape
     pitch, norm, pow2 = 2 * dim if weights.gated else dim, weights.q_norm, triton.next_power_of_2
     heads = q.shape[1] // pitch
     out = q.new_empty(len(q), heads * dim)  # holds the finished queries in between
     pools = (pages.keys, pages.values, *(k.new_empty(kv_heads, len(k), dim) for _ in "kv"))
     launch(
-        _append, (len(q),), q, k, v, *(each.weight if each else None for each in (weights.q_norm, weights.k_norm)),
+        _append, (len(q),), q, k, v,
+        *(each.weight if each else None for each in (weights.q_norm, weights.k_norm)),
         weights.frequencies, *segments.tokens[:2], segments.used, pages.table, *pools, out,
-        q.stride(0), k.stride(0), v.stride(0), pages.table.stride(0), norm.eps if norm else 0.0, weights.rotary_scale,
+        q.stride(0), k.stride(0), v.stride(0), pages.table.stride(0), norm.eps if norm else 0.0,
+        weights.rotary_scale,
         heads, kv_heads, dim, pitch, len(weights.frequencies), int(norm is not None and norm.offset),
         PAGE, pow2(heads), pow2(kv_heads), pow2(dim),
     )  # fmt: skip
     launch(
-        _attend, (len(segments.chunks) * heads,), out, q if weights.gated else None, *pools, pages.table, segments.table,
+        _attend, (len(segments.chunks) * heads,), out, q if weights.gated else None, *pools, pages.table,
+        segments.table,
         segments.chunks, q.stride(0), pages.table.stride(0), len(q), weights.scale,
         heads, kv_heads, dim, PAGE, weights.window,
         CHUNK, math.gcd(heads // kv_heads, 16), 32 if dim > 128 else 64, pow2(dim), num_stages=2,

@@ -18,12 +18,16 @@ _UP_STAGES, _DOWN_STAGES = 8, 4  # what the down projection loads early, it take
 
 
 class _RouterParams(ctypes.Structure):
-    _fields_ = (*fields(ctypes.c_void_p, "hidden norm router shared_gate normed logits"), *fields(ctypes.c_float, "eps"))
+    _fields_ = (
+        *fields(ctypes.c_void_p, "hidden norm router shared_gate normed logits"),
+        *fields(ctypes.c_float, "eps"),
+    )
 
 
 class _Params(ctypes.Structure):
     _fields_ = fields(
-        ctypes.c_void_p, "gate_up down shared_gate shared_up shared_down logits slots normed residual activated out"
+        ctypes.c_void_p,
+        "gate_up down shared_gate shared_up shared_down logits slots normed residual activated out",
     )
 
 
@@ -57,7 +61,10 @@ def _warps(k: int, *choices: int) -> int:
 
 def _projection(weights: ExpertWeights, batch: int, rows: int, gpu: jit.Gpu, *, up: bool) -> jit.Kernel:
     spec, hidden, tokens = weights.spec, weights.router.shape[1], min(batch, _GROUP)
-    warps, panel = _warps(hidden, 16, 8, 6, 4) if up else _warps(spec.inner, 8, 6, 4), (rows + tokens) * ROW_BYTES
+    warps, panel = (
+        _warps(hidden, 16, 8, 6, 4) if up else _warps(spec.inner, 8, 6, 4),
+        (rows + tokens) * ROW_BYTES,
+    )
     plane = 4 * (tokens * (rows + 4) if up else batch * (rows + 1))
     choices = 20 * batch * (spec.top_k + 1) + 64
     # With many tokens a stage is long, and a deep ring counts for more than sharing the SM with the next one.
@@ -101,7 +108,16 @@ def experts_decode(hidden: Tensor, weights: ExpertWeights, slots: Tensor) -> Ten
     matrices = (weights.gate_up, weights.down, *(shared[:3] if shared else [None] * 3))
     params = _Params(*map(address, (*matrices, logits, slots, normed, hidden, activated, out)))
     rows = min(64, 4 * ceil_div(width, 4 * gpu.sms))
-    up, down = _projection(weights, batch, _UP_ROWS, gpu, up=True), _projection(weights, batch, rows, gpu, up=False)
+    up, down = (
+        _projection(weights, batch, _UP_ROWS, gpu, up=True),
+        _projection(weights, batch, rows, gpu, up=False),
+    )
     jit.launch(up, params, (gpu.sms,), device, footprint=footprints.least(gpu, large=True))
-    jit.launch(down, params, (max(gpu.sms, ceil_div(width, rows)),), device, footprint=footprints.least(gpu, large=False))
+    jit.launch(
+        down,
+        params,
+        (max(gpu.sms, ceil_div(width, rows)),),
+        device,
+        footprint=footprints.least(gpu, large=False),
+    )
     return out

@@ -1,5 +1,6 @@
-"""A layer of experts for any number of tokens, with no read-back: pairs of a token and an expert are sorted by expert, and a
-Triton GEMM takes them in tiles that each lie within one expert."""
+"""A layer of experts for any number of tokens, with no read-back: pairs of a token and an expert are sorted
+by expert, and a Triton GEMM takes them in tiles that each lie within one expert.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -19,18 +20,30 @@ def _grouped(
     N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, PAIRS_A_ROW: tl.constexpr, GATED: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Expert e has the pairs `order[bounds[e] : bounds[e + 1]]`. A pair reads row pair // PAIRS_A_ROW, and writes row pair."""
+    """Expert e has the pairs `order[bounds[e] : bounds[e + 1]]`.
+
+    A pair reads row pair // PAIRS_A_ROW, and writes row pair.
+    """
     tile, columns = tl.program_id(0) // tl.cdiv(N, BLOCK_N), tl.program_id(0) % tl.cdiv(N, BLOCK_N) * BLOCK_N
     experts = tl.arange(0, BLOCK_E)
     tiles = tl.cdiv(
-        tl.load(bounds + experts + 1, experts < EXPERTS, 0) - tl.load(bounds + experts, experts < EXPERTS, 0), BLOCK_M
+        tl.load(bounds + experts + 1, experts < EXPERTS, 0) - tl.load(bounds + experts, experts < EXPERTS, 0),
+        BLOCK_M,
     )
     passed = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(passed.to(tl.int32))
     if expert >= EXPERTS:
         return
-    places = tl.load(bounds + expert) + (tile - tl.sum(tl.where(passed, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-    taken, columns, within = places < tl.load(bounds + expert + 1), columns + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+    places = (
+        tl.load(bounds + expert)
+        + (tile - tl.sum(tl.where(passed, tiles, 0))) * BLOCK_M
+        + tl.arange(0, BLOCK_M)
+    )
+    taken, columns, within = (
+        places < tl.load(bounds + expert + 1),
+        columns + tl.arange(0, BLOCK_N),
+        tl.arange(0, BLOCK_K),
+    )
     pairs = tl.load(order + places, taken, 0)
     x += (pairs // PAIRS_A_ROW * K)[:, None] + within[None, :]
     matrices += expert.to(tl.int64) * ((1 + GATED) * N * K)
@@ -56,9 +69,13 @@ def _combine(
     inside = columns < WIDTH
     total = tl.load(hidden + token * WIDTH + columns, inside).to(tl.float32)
     if shared is not None:
-        total += tl.sigmoid(tl.load(gates + token)) * tl.load(shared + token * WIDTH + columns, inside).to(tl.float32)
+        total += tl.sigmoid(tl.load(gates + token)) * tl.load(shared + token * WIDTH + columns, inside).to(
+            tl.float32
+        )
     for pick in tl.static_range(TOP):
-        total += tl.load(shares + token * TOP + pick) * tl.load(outputs + (token * TOP + pick) * WIDTH + columns, inside)
+        total += tl.load(shares + token * TOP + pick) * tl.load(
+            outputs + (token * TOP + pick) * WIDTH + columns, inside
+        )
     tl.store(hidden + token * WIDTH + columns, total, inside)
 
 
@@ -68,7 +85,8 @@ def _multiply(x: Tensor, matrices: Tensor, order: Tensor, bounds: Tensor, *, gat
     tiles = min(len(order), (len(order) + (_BLOCK_M - 1) * count) // _BLOCK_M)
     launch(
         _grouped, (tiles * triton.cdiv(n, block_n),), x, matrices, out, order, bounds,
-        n, k, count, len(order) // len(x), gated, triton.next_power_of_2(count), _BLOCK_M, block_n, _BLOCK_K, num_stages=3,
+        n, k, count, len(order) // len(x), gated, triton.next_power_of_2(count), _BLOCK_M, block_n,
+        _BLOCK_K, num_stages=3,
     )  # fmt: skip
     return out
 
@@ -84,12 +102,25 @@ def experts_prefill(hidden: Tensor, weights: ExpertWeights) -> Tensor:
     top, chosen = logits.topk(spec.top_k)
     shares = top.softmax(1) if weights.normalizes else logits.softmax(1).gather(1, chosen)
     experts, order = chosen.flatten().short().sort()
-    bounds = torch.searchsorted(experts, torch.arange(spec.count + 1, device=x.device, dtype=experts.dtype), out_int32=True)
+    bounds = torch.searchsorted(
+        experts, torch.arange(spec.count + 1, device=x.device, dtype=experts.dtype), out_int32=True
+    )
     activated = _multiply(x, weights.gate_up, order, bounds, gated=True)
     outputs = _multiply(activated, weights.down, order, bounds, gated=False)
     own = gates = None
     if shared := weights.shared:
         own = F.linear(glue.silu_multiply(F.linear(x, shared.gate), F.linear(x, shared.up)), shared.down)
         gates = _unrounded(x, shared.router)
-    launch(_combine, (tokens, triton.cdiv(width, 1024)), hidden, outputs, shares, own, gates, width, spec.top_k, 1024)
+    launch(
+        _combine,
+        (tokens, triton.cdiv(width, 1024)),
+        hidden,
+        outputs,
+        shares,
+        own,
+        gates,
+        width,
+        spec.top_k,
+        1024,
+    )
     return hidden

@@ -1,9 +1,9 @@
 """How the stages of our own chain share an SM's shared memory.
 
-With PDL two stages are resident: one runs while the next loads its weights. Each must have one block on every SM, or the
-SMs that got two hold the stage up. With equal halves that does not last: two blocks that once share an SM end together,
-and are replaced by two of the next stage. So large and small stages alternate. Two large blocks do not fit an SM, and
-nor do three small ones.
+With PDL two stages are resident: one runs while the next loads its weights. Each must have one block on every
+SM, or the SMs that got two hold the stage up. With equal halves that does not last: two blocks that once
+share an SM end together, and are replaced by two of the next stage. So large and small stages alternate. Two
+large blocks do not fit an SM, and nor do three small ones.
 """
 
 from ..jit import Gpu

@@ -31,21 +31,26 @@ def misfit(key_dim: int, value_dim: int) -> str | None:
     """Why a head's state does not fit a block's registers, if it does not."""
     if key_dim % 8 or value_dim % 16 or not 0 < key_dim <= 128 or not 0 < value_dim <= 256:
         return (
-            f"the GDN kernel takes key dimensions in multiples of 8 up to 128 and value dimensions in multiples of 16 "
+            "the GDN kernel takes key dimensions in multiples of 8 up to 128 and value dimensions in "
+            "multiples of 16 "
             f"up to 256, not {key_dim} and {value_dim}"
         )
     return None
 
 
 def splits_of(heads: int, group: int, value_dim: int, gpu: jit.Gpu) -> int:
-    """Blocks a head. A small batch is bound by how fast one SM moves 64 KiB, so it spreads over the idle ones."""
+    """Blocks a head. A small batch is bound by how fast one SM moves 64 KiB, so it spreads over the idle
+    ones.
+    """
     for splits in (4, 2):
         if heads * splits <= gpu.sms and group * splits <= _MAX_CLUSTER and value_dim % (32 * splits) == 0:
             return splits
     return 1
 
 
-def shared_constants(weights: GdnWeights, state: GdnState, slot_dtype: torch.dtype, chained: bool) -> dict[str, Any]:
+def shared_constants(
+    weights: GdnWeights, state: GdnState, slot_dtype: torch.dtype, chained: bool
+) -> dict[str, Any]:
     conv_weight, norm = weights.conv_weight, weights.norm
     return {
         "kKeyDim": state.recurrent.shape[3],
@@ -65,7 +70,9 @@ def shared_constants(weights: GdnWeights, state: GdnState, slot_dtype: torch.dty
     }
 
 
-def _in_registers(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared: dict[str, Any]) -> tuple[jit.Kernel, int]:
+def _in_registers(
+    rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared: dict[str, Any]
+) -> tuple[jit.Kernel, int]:
     """csrc/gdn/gdn_decode.cu, and its blocks."""
     _, value_heads, value_dim, key_dim = recurrent.shape
     group, key_major = value_heads // key_heads, recurrent.stride(3) != 1
@@ -73,7 +80,8 @@ def _in_registers(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, sh
     heads = 1 if clustered else group
     splits = splits_of(rows * value_heads, group, value_dim, gpu) if clustered else 1
     columns = value_dim // splits
-    # A key-major state is read along its columns, so a thread holds four; otherwise as few as make 256 threads.
+    # A key-major state is read along its columns, so a thread holds four; otherwise as few as make 256
+    # threads.
     held = 4 if key_major else next((n for n in (1, 2) if columns <= 32 * n), 4)
     aligned = is_aligned(recurrent.mT if key_major else recurrent, 4)
     width = 4 if key_dim % 32 == 0 and (aligned or key_major) else 1
@@ -92,7 +100,9 @@ def _in_registers(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, sh
         kWidth=width,
         kRun=(held if aligned else 1) if key_major else width,
         kKeyMajor=key_major,
-        kGuesses=gpu.pdl and not shared["kEarly"] and rows * value_heads <= gpu.sms,  # with more blocks, it measures slower
+        kGuesses=gpu.pdl
+        and not shared["kEarly"]
+        and rows * value_heads <= gpu.sms,  # with more blocks, it measures slower
         **shared,
     )
     return kernel, rows * key_heads * kernel.cluster
@@ -101,17 +111,21 @@ def _in_registers(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, sh
 def _streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, chained: bool) -> bool:
     """Whether csrc/gdn/gdn_batch.cu takes this state, and measures faster at this size."""
     _, value_heads, value_dim, key_dim = recurrent.shape
-    takes = recurrent.dtype == torch.float32 and is_aligned(recurrent, 4) and key_dim % 32 == value_dim % 32 == 0
+    takes = (
+        recurrent.dtype == torch.float32 and is_aligned(recurrent, 4) and key_dim % 32 == value_dim % 32 == 0
+    )
     return takes and value_heads <= 8 * key_heads and rows * value_heads > (1 if chained else 2) * gpu.sms
 
 
-def _streamed(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared: dict[str, Any]) -> tuple[jit.Kernel, int]:
+def _streamed(
+    rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared: dict[str, Any]
+) -> tuple[jit.Kernel, int]:
     """csrc/gdn/gdn_batch.cu, and its blocks."""
     _, value_heads, value_dim, key_dim = recurrent.shape
     group, stage = value_heads // key_heads, 32 * key_dim * 4
     mixed = 2 * 4 * (2 * key_dim + group * value_dim)
-    # Two blocks an SM stream faster than one. In a chain they keep the next projection from loading early, which only a
-    # long stream makes up for.
+    # Two blocks an SM stream faster than one. In a chain they keep the next projection from loading early,
+    # which only a long stream makes up for.
     per_sm = 2 if not shared["kEarly"] or rows * value_heads > 12 * gpu.sms else 1
     stages = min(3 * per_sm, (footprints.room(gpu, large=False) - mixed) // stage)
     kernel = describe(
@@ -169,9 +183,12 @@ def gdn_decode(
     first_slot: int = 0,
     chained: bool = False,
 ) -> None:
-    """One token a row, into `out` [rows, value heads * V]. Rows may be strided; their elements are neighbours.
+    """One token a row, into `out` [rows, value heads * V].
 
-    Where the inputs are interleaved, `qkv` is the whole row, and the others start at their first key head's part.
+    Rows may be strided; their elements are neighbours.
+
+    Where the inputs are interleaved, `qkv` is the whole row, and the others start at their first key head's
+    part.
     """
     recurrent, gpu = state.recurrent, jit.gpu_of(qkv.device)
     params = operands_of(qkv, a, b, z, weights, state, read_slots, write_slots, out)
@@ -181,4 +198,10 @@ def gdn_decode(
         shared_constants(weights, state, read_slots.dtype, chained),
     )
     kernel, blocks = (_streamed if streams else _in_registers)(len(qkv), key_heads, recurrent, gpu, shared)
-    jit.launch(kernel, params, (blocks,), qkv.device, footprint=footprints.least(gpu, large=False) if streams and chained else 0)
+    jit.launch(
+        kernel,
+        params,
+        (blocks,),
+        qkv.device,
+        footprint=footprints.least(gpu, large=False) if streams and chained else 0,
+    )

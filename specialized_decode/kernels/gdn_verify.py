@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import jit
-from ..operands import MAX_WIDTH, Accepted, GdnState, GdnWeights, Rows, Trail
+from ..operands import MAX_WIDTH, Accepted, DecodeMetadata, GdnState, GdnWeights, PendingUpdate
 from . import gdn_decode
 from ._launching import address, describe, fields
 
@@ -27,7 +27,14 @@ class _AcceptParams(ctypes.Structure):
     )
 
 
-def gdn_verify(inputs: Sequence[Tensor], weights: GdnWeights, state: GdnState, trail: Trail, rows: Rows, out: Tensor) -> None:
+def gdn_verify(
+    inputs: Sequence[Tensor],
+    weights: GdnWeights,
+    state: GdnState,
+    pending: PendingUpdate,
+    rows: DecodeMetadata,
+    out: Tensor,
+) -> None:
     """`inputs` are qkv, a, b and z, as `gdn_decode` takes them. The state stays as it is."""
     gpu, (_, heads, value_dim, key_dim) = jit.gpu_of(out.device), state.recurrent.shape
     qkv, a, b, z = inputs
@@ -54,21 +61,31 @@ def gdn_verify(inputs: Sequence[Tensor], weights: GdnWeights, state: GdnState, t
         kKeyMajor=False,
         **gdn_decode.shared_constants(weights, state, rows.slots.dtype, True),
     )
-    jit.launch(kernel, _VerifyParams(operands, *map(address, trail)), (blocks * splits,), out.device)
+    jit.launch(kernel, _VerifyParams(operands, *map(address, pending)), (blocks * splits,), out.device)
 
 
 def pools_of(states: Sequence[GdnState]) -> Tensor:
     """The addresses that `gdn_accept` takes. They are void once a pool moves."""
-    return torch.tensor([[address(pool) for pool in state] for state in states], device=states[0].recurrent.device)
+    return torch.tensor(
+        [[address(pool) for pool in state] for state in states], device=states[0].recurrent.device
+    )
 
 
-def gdn_accept(states: Sequence[GdnState], pools: Tensor, trails: Trail, accepted: Sequence[Accepted]) -> None:
-    """`trails` has one for each of the `states`, stacked."""
+def gdn_accept(
+    states: Sequence[GdnState], pools: Tensor, pending: PendingUpdate, accepted: Sequence[Accepted]
+) -> None:
+    """`pending` has one for each of the `states`, stacked."""
     recurrent, conv = states[0]
     assert conv is not None
     (_, heads, value_dim, key_dim), (_, channels, history) = recurrent.shape, conv.shape
     rows = math.gcd(value_dim, 32)
-    sizes = {"kHeads": heads, "kKeyDim": key_dim, "kValueDim": value_dim, "kChannels": channels, "kHistory": history}
+    sizes = {
+        "kHeads": heads,
+        "kKeyDim": key_dim,
+        "kValueDim": value_dim,
+        "kChannels": channels,
+        "kHistory": history,
+    }
     kernel = describe(
         "gdn_accept",
         _AcceptParams,
@@ -82,5 +99,9 @@ def gdn_accept(states: Sequence[GdnState], pools: Tensor, trails: Trail, accepte
     )
     for start in range(0, len(accepted), _MAX_SEQUENCES):
         some = accepted[start : start + _MAX_SEQUENCES]
-        params = _AcceptParams(address(pools), *map(address, trails), trails.steps.shape[1], *zip(*some, strict=True))
-        jit.launch(kernel, params, (heads * value_dim // rows, len(states), len(some)), pools.device, overlap=False)
+        params = _AcceptParams(
+            address(pools), *map(address, pending), pending.steps.shape[1], *zip(*some, strict=True)
+        )
+        jit.launch(
+            kernel, params, (heads * value_dim // rows, len(states), len(some)), pools.device, overlap=False
+        )

@@ -20,7 +20,9 @@ _THREADS = 256
 _BASES_BYTES = 128
 _SPAN_BYTES = 2**20
 _TALLEST = 48
-_UPCOMING_BYTES = 24 * 1024  # for each SM. Twice as much, or the same sooner, holds up the next kernel's start and gains little
+_UPCOMING_BYTES = (
+    24 * 1024
+)  # for each SM. Twice as much, or the same sooner, holds up the next kernel's start and gains little
 
 
 class Upcoming(ctypes.Structure):
@@ -46,10 +48,15 @@ CHECKSUM = describe("checksum", _ChecksumParams, threads=_THREADS)
 def rows_for(shape: Shape, gpu: jit.Gpu) -> int:
     """One copy serves every token count, so its tiles are not planned.
 
-    Of the heights that share the rows out evenly, tall ones measure best, provided that a block has two tiles or better three.
+    Of the heights that share the rows out evenly, tall ones measure best, provided that a block has two tiles
+    or better three.
     """
     each = {rows: ceil_div(tiling.tiles(shape, rows), gpu.sms) for rows in range(8, _TALLEST + 1, 4)}
-    even = [rows for rows in each if each[rows] * rows <= 1.04 * min(count * height for height, count in each.items())]
+    even = [
+        rows
+        for rows in each
+        if each[rows] * rows <= 1.04 * min(count * height for height, count in each.items())
+    ]
     return max(even, key=lambda rows: (rows >= 16, min(each[rows], 3 if rows >= 32 else 2), rows))
 
 
@@ -58,7 +65,9 @@ def _capacity(shape: Shape, rows: int) -> int:
 
 
 def held_outliers(shape: Shape, rows: int) -> int:
-    """In each lane's registers: twice as many as a tile of trained weights has, which is about one in 7,000."""
+    """In each lane's registers: twice as many as a tile of trained weights has, which is
+    about one in 7,000.
+    """
     return next((held for held in (1, 2) if 32 * held * 3500 >= rows * shape.inputs), 4)
 
 
@@ -69,15 +78,24 @@ def size_of(shape: Shape, rows: int) -> tuple[int, int]:
 
 
 def layout(shape: Shape, rows: int) -> dict[str, int]:
-    return {"kInputs": shape.inputs, "kCapacity": _capacity(shape, rows), "kTileBytes": size_of(shape, rows)[1]}
+    return {
+        "kInputs": shape.inputs,
+        "kCapacity": _capacity(shape, rows),
+        "kTileBytes": size_of(shape, rows)[1],
+    }
 
 
 def empty_copy(projection: Projection, rows: int) -> PackedCopy:
-    return PackedCopy(torch.empty(size_of(projection.shape, rows), dtype=torch.uint8, device=projection.weights[0].device), rows)
+    return PackedCopy(
+        torch.empty(size_of(projection.shape, rows), dtype=torch.uint8, device=projection.weights[0].device),
+        rows,
+    )
 
 
 def upcoming(projection: Projection, tactic: Tactic, warps: int, gpu: jit.Gpu) -> Upcoming:
-    """What a kernel of so many warps prefetches for the projection after it: the bytes that follow each block's ring."""
+    """What a kernel of so many warps prefetches for the projection after it: the bytes that follow each
+    block's ring.
+    """
     if projection.packed is None or not isinstance(tactic, Packed):
         return Upcoming()
     tiles, panel = projection.packed.tiles, tactic.rows * tiling.PACKED_ROW_BYTES
@@ -87,7 +105,9 @@ def upcoming(projection: Projection, tactic: Tactic, warps: int, gpu: jit.Gpu) -
         wave, spent = wave + 1, 0
     if not len(rest := tiles[wave * gpu.sms : (wave + 1) * gpu.sms, spent - body :]):
         return Upcoming()
-    return Upcoming(address(rest), rest.stride(0), len(rest), min(_UPCOMING_BYTES, rest.shape[1]) // warps // 16 * 16)
+    return Upcoming(
+        address(rest), rest.stride(0), len(rest), min(_UPCOMING_BYTES, rest.shape[1]) // warps // 16 * 16
+    )
 
 
 def pack_kernel(shape: Shape, rows: int) -> jit.Kernel:
@@ -106,7 +126,10 @@ def pack_kernel(shape: Shape, rows: int) -> jit.Kernel:
 
 
 def pack(projection: Projection, overflowed: Tensor) -> None:
-    """Writes `projection.packed`. If that cannot list a tile's outliers it is void, and the int32 `overflowed` is set to 1."""
+    """Writes `projection.packed`.
+
+    If that cannot list a tile's outliers it is void, and the int32 `overflowed` is set to 1.
+    """
     shape, copy = projection.shape, projection.packed
     assert copy is not None
     params = _PackParams(
@@ -121,7 +144,10 @@ def pack(projection: Projection, overflowed: Tensor) -> None:
 
 
 class Checksums:
-    """One for each group of contiguous tensors, from one launch. They depend on the contents, and not on the addresses."""
+    """One for each group of contiguous tensors, from one launch.
+
+    They depend on the contents, and not on the addresses.
+    """
 
     def __init__(self, groups: Sequence[Sequence[Tensor]]) -> None:
         self._groups, spans = groups, []
@@ -138,6 +164,10 @@ class Checksums:
         self._spans = self._spans.to(self._groups[0][0].device)
         sums = self._spans.new_zeros(len(self._groups))
         jit.launch(
-            CHECKSUM, _ChecksumParams(address(self._spans), address(sums)), (len(self._spans),), sums.device, overlap=False
+            CHECKSUM,
+            _ChecksumParams(address(self._spans), address(sums)),
+            (len(self._spans),),
+            sums.device,
+            overlap=False,
         )
         return sums.tolist()

@@ -28,7 +28,11 @@ class _Operands(ctypes.Structure):
 
 
 class _PackedParams(ctypes.Structure):
-    _fields_ = (*fields(_Operands, "operands"), *fields(ctypes.c_void_p, "tiles"), *fields(packing.Upcoming, "upcoming"))
+    _fields_ = (
+        *fields(_Operands, "operands"),
+        *fields(ctypes.c_void_p, "tiles"),
+        *fields(packing.Upcoming, "upcoming"),
+    )
 
 
 class _PipedParams(ctypes.Structure):
@@ -66,7 +70,9 @@ def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor 
             "kWindow": tactic.window,
             "kStageBytes": tiling.stage_bytes(shape, tokens, tactic),
             "kWidth": own["kWidth"] if tokens > 2 else 1,
-            "kBlocksPerSm": 3 if tokens <= 8 else 2,  # a third leaves registers for a GDN kernel between two projections
+            "kBlocksPerSm": 3
+            if tokens <= 8
+            else 2,  # a third leaves registers for a GDN kernel between two projections
         }
     return describe(
         stem,
@@ -115,7 +121,9 @@ def project(
     chained: bool = False,
     following: tuple[Projection, Tactic] | None = None,
 ) -> None:
-    """Writes [tokens, width] into `out`; `residual` is laid out in the same way. See `tokens.nominate` for `candidates`.
+    """Writes [tokens, width] into `out`; `residual` is laid out in the same way.
+
+    See `tokens.partial_argmax` for `candidates`.
 
     A packed tactic prefetches for the `following` projection, if that has one too.
     """
@@ -138,10 +146,13 @@ def project(
         chained=chained,
     )
     kernel, blocks = kernel_for(projection, len(x), tactic, out), tiling.busy_blocks(shape, tactic, gpu)
-    # In a chain a stage takes its place on every SM, even where it has no tile: the next could put two blocks there.
+    # In a chain a stage takes its place on every SM, even where it has no tile: the next could put two blocks
+    # there.
     if chained and kernel.cluster == 1 and not isinstance(tactic, SplitK):
         blocks = max(blocks, gpu.sms)
-    params: ctypes.Structure = _piped(operands, x, projection, tactic) if isinstance(tactic, Piped) else operands
+    params: ctypes.Structure = (
+        _piped(operands, x, projection, tactic) if isinstance(tactic, Piped) else operands
+    )
     if isinstance(tactic, Packed):
         assert projection.packed is not None and projection.packed.rows == tactic.rows
         upcoming = packing.upcoming(*following, tactic.warps, gpu) if following else packing.Upcoming()

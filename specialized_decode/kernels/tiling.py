@@ -30,7 +30,10 @@ def busy_blocks(shape: Shape, tactic: Tiled, gpu: jit.Gpu) -> int:
 
 
 def is_large(shape: Shape, tactic: Tiled, gpu: jit.Gpu) -> bool:
-    """Its part in `footprints`. A projection after a norm is large, unless an SM has to take several of its blocks."""
+    """Its part in `footprints`.
+
+    A projection after a norm is large, unless an SM has to take several of its blocks.
+    """
     return shape.norm and busy_blocks(shape, tactic, gpu) <= gpu.sms
 
 
@@ -48,7 +51,9 @@ def shared_bytes(shape: Shape, tokens: int, tactic: Tiled) -> int:
         return tactic.warps * (tactic.stages * panel + plane)
     if isinstance(tactic, SplitK):
         return tactic.slices * max(tactic.stages * panel, plane)
-    return max(tactic.stages * stage_bytes(shape, tokens, tactic), tactic.slices * plane) + 3 * 8 * tactic.stages
+    return (
+        max(tactic.stages * stage_bytes(shape, tokens, tactic), tactic.slices * plane) + 3 * 8 * tactic.stages
+    )
 
 
 def shape_misfit(shape: Shape) -> str | None:

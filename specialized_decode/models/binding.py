@@ -1,4 +1,6 @@
-"""Decides, module by module, what our step reads in place and what it calls; or gives every reason why it cannot run."""
+"""Decides, module by module, what our step reads in place and what it calls; or gives every reason why it
+cannot run.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -13,7 +15,7 @@ from ..spec import AttentionSpec, GdnSpec, ModelSpec
 from . import rope
 from .families import FAMILIES, KNOWN, Family, known_class
 from .model import Calls, Layer, Model
-from .parts import Called, Dense, Experts, Hooks, Site
+from .parts import Dense, Experts, FusedLinear, Hooks, ModuleFallback
 from .proof.code import UnprovenError
 from .proof.judge import HOOKED, Judge, global_refusal, mixes_tokens, unless_pure
 from .proof.watch import Watch
@@ -44,7 +46,9 @@ def bind(host: nn.Module) -> Model:
 def bind_watched(host: nn.Module, *, pure: bool = False) -> tuple[Model, Watch]:
     """The model, and a watch on all that was read. With `pure`, a graph may hold the user's own code."""
     if (kind := known_class(host)) is None:
-        raise BindingError.of({WHOLE: f"{type(host).__name__} is not a causal model of a known family ({KNOWN})"})
+        raise BindingError.of(
+            {WHOLE: f"{type(host).__name__} is not a causal model of a known family ({KNOWN})"}
+        )
     family, judge = FAMILIES[kind.__name__], Judge(pure=pure)
     try:
         return _Binder(host, family, judge).model(kind.__name__), judge.watch()
@@ -72,13 +76,20 @@ def wrapped_autocast(host: nn.Module, like: Tensor, judge: Judge) -> tuple[bool,
 
 
 class _Binder:
-    """A part whose tokens do not meet can be called instead of read. The mixers cannot: their state is ours."""
+    """A part whose tokens do not meet can be called instead of read.
+
+    The mixers cannot: their state is ours.
+    """
 
     def __init__(self, host: Any, family: Family, judge: Judge) -> None:
         self.host, self.family, self.judge, self.stack = host, family, judge, host.get_submodule(family.stack)
         embedding, self.config = self.stack.embed_tokens, self.stack.config
         plain = type(embedding) is nn.Embedding
-        self.hidden = embedding.weight.shape[1] if plain else getattr(embedding, "embedding_dim", self.config.hidden_size)
+        self.hidden = (
+            embedding.weight.shape[1]
+            if plain
+            else getattr(embedding, "embedding_dim", self.config.hidden_size)
+        )
         self.like = eligibility.activations_of(embedding, self.stack).new_empty(0, self.hidden)
         self.read = Reader(host, family, self.like, judge)
         self.reasons: dict[str, str] = {}
@@ -86,7 +97,9 @@ class _Binder:
 
     def model(self, class_name: str) -> Model:
         read, stack, prefix = self.read, self.stack, self.family.stack
-        modules = dict(stack.named_modules(prefix=prefix)) | dict(self.host.lm_head.named_modules(prefix="lm_head"))
+        modules = dict(stack.named_modules(prefix=prefix)) | dict(
+            self.host.lm_head.named_modules(prefix="lm_head")
+        )
         if found := eligibility.placement_refusal(modules, self.like):  # every module would only repeat it
             raise BindingError.of({WHOLE: found})
         self.around_layers(class_name)
@@ -94,26 +107,40 @@ class _Binder:
         keys = [*stack.layers._modules][: self.config.num_hidden_layers]
         if not keys:
             raise BindingError.of({WHOLE: "it has no layers"})
-        specs, layers = zip(*(self.layer(f"{prefix}.layers.{key}", index) for index, key in enumerate(keys)), strict=True)
+        specs, layers = zip(
+            *(self.layer(f"{prefix}.layers.{key}", index) for index, key in enumerate(keys)), strict=True
+        )
 
         name, embedder = f"{prefix}.embed_tokens", None
         if (table := self.attempt(lambda: self.table(name))) is None:
             embedder = self.call("embedding", {name: self.hidden}, None)
         head = self.site("LM head", {"lm_head": None}, self.hidden, norm=f"{prefix}.norm")
-        vocabulary = getattr(stack.embed_tokens, "num_embeddings", self.config.vocab_size) if table is None else len(table)
+        vocabulary = (
+            getattr(stack.embed_tokens, "num_embeddings", self.config.vocab_size)
+            if table is None
+            else len(table)
+        )
         if (scored := read.width("lm_head", vocabulary)) > vocabulary:
             read.refuse("lm_head", "it scores tokens that have no embedding")
         if read.refusals:
-            refusals = {name: _HOOK_ELSEWHERE if reason == HOOKED else reason for name, reason in sorted(read.refusals.items())}
+            refusals = {
+                name: _HOOK_ELSEWHERE if reason == HOOKED else reason
+                for name, reason in sorted(read.refusals.items())
+            }
             raise BindingError.of(refusals | self.reasons)
 
-        experts = next((each.feed_forward.weights.spec for each in layers if isinstance(each.feed_forward, Experts)), None)
+        experts = next(
+            (each.feed_forward.weights.spec for each in layers if isinstance(each.feed_forward, Experts)),
+            None,
+        )
         calls = self.calls(layers)
         if calls.uncaptured:
             watches = self.judge.watches_on([self.read_in(f"{prefix}.layers.{key}") for key in keys])
             layers = tuple(replace(layer, watch=watch) for layer, watch in zip(layers, watches, strict=True))
         spec = ModelSpec(self.family.name, self.hidden, vocabulary, specs, experts)
-        return Model(spec, self.like if table is None else table, layers, head, scored, self.rope, calls, embedder)
+        return Model(
+            spec, self.like if table is None else table, layers, head, scored, self.rope, calls, embedder
+        )
 
     def around_layers(self, class_name: str) -> None:
         """The modules that only pass the hidden states on."""
@@ -138,7 +165,9 @@ class _Binder:
 
     def layer(self, name: str, index: int) -> tuple[AttentionSpec | GdnSpec, Layer]:
         module, hooks = self.read.modules[name], None
-        self.read.refuse(name, self.judge.stand_in_refusal(module, self.family.class_of("DecoderLayer"), hooks_run=True))
+        self.read.refuse(
+            name, self.judge.stand_in_refusal(module, self.family.class_of("DecoderLayer"), hooks_run=True)
+        )
         if active_hooks(module):
             with_kwargs = module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs
             self.read.refuse(name, HOOKED if with_kwargs or module._forward_hooks_always_called else None)
@@ -164,9 +193,16 @@ class _Binder:
     def read_in(self, layer: str) -> list[nn.Module]:
         """The layer's modules that our step reads, and does not call."""
         called = {inner for module in self.called.values() for inner in module.modules()}
-        return [inner for child in self.read.modules[layer].children() for inner in child.modules() if inner not in called]
+        return [
+            inner
+            for child in self.read.modules[layer].children()
+            for inner in child.modules()
+            if inner not in called
+        ]
 
-    def mixer(self, layer: str, module: Any, index: int) -> tuple[str, AttentionSpec | GdnSpec, AttentionWeights | GdnWeights]:
+    def mixer(
+        self, layer: str, module: Any, index: int
+    ) -> tuple[str, AttentionSpec | GdnSpec, AttentionWeights | GdnWeights]:
         """A layer knows its own kind, but gets the mask that the config names for its place."""
         family = self.family
         kind = module.block_type if family.hybrid else "full_attention"
@@ -181,7 +217,7 @@ class _Binder:
             self.read.refuse(layer, "it is sliding_attention, in a model that makes no such mask")
         return f"{layer}.self_attn", *self.read.attention(f"{layer}.self_attn", self.rope, window)
 
-    def feed_forward(self, name: str, norm: str) -> Dense | Experts | Called:
+    def feed_forward(self, name: str, norm: str) -> Dense | Experts | ModuleFallback:
         if self.judge.is_a(self.read.modules[name], self.family.class_of("SparseMoeBlock")):
             if weights := self.attempt(lambda: self.read.experts(name, norm)):
                 return Experts(name, weights)
@@ -210,16 +246,26 @@ class _Binder:
         norm: str | None = None,
         gated: bool = False,
         residual: bool = False,
-    ) -> Site | Called:
-        found = self.attempt(lambda: self.read.projection(outputs, inputs, norm, gated=gated, residual=residual))
-        return Site(operation, tuple(outputs), found) if found else self.call(operation, outputs, norm, gated=gated)
+    ) -> FusedLinear | ModuleFallback:
+        found = self.attempt(
+            lambda: self.read.projection(outputs, inputs, norm, gated=gated, residual=residual)
+        )
+        return (
+            FusedLinear(operation, tuple(outputs), found)
+            if found
+            else self.call(operation, outputs, norm, gated=gated)
+        )
 
-    def call(self, operation: str, outputs: dict[str, Any], norm: str | None, *, gated: bool = False) -> Called:
+    def call(
+        self, operation: str, outputs: dict[str, Any], norm: str | None, *, gated: bool = False
+    ) -> ModuleFallback:
         self.called |= (modules := {name: self.read.modules[name] for name in outputs})
         own: Any = self.attempt(lambda: self.read.norm(norm, self.hidden)) if norm else None
         if norm and own is None:
             own = self.called[norm] = self.read.modules[norm]
-        return Called(operation, modules, tuple(outputs.values()), own, gated, "lm_head" in modules, self.autocast)
+        return ModuleFallback(
+            operation, modules, tuple(outputs.values()), own, gated, "lm_head" in modules, self.autocast
+        )
 
     def attempt(self, read: Callable[[], T]) -> T | None:
         """What `read` gives, if nothing stands against it. Else notes why not."""
@@ -234,13 +280,17 @@ class _Binder:
     def calls(self, layers: Iterable[Layer]) -> Calls:
         """Judges all the code that the step calls."""
         judge, parents = self.judge, self.called.items()
-        inside = {name: module for prefix, parent in parents for name, module in parent.named_modules(prefix=prefix)}
+        inside = {
+            name: module for prefix, parent in parents for name, module in parent.named_modules(prefix=prefix)
+        }
         unknown = {name: found for name, module in inside.items() if (found := judge.unknown_code(module))}
         hosts = inside | {layer.hooks.name: layer.hooks.module for layer in layers if layer.hooks}
         hooks = {name: tuple(own) for name, module in hosts.items() if (own := active_hooks(module))}
         mixing = any(map(mixes_tokens, inside.values()))
         reasons = dict.fromkeys(hooks, HOOKED) | self.reasons
-        uncaptured = None if judge.pure else next(iter((dict.fromkeys(hooks, HOOKED) | unknown).items()), None)
+        uncaptured = (
+            None if judge.pure else next(iter((dict.fromkeys(hooks, HOOKED) | unknown).items()), None)
+        )
         return Calls(
             reasons,
             self.called,
@@ -251,12 +301,20 @@ class _Binder:
         )
 
 
-def _projections_around(spec: AttentionSpec | GdnSpec, family: Family) -> tuple[dict[str, int], tuple[str, int]]:
+def _projections_around(
+    spec: AttentionSpec | GdnSpec, family: Family
+) -> tuple[dict[str, int], tuple[str, int]]:
     """A mixer's input projections with their widths, and its output projection with its inputs."""
     if isinstance(spec, AttentionSpec):
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        return {"q_proj": queries * (2 if family.attention_gate else 1), "k_proj": keys, "v_proj": keys}, ("o_proj", queries)
+        return {"q_proj": queries * (2 if family.attention_gate else 1), "k_proj": keys, "v_proj": keys}, (
+            "o_proj",
+            queries,
+        )
     heads, values = spec.value_heads, spec.value_heads * spec.value_dim
     if family.interleaved_gdn:
         return {"in_proj_qkvz": spec.channels + values, "in_proj_ba": 2 * heads}, ("out_proj", values)
-    return {"in_proj_qkv": spec.channels, "in_proj_a": heads, "in_proj_b": heads, "in_proj_z": values}, ("out_proj", values)
+    return {"in_proj_qkv": spec.channels, "in_proj_a": heads, "in_proj_b": heads, "in_proj_z": values}, (
+        "out_proj",
+        values,
+    )

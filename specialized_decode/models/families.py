@@ -14,11 +14,14 @@ class Family:
     qk_norm: bool = False
     attention_gate: bool = False
     hybrid: bool = False  # it has GDN layers, a partial rotary embedding and a shared expert
-    windows: Literal["none", "all", "by type"] = "none"  # the layers whose mask heeds the config's `sliding_window`
+    windows: Literal["none", "all", "by type"] = (
+        "none"  # the layers whose mask heeds the config's `sliding_window`
+    )
     interleaved_gdn: bool = False
 
     def class_of(self, role: str) -> str:
-        return f"{self.text_prefix if self.text_prefix and role in ('Model', 'RotaryEmbedding') else self.prefix}{role}"
+        is_text = self.text_prefix and role in ("Model", "RotaryEmbedding")
+        return f"{self.text_prefix if is_text else self.prefix}{role}"
 
 
 _HYBRID = Family("Qwen3-Next", "Qwen3Next", norm_offset=True, qk_norm=True, attention_gate=True, hybrid=True)
@@ -41,7 +44,10 @@ KNOWN = ", ".join(sorted({family.name for family in FAMILIES.values()}))
 
 
 def known_class(host: object) -> type | None:
-    """The class of transformers that the model is, or derives from. Whether it still computes that is proven later."""
+    """The class of transformers that the model is, or derives from.
+
+    Whether it still computes that is proven later.
+    """
     kinds = (kind for kind in type(host).__mro__ if kind.__module__.startswith("transformers."))
     return next((kind for kind in kinds if kind.__name__ in FAMILIES), None)
 
@@ -51,7 +57,9 @@ def family_of(host: object) -> Family | None:
 
 
 def unwrapped(model: Any) -> Any:
-    """The transformers model inside a pipeline, a compiled module, or a `PeftModel` whose adapters all lie in its modules."""
+    """The transformers model inside a pipeline, a compiled module, or a `PeftModel` whose adapters all lie in
+    its modules.
+    """
     return layers_of_wrapping(model)[-1]
 
 
@@ -61,11 +69,15 @@ def layers_of_wrapping(model: Any) -> list[Any]:
         return [model, *layers_of_wrapping(model.model)]
     if is_a(model, "torch", "OptimizedModule"):
         return [model, *layers_of_wrapping(model._orig_mod)]
-    if is_a(model, "peft", "PeftModel") and not any(config.is_prompt_learning for config in model.peft_config.values()):
+    if is_a(model, "peft", "PeftModel") and not any(
+        config.is_prompt_learning for config in model.peft_config.values()
+    ):
         return [model, *layers_of_wrapping(model.get_base_model())]
     return [model]
 
 
 def is_a(value: object, package: str, name: str) -> bool:
     """`isinstance`, without importing the package."""
-    return any(kind.__name__ == name and kind.__module__.startswith(f"{package}.") for kind in type(value).__mro__)
+    return any(
+        kind.__name__ == name and kind.__module__.startswith(f"{package}.") for kind in type(value).__mro__
+    )

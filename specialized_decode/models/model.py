@@ -9,36 +9,38 @@ from torch import Tensor, nn
 
 from ..dump.records import Stage
 from ..errors import UnsupportedError
-from ..operands import AttentionWeights, GdnWeights, Rows, Segments, State
+from ..operands import AttentionWeights, DecodeMetadata, GdnWeights, PrefillMetadata, State
 from ..ops.experts import expert_bytes
 from ..ops.mixers import mix, state_bytes
 from ..ops.stages import Notes, stage
 from ..ops.tokens import embed
 from ..spec import GdnSpec, ModelSpec
-from .parts import Called, Dense, Experts, Hooks, Site, Tactics
+from .parts import Dense, Experts, FusedLinear, Hooks, ModuleFallback, Tactics
 from .proof.watch import Watch
 from .rope import Rope
 
 
 @dataclass(frozen=True)
 class Layer:
-    mixer_in: Site | Called
+    mixer_in: FusedLinear | ModuleFallback
     mixer_module: str
     mixer: AttentionWeights | GdnWeights
-    mixer_out: Site | Called
-    feed_forward: Dense | Experts | Called
+    mixer_out: FusedLinear | ModuleFallback
+    feed_forward: Dense | Experts | ModuleFallback
     hooks: Hooks | None = None
     cache_index: int = 0  # of its layer in transformers' cache
     drops_cache: bool = False  # in transformers' own step
     watch: Watch | None = None  # on what is read of it, where the user's code runs within a step
 
-    def __call__(self, hidden: Tensor, state: State, batch: Rows | Segments, tactics: Tactics) -> Tensor:
+    def __call__(
+        self, hidden: Tensor, state: State, batch: DecodeMetadata | PrefillMetadata, tactics: Tactics
+    ) -> Tensor:
         """Norms and residual sums are fused into the parts."""
         inputs = self.mixer_in(hidden, tactics)
         self._look()
         mixed = self.mix(inputs, state, batch)
         (hidden,) = self.mixer_out(mixed, tactics, residual=hidden)
-        if isinstance(self.feed_forward, Called):
+        if isinstance(self.feed_forward, ModuleFallback):
             (hidden,) = self.feed_forward(hidden, tactics, residual=hidden)
         else:
             hidden = self.feed_forward(hidden, batch, tactics)
@@ -54,23 +56,31 @@ class Layer:
     def mixer_operation(self) -> str:
         return "GDN" if isinstance(self.mixer, GdnWeights) else "attention"
 
-    def sites(self) -> list[Site]:
-        dense = (self.feed_forward.gate_up, self.feed_forward.down) if isinstance(self.feed_forward, Dense) else ()
-        return [part for part in (self.mixer_in, self.mixer_out, *dense) if isinstance(part, Site)]
+    def linears(self) -> list[FusedLinear]:
+        dense = (
+            (self.feed_forward.gate_up, self.feed_forward.down)
+            if isinstance(self.feed_forward, Dense)
+            else ()
+        )
+        return [part for part in (self.mixer_in, self.mixer_out, *dense) if isinstance(part, FusedLinear)]
 
-    def with_sites(self, change: Callable[[Site], Site]) -> "Layer":
-        def changed(part: Site | Called) -> Site | Called:
-            return change(part) if isinstance(part, Site) else part
+    def with_linears(self, change: Callable[[FusedLinear], FusedLinear]) -> "Layer":
+        def changed(part: FusedLinear | ModuleFallback) -> FusedLinear | ModuleFallback:
+            return change(part) if isinstance(part, FusedLinear) else part
 
         own = self.feed_forward
         own = Dense(changed(own.gate_up), changed(own.down)) if isinstance(own, Dense) else own
-        return replace(self, mixer_in=changed(self.mixer_in), mixer_out=changed(self.mixer_out), feed_forward=own)
+        return replace(
+            self, mixer_in=changed(self.mixer_in), mixer_out=changed(self.mixer_out), feed_forward=own
+        )
 
-    def mix(self, inputs: tuple[Tensor, ...], state: State, batch: Rows | Segments) -> Tensor:
+    def mix(
+        self, inputs: tuple[Tensor, ...], state: State, batch: DecodeMetadata | PrefillMetadata
+    ) -> Tensor:
         def describe(notes: Notes) -> Stage:
             size = (
                 self.state_bytes(state, notes.live or len(inputs[0]) // batch.width, notes.context)
-                if isinstance(batch, Rows)
+                if isinstance(batch, DecodeMetadata)
                 else None
             )
             return Stage(self.mixer_operation, (self.mixer_module,), None, size)
@@ -88,7 +98,9 @@ class Calls:
     """The host's own code in a step."""
 
     reasons: Mapping[str, str] = field(default_factory=dict)  # by name, for each module that cannot be read
-    modules: Mapping[str, nn.Module] = field(default_factory=dict)  # those that are called: such ones, and their neighbours
+    modules: Mapping[str, nn.Module] = field(
+        default_factory=dict
+    )  # those that are called: such ones, and their neighbours
     hooks: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # the user's, by their module's name
     sees_batch: bool = False  # some of it, such as a hook, may tell rows and positions apart or mix them
     uncaptured: str | None = None  # why no graph may hold it
@@ -103,30 +115,33 @@ class Model:
     spec: ModelSpec
     embedding: Tensor  # it has no rows where `embedder` is called
     layers: tuple[Layer, ...]
-    head: Site | Called
+    head: FusedLinear | ModuleFallback
     scored: int  # tokens that have a logit
     rope: Rope | None = None
     calls: Calls = Calls()
-    embedder: Called | None = None
+    embedder: ModuleFallback | None = None
 
-    def sites(self) -> Iterator[Site]:
+    def linears(self) -> Iterator[FusedLinear]:
         for layer in self.layers:
-            yield from layer.sites()
-        if isinstance(self.head, Site):
+            yield from layer.linears()
+        if isinstance(self.head, FusedLinear):
             yield self.head
 
-    def with_sites(self, change: Callable[[Site], Site]) -> "Model":
-        head = change(self.head) if isinstance(self.head, Site) else self.head
-        return replace(self, layers=tuple(layer.with_sites(change) for layer in self.layers), head=head)
+    def with_linears(self, change: Callable[[FusedLinear], FusedLinear]) -> "Model":
+        head = change(self.head) if isinstance(self.head, FusedLinear) else self.head
+        return replace(self, layers=tuple(layer.with_linears(change) for layer in self.layers), head=head)
 
     def step_bytes(self, tokens: int = 1) -> int:
-        """The weights that a step of so many tokens reads. A called module is taken to read all that it holds."""
+        """The weights that a step of so many tokens reads.
+
+        A called module is taken to read all that it holds.
+        """
         parts = (layer.feed_forward for layer in self.layers)
         experts = sum(expert_bytes(part.weights, tokens) for part in parts if isinstance(part, Experts))
         embedding = self.embedder.modules if self.embedder else {}
         called = nn.ModuleList(module for name, module in self.calls.modules.items() if name not in embedding)
         held = sum(each.numel() * each.element_size() for each in (*called.parameters(), *called.buffers()))
-        return experts + held + sum(site.projection.shape.weight_bytes for site in self.sites())
+        return experts + held + sum(site.projection.shape.weight_bytes for site in self.linears())
 
     def why_no_drafts(self) -> str | None:
         """What keeps a verify step from giving what plain steps would; it follows "the model"."""
@@ -144,7 +159,11 @@ class Model:
 
     def shortened(self, least: int) -> "Model":
         """Its first layers: at least so many, and as many as show every shape."""
-        firsts = {site.projection.shape: index for index, layer in reversed([*enumerate(self.layers)]) for site in layer.sites()}
+        firsts = {
+            site.projection.shape: index
+            for index, layer in reversed([*enumerate(self.layers)])
+            for site in layer.linears()
+        }
         return replace(self, layers=self.layers[: max(least, max(firsts.values(), default=0) + 1)])
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -158,13 +177,23 @@ class Model:
         if self.rope is not None:
             self.rope.follow(length)
 
-    def run_layers(self, hidden: Tensor, states: Sequence[State], batch: Rows | Segments, tactics: Tactics) -> Tensor:
+    def run_layers(
+        self,
+        hidden: Tensor,
+        states: Sequence[State],
+        batch: DecodeMetadata | PrefillMetadata,
+        tactics: Tactics,
+    ) -> Tensor:
         """Takes the residual stream `hidden` through every layer, and may overwrite it."""
         for layer, state in zip(self.layers, states, strict=True):
             forward = partial(layer, state=state, batch=batch, tactics=tactics)
             hidden = layer.hooks(hidden, forward) if layer.hooks else forward(hidden)
-        if changed := [layer.mixer_module for layer in self.layers if layer.watch and layer.watch.has_changed]:
-            raise UnsupportedError(f"a hook changes the layer of {changed[0]} within a step; make that change between calls")
+        if changed := [
+            layer.mixer_module for layer in self.layers if layer.watch and layer.watch.has_changed
+        ]:
+            raise UnsupportedError(
+                f"a hook changes the layer of {changed[0]} within a step; make that change between calls"
+            )
         return hidden
 
     def logits(self, hidden: Tensor, tactics: Tactics, candidates: Tensor | None = None) -> Tensor:
@@ -176,7 +205,13 @@ def _leaves(value: Any, frequencies: Tensor | None) -> Iterator[Any]:
         yield value.signature
     elif isinstance(value, Tensor):
         if value is not frequencies:
-            yield id(value) if isinstance(value, nn.Parameter) else None, value.data_ptr(), value.shape, value.dtype, value.device
+            yield (
+                id(value) if isinstance(value, nn.Parameter) else None,
+                value.data_ptr(),
+                value.shape,
+                value.dtype,
+                value.device,
+            )
     elif is_dataclass(value):
         yield type(value)
         yield from _leaves([getattr(value, name) for name in value.__dataclass_fields__], frequencies)

@@ -1,4 +1,6 @@
-"""What a layer is made of, beside its mixer: projections and experts that we compute, and modules that we call."""
+"""What a layer is made of, beside its mixer: projections and experts that we compute, and modules that we
+call.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -12,11 +14,11 @@ from torch import Tensor, nn
 
 from ..dump.records import Stage
 from ..errors import UnsupportedError
-from ..operands import ExpertWeights, Norm, Projection, Rows, Segments
+from ..operands import DecodeMetadata, ExpertWeights, Norm, PrefillMetadata, Projection
 from ..ops.experts import expert_bytes, experts
 from ..ops.projection import normed, project
 from ..ops.stages import Notes, stage
-from ..ops.tokens import nominate
+from ..ops.tokens import partial_argmax
 from ..tactics import Shape, Stock, Tactic
 
 Tactics = Mapping[Shape, Tactic]  # a shape that is absent stays stock
@@ -25,13 +27,15 @@ _one_sequence = ContextVar("one_sequence", default=False)
 
 
 @dataclass(frozen=True)
-class Site:
+class FusedLinear:
     """A projection, and the names of the host's linear modules that it reads."""
 
     operation: str
     modules: tuple[str, ...]
     projection: Projection
-    following: Projection | None = field(default=None, kw_only=True)  # the next to run, where that helps to prefetch
+    following: Projection | None = field(
+        default=None, kw_only=True
+    )  # the next to run, where that helps to prefetch
 
     def __call__(
         self, x: Tensor, tactics: Tactics, residual: Tensor | None = None, candidates: Tensor | None = None
@@ -43,13 +47,19 @@ class Site:
         following = (self.following, tactics.get(self.following.shape, Stock())) if self.following else None
         with stage(lambda _: Stage(self.operation, self.modules, str(tactic), shape.bytes_read(tactic))):
             return project(
-                x, self.projection, tactic, residual=residual, candidates=candidates, chained=True, following=following
+                x,
+                self.projection,
+                tactic,
+                residual=residual,
+                candidates=candidates,
+                chained=True,
+                following=following,
             )
 
 
 @dataclass(frozen=True)
-class Called:
-    """The host's own modules, in the place of a `Site`, of a whole feed-forward or of the embedding.
+class ModuleFallback:
+    """The host's own modules, in the place of a `FusedLinear`, of a whole feed-forward or of the embedding.
 
     Nothing is fused into them, and nothing that they take or give is overwritten.
     """
@@ -77,7 +87,7 @@ class Called:
             if self.gated:
                 outputs = (F.silu(outputs[0]) * outputs[1],)
             if candidates is not None:
-                nominate(outputs[0], candidates)
+                partial_argmax(outputs[0], candidates)
             return outputs if residual is None else (residual + outputs[0],)
 
     def outputs(self, x: Tensor, like: Tensor) -> tuple[Tensor, ...]:
@@ -90,7 +100,10 @@ class Called:
 
 @dataclass(frozen=True)
 class Hooks:
-    """A decoder layer's forward hooks, which run around our own layer. The host, too, passes it one positional argument."""
+    """A decoder layer's forward hooks, which run around our own layer.
+
+    The host, too, passes it one positional argument.
+    """
 
     name: str
     module: nn.Module
@@ -112,7 +125,9 @@ class Hooks:
 
 @contextlib.contextmanager
 def one_sequence() -> Iterator[None]:
-    """The host's code gets [1, tokens, features] inside, as in its own prefill, and else [tokens, 1, features]."""
+    """The host's code gets [1, tokens, features] inside, as in its own prefill, and else [tokens, 1,
+    features].
+    """
     token = _one_sequence.set(True)
     try:
         yield
@@ -137,15 +152,19 @@ def _as_rows(output: Any, shape: tuple[int | None, ...], name: str) -> Tensor:
 
 def _autocast(like: Tensor, enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Without torch's cache of cast weights, which a graph would outlive."""
-    return torch.autocast(like.device.type, like.dtype, cache_enabled=False) if enabled else contextlib.nullcontext()
+    return (
+        torch.autocast(like.device.type, like.dtype, cache_enabled=False)
+        if enabled
+        else contextlib.nullcontext()
+    )
 
 
 @dataclass(frozen=True)
 class Dense:
-    gate_up: Site | Called
-    down: Site | Called
+    gate_up: FusedLinear | ModuleFallback
+    down: FusedLinear | ModuleFallback
 
-    def __call__(self, hidden: Tensor, batch: Rows | Segments, tactics: Tactics) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: DecodeMetadata | PrefillMetadata, tactics: Tactics) -> Tensor:
         (activated,) = self.gate_up(hidden, tactics)
         return self.down(activated, tactics, residual=hidden)[0]
 
@@ -155,9 +174,11 @@ class Experts:
     module: str
     weights: ExpertWeights
 
-    def __call__(self, hidden: Tensor, batch: Rows | Segments, tactics: Tactics) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: DecodeMetadata | PrefillMetadata, tactics: Tactics) -> Tensor:
         def describe(notes: Notes) -> Stage:
-            tokens = notes.live * batch.width if notes.live and isinstance(batch, Rows) else len(hidden)
+            tokens = (
+                notes.live * batch.width if notes.live and isinstance(batch, DecodeMetadata) else len(hidden)
+            )
             return Stage("experts", (self.module,), None, expert_bytes(self.weights, tokens))
 
         with stage(describe):

@@ -26,11 +26,19 @@ _ATTENTION = {  # transformers' own attention functions, each after the mask fun
     ("flash_attention_mask", "flash_attention_forward"),
     ("flex_attention_mask", "flex_attention_forward"),
 }
-_EXPERTS = (None, *(f"{name}_experts_forward" for name in ("auto", "batched_mm", "grouped_mm", "deepgemm_bf16", "sonicmoe")))
+_EXPERTS = (
+    None,
+    *(
+        f"{name}_experts_forward"
+        for name in ("auto", "batched_mm", "grouped_mm", "deepgemm_bf16", "sonicmoe")
+    ),
+)
 
 
 class Reader:
-    """What cannot be read goes into `refusals` by its module's name, and the reading goes on to find the other reasons."""
+    """What cannot be read goes into `refusals` by its module's name, and the reading goes on to find the
+    other reasons.
+    """
 
     def __init__(self, host: Any, family: Family, like: Tensor, judge: Judge) -> None:
         """`like` has the model's device, dtype and width."""
@@ -72,14 +80,20 @@ class Reader:
         heads = self.width(f"{name}.q_proj", config.num_attention_heads * per_head) // per_head
         kv_heads = self.width(f"{name}.k_proj", config.num_key_value_heads * size) // size
         if not heads or heads != kv_heads * module.num_key_value_groups:
-            self.refuse(name, f"it has {heads} heads and {kv_heads} key heads; set its num_key_value_groups to fit")
+            self.refuse(
+                name, f"it has {heads} heads and {kv_heads} key heads; set its num_key_value_groups to fit"
+            )
         if rotated > size or (rotated < size and not family.hybrid):
             self.refuse(name, f"its heads have {size} features, and the rotary embedding {rotated}")
-        q_norm, k_norm = (self.norm(f"{name}.{each}", size) if family.qk_norm else None for each in ("q_norm", "k_norm"))
+        q_norm, k_norm = (
+            self.norm(f"{name}.{each}", size) if family.qk_norm else None for each in ("q_norm", "k_norm")
+        )
         scale, window = self.number(name, "scaling"), window or 0
         if not scale > 0:
             self.refuse(name, f"its scaling is {scale}")
-        weights = AttentionWeights(rope.frequencies, rope.scale, scale, q_norm, k_norm, family.attention_gate, window)
+        weights = AttentionWeights(
+            rope.frequencies, rope.scale, scale, q_norm, k_norm, family.attention_gate, window
+        )
         return AttentionSpec(heads, kv_heads, size, window), weights
 
     def attention_function(self, name: str, module: Any) -> None:
@@ -87,7 +101,9 @@ class Reader:
         key = module.config._attn_implementation
         from_elsewhere = "/" in str(key) and not key.startswith("kernels-community/")
         if (mask, function) not in _ATTENTION or from_elsewhere:
-            self.refuse(name, f'its attn_implementation "{key}" is not one of transformers\' own; choose "sdpa"')
+            self.refuse(
+                name, f'its attn_implementation "{key}" is not one of transformers\' own; choose "sdpa"'
+            )
 
     def chosen(self, name: str, module: nn.Module) -> str | None:
         """The function that a module takes from its registry."""
@@ -99,7 +115,13 @@ class Reader:
     def gdn(self, name: str) -> tuple[GdnSpec, GdnWeights]:
         module, conv, norm = self.own(name, "GatedDeltaNet"), f"{name}.conv1d", f"{name}.norm"
         small = tuple(dict.fromkeys([self.like.dtype, torch.float32]))
-        spec = GdnSpec(module.num_k_heads, module.num_v_heads, module.head_k_dim, module.head_v_dim, module.conv_kernel_size)
+        spec = GdnSpec(
+            module.num_k_heads,
+            module.num_v_heads,
+            module.head_k_dim,
+            module.head_v_dim,
+            module.conv_kernel_size,
+        )
         sizes = (spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim, (spec.conv_width,))
         stated = (module.key_dim, module.value_dim, self.proven(conv, "Conv1d").kernel_size)
         if stated != sizes or spec.value_heads % spec.key_heads:
@@ -107,14 +129,20 @@ class Reader:
         self.silu_by_name(name, module.activation)
         self.silu_by_name(norm, self.own(norm, "RMSNormGated").activation)
         conv_weight = self.tensor(conv, "weight", (spec.channels, 1, spec.conv_width), small)
-        bias = None if module.conv1d.bias is None else self.tensor(conv, "bias", (spec.channels,), (conv_weight.dtype,))
+        bias = (
+            None
+            if module.conv1d.bias is None
+            else self.tensor(conv, "bias", (spec.channels,), (conv_weight.dtype,))
+        )
         return spec, GdnWeights(
             a_log=self.tensor(name, "A_log", (spec.value_heads,), small),
             dt_bias=self.tensor(name, "dt_bias", (spec.value_heads,), small),
             scale=spec.key_dim**-0.5,
             conv_weight=conv_weight.detach().flatten(1),
             conv_bias=bias,
-            norm=Norm(self.tensor(norm, "weight", (spec.value_dim,), small), self.number(norm, "variance_epsilon")),
+            norm=Norm(
+                self.tensor(norm, "weight", (spec.value_dim,), small), self.number(norm, "variance_epsilon")
+            ),
             interleaved=self.family.interleaved_gdn,
         )
 
@@ -132,7 +160,9 @@ class Reader:
         if self.family.hybrid:
             shared = self.shared_expert(name)
         normalizes = "norm_topk_prob" not in self.judge.proof(type(gate)).called or bool(gate.norm_topk_prob)
-        weights = ExpertWeights(self.norm(norm, hidden), router, gate_up, down, shared, getattr(gate, "top_k", 0), normalizes)
+        weights = ExpertWeights(
+            self.norm(norm, hidden), router, gate_up, down, shared, getattr(gate, "top_k", 0), normalizes
+        )
         if not self.refusals:
             if type(gate.top_k) is not int or not 0 < gate.top_k <= len(router) == experts.num_experts:
                 self.refuse(own, "its num_experts and its router's top_k do not fit its matrices")
@@ -166,7 +196,9 @@ class Reader:
 
     def silu(self, parent: str) -> None:
         activation = getattr(self.modules[parent], "act_fn", None)
-        if isinstance(activation, nn.Module) and (self.judge.is_a(activation, *_SILU) or type(activation).__name__ in _SILU):
+        if isinstance(activation, nn.Module) and (
+            self.judge.is_a(activation, *_SILU) or type(activation).__name__ in _SILU
+        ):
             self.proven(f"{parent}.act_fn", *_SILU)
         else:
             self.refuse(parent, f"its activation is {type(activation).__name__}, not SiLU")
@@ -176,16 +208,28 @@ class Reader:
 
         kind = self.judge.reads.entry(ACT2FN, activation)
         proof = self.judge.proof(kind) if isinstance(kind, type) else None
-        if not proof or proof.reason or not any(code.co_qualname.removesuffix(".forward") in _SILU for code in proof.forward):
+        if (
+            not proof
+            or proof.reason
+            or not any(code.co_qualname.removesuffix(".forward") in _SILU for code in proof.forward)
+        ):
             self.refuse(name, f"its activation is {activation}, not SiLU")
 
     def projection(
-        self, outputs: dict[str, int | None], inputs: int | None, norm: str | None, *, gated: bool, residual: bool
+        self,
+        outputs: dict[str, int | None],
+        inputs: int | None,
+        norm: str | None,
+        *,
+        gated: bool,
+        residual: bool,
     ) -> Projection:
         """`outputs` has each linear module's width, where its neighbours set one."""
         weights = tuple(self.linear(name, width, inputs) for name, width in outputs.items())
         biases = tuple(getattr(self.modules[name], "bias", None) for name in outputs)
-        projection = Projection(weights, biases, self.norm(norm, self.hidden) if norm else None, gated, residual)
+        projection = Projection(
+            weights, biases, self.norm(norm, self.hidden) if norm else None, gated, residual
+        )
         if not self.refusals and gated and len(weights[0]) != len(weights[1]):
             self.refuse(next(iter(outputs)), "it is not as wide as the up projection")
         if not self.refusals and self.on_gpu:
@@ -223,9 +267,18 @@ class Reader:
         return 0
 
     def tensor(
-        self, name: str, role: str, shape: tuple[int | None, ...], dtypes: tuple[torch.dtype, ...] = (), *, aligned: bool = False
+        self,
+        name: str,
+        role: str,
+        shape: tuple[int | None, ...],
+        dtypes: tuple[torch.dtype, ...] = (),
+        *,
+        aligned: bool = False,
     ) -> Tensor:
-        """The parameter itself, not an alias, so that moving the model frees its memory. None in `shape` is any size."""
+        """The parameter itself, not an alias, so that moving the model frees its memory.
+
+        None in `shape` is any size.
+        """
         tensor: Any = None if name in self.refusals else getattr(self.modules[name], role, None)
         self.refuse(name, eligibility.tensor_refusal(tensor, role, dtypes or (self.like.dtype,)))
         if name not in self.refusals:
@@ -237,8 +290,12 @@ class Reader:
                 self.refuse(name, f"its {role} is {list(tensor.shape)}, which does not fit its neighbours")
             elif aligned and self.on_gpu:
                 self.refuse(name, eligibility.alignment_refusal(tensor, role))
-        return self.like if name in self.refusals else tensor  # the first stands in, so that the reading can go on
+        return (
+            self.like if name in self.refusals else tensor
+        )  # the first stands in, so that the reading can go on
 
 
 def _fits(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:
-    return tensor.dim() == len(shape) and all(size in (None, found) for size, found in zip(shape, tensor.shape, strict=True))
+    return tensor.dim() == len(shape) and all(
+        size in (None, found) for size, found in zip(shape, tensor.shape, strict=True)
+    )

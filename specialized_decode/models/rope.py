@@ -1,4 +1,7 @@
-"""A model's rotary frequencies. With two of transformers' rope types they depend on the length of the longest sequence."""
+"""A model's rotary frequencies.
+
+With two of transformers' rope types they depend on the length of the longest sequence.
+"""
 
 import math
 from typing import Any
@@ -19,7 +22,9 @@ def refusal(module: Any) -> str | None:
 
 
 class Rope:
-    """`frequencies` keeps its address. It holds the model's first frequencies for lengths up to `fixed_until`.
+    """`frequencies` keeps its address.
+
+    It holds the model's first frequencies for lengths up to `fixed_until`.
 
     It is the module's own buffer where that is FP32 and never replaced, and otherwise a copy.
     """
@@ -51,7 +56,14 @@ class Rope:
     @property
     def signature(self) -> tuple[Any, ...]:
         address = None if self.is_copy else (id(self.frequencies), self.frequencies.data_ptr())
-        return id(self._module), self._module.rope_type, self.scale, self.fixed_until, len(self.frequencies), address
+        return (
+            id(self._module),
+            self._module.rope_type,
+            self.scale,
+            self.fixed_until,
+            len(self.frequencies),
+            address,
+        )
 
     def refresh(self) -> None:
         """Before each call, since a write to the module's buffer shows nowhere."""
@@ -70,7 +82,10 @@ class Rope:
         else:
             due = self.follows_length and beyond != self._beyond
         if due:
-            module.forward(self.frequencies, torch.full((3, 1, 1), length - 1, device=self.frequencies.device)[self._axes])
+            module.forward(
+                self.frequencies,
+                torch.full((3, 1, 1), length - 1, device=self.frequencies.device)[self._axes],
+            )
             self._source = module.inv_freq
             self.frequencies.copy_(self._source)
         self._beyond = beyond

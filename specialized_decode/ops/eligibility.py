@@ -12,7 +12,14 @@ from ..kernels._launching import is_aligned
 from . import toolchain
 
 _PACKED = {"qweight": "GPTQ- or AWQ-quantized", "weight_packed": "quantized with packed weights"}
-_SCALES = ("weight_scale", "weight_scale_inv", "scales", "scale_weight", "gate_up_proj_scale_inv", "gate_up_proj_scale")
+_SCALES = (
+    "weight_scale",
+    "weight_scale_inv",
+    "scales",
+    "scale_weight",
+    "gate_up_proj_scale_inv",
+    "gate_up_proj_scale",
+)
 _EXPERT_LAYOUT = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
 _EXPERT_LAYOUT |= {"has_post_expert_norm": False, "_is_expert_parallel": False}
 _OWN_GEMMS = ("_use_min_latency_gemm", "use_skinny_gemm")
@@ -42,9 +49,14 @@ def step_refusal(device: torch.device) -> str | None:
 
 
 def activations_of(embedding: nn.Module, model: nn.Module) -> Tensor:
-    """An empty tensor with the device and dtype of a model's activations. A quantized embedding may not show the dtype."""
+    """An empty tensor with the device and dtype of a model's activations.
+
+    A quantized embedding may not show the dtype.
+    """
     tensors = (*embedding.parameters(), *model.parameters())
-    found = next((each for each in tensors if each.is_floating_point() and each.element_size() > 1), tensors[0])
+    found = next(
+        (each for each in tensors if each.is_floating_point() and each.element_size() > 1), tensors[0]
+    )
     return torch.empty(0, device=found.device, dtype=found.dtype)
 
 
@@ -126,7 +138,9 @@ def linear_refusal(module: nn.Module, dtype: torch.dtype) -> str | None:
 
 def is_linear(module: nn.Module) -> bool:
     """Whether it is a linear layer of any kind, readable or not."""
-    return isinstance(module, nn.Linear) or _is_conv1d(module) or any(hasattr(module, name) for name in _PACKED)
+    return (
+        isinstance(module, nn.Linear) or _is_conv1d(module) or any(hasattr(module, name) for name in _PACKED)
+    )
 
 
 def _is_conv1d(module: nn.Module) -> bool:

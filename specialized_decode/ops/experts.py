@@ -1,19 +1,21 @@
-"""The feed-forward of a layer with experts: norm, router, the chosen experts and the shared one, and the residual sum."""
+"""The feed-forward of a layer with experts: norm, router, the chosen experts and the shared one, and the
+residual sum.
+"""
 
 from torch import Tensor
 
 from ..kernels.experts_decode import experts_decode
 from ..kernels.experts_prefill import experts_prefill
 from ..kernels.tiling import MAX_TOKENS
-from ..operands import ExpertWeights, Rows, Segments
+from ..operands import DecodeMetadata, ExpertWeights, PrefillMetadata
 from ..reference import experts as plain
 
 
-def experts(hidden: Tensor, weights: ExpertWeights, batch: Rows | Segments) -> Tensor:
+def experts(hidden: Tensor, weights: ExpertWeights, batch: DecodeMetadata | PrefillMetadata) -> Tensor:
     """`hidden` is used up: the sum may take its place."""
     if not hidden.is_cuda:
         return plain.experts(hidden, weights)
-    if isinstance(batch, Rows) and len(hidden) <= MAX_TOKENS:
+    if isinstance(batch, DecodeMetadata) and len(hidden) <= MAX_TOKENS:
         return experts_decode(hidden, weights, batch.slots)
     return experts_prefill(hidden, weights)
 

@@ -1,4 +1,6 @@
-"""The token mixers of our own step: one token a sequence (`Rows`), or packed tokens of any length (`Segments`)."""
+"""The token mixers of our own step: one token a sequence (`DecodeMetadata`), or packed tokens of any length
+(`PrefillMetadata`).
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,7 +10,18 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..kernels import attention_decode, attention_prefill, gdn_decode, gdn_prefill, gdn_verify
-from ..operands import Accepted, AttentionWeights, GdnState, GdnWeights, Pages, Rows, Segments, State, Tentative, Trail
+from ..operands import (
+    Accepted,
+    AttentionWeights,
+    DecodeMetadata,
+    GdnState,
+    GdnWeights,
+    Pages,
+    PendingState,
+    PendingUpdate,
+    PrefillMetadata,
+    State,
+)
 from ..reference import attention_decode as plain_attention_decode
 from ..reference import attention_prefill as plain_attention_prefill
 from ..reference import gdn_decode as plain_gdn_decode
@@ -24,8 +37,10 @@ def misfit(spec: AttentionSpec | GdnSpec) -> str | None:
 
 
 def state_bytes(state: State, rows: int, context: int | None) -> int | None:
-    """What one token a row moves: GDN state in and out, or the keys and values of a context that may be unknown."""
-    if isinstance(state, Tentative):
+    """What one token a row moves: GDN state in and out, or the keys and values of a context that may be
+    unknown.
+    """
+    if isinstance(state, PendingState):
         return rows * sum(pool[0].nbytes for pool in state.state if pool is not None)
     if isinstance(state, GdnState):
         return 2 * rows * sum(pool[0].nbytes for pool in state if pool is not None)
@@ -36,15 +51,16 @@ def mix(
     inputs: tuple[Tensor, ...],
     weights: AttentionWeights | GdnWeights,
     state: State,
-    batch: Rows | Segments,
+    batch: DecodeMetadata | PrefillMetadata,
     *,
     plain: bool = False,
 ) -> Tensor:
-    """`inputs` are q, k, v for attention and qkv, a, b, z for GDN, or qkvz and ba where those are interleaved.
+    """`inputs` are q, k, v for attention and qkv, a, b, z for GDN, or qkvz and ba where those are
+    interleaved.
 
     `plain` asks for the reference, which a CPU gets anyway.
     """
-    if isinstance(batch, Segments) and batch.length > len(inputs[0]):
+    if isinstance(batch, PrefillMetadata) and batch.length > len(inputs[0]):
         raise InputError(f"the segments hold {batch.length} tokens, but the input only {len(inputs[0])}")
     fused = inputs[0].is_cuda and not plain
     if isinstance(weights, GdnWeights):
@@ -52,9 +68,13 @@ def mix(
         return _gdn(inputs, weights, state, batch, fused)
     assert isinstance(state, Pages)
     q, k, v = inputs
-    if isinstance(batch, Segments):
-        return (attention_prefill if fused else plain_attention_prefill).attention_prefill(q, k, v, weights, state, batch)
-    return (attention_decode if fused else plain_attention_decode).attention_decode(q, k, v, weights, state, batch)
+    if isinstance(batch, PrefillMetadata):
+        return (attention_prefill if fused else plain_attention_prefill).attention_prefill(
+            q, k, v, weights, state, batch
+        )
+    return (attention_decode if fused else plain_attention_decode).attention_decode(
+        q, k, v, weights, state, batch
+    )
 
 
 def _by_key_head(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...]:
@@ -79,18 +99,26 @@ def _in_place(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...]:
 
 
 def _gdn(
-    inputs: tuple[Tensor, ...], weights: GdnWeights, held: GdnState | Tentative, batch: Rows | Segments, fused: bool
+    inputs: tuple[Tensor, ...],
+    weights: GdnWeights,
+    held: GdnState | PendingState,
+    batch: DecodeMetadata | PrefillMetadata,
+    fused: bool,
 ) -> Tensor:
-    state = held.state if isinstance(held, Tentative) else held
+    state = held.state if isinstance(held, PendingState) else held
     if weights.interleaved:
-        inputs = (_in_place if fused and isinstance(batch, Rows) else separated)(inputs[0], inputs[1], state)
+        inputs = (_in_place if fused and isinstance(batch, DecodeMetadata) else separated)(
+            inputs[0], inputs[1], state
+        )
     qkv, a, b, z = inputs
-    if isinstance(batch, Segments):
+    if isinstance(batch, PrefillMetadata):
         return (gdn_prefill if fused else plain_gdn_prefill).gdn_prefill(qkv, a, b, z, weights, state, batch)
     out = z.new_empty(len(z), state.recurrent.shape[1] * state.recurrent.shape[2])
     read, written = (batch.slots, batch.slots) if batch.state_slots is None else batch.state_slots
-    if isinstance(held, Tentative):
-        (gdn_verify if fused else plain_gdn_verify).gdn_verify(inputs, weights, state, held.trail, batch, out)
+    if isinstance(held, PendingState):
+        (gdn_verify if fused else plain_gdn_verify).gdn_verify(
+            inputs, weights, state, held.pending, batch, out
+        )
     elif fused:
         gdn_decode.gdn_decode(qkv, a, b, z, weights, state, read, written, out, chained=True)
     else:
@@ -98,7 +126,7 @@ def _gdn(
     return out
 
 
-def accepting(states: Sequence[GdnState]) -> Callable[[Trail, Sequence[Accepted]], None]:
+def accepting(states: Sequence[GdnState]) -> Callable[[PendingUpdate, Sequence[Accepted]], None]:
     """What applies accepted tokens to all these layers, for as long as their pools stay where they are."""
     if states[0].recurrent.is_cuda:
         return partial(gdn_verify.gdn_accept, states, gdn_verify.pools_of(states))

@@ -13,12 +13,16 @@ from ..kernels.tiling import tactic_misfit
 from ..operands import Norm, Projection
 from ..reference import glue as plain_glue
 from ..tactics import Stock, Tactic
-from .tokens import nominate
+from .tokens import partial_argmax
 
 
 def compile_all(uses: Iterable[tuple[Projection, int, Tactic]], gpu: jit.Gpu) -> None:
     """Fills the cache, on every core, for projections with a token count and a tactic."""
-    ours = (use for use in uses if not isinstance(use[2], Stock) and not tactic_misfit(use[0].shape, *use[1:], gpu))
+    ours = (
+        use
+        for use in uses
+        if not isinstance(use[2], Stock) and not tactic_misfit(use[0].shape, *use[1:], gpu)
+    )
     jit.compile_all((kernels.kernel_for(*use) for use in ours), gpu.arch)
 
 
@@ -38,23 +42,37 @@ def project(
     chained: bool = False,
     following: tuple[Projection, Tactic] | None = None,
 ) -> tuple[Tensor, ...]:
-    """One output for each weight, or a single one if gated. `residual` is used up: the sum may take its place.
+    """One output for each weight, or a single one if gated.
 
-    An LM head also nominates `candidates` for the greedy choice.
+    `residual` is used up: the sum may take its place.
+
+    An LM head also writes its partial argmax to `candidates` for the greedy choice.
     """
     if isinstance(tactic, Stock):
         outputs = _stock(x, projection, residual)
         if candidates is not None:
-            nominate(outputs[0], candidates)
+            partial_argmax(outputs[0], candidates)
         return outputs
     shape = projection.shape
     out = x.new_empty(len(x), shape.width)
-    kernels.project(x, projection, out, residual, tactic=tactic, candidates=candidates, chained=chained, following=following)
+    kernels.project(
+        x,
+        projection,
+        out,
+        residual,
+        tactic=tactic,
+        candidates=candidates,
+        chained=chained,
+        following=following,
+    )
     return (out,) if shape.gated else out.split(list(shape.outputs), dim=1)
 
 
 def project_unrounded(x: Tensor, projection: Projection) -> Tensor:
-    """A norm and one weight on the stock GEMM. A GPU gives its FP32 sums as they are; BF16 rounds a logit of 20 by 0.06."""
+    """A norm and one weight on the stock GEMM.
+
+    A GPU gives its FP32 sums as they are; BF16 rounds a logit of 20 by 0.06.
+    """
     (weight,), (bias,) = projection.weights, projection.biases
     if not x.is_cuda:
         return plain_glue.widen(_stock(x, projection, None)[0])
@@ -71,5 +89,7 @@ def _stock(x: Tensor, projection: Projection, residual: Tensor | None) -> tuple[
     if residual is not None:
         (weight,), (bias,) = projection.weights, projection.biases
         return (residual.addmm_(x, weight.T) if bias is None else residual.add_(F.linear(x, weight, bias)),)
-    parts = tuple(F.linear(x, weight, bias) for weight, bias in zip(projection.weights, projection.biases, strict=True))
+    parts = tuple(
+        F.linear(x, weight, bias) for weight, bias in zip(projection.weights, projection.biases, strict=True)
+    )
     return (glue.silu_multiply(*parts),) if projection.gated else parts

@@ -11,7 +11,9 @@ from ..jit.graphs import node_count
 
 
 class Notes:
-    """Of one capture. Where they are known: the length of its sequences, and how many of them are not padding."""
+    """Of one capture. Where they are known: the length of its sequences, and how many of them are not
+    padding.
+    """
 
     def __init__(self, context: int | None = None, live: int | None = None) -> None:
         self.context, self.live = context, live
@@ -24,7 +26,9 @@ class Notes:
 
     def claim(self, since: int | None, stage: Stage) -> None:
         """Gives `stage` the nodes from a `mark` on, less those that an inner stage has claimed."""
-        if since is not None and (nodes := [node for node in range(since, self.mark() or 0) if node not in self.owners]):
+        if since is not None and (
+            nodes := [node for node in range(since, self.mark() or 0) if node not in self.owners]
+        ):
             self.owners |= dict.fromkeys(nodes, len(self.stages))
             self.stages.append(stage)
 

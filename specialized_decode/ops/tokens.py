@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import tokens as fused
-from ..operands import Rows, Sampler
+from ..operands import DecodeMetadata, Sampler
 from ..reference import tokens as plain
 
 
@@ -17,13 +17,15 @@ def _taken(logits: Tensor) -> Tensor:
     return logits.to(torch.bfloat16).contiguous() if logits.is_cuda else logits
 
 
-def nominate(logits: Tensor, candidates: Tensor) -> None:
-    (fused if logits.is_cuda else plain).nominate(_taken(logits), candidates)
+def partial_argmax(logits: Tensor, candidates: Tensor) -> None:
+    (fused if logits.is_cuda else plain).partial_argmax(_taken(logits), candidates)
 
 
-def feed_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, outbox: Tensor) -> None:
-    (fused if tokens.is_cuda else plain).feed_greedy(candidates, tokens, positions, outbox)
+def advance_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, output_ring: Tensor) -> None:
+    (fused if tokens.is_cuda else plain).advance_greedy(candidates, tokens, positions, output_ring)
 
 
-def feed_sampled(logits: Tensor, sampler: Sampler, tokens: Tensor, rows: Rows, outbox: Tensor) -> None:
-    (fused if tokens.is_cuda else plain).feed_sampled(_taken(logits), sampler, tokens, rows, outbox)
+def advance_sampled(
+    logits: Tensor, sampler: Sampler, tokens: Tensor, rows: DecodeMetadata, output_ring: Tensor
+) -> None:
+    (fused if tokens.is_cuda else plain).advance_sampled(_taken(logits), sampler, tokens, rows, output_ring)

@@ -46,7 +46,9 @@ def cuda_fault(device: torch.device) -> Fault | None:
     if fault := _torch_fault():  # an older one cannot even describe the GPU
         return fault
     if (gpu := jit.gpu_of(device)).capability < (8, 0):
-        return Fault(f"{gpu.name} is {gpu.arch}, and the kernels need sm_80 or later", "use an Ampere or newer GPU")
+        return Fault(
+            f"{gpu.name} is {gpu.arch}, and the kernels need sm_80 or later", "use an Ampere or newer GPU"
+        )
     return nvrtc_fault(gpu.arch) or _launched(_try_cuda, device)
 
 
@@ -69,7 +71,9 @@ def nvrtc_fault(arch: str) -> Fault | None:
             return Fault(f"NVRTC {version} does not know {arch}", "install a torch built for a newer CUDA")
         compiler.compile_with_log(probe.PROBE, arch)
     except RuntimeError as error:
-        return Fault(first_line(error), "reinstall a CUDA build of torch with its dependencies, which include NVRTC")
+        return Fault(
+            first_line(error), "reinstall a CUDA build of torch with its dependencies, which include NVRTC"
+        )
     return None
 
 
@@ -96,20 +100,30 @@ def _c_fault() -> Fault | None:
     """Builds against Python's headers with the C compiler that Triton would build its launchers with."""
     if (program := os.environ.get("CC", shutil.which("gcc") or shutil.which("clang"))) is None:
         return Fault("Triton needs a C compiler, and finds none", _GET_COMPILER)
-    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's own has no headers
+    scheme = sysconfig.get_default_scheme().replace(
+        "posix_local", "posix_prefix"
+    )  # Debian's own has no headers
     flags = ["-shared", "-fPIC", f"-I{sysconfig.get_path('include', scheme)}"]
     try:
         with tempfile.TemporaryDirectory() as folder:
             (source := Path(folder, "probe.c")).write_text("#include <Python.h>\n")
             command = [program, str(source), *flags, "-o", str(source.with_suffix(".so"))]
-            built = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_C_TIMEOUT_S)
+            built = subprocess.run(
+                command, capture_output=True, text=True, errors="replace", timeout=_C_TIMEOUT_S
+            )
     except (OSError, subprocess.TimeoutExpired) as error:
-        return Fault(f"Triton needs a C compiler, and {program} cannot be run ({first_line(error)})", _GET_COMPILER)
+        return Fault(
+            f"Triton needs a C compiler, and {program} cannot be run ({first_line(error)})", _GET_COMPILER
+        )
     if built.returncode == 0:
         return None
-    cause = next((line for line in built.stderr.splitlines() if "error" in line), f"status {built.returncode}")
+    cause = next(
+        (line for line in built.stderr.splitlines() if "error" in line), f"status {built.returncode}"
+    )
     if "Python.h" in cause.partition("error")[2]:
-        return Fault("Triton needs Python's headers, and finds none", "install them (python3-dev or python3-devel)")
+        return Fault(
+            "Triton needs Python's headers, and finds none", "install them (python3-dev or python3-devel)"
+        )
     return Fault(f"Triton needs a C compiler, and {program} fails ({cause.strip()})", _GET_COMPILER)
 
 
@@ -133,7 +147,10 @@ def _launched(attempt: Callable[[torch.device], Fault | None], device: torch.dev
 
 
 def _try_cuda(device: torch.device) -> Fault | None:
-    remedy = f"update the NVIDIA driver to one for CUDA {jit.nvrtc_version()}, or install a torch built for an older CUDA"
+    remedy = (
+        f"update the NVIDIA driver to one for CUDA {jit.nvrtc_version()}, or install a torch built for "
+        "an older CUDA"
+    )
     out = torch.empty(1, dtype=torch.int32, device=device)
     try:
         probe.write(out, _MARK)
@@ -150,6 +167,11 @@ def _try_triton(device: torch.device) -> Fault | None:
         out = glue.rms_norm(x, Norm(x[0], 0)).cpu()
     except RuntimeError as error:
         if isinstance(error.__cause__, OSError):
-            return Fault(first_line(error), "set TRITON_CACHE_DIR to a folder that can be written and run from")
-        return Fault(first_line(error), "install the newest torch for this GPU and driver, with the Triton that it brings")
+            return Fault(
+                first_line(error), "set TRITON_CACHE_DIR to a folder that can be written and run from"
+            )
+        return Fault(
+            first_line(error),
+            "install the newest torch for this GPU and driver, with the Triton that it brings",
+        )
     return None if torch.equal(out, threes) else Fault("a Triton kernel gives a wrong result", _GET_TRITON)

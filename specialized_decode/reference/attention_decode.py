@@ -2,11 +2,13 @@
 
 from torch import Tensor
 
-from ..operands import AttentionWeights, Pages, Rows
+from ..operands import AttentionWeights, DecodeMetadata, Pages
 from .attention_prefill import run_sequence
 
 
-def attention_decode(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, rows: Rows) -> Tensor:
+def attention_decode(
+    q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, rows: DecodeMetadata
+) -> Tensor:
     out = q.new_zeros(len(q), q.shape[1] // (2 if weights.gated else 1))
     for row, (slot, position) in enumerate(zip(rows.slots.tolist(), rows.positions.tolist(), strict=True)):
         if slot >= 0:

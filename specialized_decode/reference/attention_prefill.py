@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..operands import PAGE, AttentionWeights, Norm, Pages, Segments
+from ..operands import PAGE, AttentionWeights, Norm, Pages, PrefillMetadata
 from .glue import rms_norm, rotate, widen
 
 
@@ -15,7 +15,15 @@ def _turn(x: Tensor, norm: Norm | None, positions: Tensor, weights: AttentionWei
 
 
 def run_sequence(
-    q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, slot: int, position: int, *, write: bool = True
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weights: AttentionWeights,
+    pages: Pages,
+    slot: int,
+    position: int,
+    *,
+    write: bool = True,
 ) -> Tensor:
     dim = pages.keys.shape[3]
     window = weights.window or position + len(q)
@@ -29,18 +37,24 @@ def run_sequence(
         own = own.to(pool.dtype)
         if write:
             pool[pages.table[slot, new // PAGE].long(), :, new % PAGE] = own
-        return widen(torch.cat([pool[pages.table[slot, old // PAGE].long(), :, old % PAGE], own])).transpose(0, 1)[None]
+        return widen(torch.cat([pool[pages.table[slot, old // PAGE].long(), :, old % PAGE], own])).transpose(
+            0, 1
+        )[None]
 
     keys, values = extended(pages.keys, key), extended(pages.values, v.unflatten(1, (-1, dim)))
     visible = (context <= new[:, None]) & (context > new[:, None] - window)
-    out = F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, visible, scale=weights.scale, enable_gqa=True)
+    out = F.scaled_dot_product_attention(
+        query.transpose(0, 1)[None], keys, values, visible, scale=weights.scale, enable_gqa=True
+    )
     out = out[0].transpose(0, 1)
     if weights.gated:
         out = out * widen(heads[..., dim:]).sigmoid()
     return out.flatten(1).to(q.dtype)
 
 
-def attention_prefill(q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, segments: Segments) -> Tensor:
+def attention_prefill(
+    q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, segments: PrefillMetadata
+) -> Tensor:
     out = q.new_zeros(len(q), q.shape[1] // (2 if weights.gated else 1))
     for start, length, position, slot, write_slot in segments.all:
         own = slice(start, start + length)

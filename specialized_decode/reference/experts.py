@@ -10,7 +10,9 @@ from .glue import rms_norm, silu_multiply, widen
 
 
 def margins(hidden: Tensor, weights: ExpertWeights) -> Tensor:
-    """For each row: by how much the last chosen expert's logit is above the next one's, in units of the logits' size."""
+    """For each row: by how much the last chosen expert's logit is above the next one's, in units of the
+    logits' size.
+    """
     x = rms_norm(widen(hidden), weights.norm)
     logits = F.linear(x, weights.router.to(x.dtype))
     top = F.pad(logits, (0, 1), value=-math.inf).topk(weights.top_k + 1).values
@@ -21,7 +23,9 @@ def experts(hidden: Tensor, weights: ExpertWeights) -> Tensor:
     x = rms_norm(widen(hidden), weights.norm)
 
     def feed_forward(rows: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        return F.linear(silu_multiply(F.linear(rows, gate.to(x.dtype)), F.linear(rows, up.to(x.dtype))), down.to(x.dtype))
+        return F.linear(
+            silu_multiply(F.linear(rows, gate.to(x.dtype)), F.linear(rows, up.to(x.dtype))), down.to(x.dtype)
+        )
 
     shares, chosen = F.linear(x, weights.router.to(x.dtype)).softmax(1).topk(weights.spec.top_k)
     if weights.normalizes:

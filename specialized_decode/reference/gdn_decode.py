@@ -24,6 +24,8 @@ def gdn_decode(
         one = slice(row, row + 1)
         if read in slots:
             gate = None if z is None else z[one]
-            out[one] = run_sequence(qkv[one], a[one], b[one], gate, weights, state, read, write if write in slots else -1)
+            out[one] = run_sequence(
+                qkv[one], a[one], b[one], gate, weights, state, read, write if write in slots else -1
+            )
         else:
             out[one] = 0

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..operands import GdnState, GdnWeights, Segments
+from ..operands import GdnState, GdnWeights, PrefillMetadata
 from .glue import rms_norm, widen
 
 
@@ -19,7 +19,7 @@ def run_sequence(
     write_slot: int,
     steps: Tensor | None = None,
 ) -> Tensor:
-    """`steps` takes a `Trail`'s."""
+    """`steps` takes a `PendingUpdate`'s."""
     x, tokens = widen(qkv), len(qkv)
     _, heads, value_dim, key_dim = state.recurrent.shape
     if weights.conv_weight is not None and state.conv is not None:
@@ -30,7 +30,10 @@ def run_sequence(
         if write_slot >= 0:
             state.conv[write_slot] = inputs[:, tokens : tokens + history]
 
-    qk, v = x[:, : -heads * value_dim].unflatten(1, (2, -1, key_dim)), x[:, -heads * value_dim :].unflatten(1, (heads, -1))
+    qk, v = (
+        x[:, : -heads * value_dim].unflatten(1, (2, -1, key_dim)),
+        x[:, -heads * value_dim :].unflatten(1, (heads, -1)),
+    )
     qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + 1e-6)
     q, k = qk.repeat_interleave(heads // qk.shape[2], dim=2).unbind(1)
     decay = torch.exp(-weights.a_log.to(x.dtype).exp() * F.softplus(a.to(x.dtype) + weights.dt_bias))
@@ -53,7 +56,15 @@ def run_sequence(
     return out.flatten(1).to(qkv.dtype)
 
 
-def gdn_prefill(qkv: Tensor, a: Tensor, b: Tensor, z: Tensor, weights: GdnWeights, state: GdnState, segments: Segments) -> Tensor:
+def gdn_prefill(
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    z: Tensor,
+    weights: GdnWeights,
+    state: GdnState,
+    segments: PrefillMetadata,
+) -> Tensor:
     out = z.new_zeros(z.shape)
     for start, length, _, read_slot, write_slot in segments.all:
         own = slice(start, start + length)

@@ -1,24 +1,37 @@
-"""Several tokens of Gated DeltaNet that leave a trail and no state, and applying some of that trail."""
+"""Several tokens of Gated DeltaNet that leave a pending update and no state, and applying some of that
+pending update.
+"""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..operands import Accepted, GdnState, GdnWeights, Rows, Trail
+from ..operands import Accepted, DecodeMetadata, GdnState, GdnWeights, PendingUpdate
 from .gdn_prefill import run_sequence
 
 
-def gdn_verify(inputs: Sequence[Tensor], weights: GdnWeights, state: GdnState, trail: Trail, rows: Rows, out: Tensor) -> None:
+def gdn_verify(
+    inputs: Sequence[Tensor],
+    weights: GdnWeights,
+    state: GdnState,
+    pending: PendingUpdate,
+    rows: DecodeMetadata,
+    out: Tensor,
+) -> None:
     qkv, a, b, z = inputs
-    trail.inputs.copy_(qkv)
+    pending.inputs.copy_(qkv)
     for first, slot in list(enumerate(rows.slots.tolist()))[:: rows.width]:
         own = slice(first, first + rows.width)
-        out[own] = run_sequence(qkv[own], a[own], b[own], z[own], weights, state, slot, -1, trail.steps[own]) if slot >= 0 else 0
+        out[own] = (
+            run_sequence(qkv[own], a[own], b[own], z[own], weights, state, slot, -1, pending.steps[own])
+            if slot >= 0
+            else 0
+        )
 
 
-def gdn_accept(states: Sequence[GdnState], trails: Trail, accepted: Sequence[Accepted]) -> None:
-    for (recurrent, conv), steps, inputs in zip(states, *trails, strict=True):
+def gdn_accept(states: Sequence[GdnState], pending: PendingUpdate, accepted: Sequence[Accepted]) -> None:
+    for (recurrent, conv), steps, inputs in zip(states, *pending, strict=True):
         assert conv is not None
         for slot, first, count in accepted:
             for step in steps[first : first + count]:

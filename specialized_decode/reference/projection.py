@@ -13,7 +13,9 @@ def project(x: Tensor, projection: Projection, out: Tensor, residual: Tensor | N
     x = rms_norm(widen(x), projection.norm) if projection.norm else widen(x)
     parts = []
     for weight, bias in zip(projection.weights, projection.biases, strict=True):
-        product = torch.cat([x @ rows.to(x.dtype).T for rows in weight.split(max(1, _PIECE // x.shape[1]))], dim=1)
+        product = torch.cat(
+            [x @ rows.to(x.dtype).T for rows in weight.split(max(1, _PIECE // x.shape[1]))], dim=1
+        )
         parts.append(product if bias is None else product + bias)
     result = silu_multiply(*parts) if projection.gated else torch.cat(parts, dim=1)
     out.copy_(result if residual is None else result + residual)

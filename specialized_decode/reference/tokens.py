@@ -3,24 +3,26 @@
 import torch
 from torch import Tensor
 
-from ..operands import NO_TOKEN, Mark, Rows, Sampler, Settings
+from ..operands import NO_TOKEN, DecodeMetadata, Mark, Sampler, Settings
 
 
 def embed(tokens: Tensor, table: Tensor) -> Tensor:
     return table[tokens]
 
 
-def nominate(logits: Tensor, candidates: Tensor) -> None:
+def partial_argmax(logits: Tensor, candidates: Tensor) -> None:
     candidates[:, 0] = logits.argmax(-1)
 
 
-def feed_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, outbox: Tensor) -> None:
+def advance_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, output_ring: Tensor) -> None:
     tokens.copy_(candidates[:, 0])
-    outbox[positions % len(outbox), torch.arange(len(tokens), device=outbox.device)] = tokens
+    output_ring[positions % len(output_ring), torch.arange(len(tokens), device=output_ring.device)] = tokens
     positions += 1
 
 
-def feed_sampled(logits: Tensor, sampler: Sampler, tokens: Tensor, rows: Rows, outbox: Tensor) -> None:
+def advance_sampled(
+    logits: Tensor, sampler: Sampler, tokens: Tensor, rows: DecodeMetadata, output_ring: Tensor
+) -> None:
     """The kernel's distribution, from other random numbers."""
     settings = Settings(*sampler.settings.tolist()[:-1])
     for row in (rows.slots >= 0).nonzero().flatten().tolist():
@@ -29,7 +31,7 @@ def feed_sampled(logits: Tensor, sampler: Sampler, tokens: Tensor, rows: Rows, o
         scores = torch.where(marks & Mark.SEEN > 0, penalized, scores)
         scores = scores.masked_fill(marks & Mark.BANNED > 0, -torch.inf)
         if settings.temperature and not scores.max().isfinite():
-            rows.slots[row], outbox[position % len(outbox), row] = -1, NO_TOKEN
+            rows.slots[row], output_ring[position % len(output_ring), row] = -1, NO_TOKEN
             continue
         if settings.temperature:
             # Only the low 32 bits of a seed count on a CPU, and the hash of a tuple mixes all into them.
@@ -40,7 +42,7 @@ def feed_sampled(logits: Tensor, sampler: Sampler, tokens: Tensor, rows: Rows, o
         if marks[token] & Mark.STOPS:
             rows.slots[row] = -1
         marks[token] |= Mark.SEEN
-        tokens[row] = outbox[position % len(outbox), row] = token
+        tokens[row] = output_ring[position % len(output_ring), row] = token
         rows.positions[row] += 1
 
 

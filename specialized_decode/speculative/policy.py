@@ -1,7 +1,7 @@
 """Generates one sequence with verify steps where drafts pay, and with plain steps where they do not.
 
-A draft is accepted as far as it equals what the model itself chooses. The sampling kernel's noise depends only on the seed and
-the position, so a sampled sequence, too, is the one that plain steps would give.
+A draft is accepted as far as it equals what the model itself chooses. The sampling kernel's noise depends
+only on the seed and the position, so a sampled sequence, too, is the one that plain steps would give.
 """
 
 from collections.abc import Callable, Collection, Generator, Sequence
@@ -33,7 +33,10 @@ class Verified(NamedTuple):
 
 
 class Speculation:
-    """Keeps an account, in plain steps, of what drafts have saved and cost. While it is overdrawn, none is made."""
+    """Keeps an account, in plain steps, of what drafts have saved and cost.
+
+    While it is overdrawn, none is made.
+    """
 
     def __init__(self, batch: SlotBatch, drafter: Drafter) -> None:
         self._batch, self._drafter, model = batch, drafter, batch.engine.model
@@ -47,8 +50,15 @@ class Speculation:
         self.stopped: str | None = None  # why no more is drafted
         self._asked = self._overdrawn = 0  # tokens
         if drafter.most <= self._cost + self._cost_a_token * drafter.most:
-            model_is = "on so small a model" if drafter.most <= self._cost or not drafters else "beside so large an assistant"
-            self.stopped = f"nothing is drafted: {model_is}, a right draft of {drafter.most} would cost more than it saves"
+            model_is = (
+                "on so small a model"
+                if drafter.most <= self._cost or not drafters
+                else "beside so large an assistant"
+            )
+            self.stopped = (
+                f"nothing is drafted: {model_is}, a right draft of {drafter.most} would cost more "
+                "than it saves"
+            )
 
     @property
     def reason(self) -> str | None:
@@ -65,10 +75,19 @@ class Speculation:
         self._asked, self._overdrawn = self._asked + new, self._overdrawn + (new if self._credit < 0 else 0)
         return not self.stopped and self._credit >= 0 and self._drafter.offers(history, self._cost)
 
-    def verify(self, history: Sequence[int], left: int, rule: Rule | None = None, seed: int = 0) -> Verified | None:
-        """Drafts and launches a verify step, when `left` more tokens are wanted. None if a plain step is due."""
+    def verify(
+        self, history: Sequence[int], left: int, rule: Rule | None = None, seed: int = 0
+    ) -> Verified | None:
+        """Drafts and launches a verify step, when `left` more tokens are wanted.
+
+        None if a plain step is due.
+        """
         banning = rule.bans_left(history) if rule else 0
-        left, engine, slots = min(left, banning or left), self._batch.engine, self._batch.slots  # a ban holds for a whole step
+        left, engine, slots = (
+            min(left, banning or left),
+            self._batch.engine,
+            self._batch.slots,
+        )  # a ban holds for a whole step
         if left < 2 or not self.is_due(history):
             return None
         self._batch.settle()
@@ -77,7 +96,9 @@ class Speculation:
             step = engine.prepare_verify(slots, [draft], sampling=rule is not None)
             if rule and step.sampler:
                 seen = [[*history[rule.ignored[0] :], *draft[1 : index + 1]] for index in range(len(draft))]
-                step.sampler.load(rule.settings, [seed] * len(draft), seen, {Mark.BANNED: rule.banned if banning else ()})
+                step.sampler.load(
+                    rule.settings, [seed] * len(draft), seen, {Mark.BANNED: rule.banned if banning else ()}
+                )
             return Verified(draft, step, engine.run_verify(step, slots, [draft]))
         except (KernelError, SamplingError) as error:  # the sequence is as it was
             self.stopped = f"drafting stopped: {first_line(error)}"
@@ -96,7 +117,9 @@ class Speculation:
         while (left := end - len(history)) and history[-1] not in stops:
             if (verified := self.verify(history, left, rule, row.seed)) is None:
                 is_due = partial(self.is_due, history)
-                yield from generating.generate(self._batch, [row], left, stops, rule, pause=is_due, is_void=is_void)
+                yield from generating.generate(
+                    self._batch, [row], left, stops, rule, pause=is_due, is_void=is_void
+                )
             else:
                 yield from self._accepted(verified, history, stops, is_void)
             if len(history) < end and is_void():
@@ -108,7 +131,9 @@ class Speculation:
         """The sequence takes only the tokens that have been yielded when this ends."""
         (draft, step, _), before = verified, len(history)
         step.wait()
-        chosen = step.chosen([position - 1 for position in step.positions[: len(draft)]])  # the run has moved them on
+        chosen = step.chosen(
+            [position - 1 for position in step.positions[: len(draft)]]
+        )  # the run has moved them on
         try:
             for index, token in enumerate(chosen):
                 if is_void():

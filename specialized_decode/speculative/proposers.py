@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from ..engine import generating
-from ..engine.model_runner import Engine
+from ..engine.model_runner import ModelRunner
 from ..engine.slots import SlotBatch
 from ..operands import MAX_WIDTH
 
@@ -26,7 +26,8 @@ class Drafter(Protocol):
 class Lookup:
     """Proposes what followed the last time that the history ended as it does now.
 
-    A match is taken to go on for half its length. The history is kept as a string, whose search is fast and needs no index.
+    A match is taken to go on for half its length. The history is kept as a string, whose search is fast and
+    needs no index.
     """
 
     step_bytes = 0
@@ -49,9 +50,14 @@ class Lookup:
 
 
 class Assistant:
-    """A smaller model on its own planned steps. It samples with the target's noise, so the two mostly agree where they can."""
+    """A smaller model on its own planned steps.
 
-    def __init__(self, engine: Engine, slot: int, most: int, rule: generating.Rule | None, seed: int) -> None:
+    It samples with the target's noise, so the two mostly agree where they can.
+    """
+
+    def __init__(
+        self, engine: ModelRunner, slot: int, most: int, rule: generating.Rule | None, seed: int
+    ) -> None:
         self._engine, self._slot, self.most, self._rule, self._seed = engine, slot, most, rule, seed
 
     @property

@@ -13,7 +13,7 @@ from ..errors import InputError, UnsupportedError
 from ..kernels.tiling import shape_misfit
 from ..models.binding import bind_wholly
 from ..models.model import Model
-from ..models.parts import Site, Tactics
+from ..models.parts import FusedLinear, Tactics
 from ..operands import Projection
 from ..ops.eligibility import step_refusal
 from ..plan import Plan, Trial
@@ -31,7 +31,9 @@ _FEW_TOKENS = 64  # the vocabulary of a model whose head is not timed
 _ALIASES = {"gdn": "linear_attention", "attention": "full_attention", "head": HEAD}
 
 
-def find_layer(name: str, layer: str | None, *, trust_remote_code: bool = False) -> tuple[str, Callable[[torch.device], Model]]:
+def find_layer(
+    name: str, layer: str | None, *, trust_remote_code: bool = False
+) -> tuple[str, Callable[[torch.device], Model]]:
     """The layer's kind, and what builds a model of that one layer."""
     if loading.is_preset(name):
         preset = loading.read_config(name)
@@ -40,7 +42,9 @@ def find_layer(name: str, layer: str | None, *, trust_remote_code: bool = False)
             return kind, partial(preset_layers.one_layer, preset, kinds[0], preset["vocab_size"])
         return kind, partial(preset_layers.one_layer, preset, kind, _FEW_TOKENS)
     text = loading.load_known_config(name, trust_remote_code=trust_remote_code).get_text_config(decoder=True)
-    kind = _kind(list(getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers), layer)
+    kind = _kind(
+        list(getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers), layer
+    )
     return kind, partial(_one_layer, text, kind, trust_remote_code=trust_remote_code)
 
 
@@ -52,7 +56,8 @@ def _kind(kinds: list[str], layer: str | None) -> str:
     if (kind := _ALIASES.get(layer.lower(), layer.lower())) in (*kinds, HEAD):
         return kind
     raise InputError(
-        f"--layer must be from 0 to {len(kinds) - 1}, or one of {', '.join([*sorted(set(kinds)), HEAD])}; not {layer!r:.40}"
+        f"--layer must be from 0 to {len(kinds) - 1}, or one of "
+        f"{', '.join([*sorted(set(kinds)), HEAD])}; not {layer!r:.40}"
     )
 
 
@@ -62,44 +67,64 @@ def _one_layer(config: Any, kind: str, device: torch.device, *, trust_remote_cod
     if getattr(text, "layer_types", None):
         text.layer_types = text.layer_types[:1] if kind == HEAD else [kind]
     if kind != HEAD:
-        text.vocab_size, text.pad_token_id, text.bos_token_id, text.eos_token_id = _FEW_TOKENS, None, None, None
+        text.vocab_size, text.pad_token_id, text.bos_token_id, text.eos_token_id = (
+            _FEW_TOKENS,
+            None,
+            None,
+            None,
+        )
     return bind_wholly(loading.random_model(text, device, trust_remote_code=trust_remote_code))
 
 
-def bare_site(outputs: int, inputs: int, device: torch.device) -> Site:
+def bare_site(outputs: int, inputs: int, device: torch.device) -> FusedLinear:
     if reason := step_refusal(device) or shape_misfit(Shape((outputs,), inputs)):
         raise UnsupportedError(f"a {outputs} x {inputs} projection stays stock: {reason}")
-    return Site("projection", (), Projection((random_weight(Shape((outputs,), inputs), device),), (None,)))
+    return FusedLinear(
+        "projection", (), Projection((random_weight(Shape((outputs,), inputs), device),), (None,))
+    )
 
 
 def _tactics_in(plan: Plan, shapes: Sequence[Shape], tokens: int, gpu: jit.Gpu) -> Tactics:
     """A plan has no packed shapes at the counts that no packed tactic takes."""
-    planned = {shape: shape if tokens <= MAX_SKINNY_TOKENS else replace(shape, packed_rows=None) for shape in shapes}
+    planned = {
+        shape: shape if tokens <= MAX_SKINNY_TOKENS else replace(shape, packed_rows=None) for shape in shapes
+    }
     check_covers(plan, planned.values(), tokens, gpu)
     return {shape: plan._choices[key, tokens].tactic for shape, key in planned.items()}
 
 
 def run(
-    subject: Model | Site, counts: Sequence[int], context: int, plan: Plan | None, *, all_tactics: bool, width: int = 1
+    subject: Model | FusedLinear,
+    counts: Sequence[int],
+    context: int,
+    plan: Plan | None,
+    *,
+    all_tactics: bool,
+    width: int = 1,
 ) -> dict[str, Any]:
     """A model stands for its first layer. Each sequence has `width` of the tokens."""
-    sites = [subject] if isinstance(subject, Site) else subject.layers[0].sites()
-    device, shapes = sites[0].projection.weights[0].device, [site.projection.shape for site in sites]
+    linears = [subject] if isinstance(subject, FusedLinear) else subject.layers[0].linears()
+    device, shapes = linears[0].projection.weights[0].device, [site.projection.shape for site in linears]
     planner, gpu, results = Planner(device), jit.gpu_of(device), list[Result]()
     plan = plan if plan is not None and is_current(plan, device) else None
     forced = {tokens: _tactics_in(plan, shapes, tokens, gpu) if plan else {} for tokens in counts}
     with planner.working(len(counts) + 1, "Timing") as stopwatch:
-        compile_candidates((site.projection for site in sites), counts, gpu)
+        compile_candidates((site.projection for site in linears), counts, gpu)
         roof = roof_gb_per_s(device)
         planner.advance()
         for tokens in counts:
-            if isinstance(subject, Site):
+            if isinstance(subject, FusedLinear):
                 results.append(bench_site(subject, tokens, stopwatch, forced[tokens]))
             else:
                 results += bench_layer(subject, 0, tokens, context, stopwatch, forced[tokens], width)
             planner.advance()
     rows = [row for result in results for row in rows_of(result, roof, all_tactics)]
-    return {"environment": asdict(planner.store.environment), "roof_gb_per_s": round(roof), "context": context, "rows": rows}
+    return {
+        "environment": asdict(planner.store.environment),
+        "roof_gb_per_s": round(roof),
+        "context": context,
+        "rows": rows,
+    }
 
 
 def rows_of(result: Result, roof: float, all_tactics: bool) -> Iterator[dict[str, Any]]:
@@ -127,4 +152,6 @@ def rows_of(result: Result, roof: float, all_tactics: bool) -> Iterator[dict[str
         }
 
     yield row(result.planned)
-    yield from map(row, sorted(result.others, key=lambda trial: trial.us or float("inf")) if all_tactics else ())
+    yield from map(
+        row, sorted(result.others, key=lambda trial: trial.us or float("inf")) if all_tactics else ()
+    )

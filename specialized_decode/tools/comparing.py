@@ -1,6 +1,7 @@
 """Replays a step and checks each stage against its reference, on the inputs that the stage really had.
 
-The graph is the usual one, with no node added. Its stages' outputs are merely held, so that their memory is not reused.
+The graph is the usual one, with no node added. Its stages' outputs are merely held, so that their memory is
+not reused.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,13 +10,13 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ..cache.manager import Sequences
+from ..cache.manager import CacheManager
 from ..engine.decode import DecodeStep
-from ..engine.graphs import Recorder
+from ..engine.graphs import GraphRunner
 from ..kernels.tiling import MAX_TOKENS
 from ..models.model import Layer, Model
-from ..models.parts import Experts, Site, Tactics
-from ..operands import Accepted, Rows, Segments, State, upload
+from ..models.parts import Experts, FusedLinear, Tactics
+from ..operands import Accepted, DecodeMetadata, PrefillMetadata, State, upload
 from ..ops.mixers import mix
 from ..reference import experts as plain_experts
 from ..reference import projection as reference
@@ -25,12 +26,17 @@ _L2_BOUND = 2**-6  # of a row's norm; one rounding to BF16 is about 2 ** -9
 _ELEMENT_BOUND = 2**-4  # of a row's largest element
 _NEAR_TIE = 2**-6  # between a router's logits; within it, either expert is right
 
-_Seen = dict[str, tuple[tuple[Tensor, ...], tuple[Tensor, ...]]]  # inputs and outputs, by a stage's first module
+_Seen = dict[
+    str, tuple[tuple[Tensor, ...], tuple[Tensor, ...]]
+]  # inputs and outputs, by a stage's first module
 
 
 @dataclass(frozen=True)
 class Check:
-    """`error` is the worst row's, in relative L2 norm. `tensors` holds the inputs, `output` and `expected`."""
+    """`error` is the worst row's, in relative L2 norm.
+
+    `tensors` holds the inputs, `output` and `expected`.
+    """
 
     stage: str
     error: float
@@ -39,14 +45,16 @@ class Check:
 
 
 @dataclass(frozen=True)
-class _WatchedSite(Site):
+class _WatchedLinear(FusedLinear):
     seen: _Seen = field(default_factory=dict)
 
     def __call__(
         self, x: Tensor, tactics: Tactics, residual: Tensor | None = None, candidates: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         overwrites = residual is not None and tactics.get(self.projection.shape, Stock()) == Stock()
-        outputs = super().__call__(x, tactics, residual.clone() if residual is not None and overwrites else residual, candidates)
+        outputs = super().__call__(
+            x, tactics, residual.clone() if residual is not None and overwrites else residual, candidates
+        )
         self.seen[self.modules[0]] = ((x,) if residual is None else (x, residual), outputs)
         return outputs
 
@@ -55,7 +63,9 @@ class _WatchedSite(Site):
 class _WatchedLayer(Layer):
     seen: _Seen = field(default_factory=dict)
 
-    def mix(self, inputs: tuple[Tensor, ...], state: State, batch: Rows | Segments) -> Tensor:
+    def mix(
+        self, inputs: tuple[Tensor, ...], state: State, batch: DecodeMetadata | PrefillMetadata
+    ) -> Tensor:
         self.seen[self.mixer_module] = (inputs, (output := super().mix(inputs, state, batch),))
         return output
 
@@ -64,7 +74,7 @@ class _WatchedLayer(Layer):
 class _WatchedExperts(Experts):
     seen: _Seen = field(default_factory=dict)
 
-    def __call__(self, hidden: Tensor, batch: Rows | Segments, tactics: Tactics) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: DecodeMetadata | PrefillMetadata, tactics: Tactics) -> Tensor:
         output = super().__call__(hidden.clone() if len(hidden) > MAX_TOKENS else hidden, batch, tactics)
         self.seen[self.module] = ((hidden,), (output,))
         return output
@@ -72,12 +82,14 @@ class _WatchedExperts(Experts):
 
 def _watched(model: Model, seen: _Seen) -> Model:
     def watch(layer: Layer) -> Layer:
-        layer = layer.with_sites(lambda site: _WatchedSite(**vars(site), seen=seen))
+        layer = layer.with_linears(lambda site: _WatchedLinear(**vars(site), seen=seen))
         if isinstance(layer.feed_forward, Experts):
             layer = replace(layer, feed_forward=_WatchedExperts(**vars(layer.feed_forward), seen=seen))
         return _WatchedLayer(**vars(layer), seen=seen)
 
-    return replace(model, layers=tuple(map(watch, model.layers)), head=_WatchedSite(**vars(model.head), seen=seen))
+    return replace(
+        model, layers=tuple(map(watch, model.layers)), head=_WatchedLinear(**vars(model.head), seen=seen)
+    )
 
 
 def _check(stage: str, output: Tensor, expected: Tensor, inputs: Sequence[Tensor] = ()) -> Check:
@@ -90,48 +102,67 @@ def _check(stage: str, output: Tensor, expected: Tensor, inputs: Sequence[Tensor
         fault = f"it is {error:.2g} from the reference, in relative L2 norm"
     elif (wrong := difference.abs() > _ELEMENT_BOUND * rows.abs().amax(1, keepdim=True)).any():
         fault = f"{int(wrong.sum())} of its values are far from the reference"
-    return Check(stage, error, fault, {"output": output, "expected": expected} | {f"input_{i}": x for i, x in enumerate(inputs)})
+    return Check(
+        stage,
+        error,
+        fault,
+        {"output": output, "expected": expected} | {f"input_{i}": x for i, x in enumerate(inputs)},
+    )
 
 
 def compare(
     model: Model,
-    sequences: Sequences,
+    sequences: CacheManager,
     slots: Sequence[int],
     drafts: Sequence[Sequence[int]],
     rows: int,
     tactics: Tactics,
-    recorder: Recorder | None,
+    graph_runner: GraphRunner | None,
 ) -> Iterator[Check]:
     """Runs one step for slots that have room for it, and yields the checks in the order of the stages.
 
-    With several tokens in each of `drafts` it is a verify step, and all are accepted. The references take them one at a time.
+    With several tokens in each of `drafts` it is a verify step, and all are accepted. The references take
+    them one at a time.
     """
     seen: _Seen = {}
     width, tokens = len(drafts[0]), [token for draft in drafts for token in draft]
-    step, live = DecodeStep(_watched(model, seen), sequences, rows, tactics, recorder, width=width), slice(len(tokens))
+    step, live = (
+        DecodeStep(_watched(model, seen), sequences, rows, tactics, graph_runner, width=width),
+        slice(len(tokens)),
+    )
     positions = [sequences.lengths[slot] + index for slot in slots for index in range(width)]
-    batches = [Rows(upload(slots, sequences.device), upload(positions[i::width], sequences.device)) for i in range(width)]
+    batches = [
+        DecodeMetadata(upload(slots, sequences.device), upload(positions[i::width], sequences.device))
+        for i in range(width)
+    ]
     states = sequences.states()
     copies = [type(state)(*(pool.clone() for pool in state)) for state in states]  # type: ignore[union-attr]
     step.load_drafts(slots, drafts)
     logits = step.run()[live]
-    sequences.accept(step.trails, [Accepted(slot, row * width, width) for row, slot in enumerate(slots)])
+    sequences.accept(step.pending, [Accepted(slot, row * width, width) for row, slot in enumerate(slots)])
 
     def recorded(name: str) -> tuple[list[Tensor], Tensor]:
         inputs, outputs = seen[name]
         return [x[live] for x in inputs], torch.cat(outputs, dim=1)[live]
 
-    def projected(site: Site) -> Check:
+    def projected(site: FusedLinear) -> Check:
         inputs, output = recorded(site.modules[0])
-        reference.project(inputs[0], site.projection, expected := torch.empty_like(output, dtype=torch.float32), *inputs[1:])
+        reference.project(
+            inputs[0], site.projection, expected := torch.empty_like(output, dtype=torch.float32), *inputs[1:]
+        )
         return _check(", ".join(site.modules), output, expected, inputs)
 
-    yield _check("embedding", recorded(next(model.sites()).modules[0])[0][0], model.embedding.detach()[tokens])
+    yield _check(
+        "embedding", recorded(next(model.linears()).modules[0])[0][0], model.embedding.detach()[tokens]
+    )
     for layer, state, copy in zip(model.layers, states, copies, strict=True):
-        mixer_in, *others = layer.sites()
+        mixer_in, *others = layer.linears()
         yield projected(mixer_in)
         inputs, output = recorded(layer.mixer_module)
-        mixed = [mix(tuple(x[i::width].float() for x in inputs), layer.mixer, copy, batches[i], plain=True) for i in range(width)]
+        mixed = [
+            mix(tuple(x[i::width].float() for x in inputs), layer.mixer, copy, batches[i], plain=True)
+            for i in range(width)
+        ]
         yield _check(layer.mixer_module, output, torch.stack(mixed, dim=1).flatten(0, 1), inputs)
         for name, pool, expected in zip(state._fields[:2], state, copy, strict=False):
             yield _check(f"{layer.mixer_module}, its {name} state", pool, expected)  # type: ignore[arg-type]
@@ -141,8 +172,13 @@ def compare(
             clear = plain_experts.margins(inputs[0], part.weights) > _NEAR_TIE
             expected = plain_experts.experts(inputs[0].float(), part.weights)
             yield _check(part.module, output, torch.where(clear[:, None], expected, output), inputs)
-    yield projected([*model.sites()][-1])
+    yield projected([*model.linears()][-1])
     best = logits.argmax(1).tolist()  # waits for the step
     chosen = step.chosen(positions)
     fault = None if chosen == best else f"it chose {chosen}, and the best are {best}"
-    yield Check("greedy choice", 0, fault, {"input_0": logits, "output": torch.tensor(chosen), "expected": torch.tensor(best)})
+    yield Check(
+        "greedy choice",
+        0,
+        fault,
+        {"input_0": logits, "output": torch.tensor(chosen), "expected": torch.tensor(best)},
+    )

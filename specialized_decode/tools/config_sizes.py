@@ -7,7 +7,8 @@ from typing import Any
 
 from .. import limits
 
-# Families have their own names for one size, so a field is known by how its name ends. The first match counts.
+# Families have their own names for one size, so a field is known by how its name ends. The first match
+# counts.
 _LIMITS = {
     r"(?!max_).*(layers?|depths?|num_blocks|n_blocks)|attention_types": limits.LAYERS,
     r".*experts?": limits.EXPERTS,
@@ -25,7 +26,10 @@ def _limit_of(field: str) -> limits.Limit | None:
 
 
 def check_sizes(fields: Mapping[str, Any]) -> None:
-    """Checks every value, in nested configs and lists too. A dict that holds itself ends at the depth limit."""
+    """Checks every value, in nested configs and lists too.
+
+    A dict that holds itself ends at the depth limit.
+    """
     seen = 0
 
     def visit(value: Any, path: str, limit: limits.Limit | None, depth: int) -> None:

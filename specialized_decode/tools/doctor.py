@@ -53,19 +53,28 @@ def examine() -> Iterator[Finding]:
     yield Finding("specialized-decode", "ok", f"{__version__} on Python {platform.python_version()}")
     for name, floor in _FLOORS.items():
         upgrade = f"pip install --upgrade '{name}>={floor[0]}.{floor[1]}'"
-        yield _attempt(name, partial(_version, name, floor), _GET_TORCH if name in _PINNED_BY_TORCH else upgrade)
+        yield _attempt(
+            name, partial(_version, name, floor), _GET_TORCH if name in _PINNED_BY_TORCH else upgrade
+        )
     yield (gpu := _attempt("GPU", _gpu, "Reinstall torch."))
     yield _attempt("compile", lambda: _compile(gpu.status == "ok"), _GET_TORCH)
     if _is_installed("nvidia-cutlass"):
-        yield _attempt("CUTLASS", _cutlass, "Install the cutlass extra, beside a torch for CUDA 12.8 or 13.0.")
+        yield _attempt(
+            "CUTLASS", _cutlass, "Install the cutlass extra, beside a torch for CUDA 12.8 or 13.0."
+        )
     else:
         yield Finding("CUTLASS", "skipped", "the cutlass extra speeds up batches of 17 to 64 on Hopper")
     for check, probe in (("CUDA kernels", _run_cuda), ("Triton kernels", _run_triton)):
-        yield _attempt(check, probe, _GET_TORCH) if gpu.status == "ok" else Finding(check, "skipped", "needs a GPU")
+        yield (
+            _attempt(check, probe, _GET_TORCH)
+            if gpu.status == "ok"
+            else Finding(check, "skipped", "needs a GPU")
+        )
     yield _attempt(
         "cache",
         _cache,
-        "Set SPECIALIZED_DECODE_CACHE to a folder that can be written; until then each run compiles and plans anew.",
+        "Set SPECIALIZED_DECODE_CACHE to a folder that can be written; until then each run compiles "
+        "and plans anew.",
     )
     if path := os.environ.get("SPECIALIZED_DECODE_PLAN"):
         yield _attempt(
@@ -97,7 +106,9 @@ def _gpu() -> str:
     import torch
 
     if torch.version.cuda is None:
-        raise _ProblemError(f"torch {torch.__version__} is built without CUDA", "Install a CUDA build of torch.")
+        raise _ProblemError(
+            f"torch {torch.__version__} is built without CUDA", "Install a CUDA build of torch."
+        )
     if not torch.cuda.is_available():
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         advice = f"Check that `nvidia-smi` works and that the driver supports CUDA {torch.version.cuda}."
@@ -109,7 +120,8 @@ def _gpu() -> str:
     gpu = jit.gpu_of(_device())
     if gpu.capability < (8, 0):
         raise _ProblemError(
-            f"{gpu.name} is {gpu.arch}", "The kernels need sm_80 (Ampere) or later; here every model stays stock."
+            f"{gpu.name} is {gpu.arch}",
+            "The kernels need sm_80 (Ampere) or later; here every model stays stock.",
         )
     features = "with PDL and clusters" if gpu.pdl else "without PDL and clusters"
     driver = "" if bindings.IMPORT_FAULT else f"; driver for CUDA {jit.driver_version()}"
@@ -150,7 +162,9 @@ def _run_cuda() -> str:
     weight = torch.arange(64 * 256, device="cuda").remainder(3).view(64, 256).bfloat16()
     (out,) = project(weight[:1], Projection((weight,), (None,)), Skinny(8, 4, 2))
     if not torch.equal(out, (weight[:1].float() @ weight.float().T).bfloat16()):
-        raise _ProblemError("a projection gives a wrong result", "Do not use the package on this machine; report this output.")
+        raise _ProblemError(
+            "a projection gives a wrong result", "Do not use the package on this machine; report this output."
+        )
     return "a projection runs and is right"
 
 

@@ -8,8 +8,8 @@ import torch
 from ..dump.records import Dump
 from ..engine import dumping
 from ..engine.decode import DecodeStep
-from ..engine.graphs import Recorder
-from ..engine.model_runner import Engine
+from ..engine.graphs import GraphRunner
+from ..engine.model_runner import ModelRunner
 from ..errors import UnsupportedError
 from ..models.binding import bind_wholly
 from ..plan import Plan
@@ -29,17 +29,26 @@ class Inspection:
     """
 
     def __init__(
-        self, host: Any, plan: Plan | None, batch: int, context: int, *, width: int = 1, pack_weights: bool = False
+        self,
+        host: Any,
+        plan: Plan | None,
+        batch: int,
+        context: int,
+        *,
+        width: int = 1,
+        pack_weights: bool = False,
     ) -> None:
         bind_wholly(host)
-        self._engine = engine = Engine(
+        self._engine = engine = ModelRunner(
             host, StepPlanning(plan), batch, batch * (context + _SPARE_TOKENS), pack_weights=pack_weights
         )
         if width > 1 and (reason := engine.model.why_no_drafts()):
             raise UnsupportedError(f"drafts cannot be verified: the model {reason}")
         self._context, self._width = context, width
         ids = torch.randint(
-            engine.model.spec.vocabulary, (batch, context - 1 + width), generator=torch.Generator().manual_seed(0)
+            engine.model.spec.vocabulary,
+            (batch, context - 1 + width),
+            generator=torch.Generator().manual_seed(0),
         )
         with engine.session():
             self._slots, self._drafts = engine.sequences.open(batch), ids[:, -width:].tolist()
@@ -48,14 +57,23 @@ class Inspection:
             engine.sequences.reserve(dict.fromkeys(self._slots, _SPARE_TOKENS))
             self._rows = engine.rows_for(batch) if width == 1 else engine.verify_rows(batch, width)
             self._model, self._tactics = engine.model_for(self._rows), engine.tactics_for(self._rows)
-        self._recorder = Recorder(engine.sequences.device) if engine.on_gpu else None
+        self._graph_runner = GraphRunner(engine.sequences.device) if engine.on_gpu else None
 
     def compare(self) -> tuple[int, float, Check | None]:
-        """How many stages passed, the largest error among them, and the first that did not. Call it before `dump`."""
+        """How many stages passed, the largest error among them, and the first that did not.
+
+        Call it before `dump`.
+        """
         engine, errors = self._engine, list[float]()
         with engine.session():
             for check in compare(
-                self._model, engine.sequences, self._slots, self._drafts, self._rows, self._tactics, self._recorder
+                self._model,
+                engine.sequences,
+                self._slots,
+                self._drafts,
+                self._rows,
+                self._tactics,
+                self._graph_runner,
             ):
                 if check.fault:
                     return len(errors), max(errors, default=0), check
@@ -66,12 +84,27 @@ class Inspection:
         engine, dumps = self._engine, list[Dump]()
         with engine.session():
             with dumping.reading(
-                title, dumps.append, why_stock=engine.why_stock(self._rows), context=self._context, live=len(self._slots)
+                title,
+                dumps.append,
+                why_stock=engine.why_stock(self._rows),
+                context=self._context,
+                live=len(self._slots),
             ):
-                step = DecodeStep(self._model, engine.sequences, self._rows, self._tactics, self._recorder, width=self._width)
+                step = DecodeStep(
+                    self._model,
+                    engine.sequences,
+                    self._rows,
+                    self._tactics,
+                    self._graph_runner,
+                    width=self._width,
+                )
             if not dumps:
                 raise UnsupportedError("the graph could not be read back")
             device = engine.sequences.device
-            dump = replace(dumps[0], environment=asdict(environment_of(device)), roof_gb_per_s=round(roof_gb_per_s(device)))
+            dump = replace(
+                dumps[0],
+                environment=asdict(environment_of(device)),
+                roof_gb_per_s=round(roof_gb_per_s(device)),
+            )
             step.load_drafts(self._slots, self._drafts)
             return with_times(dump, step.run)

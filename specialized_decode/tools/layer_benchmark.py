@@ -1,7 +1,8 @@
 """The microbenchmark: one layer's operations and the whole of it, planned against stock.
 
-Stock is at its best here: the weights that share an input are merged into one cuBLAS call, as serving engines merge them.
-An engine's mixers are far better than torch's own operations, so the whole stock layer gets our fused mixer, and our experts.
+Stock is at its best here: the weights that share an input are merged into one cuBLAS call, as serving engines
+merge them. An engine's mixers are far better than torch's own operations, so the whole stock layer gets our
+fused mixer, and our experts.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +13,12 @@ import torch
 from torch import Tensor
 
 from .. import jit
-from ..cache.manager import Sequences
+from ..cache.manager import CacheManager
 from ..kernels import glue
 from ..kernels._launching import ceil_div
 from ..models.model import Layer, Model
-from ..models.parts import Experts, Site, Tactics
-from ..operands import GdnState, Rows, State, Tentative, upload
+from ..models.parts import Experts, FusedLinear, Tactics
+from ..operands import DecodeMetadata, GdnState, PendingState, State, upload
 from ..ops.experts import expert_bytes
 from ..ops.mixers import mix
 from ..ops.projection import project
@@ -50,19 +51,25 @@ class Result:
 
 
 @dataclass(frozen=True)
-class _MergedSite(Site):
+class _MergedLinear(FusedLinear):
     """`projection` has one weight, whose outputs `parts` divides."""
 
     parts: tuple[int, ...] = ()
     gated: bool = False
 
     @classmethod
-    def of(cls, site: Site) -> "_MergedSite":
+    def of(cls, site: FusedLinear) -> "_MergedLinear":
         was = site.projection
-        biases = [w.new_zeros(len(w)) if b is None else b for w, b in zip(was.weights, was.biases, strict=True)]
+        biases = [
+            w.new_zeros(len(w)) if b is None else b for w, b in zip(was.weights, was.biases, strict=True)
+        ]
         weight = torch.cat(was.weights) if len(was.weights) > 1 else was.weights[0]
         merged = replace(
-            was, weights=(weight,), biases=(torch.cat(biases) if was.shape.bias else None,), gated=False, packed=None
+            was,
+            weights=(weight,),
+            biases=(torch.cat(biases) if was.shape.bias else None,),
+            gated=False,
+            packed=None,
         )
         return cls(site.operation, site.modules, merged, was.shape.outputs, was.gated)
 
@@ -77,11 +84,11 @@ def _error(output: Tensor, expected: Tensor) -> float:
     return float((output - expected).norm() / expected.norm())
 
 
-def _measure(site: Site, tokens: int, stopwatch: Stopwatch, forced: Tactics) -> tuple[Choice, Trial]:
+def _measure(site: FusedLinear, tokens: int, stopwatch: Stopwatch, forced: Tactics) -> tuple[Choice, Trial]:
     """Every candidate, measured now; and the merged stock."""
     shape, gpu = site.projection.shape, jit.gpu_of(site.projection.weights[0].device)
     tactics = list(dict.fromkeys([*candidates(shape, tokens, gpu), forced.get(shape, Stock())]))
-    subject, merged = Subject(site.projection, tokens), _MergedSite.of(site)
+    subject, merged = Subject(site.projection, tokens), _MergedLinear.of(site)
     trials = subject.try_all(tactics, stopwatch)
     stock = trials[0]
     if len(merged.parts) > 1:
@@ -92,13 +99,15 @@ def _measure(site: Site, tokens: int, stopwatch: Stopwatch, forced: Tactics) -> 
     return Choice(shape, tokens, forced.get(shape, winner(trials)), trials), stock
 
 
-def _result(site: Site, choice: Choice, stock: Trial, tactic: Tactic) -> Result:
+def _result(site: FusedLinear, choice: Choice, stock: Trial, tactic: Tactic) -> Result:
     (planned,) = (trial for trial in choice.trials if trial.tactic == tactic)
     others = tuple(trial for trial in choice.trials if trial is not planned)
-    return Result(site.operation, choice.tokens, choice.shape, choice.shape.bytes_read(tactic), planned, stock, others)
+    return Result(
+        site.operation, choice.tokens, choice.shape, choice.shape.bytes_read(tactic), planned, stock, others
+    )
 
 
-def bench_site(site: Site, tokens: int, stopwatch: Stopwatch, forced: Tactics) -> Result:
+def bench_site(site: FusedLinear, tokens: int, stopwatch: Stopwatch, forced: Tactics) -> Result:
     choice, stock = _measure(site, tokens, stopwatch, forced)
     return _result(site, choice, stock, choice.tactic)
 
@@ -110,9 +119,12 @@ class _Chain:
         self.model, self.layer, device = model, model.layers[index], model.embedding.device
         self.l2_bytes, generator = jit.gpu_of(device).l2_bytes, torch.Generator(device).manual_seed(0)
 
-        def sequences(copies: int, count: int, length: int) -> Sequences:
-            return Sequences(
-                replace(model.spec, mixers=(model.spec.mixers[index],) * copies), model.embedding, count, count * length
+        def sequences(copies: int, count: int, length: int) -> CacheManager:
+            return CacheManager(
+                replace(model.spec, mixers=(model.spec.mixers[index],) * copies),
+                model.embedding,
+                count,
+                count * length,
             )
 
         count, length = tokens // width, context - 1 + width
@@ -125,19 +137,24 @@ class _Chain:
         for state in self._pools:
             for pool in state[:2]:
                 pool.normal_(std=0.3, generator=generator)  # type: ignore[union-attr]
-        trails = pools.trails(tokens) if width > 1 else None
-        self.states: Sequence[State] = pools.tentative_states(trails) if trails else self._pools
+        pending = pools.pending(tokens) if width > 1 else None
+        self.states: Sequence[State] = pools.pending_states(pending) if pending else self._pools
         self.context, self.state_bytes = context, self.layer.state_bytes(self.states[0], count, context) or 0
-        own_slots, positions = [slot for slot in slots for _ in range(width)], [*range(context - 1, length)] * count
-        self.rows = Rows(upload(own_slots, device), upload(positions, device), width)
-        self.hidden = torch.randn(tokens, model.spec.hidden, generator=generator, device=device, dtype=model.embedding.dtype)
+        own_slots, positions = (
+            [slot for slot in slots for _ in range(width)],
+            [*range(context - 1, length)] * count,
+        )
+        self.rows = DecodeMetadata(upload(own_slots, device), upload(positions, device), width)
+        self.hidden = torch.randn(
+            tokens, model.spec.hidden, generator=generator, device=device, dtype=model.embedding.dtype
+        )
 
     def state(self) -> State:
         """A copy of the first."""
         copy = type(self._pools[0])(*(pool.clone() for pool in self._pools[0]))  # type: ignore[union-attr]
         return (
-            Tentative(copy, first.trail)
-            if isinstance(first := self.states[0], Tentative) and isinstance(copy, GdnState)
+            PendingState(copy, first.pending)
+            if isinstance(first := self.states[0], PendingState) and isinstance(copy, GdnState)
             else copy
         )
 
@@ -148,22 +165,28 @@ class _Chain:
 
         def trial(mixers: Sequence[Callable[[], Tensor]]) -> Trial:
             error, calls = _error(mixers[0](), expected), [*mixers] * ceil_div(8, len(mixers))
-            return Trial(Stock(), *stopwatch.time(lambda: [call() is None for call in calls], per=len(calls)), error)
+            return Trial(
+                Stock(), *stopwatch.time(lambda: [call() is None for call in calls], per=len(calls)), error
+            )
 
         stock = None
         if self.rows.width == 1:
-            stock = trial([partial(stock_mixer(layer.mixer, state, self.context), *inputs) for state in self._pools])
+            stock = trial(
+                [partial(stock_mixer(layer.mixer, state, self.context), *inputs) for state in self._pools]
+            )
         return trial([partial(layer.mix, inputs, state, self.rows) for state in self.states]), stock
 
     def expected(self) -> Tensor:
         """The layer in FP32."""
 
-        def site(each: Site, x: Tensor, residual: Tensor | None = None) -> Tensor:
-            reference.project(x, each.projection, out := x.new_empty(len(x), each.projection.shape.width), residual)
+        def site(each: FusedLinear, x: Tensor, residual: Tensor | None = None) -> Tensor:
+            reference.project(
+                x, each.projection, out := x.new_empty(len(x), each.projection.shape.width), residual
+            )
             return out
 
         layer, hidden = self.layer, self.hidden.float()
-        mixer_in, mixer_out, *dense = layer.sites()
+        mixer_in, mixer_out, *dense = layer.linears()
         inputs = site(mixer_in, hidden).split(list(mixer_in.projection.shape.outputs), dim=1)
         hidden = site(mixer_out, mix(inputs, layer.mixer, self.state(), self.rows, plain=True), hidden)
         if isinstance(layer.feed_forward, Experts):
@@ -173,52 +196,75 @@ class _Chain:
     def experts_result(self, part: Experts, stopwatch: Stopwatch) -> Result:
         """Each launch has other tokens, and so reads other experts."""
         inputs = [self.hidden.roll(shift, 1) for shift in range(8)]
-        error = _error(part(self.hidden, self.rows, {}), plain_experts.experts(self.hidden.float(), part.weights))
+        error = _error(
+            part(self.hidden, self.rows, {}), plain_experts.experts(self.hidden.float(), part.weights)
+        )
         timing = stopwatch.time(lambda: [part(x, self.rows, {}) is None for x in inputs], per=len(inputs))
         size = expert_bytes(part.weights, len(self.hidden))
         return Result("experts", len(self.hidden), None, size, Trial(Stock(), *timing, error), label="fused")
 
     def copies(self, layer: Layer) -> Model:
-        distinct, _ = rotation(sum(least_bytes(site.projection) for site in layer.sites()), self.l2_bytes)
-        layer = layer.with_sites(lambda site: replace(site, following=None))  # the copies follow one another in another way
+        distinct, _ = rotation(sum(least_bytes(site.projection) for site in layer.linears()), self.l2_bytes)
+        layer = layer.with_linears(
+            lambda site: replace(site, following=None)
+        )  # the copies follow one another in another way
         layers = [
             layer,
-            *(layer.with_sites(lambda site: replace(site, projection=cloned(site.projection))) for _ in range(distinct - 1)),
+            *(
+                layer.with_linears(lambda site: replace(site, projection=cloned(site.projection)))
+                for _ in range(distinct - 1)
+            ),
         ]
         return replace(self.model, layers=tuple(layers) * ceil_div(_MIN_LAYERS, distinct))
 
     def run(self, model: Model, tactics: Tactics, states: Sequence[State]) -> Tensor:
         return model.run_layers(
-            self.hidden.clone(), [states[i % len(states)] for i in range(len(model.layers))], self.rows, tactics
+            self.hidden.clone(),
+            [states[i % len(states)] for i in range(len(model.layers))],
+            self.rows,
+            tactics,
         )
 
     def time(self, model: Model, tactics: Tactics, stopwatch: Stopwatch) -> Timing:
         return stopwatch.time(lambda: self.run(model, tactics, self.states), per=len(model.layers))
 
     def trial(self, model: Model, tactics: Tactics, stopwatch: Stopwatch) -> Trial:
-        error = _error(self.run(replace(model, layers=model.layers[:1]), tactics, [self.state()]), self.expected())
+        error = _error(
+            self.run(replace(model, layers=model.layers[:1]), tactics, [self.state()]), self.expected()
+        )
         return Trial(Stock(), *self.time(model, tactics, stopwatch), error)
 
 
 def bench_layer(
     model: Model, index: int, tokens: int, context: int, stopwatch: Stopwatch, forced: Tactics, width: int = 1
 ) -> Iterator[Result]:
-    """Without `forced` tactics, the winners are confirmed on this layer as the planner confirms them on a step."""
+    """Without `forced` tactics, the winners are confirmed on this layer as the planner confirms them on a
+    step.
+    """
     layer = model.layers[index]
-    measured = {site.projection.shape: _measure(site, tokens, stopwatch, forced) for site in layer.sites()}
+    measured = {site.projection.shape: _measure(site, tokens, stopwatch, forced) for site in layer.linears()}
     chain, choices = _Chain(model, index, tokens, context, width), [choice for choice, _ in measured.values()]
     (fused, unfused), ours = chain.mixer_trials(stopwatch), chain.copies(layer)
     if not forced:
         by_shape = {choice.shape: choice for choice in choices}
-        choices, _ = confirm(by_shape, tokens, lambda tactics: chain.time(ours, tactics, stopwatch), lambda: None)
+        choices, _ = confirm(
+            by_shape, tokens, lambda tactics: chain.time(ours, tactics, stopwatch), lambda: None
+        )
     tactics = {choice.shape: choice.tactic for choice in choices}
-    results = [_result(site, *measured[site.projection.shape], tactics[site.projection.shape]) for site in layer.sites()]
-    results.insert(1, Result(layer.mixer_operation, tokens, None, chain.state_bytes, fused, unfused, label="fused"))
+    results = [
+        _result(site, *measured[site.projection.shape], tactics[site.projection.shape])
+        for site in layer.linears()
+    ]
+    results.insert(
+        1, Result(layer.mixer_operation, tokens, None, chain.state_bytes, fused, unfused, label="fused")
+    )
     if isinstance(layer.feed_forward, Experts):
         results.append(chain.experts_result(layer.feed_forward, stopwatch))
     yield from results
     planned, stock = (
         chain.trial(ours, tactics, stopwatch),
-        chain.trial(chain.copies(layer.with_sites(_MergedSite.of)), {}, stopwatch),
+        chain.trial(chain.copies(layer.with_linears(_MergedLinear.of)), {}, stopwatch),
     )
-    yield Result("whole layer", tokens, None, sum(result.bytes for result in results), planned, stock, label="")
+    yield Result(
+        "whole layer", tokens, None, sum(result.bytes for result in results), planned, stock, label=""
+    )

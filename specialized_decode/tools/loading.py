@@ -1,4 +1,6 @@
-"""Turns MODEL (a hub name, a folder, a config.json or a preset) into a transformers config, model or tokenizer."""
+"""Turns MODEL (a hub name, a folder, a config.json or a preset) into a transformers config, model or
+tokenizer.
+"""
 
 import contextlib
 import copy
@@ -32,7 +34,11 @@ _PARSED_FILES = (
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
 
 
 def is_preset(name: str) -> bool:
@@ -56,7 +62,9 @@ def _loading(what: str) -> Iterator[None]:
 
 def read_json(path: Path, limit: limits.Limit) -> Any:
     if not path.is_file():
-        raise InputError(f"{path.parent} has no {path.name}" if not path.exists() else f"{path} is not a regular file")
+        raise InputError(
+            f"{path.parent} has no {path.name}" if not path.exists() else f"{path} is not a regular file"
+        )
     try:
         limit.check(path.stat().st_size, str(path))
         content = path.read_bytes()
@@ -65,7 +73,9 @@ def read_json(path: Path, limit: limits.Limit) -> Any:
     try:
         return json.loads(content)  # takes a byte-order mark and UTF-16, as transformers does not
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not whole JSON: {error}" if content.strip() else f"{path} is empty") from None
+        raise InputError(
+            f"{path} is not whole JSON: {error}" if content.strip() else f"{path} is empty"
+        ) from None
 
 
 def find_file(name: str, file: str) -> Path | None:
@@ -78,7 +88,10 @@ def find_file(name: str, file: str) -> Path | None:
         return path if path.exists() else None
     with _loading(f"the {file} of {name}"):
         found = transformers.utils.cached_file(
-            name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+            name,
+            file,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
         )
     return None if found is None else Path(found)
 
@@ -131,15 +144,23 @@ def parse_config(fields: Mapping[str, Any]) -> Any:
 
 
 def _with_floats(value: Any) -> Any:
-    """transformers saves an infinity as {"__float__": "Infinity"}, and only `from_pretrained` reads that back."""
+    """transformers saves an infinity as {"__float__": "Infinity"}, and only `from_pretrained` reads that
+    back.
+    """
     if isinstance(value, dict):
-        return float(value["__float__"]) if "__float__" in value else {key: _with_floats(item) for key, item in value.items()}
+        return (
+            float(value["__float__"])
+            if "__float__" in value
+            else {key: _with_floats(item) for key, item in value.items()}
+        )
     return [*map(_with_floats, value)] if isinstance(value, list) else value
 
 
 def load_config(name: str, *, trust_remote_code: bool = False) -> Any:
     fields = read_config(name)
-    remote_code = "auto_map" in fields and (trust_remote_code or fields["model_type"] not in transformers.CONFIG_MAPPING)
+    remote_code = "auto_map" in fields and (
+        trust_remote_code or fields["model_type"] not in transformers.CONFIG_MAPPING
+    )
     if not remote_code and (is_preset(name) or Path(name).exists()):
         return parse_config(fields)
     with _loading(f"the config of {name}"):
@@ -161,7 +182,9 @@ def _check_memory(config: Any, device: torch.device, trust_remote_code: bool) ->
     if device.type == "meta":
         return
     with torch.device("meta"):
-        outline = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+        outline = transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), trust_remote_code=trust_remote_code
+        )
     needed = 2 * sum(tensor.numel() for tensor in itertools.chain(outline.parameters(), outline.buffers()))
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
@@ -169,13 +192,18 @@ def _check_memory(config: Any, device: torch.device, trust_remote_code: bool) ->
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > memory:
         raise InputError(
-            f"the model is too large ({needed / 1e9:,.1f} GB): the limit is the memory of {device}, {memory / 1e9:,.1f} GB"
+            f"the model is too large ({needed / 1e9:,.1f} GB): the limit is the memory of {device}, "
+            f"{memory / 1e9:,.1f} GB"
         )
 
 
 def random_model(config: Any, device: torch.device, *, trust_remote_code: bool = False) -> Any:
     """The text model in BF16, initialized as transformers does for training, the same each time."""
-    with _loading(f"a {config.model_type} model"), torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+    with (
+        _loading(f"a {config.model_type} model"),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        device,
+    ):
         text = config.get_text_config(decoder=True)
         _check_memory(text, device, trust_remote_code)
         torch.manual_seed(0)
@@ -184,7 +212,9 @@ def random_model(config: Any, device: torch.device, *, trust_remote_code: bool =
         ).eval()
 
 
-def load_model(name: str, device: torch.device, *, random_weights: bool = False, trust_remote_code: bool = False) -> Any:
+def load_model(
+    name: str, device: torch.device, *, random_weights: bool = False, trust_remote_code: bool = False
+) -> Any:
     config = load_config(name, trust_remote_code=trust_remote_code)
     if random_weights:
         return random_model(config, device, trust_remote_code=trust_remote_code)
@@ -195,7 +225,12 @@ def load_model(name: str, device: torch.device, *, random_weights: bool = False,
         if not getattr(config, "quantization_config", None):
             _check_memory(config, device, trust_remote_code)
         model, info = transformers.AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype="auto", use_safetensors=True, trust_remote_code=trust_remote_code, output_loading_info=True
+            name,
+            config=config,
+            dtype="auto",
+            use_safetensors=True,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
         )
     if missing := sorted(info["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} weights, the first being {missing[0]}")
@@ -211,7 +246,9 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
     with _loading(f"the tokenizer of {name}"):
         _check_files(name)
         config = load_config(name, trust_remote_code=trust_remote_code)
-        return transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trust_remote_code)
+        return transformers.AutoTokenizer.from_pretrained(
+            name, config=config, trust_remote_code=trust_remote_code
+        )
 
 
 def load_known_config(name: str, *, trust_remote_code: bool = False) -> Any:
@@ -220,5 +257,7 @@ def load_known_config(name: str, *, trust_remote_code: bool = False) -> Any:
 
     config = load_config(name, trust_remote_code=trust_remote_code)
     if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) not in FAMILIES:
-        raise UnsupportedError(f"{config.model_type} is not of a known family ({KNOWN}), so it has no planned step")
+        raise UnsupportedError(
+            f"{config.model_type} is not of a known family ({KNOWN}), so it has no planned step"
+        )
     return config

@@ -1,4 +1,7 @@
-"""One layer of a preset, with random weights. Importing transformers' models takes longer than timing that layer does."""
+"""One layer of a preset, with random weights.
+
+Importing transformers' models takes longer than timing that layer does.
+"""
 
 from typing import Any
 
@@ -8,7 +11,7 @@ from torch import Tensor
 from ..errors import UnsupportedError
 from ..models.families import FAMILIES
 from ..models.model import Layer, Model
-from ..models.parts import Dense, Experts, Site
+from ..models.parts import Dense, Experts, FusedLinear
 from ..operands import AttentionWeights, ExpertWeights, GdnWeights, Norm, Projection, SharedExpert
 from ..ops.eligibility import step_refusal
 from ..spec import AttentionSpec, GdnSpec, ModelSpec
@@ -23,7 +26,10 @@ _CLASSES = {
 
 def layer_kinds(preset: dict[str, Any]) -> list[str]:
     interval = preset.get("full_attention_interval", 1)
-    return ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(preset["num_hidden_layers"])]
+    return [
+        "linear_attention" if (index + 1) % interval else "full_attention"
+        for index in range(preset["num_hidden_layers"])
+    ]
 
 
 def one_layer(preset: dict[str, Any], kind: str, vocabulary: int, device: torch.device) -> Model:
@@ -39,24 +45,39 @@ def one_layer(preset: dict[str, Any], kind: str, vocabulary: int, device: torch.
     def norm(width: int, offset: bool = family.norm_offset) -> Norm:
         return Norm(draw(width) + (not offset), preset.get("rms_norm_eps", 1e-6), offset)
 
-    def from_stream(operation: str, *outputs: int, gated: bool = False) -> Site:
-        return Site(
-            operation, (), Projection(tuple(draw(n, hidden) for n in outputs), (None,) * len(outputs), norm(hidden), gated)
+    def from_stream(operation: str, *outputs: int, gated: bool = False) -> FusedLinear:
+        return FusedLinear(
+            operation,
+            (),
+            Projection(tuple(draw(n, hidden) for n in outputs), (None,) * len(outputs), norm(hidden), gated),
         )
 
-    def to_stream(operation: str, inputs: int) -> Site:
-        return Site(operation, (), Projection((draw(hidden, inputs),), (None,), residual=True))
+    def to_stream(operation: str, inputs: int) -> FusedLinear:
+        return FusedLinear(operation, (), Projection((draw(hidden, inputs),), (None,), residual=True))
 
     spec: AttentionSpec | GdnSpec
     mixer: AttentionWeights | GdnWeights
     if kind == "linear_attention":
         sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
         spec = GdnSpec(*(preset[f"linear_{name}"] for name in sizes))
-        heads, width, conv = spec.value_heads, spec.value_heads * spec.value_dim, draw(spec.channels, spec.conv_width, std=0.3)
-        mixer = GdnWeights(draw(heads, std=1), draw(heads, std=1), spec.key_dim**-0.5, conv, None, norm(spec.value_dim, False))
+        heads, width, conv = (
+            spec.value_heads,
+            spec.value_heads * spec.value_dim,
+            draw(spec.channels, spec.conv_width, std=0.3),
+        )
+        mixer = GdnWeights(
+            draw(heads, std=1),
+            draw(heads, std=1),
+            spec.key_dim**-0.5,
+            conv,
+            None,
+            norm(spec.value_dim, False),
+        )
         inputs = [spec.channels, heads, heads, width]
     else:
-        spec = AttentionSpec(preset["num_attention_heads"], preset["num_key_value_heads"], dim := preset["head_dim"])
+        spec = AttentionSpec(
+            preset["num_attention_heads"], preset["num_key_value_heads"], dim := preset["head_dim"]
+        )
         rope, width = preset["rope_parameters"], spec.heads * dim
         turned = int(dim * rope.get("partial_rotary_factor", 1))
         frequencies = rope["rope_theta"] ** -(torch.arange(0, turned, 2, device=device) / turned)
@@ -68,7 +89,9 @@ def one_layer(preset: dict[str, Any], kind: str, vocabulary: int, device: torch.
         inner, own = preset["moe_intermediate_size"], preset["shared_expert_intermediate_size"]
         shared = SharedExpert(draw(own, hidden), draw(own, hidden), draw(hidden, own), draw(1, hidden))
         matrices = (draw(count, hidden), draw(count, 2 * inner, hidden), draw(count, hidden, inner))
-        feed_forward = Experts("", ExpertWeights(norm(hidden), *matrices, shared, preset["num_experts_per_tok"], True))
+        feed_forward = Experts(
+            "", ExpertWeights(norm(hidden), *matrices, shared, preset["num_experts_per_tok"], True)
+        )
     else:
         inner = preset["intermediate_size"]
         feed_forward = Dense(from_stream("gate and up", inner, inner, gated=True), to_stream("down", inner))
@@ -82,5 +105,9 @@ def one_layer(preset: dict[str, Any], kind: str, vocabulary: int, device: torch.
     head = from_stream("LM head", vocabulary)
     experts = feed_forward.weights.spec if isinstance(feed_forward, Experts) else None
     return Model(
-        ModelSpec(family.name, hidden, vocabulary, (spec,), experts), head.projection.weights[0], (layer,), head, vocabulary
+        ModelSpec(family.name, hidden, vocabulary, (spec,), experts),
+        head.projection.weights[0],
+        (layer,),
+        head,
+        vocabulary,
     )

@@ -4,7 +4,14 @@ from typing import Any
 
 
 def _sizes(
-    layers: int, hidden: int, intermediate: int | None, heads: int, kv_heads: int, head_dim: int, *, tied: bool
+    layers: int,
+    hidden: int,
+    intermediate: int | None,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    *,
+    tied: bool,
 ) -> dict[str, Any]:
     return {
         "num_hidden_layers": layers,
@@ -33,7 +40,12 @@ def _qwen3_5(value_heads: int) -> dict[str, Any]:
 
 
 def _llama3(factor: float) -> dict[str, Any]:
-    rope = {"factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+    rope = {
+        "factor": factor,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    }
     return {
         "model_type": "llama",
         "vocab_size": 128256,

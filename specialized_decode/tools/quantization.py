@@ -35,8 +35,12 @@ def _flattened(described: Mapping[str, Any]) -> dict[str, Any] | None:
 
 def find_quantization(configs: list[Mapping[str, Any]], model: str | None) -> Any:
     """The first `quantization_config` of the configs, or else that in the files of `model`, if any."""
-    declared = [config.get(key) for key in ("quantization_config", "compression_config") for config in configs]
-    declared += [config["quantization"] for config in configs if isinstance(config.get("quantization"), Mapping)]
+    declared = [
+        config.get(key) for key in ("quantization_config", "compression_config") for config in configs
+    ]
+    declared += [
+        config["quantization"] for config in configs if isinstance(config.get("quantization"), Mapping)
+    ]
     described = next(filter(None, declared), None)
     names_only_its_maker = isinstance(described, Mapping) and described == {"quant_method": "modelopt"}
     if model is not None and (described is None or names_only_its_maker):

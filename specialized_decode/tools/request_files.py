@@ -29,14 +29,20 @@ def entries(content: bytes, name: str) -> list[tuple[str, Any]]:
         return [(f"request {index}", each) for index, each in enumerate(whole)]
     limits.REQUESTS.check(text.count("\n"), name)
     # Only a line feed ends a line: JSON's strings may hold Unicode's other separators as they are.
-    lines = [(number, line.lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), 1) if line.strip("\ufeff \t\r")]
+    lines = [
+        (number, line.lstrip("\ufeff"))
+        for number, line in enumerate(text.split("\n"), 1)
+        if line.strip("\ufeff \t\r")
+    ]
     if not lines:
         return []
     if not isinstance(whole, InputError):
         return [(f"line {lines[0][0]}", whole)]
     found = [(f"line {number}", _parsed(line, one_line=True)) for number, line in lines]
     bracketed = lines[0][1].lstrip().startswith("[") and lines[-1][1].rstrip().endswith("]")
-    if len(found) > 1 and (bracketed or not any(isinstance(value, dict) for _, value in found)):  # one document after all
+    if len(found) > 1 and (
+        bracketed or not any(isinstance(value, dict) for _, value in found)
+    ):  # one document after all
         raise InputError(f"{name}: {whole}")
     return found
 
@@ -51,7 +57,10 @@ def _parsed(text: str, *, one_line: bool = False) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        return InputError(f"it is not JSON ({error.msg}: {'' if one_line else f'line {error.lineno}, '}column {error.colno})")
+        return InputError(
+            f"it is not JSON ({error.msg}: {'' if one_line else f'line {error.lineno}, '}column "
+            f"{error.colno})"
+        )
     except (ValueError, RecursionError):
         return InputError("it is nested too deeply, or has too long a number")
 
@@ -81,7 +90,9 @@ def request_of(entry: Any, tokenizer: Any, vocabulary: int, scored: int) -> Requ
     items = [tokens(item, f"items[{index}]", first=False) for index, item in enumerate(items)]
     limits.TOTAL_TOKENS.check(len(query) + sum(map(len, items)), "the request")
     if not query and [] in items:
-        raise InputError(f"query and items[{items.index([])}] are both empty, so no token comes before a label")
+        raise InputError(
+            f"query and items[{items.index([])}] are both empty, so no token comes before a label"
+        )
     return Request(query, items, labels, bool(entry.get("apply_softmax")))
 
 
@@ -95,17 +106,24 @@ def _check_sizes(query: Any, items: list[Any], labels: list[int]) -> None:
     for index, size in sizes.items():
         limits.ITEM_TEXT.check(size, f"items[{index}]")
     if len(sizes) == len(items):
-        limits.REQUEST_TEXT.check(query_bytes * len(items) + sum(sizes.values()), "the text of every query + item")
+        limits.REQUEST_TEXT.check(
+            query_bytes * len(items) + sum(sizes.values()), "the text of every query + item"
+        )
 
 
 def _split_at_common_start(query: str, items: list[str], tokenizer: Any) -> tuple[list[int], list[list[int]]]:
-    """Each query + item is tokenized whole, since a token may span the join. Only what follows the common start is kept."""
+    """Each query + item is tokenized whole, since a token may span the join.
+
+    Only what follows the common start is kept.
+    """
     (first,), tails = _encode([query + items[0]], tokenizer, special=True), []
     limits.SEQUENCE_TOKENS.check(len(first), "query + items[0]")
     longest = _byte_count(query) + max(map(_byte_count, items))
     count = max(1, min(_TEXTS, _TEXTS_BYTES // (longest + 1)))
     for start in range(0, len(items), count):
-        for tokens in _encode([query + item for item in items[start : start + count]], tokenizer, special=True):
+        for tokens in _encode(
+            [query + item for item in items[start : start + count]], tokenizer, special=True
+        ):
             common = sum(itertools.takewhile(bool, map(operator.eq, first, tokens)))
             tails.append((common, tokens[common:]))
     shared = min(common for common, _ in tails)
@@ -125,7 +143,9 @@ def _faults(entry: dict[str, Any]) -> Iterator[str]:
 
 def _ids(value: Any, name: str, vocabulary: int, limit: limits.Limit) -> list[int]:
     if not isinstance(value, list) or any(type(each) is not int for each in value):
-        raise InputError(f"{name} must be {'' if name == 'label_token_ids' else 'text or '}a list of token ids")
+        raise InputError(
+            f"{name} must be {'' if name == 'label_token_ids' else 'text or '}a list of token ids"
+        )
     return checked_tokens(value, name, vocabulary, limit)
 
 

@@ -16,7 +16,10 @@ StockMixer = Callable[..., Tensor]
 
 
 def stock_mixer(weights: AttentionWeights | GdnWeights, state: Pages | GdnState, context: int) -> StockMixer:
-    """A function of the mixer's inputs. Row i continues slot i, from a copy of `state`, at the position `context - 1`."""
+    """A function of the mixer's inputs.
+
+    Row i continues slot i, from a copy of `state`, at the position `context - 1`.
+    """
     if isinstance(weights, GdnWeights):
         assert isinstance(state, GdnState)
         mix, held = _gdn(weights, state), state
@@ -44,7 +47,9 @@ def _gdn(weights: GdnWeights, state: GdnState) -> StockMixer:
         x = F.silu(x if weights.conv_bias is None else x + weights.conv_bias)
         qk = F.normalize(x[:, : -heads * value_dim].unflatten(1, (2, -1, 1, key_dim)), dim=-1)
         q, k = qk.expand(-1, -1, -1, heads // qk.shape[2], -1).flatten(2, 3).unbind(1)
-        recurrent.mul_(torch.exp(-weights.a_log.float().exp() * F.softplus(a.float() + weights.dt_bias))[..., None, None])
+        recurrent.mul_(
+            torch.exp(-weights.a_log.float().exp() * F.softplus(a.float() + weights.dt_bias))[..., None, None]
+        )
         v = x[:, -heads * value_dim :].unflatten(1, (heads, -1, 1))
         recurrent.addcmul_((v - recurrent @ k[..., None]) * b.sigmoid()[..., None, None], k[:, :, None])
         out = _normed((recurrent @ q[..., None]).squeeze(3) * weights.scale, weights.norm)
@@ -64,10 +69,15 @@ def _attention(weights: AttentionWeights, pages: Pages, context: int) -> StockMi
 
     def mix(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         heads = q.unflatten(1, (-1, 2 * dim if weights.gated else dim))
-        keys[:, :, -1], values[:, :, -1] = turned(_normed(k.unflatten(1, (-1, dim)), weights.k_norm)), v.unflatten(1, (-1, dim))
+        keys[:, :, -1], values[:, :, -1] = (
+            turned(_normed(k.unflatten(1, (-1, dim)), weights.k_norm)),
+            v.unflatten(1, (-1, dim)),
+        )
         query = turned(_normed(heads[..., :dim], weights.q_norm))[:, :, None]
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            out = F.scaled_dot_product_attention(query, keys, values, scale=weights.scale, enable_gqa=True).squeeze(2)
+            out = F.scaled_dot_product_attention(
+                query, keys, values, scale=weights.scale, enable_gqa=True
+            ).squeeze(2)
         return (out * heads[..., dim:].sigmoid() if weights.gated else out).flatten(1)
 
     return mix

@@ -1,4 +1,7 @@
-"""Times a graph's nodes with CUPTI, through torch's profiler. Events between the nodes would break their PDL edges."""
+"""Times a graph's nodes with CUPTI, through torch's profiler.
+
+Events between the nodes would break their PDL edges.
+"""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
@@ -20,12 +23,16 @@ class Activity(NamedTuple):
 
 
 def _key(name: str) -> str:
-    """A copy or a fill is reported with its direction, or as one of the driver's kernels, such as memcpy32_post."""
+    """A copy or a fill is reported with its direction, or as one of the driver's kernels, such as
+    memcpy32_post.
+    """
     return name[:6].lower() if name[:6].lower() in ("memcpy", "memset") else name
 
 
 def attach_times(nodes: Sequence[Node], activities: Iterable[Activity], replays: int) -> tuple[Node, ...]:
-    """Launches of one kernel start in the order of their nodes. Of the replays, the one of median length is kept.
+    """Launches of one kernel start in the order of their nodes.
+
+    Of the replays, the one of median length is kept.
 
     Nodes whose launches cannot be told apart stay untimed, with a warning.
     """
@@ -34,7 +41,9 @@ def attach_times(nodes: Sequence[Node], activities: Iterable[Activity], replays:
         queues[_key(activity.name)].append(activity)
     seen = {key: len(queue) for key, queue in queues.items()}
     names = {
-        i: _key(node.kernel or node.kind) for i, node in enumerate(nodes) if node.kernel or node.kind in ("memcpy", "memset")
+        i: _key(node.kernel or node.kind)
+        for i, node in enumerate(nodes)
+        if node.kernel or node.kind in ("memcpy", "memset")
     }
     expected = Counter([*names.values()] * replays)
     timed = [index for index, key in names.items() if seen.get(key) == expected[key]]
@@ -42,7 +51,10 @@ def attach_times(nodes: Sequence[Node], activities: Iterable[Activity], replays:
         key = next(key for key in expected if seen.get(key) != expected[key])
         others = "".join(f"; it saw {name:.60}" for name in sorted(seen.keys() - expected.keys())[:3])
         cause = f"CUPTI saw {seen.get(key, 0)} of {expected[key]} launches of {key:.60}{others}"
-        warn(f"{len(names) - len(timed)} nodes have no time: {cause if seen else 'is another profiler attached?'}")
+        warn(
+            f"{len(names) - len(timed)} nodes have no time: "
+            f"{cause if seen else 'is another profiler attached?'}"
+        )
     if not timed:
         return tuple(nodes)
     keys = [names[index] for index in timed]
@@ -50,14 +62,18 @@ def attach_times(nodes: Sequence[Node], activities: Iterable[Activity], replays:
     run = sorted(runs, key=lambda run: max(each.end_us for each in run) - min(run).start_us)[replays // 2]
     result, origin = list(nodes), min(run).start_us
     for index, (start, end, _) in zip(timed, run, strict=True):
-        result[index] = replace(nodes[index], start_us=round(start - origin, 3), end_us=round(end - origin, 3))
+        result[index] = replace(
+            nodes[index], start_us=round(start - origin, 3), end_us=round(end - origin, 3)
+        )
     return tuple(result)
 
 
 def with_times(dump: Dump, replay: Callable[[], object]) -> Dump:
     replay()
     torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
         for _ in range(_REPLAYS):
             replay()
         torch.cuda.synchronize()

@@ -51,7 +51,10 @@ class Changing(Collector, StoppingCriteria):
         return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
 
     def put(self, tokens):
-        """The first call is the prompt's. It uses no tensor, which on a CPU would keep steps from being queued."""
+        """The first call is the prompt's.
+
+        It uses no tensor, which on a CPU would keep steps from being queued.
+        """
         self.seen.append(tokens)
         if len(self.seen) > 1:
             self.tick()
@@ -97,12 +100,19 @@ def assert_same_cache(ours, theirs, mask, tolerance):
     kept = torch.nn.functional.pad(mask, (0, int(ours.get_seq_length()) - mask.shape[1]), value=1).bool()
     for mine, stock in zip(ours.layers, theirs.layers, strict=True):
         if hasattr(mine, "recurrent_states"):
-            pairs = [(mine.recurrent_states[0], stock.recurrent_states[0]), (mine.conv_states[0], stock.conv_states[0])]
-            assert getattr(mine, "cumulative_length_linear", 0) == getattr(stock, "cumulative_length_linear", 0)
+            pairs = [
+                (mine.recurrent_states[0], stock.recurrent_states[0]),
+                (mine.conv_states[0], stock.conv_states[0]),
+            ]
+            assert getattr(mine, "cumulative_length_linear", 0) == getattr(
+                stock, "cumulative_length_linear", 0
+            )
         else:
             last = kept[:, -stock.keys.shape[2] :]  # a sliding layer has dropped the others
             pairs = [
                 (getattr(mine, name).transpose(1, 2)[last], getattr(stock, name).transpose(1, 2)[last])
                 for name in ("keys", "values")
             ]
-        assert all(a.dtype == b.dtype and a.shape == b.shape and error(a, b) < tolerance / 3 for a, b in pairs)
+        assert all(
+            a.dtype == b.dtype and a.shape == b.shape and error(a, b) < tolerance / 3 for a, b in pairs
+        )

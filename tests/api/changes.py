@@ -1,4 +1,7 @@
-"""What people do to a model, each of which changes its logits. A change takes the model and a `monkeypatch`."""
+"""What people do to a model, each of which changes its logits.
+
+A change takes the model and a `monkeypatch`.
+"""
 
 import copy
 import functools
@@ -25,7 +28,11 @@ def change(*kinds, followed=False, process_wide=False, with_cache=False):
     """`followed` by our own step. One that shows only `with_cache` does not concern `score` and `Decoder`."""
 
     def register(function):
-        function.kinds, function.followed, function.with_cache = kinds or (*KNOWN, *OTHER), followed, with_cache
+        function.kinds, function.followed, function.with_cache = (
+            kinds or (*KNOWN, *OTHER),
+            followed,
+            with_cache,
+        )
         function.process_wide = process_wide
         CHANGES[function.__name__] = function
         return function
@@ -78,7 +85,10 @@ def wrapped_sdpa_entry(model, patch):
 @change(process_wide=True)
 def replaced_mask_function(model, patch):
     def window(*args, **kwargs):
-        kwargs |= {"mask_function": masking_utils.sliding_window_causal_mask_function(2), "allow_is_causal_skip": False}
+        kwargs |= {
+            "mask_function": masking_utils.sliding_window_causal_mask_function(2),
+            "allow_is_causal_skip": False,
+        }
         return masking_utils.sdpa_mask(*args, **kwargs)
 
     patch.setitem(transformers.AttentionMaskInterface._global_mapping, "sdpa", window)
@@ -144,7 +154,11 @@ def code_swapped_in_place(model, patch):
 def code_compiled_under_transformers_file_name(model, patch):
     home = modeling(model)
     code = compile("def rotate_half(x):\n    return -2 * x", home.__file__, "exec").co_consts
-    patch.setattr(home, "rotate_half", types.FunctionType(next(each for each in code if hasattr(each, "co_name")), vars(home)))
+    patch.setattr(
+        home,
+        "rotate_half",
+        types.FunctionType(next(each for each in code if hasattr(each, "co_name")), vars(home)),
+    )
 
 
 @change(*HYBRID, process_wide=True)
@@ -183,7 +197,11 @@ def weight_with_a_torch_function(model, patch):
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
             with torch._C.DisableTorchFunctionSubclass():
-                return -function(*args, **kwargs or {}) if function is F.linear else function(*args, **kwargs or {})
+                return (
+                    -function(*args, **kwargs or {})
+                    if function is F.linear
+                    else function(*args, **kwargs or {})
+                )
 
     first(model, "self_attn").o_proj.weight = Negating(first(model, "self_attn").o_proj.weight.data)
 

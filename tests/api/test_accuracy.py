@@ -26,7 +26,9 @@ THE_CUT = "the cut of SmolLM2"
 def pytest_generate_tests(metafunc):
     if "subject" in metafunc.fixturenames:
         names = metafunc.config.getoption("--checkpoint") or [pytest.param(THE_CUT, marks=pytest.mark.hub)]
-        metafunc.parametrize("subject", [*names, FOUR_LAYERS], indirect=True, scope="module", ids=lambda name: Path(name).name)
+        metafunc.parametrize(
+            "subject", [*names, FOUR_LAYERS], indirect=True, scope="module", ids=lambda name: Path(name).name
+        )
     if "checkpoint" in metafunc.fixturenames:
         names = metafunc.config.getoption("--checkpoint") or [pytest.param(SMOLLM2, marks=pytest.mark.hub)]
         metafunc.parametrize("checkpoint", names, ids=lambda name: Path(name).name)
@@ -46,7 +48,9 @@ def subject(request, tmp_path_factory):
     if request.param == FOUR_LAYERS:
         config = load_config("qwen3.5-4b")
         config.num_hidden_layers, config.layer_types = 4, config.layer_types[:4]
-        return random_model(config, torch.device("cuda", 0)), torch.randint(config.vocab_size, (20000,)).tolist()
+        return random_model(config, torch.device("cuda", 0)), torch.randint(
+            config.vocab_size, (20000,)
+        ).tolist()
     folder = request.param
     if folder == THE_CUT:
         save_cut(folder := tmp_path_factory.mktemp("cut"))
@@ -84,7 +88,10 @@ def test_teacher_forced_logits_are_as_exact_as_transformers_in_bf16(subject, bat
 
 
 def check_verify_steps(model, text, width, steps, **options):
-    """Each draft leaves the text after some tokens, and only those are accepted. Gives the report and the steps taken."""
+    """Each draft leaves the text after some tokens, and only those are accepted.
+
+    Gives the report and the steps taken.
+    """
     tokens, decoder, logits, kept = (
         text[: 70 + steps + width],
         sd.Decoder(model, **options),
@@ -94,7 +101,9 @@ def check_verify_steps(model, text, width, steps, **options):
     decoder.prefill([slot := decoder.open()], [tokens[:70]])
     while (at := 70 + sum(map(len, logits))) < 70 + steps:
         count = next(kept)
-        logits.append(decoder.verify([slot], [tokens[at : at + count] + text[1000 : 1000 + width - count]])[0, :count])
+        logits.append(
+            decoder.verify([slot], [tokens[at : at + count] + text[1000 : 1000 + width - count]])[0, :count]
+        )
         decoder.accept([slot], [count])
     exact, stock = (forward(each, tokens[:at])[70:] for each in (copy.deepcopy(model).float(), model))
     print(f"error {error(torch.cat(logits), exact):.5f}, transformers {error(stock, exact):.5f}")
@@ -111,27 +120,39 @@ def test_verified_logits_are_as_exact_as_transformers_in_bf16(subject, width):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 8])
-def test_logits_from_packed_weights_are_as_exact_as_transformers_in_bf16(subject, batch, only_packed, launches):
+def test_logits_from_packed_weights_are_as_exact_as_transformers_in_bf16(
+    subject, batch, only_packed, launches
+):
     report = check_teacher_forced(*subject, batch, pack_weights=True)
     assert_planned(report, batch, STEPS)
-    assert launches["packed"] and all(module["tactics"][batch].startswith("Packed") for module in report.to_dict()["modules"])
+    assert launches["packed"] and all(
+        module["tactics"][batch].startswith("Packed") for module in report.to_dict()["modules"]
+    )
 
 
 @pytest.mark.gpu
-def test_verified_logits_from_packed_weights_are_as_exact_as_transformers_in_bf16(subject, only_packed, launches):
+def test_verified_logits_from_packed_weights_are_as_exact_as_transformers_in_bf16(
+    subject, only_packed, launches
+):
     check_verify_steps(*subject, 8, STEPS, pack_weights=True)
     assert launches["packed"]
 
 
 def test_verified_logits_on_the_cpu(checkpoint):
-    check_verify_steps(AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32), text_for(checkpoint), 4, 10)
+    check_verify_steps(
+        AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32), text_for(checkpoint), 4, 10
+    )
 
 
 @pytest.mark.gpu
 def test_generate_picks_what_transformers_would_but_for_near_ties(subject):
     model, text = subject
     ids = torch.tensor([text[:90]], device="cuda")
-    output = sd.accelerate(model, strict=True).generate(ids, max_new_tokens=300, do_sample=False, eos_token_id=None)[0].tolist()
+    output = (
+        sd.accelerate(model, strict=True)
+        .generate(ids, max_new_tokens=300, do_sample=False, eos_token_id=None)[0]
+        .tolist()
+    )
     assert_planned(sd.report(model), 1, 299)
     exact = forward(copy.deepcopy(sd.restore(model)).float(), output)[89:-1]
     noise = (forward(model, output)[89:-1] - exact).abs().max()
@@ -140,7 +161,9 @@ def test_generate_picks_what_transformers_would_but_for_near_ties(subject):
 
 
 def check_scores(model, text, queries):
-    """Against a forward pass of each query + item: within 1.5 times the error of transformers in the same dtype."""
+    """Against a forward pass of each query + item: within 1.5 times the error of transformers in the same
+    dtype.
+    """
     labels, wide, found, rest = sorted(set(text[:200])), copy.deepcopy(model).float(), [], iter(text)
     for length in queries:
         query, *items = (list(itertools.islice(rest, count)) for count in (length, 1, 2, 7, 70, 33, 12, 3, 5))
@@ -149,7 +172,9 @@ def check_scores(model, text, queries):
     for kind in range(2):
         mine, stock, exact = (torch.cat([side[kind] for side in sides]) for sides in zip(*found, strict=True))
         print(f"error {error(mine, exact):.5f}, transformers {error(stock, exact):.5f}")
-        assert error(mine, exact) <= max(1e-5, (1.5, 3)[kind] * error(stock, exact))  # a few sums are a small sample
+        assert error(mine, exact) <= max(
+            1e-5, (1.5, 3)[kind] * error(stock, exact)
+        )  # a few sums are a small sample
         assert (mine - exact).abs().max() <= max(1e-3, 3 * (stock - exact).abs().max())
 
 
@@ -166,7 +191,10 @@ def test_scores_on_the_cpu(checkpoint, dtype):
 
 @pytest.mark.hub
 def test_the_whole_of_smollm2_agrees_on_the_cpu():
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32), AutoTokenizer.from_pretrained(SMOLLM2)
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(SMOLLM2),
+    )
     text = tokenizer(topics["assert"])["input_ids"]
     sequences, decoder = [text[:75], text[100:120]], sd.Decoder(model)
     slots = [decoder.open(), decoder.open()]

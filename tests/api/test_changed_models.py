@@ -1,4 +1,6 @@
-"""A model that is not the one we assume gives what transformers gives, whether we follow the change or stay stock."""
+"""A model that is not the one we assume gives what transformers gives, whether we follow the change or stay
+stock.
+"""
 
 import concurrent.futures
 import contextlib
@@ -45,7 +47,11 @@ def assert_generates_alike(pair, **options):
         with pytest.raises(type(failure)):
             pair.ours.generate(**copy.deepcopy(options), max_new_tokens=3)
         return None
-    pair.replay(pair.ours.generate(**copy.deepcopy(options), max_new_tokens=6), **copy.deepcopy(options), max_new_tokens=6)
+    pair.replay(
+        pair.ours.generate(**copy.deepcopy(options), max_new_tokens=6),
+        **copy.deepcopy(options),
+        max_new_tokens=6,
+    )
     ours = pair.ours.generate(**copy.deepcopy(options), **WITH_LOGITS)
     theirs = pair.replay(ours.sequences, **options, **WITH_LOGITS)
     logits = torch.stack(ours.logits)
@@ -68,7 +74,11 @@ def assert_scores_alike(pair, decoder=None):
         assert error(logits[0], forward(pair.stock, query)[-1]) < pair.tolerance / 3
 
 
-CASES = [(name, kind) for name, change in CHANGES.items() for kind in dict.fromkeys((*change.kinds[:3:2], change.kinds[-1]))]
+CASES = [
+    (name, kind)
+    for name, change in CHANGES.items()
+    for kind in dict.fromkeys((*change.kinds[:3:2], change.kinds[-1]))
+]
 
 
 @pytest.mark.parametrize(("name", "kind"), CASES)
@@ -93,7 +103,9 @@ def test_a_change_before_accelerate_with_embeddings_and_a_cache(name, monkeypatc
     apply(change, pair, monkeypatch)
     sd.accelerate(pair.ours)
     inputs = batch_of(8)
-    assert_generates_alike(pair, inputs_embeds=pair.stock.get_input_embeddings()(inputs["input_ids"]).detach())
+    assert_generates_alike(
+        pair, inputs_embeds=pair.stock.get_input_embeddings()(inputs["input_ids"]).detach()
+    )
     assert_generates_alike(pair, **inputs, use_cache=False)
     cache = DynamicCache(config=pair.stock.config)
     with contextlib.suppress(IndexError, ValueError), torch.no_grad():
@@ -124,7 +136,10 @@ def test_random_changes_one_upon_another(seed, monkeypatch):
             parameter = same.choice([*model.parameters()])
             parameter.data = parameter.data * same.uniform(0.5, 1.5)
             places = [
-                (module, name) for module in model.modules() for name, value in vars(module).items() if type(value) is float
+                (module, name)
+                for module in model.modules()
+                for name, value in vars(module).items()
+                if type(value) is float
             ]
             module, name = same.choice(places)
             setattr(module, name, getattr(module, name) * same.uniform(0.5, 2))
@@ -132,7 +147,9 @@ def test_random_changes_one_upon_another(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "hybrid", "experts", "multimodal"])
-@pytest.mark.parametrize("attention", ["eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"])
+@pytest.mark.parametrize(
+    "attention", ["eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"]
+)
 def test_each_of_transformers_attention_functions_takes_our_step(place, kind, attention):
     pair = Pair(place, kind)
     pair.ours.config._attn_implementation = attention
@@ -152,7 +169,9 @@ def test_a_reason_names_the_code_and_the_remedy(monkeypatch):
     model = sd.accelerate(make_model("llama"))
     with monkeypatch.context() as patch:
         CHANGES["rotary_function_replaced"](model, patch)
-        with pytest.raises(sd.UnsupportedError, match=r"apply_rotary_pos_emb is negated.* of changes.py.*undo that patch"):
+        with pytest.raises(
+            sd.UnsupportedError, match=r"apply_rotary_pos_emb is negated.* of changes.py.*undo that patch"
+        ):
             sd.Decoder(model)
     model.generate(**batch_of(4), max_new_tokens=3)
     assert last_call(model)["path"] == "references"
@@ -193,7 +212,9 @@ def test_a_patched_processor_is_run(monkeypatch):
 def test_a_patched_list_of_processors_or_criteria_is_run(kind, monkeypatch):
     pair, original = Pair(CPU, "llama"), kind.__call__
     patched = {"LogitsProcessorList": lambda own, ids, x: -original(own, ids, x)}
-    monkeypatch.setattr(kind, "__call__", patched.get(kind.__name__, lambda own, ids, x: torch.tensor([ids.shape[1] > 7])))
+    monkeypatch.setattr(
+        kind, "__call__", patched.get(kind.__name__, lambda own, ids, x: torch.tensor([ids.shape[1] > 7]))
+    )
     inputs = batch_of(5) | {"max_new_tokens": 6}
     assert (
         torch.equal(pair.ours.generate(**inputs), pair.stock.generate(**inputs))
@@ -215,7 +236,10 @@ def sources():
     return {
         "context variable": (variable.get, variable.set),
         "thread local": (lambda: local.sign, lambda sign: setattr(local, "sign", sign)),
-        "a dict's keys": (lambda: next(iter(table)), lambda sign: table.clear() or table.update({sign: None})),
+        "a dict's keys": (
+            lambda: next(iter(table)),
+            lambda sign: table.clear() or table.update({sign: None}),
+        ),
         "a long list": (lambda: long[1500], lambda sign: long.__setitem__(1500, sign)),
     }
 
@@ -246,12 +270,16 @@ def queued(monkeypatch):
 @pytest.mark.parametrize("kind", ["hybrid", "mistral", "gemma"])
 @pytest.mark.parametrize("name", ["hook_in_a_new_table", "hook_on_a_mixer", "scaling"])
 @pytest.mark.parametrize(
-    ("who", "after"), [("processor", 1), ("processor", 4), ("criterion", 5), ("streamer", 1), ("streamer", 4), ("streamer", 5)]
+    ("who", "after"),
+    [("processor", 1), ("processor", 4), ("criterion", 5), ("streamer", 1), ("streamer", 4), ("streamer", 5)],
 )
 def test_a_change_in_the_middle_of_a_call(place, kind, name, who, after, monkeypatch, queued):
     def options(model, after):
         changing = Changing(lambda: CHANGES[name](model, monkeypatch), after)
-        role = {"processor": {"logits_processor": [changing.process]}, "criterion": {"stopping_criteria": [changing]}}
+        role = {
+            "processor": {"logits_processor": [changing.process]},
+            "criterion": {"stopping_criteria": [changing]},
+        }
         return inputs | role.get(who, {"streamer": changing})
 
     pair = Pair(place, kind)
@@ -279,17 +307,31 @@ def rescale_and_score(model):
 
 @pytest.mark.parametrize("kind", ["hybrid", "gemma"])
 @pytest.mark.parametrize("after", [0, 1, 4])
-@pytest.mark.parametrize("change", [negate_in_place, negate_elsewhere, negate_from_another_thread, rescale_and_score])
+@pytest.mark.parametrize(
+    "change", [negate_in_place, negate_elsewhere, negate_from_another_thread, rescale_and_score]
+)
 def test_a_streamers_change_counts_from_the_next_token(place, kind, change, after, queued):
     def generate(model):
-        return model.generate(**inputs, streamer=Changing(lambda: change(model), after), return_dict_in_generate=True)
+        return model.generate(
+            **inputs, streamer=Changing(lambda: change(model), after), return_dict_in_generate=True
+        )
 
     pair = Pair(place, kind)
     inputs = batch_of(9, 4, device=pair.device) | {"max_new_tokens": 8}
     unchanged, ours = pair.ours.generate(**inputs), generate(pair.ours)
-    options = inputs | {"streamer": Changing(lambda: change(pair.stock), after), "return_dict_in_generate": True}
-    assert_same_cache(cache_of(ours), cache_of(pair.replay(ours.sequences, **options)), inputs["attention_mask"], pair.tolerance)
-    assert change is rescale_and_score or not torch.equal(ours.sequences[:, 9 + after], unchanged[:, 9 + after])
+    options = inputs | {
+        "streamer": Changing(lambda: change(pair.stock), after),
+        "return_dict_in_generate": True,
+    }
+    assert_same_cache(
+        cache_of(ours),
+        cache_of(pair.replay(ours.sequences, **options)),
+        inputs["attention_mask"],
+        pair.tolerance,
+    )
+    assert change is rescale_and_score or not torch.equal(
+        ours.sequences[:, 9 + after], unchanged[:, 9 + after]
+    )
     assert kind == "gemma" or last_call(pair.ours)["path"] != "stock"
 
 
@@ -341,7 +383,10 @@ def test_a_streamer_that_only_watches_changes_no_token_and_costs_no_step(place, 
 
     monkeypatch.setattr(generating, "STRETCH", 5)
     model = sd.accelerate(make_model(**place))
-    engine, inputs = model.generate.engine, batch_of(9, 4, 6, device=place["device"]) | {"max_new_tokens": 14, "pad_token_id": 0}
+    engine, inputs = (
+        model.generate.engine,
+        batch_of(9, 4, 6, device=place["device"]) | {"max_new_tokens": 14, "pad_token_id": 0},
+    )
     inputs["eos_token_id"] = generate()[0][1][11]
     generate()  # now each count that it comes to has been used
     assert generate(streamer=Changing(None, -1)) == generate()
@@ -349,7 +394,9 @@ def test_a_streamer_that_only_watches_changes_no_token_and_costs_no_step(place, 
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "gemma"])
-@pytest.mark.parametrize(("who", "after"), [("processor", 3), ("streamer", 1), ("streamer", 4), ("streamer", 5)])
+@pytest.mark.parametrize(
+    ("who", "after"), [("processor", 3), ("streamer", 1), ("streamer", 4), ("streamer", 5)]
+)
 def test_a_cache_holds_every_token_after_the_callers_code_has_raised(place, kind, who, after, queued):
     pair, cache = Pair(place, kind), DynamicCache(config=make_model(kind).config)
     inputs, raising = batch_of(6, device=pair.device), Changing(lambda: 1 / 0, after)
@@ -364,7 +411,11 @@ def test_a_cache_holds_every_token_after_the_callers_code_has_raised(place, kind
 def test_a_cache_is_whole_after_a_change_in_the_middle_of_a_call(place, monkeypatch):
     def options(model):
         changing = Changing(lambda: CHANGES["hook_on_a_mixer"](model, monkeypatch), 3)
-        return inputs | {"logits_processor": [changing.process], "max_new_tokens": 7, "return_dict_in_generate": True}
+        return inputs | {
+            "logits_processor": [changing.process],
+            "max_new_tokens": 7,
+            "return_dict_in_generate": True,
+        }
 
     pair = Pair(place)
     inputs = batch_of(9, 4, device=pair.device)
@@ -378,7 +429,9 @@ def test_a_streamer_cancels_by_changing_a_criterion(place, queued):
     def cancelled(model):
         limit = transformers.MaxLengthCriteria(30)
         streamer = Changing(lambda: setattr(limit, "max_length", 0), 3)
-        return model.generate(**inputs, max_new_tokens=25, stopping_criteria=[limit], streamer=streamer).shape[1]
+        return model.generate(
+            **inputs, max_new_tokens=25, stopping_criteria=[limit], streamer=streamer
+        ).shape[1]
 
     pair = Pair(place)
     inputs = batch_of(5, device=pair.device)
@@ -386,12 +439,17 @@ def test_a_streamer_cancels_by_changing_a_criterion(place, queued):
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "gemma"])
-@pytest.mark.parametrize(("who", "after"), [("processor", 1), ("criterion", 4), ("streamer", 4), ("streamer", 5)])
+@pytest.mark.parametrize(
+    ("who", "after"), [("processor", 1), ("criterion", 4), ("streamer", 4), ("streamer", 5)]
+)
 def test_the_callers_code_finds_its_cache_up_to_date(place, kind, who, after, queued):
     def options(model):
         cache = DynamicCache(config=model.config)
         reading = Changing(lambda: seen.append(copy.deepcopy(list(cache.layers))), after)
-        role = {"processor": {"logits_processor": [reading.process]}, "criterion": {"stopping_criteria": [reading]}}
+        role = {
+            "processor": {"logits_processor": [reading.process]},
+            "criterion": {"stopping_criteria": [reading]},
+        }
         return inputs | role.get(who, {"streamer": reading}) | {"past_key_values": cache}
 
     pair, seen = Pair(place, kind), []
@@ -406,7 +464,9 @@ def test_the_callers_code_finds_its_cache_up_to_date(place, kind, who, after, qu
 
 def test_a_hook_that_removes_itself_costs_nothing_more(place):
     def hooked(model):
-        handle = model.model.layers[0].register_forward_hook(lambda module, args, output: handle.remove() or 2 * output)
+        handle = model.model.layers[0].register_forward_hook(
+            lambda module, args, output: handle.remove() or 2 * output
+        )
         return model
 
     pair = Pair(place, change=hooked)
@@ -420,7 +480,7 @@ def test_a_kernel_that_fails_leaves_the_call_to_transformers(place, failing, mon
         raise sd.KernelError("no such kernel")
 
     pair = Pair(place)
-    monkeypatch.setattr(f"specialized_decode.engine.model_runner.Engine.{failing}", fail)
+    monkeypatch.setattr(f"specialized_decode.engine.model_runner.ModelRunner.{failing}", fail)
     assert_generates_alike(pair, **batch_of(7, 3, device=pair.device))
     assert last_call(pair.ours)["path"] == "stock" and "no such kernel" in last_call(pair.ours)["reason"]
 
@@ -454,7 +514,9 @@ def test_a_model_that_was_pickled_without_pure_opens(monkeypatch):
     ours = sd.accelerate(copy.deepcopy(model)).generate
     model.generate = ours
     with monkeypatch.context() as patch:
-        patch.setattr(type(ours), "__reduce__", lambda own: (type(own), (model, ours._planning, False, None, False)))
+        patch.setattr(
+            type(ours), "__reduce__", lambda own: (type(own), (model, ours._planning, False, None, False))
+        )
         saved = pickle.dumps(model)
     opened = pickle.loads(saved)
     assert torch.equal(opened.generate(**inputs), expected) and last_call(opened)["path"] == "references"

@@ -9,7 +9,7 @@ import torch
 import specialized_decode as sd
 from specialized_decode.engine import prefill as prefilling
 from specialized_decode.models import model as layer_loop
-from specialized_decode.operands import PassSize
+from specialized_decode.operands import PrefillSize
 
 from ..models import CONFIGS, GPU, VOCABULARY, assert_as_transformers, make_model, random_tokens
 from ..tensors import NAN, error, same_bits
@@ -26,7 +26,10 @@ def pools(decoder, slot=None):
 def run(decoder, tokens, prompt):
     """Logits from the end of the first `prompt` tokens on, in a slot that is closed afterwards."""
     slot = decoder.open()
-    logits = [decoder.prefill([slot], [tokens[:prompt]]), *(decoder.step([slot], [token]) for token in tokens[prompt:])]
+    logits = [
+        decoder.prefill([slot], [tokens[:prompt]]),
+        *(decoder.step([slot], [token]) for token in tokens[prompt:]),
+    ]
     decoder.close(slot)
     return torch.cat(logits)
 
@@ -55,7 +58,11 @@ def test_sequences_of_any_length_join_fork_and_leave(place, seed):
             decoder.close(some[0])
         elif action in ("prefill", "step"):
             new = [random_tokens(draw.choice([1, 2, 3, 30]) if action == "prefill" else 1) for _ in some]
-            logits = decoder.prefill(some, new) if action == "prefill" else decoder.step(some, [token for (token,) in new])
+            logits = (
+                decoder.prefill(some, new)
+                if action == "prefill"
+                else decoder.step(some, [token for (token,) in new])
+            )
             assert logits.shape == (len(some), VOCABULARY)
             for slot, tokens, row in zip(some, new, logits, strict=True):
                 held[slot], last[slot] = held[slot] + tokens, row
@@ -84,7 +91,7 @@ def test_a_fork_shares_pages_until_it_writes_and_outlives_its_origin(place, leng
         assert_as_transformers(model, [*tokens, token, 9], row)
 
 
-def test_d4_short_prompts(place):
+def test_short_prompts(place):
     model = make_model(**place)
     decoder, tokens = sd.Decoder(model), random_tokens(9)
     for prompt in range(6):
@@ -96,11 +103,15 @@ def test_d4_short_prompts(place):
 
 def test_long_prompts_go_in_pieces(place, monkeypatch):
     sizes, mix = [], layer_loop.mix
-    monkeypatch.setattr(prefilling, "PIECE", PassSize(64, 2))
-    monkeypatch.setattr(layer_loop, "mix", lambda inputs, *rest: sizes.append(len(inputs[0])) or mix(inputs, *rest))
+    monkeypatch.setattr(prefilling, "MAX_PREFILL", PrefillSize(64, 2))
+    monkeypatch.setattr(
+        layer_loop, "mix", lambda inputs, *rest: sizes.append(len(inputs[0])) or mix(inputs, *rest)
+    )
     model, prompts = make_model(**place), [random_tokens(count) for count in (130, 20, 1, 60)]
     decoder = sd.Decoder(model)
-    for tokens, logits in zip(prompts, decoder.prefill([decoder.open() for _ in prompts], prompts), strict=True):
+    for tokens, logits in zip(
+        prompts, decoder.prefill([decoder.open() for _ in prompts], prompts), strict=True
+    ):
         assert_as_transformers(model, tokens, logits)
     assert set(sizes) == {64, 32}  # the last 19 tokens are padded
 
@@ -115,7 +126,11 @@ def test_a_pass_of_a_known_size_is_a_graph_with_the_same_bits(monkeypatch):
     def prefill(prompts):
         slots = [decoder.open() for _ in prompts]
         logits = decoder.prefill(slots, prompts)
-        found = [logits, *(pool for slot in slots for pool in pools(decoder, slot)), decoder.step(slots, [1] * len(slots))]
+        found = [
+            logits,
+            *(pool for slot in slots for pool in pools(decoder, slot)),
+            decoder.step(slots, [1] * len(slots)),
+        ]
         for slot in slots:
             decoder.close(slot)
         return found
@@ -124,15 +139,18 @@ def test_a_pass_of_a_known_size_is_a_graph_with_the_same_bits(monkeypatch):
         prompts = [random_tokens(length) for length in lengths]
         eager = prefill(prompts)
         assert all(map(same_bits, prefill(prompts), eager))
-        others, before = [random_tokens(length - (length > 1)) for length in draw.sample(lengths, len(lengths))], len(mixed)
+        others, before = (
+            [random_tokens(length - (length > 1)) for length in draw.sample(lengths, len(lengths))],
+            len(mixed),
+        )
         logits = prefill(others)[0]
-        assert len(mixed) == before and len(decoder._engine.passes._captured) <= 2
+        assert len(mixed) == before and len(decoder._engine.prefiller._captured) <= 2
         for tokens, row in zip(others, logits, strict=True):
             assert_as_transformers(model, tokens, row)
 
 
 @pytest.mark.gpu
-def test_g6_a_pass_with_no_memory_for_its_graph_runs_eagerly(monkeypatch):
+def test_a_pass_with_no_memory_for_its_graph_runs_eagerly(monkeypatch):
     model, tokens, mix = make_model(**GPU), random_tokens(20), layer_loop.mix
 
     def greedy(*args):
@@ -148,7 +166,7 @@ def test_g6_a_pass_with_no_memory_for_its_graph_runs_eagerly(monkeypatch):
     assert all(same_bits(each, logits[0]) for each in logits)
 
 
-def test_g1_padding_leaves_idle_slots_alone(place):
+def test_padding_leaves_idle_slots_alone(place):
     model = make_model(**place)
     decoder, held = sd.Decoder(model), [random_tokens(5 + slot) for slot in range(8)]
     decoder.prefill([decoder.open() for _ in held], held)
@@ -158,14 +176,18 @@ def test_g1_padding_leaves_idle_slots_alone(place):
             for slot in slots:
                 held[slot] += random_tokens(1)
             logits = decoder.step(slots, [held[slot][-1] for slot in slots])
-        assert all(same_bits(*pair) for slot, before in idle.items() for pair in zip(pools(decoder, slot), before, strict=True))
+        assert all(
+            same_bits(*pair)
+            for slot, before in idle.items()
+            for pair in zip(pools(decoder, slot), before, strict=True)
+        )
         for slot, row in zip(slots, logits, strict=True):
             assert_as_transformers(model, held[slot], row)
     assert_as_transformers(model, [*held[7], 3], decoder.step([7], [3]))  # its pages too
 
 
 @pytest.mark.gpu
-def test_g2_planning_and_capture_touch_no_sequence_and_no_generator(empty_cache):
+def test_planning_and_capture_touch_no_sequence_and_no_generator(empty_cache):
     model, tokens = make_model(**GPU), random_tokens(9)
 
     def two_counts(decoder):
@@ -212,7 +234,7 @@ def test_a_soak_ends_with_flat_memory_and_no_lost_page():
     assert sequences._page_count <= 1.5 * 8 * 7 and memory[-1] <= memory[1] + 2**18
 
 
-def test_g7_logits_are_the_callers_own(place):
+def test_logits_are_the_callers_own(place):
     decoder = sd.Decoder(make_model(**place))
     slot, kept, copies = decoder.open(), [], []
     for token in random_tokens(5):
@@ -222,7 +244,7 @@ def test_g7_logits_are_the_callers_own(place):
 
 
 @pytest.mark.gpu
-def test_g8_a_replay_follows_new_inputs_on_any_stream_and_thread():
+def test_a_replay_follows_new_inputs_on_any_stream_and_thread():
     model, tokens = make_model(**GPU), random_tokens(12)
     decoder = sd.Decoder(model, max_sequences=2)
     decoder.step([decoder.open()], [1])
@@ -241,7 +263,7 @@ def test_g8_a_replay_follows_new_inputs_on_any_stream_and_thread():
     assert_as_transformers(model, tokens, torch.cat(logits))
 
 
-def test_g9_limits_raise_before_anything_changes(place):
+def test_limits_raise_before_anything_changes(place):
     model, tokens = make_model(**place), random_tokens(64)
     decoder = sd.Decoder(model, max_sequences=1, max_tokens=64)
     slot = decoder.open()
@@ -257,7 +279,7 @@ def test_g9_limits_raise_before_anything_changes(place):
         decoder.step([slot], [1])
 
 
-def test_g9_pools_grow_under_a_live_sequence(place):
+def test_pools_grow_under_a_live_sequence(place):
     model, tokens = make_model("qwen3", **place), random_tokens(2060)
     decoder = sd.Decoder(model)
     epoch = decoder._engine.sequences.epoch
@@ -270,21 +292,26 @@ def test_g9_pools_grow_under_a_live_sequence(place):
 @pytest.mark.parametrize("batch", [1, 30])
 def test_a_planned_step_without_pdl_and_clusters(before_hopper, tmp_path, monkeypatch, batch):
     monkeypatch.setenv("SPECIALIZED_DECODE_DUMP", str(tmp_path))
-    model, prompts = make_model(**GPU, hidden_size=128, linear_value_head_dim=64), [random_tokens(9) for _ in range(batch)]
+    model, prompts = (
+        make_model(**GPU, hidden_size=128, linear_value_head_dim=64),
+        [random_tokens(9) for _ in range(batch)],
+    )
     decoder = sd.Decoder(model)
     slots = [decoder.open() for _ in prompts]
     decoder.prefill(slots, [tokens[:5] for tokens in prompts])
     logits = torch.stack([decoder.step(slots, [tokens[i] for tokens in prompts]) for i in range(5, 9)])
     assert_as_transformers(model, prompts[-1], logits[:, -1].contiguous())
     (dump,) = (json.loads(path.read_text()) for path in tmp_path.glob("*.json"))
-    ours = {index: node for index, node in enumerate(dump["nodes"]) if (node["kernel"] or "").startswith("sd_")}
+    ours = {
+        index: node for index, node in enumerate(dump["nodes"]) if (node["kernel"] or "").startswith("sd_")
+    }
     assert {node["kernel"] for node in ours.values()} & {"sd_skinny", "sd_split_k"}
     assert all(node["cluster"] == [1, 1, 1] for node in ours.values())
     assert not any(edge["programmatic"] for edge in dump["edges"] if edge["target"] in ours)
 
 
 @pytest.mark.gpu
-def test_g9_one_row_more_than_the_largest_count(launches):
+def test_one_row_more_than_the_largest_count(launches):
     model, prompts = make_model(**GPU), [random_tokens(4) for _ in range(65)]
     decoder = sd.Decoder(model)
     slots = [decoder.open() for _ in prompts]
@@ -295,7 +322,7 @@ def test_g9_one_row_more_than_the_largest_count(launches):
         assert_as_transformers(model, prompts[row], logits[row])
 
 
-def test_d5_a_reused_slot_is_fresh_and_a_nan_stays_in_its_row(place):
+def test_a_reused_slot_is_fresh_and_a_nan_stays_in_its_row(place):
     decoder, tokens = sd.Decoder(make_model(**place), max_sequences=2), random_tokens(6)
 
     def both(poison):
@@ -402,5 +429,9 @@ def test_no_weight_is_copied():
     decoder = sd.Decoder(model)
     run(decoder, random_tokens(4), 2)
     gc.collect()
-    read = {weight.data_ptr() for site in decoder._engine.model.sites() for weight in site.projection.weights}
-    assert read == {module.weight.data_ptr() for module in model.modules() if isinstance(module, torch.nn.Linear)}
+    read = {
+        weight.data_ptr() for site in decoder._engine.model.linears() for weight in site.projection.weights
+    }
+    assert read == {
+        module.weight.data_ptr() for module in model.modules() if isinstance(module, torch.nn.Linear)
+    }

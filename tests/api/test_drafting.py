@@ -12,7 +12,7 @@ from transformers import DynamicCache, GenerationConfig
 
 import specialized_decode as sd
 from specialized_decode.engine import generating
-from specialized_decode.engine.model_runner import Engine
+from specialized_decode.engine.model_runner import ModelRunner
 from specialized_decode.models.model import Model
 from specialized_decode.speculative import policy
 from specialized_decode.speculative.proposers import Assistant
@@ -34,7 +34,9 @@ def _as_on_a_large_model(monkeypatch):
     monkeypatch.setattr(policy, "_LATENCY_BYTES", 0)
     monkeypatch.setattr(policy, "_ALLOWANCE", 10)
     # The assistants here are copies of the model, which could never pay.
-    monkeypatch.setattr(Assistant, "step_bytes", property(lambda assistant: assistant._engine.model.step_bytes() // 2))
+    monkeypatch.setattr(
+        Assistant, "step_bytes", property(lambda assistant: assistant._engine.model.step_bytes() // 2)
+    )
 
 
 def drafted(pair, drafting, on_host=False, **options):
@@ -47,7 +49,10 @@ def drafted(pair, drafting, on_host=False, **options):
 
 
 def drafting_of(pair, way):
-    """The assistant is the model with one matrix changed, so it is often right. Lookup needs a model that repeats itself."""
+    """The assistant is the model with one matrix changed, so it is often right.
+
+    Lookup needs a model that repeats itself.
+    """
     if way == "lookup":
         for model in (pair.ours, pair.stock):
             rows = model.lm_head.weight.data
@@ -62,7 +67,11 @@ def drafting_of(pair, way):
 @pytest.mark.parametrize("kind", ["hybrid", "mistral"])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"repetition_penalty": 1.2, "min_new_tokens": 6, "eos_token_id": 400}, {"bad_words_ids": [[2, 2, 2]]}],
+    [
+        {},
+        {"repetition_penalty": 1.2, "min_new_tokens": 6, "eos_token_id": 400},
+        {"bad_words_ids": [[2, 2, 2]]},
+    ],
     ids=str,
 )
 def test_greedy_output_with_drafts_is_plain_greedy_output(place, way, kind, options):
@@ -89,13 +98,17 @@ def test_a_streamers_change_counts_in_the_middle_of_a_draft(place, way, after):
 @pytest.mark.parametrize("way", ["lookup", "assistant"])
 def test_a_streamer_finds_the_cache_at_its_token_between_plain_steps_and_drafts(way, monkeypatch):
     is_due = policy.Speculation.is_due
-    monkeypatch.setattr(policy.Speculation, "is_due", lambda own, history: len(history) % 7 < 2 and is_due(own, history))
+    monkeypatch.setattr(
+        policy.Speculation, "is_due", lambda own, history: len(history) % 7 < 2 and is_due(own, history)
+    )
     pair = Pair(CPU)
     drafting, inputs = drafting_of(pair, way), batch_of(20) | {"return_dict_in_generate": True}
     for after in range(14, 20):
         cache, streamer = DynamicCache(config=pair.ours.config), Changing(lambda: 1 / 0, after)
         with pytest.raises(ZeroDivisionError):
-            pair.ours.generate(**inputs, **drafting, max_new_tokens=30, streamer=streamer, past_key_values=cache)
+            pair.ours.generate(
+                **inputs, **drafting, max_new_tokens=30, streamer=streamer, past_key_values=cache
+            )
         theirs = pair.stock.generate(**inputs, max_new_tokens=after)
         assert_same_cache(cache, cache_of(theirs), inputs["attention_mask"], pair.tolerance)
     assert {width > 1 for _, _, width, _ in pair.ours.generate.engine._steps} == {False, True}
@@ -120,10 +133,16 @@ def test_a_seed_samples_the_same_tokens_with_drafts_and_without(place, way):
 
 def test_a_stop_token_inside_a_draft_ends_the_call_and_the_cache_there(place):
     pair = Pair(place)
-    inputs, drafting = batch_of(9, device=pair.device) | {"max_new_tokens": 20}, {"assistant_model": copy.deepcopy(pair.stock)}
+    inputs, drafting = (
+        batch_of(9, device=pair.device) | {"max_new_tokens": 20},
+        {"assistant_model": copy.deepcopy(pair.stock)},
+    )
     free = pair.ours.generate(**inputs, **drafting)[0]
     for stop in free[11:15].tolist():
-        cache, options = DynamicCache(config=pair.ours.config), inputs | {"eos_token_id": stop, "return_dict_in_generate": True}
+        cache, options = (
+            DynamicCache(config=pair.ours.config),
+            inputs | {"eos_token_id": stop, "return_dict_in_generate": True},
+        )
         output, theirs, _ = drafted(pair, drafting, **options, past_key_values=cache)
         assert output.sequences[0, -1] == stop
         assert_same_cache(cache, cache_of(theirs), inputs["attention_mask"], pair.tolerance)
@@ -141,7 +160,10 @@ def test_other_spellings_and_calls_that_get_no_drafts():
     pair = Pair(CPU)
     drafting_of(pair, "lookup")
     config, inputs = GenerationConfig(prompt_lookup_num_tokens=3, max_new_tokens=30), batch_of(6)
-    assert torch.equal(pair.ours.generate(**inputs, generation_config=config), pair.stock.generate(**inputs, max_new_tokens=30))
+    assert torch.equal(
+        pair.ours.generate(**inputs, generation_config=config),
+        pair.stock.generate(**inputs, max_new_tokens=30),
+    )
     assert last_call(pair.ours)["drafted"] and config.prompt_lookup_num_tokens == 3
     pair.ours.generate(**batch_of(6, 4), max_new_tokens=9, prompt_lookup_num_tokens=3)
     assert "nothing is drafted for a batch" in last_call(pair.ours)["reason"]
@@ -154,7 +176,10 @@ def test_other_spellings_and_calls_that_get_no_drafts():
 
 def test_tokens_are_drafted_while_stop_tokens_are_banned(place):
     pair = Pair(place)
-    inputs, drafting = batch_of(9, device=pair.device) | {"max_new_tokens": 30}, {"assistant_model": copy.deepcopy(pair.stock)}
+    inputs, drafting = (
+        batch_of(9, device=pair.device) | {"max_new_tokens": 30},
+        {"assistant_model": copy.deepcopy(pair.stock)},
+    )
     stops = pair.ours.generate(**inputs)[0, 11:30:3].tolist()
     for least in (12, 13, 14, 30):
         _, _, call = drafted(pair, drafting, **inputs, min_new_tokens=least, eos_token_id=stops)
@@ -185,7 +210,11 @@ def hooked(model):
         (hooked, lambda _: make_model("llama"), "the model has hooks"),
         (None, lambda _: hooked(make_model("llama")), "the assistant has hooks"),
         (None, lambda _: make_model("gemma"), "the assistant has no planned step"),
-        (None, lambda _: make_model("llama", vocab_size=VOCABULARY + 5), "the assistant has another vocabulary"),
+        (
+            None,
+            lambda _: make_model("llama", vocab_size=VOCABULARY + 5),
+            "the assistant has another vocabulary",
+        ),
         (None, lambda model: model, "the assistant is the model itself"),
     ],
 )
@@ -204,14 +233,22 @@ def test_a_model_too_small_for_drafts_says_so(monkeypatch):
 
 @pytest.mark.parametrize(
     ("model_bytes", "share", "reason"),
-    [(1.5e9, 0.5, "beside so large an assistant"), (4e9, 0.37, "drafting paused"), (16e9, 0.37, "drafting paused")],
+    [
+        (1.5e9, 0.5, "beside so large an assistant"),
+        (4e9, 0.37, "drafting paused"),
+        (16e9, 0.37, "drafting paused"),
+    ],
 )
 def test_an_assistant_that_is_not_used_throughout_gets_a_reason(model_bytes, share, reason, monkeypatch):
     monkeypatch.undo()
-    monkeypatch.setattr(Model, "step_bytes", lambda model, tokens=1: model_bytes * (1 if len(model.layers) == 3 else share))
+    monkeypatch.setattr(
+        Model, "step_bytes", lambda model, tokens=1: model_bytes * (1 if len(model.layers) == 3 else share)
+    )
     model = sd.accelerate(make_model())
     model.generate(**batch_of(5), max_new_tokens=30, assistant_model=make_model("llama"))
-    assert reason in last_call(model)["reason"] and bool(last_call(model)["drafted"]) == (reason == "drafting paused")
+    assert reason in last_call(model)["reason"] and bool(last_call(model)["drafted"]) == (
+        reason == "drafting paused"
+    )
 
 
 def test_a_lookup_that_finds_nothing_says_so():
@@ -222,10 +259,11 @@ def test_a_lookup_that_finds_nothing_says_so():
 
 def test_the_cost_of_a_draft_counts_called_modules_and_more_experts():
     plain, quantized, experts = (
-        sd.Decoder(model)._engine.model for model in (make_model(), as_gptq(make_model()), make_model("experts"))
+        sd.Decoder(model)._engine.model
+        for model in (make_model(), as_gptq(make_model()), make_model("experts"))
     )
     assert plain.step_bytes(8) == plain.step_bytes() and experts.step_bytes(8) > experts.step_bytes()
-    assert quantized.step_bytes() > sum(site.projection.shape.weight_bytes for site in quantized.sites())
+    assert quantized.step_bytes() > sum(site.projection.shape.weight_bytes for site in quantized.linears())
 
 
 @pytest.mark.parametrize("way", ["lookup", "assistant"])
@@ -234,8 +272,8 @@ def test_every_count_is_planned_before_the_first_token(way, monkeypatch):
         assert not streamer.seen[1:] or engine.rows_for(batch) in engine.tactics
         return plan(engine, batch)
 
-    pair, streamer, plan = Pair(CPU), Collector(), Engine.tactics_for
-    monkeypatch.setattr(Engine, "tactics_for", tactics_for)
+    pair, streamer, plan = Pair(CPU), Collector(), ModelRunner.tactics_for
+    monkeypatch.setattr(ModelRunner, "tactics_for", tactics_for)
     drafted(pair, drafting_of(pair, way), **batch_of(20), max_new_tokens=40, streamer=streamer)
 
 
@@ -246,8 +284,10 @@ def test_a_verify_step_that_cannot_run_leaves_plain_steps(failing, options, monk
         raise sd.KernelError("no such kernel")
 
     pair, inputs = Pair(CPU), batch_of(9) | options | {"max_new_tokens": 12}
-    monkeypatch.setattr(Engine, failing, fail)
-    assert torch.equal(pair.ours.generate(**inputs, assistant_model=make_model()), pair.stock.generate(**inputs))
+    monkeypatch.setattr(ModelRunner, failing, fail)
+    assert torch.equal(
+        pair.ours.generate(**inputs, assistant_model=make_model()), pair.stock.generate(**inputs)
+    )
     assert "no such kernel" in last_call(pair.ours)["reason"]
 
 

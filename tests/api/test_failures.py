@@ -23,13 +23,22 @@ from .calls import Collector, batch_of, last_call
 @pytest.mark.parametrize("at", [0, 3])
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("hybrid", {}), ("hybrid", {"no_repeat_ngram_size": 9}), ("hybrid", {"prompt_lookup_num_tokens": 3}), ("gemma", {})],
+    [
+        ("hybrid", {}),
+        ("hybrid", {"no_repeat_ngram_size": 9}),
+        ("hybrid", {"prompt_lookup_num_tokens": 3}),
+        ("gemma", {}),
+    ],
     ids=str,
 )
 def test_sampling_from_logits_that_are_not_finite_raises_for_that_call_alone(place, kind, options, at, value):
     model = sd.accelerate(make_model(kind, **place, tie_word_embeddings=False))
     inputs = batch_of(5, device=model.device) | options | {"max_new_tokens": 9, "do_sample": True, "top_k": 1}
-    expected, table, streamer = model.generate(**inputs), model.get_input_embeddings().weight.data, Collector()
+    expected, table, streamer = (
+        model.generate(**inputs),
+        model.get_input_embeddings().weight.data,
+        Collector(),
+    )
     token = int(expected[0, 4 + at])
     first_fed = max(0, expected[0].tolist().index(token) - 4)
     row, table[token] = table[token].clone(), value
@@ -54,7 +63,10 @@ def test_an_error_of_ours_that_a_processor_raises_is_the_callers():
 
 @contextlib.contextmanager
 def interrupted(nth, interrupt):
-    """At the `nth` call that the page bookkeeping makes, or return from one. Gives a list that then holds True."""
+    """At the `nth` call that the page bookkeeping makes, or return from one.
+
+    Gives a list that then holds True.
+    """
     fired, count = [], itertools.count()
 
     def watch(frame, event, argument):
@@ -119,7 +131,12 @@ def test_ctrl_c_anywhere_in_the_bookkeeping_leaves_every_sequence_whole(place, a
 
 def test_generate_works_after_ctrl_c_anywhere_in_the_bookkeeping(place):
     model = sd.accelerate(make_model("llama", **place))
-    inputs = batch_of(5, device=model.device) | {"max_new_tokens": 3, "do_sample": True, "top_k": 1, "num_return_sequences": 2}
+    inputs = batch_of(5, device=model.device) | {
+        "max_new_tokens": 3,
+        "do_sample": True,
+        "top_k": 1,
+        "num_return_sequences": 2,
+    }
     expected = [model.generate(**inputs) for _ in range(3)][-1]
     for nth in itertools.count():
         with interrupted(nth, ctrl_c) as fired:
@@ -152,8 +169,9 @@ for kind, change, path in [
     for lengths in [[20], [20], [20], [300], [300], [20], [2500], [20, 9], *[[2] * 65] * (kind == "hybrid")]:
         options = batch_of(*lengths, device="cuda") | {"max_new_tokens": 4}
         pair.replay(pair.ours.generate(**options), **options)
-        assert last_call(pair.ours)["path"] == ("stock step" if native and len(lengths) == 65 else path), last_call(pair.ours)
-    pair.ours.generate(**batch_of(20, device="cuda"), max_new_tokens=1, do_sample=True)  # a graph that is never replayed
+        call = last_call(pair.ours)
+        assert call["path"] == ("stock step" if native and len(lengths) == 65 else path), call
+    pair.ours.generate(**batch_of(20, device="cuda"), max_new_tokens=1, do_sample=True)  # never replayed
     sd.score(pair.ours, [1, 2], [[3], [4]], [5])
     sd.restore(pair.ours)
 assert bool(sd.route(torch.nn.Linear(64, 64, **GPU))) == native
@@ -170,5 +188,10 @@ gc.collect(), torch.cuda.empty_cache(), torch.cuda.synchronize()
 @pytest.mark.parametrize("allocator", ["backend:cudaMallocAsync", "expandable_segments:True"])
 def test_graphs_come_and_go_under_torchs_other_allocators(allocator):
     environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": allocator}
-    done = subprocess.run([sys.executable, "-c", ALLOCATING], env=environment, cwd=Path(__file__).parents[2], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", ALLOCATING],
+        env=environment,
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+    )
     assert done.returncode == 0, done.stderr.decode()[-3000:]

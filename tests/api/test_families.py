@@ -10,13 +10,19 @@ from ..models import GPU, assert_as_transformers, make_model, random_tokens, sep
 from ..tensors import error
 from .calls import Pair, assert_same_cache, batch_of, cache_of, last_call
 
-pytestmark = pytest.mark.filterwarnings("error:generate stays stock", "error:the step calls", "error:generate captures")
+pytestmark = pytest.mark.filterwarnings(
+    "error:generate stays stock", "error:the step calls", "error:generate captures"
+)
 
 ROPES = {
     "linear": {"factor": 2.0},
     "proportional": {"partial_rotary_factor": 0.5},
     "dynamic": {"factor": 8.0},
-    "longrope": {"original_max_position_embeddings": 24, "short_factor": [1.5] * 16, "long_factor": [1.0 + i for i in range(16)]},
+    "longrope": {
+        "original_max_position_embeddings": 24,
+        "short_factor": [1.5] * 16,
+        "long_factor": [1.0 + i for i in range(16)],
+    },
 }
 
 
@@ -38,7 +44,7 @@ def test_more_rows_than_the_plan_has_still_run_their_experts_in_a_graph():
     assert_as_transformers(model, prompts[69], logits[69])
 
 
-def test_g3_a_new_top_k_and_new_experts_are_followed(place):
+def test_a_new_top_k_and_new_experts_are_followed(place):
     pair = Pair(place, "qwen3_moe")
     for top_k in (3, 5):  # with fewer, a near-tie between two experts would count too much
         for model in (pair.ours, pair.stock):
@@ -52,7 +58,10 @@ def test_g3_a_new_top_k_and_new_experts_are_followed(place):
 @pytest.mark.parametrize("sliding_layers", [True, False])
 def test_a_chat_goes_on_from_a_sliding_cache(place, kind, sliding_layers):
     pair = Pair(place, kind)
-    inputs, cache = batch_of(30, 4, device=pair.device), DynamicCache(config=pair.ours.config if sliding_layers else None)
+    inputs, cache = (
+        batch_of(30, 4, device=pair.device),
+        DynamicCache(config=pair.ours.config if sliding_layers else None),
+    )
     for _ in range(3):
         output = pair.check(**inputs, max_new_tokens=9, past_key_values=cache, return_dict_in_generate=True)
         mask = inputs["attention_mask"]
@@ -68,18 +77,26 @@ def test_a_chat_goes_on_from_a_sliding_cache(place, kind, sliding_layers):
 def test_each_rope_type_within_and_beyond_its_first_length(place, kind, lengths):
     rope = {"rope_type": kind, "rope_theta": 1e3, **ROPES[kind]}
     pair = Pair(
-        place, "mistral", sliding_window=None, rope_parameters=rope, max_position_embeddings=24 if kind == "dynamic" else 96
+        place,
+        "mistral",
+        sliding_window=None,
+        rope_parameters=rope,
+        max_position_embeddings=24 if kind == "dynamic" else 96,
     )
     inputs = batch_of(*lengths, device=pair.device)
     stop = int(pair.check(**inputs, max_new_tokens=3)[0, -1])  # the longest row ends first, and still counts
     pair.check(**inputs, max_new_tokens=30, eos_token_id=stop, pad_token_id=0)
-    pair.check(**batch_of(26, device=pair.device), max_new_tokens=6)  # transformers' dynamic rope remembers the last call
+    pair.check(
+        **batch_of(26, device=pair.device), max_new_tokens=6
+    )  # transformers' dynamic rope remembers the last call
     pair.check(**batch_of(6, device=pair.device), max_new_tokens=6)
 
 
 def test_items_beyond_the_first_length_of_a_dynamic_rope_are_scored_alone():
     model = make_model(
-        "llama", rope_parameters={"rope_type": "dynamic", "rope_theta": 1e3, "factor": 8.0}, max_position_embeddings=16
+        "llama",
+        rope_parameters={"rope_type": "dynamic", "rope_theta": 1e3, "factor": 8.0},
+        max_position_embeddings=16,
     )
     query, items = random_tokens(12), [random_tokens(2), random_tokens(20)]
     with pytest.warns(sd.SlowPathWarning, match="beyond 16 tokens"):

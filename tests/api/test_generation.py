@@ -6,7 +6,13 @@ import warnings
 import pytest
 import torch
 import transformers
-from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, MaxTimeCriteria, StoppingCriteriaList
+from transformers import (
+    DynamicCache,
+    GenerationConfig,
+    LogitsProcessorList,
+    MaxTimeCriteria,
+    StoppingCriteriaList,
+)
 
 import specialized_decode as sd
 from specialized_decode.engine import generating
@@ -26,7 +32,9 @@ def _queued_ahead(monkeypatch):
 
 def test_sampling_follows_the_models_own_defaults_in_distribution(place):
     model, prompt = make_model("llama", **place), random_tokens(6)
-    model.generation_config = GenerationConfig(do_sample=True, temperature=0.4, top_k=6, top_p=0.9, repetition_penalty=1.3)
+    model.generation_config = GenerationConfig(
+        do_sample=True, temperature=0.4, top_k=6, top_p=0.9, repetition_penalty=1.3
+    )
     ids, rows, found = torch.tensor([prompt], device=sd.accelerate(model).device), 64, []
     for _ in range(40 if ids.is_cuda else 12):
         found += model.generate(ids, max_new_tokens=2, num_return_sequences=rows)[:, -2:].tolist()
@@ -37,9 +45,19 @@ def test_sampling_follows_the_models_own_defaults_in_distribution(place):
     decoder = sd.Decoder(model)
     decoder.prefill([slot := decoder.open()], [prompt])
     slots = [slot, *(decoder.fork(slot) for _ in range(rows - 1))]
-    logits, longer = decoder.step(slots, [first] * rows)[:1].float(), torch.tensor([[*prompt, first]], device=model.device)
+    logits, longer = (
+        decoder.step(slots, [first] * rows)[:1].float(),
+        torch.tensor([[*prompt, first]], device=model.device),
+    )
     hook = model.lm_head.register_forward_hook(lambda module, args, out: logits[None])
-    expected = sd.restore(model).generate(longer, **options, output_scores=True).scores[0][0].double().softmax(0).cpu()
+    expected = (
+        sd.restore(model)
+        .generate(longer, **options, output_scores=True)
+        .scores[0][0]
+        .double()
+        .softmax(0)
+        .cpu()
+    )
     hook.remove()
     assert 2 <= (expected > 0).sum() <= 6 and error(logits[0], forward(model, [*prompt, first])[-1]) < 0.05
     assert_drawn_from(torch.tensor([pair[1] for pair in found if pair[0] == first]), expected)
@@ -53,7 +71,10 @@ def test_a_seed_repeats_a_run_and_new_settings_need_no_capture(place):
         return model.generate(**inputs, max_new_tokens=20, do_sample=True, **options)
 
     first, steps = generate(1), dict(vars(model)["generate"].engine._steps)
-    others = [generate(2), generate(1, temperature=0.3, top_k=0, top_p=0.8, min_p=0.01, repetition_penalty=1.2)]
+    others = [
+        generate(2),
+        generate(1, temperature=0.3, top_k=0, top_p=0.8, min_p=0.01, repetition_penalty=1.2),
+    ]
     assert torch.equal(generate(1), first) and not any(torch.equal(each, first) for each in others)
     assert list(steps) == [(2, True, 1, False)] and steps == vars(model)["generate"].engine._steps
 
@@ -74,7 +95,11 @@ def test_what_the_device_chooses(place, monkeypatch, options):
     pair, inputs = Pair(place), batch_of(5, 9, 2, device=place["device"]) | {"max_new_tokens": 25}
     tokens = pair.ours.generate(**inputs, **options)
     assert "host" not in (last_call(pair.ours)["reason"] or "")
-    pair.replay(tokens, **inputs, **{name: value for name, value in options.items() if name not in ("do_sample", "top_k")})
+    pair.replay(
+        tokens,
+        **inputs,
+        **{name: value for name, value in options.items() if name not in ("do_sample", "top_k")},
+    )
 
 
 def forbid_even(ids, scores):
@@ -105,7 +130,9 @@ def test_sampling_on_the_host_takes_the_same_random_numbers_as_transformers():
     for model in (pair.stock, pair.ours):
         torch.manual_seed(3)
         options = {"do_sample": True, "typical_p": 0.8, "num_return_sequences": 3, "streamer": Collector()}
-        outputs.append((model.generate(**batch_of(4, 4), max_new_tokens=9, **options).tolist(), options["streamer"].seen))
+        outputs.append(
+            (model.generate(**batch_of(4, 4), max_new_tokens=9, **options).tolist(), options["streamer"].seen)
+        )
     assert outputs[0] == outputs[1]
 
 
@@ -130,20 +157,30 @@ def test_stop_strings(place, where):
     free = pair.ours.generate(**inputs, max_new_tokens=12)[0].tolist()
     options = {"max_new_tokens": 12, "stop_strings": [f"w{free[10]}."]}
     if where == "model":
-        pair.ours.generation_config.stop_strings = pair.stock.generation_config.stop_strings = options.pop("stop_strings")
+        pair.ours.generation_config.stop_strings = pair.stock.generation_config.stop_strings = options.pop(
+            "stop_strings"
+        )
     options = {"generation_config": GenerationConfig(**options)} if where == "config" else options
-    assert pair.check(on_host=True, **inputs, **options, tokenizer=tokenizer)[0].tolist() == free[: free.index(free[10], 5) + 1]
+    assert (
+        pair.check(on_host=True, **inputs, **options, tokenizer=tokenizer)[0].tolist()
+        == free[: free.index(free[10], 5) + 1]
+    )
     assert pair.check(**inputs, **options | {"stop_strings": None}, tokenizer=tokenizer)[0].tolist() == free
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.5}, {"no_repeat_ngram_size": 2}], ids=str)
 def test_finished_rows_leave_the_batch(place, options):
-    pair, inputs = Pair(place), batch_of(5, 9, 2, device=place["device"]) | options | {"max_new_tokens": 30, "pad_token_id": 0}
+    pair, inputs = (
+        Pair(place),
+        batch_of(5, 9, 2, device=place["device"]) | options | {"max_new_tokens": 30, "pad_token_id": 0},
+    )
     free = pair.ours.generate(**inputs)[:, 9:].tolist()
     stops = [next(token for token in free[row][2:] if token not in free[2]) for row in (0, 1)]
     engine, inputs = vars(pair.ours)["generate"].engine, inputs | {"eos_token_id": stops}
     tokens = pair.check(on_host="no_repeat_ngram_size" in options, **inputs)
-    assert len(engine.runs) == 1 and (tokens[:2, -1] == 0).all()  # no count is planned in the middle of a call
+    assert (
+        len(engine.runs) == 1 and (tokens[:2, -1] == 0).all()
+    )  # no count is planned in the middle of a call
     pair.ours.generate(**batch_of(3, device=place["device"]), max_new_tokens=1)
     pair.check(on_host="no_repeat_ngram_size" in options, **inputs)
     assert engine.runs[1] >= 3
@@ -153,19 +190,36 @@ def test_returned_sequences_share_one_prefill(place, monkeypatch):
     model, sizes = sd.accelerate(make_model(**place)), []
     engine, inputs = vars(model)["generate"].engine, batch_of(70, 3, device=place["device"])
     prefill = engine.prefill
-    monkeypatch.setattr(engine, "prefill", lambda slots, prompts: sizes.append([*map(len, prompts)]) or prefill(slots, prompts))
-    output = model.generate(**inputs, max_new_tokens=8, do_sample=True, top_k=3, num_return_sequences=4).tolist()
+    monkeypatch.setattr(
+        engine,
+        "prefill",
+        lambda slots, prompts: sizes.append([*map(len, prompts)]) or prefill(slots, prompts),
+    )
+    output = model.generate(
+        **inputs, max_new_tokens=8, do_sample=True, top_k=3, num_return_sequences=4
+    ).tolist()
     assert sizes == [[70, 3]] and len(set(map(tuple, output))) > 4
     for row, tokens in enumerate(output):
         logits = forward(model, tokens[0 if row < 4 else 67 :])[-9:-1]
-        assert (logits.topk(3).values[:, -1] - logits[range(8), tokens[-8:]]).max() <= (0.3 if engine.on_gpu else 1e-4)
+        assert (logits.topk(3).values[:, -1] - logits[range(8), tokens[-8:]]).max() <= (
+            0.3 if engine.on_gpu else 1e-4
+        )
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "llama"])
 def test_a_returned_dictionary_has_transformers_scores_logits_and_cache(place, kind):
     pair, inputs = Pair(place, kind), batch_of(2, 70, device=place["device"])
-    options = {"max_new_tokens": 9, "return_dict_in_generate": True, "output_scores": True, "output_logits": True}
-    options |= {"eos_token_id": list(range(1, 120)), "pad_token_id": 0, "logits_processor": LogitsProcessorList([forbid_even])}
+    options = {
+        "max_new_tokens": 9,
+        "return_dict_in_generate": True,
+        "output_scores": True,
+        "output_logits": True,
+    }
+    options |= {
+        "eos_token_id": list(range(1, 120)),
+        "pad_token_id": 0,
+        "logits_processor": LogitsProcessorList([forbid_even]),
+    }
     ours = pair.check(on_host=True, **inputs, **options)
     theirs = pair.replay(ours.sequences, **inputs, **options)
     assert type(ours) is type(theirs) and list(ours) == list(theirs)
@@ -182,7 +236,9 @@ def test_a_chat_hands_its_cache_on_and_prefills_only_what_is_new(place, monkeypa
     inputs["input_ids"] += inputs["input_ids"] == IMAGE
     engine, cache = vars(pair.ours)["generate"].engine, DynamicCache(config=pair.ours.config)
     prefill = engine.prefill
-    monkeypatch.setattr(engine, "prefill", lambda slots, prompts: sizes.append(len(prompts[0])) or prefill(slots, prompts))
+    monkeypatch.setattr(
+        engine, "prefill", lambda slots, prompts: sizes.append(len(prompts[0])) or prefill(slots, prompts)
+    )
     stops = {"eos_token_id": list(range(10, 130)), "pad_token_id": 0} if len(lengths) == 1 else {}
     for turn, added in enumerate((0, 1, 4, 2)):
         options = inputs | stops | {"max_new_tokens": (9, 1, 2, 9)[turn]}
@@ -191,7 +247,9 @@ def test_a_chat_hands_its_cache_on_and_prefills_only_what_is_new(place, monkeypa
         theirs = pair.replay(tokens, **options, return_dict_in_generate=True)
         assert_same_cache(cache, cache_of(theirs), inputs["attention_mask"], pair.tolerance)
         ids = torch.cat([tokens, torch.full((len(tokens), added), 7, device=tokens.device)], dim=1)
-        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, ids.shape[1] - inputs["input_ids"].shape[1]), value=1)
+        mask = torch.nn.functional.pad(
+            inputs["attention_mask"], (0, ids.shape[1] - inputs["input_ids"].shape[1]), value=1
+        )
         inputs = {"input_ids": ids, "attention_mask": mask}
     assert sizes == [lengths[0], 1, 2, 5]
 
@@ -201,11 +259,13 @@ def test_a_cache_goes_back_and_forth_between_transformers_and_us():
     expected, cache = pair.stock.generate(ids, max_new_tokens=16), DynamicCache(config=pair.stock.config)
     for model in (pair.stock, pair.ours, pair.stock):
         ids = model.generate(ids, max_new_tokens=4, past_key_values=cache)
-    rest = pair.ours.generate(ids[:, -1:], attention_mask=torch.ones_like(ids), max_new_tokens=4, past_key_values=cache)
+    rest = pair.ours.generate(
+        ids[:, -1:], attention_mask=torch.ones_like(ids), max_new_tokens=4, past_key_values=cache
+    )
     assert torch.equal(torch.cat([ids[:, :-1], rest], dim=1), expected)
 
 
-def test_m5_an_unknown_cache_stays_stock():
+def test_an_unknown_cache_stays_stock():
     class Mine(DynamicCache):
         pass
 
@@ -225,15 +285,21 @@ def test_inputs_embeds(place):
 def test_a_filled_cache_that_transformers_would_slice_in_its_own_way_stays_stock(reason):
     pair, ids, outputs = Pair({"device": "cpu"}, "llama"), batch_of(12)["input_ids"], []
     embeds = pair.stock.get_input_embeddings()(ids[:, 4:]).detach()
-    inputs = {"input_ids": ids[:, 4:], "prefill_chunk_size": 3} if "chunk" in reason else {"inputs_embeds": embeds}
+    inputs = (
+        {"input_ids": ids[:, 4:], "prefill_chunk_size": 3} if "chunk" in reason else {"inputs_embeds": embeds}
+    )
     with pytest.warns(sd.SlowPathWarning, match=reason):
         for model in (pair.stock, pair.ours):
             cache = cache_of(pair.stock.generate(ids[:, :4], max_new_tokens=1, return_dict_in_generate=True))
-            outputs.append(model.generate(**inputs, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=5))
+            outputs.append(
+                model.generate(
+                    **inputs, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=5
+                )
+            )
     assert torch.equal(*outputs)
 
 
-def test_m5_the_host_encodes_an_image_and_later_text_is_as_if_alone(place):
+def test_the_host_encodes_an_image_and_later_text_is_as_if_alone(place):
     pair, device = Pair(place, "multimodal"), place["device"]
     ids = torch.tensor([[9, 1, *[IMAGE] * 12, 2, 20, 30]], device=device)
     image = {
@@ -245,12 +311,19 @@ def test_m5_the_host_encodes_an_image_and_later_text_is_as_if_alone(place):
     alone = pair.check(**text)
 
     def inputs(ids):
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "mm_token_type_ids": (ids == IMAGE).int()}
+        return {
+            "input_ids": ids,
+            "attention_mask": torch.ones_like(ids),
+            "mm_token_type_ids": (ids == IMAGE).int(),
+        }
 
     first = pair.check(**inputs(ids), **image, **options)
     assert pair.ours.model.rope_deltas.item() == -8
     assert_same_cache(
-        cache_of(first), cache_of(pair.replay(first.sequences, **inputs(ids), **image, **options)), ids > 0, pair.tolerance
+        cache_of(first),
+        cache_of(pair.replay(first.sequences, **inputs(ids), **image, **options)),
+        ids > 0,
+        pair.tolerance,
     )
     longer = torch.nn.functional.pad(first.sequences, (0, 3), value=40)
     second = pair.ours.generate(**inputs(longer), max_new_tokens=6, past_key_values=cache_of(first))
@@ -262,15 +335,29 @@ def test_the_host_encodes_a_video():
     pair, frame = Pair({"device": "cpu"}, "multimodal"), [1, 4, 4, 4, 4, 2]
     pair.ours.config.video_token_id = pair.stock.config.video_token_id = 4
     ids = torch.tensor([[9, *frame, 11, *frame, 20, 30]])
-    video = {"pixel_values_videos": torch.randn(32, 3 * 2 * 16 * 16), "video_grid_thw": torch.tensor([[2, 4, 4]])}
-    pair.check(input_ids=ids, attention_mask=torch.ones_like(ids), mm_token_type_ids=2 * (ids == 4), **video, max_new_tokens=12)
+    video = {
+        "pixel_values_videos": torch.randn(32, 3 * 2 * 16 * 16),
+        "video_grid_thw": torch.tensor([[2, 4, 4]]),
+    }
+    pair.check(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        mm_token_type_ids=2 * (ids == 4),
+        **video,
+        max_new_tokens=12,
+    )
     assert pair.ours.model.rope_deltas.item() == -4
 
 
 def test_a_pipeline_saving_and_training_keep_working(place, tmp_path):
     pair, inputs = Pair(place), batch_of(6, device=place["device"]) | {"max_new_tokens": 6}
-    pipeline = transformers.pipeline("text-generation", pair.ours, tokenizer=word_tokenizer(), device=place["device"])
-    assert pipeline("w5. w6.", max_new_tokens=4)[0]["generated_text"].count("w") == 6 and last_call(pair.ours)["path"] != "stock"
+    pipeline = transformers.pipeline(
+        "text-generation", pair.ours, tokenizer=word_tokenizer(), device=place["device"]
+    )
+    assert (
+        pipeline("w5. w6.", max_new_tokens=4)[0]["generated_text"].count("w") == 6
+        and last_call(pair.ours)["path"] != "stock"
+    )
     before = pair.check(**inputs)
     with warnings.catch_warnings(action="ignore"):
         pair.ours.train()(input_ids=before, labels=before.flip(1)).loss.backward()
@@ -282,8 +369,13 @@ def test_a_pipeline_saving_and_training_keep_working(place, tmp_path):
 
 def test_threads_take_turns(place):
     model, results = sd.accelerate(make_model(**place)), {}
-    calls = [batch_of(3 + n, device=place["device"]) | {"max_new_tokens": 9, "repetition_penalty": 1.0 + n} for n in range(4)]
-    threads = [threading.Thread(target=lambda n=n: results.update({n: model.generate(**calls[n])})) for n in range(4)]
+    calls = [
+        batch_of(3 + n, device=place["device"]) | {"max_new_tokens": 9, "repetition_penalty": 1.0 + n}
+        for n in range(4)
+    ]
+    threads = [
+        threading.Thread(target=lambda n=n: results.update({n: model.generate(**calls[n])})) for n in range(4)
+    ]
     for action in ("start", "join"):
         for thread in threads:
             getattr(thread, action)()
@@ -300,7 +392,9 @@ def test_a_call_that_fails_frees_its_slots(place, failure, options):
                 raise failure
 
     pair = Pair(place)
-    first = pair.ours.generate(**batch_of(5, device=place["device"]), max_new_tokens=3, return_dict_in_generate=True)
+    first = pair.ours.generate(
+        **batch_of(5, device=place["device"]), max_new_tokens=3, return_dict_in_generate=True
+    )
     call = {"input_ids": first.sequences, "past_key_values": cache_of(first), "max_new_tokens": 8}
     with pytest.raises(failure):
         pair.ours.generate(**call, **options, streamer=Impatient())

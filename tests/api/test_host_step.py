@@ -34,7 +34,7 @@ def check(pair, **options):
 
 
 @pytest.mark.parametrize("kind", OTHERS)
-def test_g9_generate_is_transformers_own_as_the_cache_grows(place, kind):
+def test_generate_is_transformers_own_as_the_cache_grows(place, kind):
     pair = Pair(place, kind)
     inputs = batch_of(9, 2, device=pair.device)
     free = check(pair, **inputs, max_new_tokens=30)
@@ -52,7 +52,9 @@ def test_sampling_processors_embeddings_and_the_streamer(place):
     runs = []
     for seed in (1, 1, 2):
         torch.manual_seed(seed)
-        runs.append(pair.ours.generate(**inputs, do_sample=True, temperature=3.0, streamer=(streamer := Collector())))
+        runs.append(
+            pair.ours.generate(**inputs, do_sample=True, temperature=3.0, streamer=(streamer := Collector()))
+        )
     assert torch.equal(runs[0], runs[1]) and not torch.equal(runs[1], runs[2])
     assert streamer.seen[1:] == [*runs[2][:, 7:].T.tolist(), "end"]
 
@@ -62,14 +64,17 @@ def test_a_chat_hands_its_cache_on(place, kind):
     pair = Pair(place, kind)
     inputs, cache = batch_of(8, 3, device=pair.device), DynamicCache(config=pair.ours.config)
     for _ in range(2):
-        options, mask = inputs | {"max_new_tokens": 11, "return_dict_in_generate": True}, inputs["attention_mask"]
+        options, mask = (
+            inputs | {"max_new_tokens": 11, "return_dict_in_generate": True},
+            inputs["attention_mask"],
+        )
         output = check(pair, **options, past_key_values=cache)
         assert_same_cache(cache, cache_of(pair.replay(output.sequences, **options)), mask, pair.tolerance)
         ids = torch.cat([output.sequences, batch_of(2, 2, device=pair.device)["input_ids"]], 1)
         inputs = {"input_ids": ids, "attention_mask": torch.nn.functional.pad(mask, (0, 13), value=1)}
 
 
-def test_g3_new_weights_and_an_adapter_are_followed_and_nothing_else_costs_a_capture(place):
+def test_new_weights_and_an_adapter_are_followed_and_nothing_else_costs_a_capture(place):
     pair = Pair(place, "phi")
     inputs, generate = batch_of(5, device=pair.device) | {"max_new_tokens": 6}, vars(pair.ours)["generate"]
     check(pair, **inputs)
@@ -98,9 +103,14 @@ def test_gpt2_runs_to_its_last_position_and_says_which_layers_stay_stock(place):
 @pytest.mark.gpu
 def test_the_routed_kernels_are_in_the_graph_and_a_call_launches_none(launches, monkeypatch):
     monkeypatch.setattr(StepPlanning, "routed_tactics", lambda *_: {Shape((200,), 120): Skinny(8, 4, 2)})
-    model, inputs = sd.accelerate(make_model("gemma", **GPU), strict=True), batch_of(5, device="cuda") | {"max_new_tokens": 6}
+    model, inputs = (
+        sd.accelerate(make_model("gemma", **GPU), strict=True),
+        batch_of(5, device="cuda") | {"max_new_tokens": 6},
+    )
     first, before = model.generate(**inputs), launches.copy()
-    assert before["skinny"] == 2 * 4 and "gate_proj (2) at 1: Skinny" in str(sd.report(model))  # a warm-up, and the capture
+    assert before["skinny"] == 2 * 4 and "gate_proj (2) at 1: Skinny" in str(
+        sd.report(model)
+    )  # a warm-up, and the capture
     assert torch.equal(model.generate(**inputs), first) and launches == before
     assert torch.equal(copy.deepcopy(model).generate(**inputs), first)
     assert not any("forward" in vars(module) for module in sd.restore(model).modules())
@@ -129,16 +139,24 @@ class ReadsBack(torch.nn.Identity):
     ("change", "options", "reason"),
     [
         (lambda model: setattr(model.model, "embed_dropout", Counting()), {}, "it is a Counting"),
-        (lambda model: model.model.layers[0].register_forward_hook(lambda *_: None), {}, "layers.0: it has a forward hook"),
+        (
+            lambda model: model.model.layers[0].register_forward_hook(lambda *_: None),
+            {},
+            "layers.0: it has a forward hook",
+        ),
         (lambda model: None, {"use_cache": False}, "use_cache is off"),
         (lambda model: setattr(model.config, "is_causal", False), {}, "does not hide"),
         (lambda model: setattr(model.config, "sliding_window", 4), {}, "does not hide"),
         (lambda model: setattr(model.model, "embed_dropout", Counting()), {}, "changes Python state"),
-        (lambda model: setattr(model.model, "embed_dropout", ReadsBack()), {}, "failed in model.embed_dropout (ReadsBack)"),
+        (
+            lambda model: setattr(model.model, "embed_dropout", ReadsBack()),
+            {},
+            "failed in model.embed_dropout (ReadsBack)",
+        ),
         (lambda model: model.model.layers.__delitem__(1), {}, "layer_idx"),
     ],
 )
-def test_g6_what_a_graph_would_get_wrong_stays_stock(place, change, options, reason):
+def test_what_a_graph_would_get_wrong_stays_stock(place, change, options, reason):
     model = make_model("phi", **place)
     inputs = batch_of(5, device=model.device) | options | {"max_new_tokens": 5}
     change(model)

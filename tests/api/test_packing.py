@@ -12,13 +12,17 @@ from specialized_decode.planner import making
 from ..models import GPU, assert_as_transformers, forward, make_model, random_tokens
 from ..tensors import same_bits
 
-pytestmark = pytest.mark.filterwarnings("error:generate stays stock", "error:no weights are packed", "error:.* stays unpacked")
+pytestmark = pytest.mark.filterwarnings(
+    "error:generate stays stock", "error:no weights are packed", "error:.* stays unpacked"
+)
 
 
 def logits_of(model, tokens, **options):
     """Of the decode step after the first new token, with all the tokens that it has seen."""
     ids = torch.tensor([tokens], device=model.device)
-    output = model.generate(ids, max_new_tokens=2, do_sample=False, output_logits=True, return_dict_in_generate=True, **options)
+    output = model.generate(
+        ids, max_new_tokens=2, do_sample=False, output_logits=True, return_dict_in_generate=True, **options
+    )
     return output.sequences[0, :-1].tolist(), output.logits[1]
 
 
@@ -47,12 +51,19 @@ def test_generate_reads_the_packed_copy_and_sees_one_flipped_bit(kind, only_pack
     model, tokens = sd.accelerate(make_model(kind, **GPU), strict=True, pack_weights=True), random_tokens(9)
     seen, before = logits_of(model, tokens)
     assert_as_transformers(sd.restore(copy.deepcopy(model)), seen, before)
-    assert launches["packed"] and "packed weights take" in str(sd.report(model)) and "at 1: Packed(" in str(sd.report(model))
+    assert (
+        launches["packed"]
+        and "packed weights take" in str(sd.report(model))
+        and "at 1: Packed(" in str(sd.report(model))
+    )
     packed, captured = launches["pack"], launches["packed"]
     flip_an_exponent_bit(model)
     assert logits_of(model, tokens)[1][0, 7].abs() > 1e30
     flip_an_exponent_bit(model)
-    assert same_bits(logits_of(model, tokens)[1], before) and (launches["pack"], launches["packed"]) == (packed + 2, captured)
+    assert same_bits(logits_of(model, tokens)[1], before) and (launches["pack"], launches["packed"]) == (
+        packed + 2,
+        captured,
+    )
     assert same_bits(logits_of(copy.deepcopy(model), tokens)[1], before) and launches["packed"] > captured
 
 
@@ -77,7 +88,9 @@ def test_a_decoder_repacks_when_it_is_told_or_torch_has_counted_a_write(only_pac
     with pytest.warns(sd.SlowPathWarning, match="layers.0.mlp.down_proj stays unpacked"):
         assert_as_transformers(model, [5], step())
     tactics = {module["name"]: module["tactics"][1] for module in sd.report(decoder).to_dict()["modules"]}
-    assert [name for name, tactic in tactics.items() if not tactic.startswith("Packed")] == ["model.layers.0.mlp.down_proj"]
+    assert [name for name, tactic in tactics.items() if not tactic.startswith("Packed")] == [
+        "model.layers.0.mlp.down_proj"
+    ]
 
 
 @pytest.mark.gpu
@@ -95,7 +108,12 @@ def test_a_plan_with_packed_shapes_serves_with_and_without_them(tmp_path, monkey
     model = make_model("llama", **GPU)
     sd.make_plan(model, (1,), pack_weights=True).save(path := tmp_path / "plan.json")
     saved = json.loads(path.read_text())
-    packed = [trial for choice in saved["choices"] for trial in choice["trials"] if trial["tactic"]["name"] == "packed"]
+    packed = [
+        trial
+        for choice in saved["choices"]
+        for trial in choice["trials"]
+        if trial["tactic"]["name"] == "packed"
+    ]
     assert saved["version"] == 2 and packed and all(trial["us"] for trial in packed)
     monkeypatch.setattr(making.Planner, "for_own_step", None)
     for pack_weights in (False, True):

@@ -76,7 +76,10 @@ def test_padding_without_a_mask_is_refused(model, call, side, form, pad):
 
 
 def test_one_tokenized_query_goes_with_a_batch_of_items(model):
-    expected, query = sd.score(model, QUERY, ROWS, LABELS), padded([QUERY], padding="max_length", max_length=8)
+    expected, query = (
+        sd.score(model, QUERY, ROWS, LABELS),
+        padded([QUERY], padding="max_length", max_length=8),
+    )
     each_alone = [{name: values[row] for name, values in padded().items()} for row in range(3)]
     assert_same(sd.score(model, query, padded(), LABELS), expected)
     assert_same(sd.score(model, query, each_alone, LABELS), expected)
@@ -132,7 +135,9 @@ def test_unpadded_batches_are_scored_whole(items, pad):
 
 def test_a_mask_of_ones_keeps_pad_tokens(model):
     ids = padded()["input_ids"]
-    kept = sd.loglikelihood(model, QUERY, {"input_ids": ids, "attention_mask": torch.ones_like(ids, dtype=torch.bool)})
+    kept = sd.loglikelihood(
+        model, QUERY, {"input_ids": ids, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
+    )
     assert (kept[1:] < sd.loglikelihood(model, QUERY, ROWS)[1:] - 1).all()
 
 

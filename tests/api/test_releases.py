@@ -66,7 +66,11 @@ def test_a_harmless_release_is_compared_once(planted, empty_cache):
     edit, run = planted
     edit("__init__.py", f'__version__ = "{transformers.__version__}"', '__version__ = "5.99.0"')
     first, second = run("llama"), run("llama")
-    assert first["llama"] == second["llama"] and first["llama"]["same"] and first["llama"]["path"] == "references"
+    assert (
+        first["llama"] == second["llama"]
+        and first["llama"]["same"]
+        and first["llama"]["path"] == "references"
+    )
     assert (first["comparisons"], second["comparisons"]) == (1, 0)
 
 
@@ -94,7 +98,10 @@ def test_a_private_name_that_has_moved_keeps_generate_stock(planted, file, old, 
     if old == "._prefill(":
         edit(file, "def _prefill(", "def _first_pass(")
     found = run("llama", "gemma")
-    assert all(found[kind]["same"] and found[kind]["path"] == "stock" and found[kind]["reason"] for kind in ("llama", "gemma"))
+    assert all(
+        found[kind]["same"] and found[kind]["path"] == "stock" and found[kind]["reason"]
+        for kind in ("llama", "gemma")
+    )
 
 
 @pytest.mark.parametrize("kind", [*CONFIGS, "multimodal experts", None])

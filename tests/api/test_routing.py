@@ -23,7 +23,10 @@ class HostLinear(nn.Module):
 
     def __init__(self, k, n, method=None, **place):
         super().__init__()
-        self.weight, self.bias = nn.Parameter(random(n, k, scale=k**-0.5, **place)), nn.Parameter(random(n, **place))
+        self.weight, self.bias = (
+            nn.Parameter(random(n, k, scale=k**-0.5, **place)),
+            nn.Parameter(random(n, **place)),
+        )
         self.quant_method = method or Method()
 
     def forward(self, x):
@@ -41,8 +44,13 @@ def captured(module, x):
 
 
 def assert_linear(out, module, x):
-    exact = F.linear(x.double(), module.weight.double(), None if module.bias is None else module.bias.double())
-    assert out.shape == exact.shape and error(out, exact) <= 1.5 * error(F.linear(x, module.weight, module.bias), exact) + 1e-9
+    exact = F.linear(
+        x.double(), module.weight.double(), None if module.bias is None else module.bias.double()
+    )
+    assert (
+        out.shape == exact.shape
+        and error(out, exact) <= 1.5 * error(F.linear(x, module.weight, module.bias), exact) + 1e-9
+    )
 
 
 def with_attributes(module, **attributes):
@@ -69,7 +77,9 @@ class Disguised(torch.Tensor):
 def disguised():
     module = linear()
     del module.weight
-    return with_attributes(module, weight=torch.Tensor._make_wrapper_subclass(Disguised, (32, 64), dtype=torch.bfloat16))
+    return with_attributes(
+        module, weight=torch.Tensor._make_wrapper_subclass(Disguised, (32, 64), dtype=torch.bfloat16)
+    )
 
 
 @pytest.mark.parametrize(
@@ -98,7 +108,9 @@ def test_a_refused_module_is_untouched_and_the_reason_is_given(build, reason):
     before = dict(vars(module))
     routed = sd.route(module)
     assert not routed and reason in routed.reason and reason in str(sd.report(module))
-    assert vars(module).keys() == before.keys() and all(vars(module)[name] is value for name, value in before.items())
+    assert vars(module).keys() == before.keys() and all(
+        vars(module)[name] is value for name, value in before.items()
+    )
 
 
 @pytest.mark.parametrize("counts", [[0], [65], 4, ["4"]])
@@ -135,7 +147,15 @@ def test_only_planned_counts_in_a_planned_capture_are_routed(kind, launches):
     module = kind(1024, 520, **GPU)
     stock = copy.deepcopy(module)
     assert sd.route(module, split_k_tokens=(4, 17)) and sd.route(module, split_k_tokens=(3,))
-    for tokens, kernel in {0: None, 1: "skinny", 2: "skinny", 3: None, 4: "split_k", 17: "split_k", 300: None}.items():
+    for tokens, kernel in {
+        0: None,
+        1: "skinny",
+        2: "skinny",
+        3: None,
+        4: "split_k",
+        17: "split_k",
+        300: None,
+    }.items():
         x = random(tokens, 1024, device="cuda")
         launches.clear()
         with sd.planned_step():
@@ -151,7 +171,7 @@ def test_only_planned_counts_in_a_planned_capture_are_routed(kind, launches):
 
 
 @pytest.mark.gpu
-def test_p1_views(launches):
+def test_views(launches):
     module = nn.Linear(128, 48, **GPU)
     sd.route(module)
     wide = torch.full((2, 6288), NAN, **GPU)
@@ -169,7 +189,11 @@ def test_p1_views(launches):
 @pytest.mark.gpu
 def test_layers_that_share_a_method_are_routed_one_by_one(launches):
     method = Method()
-    routed, other, x = HostLinear(64, 32, method, **GPU), HostLinear(64, 32, method, **GPU), random(1, 64, device="cuda")
+    routed, other, x = (
+        HostLinear(64, 32, method, **GPU),
+        HostLinear(64, 32, method, **GPU),
+        random(1, 64, device="cuda"),
+    )
     assert sd.route(routed) and routed.quant_method is method
     launches.clear()
     captured(other, x), captured(routed, x)
@@ -192,8 +216,12 @@ def test_a_module_that_changed_after_routing_stays_stock():
 
 
 @pytest.mark.gpu
-def test_g4_a_graph_shares_no_memory_with_later_work():
-    small, large, x = nn.Linear(7168, 1024, **GPU), nn.Linear(8192, 8192, **GPU), random(4, 7168, device="cuda")
+def test_a_graph_shares_no_memory_with_later_work():
+    small, large, x = (
+        nn.Linear(7168, 1024, **GPU),
+        nn.Linear(8192, 8192, **GPU),
+        random(4, 7168, device="cuda"),
+    )
     sd.route(small, (4,)), sd.route(large, (64,))
     graph = sd.capture(small, x)
     first = graph(x)
@@ -204,12 +232,18 @@ def test_g4_a_graph_shares_no_memory_with_later_work():
 
 
 @pytest.mark.gpu
-def test_g5_two_graphs_overlap_on_two_streams(launches):
+def test_two_graphs_overlap_on_two_streams(launches):
     modules, inputs = [nn.Linear(7168, 1024, **GPU) for _ in "ab"], random(2, 4, 7168, device="cuda")
     assert all(sd.route(module, (4,)) for module in modules)
     launches.clear()
-    graphs = [sd.capture(lambda x, m=m: torch.stack([m(x) for _ in range(16)]), x) for m, x in zip(modules, inputs, strict=True)]
-    alone, streams = [graph(x) for graph, x in zip(graphs, inputs, strict=True)], [torch.cuda.Stream() for _ in "ab"]
+    graphs = [
+        sd.capture(lambda x, m=m: torch.stack([m(x) for _ in range(16)]), x)
+        for m, x in zip(modules, inputs, strict=True)
+    ]
+    alone, streams = (
+        [graph(x) for graph, x in zip(graphs, inputs, strict=True)],
+        [torch.cuda.Stream() for _ in "ab"],
+    )
     wrong = torch.zeros(2, device="cuda")
     torch.cuda.synchronize()
     for _ in range(1000):

@@ -13,9 +13,18 @@ from specialized_decode.api import scoring
 from specialized_decode.engine import prefill
 from specialized_decode.engine import scoring as reading
 from specialized_decode.models import model as layer_loop
-from specialized_decode.operands import PassSize
+from specialized_decode.operands import PrefillSize
 
-from ..models import CONFIGS, GPU, VOCABULARY, assert_as_transformers, forward, make_model, random_tokens, separately
+from ..models import (
+    CONFIGS,
+    GPU,
+    VOCABULARY,
+    assert_as_transformers,
+    forward,
+    make_model,
+    random_tokens,
+    separately,
+)
 from ..tensors import same_bits
 
 LABELS = list(range(3, VOCABULARY, 7))
@@ -23,36 +32,49 @@ LABELS = list(range(3, VOCABULARY, 7))
 
 def gpt2():
     return GPT2LMHeadModel(
-        GPT2Config(vocab_size=VOCABULARY, n_positions=16, n_embd=32, n_layer=1, n_head=2, initializer_range=0.3)
+        GPT2Config(
+            vocab_size=VOCABULARY, n_positions=16, n_embd=32, n_layer=1, n_head=2, initializer_range=0.3
+        )
     ).eval()
 
 
 def assert_as_separate_forwards(model, query, items, scores=None, sums=None, *, apply_softmax=False):
-    """In log space. In BF16, no further from FP32 than twice the worst of transformers' logits over the items."""
+    """In log space. In BF16, no further from FP32 than twice the worst of transformers' logits over the
+    items.
+    """
     wide = copy.deepcopy(model).float()
     exact, exact_sums = separately(wide, query, items, LABELS)
-    noise = (forward(model, query + item)[-len(item) - 1 :] - forward(wide, query + item)[-len(item) - 1 :] for item in items)
+    noise = (
+        forward(model, query + item)[-len(item) - 1 :] - forward(wide, query + item)[-len(item) - 1 :]
+        for item in items
+    )
     bound = max(1e-4, 2 * max(float(each.abs().max()) for each in noise))
     if scores is not None:
         assert scores.shape == exact.shape and scores.dtype == torch.float32 and not scores.requires_grad
         assert (scores.log() - (exact.log_softmax(1) if apply_softmax else exact)).abs().max() <= bound
     if sums is not None:
-        assert ((sums - exact_sums).abs().cpu() <= bound * torch.tensor([len(item) for item in items]).sqrt()).all()
+        assert (
+            (sums - exact_sums).abs().cpu() <= bound * torch.tensor([len(item) for item in items]).sqrt()
+        ).all()
 
 
 @pytest.fixture
 def seen(monkeypatch):
     """The segments of each pass, and the rows that reach the head."""
-    found, run, project = {"passes": [], "logits": []}, prefill.Passes._run, reading.project_unrounded
-    monkeypatch.setattr(prefill.Passes, "_run", lambda self, *args: found["passes"].append(args[1]) or run(self, *args))
+    found, run, project = {"passes": [], "logits": []}, prefill.Prefiller._run, reading.project_unrounded
     monkeypatch.setattr(
-        reading, "project_unrounded", lambda x, head: found["logits"].append((len(x), head.shape.width)) or project(x, head)
+        prefill.Prefiller, "_run", lambda self, *args: found["passes"].append(args[1]) or run(self, *args)
+    )
+    monkeypatch.setattr(
+        reading,
+        "project_unrounded",
+        lambda x, head: found["logits"].append((len(x), head.shape.width)) or project(x, head),
     )
     return found
 
 
 @pytest.mark.parametrize("length", [0, 1, 63, 64, 65])
-def test_d7_each_item_is_a_separate_forward_whatever_its_siblings(place, length):
+def test_each_item_is_a_separate_forward_whatever_its_siblings(place, length):
     model, query = make_model(**place), random_tokens(length)
     items = [random_tokens(count) for count in (1, 2, 7, 70)]
     items.append(items[2])
@@ -63,21 +85,31 @@ def test_d7_each_item_is_a_separate_forward_whatever_its_siblings(place, length)
 
 @pytest.mark.parametrize("kind", [*CONFIGS, "multimodal"])
 def test_each_family_with_an_empty_item_and_over_the_labels_alone(place, kind):
-    model, query, items = make_model(kind, **place), random_tokens(30), [random_tokens(9), [], random_tokens(1)]
-    scores, sums = sd.score(model, torch.tensor(query), items, torch.tensor(LABELS), True), sd.loglikelihood(model, query, items)
+    model, query, items = (
+        make_model(kind, **place),
+        random_tokens(30),
+        [random_tokens(9), [], random_tokens(1)],
+    )
+    scores, sums = (
+        sd.score(model, torch.tensor(query), items, torch.tensor(LABELS), True),
+        sd.loglikelihood(model, query, items),
+    )
     assert_as_separate_forwards(model, query, items, scores, sums, apply_softmax=True)
     assert sums[1] == 0 and "generate" not in vars(model)
 
 
 @pytest.mark.parametrize("length", [0, 1, 63, 64, 65])
-def test_d7_scoring_leaves_every_bit_of_a_slot_and_it_generates_on(place, length):
+def test_scoring_leaves_every_bit_of_a_slot_and_it_generates_on(place, length):
     model, queries = make_model(**place), [random_tokens(length), random_tokens(20)]
     decoder = sd.Decoder(model)
     slots = [decoder.open(), decoder.open()]
     decoder.prefill(slots[not length :], queries[not length :])
     slots[1] = decoder.fork(slots[1])
     state = [pool for each in decoder._engine.sequences.states() for pool in each]
-    before, items = [pool.clone() for pool in state], [[random_tokens(count) for count in (1, 2, 7, 70)], [[5], [6]]]
+    before, items = (
+        [pool.clone() for pool in state],
+        [[random_tokens(count) for count in (1, 2, 7, 70)], [[5], [6]]],
+    )
     results = [decoder.score(slots, items, LABELS) for _ in range(3)]  # on a GPU, eagerly and then as a graph
     assert all(map(same_bits, state, before)) and all(map(same_bits, results[0], results[2]))
     for query, own, scores, row in zip(queries, items, results[2], decoder.step(slots, [4, 4]), strict=True):
@@ -98,12 +130,21 @@ def test_queries_run_once_items_hold_no_slot_and_only_needed_logits_are_made(pla
 
 @pytest.mark.parametrize("seed", range(3))
 def test_many_requests_go_in_bounded_pieces(place, monkeypatch, seen, seed):
-    monkeypatch.setattr(prefill, "PIECE", PassSize(64, 4))
+    monkeypatch.setattr(prefill, "MAX_PREFILL", PrefillSize(64, 4))
     monkeypatch.setattr(scoring, "_QUERIES", 3), monkeypatch.setattr(reading, "_ROWS", 5)
     draw, model = random.Random(seed), make_model(**place)
     queries = [random_tokens(draw.choice([1, 5, 64, 100])) for _ in range(5)]
-    items = [[random_tokens(draw.choice([0, 1, 2, 20, 70])) for _ in range(draw.choice([0, 2, 6]))] for _ in queries]
-    results = zip(queries, items, sd.score(model, queries, items, LABELS), sd.loglikelihood(model, queries, items), strict=True)
+    items = [
+        [random_tokens(draw.choice([0, 1, 2, 20, 70])) for _ in range(draw.choice([0, 2, 6]))]
+        for _ in queries
+    ]
+    results = zip(
+        queries,
+        items,
+        sd.score(model, queries, items, LABELS),
+        sd.loglikelihood(model, queries, items),
+        strict=True,
+    )
     for query, own, scores, sums in results:
         assert scores.shape == (len(own), len(LABELS)) and sums.shape == (len(own),)
         if own:
@@ -159,10 +200,12 @@ def test_a_kernel_that_cannot_be_built_leaves_the_call_to_transformers(monkeypat
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("accelerated", [False, True])
-def test_g7_dropped_graphs_do_not_pile_up(accelerated):
+def test_dropped_graphs_do_not_pile_up(accelerated):
     model, items, pools = make_model(**GPU), [random_tokens(3)] * 400, []
     for _ in range(8):
-        sd.score(sd.accelerate(model) if accelerated else model, random_tokens(9), items, LABELS)  # with a new engine
+        sd.score(
+            sd.accelerate(model) if accelerated else model, random_tokens(9), items, LABELS
+        )  # with a new engine
         gc.collect()
         pools.append({each["segment_pool_id"] for each in torch.cuda.memory_snapshot()})
     assert len(pools[-1]) <= len(pools[1]) + 2  # not one more each time; the planner's may still be there
@@ -187,9 +230,10 @@ def test_another_family_gets_stocks_result_and_one_warning(apply_softmax):
     query, items = random_tokens(5), [random_tokens(3), [], random_tokens(1)]
     with warnings.catch_warnings(record=True, action="always") as caught:
         scores = sd.score(model, [query] * 20, [items] * 20, LABELS, apply_softmax)[-1]
-    assert ["forward pass of its own" in str(each.message) and "GPT2LMHeadModel" in str(each.message) for each in caught] == [
-        True
-    ]
+    assert [
+        "forward pass of its own" in str(each.message) and "GPT2LMHeadModel" in str(each.message)
+        for each in caught
+    ] == [True]
     with pytest.warns(sd.SlowPathWarning):
         sums = sd.loglikelihood(model, query, items)
     assert_as_separate_forwards(model, query, items, scores, sums, apply_softmax=apply_softmax)
@@ -198,7 +242,10 @@ def test_another_family_gets_stocks_result_and_one_warning(apply_softmax):
 def test_empty_lists_give_empty_results(place):
     model = make_model(**place)
     assert sd.score(model, [1], [], [2, 3]).shape == (0, 2) and sd.loglikelihood(model, [], []).shape == (0,)
-    assert sd.score(model, [1], [[4]], [], apply_softmax=True).shape == (1, 0) and sd.Decoder(model).score([], [], [2]) == []
+    assert (
+        sd.score(model, [1], [[4]], [], apply_softmax=True).shape == (1, 0)
+        and sd.Decoder(model).score([], [], [2]) == []
+    )
     nothing, sums = sd.loglikelihood(model, [[], [1, 2]], [[[]], [[3, 4]]])
     assert nothing.tolist() == [0] and same_bits(sums, sd.loglikelihood(model, [1, 2], [[3, 4]]))
 
@@ -207,7 +254,10 @@ def test_empty_lists_give_empty_results(place):
     ("call", "message"),
     [
         (lambda m: sd.score(m, [VOCABULARY], [[1]], [2]), "query_ids holds the token 499"),
-        (lambda m: sd.score(m, [[1], [1]], [[[1]], [[2], [-1]]], [2]), r"items_ids\[1\]\[1\] holds the token -1"),
+        (
+            lambda m: sd.score(m, [[1], [1]], [[[1]], [[2], [-1]]], [2]),
+            r"items_ids\[1\]\[1\] holds the token -1",
+        ),
         (lambda m: sd.score(m, [1], [[1]], [2**70]), "label_token_ids holds the token"),
         (lambda m: sd.score(m, [1], [1, 2], [2]), r"items_ids\[0\] must be a sequence"),
         (lambda m: sd.score(m, "Is it?", [[1]], [2]), "query_ids must hold integers, not text"),
@@ -217,7 +267,10 @@ def test_empty_lists_give_empty_results(place):
         (lambda m: sd.score(gpt2(), [1] * 15, [[1, 2]], [2]), "17 tokens, and the model has 16 positions"),
         (
             lambda m: sd.score(
-                T5ForConditionalGeneration(T5Config(vocab_size=9, d_model=8, d_ff=8, num_layers=1)), [1], [[1]], [2]
+                T5ForConditionalGeneration(T5Config(vocab_size=9, d_model=8, d_ff=8, num_layers=1)),
+                [1],
+                [[1]],
+                [2],
             ),
             "has an encoder",
         ),

@@ -18,7 +18,9 @@ from ..models import make_model, word_tokenizer
 from .calls import Pair, assert_same_cache, batch_of, cache_of, last_call
 from .test_called import with_lora
 
-pytestmark = pytest.mark.filterwarnings("error:generate stays stock", "error:the decode step runs", "ignore:the step calls")
+pytestmark = pytest.mark.filterwarnings(
+    "error:generate stays stock", "error:the decode step runs", "ignore:the step calls"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +38,8 @@ def prepared(model):
 
 
 @pytest.mark.parametrize(
-    ("kind", "way"), [*itertools.product(["hybrid", "qwen3", "gemma"], ["full", "lora"]), ("hybrid", "FP32 head")]
+    ("kind", "way"),
+    [*itertools.product(["hybrid", "qwen3", "gemma"], ["full", "lora"]), ("hybrid", "FP32 head")],
 )
 def test_every_rollout_of_grpo_takes_our_step(place, kind, way, tmp_path, graph_counts):
     import datasets
@@ -46,12 +49,17 @@ def test_every_rollout_of_grpo_takes_our_step(place, kind, way, tmp_path, graph_
         """The weights have moved since the last rollout, so stale ones would show."""
         output = generate(**options)
         captures.append(graph_counts["captures"])
-        greedy = options | {"do_sample": False, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+        greedy = options | {
+            "do_sample": False,
+            "max_new_tokens": 4,
+            "output_logits": True,
+            "return_dict_in_generate": True,
+        }
         ours = generate(**greedy)
         width, mask = options["input_ids"].shape[1], F.pad(options["attention_mask"], (0, 4), value=1)
-        theirs = model(ours.sequences, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0)).logits[
-            :, width - 1 : -1
-        ]
+        theirs = model(
+            ours.sequences, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0)
+        ).logits[:, width - 1 : -1]
         errors.append(float((torch.stack(ours.logits, 1) - theirs).norm() / theirs.norm()))
         return output
 
@@ -77,7 +85,9 @@ def test_every_rollout_of_grpo_takes_our_step(place, kind, way, tmp_path, graph_
         arguments,
         datasets.Dataset.from_dict({"prompt": ["w5. w6. w7.", "w9."] * 8}),
         processing_class=tokenizer,
-        peft_config=peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM") if way == "lora" else None,
+        peft_config=peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+        if way == "lora"
+        else None,
     )
     generate, errors, captures = model.generate, [], []
     before = [parameter.clone() for parameter in model.parameters()]
@@ -116,7 +126,9 @@ def test_an_unknown_wrapper_under_a_known_one_stays_stock():
     model = make_model("llama", dtype=torch.bfloat16)
     inner = model.forward
     model.forward = functools.wraps(inner)(lambda *args, **kwargs: inner(*args, **kwargs))
-    with pytest.raises(sd.SlowPathWarning, match=r"forward has been replaced by .*lambda.* of test_trainers.py; take that"):
+    with pytest.raises(
+        sd.SlowPathWarning, match=r"forward has been replaced by .*lambda.* of test_trainers.py; take that"
+    ):
         sd.accelerate(prepared(model))
 
 
@@ -191,9 +203,13 @@ def test_a_compiled_model_is_accelerated(place, wrap):
 
 
 def test_a_pipeline_is_accelerated(place):
-    pipeline = transformers.pipeline("text-generation", make_model(**place), tokenizer=word_tokenizer(), device=place["device"])
+    pipeline = transformers.pipeline(
+        "text-generation", make_model(**place), tokenizer=word_tokenizer(), device=place["device"]
+    )
     options = {"do_sample": False, "max_new_tokens": 1 if place["device"] == "cuda" else 6}
     expected = pipeline("w5. w6. w7.", **options)
     assert sd.accelerate(pipeline) is pipeline and pipeline("w5. w6. w7.", **options) == expected
     assert_ours(pipeline.model)
-    assert sd.report(pipeline).to_dict()["calls"] and "not accelerated" in str(sd.report(sd.restore(pipeline)))
+    assert sd.report(pipeline).to_dict()["calls"] and "not accelerated" in str(
+        sd.report(sd.restore(pipeline))
+    )

@@ -25,16 +25,20 @@ def test_greedy_output_is_transformers_own(kind):
 
 
 @pytest.mark.parametrize("lengths", [[1], [5, 1], [3, 70, 8]], ids=str)
-def test_d4_left_padding_is_as_no_padding(place, lengths, monkeypatch):
+def test_left_padding_is_as_no_padding(place, lengths, monkeypatch):
     monkeypatch.setattr(generating, "STRETCH", 7)
     model, inputs = make_model(**place), batch_of(*lengths, device=place["device"])
     inputs = {name: nn.functional.pad(tensor, (2, 0)) for name, tensor in inputs.items()}
     output = sd.accelerate(model).generate(**inputs, max_new_tokens=20)
     assert last_call(model)["path"] == ("planned" if output.is_cuda else "references")
-    assert output.shape == (len(lengths), max(lengths) + 22) and torch.equal(output[:, :-20], inputs["input_ids"])
+    assert output.shape == (len(lengths), max(lengths) + 22) and torch.equal(
+        output[:, :-20], inputs["input_ids"]
+    )
     for row, length in zip(output.tolist(), lengths, strict=True):
         logits = forward(model, row[-20 - length :])[-21:-1]
-        assert (logits.max(1).values - logits[range(20), row[-20:]]).max() <= (0.15 if output.is_cuda else 1e-4)
+        assert (logits.max(1).values - logits[range(20), row[-20:]]).max() <= (
+            0.15 if output.is_cuda else 1e-4
+        )
 
 
 def test_stop_tokens_and_the_streamer_behave_as_in_transformers():
@@ -56,7 +60,10 @@ def test_stopping_early_on_the_gpu_cuts_the_same_tokens_short():
     model, inputs = sd.accelerate(make_model(**GPU), strict=True), batch_of(6, device="cuda")
     free = model.generate(**inputs, max_new_tokens=30)[0].tolist()
     for stop in {free[6], free[7], free[20]}:
-        assert model.generate(**inputs, max_new_tokens=30, eos_token_id=stop)[0].tolist() == free[: free.index(stop, 6) + 1]
+        assert (
+            model.generate(**inputs, max_new_tokens=30, eos_token_id=stop)[0].tolist()
+            == free[: free.index(stop, 6) + 1]
+        )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +78,10 @@ def test_stopping_early_on_the_gpu_cuts_the_same_tokens_short():
 def test_other_spellings_of_a_greedy_call(options):
     model, ids = make_model(), batch_of(5)["input_ids"]
     expected = model.generate(ids, **options)
-    assert torch.equal(sd.accelerate(model).generate(ids, **options), expected) and last_call(model)["path"] == "references"
+    assert (
+        torch.equal(sd.accelerate(model).generate(ids, **options), expected)
+        and last_call(model)["path"] == "references"
+    )
 
 
 @pytest.mark.parametrize(
@@ -106,19 +116,30 @@ def test_a_hook_on_a_mixer_keeps_the_model_stock_for_as_long_as_it_is_there(plac
     model(**inputs, output_hidden_states=True)  # leaves transformers' idle hooks
     model.generate(**inputs, max_new_tokens=3)
     assert last_call(model)["path"] != "stock"
-    hook = model.model.layers[0].linear_attn.register_forward_hook(lambda module, args, out: seen.append(out.sum().item()))
+    hook = model.model.layers[0].linear_attn.register_forward_hook(
+        lambda module, args, out: seen.append(out.sum().item())
+    )
     with pytest.warns(sd.SlowPathWarning, match="layers.0.linear_attn: it has a forward hook"):
         model.generate(**inputs, max_new_tokens=3)
-    assert len(seen) == 3 and "layers.0.linear_attn stays stock: it has a forward hook" in str(sd.report(model))
+    assert len(seen) == 3 and "layers.0.linear_attn stays stock: it has a forward hook" in str(
+        sd.report(model)
+    )
     hook.remove()
     model.generate(**inputs, max_new_tokens=3)
     assert last_call(model)["path"] != "stock"
 
 
 def test_a_config_or_a_class_that_is_changed_later_is_followed(monkeypatch):
-    model, stock, inputs = sd.accelerate(make_model("llama")), make_model("llama"), batch_of(6) | {"max_new_tokens": 8}
+    model, stock, inputs = (
+        sd.accelerate(make_model("llama")),
+        make_model("llama"),
+        batch_of(6) | {"max_new_tokens": 8},
+    )
     model.config.num_hidden_layers = stock.config.num_hidden_layers = 1
-    assert torch.equal(model.generate(**inputs), stock.generate(**inputs)) and last_call(model)["path"] == "references"
+    assert (
+        torch.equal(model.generate(**inputs), stock.generate(**inputs))
+        and last_call(model)["path"] == "references"
+    )
     monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x)
     with pytest.warns(sd.SlowPathWarning, match="LlamaMLP.forward is .* of test_transformers.py"):
         assert torch.equal(model.generate(**inputs), stock.generate(**inputs))
@@ -146,7 +167,9 @@ def test_strict_gives_every_reason_and_leaves_the_model_alone():
 @pytest.mark.gpu
 def test_strict_raises_for_a_call_that_would_be_stock():
     with pytest.raises(sd.UnsupportedError, match="beam search"):
-        sd.accelerate(make_model(**GPU), strict=True).generate(**batch_of(3, device="cuda"), num_beams=2, max_new_tokens=2)
+        sd.accelerate(make_model(**GPU), strict=True).generate(
+            **batch_of(3, device="cuda"), num_beams=2, max_new_tokens=2
+        )
     with pytest.raises(sd.UnsupportedError, match="float16, not bfloat16"):
         sd.accelerate(make_model(device="cuda", dtype=torch.float16), strict=True)
 
@@ -155,7 +178,9 @@ def test_strict_raises_for_a_call_that_would_be_stock():
     ("build", "reason"),
     [
         (
-            lambda: MambaForCausalLM(MambaConfig(num_hidden_layers=1, hidden_size=16, vocab_size=VOCABULARY)).eval(),
+            lambda: MambaForCausalLM(
+                MambaConfig(num_hidden_layers=1, hidden_size=16, vocab_size=VOCABULARY)
+            ).eval(),
             "known family",
         ),
         (lambda: make_model(hidden_act="gelu"), "not SiLU"),
@@ -166,7 +191,10 @@ def test_a_model_that_we_do_not_compute_stays_stock(build, reason):
     expected = model.generate(**inputs, max_new_tokens=4)
     with pytest.warns(sd.SlowPathWarning, match=reason):
         sd.accelerate(model)
-    assert torch.equal(model.generate(**inputs, max_new_tokens=4), expected) and last_call(model)["path"] == "stock"
+    assert (
+        torch.equal(model.generate(**inputs, max_new_tokens=4), expected)
+        and last_call(model)["path"] == "stock"
+    )
     with pytest.raises(sd.UnsupportedError, match=reason):
         sd.Decoder(model)
 
@@ -201,11 +229,14 @@ def test_a_call_that_fails_frees_its_slots(place):
         model.generate(**inputs, max_new_tokens=8, streamer=Impatient())
     with pytest.raises(sd.InputError, match="outside the vocabulary"):
         model.generate(inputs["input_ids"] + VOCABULARY, max_new_tokens=8)
-    assert torch.equal(model.generate(**inputs, max_new_tokens=8), expected) and last_call(model)["path"] != "stock"
+    assert (
+        torch.equal(model.generate(**inputs, max_new_tokens=8), expected)
+        and last_call(model)["path"] != "stock"
+    )
 
 
 @pytest.mark.gpu
-def test_g7_memory_levels_off_over_ten_accelerations():
+def test_memory_levels_off_over_ten_accelerations():
     model, inputs, held = make_model(**GPU), batch_of(5, device="cuda"), []
     for _ in range(10):
         with warnings.catch_warnings(action="error", category=sd.SlowPathWarning):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import specialized_decode as sd
-from specialized_decode.cache.manager import Sequences
+from specialized_decode.cache.manager import CacheManager
 from specialized_decode.engine.decode import DecodeStep
-from specialized_decode.engine.model_runner import Engine
+from specialized_decode.engine.model_runner import ModelRunner
 from specialized_decode.operands import PAGE
 from specialized_decode.planner.step_planning import NoPlanning
 from specialized_decode.reference import gdn_verify
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the step calls")
 
 
 @pytest.mark.parametrize("kind", [*CONFIGS, "gptq"])
-def test_d6_any_number_of_drafts_can_be_accepted(place, kind, launches):
+def test_any_number_of_drafts_can_be_accepted(place, kind, launches):
     model = as_gptq(make_model(**place)) if kind == "gptq" else make_model(kind, **place)
     decoder, history = sd.Decoder(model, pure=kind == "gptq"), random_tokens(58)
     decoder.prefill([slot := decoder.open()], [history])
@@ -31,7 +31,9 @@ def test_d6_any_number_of_drafts_can_be_accepted(place, kind, launches):
         decoder.accept([slot], [count])
         history += draft[:count]
     assert_as_transformers(model, [*history, 5], decoder.step([slot], [5]))
-    assert launches["gdn_accept"] == 4 * (place["device"] == "cuda" and kind in ("hybrid", "experts", "next", "gptq"))
+    assert launches["gdn_accept"] == 4 * (
+        place["device"] == "cuda" and kind in ("hybrid", "experts", "next", "gptq")
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -40,7 +42,11 @@ def test_sequences_verify_fork_step_and_leave_in_any_order(place, seed):
     decoder, held, drafts = sd.Decoder(model), {}, {}
     for _ in range(40):
         slots = draw.sample(sorted(held), draw.randint(min(1, len(held)), min(2, len(held))))
-        action = draw.choice(["open", "fork", "close", "step", "verify", "verify", "accept", "accept"]) if held else "open"
+        action = (
+            draw.choice(["open", "fork", "close", "step", "verify", "verify", "accept", "accept"])
+            if held
+            else "open"
+        )
         if action == "open" and len(held) < 4:
             held[slot := decoder.open()] = random_tokens(draw.choice([0, 1, 60, 63]))
             if held[slot]:
@@ -54,7 +60,9 @@ def test_sequences_verify_fork_step_and_leave_in_any_order(place, seed):
             assert_as_transformers(model, held[slots[0]], decoder.step(slots[:1], [7]))
         elif action == "verify":
             drafts = {slot: random_tokens(draw.randint(1, 8)) for slot in slots}
-            for (slot, draft), logits in zip(drafts.items(), decoder.verify(slots, list(drafts.values())), strict=True):
+            for (slot, draft), logits in zip(
+                drafts.items(), decoder.verify(slots, list(drafts.values())), strict=True
+            ):
                 assert_as_transformers(model, held[slot] + draft, logits[: len(draft)])
                 assert logits[len(draft) :].isnan().all()
         elif action == "accept" and drafts:
@@ -92,7 +100,10 @@ def test_bad_drafts_and_counts_change_nothing():
 def test_what_a_verify_step_would_get_wrong_is_refused():
     hooked, rope = make_model(), {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
     hooked.model.layers[0].register_forward_hook(lambda *_: None)
-    for model, cause in ((hooked, "has hooks"), (make_model("llama", rope_parameters=rope), "follow the length")):
+    for model, cause in (
+        (hooked, "has hooks"),
+        (make_model("llama", rope_parameters=rope), "follow the length"),
+    ):
         decoder = sd.Decoder(model)
         with pytest.raises(sd.UnsupportedError, match=cause):
             decoder.verify([slot := decoder.open()], [[1, 2]])
@@ -110,18 +121,22 @@ def test_rejected_drafts_do_not_move_a_pool_with_limits():
 
 
 def test_verify_steps_are_few_and_share_their_trails():
-    engine = Engine(make_model(), NoPlanning())
+    engine = ModelRunner(make_model(), NoPlanning())
     engine.counts = [1, 2, 4, 8, 16, 32, 64]
     with engine.session():
         steps = {engine.prepare(batch, width=width) for batch in range(1, 65) for width in (2, 4, 8)}
     assert sorted(step.rows for step in steps if step.width == 8) == [8, 16, 32, *range(64, 513, 64)]
-    held = {storage.data_ptr(): storage.nbytes() for step in steps for storage in map(torch.Tensor.untyped_storage, step.trails)}
-    assert sum(held.values()) < 2 * max(sum(part.nbytes for part in step.trails) for step in steps)
+    held = {
+        storage.data_ptr(): storage.nbytes()
+        for step in steps
+        for storage in map(torch.Tensor.untyped_storage, step.pending)
+    }
+    assert sum(held.values()) < 2 * max(sum(part.nbytes for part in step.pending) for step in steps)
 
 
 def test_an_accept_that_fails_halfway_can_be_made_again(monkeypatch):
-    def first_layer_only(states, trails, accepted):
-        whole(states[:1], [part[:1] for part in trails], accepted)
+    def first_layer_only(states, pending, accepted):
+        whole(states[:1], [part[:1] for part in pending], accepted)
         raise MemoryError
 
     model, tokens, whole = make_model(), random_tokens(9), gdn_verify.gdn_accept
@@ -142,7 +157,7 @@ def test_ctrl_c_waits_until_a_launch_is_recorded(place, call, monkeypatch):
     decoder.prefill([slot := decoder.open()], [tokens[:3]])
     decoder.step([slot], tokens[3:4])
     decoder.verify([slot], [tokens[4:5]])
-    owner, name = (DecodeStep, "run") if call == "step" else (Sequences, "accept")
+    owner, name = (DecodeStep, "run") if call == "step" else (CacheManager, "accept")
     launch = getattr(owner, name)
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -28,7 +28,11 @@ def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("my model")
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, chat_template="w7 {{ messages[0].content }}").save_pretrained(path)
-    make_model("llama", dtype=torch.bfloat16 if torch.cuda.is_available() else torch.float32).save_pretrained(path)
+    PreTrainedTokenizerFast(
+        tokenizer_object=words, chat_template="w7 {{ messages[0].content }}"
+    ).save_pretrained(path)
+    make_model("llama", dtype=torch.bfloat16 if torch.cuda.is_available() else torch.float32).save_pretrained(
+        path
+    )
     GenerationConfig(do_sample=True, num_beams=2).save_pretrained(path)
     return path

@@ -37,7 +37,10 @@ def config(tmp_path):
         (["bench", "qwen3.5-4b", "--shape", "8x8"], "either MODEL"),
         (["bench", "--shape", "4096"], "such as 4096x2560"),
         (["bench", "--shape", "0x8"], "such as 4096x2560"),
-        (["bench", "qwen3.5-4b", "--layer", "32"], "from 0 to 31, or one of full_attention, linear_attention, lm_head"),
+        (
+            ["bench", "qwen3.5-4b", "--layer", "32"],
+            "from 0 to 31, or one of full_attention, linear_attention, lm_head",
+        ),
         (["bench", "qwen3-8b", "--layer", "gdn"], "not 'gdn'"),
         (["bench", "qwen3.5-4b", "--tokens", "65"], "from 1 to 64"),
         (["bench", "qwen3.5-4b", "--context", "0"], "--context"),
@@ -61,7 +64,9 @@ def test_a_mistake_gets_one_line(command, arguments, message):
 def test_a_layer_is_built_alone(layer, kind):
     found, build = benchmarking.find_layer("qwen3.5-0.8b", layer)
     model = build(torch.device("cpu"))
-    assert [each.mixer_operation for each in model.layers] == ["GDN" if kind == "linear_attention" else "attention"]
+    assert [each.mixer_operation for each in model.layers] == [
+        "GDN" if kind == "linear_attention" else "attention"
+    ]
     assert found == kind and model.spec.vocabulary < 100
 
 
@@ -80,10 +85,16 @@ def test_a_presets_layer_is_what_transformers_would_build(tmp_path, monkeypatch,
         return (part.shape, part.dtype) if isinstance(part, torch.Tensor) else part
 
     monkeypatch.setattr("specialized_decode.ops.eligibility.device_refusal", lambda device: None)
-    monkeypatch.setattr(preset_layers, "torch", SimpleNamespace(**vars(torch) | {"Generator": lambda meta: torch.Generator()}))
+    monkeypatch.setattr(
+        preset_layers, "torch", SimpleNamespace(**vars(torch) | {"Generator": lambda meta: torch.Generator()})
+    )
     (tmp_path / "config.json").write_text(json.dumps(PRESETS[preset]))
-    (kind, build), (expected, with_transformers) = (benchmarking.find_layer(name, layer) for name in (preset, str(tmp_path)))
-    assert kind == expected and outline(build(torch.device("meta"))) == outline(with_transformers(torch.device("meta")))
+    (kind, build), (expected, with_transformers) = (
+        benchmarking.find_layer(name, layer) for name in (preset, str(tmp_path))
+    )
+    assert kind == expected and outline(build(torch.device("meta"))) == outline(
+        with_transformers(torch.device("meta"))
+    )
 
 
 def test_timing_a_preset_imports_no_model_of_transformers():
@@ -91,8 +102,13 @@ def test_timing_a_preset_imports_no_model_of_transformers():
         "import sys, torch; from specialized_decode.tools.benchmarking import find_layer;"
         "find_layer('qwen3.5-0.8b', None)[1](torch.device('cpu')); print(*sys.modules)"
     )
-    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "specialized_decode.tools.layer_benchmark" in modules and not {"transformers.modeling_utils", "sympy"} & set(modules)
+    modules = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert "specialized_decode.tools.layer_benchmark" in modules and not {
+        "transformers.modeling_utils",
+        "sympy",
+    } & set(modules)
 
 
 @pytest.mark.parametrize("name", ["bench", "dump"])
@@ -129,7 +145,9 @@ def test_figures_follow_from_the_times_and_are_shown_and_drawn(capsys, tmp_path)
 
 @pytest.mark.gpu
 def test_bench_times_each_operation_and_the_layer(command, config, tmp_path):
-    status, out, _ = command("bench", config, "--tokens", "1,3", "--context", 100, "--json", "--plot", tmp_path / "plot.png")
+    status, out, _ = command(
+        "bench", config, "--tokens", "1,3", "--context", 100, "--json", "--plot", tmp_path / "plot.png"
+    )
     rows = json.loads(out)["rows"]
     assert status == 0 and [(row["tokens"], row["operation"]) for row in rows] == [
         (n, name) for n in (1, 3) for name in OPERATIONS
@@ -138,7 +156,10 @@ def test_bench_times_each_operation_and_the_layer(command, config, tmp_path):
     assert all(0 < row["stock_error"] < 0.02 for row in rows)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     attention = json.loads(command("bench", config, "--layer", 1, "--tokens", 2, "--json")[1])["rows"][1]
-    assert attention["operation"] == "attention" and 0 < attention["error"] <= 1.5 * attention["stock_error"] < 0.03
+    assert (
+        attention["operation"] == "attention"
+        and 0 < attention["error"] <= 1.5 * attention["stock_error"] < 0.03
+    )
     assert "LM head" in command("bench", config, "--layer", "lm_head", "--tokens", 1)[1]
 
 
@@ -148,7 +169,11 @@ def test_bench_times_experts_which_have_no_stock(command, config):
     status, out, _ = command("bench", config, "--tokens", 3, "--context", 100, "--json")
     rows = {row["operation"]: row for row in json.loads(out)["rows"]}
     assert status == 0 and list(rows) == [*OPERATIONS[:3], "experts", "whole layer"]
-    assert rows["experts"]["us"] > 0 and 0 < rows["experts"]["error"] < 0.02 and rows["experts"]["stock_us"] is None
+    assert (
+        rows["experts"]["us"] > 0
+        and 0 < rows["experts"]["error"] < 0.02
+        and rows["experts"]["stock_us"] is None
+    )
     assert "experts" in command("bench", config, "--tokens", 1)[1]
 
 
@@ -171,14 +196,22 @@ def test_dump_shows_a_verify_step_on_packed_weights(command, config, tmp_path, o
     options = ("--tokens", 2, "--verify", 4, "--pack-weights", "--context", 70, "--compare", "--json")
     status, out, _ = command("dump", config, "-o", tmp_path, *options)
     dump = json.loads((tmp_path / "verify-2x4.json").read_text())
-    assert status == 0 and json.loads(out)["compare"]["passed"] == 24 and "verifying 4 tokens" in dump["title"]
+    assert (
+        status == 0 and json.loads(out)["compare"]["passed"] == 24 and "verifying 4 tokens" in dump["title"]
+    )
     assert {"sd_packed", "sd_gdn_verify"} <= {node["kernel"] for node in dump["nodes"]}
-    assert {stage["bytes"] for stage in dump["stages"] if stage["operation"] == "down"} == {120 * 200 * 3 // 2}
+    assert {stage["bytes"] for stage in dump["stages"] if stage["operation"] == "down"} == {
+        120 * 200 * 3 // 2
+    }
 
 
 @pytest.mark.gpu
 def test_bench_of_a_bare_shape_shows_the_losers(command):
-    rows = list(csv.DictReader(io.StringIO(command("bench", "--shape", "520x1024", "--tokens", 4, "--all-tactics", "--csv")[1])))
+    rows = list(
+        csv.DictReader(
+            io.StringIO(command("bench", "--shape", "520x1024", "--tokens", 4, "--all-tactics", "--csv")[1])
+        )
+    )
     assert [row["planned"] for row in rows].count("True") == 1
     assert {row["tactic"].split("(")[0] for row in rows} >= {"Stock", "Skinny", "SplitK"}
     assert "not a multiple of 8" in command("bench", "--shape", "8x4097")[2]
@@ -187,27 +220,43 @@ def test_bench_of_a_bare_shape_shows_the_losers(command):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [3, 65])
 def test_dump_times_every_node(command, config, tmp_path, tokens):
-    status, out, _ = command("dump", config, "--tokens", tokens, "--context", 70, "-o", tmp_path / "out", "--compare", "--json")
+    status, out, _ = command(
+        "dump", config, "--tokens", tokens, "--context", 70, "-o", tmp_path / "out", "--compare", "--json"
+    )
     result, dump = json.loads(out), json.loads((tmp_path / "out" / f"step-{tokens}.json").read_text())
     assert status == 0 and len(result["files"]) == 5 and result["compare"]["passed"] == 24
     assert all(0 <= node["start_us"] < node["end_us"] <= result["step_us"] for node in dump["nodes"])
-    assert [stage["bytes"] for stage in dump["stages"] if stage["operation"] == "attention"] == [tokens * 70 * 2 * 2 * 32 * 2]
+    assert [stage["bytes"] for stage in dump["stages"] if stage["operation"] == "attention"] == [
+        tokens * 70 * 2 * 2 * 32 * 2
+    ]
     assert tokens < 64 or set(dump["stock"].values()) == {"80 tokens are beyond the plan"}
 
 
 def test_doctor_finds_what_this_machine_has(command):
     status, out, _ = command("doctor", "--json")
     found, has_gpu = {check["check"]: check for check in json.loads(out)["checks"]}, torch.cuda.is_available()
-    assert status == (not has_gpu) and found["compile"]["status"] == found["cache"]["status"] == found["torch"]["status"] == "ok"
-    assert [found[name]["status"] for name in ("GPU", "CUDA kernels")] == (["ok", "ok"] if has_gpu else ["problem", "skipped"])
+    assert (
+        status == (not has_gpu)
+        and found["compile"]["status"] == found["cache"]["status"] == found["torch"]["status"] == "ok"
+    )
+    assert [found[name]["status"] for name in ("GPU", "CUDA kernels")] == (
+        ["ok", "ok"] if has_gpu else ["problem", "skipped"]
+    )
 
 
 def test_doctor_says_what_to_do_about_each_problem(command, empty_cache, monkeypatch):
     empty_cache.touch()
     monkeypatch.setenv("SPECIALIZED_DECODE_PLAN", "none.json")
-    monkeypatch.setattr("specialized_decode.tools.doctor._FLOORS", {"torch": (99, 0), "no-such-package": (1, 0)})
+    monkeypatch.setattr(
+        "specialized_decode.tools.doctor._FLOORS", {"torch": (99, 0), "no-such-package": (1, 0)}
+    )
     status, out, _ = command("doctor")
-    advice = ("Set SPECIALIZED_DECODE_CACHE", "Unset SPECIALIZED_DECODE_PLAN", "'torch>=99.0'", "'no-such-package>=1.0'")
+    advice = (
+        "Set SPECIALIZED_DECODE_CACHE",
+        "Unset SPECIALIZED_DECODE_PLAN",
+        "'torch>=99.0'",
+        "'no-such-package>=1.0'",
+    )
     assert status == 1 and all(text in out for text in advice)
 
 

@@ -58,7 +58,9 @@ def test_oversized_requests_are_refused_and_the_others_scored(folder, tmp_path):
     finished = capped.command("score", folder, path)
     path.unlink()
     errors = [line for line in finished.stderr.splitlines() if line.startswith("error")]
-    assert [line.split(": ")[1] for line in errors if "the limit is" in line] == [f"line {n}" for n in range(2, len(lines))]
+    assert [line.split(": ")[1] for line in errors if "the limit is" in line] == [
+        f"line {n}" for n in range(2, len(lines))
+    ]
     assert [json.loads(line)["index"] for line in finished.stdout.splitlines()] == [0, len(lines) - 1]
     assert finished.returncode == 1
 

@@ -33,14 +33,21 @@ def test_a_config_gives_the_same_however_it_was_saved(command, tmp_path, encodin
     for flags in ([], ["--json"]):
         assert len({command("roofline", model, *flags)[:2] for model in (folder, path, "qwen3.5-4b")}) == 1
     before = copy.deepcopy(fields)
-    results = [sd.roofline(config).to_dict() for config in (path, fields, loading.load_config(str(folder)), "Qwen3.5-4B")]
+    results = [
+        sd.roofline(config).to_dict()
+        for config in (path, fields, loading.load_config(str(folder)), "Qwen3.5-4B")
+    ]
     assert all(result == results[0] for result in results) and fields == before
 
 
 def test_a_checkpoint_says_that_it_was_checked(command, tmp_path):
     make_model().save_pretrained(tmp_path)
     status, out, err = command("roofline", tmp_path)
-    assert status == 0 and "linear_attention" in out and err == "The headers of 1 weight file match the config.\n"
+    assert (
+        status == 0
+        and "linear_attention" in out
+        and err == "The headers of 1 weight file match the config.\n"
+    )
 
 
 @pytest.mark.hub
@@ -63,7 +70,7 @@ def test_remote_code_never_runs(command, tmp_path, family, status):
 
 @pytest.mark.parametrize(("outer", "inner"), [(True, False), (False, True), (True, None), (None, True)])
 @pytest.mark.parametrize(("family", "text_family"), [("qwen3_5", "qwen3_5_text"), ("gemma3", "gemma3_text")])
-def test_m2_conflicting_tie_flags_are_read_as_transformers_reads_them(family, text_family, outer, inner):
+def test_conflicting_tie_flags_are_read_as_transformers_reads_them(family, text_family, outer, inner):
     def flagged(fields, flag):
         return fields if flag is None else fields | {"tie_word_embeddings": flag}
 
@@ -74,14 +81,17 @@ def test_m2_conflicting_tie_flags_are_read_as_transformers_reads_them(family, te
     assert sd.roofline(fields).to_dict()["embedding_parameters"] == (0 if tied else 498 * 120)
 
 
-def test_m2_a_nested_config_without_layer_types_follows_its_interval():
-    nested = {"model_type": "qwen3_5", "text_config": QWEN | {"full_attention_interval": 8, "eos_token_id": [1, 2]}}
+def test_a_nested_config_without_layer_types_follows_its_interval():
+    nested = {
+        "model_type": "qwen3_5",
+        "text_config": QWEN | {"full_attention_interval": 8, "eos_token_id": [1, 2]},
+    }
     listed = QWEN | {"layer_types": (["linear_attention"] * 7 + ["full_attention"]) * 4}
     assert sd.roofline(nested).to_dict()["components"] == sd.roofline(listed).to_dict()["components"]
     assert sd.roofline(listed).to_dict()["components"]["attention"]["layers"] == 4
 
 
-def test_m2_stop_ids_of_the_generation_config_alone_are_heeded(tmp_path):
+def test_stop_ids_of_the_generation_config_alone_are_heeded(tmp_path):
     model, prompt = make_model("llama", eos_token_id=498), torch.tensor([[3, 4]])
     free = model.generate(prompt, max_new_tokens=8)[0].tolist()
     model.save_pretrained(tmp_path)

@@ -11,7 +11,13 @@ from ..models import separately
 
 GOOD = [
     {"query": "w3 w4", "items": [" w5", " w6 w7", "1"], "label_token_ids": [8, 9]},  # the last joins into w41
-    {"query": [3, 4], "items": [[5], "w6 w7", []], "label_token_ids": [9, 1, 2], "apply_softmax": True, "model": "any"},
+    {
+        "query": [3, 4],
+        "items": [[5], "w6 w7", []],
+        "label_token_ids": [9, 1, 2],
+        "apply_softmax": True,
+        "model": "any",
+    },
     {"query": "", "items": "w2", "label_token_ids": [8]},
     {"query": "w1", "items": [], "label_token_ids": [8]},
 ]
@@ -22,7 +28,9 @@ LINES = [*map(json.dumps, GOOD)]
 @pytest.fixture
 def score(command, folder, tmp_path):
     def run(content, *flags):
-        (path := tmp_path / "my request_files.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
+        (path := tmp_path / "my request_files.jsonl").write_bytes(
+            content if isinstance(content, bytes) else content.encode()
+        )
         return command("score", folder, path, *flags)
 
     return run
@@ -31,13 +39,18 @@ def score(command, folder, tmp_path):
 @pytest.mark.parametrize("where", [pytest.param("here"), pytest.param("on the GPU", marks=pytest.mark.gpu)])
 def test_each_request_gets_a_line_with_transformers_scores(score, folder, where):
     status, out, err = score("\n".join(LINES))
-    results, model = [*map(json.loads, out.splitlines())], AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    results, model = (
+        [*map(json.loads, out.splitlines())],
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
+    )
     assert status == 0 and "Scored 4 of 4" in err and [each["index"] for each in results] == [0, 1, 2, 3]
     assert results[3]["scores"] == [] and json.loads(score("\n".join(LINES), "--json")[1]) == results
     for request, tokens, result in zip(GOOD[:3], TOKENS, results, strict=False):
         expected, _ = separately(model, [], tokens, request["label_token_ids"])
         expected = expected.log_softmax(1) if "apply_softmax" in request else expected
-        assert (torch.tensor(result["scores"]).log() - expected).abs().max() < (0.1 if torch.cuda.is_available() else 1e-4)
+        assert (torch.tensor(result["scores"]).log() - expected).abs().max() < (
+            0.1 if torch.cuda.is_available() else 1e-4
+        )
 
 
 def test_how_the_file_was_saved_changes_nothing(score):
@@ -78,7 +91,9 @@ def test_how_the_file_was_saved_changes_nothing(score):
 def test_a_bad_line_is_reported_with_its_number_and_the_rest_are_scored(score, line, message):
     line = json.dumps(GOOD[0] | line) if isinstance(line, dict) else line
     status, out, err = score(
-        b"\n".join([LINES[0].encode(), b"", line if isinstance(line, bytes) else line.encode(), LINES[1].encode()])
+        b"\n".join(
+            [LINES[0].encode(), b"", line if isinstance(line, bytes) else line.encode(), LINES[1].encode()]
+        )
     )
     (reported,) = (each for each in err.splitlines() if each.startswith("error"))
     assert status == 1 and reported.startswith("error: line 3: ") and message in reported
@@ -101,13 +116,22 @@ def test_a_request_that_does_not_fit_in_memory_spares_the_others(score, monkeypa
 
     monkeypatch.setattr(scoring, "label_probabilities", short_of_memory)
     status, out, err = score("\n".join(LINES), "--json")
-    assert status == 1 and "error: line 2: there is no memory" in err and [each["index"] for each in json.loads(out)] == [0, 2, 3]
+    assert (
+        status == 1
+        and "error: line 2: there is no memory" in err
+        and [each["index"] for each in json.loads(out)] == [0, 2, 3]
+    )
     assert json.loads(out)[0]["scores"][2] == pytest.approx(json.loads(expected)[0]["scores"][2], rel=0.1)
 
 
 def test_many_texts_are_split_where_their_tokens_part(folder):
-    tokenizer, items = AutoTokenizer.from_pretrained(folder), [f" w5 w{n % 7} w{n}" for n in range(70)] + ["1", ""]
-    request = request_files.request_of({"query": "w3 w4", "items": items, "label_token_ids": []}, tokenizer, 499, 499)
+    tokenizer, items = (
+        AutoTokenizer.from_pretrained(folder),
+        [f" w5 w{n % 7} w{n}" for n in range(70)] + ["1", ""],
+    )
+    request = request_files.request_of(
+        {"query": "w3 w4", "items": items, "label_token_ids": []}, tokenizer, 499, 499
+    )
     assert request.query == [3] and [[3, *item] for item in request.items] == [
         tokenizer("w3 w4" + item).input_ids for item in items
     ]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import specialized_decode as sd
-from specialized_decode.operands import Rows
+from specialized_decode.operands import DecodeMetadata
 from specialized_decode.tools.stock_mixers import stock_mixer
 
 from ..models import make_model, random_tokens
@@ -17,4 +17,7 @@ def test_the_baseline_computes_the_same_mixer(kind, index):
     layer, state = decoder._engine.model.layers[index], decoder._engine.sequences.states()[index]
     inputs = layer.mixer_in(torch.randn(2, 120), {})
     stock = stock_mixer(layer.mixer, state, 70)(*inputs)
-    assert error(stock, layer.mix(inputs, state, Rows(torch.tensor([0, 1]), torch.tensor([69, 69])))) < 1e-4
+    assert (
+        error(stock, layer.mix(inputs, state, DecodeMetadata(torch.tensor([0, 1]), torch.tensor([69, 69]))))
+        < 1e-4
+    )

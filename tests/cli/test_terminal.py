@@ -25,7 +25,9 @@ def is_text(output):
 
 @pytest.mark.parametrize("name", ["roofline", "generate", "bench", "dump", "plan --host vllm"])
 @pytest.mark.parametrize(
-    "fields", [{"model_type": CODES + "\nok"}, CONFIGS["llama"] | {"hidden_size": CODES}], ids=["model_type", "a size"]
+    "fields",
+    [{"model_type": CODES + "\nok"}, CONFIGS["llama"] | {"hidden_size": CODES}],
+    ids=["model_type", "a size"],
 )
 def test_a_configs_text_is_shown_as_text(command, tmp_path, name, fields):
     (tmp_path / "config.json").write_text(json.dumps(fields))
@@ -33,7 +35,9 @@ def test_a_configs_text_is_shown_as_text(command, tmp_path, name, fields):
     assert status == 1 and is_text(err) and err.count("\n") == 1 and r"\x1b]0;title" in err
 
 
-@pytest.mark.parametrize("arguments", [["roofline", f"./{CODES}"], ["score", "any", CODES], ["doctor", f"{CODES}\n"]])
+@pytest.mark.parametrize(
+    "arguments", [["roofline", f"./{CODES}"], ["score", "any", CODES], ["doctor", f"{CODES}\n"]]
+)
 def test_an_arguments_text_is_shown_as_text(command, arguments):
     status, _, err = command(*arguments)
     assert status and is_text(err) and err.count("\n") == 1 and "title" in err
@@ -46,7 +50,9 @@ def test_an_error_is_text_in_python_too():
 
 
 def test_a_librarys_warning_is_shown_as_text(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["llama"] | {"rope_parameters": {"rope_type": CODES}}))
+    (tmp_path / "config.json").write_text(
+        json.dumps(CONFIGS["llama"] | {"rope_parameters": {"rope_type": CODES}})
+    )
     finished = capped.command("roofline", tmp_path)
     assert SPELLED in finished.stderr and is_text(finished.stderr)
 
@@ -109,7 +115,9 @@ def test_output_that_cannot_be_written_gets_one_line(folder, tmp_path, arguments
     with open("/dev/full", "w") as full, open(writer, "w") as pipe:
         line = ({"MODEL": folder, "FILE": file}.get(each, each) for each in arguments.split())
         finished = capped.command(*line, stdout=pipe if failure == "Broken pipe" else full)
-    (said,) = (each for each in finished.stderr.splitlines() if not re.match(r"warning: |W\d{4} ", each))  # or torch's
+    (said,) = (
+        each for each in finished.stderr.splitlines() if not re.match(r"warning: |W\d{4} ", each)
+    )  # or torch's
     assert finished.returncode == 1 and said.startswith(f"error: cannot write to standard output: {failure}")
 
 

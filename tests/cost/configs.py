@@ -9,7 +9,14 @@ from specialized_decode.tools.presets import PRESETS
 
 
 def _sizes(family, layers, hidden, heads, kv_heads, vocabulary, **more):
-    names = ("model_type", "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
+    names = (
+        "model_type",
+        "num_hidden_layers",
+        "hidden_size",
+        "num_attention_heads",
+        "num_key_value_heads",
+        "vocab_size",
+    )
     return dict(zip(names, (family, layers, hidden, heads, kv_heads, vocabulary), strict=True)) | more
 
 
@@ -28,17 +35,23 @@ PUBLISHED = {name: PRESETS[name] for name in ("llama-3.1-8b", "qwen3-0.6b", "qwe
     "gemma-3-4b": {"model_type": "gemma3", "text_config": _sizes(
         "gemma3_text", 34, 2560, 8, 4, 262208, intermediate_size=10240, sliding_window=1024)},
     "gpt-oss-20b": _sizes(
-        "gpt_oss", 24, 2880, 64, 8, 201088, head_dim=64, intermediate_size=2880, num_local_experts=32, num_experts_per_tok=4,
+        "gpt_oss", 24, 2880, 64, 8, 201088, head_dim=64, intermediate_size=2880, num_local_experts=32,
+        num_experts_per_tok=4,
         sliding_window=128),
-    "jamba-v0.1": _sizes("jamba", 32, 4096, 32, 8, 65536, intermediate_size=14336, num_experts=16, mamba_dt_rank=256),
+    "jamba-v0.1": _sizes("jamba", 32, 4096, 32, 8, 65536, intermediate_size=14336, num_experts=16,
+        mamba_dt_rank=256),
     "nemotron-3-nano": _sizes(
-        "nemotron_h", 52, 2688, 32, 2, 131072, head_dim=128, mamba_num_heads=64, mamba_head_dim=64, n_groups=8,
+        "nemotron_h", 52, 2688, 32, 2, 131072, head_dim=128, mamba_num_heads=64, mamba_head_dim=64,
+        n_groups=8,
         ssm_state_size=128, n_routed_experts=128, num_experts_per_tok=6, moe_intermediate_size=1856,
-        moe_shared_expert_intermediate_size=3712, hybrid_override_pattern="MEMEM*E" * 5 + "MEMEMEM*E" + "ME" * 4),
+        moe_shared_expert_intermediate_size=3712,
+        hybrid_override_pattern="MEMEM*E" * 5 + "MEMEMEM*E" + "ME" * 4),
     "qwen3-next-80b": _sizes(
-        "qwen3_next", 48, 2048, 16, 2, 151936, head_dim=256, **_gdn(16, 32, 128, 128), **_qwen_experts(512, 10, 512, 512)),
+        "qwen3_next", 48, 2048, 16, 2, 151936, head_dim=256, **_gdn(16, 32, 128, 128),
+        **_qwen_experts(512, 10, 512, 512)),
     "qwen3.5-35b": {"model_type": "qwen3_5_moe", "text_config": _sizes(
-        "qwen3_5_moe_text", 40, 2048, 16, 2, 248320, head_dim=256, **_gdn(16, 32, 128, 128), **_qwen_experts(256, 8, 512, 512))},
+        "qwen3_5_moe_text", 40, 2048, 16, 2, 248320, head_dim=256, **_gdn(16, 32, 128, 128),
+        **_qwen_experts(256, 8, 512, 512))},
 }
 
 _GDN = _gdn(2, 6, 32, 48)
@@ -50,25 +63,41 @@ _EXTRAS = {
     "gemma3_text": {"sliding_window": 8, "sliding_window_pattern": 2},
     "gpt_oss": {"sliding_window": 8, "num_local_experts": 5, "num_experts_per_tok": 2},
     "jamba": {
-        "num_experts": 5, "attn_layer_period": 3, "attn_layer_offset": 1, "mamba_d_state": 10, "mamba_proj_bias": True,
+        "num_experts": 5, "attn_layer_period": 3, "attn_layer_offset": 1, "mamba_d_state": 10,
+        "mamba_proj_bias": True,
         "use_mamba_kernels": False},
     "llama": {},
     "mistral": {"sliding_window": 8},
     "mixtral": {"num_local_experts": 5},
     "nemotron_h": {
-        "hybrid_override_pattern": "M*-E", "mamba_num_heads": 4, "mamba_head_dim": 24, "n_groups": 2, "ssm_state_size": 10,
-        "use_bias": True, "n_routed_experts": 5, "moe_intermediate_size": 28, "moe_shared_expert_intermediate_size": 44,
+        "hybrid_override_pattern": "M*-E", "mamba_num_heads": 4, "mamba_head_dim": 24, "n_groups": 2,
+        "ssm_state_size": 10,
+        "use_bias": True, "n_routed_experts": 5, "moe_intermediate_size": 28,
+        "moe_shared_expert_intermediate_size": 44,
         "moe_latent_size": 20, "chunk_size": 8},
     "qwen2": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 3},
     "qwen3": {"tie_word_embeddings": True},
     "qwen3_5_moe_text": _GDN | _qwen_experts(5, 2, 28, 44),
     "qwen3_5_text": _GDN,
-    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 28, "decoder_sparse_step": 2},
+    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 28,
+        "decoder_sparse_step": 2},
     "qwen3_next": _GDN | _qwen_experts(5, 2, 28, 44) | {"mlp_only_layers": [1], "full_attention_interval": 2},
 }
 # fmt: on
 SMALL = {
-    family: _sizes(family, 4, 120, 6, 2, 498, head_dim=32, intermediate_size=200, attention_bias=True, mlp_bias=True, **extras)
+    family: _sizes(
+        family,
+        4,
+        120,
+        6,
+        2,
+        498,
+        head_dim=32,
+        intermediate_size=200,
+        attention_bias=True,
+        mlp_bias=True,
+        **extras,
+    )
     | dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
     for family, extras in _EXTRAS.items()
 }

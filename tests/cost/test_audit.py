@@ -19,7 +19,9 @@ def sharded(tmp_path):
 
 
 def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
+    )
 
 
 @pytest.mark.parametrize("family", [*SMALL, "multimodal"])
@@ -34,11 +36,14 @@ def test_what_transformers_saves_matches_its_config_and_no_other(tmp_path, famil
 
 
 @pytest.mark.parametrize("indexed", [True, False])
-def test_m3_a_stray_file_is_not_counted_and_a_missing_shard_is_named(sharded, indexed):
+def test_a_stray_file_is_not_counted_and_a_missing_shard_is_named(sharded, indexed):
     shards = sorted(sharded.glob("*.safetensors"))
     if not indexed:
         (sharded / "model.safetensors.index.json").unlink()
-    save_file({name: value for shard in shards for name, value in load_file(shard).items()}, sharded / "consolidated.safetensors")
+    save_file(
+        {name: value for shard in shards for name, value in load_file(shard).items()},
+        sharded / "consolidated.safetensors",
+    )
     result = sd.roofline(sharded).to_dict()
     assert result["total"]["parameters"] + result["embedding_parameters"] == make_model().num_parameters()
     shards[1].unlink()
@@ -47,7 +52,8 @@ def test_m3_a_stray_file_is_not_counted_and_a_missing_shard_is_named(sharded, in
 
 
 @pytest.mark.parametrize(
-    ("pattern", "kept"), [("model-00001*", 0), ("model-00001*", 100), ("model-00001*", -1), ("*.index.json", 50)]
+    ("pattern", "kept"),
+    [("model-00001*", 0), ("model-00001*", 100), ("model-00001*", -1), ("*.index.json", 50)],
 )
 def test_a_cut_file_is_named(sharded, pattern, kept):
     path = next(sharded.glob(pattern))
@@ -82,7 +88,10 @@ def test_experts_that_bitsandbytes_quantized_one_by_one_count_so(tmp_path):
     edit_config(tmp_path, quantization_config={"quant_method": "bitsandbytes", "load_in_8bit": True})
     tensors = load_file(tmp_path / "model.safetensors")
     for name in [name for name in tensors if name.endswith("proj.weight")]:
-        tensors |= {name: tensors[name].to(torch.int8), name.replace(".weight", ".SCB"): torch.ones(len(tensors[name]))}
+        tensors |= {
+            name: tensors[name].to(torch.int8),
+            name.replace(".weight", ".SCB"): torch.ones(len(tensors[name])),
+        }
     save_file(tensors, tmp_path / "model.safetensors")
     stored = sum(tensor.nbytes for name, tensor in tensors.items() if "embed_tokens" not in name)
     assert sd.roofline(tmp_path, batch=1000, context=0).to_dict()["total"]["read_bytes"] == stored

@@ -22,7 +22,10 @@ def _component(module):
         "experts": "Mo[eE]|OssMLP",
         "mlp": "MLP",
     }
-    return next((component for component, pattern in patterns.items() if re.search(f"({pattern})(Block)?$", name)), None)
+    return next(
+        (component for component, pattern in patterns.items() if re.search(f"({pattern})(Block)?$", name)),
+        None,
+    )
 
 
 @pytest.mark.parametrize(
@@ -39,24 +42,33 @@ def test_parameters_are_those_of_the_meta_model(fields):
             modules[_component(module)].append(module)
     assert modules.keys() == result["components"].keys()
     for name, cost in result["components"].items():
-        norms = cost["parameters"] - sum(weight.numel() for module in modules[name] for weight in module.parameters())
+        norms = cost["parameters"] - sum(
+            weight.numel() for module in modules[name] for weight in module.parameters()
+        )
         assert cost["layers"] == len(modules[name]) and norms / hidden / cost["layers"] in (0, 1, 2)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "jamba", "nemotron_h", "falcon_h1"])
 def test_state_and_keys_are_the_size_of_transformers_cache(family):
     with torch.no_grad():
-        layers = build(SMALL[family], "cpu")(torch.ones(1, 5, dtype=torch.long), use_cache=True).past_key_values.layers
+        layers = build(SMALL[family], "cpu")(
+            torch.ones(1, 5, dtype=torch.long), use_cache=True
+        ).past_key_values.layers
 
     def held(name):
         values = [getattr(layer, name, None) for layer in layers]
-        values = [each for value in values for each in (value.values() if isinstance(value, dict) else [value])]
+        values = [
+            each for value in values for each in (value.values() if isinstance(value, dict) else [value])
+        ]
         return [value for value in values if value is not None]
 
     kv, state = (
-        sum(tensor.numel() for tensor in tensors) for tensors in (held("keys") + held("values"), held("recurrent_states"))
+        sum(tensor.numel() for tensor in tensors)
+        for tensors in (held("keys") + held("values"), held("recurrent_states"))
     )
-    conv = sum(tensor[..., 1:].numel() for tensor in held("conv_states"))  # transformers keeps a column that it never reads
+    conv = sum(
+        tensor[..., 1:].numel() for tensor in held("conv_states")
+    )  # transformers keeps a column that it never reads
     result = sd.roofline(SMALL[family], context=0, prefill=5).to_dict()
     assert (5 * result["kv_bytes_per_token"], result["state_bytes_per_sequence"]) == (2 * kv, 4 * state)
     assert result["total"]["write_bytes"] == 2 * kv + 4 * state + 2 * conv
@@ -69,19 +81,32 @@ def test_decode_flops_are_those_that_torch_counts(family):
         cache = model(torch.ones(3, 20, dtype=torch.long), use_cache=True).past_key_values
         with FlopCounterMode(display=False) as counter:
             model(torch.ones(3, 1, dtype=torch.long), past_key_values=cache)
-    rotary = sum(sum(counts.values()) for name, counts in counter.get_flop_counts().items() if name.endswith("rotary_emb"))
+    rotary = sum(
+        sum(counts.values())
+        for name, counts in counter.get_flop_counts().items()
+        if name.endswith("rotary_emb")
+    )
     assert sd.roofline(SMALL[family], 3, 20).to_dict()["total"]["flops"] == counter.get_total_flops() - rotary
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "kimi_linear", "linear_attn_config": {"head_dim": 128}}, "linear_attention layers.*KDA.*MLA"),
+        (
+            {"model_type": "kimi_linear", "linear_attn_config": {"head_dim": 128}},
+            "linear_attention layers.*KDA.*MLA",
+        ),
         ({"model_type": "minimax"}, "linear_attention layers of minimax"),
-        ({"model_type": "newer", "text_config": {"layer_types": ["full_attention", "rwkv"]}}, "the rwkv layers of newer"),
+        (
+            {"model_type": "newer", "text_config": {"layer_types": ["full_attention", "rwkv"]}},
+            "the rwkv layers of newer",
+        ),
         ({"model_type": "gpt2"}, "layers of gpt2: the known families are falcon_h1"),
         (SMALL["llama"] | {"full_attention_interval": 2}, "layer 0, which is linear_attention"),
-        (SMALL["qwen3"] | {"layer_types": ["full_attention", "chunked_attention"] * 2}, "layer 1, which is chunked_attention"),
+        (
+            SMALL["qwen3"] | {"layer_types": ["full_attention", "chunked_attention"] * 2},
+            "layer 1, which is chunked_attention",
+        ),
         (SMALL["qwen3"] | {"layer_types": ["sliding_attention"] * 4}, "no sliding_window"),
         (SMALL["mixtral"] | {"num_experts_per_tok": 6}, "6 of 5 experts"),
         (SMALL["llama"] | {"text_config": {"hidden_size": 8}}, "nested text config"),

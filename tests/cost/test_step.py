@@ -18,7 +18,7 @@ def components(*arguments, **options):
     return sd.roofline(*arguments, **options).to_dict()["components"]
 
 
-def test_m4_a_hybrid_pays_for_keys_in_its_attention_layers_only():
+def test_a_hybrid_pays_for_keys_in_its_attention_layers_only():
     result = sd.roofline("qwen3.5-4b").to_dict()
     short, long = result["components"], components("qwen3.5-4b", context=1024 + 100_000)
     assert {name: cost["layers"] for name, cost in short.items()} == {
@@ -30,13 +30,22 @@ def test_m4_a_hybrid_pays_for_keys_in_its_attention_layers_only():
     assert (result["kv_bytes_per_token"], result["state_bytes_per_sequence"]) == (32_768, 48 * 2**20)
     assert long["attention"]["read_bytes"] - short["attention"]["read_bytes"] == 100_000 * 32_768
     assert short["attention"]["write_bytes"] == 32_768
-    assert long["linear_attention"] == short["linear_attention"] and short["linear_attention"]["parameters"] // 10**6 == 1011
+    assert (
+        long["linear_attention"] == short["linear_attention"]
+        and short["linear_attention"]["parameters"] // 10**6 == 1011
+    )
 
 
 @pytest.mark.parametrize("gpu", [None, "NVIDIA H100 NVL", ""])
-def test_m4_an_unknown_gpu_has_no_default(gpu):
+def test_an_unknown_gpu_has_no_default(gpu):
     result = sd.roofline(QWEN, gpu=gpu, measured_us=3000)
-    assert [result.to_dict()[key] for key in ("gpu", "floor_us", "bound", "mbu", "mfu")] == ["unknown", None, None, None, None]
+    assert [result.to_dict()[key] for key in ("gpu", "floor_us", "bound", "mbu", "mfu")] == [
+        "unknown",
+        None,
+        None,
+        None,
+        None,
+    ]
     assert "GPU: unknown" in str(result) and "MBU unknown" in str(result)
 
 
@@ -72,7 +81,9 @@ def test_sliding_layers_read_only_their_window():
 
     token = 2 * 2 * 4 * 256 * 2
     assert read(500) - read(0) == 34 * 500 * token
-    assert read(9000) - read(0) == (29 * 1024 + 5 * 9000) * token == 2 * (read(9000, kv_dtype="fp8") - read(0))
+    assert (
+        read(9000) - read(0) == (29 * 1024 + 5 * 9000) * token == 2 * (read(9000, kv_dtype="fp8") - read(0))
+    )
 
 
 def test_experts_read_are_as_many_as_random_routing_picks():
@@ -80,12 +91,16 @@ def test_experts_read_are_as_many_as_random_routing_picks():
     one, many, every = (components(fields, batch)["experts"] for batch in (1, 32, 10_000))
     expert = 40 * 3 * 2048 * 512 * 2
     assert every["read_bytes"] == 2 * one["parameters"] == one["read_bytes"] + (256 - 8) * expert
-    picked = sum(len({each for _ in range(32) for each in rng.sample(range(256), 8)}) for _ in range(200)) / 200
+    picked = (
+        sum(len({each for _ in range(32) for each in rng.sample(range(256), 8)}) for _ in range(200)) / 200
+    )
     assert 8 + (many["read_bytes"] - one["read_bytes"]) / expert == pytest.approx(picked, rel=0.01)
 
 
 def test_a_head_is_read_once_whether_tied_or_not():
-    tied, untied = (sd.roofline(QWEN | {"tie_word_embeddings": flag}, 4, prefill=9).to_dict() for flag in (True, False))
+    tied, untied = (
+        sd.roofline(QWEN | {"tie_word_embeddings": flag}, 4, prefill=9).to_dict() for flag in (True, False)
+    )
     assert tied == untied | {"embedding_parameters": 0} and untied["embedding_parameters"] == 248320 * 2560
     head = tied["components"]["lm_head"]
     assert (head["read_bytes"], head["flops"]) == (2 * 248321 * 2560, 4 * 2 * 248320 * 2560)
@@ -97,7 +112,9 @@ def test_heads_divide_by_tp_and_layers_by_pp():
     for name, cost in part["components"].items():
         share = 4 if name == "lm_head" else 8
         assert all(cost[key] * share == whole[name][key] for key in ("write_bytes", "flops"))
-    assert [sd.roofline(QWEN, tp=tp).to_dict()["kv_bytes_per_token"] for tp in (4, 8, 16)] == [8192] * 3  # a head each
+    assert [sd.roofline(QWEN, tp=tp).to_dict()["kv_bytes_per_token"] for tp in (4, 8, 16)] == [
+        8192
+    ] * 3  # a head each
 
 
 @pytest.mark.parametrize("family", SMALL)
@@ -107,10 +124,20 @@ def test_the_parts_of_a_step_add_up(family):
 
     def total(key, batch, context, prefill=0, tp=1, pp=1, without=None):
         every = stages(fields, Step(batch, context, prefill, tp, pp))
-        return sum(getattr(cost, key) for stage in every for name, cost in stage.components.items() if name != without)
+        return sum(
+            getattr(cost, key)
+            for stage in every
+            for name, cost in stage.components.items()
+            if name != without
+        )
 
     for _ in range(10):
-        batch, context, tokens, pp = rng.randint(1, 9), rng.randint(0, 12), rng.randint(1, 12), rng.randint(2, 4)
+        batch, context, tokens, pp = (
+            rng.randint(1, 9),
+            rng.randint(0, 12),
+            rng.randint(1, 12),
+            rng.randint(2, 4),
+        )
         for key in ("layers", "parameters", "read_bytes", "write_bytes", "flops"):
             assert total(key, batch, context, tokens, pp=pp) == total(key, batch, context, tokens)
         for key in ("parameters", "read_bytes", "write_bytes", "flops"):
@@ -144,7 +171,9 @@ def test_a_bad_argument_is_named(options, message):
 def test_a_verify_step_reads_what_a_decode_step_does_and_has_logits_for_every_token():
     one, four = components(QWEN, batch=2), components(QWEN, batch=2, verify=4)
     assert all(four[name]["read_bytes"] == one[name]["read_bytes"] for name in one)
-    assert all(four[name]["flops"] == 4 * one[name]["flops"] for name in ("mlp", "linear_attention", "lm_head"))
+    assert all(
+        four[name]["flops"] == 4 * one[name]["flops"] for name in ("mlp", "linear_attention", "lm_head")
+    )
     assert four["attention"]["write_bytes"] == 4 * one["attention"]["write_bytes"]
     assert "verify step of 4 tokens" in str(sd.roofline(QWEN, verify=4))
     with pytest.raises(sd.InputError, match="either a prefill or a verify step"):
@@ -154,10 +183,21 @@ def test_a_verify_step_reads_what_a_decode_step_does_and_has_logits_for_every_to
 @pytest.mark.parametrize("kind", ["hybrid", "qwen3", "llama", "next"])
 def test_packing_saves_a_quarter_of_the_projections_that_a_step_reads_itself(kind):
     def saved(config, **options):
-        plain, packed = (sd.roofline(config, pack_weights=on, **options).to_dict()["total"]["read_bytes"] for on in (False, True))
+        plain, packed = (
+            sd.roofline(config, pack_weights=on, **options).to_dict()["total"]["read_bytes"]
+            for on in (False, True)
+        )
         return plain - packed
 
     model = make_model(kind, dtype=torch.bfloat16)
-    assert saved(model.config, batch=16) == sum(site.projection.shape.weight_bytes for site in bind(model).sites()) / 4
-    assert saved(model.config, batch=3, verify=5) == saved(model.config, tp=2) == saved(model.config, prefill=2) == 0
+    assert (
+        saved(model.config, batch=16)
+        == sum(site.projection.shape.weight_bytes for site in bind(model).linears()) / 4
+    )
+    assert (
+        saved(model.config, batch=3, verify=5)
+        == saved(model.config, tp=2)
+        == saved(model.config, prefill=2)
+        == 0
+    )
     assert saved(make_model(kind, dtype=torch.float16).config) == 0

@@ -14,7 +14,9 @@ N, K = 14336, 4096
 
 
 def read(fields, quantization, component, batch=1):
-    return sd.roofline(fields | {"quantization_config": quantization}, batch).to_dict()["components"][component]["read_bytes"]
+    return sd.roofline(fields | {"quantization_config": quantization}, batch).to_dict()["components"][
+        component
+    ]["read_bytes"]
 
 
 def compressed(ignore=("lm_head",), **weights):
@@ -26,14 +28,26 @@ def compressed(ignore=("lm_head",), **weights):
     ("quantization", "stored"),
     [
         ({"quant_method": "fp8"}, lambda n, k: n * k + 4),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, lambda n, k: n * k + 4 * (n // 128) * (k // 128)),
+        (
+            {"quant_method": "fp8", "weight_block_size": [128, 128]},
+            lambda n, k: n * k + 4 * (n // 128) * (k // 128),
+        ),
         # qweight and qzeros in int32, scales in FP16, and GPTQ's g_idx
-        ({"quant_method": "awq", "group_size": 64}, lambda n, k: 4 * k * (n // 8) + (k // 64) * (4 * (n // 8) + 2 * n)),
-        ({"quant_method": "gptq", "bits": 8, "group_size": -1}, lambda n, k: 4 * (k // 4) * n + 4 * (n // 4) + 2 * n + 4 * k),
+        (
+            {"quant_method": "awq", "group_size": 64},
+            lambda n, k: 4 * k * (n // 8) + (k // 64) * (4 * (n // 8) + 2 * n),
+        ),
+        (
+            {"quant_method": "gptq", "bits": 8, "group_size": -1},
+            lambda n, k: 4 * (k // 4) * n + 4 * (n // 4) + 2 * n + 4 * k,
+        ),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, lambda n, k: n * k // 2 + 4 * n * k // 64),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, lambda n, k: n * k + 4 * n),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, lambda n, k: n * k // 2 + n * k // 16),
-        (compressed(num_bits=4, group_size=128, strategy="group"), lambda n, k: n * k // 2 + 2 * n * (k // 128)),
+        (
+            compressed(num_bits=4, group_size=128, strategy="group"),
+            lambda n, k: n * k // 2 + 2 * n * (k // 128),
+        ),
         (compressed(num_bits=8, type="float", strategy="channel"), lambda n, k: n * k + 2 * n),
     ],
 )
@@ -73,7 +87,9 @@ def test_excluded_modules_stay_whole(exclusion, projections):
 
 def test_a_nested_model_is_quantized_by_the_outer_config():
     fields = PUBLISHED["qwen3.5-35b"]
-    assert read(fields, {"quant_method": "fp8"}, "experts", 64) == pytest.approx(read(fields, None, "experts", 64) / 2, rel=0.01)
+    assert read(fields, {"quant_method": "fp8"}, "experts", 64) == pytest.approx(
+        read(fields, None, "experts", 64) / 2, rel=0.01
+    )
 
 
 @pytest.mark.parametrize(
@@ -99,9 +115,17 @@ def megabytes(config):
 def test_modelopts_own_file_counts_however_the_model_is_named(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
     (tmp_path / "another.json").write_text(json.dumps(LLAMA))
-    described = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+    described = {
+        "producer": {"name": "modelopt"},
+        "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"},
+    }
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(described), "utf-8-sig")
-    names = (tmp_path, tmp_path / "config.json", AutoConfig.from_pretrained(tmp_path), LLAMA | {"quantization_config": described})
+    names = (
+        tmp_path,
+        tmp_path / "config.json",
+        AutoConfig.from_pretrained(tmp_path),
+        LLAMA | {"quantization_config": described},
+    )
     assert [*map(megabytes, names)] == [8165] * 4
     assert megabytes(tmp_path / "another.json") == 15144
 
@@ -117,7 +141,11 @@ def test_a_hub_models_own_file_counts(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("file", "content", "same"),
     [
-        ("quantize_config.json", {"bits": 4, "group_size": 32}, {"quant_method": "gptq", "bits": 4, "group_size": 32}),
+        (
+            "quantize_config.json",
+            {"bits": 4, "group_size": 32},
+            {"quant_method": "gptq", "bits": 4, "group_size": 32},
+        ),
         ("quant_config.json", {"w_bit": 4, "q_group_size": 64}, {"quant_method": "awq", "group_size": 64}),
         ("hf_quant_config.json", {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}, None),
         (
@@ -126,7 +154,11 @@ def test_a_hub_models_own_file_counts(tmp_path, monkeypatch):
             {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["model.layers.0"]},
         ),
         ("config.json", LLAMA | {"compression_config": compressed(num_bits=8)}, compressed(num_bits=8)),
-        ("config.json", LLAMA | {"quantization_config": {"load_in_4bit": True}}, {"quant_method": "bitsandbytes"}),
+        (
+            "config.json",
+            LLAMA | {"quantization_config": {"load_in_4bit": True}},
+            {"quant_method": "bitsandbytes"},
+        ),
     ],
 )
 def test_a_format_counts_the_same_wherever_it_is_declared(tmp_path, file, content, same):
@@ -137,7 +169,11 @@ def test_a_format_counts_the_same_wherever_it_is_declared(tmp_path, file, conten
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("{", "not whole JSON"), ("[]", "must hold an object"), ('{"quantization": {"quant_algo": "INT3"}}', "INT3")],
+    [
+        ("{", "not whole JSON"),
+        ("[]", "must hold an object"),
+        ('{"quantization": {"quant_algo": "INT3"}}', "INT3"),
+    ],
 )
 def test_a_file_that_cannot_be_read_is_not_taken_for_bf16(tmp_path, content, message):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
@@ -149,13 +185,19 @@ def test_a_file_that_cannot_be_read_is_not_taken_for_bf16(tmp_path, content, mes
 BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "jamba", "mixtral", "nemotron_h", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next"])
+@pytest.mark.parametrize(
+    "family", ["gpt_oss", "jamba", "mixtral", "nemotron_h", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next"]
+)
 def test_bitsandbytes_leaves_the_experts_that_transformers_fuses(family):
     def one_more_expert(quantization):
         fields = SMALL[family] | {"num_experts_per_tok": 2}
-        return read(fields | {"num_experts_per_tok": 3}, quantization, "experts") - read(fields, quantization, "experts")
+        return read(fields | {"num_experts_per_tok": 3}, quantization, "experts") - read(
+            fields, quantization, "experts"
+        )
 
-    linear = [name for name, module in build(SMALL[family]).named_modules() if isinstance(module, torch.nn.Linear)]
+    linear = [
+        name for name, module in build(SMALL[family]).named_modules() if isinstance(module, torch.nn.Linear)
+    ]
     assert not any(".experts." in name for name in linear)
     assert one_more_expert(BITSANDBYTES) == one_more_expert(None) > one_more_expert({"quant_method": "fp8"})
 

@@ -1,4 +1,6 @@
-"""A made-up dump: an embedding, layers 0, 1 and 3 alike, layer 2 different, and a copy that no stage claims."""
+"""A made-up dump: an embedding, layers 0, 1 and 3 alike, layer 2 different, and a copy that
+no stage claims.
+"""
 
 from specialized_decode.dump.records import Dump, Edge, Node, Stage
 
@@ -11,12 +13,16 @@ def make_up(timed=True, name="model"):
         mixer = "attention" if layer == 2 else "GDN"
         launches.append(
             (
-                Stage("in projection", (f"{name}.{layer}.q", f"{name}.{layer}.k"), "Skinny(rows=8)", 24_000_000),
+                Stage(
+                    "in projection", (f"{name}.{layer}.q", f"{name}.{layer}.k"), "Skinny(rows=8)", 24_000_000
+                ),
                 "sd_skinny",
                 10 + layer,
             )
         )
-        launches.append((Stage(mixer, (f"{name}.{layer}.mixer",), None, 3_000_000), f"void at::{mixer}<float, 2>(int)", 4))
+        launches.append(
+            (Stage(mixer, (f"{name}.{layer}.mixer",), None, 3_000_000), f"void at::{mixer}<float, 2>(int)", 4)
+        )
     nodes, now = [], 0
     for index, (_, kernel, us) in enumerate(launches):
         times = {"start_us": max(0, now - 1.5), "end_us": now + us} if timed else {}

@@ -32,7 +32,10 @@ def test_format_version_1_keeps_every_key_and_value():
             return all(key in new and within(value, new[key]) for key, value in old.items())
         return len(old) == len(new) and all(map(within, old, new)) if isinstance(old, list) else old == new
 
-    assert within(json.loads(Path(__file__).with_name("dump-v1.json").read_text()), json.loads(formats.to_json(make_up())))
+    assert within(
+        json.loads(Path(__file__).with_name("dump-v1.json").read_text()),
+        json.loads(formats.to_json(make_up())),
+    )
 
 
 def test_layers_that_launch_the_same_fold():
@@ -48,8 +51,12 @@ def test_gaps_and_own_times_add_up_to_the_step_and_tracks_never_overlap(seed):
     dump = random_timeline(seed)
     assert sum(span.gap_us + span.own_us for span in dump.spans().values()) == dump.step_us
     slices = [event for event in json.loads(formats.to_trace(dump))["traceEvents"] if event["ph"] == "X"]
-    assert sorted((each["ts"], each["ts"] + each["dur"]) for each in slices) == sorted(times[1:] for times in dump.timed())
-    assert all(a["tid"] != b["tid"] or a["ts"] + a["dur"] < b["ts"] for a, b in itertools.combinations(slices, 2))
+    assert sorted((each["ts"], each["ts"] + each["dur"]) for each in slices) == sorted(
+        times[1:] for times in dump.timed()
+    )
+    assert all(
+        a["tid"] != b["tid"] or a["ts"] + a["dur"] < b["ts"] for a, b in itertools.combinations(slices, 2)
+    )
 
 
 def test_a_name_is_text_in_csv():
@@ -59,7 +66,12 @@ def test_a_name_is_text_in_csv():
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 def test_graphviz_draws_every_node_and_a_name_is_text():
-    svg = subprocess.run(["dot", "-Tsvg"], input=formats.to_dot(make_up(name=HOSTILE)).encode(), capture_output=True, check=True)
+    svg = subprocess.run(
+        ["dot", "-Tsvg"],
+        input=formats.to_dot(make_up(name=HOSTILE)).encode(),
+        capture_output=True,
+        check=True,
+    )
     tree = ElementTree.fromstring(svg.stdout)
     kinds = [group.get("class") for group in tree.iterfind(".//{*}g")]
     assert (kinds.count("node"), kinds.count("edge"), svg.stdout.count(b"stroke-dasharray")) == (11, 9, 8)
@@ -70,4 +82,10 @@ def test_graphviz_draws_every_node_and_a_name_is_text():
 def test_only_a_timed_dump_has_a_trace(tmp_path, timed):
     written = formats.write(make_up(timed), tmp_path / "new folder", "step")
     assert sorted(written) == sorted((tmp_path / "new folder").iterdir())
-    assert {path.name for path in written} == {"step.json", "step.dot", "step.csv", "step.html", *["step.trace.json"] * timed}
+    assert {path.name for path in written} == {
+        "step.json",
+        "step.dot",
+        "step.csv",
+        "step.html",
+        *["step.trace.json"] * timed,
+    }

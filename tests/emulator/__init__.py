@@ -26,16 +26,41 @@ extern "C" int run(const void* p, unsigned x, unsigned y, unsigned z, unsigned c
 def _build(kernel):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "kernel.so"
-        flags = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-Wl,-Bsymbolic"]
+        flags = [
+            "-std=c++17",
+            "-O1",
+            "-w",
+            "-shared",
+            "-fPIC",
+            "-fno-strict-aliasing",
+            "-fno-gnu-unique",
+            "-Wl,-Bsymbolic",
+        ]
         checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-        command = ["g++", *flags, *checks, "-I", Path(__file__).parent, "-I", source_folder(), "-xc++", "-", "-o", library]
-        built = subprocess.run(command, input=kernel.source + _ENTRY % kernel.entry, text=True, capture_output=True, check=False)
+        command = [
+            "g++",
+            *flags,
+            *checks,
+            "-I",
+            Path(__file__).parent,
+            "-I",
+            source_folder(),
+            "-xc++",
+            "-",
+            "-o",
+            library,
+        ]
+        built = subprocess.run(
+            command, input=kernel.source + _ENTRY % kernel.entry, text=True, capture_output=True, check=False
+        )
         assert built.returncode == 0, built.stderr
         return ctypes.CDLL(str(library))
 
 
 def tensor_map(matrix, rows, panels):
-    return struct.pack("6q80x", matrix.data_ptr(), len(matrix), matrix.shape[1] // 64, 2 * matrix.stride(0), rows, panels)
+    return struct.pack(
+        "6q80x", matrix.data_ptr(), len(matrix), matrix.shape[1] // 64, 2 * matrix.stride(0), rows, panels
+    )
 
 
 def launch(kernel, params, grid, device, *, overlap=True, footprint=0):

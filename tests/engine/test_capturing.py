@@ -15,7 +15,7 @@ def test_cpu_inputs_run_eagerly_and_say_so():
 
 
 @pytest.mark.gpu
-def test_g2_capturing_runs_nothing():
+def test_capturing_runs_nothing():
     state, x, seen = torch.zeros(4, device="cuda"), torch.ones(4, device="cuda"), []
 
     def step(x):
@@ -27,12 +27,18 @@ def test_g2_capturing_runs_nothing():
     torch.manual_seed(3)
     graph = sd.capture(step, x)
     assert graph.captured and seen == [True] and not state.any()
-    assert same_bits(graph(x), expected) and same_bits(torch.rand(4, device="cuda"), after) and (state == 1).all()
+    assert (
+        same_bits(graph(x), expected)
+        and same_bits(torch.rand(4, device="cuda"), after)
+        and (state == 1).all()
+    )
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("breaks", [lambda x: x.sum().item(), lambda x: torch.cuda.current_stream().synchronize() or 2.0])
-def test_g6_a_failed_capture_warns_once_and_leaves_torch_working(breaks):
+@pytest.mark.parametrize(
+    "breaks", [lambda x: x.sum().item(), lambda x: torch.cuda.current_stream().synchronize() or 2.0]
+)
+def test_a_failed_capture_warns_once_and_leaves_torch_working(breaks):
     x, stream = torch.ones(2, device="cuda"), torch.cuda.current_stream()
     torch.manual_seed(3)
     expected = torch.rand(4, device="cuda")
@@ -48,19 +54,23 @@ def test_g6_a_failed_capture_warns_once_and_leaves_torch_working(breaks):
 
 
 @pytest.mark.gpu
-def test_g7_g8_replays_follow_their_inputs_and_keep_their_outputs(launches):
+def test_replays_follow_their_inputs_and_keep_their_outputs(launches):
     model = nn.Sequential(nn.Linear(256, 512, **GPU), nn.SiLU(), nn.Linear(512, 64, **GPU))
     assert sd.route(model[0]) and sd.route(model[2])
     inputs, kept = random(5, 2, 256, device="cuda"), []
     launches.clear()
     graph = sd.capture(lambda x: {"logits": model(x)}, inputs[0])
-    for x, stream in zip(inputs, [torch.cuda.current_stream(), *(torch.cuda.Stream() for _ in range(4))], strict=True):
+    for x, stream in zip(
+        inputs, [torch.cuda.current_stream(), *(torch.cuda.Stream() for _ in range(4))], strict=True
+    ):
         graph._graph.output["logits"].fill_(NAN)
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             kept.append(graph(x)["logits"])
         torch.cuda.synchronize()
-    assert launches["skinny"] == 2 and all(error(out, model(x)) < 1e-2 for out, x in zip(kept, inputs, strict=True))
+    assert launches["skinny"] == 2 and all(
+        error(out, model(x)) < 1e-2 for out, x in zip(kept, inputs, strict=True)
+    )
 
 
 @pytest.mark.gpu

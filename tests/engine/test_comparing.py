@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from specialized_decode.cache.manager import Sequences
+from specialized_decode.cache.manager import CacheManager
 from specialized_decode.cli.dump import compare_and_save
 from specialized_decode.models import model as layer_loop
 from specialized_decode.models import parts
@@ -27,7 +27,9 @@ def test_a_sound_step_passes_every_check(place, tmp_path, context, width, kind, 
         (lambda out: out[2].mul_(1.05), "from the reference"),
     ],
 )
-def test_a_planted_fault_is_found_at_its_stage_and_its_tensors_are_saved(place, tmp_path, monkeypatch, spoil, fault):
+def test_a_planted_fault_is_found_at_its_stage_and_its_tensors_are_saved(
+    place, tmp_path, monkeypatch, spoil, fault
+):
     model, project = make_model(**place), parts.project
     inspection = Inspection(model, None, 3, 9)
 
@@ -41,7 +43,10 @@ def test_a_planted_fault_is_found_at_its_stage_and_its_tensors_are_saved(place, 
     result = compare_and_save(inspection, tmp_path)
     assert result["stage"] == "model.layers.1.mlp.down_proj" and fault in result["fault"]
     saved = load_file(result["tensors"])
-    again = saved["input_0"].float() @ model.model.layers[1].mlp.down_proj.weight.float().cpu().T + saved["input_1"]
+    again = (
+        saved["input_0"].float() @ model.model.layers[1].mlp.down_proj.weight.float().cpu().T
+        + saved["input_1"]
+    )
     assert error(saved["expected"], again) < 1e-5 and not error(saved["output"], again) < 5e-3
 
 
@@ -54,13 +59,21 @@ def test_a_state_that_is_written_wrongly_is_found_though_the_output_is_right(pla
         return out
 
     monkeypatch.setattr(layer_loop, "mix", faulty)
-    assert compare_and_save(inspection, tmp_path)["stage"] == "model.layers.0.linear_attn, its recurrent state"
+    assert (
+        compare_and_save(inspection, tmp_path)["stage"] == "model.layers.0.linear_attn, its recurrent state"
+    )
 
 
 def test_drafts_that_are_accepted_wrongly_are_found(place, tmp_path, monkeypatch):
-    inspection, accept = Inspection(make_model(**place), None, 1, 9, width=4), Sequences.accept
-    monkeypatch.setattr(Sequences, "accept", lambda self, trails, taken: accept(self, trails, [taken[0]._replace(tokens=3)]))
-    assert compare_and_save(inspection, tmp_path)["stage"] == "model.layers.0.linear_attn, its recurrent state"
+    inspection, accept = Inspection(make_model(**place), None, 1, 9, width=4), CacheManager.accept
+    monkeypatch.setattr(
+        CacheManager,
+        "accept",
+        lambda self, pending, taken: accept(self, pending, [taken[0]._replace(tokens=3)]),
+    )
+    assert (
+        compare_and_save(inspection, tmp_path)["stage"] == "model.layers.0.linear_attn, its recurrent state"
+    )
 
 
 def test_one_wrong_value_in_a_wide_row_is_found():

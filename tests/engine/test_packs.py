@@ -1,4 +1,7 @@
-"""Which copies are made, kept, rewritten and dropped, and when. Without a GPU the emulator packs, and no step reads a copy."""
+"""Which copies are made, kept, rewritten and dropped, and when.
+
+Without a GPU the emulator packs, and no step reads a copy.
+"""
 
 import signal
 import warnings
@@ -19,7 +22,9 @@ from ..kernels.test_packing import bits_of, unpacked
 from ..kernels.test_projection import make
 from ..models import assert_as_transformers, make_model
 
-pytestmark = pytest.mark.filterwarnings("error:no weights are packed", "error:.* stays unpacked", "ignore:the step calls")
+pytestmark = pytest.mark.filterwarnings(
+    "error:no weights are packed", "error:.* stays unpacked", "ignore:the step calls"
+)
 
 SITES = 5
 
@@ -28,7 +33,9 @@ SITES = 5
 def new_host(device, monkeypatch, only_packed):
     monkeypatch.setattr(model_runner, "can_pack", lambda device: True)
     monkeypatch.setattr(packs, "_free_bytes", lambda device: 2**40)
-    return lambda: make_model("llama", device, torch.bfloat16, num_hidden_layers=1, vocab_size=40, intermediate_size=48)
+    return lambda: make_model(
+        "llama", device, torch.bfloat16, num_hidden_layers=1, vocab_size=40, intermediate_size=48
+    )
 
 
 @pytest.fixture
@@ -38,15 +45,19 @@ def host(new_host):
 
 def copies_of(holder):
     held = (holder._engine if isinstance(holder, sd.Decoder) else generate_of(holder).engine).packs
-    return [site.projection for site in held.model.sites() if site.projection.packed]
+    return [site.projection for site in held.model.linears() if site.projection.packed]
 
 
 def assert_current(holder, count=SITES):
-    assert len(copies := copies_of(holder)) == count and all(torch.equal(unpacked(each)[0], bits_of(each)) for each in copies)
+    assert len(copies := copies_of(holder)) == count and all(
+        torch.equal(unpacked(each)[0], bits_of(each)) for each in copies
+    )
 
 
 def generate(model, **options):
-    return model.generate(torch.ones(1, 3, dtype=torch.long, device=model.device), max_new_tokens=3, **options)
+    return model.generate(
+        torch.ones(1, 3, dtype=torch.long, device=model.device), max_new_tokens=3, **options
+    )
 
 
 @pytest.mark.parametrize("as_assistant", [False, True])
@@ -58,7 +69,9 @@ def test_one_flipped_bit_has_its_matrix_repacked_where_it_lies(host, new_host, l
     assert launches["pack"] == SITES
     host.model.layers[0].mlp.up_proj.weight.data.view(torch.int16)[40, 77] ^= 1
     generate(target, **options)
-    assert launches["pack"] == SITES + 1 and all(each.packed is was for each, was in zip(copies_of(host), before, strict=True))
+    assert launches["pack"] == SITES + 1 and all(
+        each.packed is was for each, was in zip(copies_of(host), before, strict=True)
+    )
     assert_current(host)
 
 
@@ -106,7 +119,11 @@ def test_a_matrix_with_too_many_outliers_stays_as_it_is_for_as_long_as_it_has_th
 @pytest.mark.parametrize("trouble", ["too little is free", "the allocator refuses", "the kernel fails"])
 def test_without_memory_or_a_kernel_it_warns_once_and_goes_on_unpacked(host, monkeypatch, launches, trouble):
     def fail(*_):
-        raise sd.KernelError("pack.cu does not compile") if "kernel" in trouble else torch.OutOfMemoryError("CUDA out of memory.")
+        raise (
+            sd.KernelError("pack.cu does not compile")
+            if "kernel" in trouble
+            else torch.OutOfMemoryError("CUDA out of memory.")
+        )
 
     message = "no weights are packed: " + ("pack.cu" if "kernel" in trouble else "a packed copy does not fit")
     with monkeypatch.context() as patch, warnings.catch_warnings(record=True, action="always") as caught:
@@ -125,12 +142,17 @@ def test_without_memory_or_a_kernel_it_warns_once_and_goes_on_unpacked(host, mon
 
 
 @pytest.mark.parametrize(
-    ("gpu", "available_gib", "fits"), [(SPARK, 90, True), (SPARK, 1, False), (SPARK, None, False), (RTX_5090, 90, False)]
+    ("gpu", "available_gib", "fits"),
+    [(SPARK, 90, True), (SPARK, 1, False), (SPARK, None, False), (RTX_5090, 90, False)],
 )
-def test_the_page_cache_counts_as_free_on_unified_memory_alone(monkeypatch, tmp_path, gpu, available_gib, fits):
+def test_the_page_cache_counts_as_free_on_unified_memory_alone(
+    monkeypatch, tmp_path, gpu, available_gib, fits
+):
     """The driver calls half a GiB free, as it does once a checkpoint has been read."""
     if available_gib:
-        (tmp_path / "meminfo").write_text(f"MemFree: {2**19} kB\nMemAvailable: {available_gib * 2**20} kB\nHugePages_Total: 0\n")
+        (tmp_path / "meminfo").write_text(
+            f"MemFree: {2**19} kB\nMemAvailable: {available_gib * 2**20} kB\nHugePages_Total: 0\n"
+        )
     monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
     for module in (jit, memory):
         monkeypatch.setattr(module, "gpu_of", lambda device: gpu)
@@ -163,7 +185,10 @@ def test_a_copy_is_freed_before_the_next_is_made_and_by_restore(host, monkeypatc
         assert first() is None
         return empty_copy(*args)
 
-    first, empty_copy = weakref.ref(copies_of(sd.accelerate(host, pack_weights=True))[0].packed.tiles), packing.empty_copy
+    first, empty_copy = (
+        weakref.ref(copies_of(sd.accelerate(host, pack_weights=True))[0].packed.tiles),
+        packing.empty_copy,
+    )
     monkeypatch.setattr(packing, "empty_copy", watched)
     second = weakref.ref(copies_of(sd.accelerate(host, pack_weights=True))[0].packed.tiles)
     generate(host)

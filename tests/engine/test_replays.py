@@ -1,10 +1,12 @@
-"""What a graph freezes shows without a GPU: each guard is broken on purpose, and the answer must then be wrong."""
+"""What a graph freezes shows without a GPU: each guard is broken on purpose, and the answer must then be
+wrong.
+"""
 
 import pytest
 import torch
 
 import specialized_decode as sd
-from specialized_decode.cache.manager import Sequences
+from specialized_decode.cache.manager import CacheManager
 from specialized_decode.models.proof.watch import Watch
 
 from ..api.calls import batch_of
@@ -33,7 +35,8 @@ def differs(model, inputs):
 
 @pytest.mark.parametrize("guarded", [True, False])
 @pytest.mark.parametrize(
-    ("kind", "change"), [("hybrid", new_weights), ("gemma", new_weights), ("llama", new_scale), ("gemma", new_scale)]
+    ("kind", "change"),
+    [("hybrid", new_weights), ("gemma", new_weights), ("llama", new_scale), ("gemma", new_scale)],
 )
 def test_a_stale_address_and_a_frozen_value_show(kind, change, guarded, monkeypatch, graph_counts):
     model, inputs = make_model(kind), batch_of(6)
@@ -52,8 +55,8 @@ def test_a_graph_of_pools_that_have_moved_shows(guarded, monkeypatch):
         real(sequences, *sizes, **named)
         sequences.epoch = sequences.epoch if guarded else epoch
 
-    model, real = sd.accelerate(make_model()), Sequences._grow
-    monkeypatch.setattr(Sequences, "_grow", grow)
+    model, real = sd.accelerate(make_model()), CacheManager._grow
+    monkeypatch.setattr(CacheManager, "_grow", grow)
     assert not differs(model, batch_of(6)) and not differs(model, batch_of(4, 4))
     assert differs(model, batch_of(7)) != guarded
 

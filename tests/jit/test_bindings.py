@@ -1,4 +1,7 @@
-"""The package fits beside each build of torch, and the cuda-bindings that it pins. See also `make test-cuda12`."""
+"""The package fits beside each build of torch, and the cuda-bindings that it pins.
+
+See also `make test-cuda12`.
+"""
 
 import re
 import tomllib
@@ -33,7 +36,9 @@ PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text
 )
 def test_no_requirement_makes_pip_replace_a_torch_or_what_it_pins(installed):
     extras = (each for extra in PROJECT["optional-dependencies"].values() for each in extra)
-    shared = [each for each in map(Requirement, [*PROJECT["dependencies"], *extras]) if each.name in installed]
+    shared = [
+        each for each in map(Requirement, [*PROJECT["dependencies"], *extras]) if each.name in installed
+    ]
     assert shared and all(installed[each.name] in each.specifier for each in shared)
 
 

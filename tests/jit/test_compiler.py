@@ -12,7 +12,7 @@ import torch
 
 import specialized_decode as sd
 from specialized_decode import jit
-from specialized_decode.cache.manager import Sequences
+from specialized_decode.cache.manager import CacheManager
 from specialized_decode.jit import compiler
 from specialized_decode.kernels import packing, probe, projection, tokens
 from specialized_decode.kernels.attention_decode import attention_decode
@@ -20,7 +20,7 @@ from specialized_decode.kernels.experts_decode import experts_decode
 from specialized_decode.kernels.gdn_decode import gdn_decode
 from specialized_decode.kernels.gdn_verify import gdn_accept, gdn_verify
 from specialized_decode.models.binding import bind
-from specialized_decode.operands import Accepted, Rows
+from specialized_decode.operands import Accepted, DecodeMetadata
 from specialized_decode.planner.candidates import candidates
 from specialized_decode.tools.loading import load_config, random_model
 
@@ -28,42 +28,57 @@ from ..gpus import GPUS, H100
 
 
 def verify_kernels(model, count):
-    sequences, rows = Sequences(model.spec, model.embedding), Rows(*torch.empty(2, count, dtype=torch.int32, device="meta"), 8)
-    trails = sequences.trails(count)
-    for layer, state in zip(model.layers, sequences.tentative_states(trails) if trails else sequences.states(), strict=True):
+    sequences, rows = (
+        CacheManager(model.spec, model.embedding),
+        DecodeMetadata(*torch.empty(2, count, dtype=torch.int32, device="meta"), 8),
+    )
+    pending = sequences.pending(count)
+    for layer, state in zip(
+        model.layers, sequences.pending_states(pending) if pending else sequences.states(), strict=True
+    ):
         inputs = [model.embedding.new_empty(count, n) for n in layer.mixer_in.projection.shape.outputs]
         if len(inputs) == 3:
             attention_decode(*inputs, layer.mixer, state, rows)
         else:
             gdn_verify(inputs, layer.mixer, *state, rows, inputs[3])
-            gdn_accept([state.state], rows.slots, trails, [Accepted(0, 0, 1)])
+            gdn_accept([state.state], rows.slots, pending, [Accepted(0, 0, 1)])
 
 
 def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
-    """What a model of full size launches, with one or all of each kind of a projection's candidates. No weight is allocated."""
-    config, found = load_config(preset), {tokens.EMBED, tokens.SCANS[8], tokens.FEED, tokens.sample_kernel(248320, 8)}
+    """What a model of full size launches, with one or all of each kind of a projection's candidates.
+
+    No weight is allocated.
+    """
+    config, found = (
+        load_config(preset),
+        {tokens.EMBED, tokens.SCANS[8], tokens.ADVANCE, tokens.sample_kernel(248320, 8)},
+    )
     config.num_hidden_layers = 4
     monkeypatch.setattr("specialized_decode.ops.eligibility.device_refusal", lambda device: None)
     monkeypatch.setattr(jit, "gpu_of", lambda device: gpu)
     monkeypatch.setattr(jit, "launch", lambda kernel, *_, **__: found.add(kernel))
     model = bind(random_model(config, torch.device("meta")))
     found |= {packing.CHECKSUM, probe.PROBE}
-    states = Sequences(model.spec, model.embedding).states()
+    states = CacheManager(model.spec, model.embedding).states()
     for count in counts:
         if count % 8 == 0:
             verify_kernels(model, count)
-        rows = Rows(*torch.empty(2, count, dtype=torch.int32, device="meta"))
+        rows = DecodeMetadata(*torch.empty(2, count, dtype=torch.int32, device="meta"))
         for layer, state in zip(model.layers, states, strict=True):
             inputs = [model.embedding.new_empty(count, n) for n in layer.mixer_in.projection.shape.outputs]
             if model.spec.experts:
-                experts_decode(model.embedding.new_empty(count, model.spec.hidden), layer.feed_forward.weights, rows.slots)
+                experts_decode(
+                    model.embedding.new_empty(count, model.spec.hidden),
+                    layer.feed_forward.weights,
+                    rows.slots,
+                )
             if len(inputs) == 3:
                 attention_decode(*inputs, layer.mixer, state, rows)
             else:
                 gdn_decode(*inputs, layer.mixer, state, rows.slots, rows.slots, inputs[3], chained=True)
                 host_state = type(state)(state.recurrent.mT.contiguous().mT, state.conv)
                 gdn_decode(*inputs, layer.mixer, host_state, rows.slots, rows.slots, inputs[3])
-        for site in () if model.spec.experts else model.sites():
+        for site in () if model.spec.experts else model.linears():
             copy = packing.empty_copy(site.projection, packing.rows_for(site.projection.shape, gpu))
             found.add(packing.pack_kernel(site.projection.shape, copy.rows))
             chosen = candidates(dataclasses.replace(site.projection, packed=copy).shape, count, gpu)[1:]
@@ -74,7 +89,9 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
 
 def compile_each(kernels, gpu):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return [log for _, log in pool.map(lambda kernel: compiler.compile_with_log(kernel, gpu.arch), kernels)]
+        return [
+            log for _, log in pool.map(lambda kernel: compiler.compile_with_log(kernel, gpu.arch), kernels)
+        ]
 
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
@@ -83,7 +100,10 @@ def test_every_template_compiles_and_fits(gpu, monkeypatch):
     kernels += kernels_of_a_step("qwen3.5-35b-a3b", [1, 16, 64], gpu, monkeypatch, every_tactic=False)
     stems = {path.stem for path in compiler.source_folder().rglob("*.cu")}
     assert {kernel.stem for kernel in kernels} == (stems if gpu.tma else stems - {"stream", "wide"})
-    assert all(kernel.shared_bytes <= gpu.shared_per_block and (gpu.clusters or kernel.cluster == 1) for kernel in kernels)
+    assert all(
+        kernel.shared_bytes <= gpu.shared_per_block and (gpu.clusters or kernel.cluster == 1)
+        for kernel in kernels
+    )
     assert not [log for log in compile_each(kernels, gpu) if "warning" in log]
 
 
@@ -99,7 +119,10 @@ def test_every_template_compiles_and_fits(gpu, monkeypatch):
 )
 def test_no_candidate_spills_on_sm_90(preset, counts, monkeypatch):
     kernels = kernels_of_a_step(preset, counts, H100, monkeypatch, every_tactic=True)
-    local = [re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups() for log in compile_each(kernels, H100)]
+    local = [
+        re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups()
+        for log in compile_each(kernels, H100)
+    ]
     assert not [(kernel, used) for kernel, used in zip(kernels, local, strict=True) if used != ("0", "0")]
 
 
@@ -116,7 +139,9 @@ def test_the_cache_serves_a_whole_cubin_and_replaces_a_damaged_one(empty_cache, 
         monkeypatch.setattr(compiler, "_cubins", {})  # as in a new process
         return compiler.cubin_of(*args)
 
-    monkeypatch.setattr(compiler, "compile_with_log", lambda *args: compiled.append(args) or compile_with_log(*args))
+    monkeypatch.setattr(
+        compiler, "compile_with_log", lambda *args: compiled.append(args) or compile_with_log(*args)
+    )
     cubin = cubin_of(tokens.EMBED, "sm_90")
     assert cubin.startswith(b"\x7fELF") and cubin_of(tokens.EMBED, "sm_90") == cubin and len(compiled) == 1
     (entry,) = (empty_cache / "cubins").iterdir()
@@ -129,11 +154,15 @@ def test_the_cache_serves_a_whole_cubin_and_replaces_a_damaged_one(empty_cache, 
 
 
 @pytest.mark.parametrize("helpers", ["work", "also print", "cannot start", "die", "have another NVRTC"])
-def test_helper_processes_give_the_same_cubins_or_are_done_without(empty_cache, monkeypatch, tmp_path, helpers):
+def test_helper_processes_give_the_same_cubins_or_are_done_without(
+    empty_cache, monkeypatch, tmp_path, helpers
+):
     kernels = [dataclasses.replace(tokens.EMBED, threads=32 * n) for n in range(1, 17)]
     broken, here, compile_with_log = jit.Kernel("embed", 256, 0, 8, ()), [], compiler.compile_with_log
     expected = [compile_with_log(kernel, "sm_90")[0] for kernel in kernels]
-    monkeypatch.setattr(compiler, "compile_with_log", lambda *args: here.append(args[0]) or compile_with_log(*args))
+    monkeypatch.setattr(
+        compiler, "compile_with_log", lambda *args: here.append(args[0]) or compile_with_log(*args)
+    )
     monkeypatch.setattr(compiler, "_cubins", {}), monkeypatch.setattr(os, "cpu_count", lambda: 2)
     if helpers == "also print":
         (tmp_path / "sitecustomize.py").write_text("print('hello\\nand', end=' ')")

@@ -22,7 +22,17 @@ class Case:
     state: GdnState
 
 
-def make_case(spec, tokens, device, *, slots=4, dtype=torch.bfloat16, state_dtype=torch.float32, key_major=False, history=3):
+def make_case(
+    spec,
+    tokens,
+    device,
+    *,
+    slots=4,
+    dtype=torch.bfloat16,
+    state_dtype=torch.float32,
+    key_major=False,
+    history=3,
+):
     def draw(*shape, dtype=dtype, scale=1.0):
         return random(*shape, device=device, dtype=dtype, scale=scale)
 
@@ -38,12 +48,16 @@ def make_case(spec, tokens, device, *, slots=4, dtype=torch.bfloat16, state_dtyp
     )
     recurrent = draw(slots, heads, spec.value_dim, spec.key_dim, dtype=state_dtype, scale=0.3)
     conv = draw(slots, history, spec.channels).mT
-    state = GdnState(recurrent.mT.contiguous().mT, conv.contiguous()) if key_major else GdnState(recurrent, conv)
+    state = (
+        GdnState(recurrent.mT.contiguous().mT, conv.contiguous()) if key_major else GdnState(recurrent, conv)
+    )
     return Case(draw(tokens, sum(widths) + 3).split([*widths, 3], dim=1)[:4], weights, state)
 
 
 def with_transformers(inputs, weights, state, slot):
-    """The output and the new recurrent state for one sequence, by transformers' own functions in the inputs' dtype."""
+    """The output and the new recurrent state for one sequence, by transformers' own functions in the inputs'
+    dtype.
+    """
     qkv, a, b, z = inputs
     _, heads, value_dim, key_dim = state.recurrent.shape
     mixed = host.causal_conv1d_update(

@@ -8,7 +8,16 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
 from specialized_decode import jit
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.attention_prefill import attention_prefill
-from specialized_decode.operands import PAGE, AttentionWeights, Norm, Pages, PassSize, Rows, Segment, Segments
+from specialized_decode.operands import (
+    PAGE,
+    AttentionWeights,
+    DecodeMetadata,
+    Norm,
+    Pages,
+    PrefillMetadata,
+    PrefillSize,
+    Segment,
+)
 from specialized_decode.reference import attention_decode as decode_reference
 from specialized_decode.reference import attention_prefill as prefill_reference
 
@@ -29,17 +38,23 @@ def make(family, tokens, lengths, device, dtype=torch.bfloat16):
     heads, kv_heads, dim, rotary, offset, gated = family
     widths = [heads * dim * (1 + gated), kv_heads * dim, kv_heads * dim]
     norms = [
-        None if offset is None else Norm(random(dim, device=device, dtype=dtype, scale=0.3) + (not offset), 1e-6, offset)
+        None
+        if offset is None
+        else Norm(random(dim, device=device, dtype=dtype, scale=0.3) + (not offset), 1e-6, offset)
         for _ in "qk"
     ]
     frequencies = 1e4 ** -(torch.arange(0, rotary, 2, device=device) / rotary)
     width = (max(lengths) + tokens) // PAGE + 1
     table = torch.randperm(len(lengths) * width, device=device).int().view(-1, width)
-    pages = Pages(*torch.full((2, table.numel(), kv_heads, PAGE, dim), NAN, device=device, dtype=dtype), table)
+    pages = Pages(
+        *torch.full((2, table.numel(), kv_heads, PAGE, dim), NAN, device=device, dtype=dtype), table
+    )
     for slot, length in enumerate(lengths):
         old = torch.arange(length, device=device)
         for pool in pages[:2]:
-            pool[table[slot, old // PAGE].long(), :, old % PAGE] = random(length, kv_heads, dim, device=device, dtype=dtype)
+            pool[table[slot, old // PAGE].long(), :, old % PAGE] = random(
+                length, kv_heads, dim, device=device, dtype=dtype
+            )
     qkv = random(tokens, sum(widths), device=device, dtype=dtype, scale=2).split(widths, dim=1)
     return qkv, AttentionWeights(frequencies, 1.1, dim**-0.5, *norms, gated), pages
 
@@ -56,8 +71,12 @@ def as_transformers(qkv, weights, pages, slot, position):
         )
     context = torch.arange(position + q.shape[2], device=device)
     angles = (context[position:, None] * weights.frequencies).repeat(1, 2)[None]
-    q, k = apply_rotary_pos_emb(q, k, *((x * weights.rotary_scale).to(dtype) for x in (angles.cos(), angles.sin())))
-    old = [pool[pages.table[slot].long()].transpose(0, 1).flatten(1, 2)[None, :, :position] for pool in pages[:2]]
+    q, k = apply_rotary_pos_emb(
+        q, k, *((x * weights.rotary_scale).to(dtype) for x in (angles.cos(), angles.sin()))
+    )
+    old = [
+        pool[pages.table[slot].long()].transpose(0, 1).flatten(1, 2)[None, :, :position] for pool in pages[:2]
+    ]
     k, v = torch.cat([old[0], k], 2), torch.cat([old[1], v], 2)
     behind = context[position:, None] - context
     visible = (behind >= 0) & (behind < (weights.window or len(context)))
@@ -86,8 +105,15 @@ def test_decode(device, family, lengths, window=0):
     qkv, weights, pages = make(family, len(lengths), lengths, device)
     weights = dataclasses.replace(weights, window=window)
     slots = list(reversed(range(len(lengths))))
-    rows = Rows(*torch.tensor([slots, [lengths[slot] for slot in slots]], device=device, dtype=torch.int32))
-    stock = torch.cat([as_transformers([x[i : i + 1] for x in qkv], weights, pages, s, lengths[s]) for i, s in enumerate(slots)])
+    rows = DecodeMetadata(
+        *torch.tensor([slots, [lengths[slot] for slot in slots]], device=device, dtype=torch.int32)
+    )
+    stock = torch.cat(
+        [
+            as_transformers([x[i : i + 1] for x in qkv], weights, pages, s, lengths[s])
+            for i, s in enumerate(slots)
+        ]
+    )
     forget(pages, lengths, window)
     exact_pages = in_fp64(pages)
     exact = decode_reference.attention_decode(*in_fp64(qkv), in_fp64(weights), exact_pages, rows)
@@ -103,23 +129,40 @@ def test_decode_in_a_window(device, window, lengths):
 
 @pytest.mark.parametrize(
     ("family", "width", "lengths", "window"),
-    [(QWEN3_5, 8, [700], 0), (QWEN3, 4, [0, 62], 0), (ODD, 2, [15, 16, 3], 0), (SMOLLM2, 8, [1, 30], 5), (QWEN3, 4, [45], 20)],
+    [
+        (QWEN3_5, 8, [700], 0),
+        (QWEN3, 4, [0, 62], 0),
+        (ODD, 2, [15, 16, 3], 0),
+        (SMOLLM2, 8, [1, 30], 5),
+        (QWEN3, 4, [45], 20),
+    ],
     ids=str,
 )
 def test_verify(device, family, width, lengths, window):
     """The last sequence's last row is padding, and holds NaN."""
     qkv, weights, pages = make(family, width * len(lengths), lengths, device)
     weights, counts = dataclasses.replace(weights, window=window), [width] * (len(lengths) - 1) + [width - 1]
-    segments = [Segment(slot * width, counts[slot], length, slot, slot) for slot, length in enumerate(lengths)]
+    segments = [
+        Segment(slot * width, counts[slot], length, slot, slot) for slot, length in enumerate(lengths)
+    ]
     stock = [
-        as_transformers([x[s.start : s.start + s.length] for x in qkv], weights, pages, s.read_slot, s.position) for s in segments
+        as_transformers(
+            [x[s.start : s.start + s.length] for x in qkv], weights, pages, s.read_slot, s.position
+        )
+        for s in segments
     ]
     forget(pages, lengths, window)
-    exact_pages, packed = in_fp64(pages), Segments(segments, device)
+    exact_pages, packed = in_fp64(pages), PrefillMetadata(segments, device)
     exact = prefill_reference.attention_prefill(*in_fp64(qkv), in_fp64(weights), exact_pages, packed)
     for x in qkv:
         x[-1] = NAN
-    rows = Rows(*(torch.cat([each, each.new_tensor([last])]) for each, last in zip(packed.tokens, (-1, 0), strict=False)), width)
+    rows = DecodeMetadata(
+        *(
+            torch.cat([each, each.new_tensor([last])])
+            for each, last in zip(packed.tokens, (-1, 0), strict=False)
+        ),
+        width,
+    )
     check(attention_decode(*qkv, weights, pages, rows)[:-1], torch.cat(stock), exact[:-1], pages, exact_pages)
 
 
@@ -136,7 +179,7 @@ def test_decode_at_full_size(lengths):
 @pytest.mark.parametrize("count", [2, 8, pytest.param(140, marks=pytest.mark.gpu)])
 def test_padding_rows_give_zeros_and_write_nothing(device, count):
     qkv, weights, pages = make(QWEN3_5, count, [40], device)
-    rows = Rows(*torch.tensor([[-1] * count, [77777] * count], device=device, dtype=torch.int32))
+    rows = DecodeMetadata(*torch.tensor([[-1] * count, [77777] * count], device=device, dtype=torch.int32))
     before = [pool.clone() for pool in pages]
     assert not attention_decode(*qkv, weights, pages, rows).any()
     assert all(map(same_bits, pages, before))
@@ -145,14 +188,22 @@ def test_padding_rows_give_zeros_and_write_nothing(device, count):
 @families
 def test_prefill(triton_target, family, window=0):
     device, dtype = triton_target
-    segments = [Segment(0, 1, 0, 2, 2), Segment(1, 70, 0, 0, 0), Segment(71, 9, 60, 1, 1), Segment(80, 66, 67, 3, -1)]
+    segments = [
+        Segment(0, 1, 0, 2, 2),
+        Segment(1, 70, 0, 0, 0),
+        Segment(71, 9, 60, 1, 1),
+        Segment(80, 66, 67, 3, -1),
+    ]
     qkv, weights, pages = make(family, 146, [0, 60, 0, 67], device, dtype)
     weights = dataclasses.replace(weights, window=window)
     stock = [
-        as_transformers([x[s.start : s.start + s.length] for x in qkv], weights, pages, s.read_slot, s.position) for s in segments
+        as_transformers(
+            [x[s.start : s.start + s.length] for x in qkv], weights, pages, s.read_slot, s.position
+        )
+        for s in segments
     ]
     forget(pages, [0, 60, 0, 67], window)
-    packed, exact_pages = Segments(segments, device), in_fp64(pages)
+    packed, exact_pages = PrefillMetadata(segments, device), in_fp64(pages)
     exact = prefill_reference.attention_prefill(*in_fp64(qkv), in_fp64(weights), exact_pages, packed)
     check(attention_prefill(*qkv, weights, pages, packed), torch.cat(stock), exact, pages, exact_pages)
 
@@ -164,7 +215,13 @@ def test_prefill_in_a_window(triton_target, window):
 
 def test_prefill_padding_gives_zeros_and_changes_nothing(triton_target):
     device, dtype = triton_target
-    (qkv, weights, pages), packed = make(QWEN3_5, 32, [0], device, dtype), Segments([Segment(0, 5, 0, 0, 0)], device)
-    out, before = attention_prefill(*(x[:5] for x in qkv), weights, pages, packed), [pool.clone() for pool in pages]
-    padded = attention_prefill(*qkv, weights, pages, Segments(packed.all, device, PassSize(32, 4)))
+    (qkv, weights, pages), packed = (
+        make(QWEN3_5, 32, [0], device, dtype),
+        PrefillMetadata([Segment(0, 5, 0, 0, 0)], device),
+    )
+    out, before = (
+        attention_prefill(*(x[:5] for x in qkv), weights, pages, packed),
+        [pool.clone() for pool in pages],
+    )
+    padded = attention_prefill(*qkv, weights, pages, PrefillMetadata(packed.all, device, PrefillSize(32, 4)))
     assert same_bits(padded[:5], out) and not padded[5:].any() and all(map(same_bits, pages, before))

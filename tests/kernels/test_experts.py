@@ -24,16 +24,36 @@ def make(sizes, device, dtype=torch.bfloat16):
     def draw(*shape):
         return random(*shape, device=device, dtype=dtype, scale=shape[-1] ** -0.5)
 
-    own = SharedExpert(draw(shared, hidden), draw(shared, hidden), draw(hidden, shared), draw(1, hidden)) if shared else None
-    norm = Norm(random(hidden, device=device, dtype=dtype, scale=0.3) + (not shared), 1e-6, offset=bool(shared))
+    own = (
+        SharedExpert(draw(shared, hidden), draw(shared, hidden), draw(hidden, shared), draw(1, hidden))
+        if shared
+        else None
+    )
+    norm = Norm(
+        random(hidden, device=device, dtype=dtype, scale=0.3) + (not shared), 1e-6, offset=bool(shared)
+    )
     return ExpertWeights(
-        norm, draw(count, hidden), draw(count, 2 * inner, hidden), draw(count, hidden, inner), own, top_k, normalizes
+        norm,
+        draw(count, hidden),
+        draw(count, 2 * inner, hidden),
+        draw(count, hidden, inner),
+        own,
+        top_k,
+        normalizes,
     )
 
 
 def clear_rows(count, weights):
-    """Small against the experts' output, and with no near-tie for the last expert, which rounding could decide either way."""
-    rows = random(8 * count + 40, weights.router.shape[1], device=weights.router.device, dtype=weights.router.dtype, scale=0.1)
+    """Small against the experts' output, and with no near-tie for the last expert, which rounding could
+    decide either way.
+    """
+    rows = random(
+        8 * count + 40,
+        weights.router.shape[1],
+        device=weights.router.device,
+        dtype=weights.router.dtype,
+        scale=0.1,
+    )
     rows = rows[reference.margins(rows, weights) > 0.03][:count]
     assert len(rows) == count
     return rows
@@ -53,14 +73,27 @@ def with_transformers(hidden, weights):
     )
     with torch.device("meta"):
         block = (Qwen3NextSparseMoeBlock if shared else Qwen3MoeSparseMoeBlock)(config)
-    state = {"gate.weight": weights.router, "experts.gate_up_proj": weights.gate_up, "experts.down_proj": weights.down}
-    names = ("shared_expert.gate_proj", "shared_expert.up_proj", "shared_expert.down_proj", "shared_expert_gate")
-    block.load_state_dict(state | {f"{name}.weight": each for name, each in zip(names, shared or (), strict=False)}, assign=True)
+    state = {
+        "gate.weight": weights.router,
+        "experts.gate_up_proj": weights.gate_up,
+        "experts.down_proj": weights.down,
+    }
+    names = (
+        "shared_expert.gate_proj",
+        "shared_expert.up_proj",
+        "shared_expert.down_proj",
+        "shared_expert_gate",
+    )
+    block.load_state_dict(
+        state | {f"{name}.weight": each for name, each in zip(names, shared or (), strict=False)}, assign=True
+    )
     return hidden + block(rms_norm(hidden, weights.norm)[None])[0]
 
 
 def assert_as_exact_as_transformers(out, hidden, weights):
-    if weights.gate_up.numel() < 2**26:  # the sizes of `make sanitize`: racecheck aborts in transformers' BF16 layer on a GPU
+    if (
+        weights.gate_up.numel() < 2**26
+    ):  # the sizes of `make sanitize`: racecheck aborts in transformers' BF16 layer on a GPU
         hidden, weights = mapped(torch.Tensor.cpu, (hidden, weights))
     exact = with_transformers(*in_fp64((hidden, weights)))
     assert error(out, exact) <= max(1e-5, 1.5 * error(with_transformers(hidden, weights), exact))
@@ -103,10 +136,14 @@ def test_the_shipped_sizes_and_their_replays(sizes):
 
 
 @pytest.mark.parametrize("sizes", [ODD, BARE], ids=str)
-def test_d5_a_row_depends_on_no_other_row_and_no_other_expert(device, sizes):
+def test_a_row_depends_on_no_other_row_and_no_other_expert(device, sizes):
     hidden = clear_rows(12, weights := make(sizes, device))
     expected, slots = experts_decode(hidden, weights, live(hidden)), live(hidden)
-    chosen = (rms_norm(hidden[5].float(), weights.norm) @ weights.router.float().T).topk(weights.top_k).indices.tolist()
+    chosen = (
+        (rms_norm(hidden[5].float(), weights.norm) @ weights.router.float().T)
+        .topk(weights.top_k)
+        .indices.tolist()
+    )
     for expert in set(range(len(weights.router))) - set(chosen):
         weights.gate_up[expert] = weights.down[expert] = NAN
     hidden[0], hidden[7], slots[[1, 6, 11]] = NAN, float("inf"), -1
@@ -124,14 +161,18 @@ def test_the_lower_expert_wins_a_tie(device):
 
 
 @pytest.mark.gpu
-def test_p3_an_expert_beyond_two_billion_weights():
+def test_an_expert_beyond_two_billion_weights():
     weights = make((4096, 2, 1, 1024, 0, True), "cuda")
     hidden, count = clear_rows(4, weights), 520
-    router, gate_up, down = (each.new_zeros(count, *each.shape[1:]) for each in (weights.router, weights.gate_up, weights.down))
+    router, gate_up, down = (
+        each.new_zeros(count, *each.shape[1:]) for each in (weights.router, weights.gate_up, weights.down)
+    )
     weights.router[1] = -weights.router[0]  # so that one of the two is above the others' zero
     router[-2:], gate_up[-2:], down[-2:] = weights.router, weights.gate_up, weights.down
     large = ExpertWeights(weights.norm, router, gate_up, down, None, 1, True)
-    assert same_bits(experts_decode(hidden, large, live(hidden)), experts_decode(hidden, weights, live(hidden)))
+    assert same_bits(
+        experts_decode(hidden, large, live(hidden)), experts_decode(hidden, weights, live(hidden))
+    )
     assert same_bits(experts_prefill(hidden.clone(), large), experts_prefill(hidden.clone(), weights))
 
 

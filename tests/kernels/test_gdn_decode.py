@@ -31,7 +31,10 @@ def run_beside_fp64(case, reads, writes=None, **options):
 
 
 def check_against_transformers(case, slots, **options):
-    stock = [with_transformers([x[i : i + 1] for x in case.inputs], case.weights, case.state, s) for i, s in enumerate(slots)]
+    stock = [
+        with_transformers([x[i : i + 1] for x in case.inputs], case.weights, case.state, s)
+        for i, s in enumerate(slots)
+    ]
     stock_out, stock_state = torch.cat([out for out, _ in stock]), torch.stack([state for _, state in stock])
     out, exact, exact_state = run_beside_fp64(case, slots, **options)
     assert error(stock_out, exact) < 0.02, "the reference and transformers disagree"
@@ -54,8 +57,10 @@ def check_against_transformers(case, slots, **options):
         (SHIPPED, [2, 1, 3], {"state_dtype": torch.bfloat16}),
     ],
 )
-def test_d3_is_as_exact_as_transformers(device, spec, slots, options, key_major):
-    check_against_transformers(make_case(spec, len(slots), device, key_major=key_major, **options), slots, chained=not key_major)
+def test_is_as_exact_as_transformers(device, spec, slots, options, key_major):
+    check_against_transformers(
+        make_case(spec, len(slots), device, key_major=key_major, **options), slots, chained=not key_major
+    )
 
 
 @pytest.mark.parametrize("spec", [UNEQUAL, SHIPPED])
@@ -103,8 +108,12 @@ def test_a_streamed_batch_skips_and_branches_over_more_rows_than_a_block_takes(d
     if bare:
         case.weights = dataclasses.replace(case.weights, conv_weight=None, conv_bias=None, norm=None)
         case.state = GdnState(case.state.recurrent, None)
-    reads = [(row, row, -1, row, 2 * rows)[kind] for row, kind in enumerate(torch.randint(5, (rows,)).tolist())]
-    writes = [(row, rows + row, -1, 2 * rows)[kind] for row, kind in enumerate(torch.randint(4, (rows,)).tolist())]
+    reads = [
+        (row, row, -1, row, 2 * rows)[kind] for row, kind in enumerate(torch.randint(5, (rows,)).tolist())
+    ]
+    writes = [
+        (row, rows + row, -1, 2 * rows)[kind] for row, kind in enumerate(torch.randint(4, (rows,)).tolist())
+    ]
     out, exact, exact_state = run_beside_fp64(case, reads, writes)
     assert error(out, exact) < 3e-3 and not out[[slot in (-1, 2 * rows) for slot in reads]].any()
     assert torch.allclose(case.state.recurrent.double(), exact_state.recurrent, rtol=1e-4, atol=1e-5)
@@ -113,7 +122,7 @@ def test_a_streamed_batch_skips_and_branches_over_more_rows_than_a_block_takes(d
 
 @pytest.mark.parametrize("dt", [-100, 0, 20, 89, 1e4])
 @pytest.mark.parametrize("silent", [False, True])
-def test_d1_extreme_gates_and_zero_keys(device, dt, silent):
+def test_extreme_gates_and_zero_keys(device, dt, silent):
     case = make_case(UNEQUAL, 2, device)
     case.weights.dt_bias.zero_()
     case.inputs[1].fill_(dt)
@@ -124,7 +133,7 @@ def test_d1_extreme_gates_and_zero_keys(device, dt, silent):
     assert torch.allclose(case.state.recurrent.double(), exact_state.recurrent, rtol=1e-4, atol=1e-5)
 
 
-def test_d2_a_slow_decay_does_not_drift(device):
+def test_a_slow_decay_does_not_drift(device):
     case = make_case(GdnSpec(1, 1, 8, 16, 4), 1, device, slots=1)
     case.state.recurrent.fill_(1)
     case.weights.dt_bias.zero_()
@@ -151,9 +160,11 @@ def test_the_shared_conv_state_shifts_once_however_many_blocks_there_are(rows, k
 
 
 @pytest.mark.gpu
-def test_p3_the_last_slot_of_a_pool_beyond_two_to_the_31_elements():
+def test_the_last_slot_of_a_pool_beyond_two_to_the_31_elements():
     small = make_case(GdnSpec(16, 32, 128, 128, 4), 1, "cuda", slots=1)
-    large = dataclasses.replace(small, state=GdnState(*(pool.new_empty(4097, *pool.shape[1:]) for pool in small.state)))
+    large = dataclasses.replace(
+        small, state=GdnState(*(pool.new_empty(4097, *pool.shape[1:]) for pool in small.state))
+    )
     for pool, first in zip(large.state, small.state, strict=True):
         pool[4096] = first[0]
     assert same_bits(run(large, [4096]), run(small, [0]))
@@ -163,14 +174,21 @@ def test_p3_the_last_slot_of_a_pool_beyond_two_to_the_31_elements():
 @pytest.mark.parametrize("rows", [2, 70])
 def test_interleaved_inputs_give_the_same_bits(device, rows):
     spec = GdnSpec(key_heads=2, value_heads=6, key_dim=32, value_dim=64, conv_width=4)
-    case, slots = make_case(spec, rows, device, slots=rows), torch.arange(rows, dtype=torch.int32, device=device)
+    case, slots = (
+        make_case(spec, rows, device, slots=rows),
+        torch.arange(rows, dtype=torch.int32, device=device),
+    )
     qkvz, ba = random(rows, spec.channels + 384, device=device), random(rows, 12, device=device)
     sizes = SimpleNamespace(num_k_heads=2, num_v_heads=6, head_k_dim=32, head_v_dim=64)
     q, k, v, z, b, a = (
-        x.flatten(1) for x in Qwen3NextGatedDeltaNet.fix_query_key_value_ordering(sizes, qkvz[:, None], ba[:, None])
+        x.flatten(1)
+        for x in Qwen3NextGatedDeltaNet.fix_query_key_value_ordering(sizes, qkvz[:, None], ba[:, None])
     )
     outs = []
-    for inputs, interleaved in (((torch.cat([q, k, v], 1), a, b, z), False), (_in_place(qkvz, ba, case.state), True)):
+    for inputs, interleaved in (
+        ((torch.cat([q, k, v], 1), a, b, z), False),
+        (_in_place(qkvz, ba, case.state), True),
+    ):
         state, weights = (
             GdnState(*(pool.clone() for pool in case.state)),
             dataclasses.replace(case.weights, interleaved=interleaved),
@@ -183,9 +201,21 @@ def test_interleaved_inputs_give_the_same_bits(device, rows):
 @pytest.mark.parametrize("rows", [2, 70])
 def test_slots_below_the_first_are_outside_the_pool(device, rows):
     case = make_case(SHIPPED, rows, device)
-    before, slots = [pool.clone() for pool in case.state], torch.tensor([2] + [0] * (rows - 1), device=device, dtype=torch.int32)
-    gdn_decode(*case.inputs, case.weights, case.state, slots, slots, out := random(rows, 256, device=device), first_slot=1)
+    before, slots = (
+        [pool.clone() for pool in case.state],
+        torch.tensor([2] + [0] * (rows - 1), device=device, dtype=torch.int32),
+    )
+    gdn_decode(
+        *case.inputs,
+        case.weights,
+        case.state,
+        slots,
+        slots,
+        out := random(rows, 256, device=device),
+        first_slot=1,
+    )
     assert out[0].any() and not out[1:].any()
     assert all(
-        same_bits(pool[:2], old[:2]) and not same_bits(pool[2], old[2]) for pool, old in zip(case.state, before, strict=True)
+        same_bits(pool[:2], old[:2]) and not same_bits(pool[2], old[2])
+        for pool, old in zip(case.state, before, strict=True)
     )

@@ -3,7 +3,7 @@ import torch
 
 from specialized_decode.kernels.gdn_decode import gdn_decode
 from specialized_decode.kernels.gdn_verify import gdn_accept, gdn_verify, pools_of
-from specialized_decode.operands import Accepted, GdnState, Rows, Trail
+from specialized_decode.operands import Accepted, DecodeMetadata, GdnState, PendingUpdate
 from specialized_decode.reference.gdn_prefill import run_sequence
 
 from ..tensors import NAN, error, in_fp64, same_bits
@@ -11,17 +11,21 @@ from .gdn_cases import SHIPPED, UNEQUAL, make_case
 
 
 def verified(spec, width, slots, device):
-    """Two layers. Gives their cases, their outputs and their trails."""
-    rows = Rows(*torch.tensor([slots, slots], dtype=torch.int32, device=device).repeat_interleave(width, 1), width)
+    """Two layers. Gives their cases, their outputs and their pending updates."""
+    rows = DecodeMetadata(
+        *torch.tensor([slots, slots], dtype=torch.int32, device=device).repeat_interleave(width, 1), width
+    )
     cases, count = [make_case(spec, len(rows.slots), device) for _ in "ab"], len(rows.slots)
     steps = torch.full((2, count, spec.value_heads, spec.key_dim + spec.value_dim + 4), NAN, device=device)
-    trails = Trail(steps, torch.full((2, count, spec.channels), NAN, device=device, dtype=torch.bfloat16))
+    pending = PendingUpdate(
+        steps, torch.full((2, count, spec.channels), NAN, device=device, dtype=torch.bfloat16)
+    )
     outs = [torch.full_like(case.inputs[3], NAN) for case in cases]
-    for case, trail, out in zip(cases, map(Trail, *trails), outs, strict=True):
+    for case, update, out in zip(cases, map(PendingUpdate, *pending), outs, strict=True):
         before = [pool.clone() for pool in case.state]
-        gdn_verify(case.inputs, case.weights, case.state, trail, rows, out)
+        gdn_verify(case.inputs, case.weights, case.state, update, rows, out)
         assert all(map(same_bits, case.state, before))
-    return cases, outs, trails
+    return cases, outs, pending
 
 
 @pytest.mark.parametrize(
@@ -41,13 +45,13 @@ def test_without_clusters(device, before_hopper):
 
 @pytest.mark.parametrize("spec", [SHIPPED, UNEQUAL], ids=str)
 @pytest.mark.parametrize("counts", [(1, 4), (2, 3)], ids=str)
-def test_d6_accepting_leaves_both_states_as_plain_decoding_does(device, spec, counts):
-    cases, _, trails = verified(spec, 4, [3, 0, 1], device)
+def test_accepting_leaves_both_states_as_plain_decoding_does(device, spec, counts):
+    cases, _, pending = verified(spec, 4, [3, 0, 1], device)
     accepted, plain = (
         [Accepted(3, 0, counts[0]), Accepted(1, 8, counts[1])],
         [GdnState(*(x.clone() for x in c.state)) for c in cases],
     )
-    gdn_accept(states := [case.state for case in cases], pools_of(states), trails, accepted)
+    gdn_accept(states := [case.state for case in cases], pools_of(states), pending, accepted)
     for case, state in zip(cases, plain, strict=True):
         for slot, first, count in accepted:
             at = torch.tensor([slot], dtype=torch.int32, device=device)

@@ -19,7 +19,9 @@ def packed(projection, rows):
     """None if it has too many outliers."""
     projection = dataclasses.replace(projection, packed=packing.empty_copy(projection, rows))
     projection.packed.tiles.fill_(0x5A)
-    packing.pack(projection, overflowed := torch.zeros(1, dtype=torch.int32, device=projection.weights[0].device))
+    packing.pack(
+        projection, overflowed := torch.zeros(1, dtype=torch.int32, device=projection.weights[0].device)
+    )
     return None if overflowed.item() else projection
 
 
@@ -27,7 +29,9 @@ def unpacked(projection):
     """The weights' bits, read as csrc/formats/packing.cuh describes them, and how many were outliers."""
     shape, (tiles, rows) = projection.shape, projection.packed
     panels = -(-shape.inputs // 64)
-    bases, listed, body = tiles.cpu().long().split([128, tiles.shape[1] - 128 - panels * rows * 96, panels * rows * 96], dim=1)
+    bases, listed, body = (
+        tiles.cpu().long().split([128, tiles.shape[1] - 128 - panels * rows * 96, panels * rows * 96], dim=1)
+    )
     lows, codes = body.unflatten(1, (panels, -1)).split([rows * 64, rows * 32], dim=2)
     joined = (codes.reshape(-1, panels, rows, 4, 2, 4) << torch.arange(0, 32, 8)).sum(-1)
     words = torch.stack([joined, joined << 4 | joined >> 28], -1).flatten(-2)
@@ -40,7 +44,9 @@ def unpacked(projection):
         entry, count = int(entries[tile, index]), count + 1
         row = (entry >> 17 & 7) * 8 + (entry >> 12 & 7)
         highs[tile, entry >> 20, row, entry >> 10 & 3, entry >> 15 & 3, entry >> 8 & 3] ^= entry & 0xFF
-    bits = (highs << 8 | lows.reshape(highs.shape)).unflatten(-1, (2, 2)).permute(0, 2, 1, 4, 5, 3, 6).flatten(2)
+    bits = (
+        (highs << 8 | lows.reshape(highs.shape)).unflatten(-1, (2, 2)).permute(0, 2, 1, 4, 5, 3, 6).flatten(2)
+    )
     halves = bits[..., : shape.inputs].chunk(1 + shape.gated, dim=1)
     return torch.cat([half.flatten(0, 1)[: shape.width] for half in halves]), count
 
@@ -60,7 +66,9 @@ def scatter(projection, values, one_in):
 
 
 def test_every_bf16_comes_back_from_inside_a_window(device):
-    projection = packed(with_bits(torch.arange(2**16).view(2, 128, 256).transpose(0, 1).reshape(128, 512), device), 20)
+    projection = packed(
+        with_bits(torch.arange(2**16).view(2, 128, 256).transpose(0, 1).reshape(128, 512), device), 20
+    )
     bits, outliers = unpacked(projection)
     assert torch.equal(bits, bits_of(projection)) and outliers == 0
 
@@ -100,7 +108,9 @@ def test_a_tile_takes_outliers_up_to_its_capacity_and_no_more(device):
     assert packed(projection, 16) is None
 
 
-@pytest.mark.parametrize("tactic", [Packed(20, 4, 3), Packed(8, 8, 1), Packed(48, 4, 2), Packed(64, 3, 2)], ids=str)
+@pytest.mark.parametrize(
+    "tactic", [Packed(20, 4, 3), Packed(8, 8, 1), Packed(48, 4, 2), Packed(64, 3, 2)], ids=str
+)
 @pytest.mark.parametrize(
     ("tokens", "outputs", "k", "fused"),
     [
@@ -116,14 +126,30 @@ def test_the_product_has_the_bits_of_the_one_on_bf16(device, tactic, tokens, out
     scatter(projection, [0.0, 1e-40, 3e4, -5e3, 7e2], 400)
     projection.weights[0][3, :3] = torch.tensor([float("inf"), 1, 1])
     projection.weights[0][5, 7] = NAN
-    x, residual = random(tokens, k, device=device, scale=3), random(tokens, projection.shape.width, device=device)
+    x, residual = (
+        random(tokens, k, device=device, scale=3),
+        random(tokens, projection.shape.width, device=device),
+    )
     is_head = "norm" in fused and len(outputs) == 1
-    candidates = torch.zeros(2, tokens, CANDIDATES, dtype=torch.int64, device=device) if is_head else (None, None)
-    expected = run(x, projection, Skinny(tactic.rows, tactic.warps, 1), residual=residual, candidates=candidates[0], chained=True)
+    candidates = (
+        torch.zeros(2, tokens, CANDIDATES, dtype=torch.int64, device=device) if is_head else (None, None)
+    )
+    expected = run(
+        x,
+        projection,
+        Skinny(tactic.rows, tactic.warps, 1),
+        residual=residual,
+        candidates=candidates[0],
+        chained=True,
+    )
     projection = packed(projection, tactic.rows)
     for weight in projection.weights:
         weight.fill_(NAN)
-    options = {"residual": residual, "candidates": candidates[1], "following": (projection, Packed(tactic.rows, 1, 1))}
+    options = {
+        "residual": residual,
+        "candidates": candidates[1],
+        "following": (projection, Packed(tactic.rows, 1, 1)),
+    }
     assert same_bits(run(x, projection, tactic, **options, chained=True), expected)
     assert expected.isfinite().float().mean() > 0.9 and (not is_head or torch.equal(*candidates))
 
@@ -131,21 +157,33 @@ def test_the_product_has_the_bits_of_the_one_on_bf16(device, tactic, tokens, out
 @pytest.mark.parametrize("seed", range(40))
 def test_what_is_prefetched_lies_inside_the_next_copy_and_beyond_its_rings(seed):
     draw = draws.Random(seed)
-    tactic, warps = Packed(4 * draw.randint(2, 12), draw.choice([4, 8, 12]), draw.randint(1, 8)), draw.choice([4, 6, 8, 12])
-    projection = Projection((torch.empty(draw.randint(1, 9000), 8 * draw.randint(1, 700), dtype=torch.bfloat16),), (None,))
+    tactic, warps = (
+        Packed(4 * draw.randint(2, 12), draw.choice([4, 8, 12]), draw.randint(1, 8)),
+        draw.choice([4, 6, 8, 12]),
+    )
+    projection = Projection(
+        (torch.empty(draw.randint(1, 9000), 8 * draw.randint(1, 700), dtype=torch.bfloat16),), (None,)
+    )
     projection = dataclasses.replace(projection, packed=packing.empty_copy(projection, tactic.rows))
     tiles, found = projection.packed.tiles, packing.upcoming(projection, tactic, warps, H100)
-    body, ring = -(-projection.shape.inputs // 64) * tactic.rows * 96, tactic.warps * tactic.stages * tactic.rows * 96
+    body, ring = (
+        -(-projection.shape.inputs // 64) * tactic.rows * 96,
+        tactic.warps * tactic.stages * tactic.rows * 96,
+    )
     assert found.blocks or -(-len(tiles) // H100.sms) * body < ring + 2**14
     if found.blocks:
         tile, at = divmod(found.start - tiles.data_ptr(), tiles.shape[1])
-        assert at + warps * found.warp_bytes <= tiles.shape[1] and tile + found.blocks <= len(tiles) and at % 16 == 0
+        assert (
+            at + warps * found.warp_bytes <= tiles.shape[1]
+            and tile + found.blocks <= len(tiles)
+            and at % 16 == 0
+        )
         assert 0 <= tile // H100.sms * body + at - (tiles.shape[1] - body) - ring < 2**14 and found.warp_bytes
     assert not packing.upcoming(projection, Skinny(8, 4, 2), warps, H100).blocks
 
 
 @pytest.mark.gpu
-def test_p3_a_packed_copy_beyond_two_to_the_31_bytes():
+def test_a_packed_copy_beyond_two_to_the_31_bytes():
     weight = torch.zeros(248320, 8704, device="cuda", dtype=torch.bfloat16)
     weight[-320:] = random(320, 8704, device="cuda")
     x, projection = random(3, 8704, device="cuda"), packed(Projection((weight,), (None,)), 32)
@@ -154,11 +192,18 @@ def test_p3_a_packed_copy_beyond_two_to_the_31_bytes():
 
 def test_a_checksum_sees_one_flipped_bit_and_rows_that_trade_places(device, monkeypatch):
     monkeypatch.setattr(packing, "_SPAN_BYTES", 40_000)
-    groups = [[random(9, 8, device=device)], [random(50, 1000, device=device), random(50, 1000, device=device)]]
+    groups = [
+        [random(9, 8, device=device)],
+        [random(50, 1000, device=device), random(50, 1000, device=device)],
+    ]
     checksums, (first, second) = packing.Checksums(groups), groups[1]
     before, draw = checksums(), draws.Random(0)
     assert packing.Checksums([[each.clone() for each in group] for group in groups])() == before
-    for weight, at in [(first, 0), (second, -1), *((draw.choice(groups[1]), draw.randrange(50_000)) for _ in range(6))]:
+    for weight, at in [
+        (first, 0),
+        (second, -1),
+        *((draw.choice(groups[1]), draw.randrange(50_000)) for _ in range(6)),
+    ]:
         bit = 1 << draw.randrange(8)
         weight.view(-1).view(torch.uint8)[2 * at + at % 2] ^= bit
         assert [was == now for was, now in zip(before, checksums(), strict=True)] == [True, False]

@@ -1,4 +1,4 @@
-"""P6: no kernel reads, before its wait, what a slow producer has yet to write."""
+"""No kernel reads, before its wait, what a slow producer has yet to write."""
 
 import ctypes
 
@@ -11,8 +11,8 @@ from specialized_decode.kernels.experts_decode import experts_decode
 from specialized_decode.kernels.gdn_decode import gdn_decode
 from specialized_decode.kernels.gdn_verify import gdn_verify
 from specialized_decode.kernels.projection import project
-from specialized_decode.kernels.tokens import feed_greedy, nominate
-from specialized_decode.operands import CANDIDATES, GdnState, Rows, Trail
+from specialized_decode.kernels.tokens import advance_greedy, partial_argmax
+from specialized_decode.operands import CANDIDATES, DecodeMetadata, GdnState, PendingUpdate
 from specialized_decode.tactics import Packed, Skinny, SplitK, Stream, Wide
 
 from ..tensors import random
@@ -43,14 +43,19 @@ def slow_copy(source, target, cycles, overlap):
 
 
 def wrong_replays(late, consume, replays=10_000):
-    """`consume` gets copies of the tensors `late`, which hold all ones (NaN, or -1) until a slow producer is done."""
+    """`consume` gets copies of the tensors `late`, which hold all ones (NaN, or -1) until a slow producer is
+    done.
+    """
     sizes = [-(-tensor.nbytes // 16) * 16 for tensor in late]
     source, arena = torch.zeros(2, sum(sizes), dtype=torch.uint8, device="cuda")
     if not jit.gpu_of(arena.device).pdl:
         pytest.skip("this GPU has no PDL")
 
     def views(memory):
-        return [part[: t.nbytes].view(t.dtype).view(t.shape) for part, t in zip(memory.split(sizes), late, strict=True)]
+        return [
+            part[: t.nbytes].view(t.dtype).view(t.shape)
+            for part, t in zip(memory.split(sizes), late, strict=True)
+        ]
 
     for view, tensor in zip(views(source), late, strict=True):
         view.copy_(tensor)
@@ -77,7 +82,13 @@ def test_a_kernel_that_does_not_wait_is_caught():
 
 @pytest.mark.parametrize(
     "tactic",
-    [Skinny(20, 4, 3), SplitK(64, 2, 1, 4, 3), Stream(20, 1, 3, 1, 2, 4, 2), Wide(48, 2, 3), Packed(20, 4, 3)],
+    [
+        Skinny(20, 4, 3),
+        SplitK(64, 2, 1, 4, 3),
+        Stream(20, 1, 3, 1, 2, 4, 2),
+        Wide(48, 2, 3),
+        Packed(20, 4, 3),
+    ],
     ids=str,
 )
 def test_projections(tactic):
@@ -91,7 +102,9 @@ def test_projections(tactic):
 
 
 @pytest.mark.parametrize(
-    "tactic", [Skinny(20, 4, 3), SplitK(64, 2, 1, 4, 3), Stream(20, 1, 3, 1, 2, 4, 2), Wide(48, 2, 3), None], ids=str
+    "tactic",
+    [Skinny(20, 4, 3), SplitK(64, 2, 1, 4, 3), Stream(20, 1, 3, 1, 2, 4, 2), Wide(48, 2, 3), None],
+    ids=str,
 )
 def test_in_a_hosts_graph_the_next_kernel_does_not_overtake_the_one_before_ours(tactic):
     """A host's kernel may read, before its wait, whatever its direct predecessor does not write."""
@@ -123,18 +136,23 @@ def test_gdn(chained, rows):
 
     def consume(qkv, a, b, z, slots=slots, recurrent=case.state.recurrent, conv=case.state.conv):
         out = torch.empty_like(z)
-        gdn_decode(qkv, a, b, z, case.weights, GdnState(recurrent, conv), slots, nowhere, out, chained=chained)
+        gdn_decode(
+            qkv, a, b, z, case.weights, GdnState(recurrent, conv), slots, nowhere, out, chained=chained
+        )
         return out
 
     assert wrong_replays([*case.inputs, *([] if chained else [slots, *case.state])], consume) == 0
 
 
 def test_gdn_verify():
-    case, rows = make_case(SHIPPED, 4, "cuda"), Rows(*torch.ones(2, 4, device="cuda", dtype=torch.int32), 4)
-    trail = Trail(torch.empty(4, 2, 260, device="cuda"), random(4, SHIPPED.channels, device="cuda"))
+    case, rows = (
+        make_case(SHIPPED, 4, "cuda"),
+        DecodeMetadata(*torch.ones(2, 4, device="cuda", dtype=torch.int32), 4),
+    )
+    pending = PendingUpdate(torch.empty(4, 2, 260, device="cuda"), random(4, SHIPPED.channels, device="cuda"))
 
     def consume(*inputs):
-        gdn_verify(inputs, case.weights, case.state, trail, rows, out := torch.empty_like(inputs[3]))
+        gdn_verify(inputs, case.weights, case.state, pending, rows, out := torch.empty_like(inputs[3]))
         return out
 
     assert wrong_replays(case.inputs, consume) == 0
@@ -142,7 +160,7 @@ def test_gdn_verify():
 
 def test_attention_and_its_merge():
     qkv, weights, pages = test_attention.make(test_attention.QWEN3_5, 1, [700], "cuda")
-    rows = Rows(*torch.tensor([[0], [700]], device="cuda", dtype=torch.int32))
+    rows = DecodeMetadata(*torch.tensor([[0], [700]], device="cuda", dtype=torch.int32))
     assert wrong_replays(qkv, lambda q, k, v: attention_decode(q, k, v, weights, pages, rows)) == 0
 
 
@@ -161,12 +179,12 @@ def test_experts_whose_down_projection_reads_the_router_early():
 
 def test_greedy_choice():
     tokens, positions = torch.zeros(2, 3, device="cuda", dtype=torch.int32)
-    outbox = torch.zeros(4, 3, dtype=torch.int32, pin_memory=True)
+    output_ring = torch.zeros(4, 3, dtype=torch.int32, pin_memory=True)
     candidates = torch.zeros(3, CANDIDATES, dtype=torch.int64, device="cuda")
 
     def consume(logits):
-        nominate(logits, candidates)
-        feed_greedy(candidates, tokens, positions, outbox)
+        partial_argmax(logits, candidates)
+        advance_greedy(candidates, tokens, positions, output_ring)
         return tokens
 
     assert wrong_replays([random(3, 9001, device="cuda")], consume) == 0

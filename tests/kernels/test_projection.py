@@ -7,14 +7,19 @@ import torch.nn.functional as F
 from specialized_decode import jit
 from specialized_decode.kernels.projection import project
 from specialized_decode.kernels.tiling import tactic_misfit
-from specialized_decode.kernels.tokens import feed_greedy
+from specialized_decode.kernels.tokens import advance_greedy
 from specialized_decode.operands import CANDIDATES, Norm, Projection
 from specialized_decode.tactics import Skinny, SplitK, Stream, Wide
 
 from ..tensors import NAN, error, in_fp64, random, same_bits
 
 TACTICS = [Skinny(20, 4, 3), Skinny(8, 8, 1), SplitK(32, 2, 2, 1, 2), SplitK(64, 2, 1, 4, 3)]
-TACTICS += [Stream(20, 1, 3, 1, 2, 4, 2), Stream(64, 2, 2, 2, 1, 4, 4), Stream(56, 1, 7, 1, 3, 7, 1), Wide(48, 2, 3)]
+TACTICS += [
+    Stream(20, 1, 3, 1, 2, 4, 2),
+    Stream(64, 2, 2, 2, 1, 4, 4),
+    Stream(56, 1, 7, 1, 3, 7, 1),
+    Wide(48, 2, 3),
+]
 TACTICS += [Stream(20, 1, 3, 1, 1, 4, 4)]  # a group can run a whole ring ahead of the one that had its stage
 each_kernel = pytest.mark.parametrize("tactic", [TACTICS[i] for i in (0, 3, 4, 7)], ids=str)
 
@@ -61,7 +66,10 @@ def run(x, projection, tactic, out=None, **options):
 )
 def test_is_as_exact_as_torch(device, tactic, tokens, outputs, k, fused):
     projection = make(outputs, k := taken(k, tactic), device, **fused)
-    x, residual = random(tokens, k, device=device, scale=3), random(tokens, projection.shape.width, device=device)
+    x, residual = (
+        random(tokens, k, device=device, scale=3),
+        random(tokens, projection.shape.width, device=device),
+    )
     exact = with_torch(*in_fp64((x, projection, residual)))
     out = run(x, projection, tactic, residual=residual, chained=True)
     assert error(out, exact) <= 1.5 * error(with_torch(x, projection, residual), exact)
@@ -88,7 +96,7 @@ def test_many_tokens(device, tokens, tactic):
 @each_kernel
 @pytest.mark.parametrize("k", [8, 200])
 @pytest.mark.parametrize("n", [1, 48, 50257])
-def test_p2_tails_and_bias(device, tactic, n, k):
+def test_tails_and_bias(device, tactic, n, k):
     if n > 1000 and device.type == "cpu":
         n = 257
     projection = make((n,), k := taken(k, tactic), device, bias=True)
@@ -103,14 +111,17 @@ def test_p2_tails_and_bias(device, tactic, n, k):
 
 
 @each_kernel
-def test_p1_reads_only_its_columns_of_a_wider_tensor(device, tactic):
-    projection, wide = make((48,), 128, device), torch.full((3, 6288), NAN, device=device, dtype=torch.bfloat16)
+def test_reads_only_its_columns_of_a_wider_tensor(device, tactic):
+    projection, wide = (
+        make((48,), 128, device),
+        torch.full((3, 6288), NAN, device=device, dtype=torch.bfloat16),
+    )
     wide[:, -128:] = x = random(3, 128, device=device)
     assert same_bits(run(wide[:, -128:], projection, tactic), run(x, projection, tactic))
 
 
 @each_kernel
-def test_p4_slices_are_added_in_fp32_in_a_fixed_order(device, tactic):
+def test_slices_are_added_in_fp32_in_a_fixed_order(device, tactic):
     weight = torch.zeros(48, 8, 64, device=device, dtype=torch.bfloat16)
     weight[:, :, 0] = torch.tensor([256, 1, 1, 1, 1, 1, 1, -256])
     assert (run(weight.new_ones(3, 512), Projection((weight.flatten(1),), (None,)), tactic) == 6).all()
@@ -130,10 +141,12 @@ def test_a_nan_stays_in_its_token(device, tactic):
 
 
 @each_kernel
-def test_d3_a_small_norm_offset_survives(device, tactic):
+def test_a_small_norm_offset_survives(device, tactic):
     projection, x = make((200, 92, 6, 6), 576, device, norm=True), random(1, 576, device=device)
     with_offset, without = (
-        run(x, dataclasses.replace(projection, norm=Norm(x.new_full((576,), offset), 1e-6, True)), tactic).double()
+        run(
+            x, dataclasses.replace(projection, norm=Norm(x.new_full((576,), offset), 1e-6, True)), tactic
+        ).double()
         for offset in (0.003, 0)
     )
     assert 1.0015 < (with_offset * without).sum() / without.square().sum() < 1.0045
@@ -148,13 +161,15 @@ def test_a_head_nominates_torchs_argmax(device, tactic, tokens, vocabulary):
     candidates = torch.zeros(tokens, CANDIDATES, dtype=torch.int64, device=device)
     expected = run(x, projection, tactic, candidates=candidates).argmax(1).tolist()
     chosen, positions = torch.zeros(2, tokens, dtype=torch.int32, device=device)
-    feed_greedy(candidates, chosen, positions, torch.zeros(1, tokens, dtype=torch.int32, pin_memory=x.is_cuda))
+    advance_greedy(
+        candidates, chosen, positions, torch.zeros(1, tokens, dtype=torch.int32, pin_memory=x.is_cuda)
+    )
     assert chosen.tolist() == expected and expected[0] == 333
 
 
 @pytest.mark.gpu
 @each_kernel
-def test_p3_a_weight_beyond_two_to_the_31_elements(tactic):
+def test_a_weight_beyond_two_to_the_31_elements(tactic):
     weight = torch.zeros(248320, 8704, device="cuda", dtype=torch.bfloat16)
     weight[-320:] = random(320, 8704, device="cuda")
     x = random(3, 8704, device="cuda")

@@ -33,7 +33,10 @@ def test_either_hosts_layout_gives_transformers_answer(place, launches, layout, 
     out = sd.gdn_decode(**arguments(case, layout))
     bound = 2e-2 if out.is_cuda else 1e-5
     assert out.shape == (2, 6, 48) and not out[1].any() and launches["gdn_decode"] == out.is_cuda
-    assert error(out[0].flatten(), expected[0]) < bound and error(case.state.recurrent[2], expected_state) < bound
+    assert (
+        error(out[0].flatten(), expected[0]) < bound
+        and error(case.state.recurrent[2], expected_state) < bound
+    )
     assert same_bits(case.state.conv[2, :, -1], case.inputs[0][0])
 
 

@@ -59,8 +59,14 @@ def _old_driver(patch):
 
 # How each is brought about, and words of its remedy.
 FOR_CUDA = {
-    "no NVRTC": (lambda patch: patch.setattr(nvrtc, "_api", _raising(OSError("no libnvrtc"))), "include NVRTC"),
-    "half an NVRTC": (lambda patch: patch.setattr(nvrtc, "build", _raising(RuntimeError("no builtins"))), "include NVRTC"),
+    "no NVRTC": (
+        lambda patch: patch.setattr(nvrtc, "_api", _raising(OSError("no libnvrtc"))),
+        "include NVRTC",
+    ),
+    "half an NVRTC": (
+        lambda patch: patch.setattr(nvrtc, "build", _raising(RuntimeError("no builtins"))),
+        "include NVRTC",
+    ),
     "an old NVRTC": (lambda patch: patch.setattr(nvrtc, "version", lambda: "12.6"), "CUDA 12.8 or later"),
     "an old torch": (lambda patch: patch.setitem(toolchain.OLDEST, "torch", (99, 0)), "install torch"),
     "no bindings": (lambda patch: patch.setattr(bindings, "IMPORT_FAULT", "gone"), "'cuda-bindings==1"),

@@ -17,10 +17,17 @@ def make_up(shape=SHAPE, tokens=1, environment=ENVIRONMENT):
         Trial(Stream(64, 2, 3, 1, 2, 8, 3), 3.5, 0.1, 0.002),
         Trial(Wide(96, 4, 5), rejected="it needs the cutlass extra"),
     )
-    return Plan(environment, [Choice(shape, tokens, Skinny(8, 8, 2), trials)], [Confirmation(tokens, 700.0, 1100.0)])
+    return Plan(
+        environment, [Choice(shape, tokens, Skinny(8, 8, 2), trials)], [Confirmation(tokens, 700.0, 1100.0)]
+    )
 
 
 def make_up_packed():
     plain, tactic = make_up(), Packed(32, 8, 3)
-    packed = Choice(replace(SHAPE, packed_rows=32), 1, tactic, (Trial(Stock(), 6.5, 0.1, 0.002), Trial(tactic, 2.5, 0.0, 0.002)))
+    packed = Choice(
+        replace(SHAPE, packed_rows=32),
+        1,
+        tactic,
+        (Trial(Stock(), 6.5, 0.1, 0.002), Trial(tactic, 2.5, 0.0, 0.002)),
+    )
     return Plan(ENVIRONMENT, [*plain._choices.values(), packed], plain._steps.values())

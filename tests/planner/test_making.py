@@ -60,7 +60,7 @@ def test_a_saved_plan_serves_every_entry_point_without_measuring(tmp_path, monke
 
 
 @pytest.mark.gpu
-def test_t1_a_plan_from_elsewhere_is_measured_again():
+def test_a_plan_from_elsewhere_is_measured_again():
     model = make_model(**GPU)
     data = sd.make_plan(model, tokens=(1,)).to_dict()
     for choice in data["choices"]:

@@ -24,7 +24,7 @@ def test_each_card_has_a_plan_that_runs_the_preset(preset, monkeypatch):
     monkeypatch.setattr("specialized_decode.ops.eligibility.device_refusal", lambda device: None)
     config = load_config(preset)
     config.num_hidden_layers = 4
-    shapes = {site.projection.shape for site in bind(random_model(config, torch.device("meta"))).sites()}
+    shapes = {site.projection.shape for site in bind(random_model(config, torch.device("meta"))).linears()}
     cards = [folder for folder in shipped.FOLDER.iterdir() if (folder.name, preset) not in UNPLANNED]
     for folder in cards:
         plan = sd.Plan.load(folder / f"{preset}.json")
@@ -37,15 +37,25 @@ def test_each_card_has_a_plan_that_runs_the_preset(preset, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tactic", "is_taken"), [(Skinny(24, 2, 3), True), (Skinny(7, 2, 3), False)])
-def test_a_shipped_plan_spares_the_measuring_unless_it_fails_its_check(empty_cache, tmp_path, monkeypatch, tactic, is_taken):
+def test_a_shipped_plan_spares_the_measuring_unless_it_fails_its_check(
+    empty_cache, tmp_path, monkeypatch, tactic, is_taken
+):
     model = make_model(**GPU)
     monkeypatch.setattr(shipped, "FOLDER", tmp_path)
     (folder := shipped.folder_for(jit.gpu_of(model.device))).mkdir()
     elsewhere = dataclasses.replace(environment_of(model.device), torch="2.0")
-    sd.Plan(elsewhere, [Choice(site.projection.shape, 1, tactic, ()) for site in bind(model).sites()]).save(folder / "a.json")
+    sd.Plan(elsewhere, [Choice(site.projection.shape, 1, tactic, ()) for site in bind(model).linears()]).save(
+        folder / "a.json"
+    )
     (folder / "._a.json").write_bytes(b"\0\5")
     searches, search = [], making.search
-    monkeypatch.setattr(making, "search", lambda *args, **named: searches.append(args) or search(*args, **named))
+    monkeypatch.setattr(
+        making, "search", lambda *args, **named: searches.append(args) or search(*args, **named)
+    )
     decoder = sd.Decoder(model)
     assert_as_transformers(model, [5], decoder.step([decoder.open()], [5]))
-    assert (sd.report(decoder).to_dict()["modules"][0]["tactics"][1] == str(tactic)) == is_taken == (not searches)
+    assert (
+        (sd.report(decoder).to_dict()["modules"][0]["tactics"][1] == str(tactic))
+        == is_taken
+        == (not searches)
+    )

@@ -30,7 +30,10 @@ def preset_projections():
     for preset in PRESETS:
         (config := load_config(preset)).num_hidden_layers = 4
         with mock.patch("specialized_decode.ops.eligibility.device_refusal", lambda device: None):
-            found |= {site.projection.shape: site.projection for site in bind(random_model(config, torch.device("meta"))).sites()}
+            found |= {
+                site.projection.shape: site.projection
+                for site in bind(random_model(config, torch.device("meta"))).linears()
+            }
     return found
 
 
@@ -39,7 +42,9 @@ def packed_tactics(shape, tokens, gpu):
     found = [tactic for tactic in candidates(shape, tokens, gpu) if isinstance(tactic, Packed)]
     assert all(tiling.tactic_misfit(shape, tokens, tactic, gpu) is None for tactic in found)
     for tactic in found:
-        room = footprints.most(gpu) if tiling.is_large(shape, tactic, gpu) else footprints.room(gpu, large=False)
+        room = (
+            footprints.most(gpu) if tiling.is_large(shape, tactic, gpu) else footprints.room(gpu, large=False)
+        )
         assert tiling.shared_bytes(shape, tokens, tactic) <= room
     return found
 
@@ -47,8 +52,15 @@ def packed_tactics(shape, tokens, gpu):
 @pytest.mark.parametrize("gpu", [*GPUS, RTX_5070, RTX_5080, SPARK, B200], ids=lambda gpu: gpu.name)
 def test_every_packed_copy_has_a_tactic_at_every_count(gpu):
     draw = draws.Random(0)
-    others = [Shape((int(2 ** draw.uniform(0, 18)),), 8 * int(2 ** draw.uniform(0, 12)), norm=bool(i % 2)) for i in range(200)]
-    cases = [(shape, tokens) for shape in (*preset_projections(), *others) for tokens in range(1, MAX_SKINNY_TOKENS + 1)]
+    others = [
+        Shape((int(2 ** draw.uniform(0, 18)),), 8 * int(2 ** draw.uniform(0, 12)), norm=bool(i % 2))
+        for i in range(200)
+    ]
+    cases = [
+        (shape, tokens)
+        for shape in (*preset_projections(), *others)
+        for tokens in range(1, MAX_SKINNY_TOKENS + 1)
+    ]
     assert not [(str(shape), tokens) for shape, tokens in cases if not packed_tactics(shape, tokens, gpu)]
 
 
@@ -61,12 +73,19 @@ def test_the_tactics_with_few_warps_compile_without_spills(gpu):
         if tactic.warps < 4
     }
     assert len(kernels) >= 2
-    assert all(" 0 bytes spill stores" in compiler.compile_with_log(kernel, gpu.arch)[1] for kernel in kernels.values())
+    assert all(
+        " 0 bytes spill stores" in compiler.compile_with_log(kernel, gpu.arch)[1]
+        for kernel in kernels.values()
+    )
 
 
 @pytest.mark.parametrize(
     ("tokens", "outputs", "fused"),
-    [(16, (600, 240), {"norm": True}), (12, (432, 432), {"norm": True, "gated": True}), (16, (864,), {"residual": True})],
+    [
+        (16, (600, 240), {"norm": True}),
+        (12, (432, 432), {"norm": True, "gated": True}),
+        (16, (864,), {"residual": True}),
+    ],
 )
 def test_the_tactics_with_few_warps_give_the_bits_of_bf16(device, monkeypatch, tokens, outputs, fused):
     gpu = dataclasses.replace(SPARK, sms=6)  # so few SMs make these weights' tiles tall
@@ -78,4 +97,6 @@ def test_the_tactics_with_few_warps_give_the_bits_of_bf16(device, monkeypatch, t
     x, residual = random(tokens, 576, device=device), random(tokens, projection.shape.width, device=device)
     for tactic in tactics:
         expected = run(x, projection, Skinny(tactic.rows, tactic.warps, 1), residual=residual, chained=True)
-        assert same_bits(run(x, packed(projection, tactic.rows), tactic, residual=residual, chained=True), expected)
+        assert same_bits(
+            run(x, packed(projection, tactic.rows), tactic, residual=residual, chained=True), expected
+        )

@@ -30,13 +30,13 @@ def store(empty_cache):
 
 
 @pytest.mark.parametrize("field", [field.name for field in dataclasses.fields(ENVIRONMENT)])
-def test_t1_another_environment_is_a_miss(store, field):
+def test_another_environment_is_a_miss(store, field):
     other = dataclasses.replace(ENVIRONMENT, **{field: getattr(ENVIRONMENT, field) * 2})
     assert Store(other, GPU).get((SHAPE, 1), [SHAPE], 1) is None
 
 
 @pytest.mark.parametrize("change", [{"dtype": "float16"}, {"bias": True}, {"inputs": 2048}])
-def test_t1_another_shape_is_a_miss(store, change):
+def test_another_shape_is_a_miss(store, change):
     shape = dataclasses.replace(SHAPE, **change)
     assert store.get((shape, 1), [shape], 1) is None and store.get((SHAPE, 1), [shape], 1) is None
 
@@ -50,7 +50,7 @@ def test_t1_another_shape_is_a_miss(store, change):
         lambda text: text.replace('"warps": 8', '"warps": 999'),
     ],
 )
-def test_t1_t2_a_damaged_entry_is_a_miss_and_is_replaced(store, empty_cache, damage):
+def test_a_damaged_entry_is_a_miss_and_is_replaced(store, empty_cache, damage):
     (entry,) = (empty_cache / "plans").iterdir()
     entry.write_text(damage(entry.read_text()))
     assert store.get((SHAPE, 1), [SHAPE], 1) is None
@@ -58,7 +58,7 @@ def test_t1_t2_a_damaged_entry_is_a_miss_and_is_replaced(store, empty_cache, dam
     assert store.get((SHAPE, 1), [SHAPE], 1) == make_up()
 
 
-def test_t2_eight_writers_and_one_killed_midway(store, empty_cache):
+def test_eight_writers_and_one_killed_midway(store, empty_cache):
     (entry,) = (empty_cache / "plans").iterdir()
     writer = """
 import os, sys
@@ -70,7 +70,9 @@ for turn in range(30):
     write_cached(sys.argv[2], make_up()._to_bytes())
     write_cached("plans/own-" + sys.argv[1], make_up(tokens=int(sys.argv[1]))._to_bytes())
 """
-    writers = [subprocess.Popen([sys.executable, "-c", writer, str(i), f"plans/{entry.name}"]) for i in range(1, 9)]
+    writers = [
+        subprocess.Popen([sys.executable, "-c", writer, str(i), f"plans/{entry.name}"]) for i in range(1, 9)
+    ]
     while any(each.poll() is None for each in writers):
         assert store.get((SHAPE, 1), [SHAPE], 1) == make_up()
     assert [each.returncode for each in writers] == [0] * 7 + [-signal.SIGKILL]
@@ -78,7 +80,7 @@ for turn in range(30):
 
 
 @pytest.mark.parametrize("fault", ["full", "not a folder"])
-def test_t2_a_cache_that_cannot_be_written_warns_once(empty_cache, monkeypatch, fault):
+def test_a_cache_that_cannot_be_written_warns_once(empty_cache, monkeypatch, fault):
     def full(_):
         raise OSError(28, "No space left on device")
 
@@ -89,7 +91,7 @@ def test_t2_a_cache_that_cannot_be_written_warns_once(empty_cache, monkeypatch, 
     assert len(caught) == 1 and store.get(1, [SHAPE], 1) is None
 
 
-def test_t1_a_choice_made_without_the_wide_tactic_is_a_miss_once_it_can_be_built(empty_cache, monkeypatch):
+def test_a_choice_made_without_the_wide_tactic_is_a_miss_once_it_can_be_built(empty_cache, monkeypatch):
     store = Store(ENVIRONMENT, GPU)
     with monkeypatch.context() as patch:
         patch.setattr(jit, "cutlass_fault", lambda: "no headers")

@@ -1,4 +1,4 @@
-"""T3, with a thread for each rank. tests/real_engines has two real ranks."""
+"""One plan for all ranks, with a thread for each rank. tests/real_engines has two real ranks."""
 
 import random
 import time
@@ -35,12 +35,12 @@ def run(size, step, absent=()):
         return list(pool.map(one, set(range(size)) - set(absent))), prepared
 
 
-def test_t3_all_ranks_take_the_first_ones_plan_for_all_their_shapes():
+def test_all_ranks_take_the_first_ones_plan_for_all_their_shapes():
     assert run(3, lambda *_: None) == ([None] * 3, dict.fromkeys(range(3), b"0+1+2 by 0"))
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_t3_whatever_fails_and_whenever_all_ranks_give_one_reason(seed):
+def test_whatever_fails_and_whenever_all_ranks_give_one_reason(seed):
     draw = random.Random(seed)
     stages = [(rank, stage) for rank in range(4) for stage in ("describe", "prepare")] + [(0, "plan")]
     failing, delays = draw.sample(stages, draw.randint(1, 2)), {each: draw.random() / 20 for each in stages}
@@ -54,9 +54,12 @@ def test_t3_whatever_fails_and_whenever_all_ranks_give_one_reason(seed):
     assert verdict in [f"on rank {rank}: {stage}" for rank, stage in failing]
 
 
-def test_t3_a_rank_without_the_plug_in_or_a_late_one_leaves_all_stock(monkeypatch):
+def test_a_rank_without_the_plug_in_or_a_late_one_leaves_all_stock(monkeypatch):
     monkeypatch.setattr(agreement, "ARRIVAL_S", 0.1)
-    for verdicts, prepared in (run(3, lambda *_: None, absent=[1]), run(3, lambda rank, _: time.sleep(0.6 * (rank == 1)))):
+    for verdicts, prepared in (
+        run(3, lambda *_: None, absent=[1]),
+        run(3, lambda rank, _: time.sleep(0.6 * (rank == 1))),
+    ):
         assert len(set(verdicts)) == 1 and "rank 1 gave no description" in verdicts[0] and not prepared
 
 

@@ -1,4 +1,6 @@
-"""Installs a serving engine's own wheel into this interpreter, less what only a GPU can use: python install.py ENGINE."""
+"""Installs a serving engine's own wheel into this interpreter, less what only a GPU can use: python
+install.py ENGINE.
+"""
 
 import importlib.metadata
 import re

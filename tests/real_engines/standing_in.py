@@ -1,4 +1,7 @@
-"""What an engine's tests need in place of a GPU. The projections run in the emulator, and GDN on its reference."""
+"""What an engine's tests need in place of a GPU.
+
+The projections run in the emulator, and GDN on its reference.
+"""
 
 import collections
 import contextlib
@@ -12,7 +15,7 @@ from specialized_decode.engine import routing
 from specialized_decode.integrations.plugin import log_of
 from specialized_decode.ops import eligibility
 from specialized_decode.plan import Choice, Plan
-from specialized_decode.planner import making
+from specialized_decode.planner import making, step_planning
 from specialized_decode.tactics import Skinny, Stock
 
 from .. import emulator
@@ -23,9 +26,20 @@ SKINNY_UP_TO = 4
 
 
 def save_config(folder):
-    sizes = {"hidden_size": 128, "intermediate_size": 208, "head_dim": 64, "num_attention_heads": 4, "linear_num_value_heads": 4}
+    sizes = {
+        "hidden_size": 128,
+        "intermediate_size": 208,
+        "head_dim": 64,
+        "num_attention_heads": 4,
+        "linear_num_value_heads": 4,
+    }
     rope = CONFIGS["hybrid"]["rope_parameters"] | {"mrope_section": [4, 2, 2]}
-    rest = {"architectures": ["Qwen3_5ForCausalLM"], "dtype": "bfloat16", "max_position_embeddings": 512, "rope_parameters": rope}
+    rest = {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "dtype": "bfloat16",
+        "max_position_embeddings": 512,
+        "rope_parameters": rope,
+    }
     config = AutoConfig.for_model(**CONFIGS["hybrid"] | sizes | rest | {"linear_value_head_dim": 32})
     config.full_attention_interval = 2  # SGLang reads this, not layer_types
     config.save_pretrained(folder)
@@ -50,14 +64,14 @@ def stand_in(patch, rows=8, gpu=emulator.GPU, tactic_for=None):
         tactics = {count: (tactic_for or skinny_for_few)(count) for count in counts}
         return Plan(ENVIRONMENT, [Choice(shape, *each, ()) for shape in shapes for each in tactics.items()])
 
-    patch.setattr("specialized_decode.integrations.plugin.guest._routes", {})
+    patch.setattr("specialized_decode.integrations.plugin.in_graph._routes", {})
     patch.setattr(eligibility, "device_refusal", lambda device: None)
     patch.setattr(jit, "gpu_of", lambda device: gpu)
     patch.setattr(jit, "launch", launch)
     patch.setattr(jit, "compile_all", lambda *_: None)
     patch.setattr(jit, "load", lambda *_: None)
     patch.setattr(making.Planner, "for_engine", for_engine)
-    for module in (making, planning):
+    for module in (making, step_planning):
         patch.setattr(module, "environment_of", lambda device: ENVIRONMENT)
     return launches
 

@@ -1,4 +1,7 @@
-"""The plug-in in SGLang's own wheel, loaded through its entry point. `make test-engines` sets the environment."""
+"""The plug-in in SGLang's own wheel, loaded through its entry point.
+
+`make test-engines` sets the environment.
+"""
 
 from unittest import mock
 
@@ -34,7 +37,10 @@ def folder(tmp_path_factory):
     save_config(made := tmp_path_factory.mktemp("model"))
     load_plugins()
     graphs = CudaGraphConfig(decode=PhaseConfig(backend="full", bs=[1, 2, 8, 128]))
-    with get_context().override_server_args(model_path=str(made), device="cpu", cuda_graph_config=graphs), torch.no_grad():
+    with (
+        get_context().override_server_args(model_path=str(made), device="cpu", cuda_graph_config=graphs),
+        torch.no_grad(),
+    ):
         ranks = ("tp", "pp", "attn_cp", "attn_tp", "attn_dp", "moe_dp", "moe_ep", "moe_tp")
         get_parallel().override_permanently(**{f"{name}_rank": 0 for name in ranks})
         init_distributed_environment(1, 0, f"file://{made}/store", 0, "gloo")
@@ -52,7 +58,10 @@ def loaded(folder, change=lambda model: None):
     runner = mock.Mock()
 
     def load_model():
-        with set_default_torch_dtype(torch.bfloat16), mock.patch("sglang.srt.models.qwen3_5.get_rope"):  # a compiled op
+        with (
+            set_default_torch_dtype(torch.bfloat16),
+            mock.patch("sglang.srt.models.qwen3_5.get_rope"),
+        ):  # a compiled op
             runner.model = randomize(Qwen3_5ForCausalLM(ModelConfig(str(folder)).hf_config))
         change(runner.model)
 
@@ -66,8 +75,13 @@ def capture(sizes, forward, kind=DecodeCudaGraphRunner):
     runner = object.__new__(kind)
     runner.device_module, runner.model_runner = mock.MagicMock(), mock.MagicMock()
     backend = FullCudaGraphBackend(runner)
-    runner._capture = lambda: [backend.capture_one(ShapeKey(size), lambda size=size: forward(size)) for size in sizes]
-    with mock.patch.object(torch.cuda, "CUDAGraph"), mock.patch(f"{FullCudaGraphBackend.__module__}._upload_cuda_graph"):
+    runner._capture = lambda: [
+        backend.capture_one(ShapeKey(size), lambda size=size: forward(size)) for size in sizes
+    ]
+    with (
+        mock.patch.object(torch.cuda, "CUDAGraph"),
+        mock.patch(f"{FullCudaGraphBackend.__module__}._upload_cuda_graph"),
+    ):
         runner.capture() if issubclass(kind, DecodeCudaGraphRunner) else runner._capture()
 
 
@@ -95,12 +109,17 @@ def test_only_planned_counts_in_decode_graphs_are_routed(folder, launches, kind)
     assert [count for _, count in found.values()] == [0, 0, 0, 2 * decodes, 2 * decodes]
     for size, (out, count) in found.items():
         assert error(out, mlp(inputs[:size])) < 0.01 if count else same_bits(out, mlp(inputs[:size]))
-    line = f"INFO specialized-decode routed, by size (projections+GDN), in {kind.__name__}: 1: 2+0, 2: 2+0; 3 other graphs: none"
+    line = (
+        f"INFO specialized-decode routed, by size (projections+GDN), in {kind.__name__}: 1: 2+0, 2: 2+0; "
+        "3 other graphs: none"
+    )
     assert lines == [line] * decodes and launches.total() == before
 
 
 def test_a_verify_graph_has_its_counts_planned_too(folder, launches):
-    with get_spec().override(speculative_algorithm="EAGLE", speculative_eagle_topk=1, speculative_num_draft_tokens=3):
+    with get_spec().override(
+        speculative_algorithm="EAGLE", speculative_eagle_topk=1, speculative_num_draft_tokens=3
+    ):
         mlp = mlp_of(loaded(folder))
     capture([1], lambda size: mlp(random(3, 128)))
     assert launches.total() == 2 * 3
@@ -129,7 +148,9 @@ def test_the_gemv_that_is_the_default_on_sm_120_keeps_every_call_that_it_takes(f
     takes = sm12x.use_sm12x_bf16_gemv
     monkeypatch.setattr(sm12x, "MIN_N", 256), monkeypatch.setattr(sm12x, "MAX_M", 1)
     monkeypatch.setattr(sm12x, "use_sm12x_bf16_gemv", lambda x, *rest: takes(x.as_subclass(AsOnAGpu), *rest))
-    monkeypatch.setattr(sm12x, "sm12x_bf16_gemv", lambda x, weight, bias: taken.append(len(x)) or x @ weight.T)
+    monkeypatch.setattr(
+        sm12x, "sm12x_bf16_gemv", lambda x, weight, bias: taken.append(len(x)) or x @ weight.T
+    )
     monkeypatch.setattr(unquant, "get_platform", lambda: mock.Mock(is_sm120=True, is_sm100=False))
     with mock.patch.dict(vars(unquant)):
         unquant.initialize_bf16_gemm_config()
@@ -152,7 +173,7 @@ def test_outside_a_decode_graph_nothing_of_ours_is_launched(folder, launches):
     assert launches.total() == 3 * 3
 
 
-def test_p5_a_traced_layer_still_routes(folder, launches):
+def test_a_traced_layer_still_routes(folder, launches):
     layer, x, outs = loaded(folder).model.layers[0].mlp.gate_up_proj, random(1, 128), []
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     assert same_bits(compiled(x)[0], layer(x)[0]) and not launches
@@ -163,10 +184,15 @@ def test_p5_a_traced_layer_still_routes(folder, launches):
 
 def test_packed_decode_gives_sglangs_own_output_and_state(folder, launches, monkeypatch):
     """In FP32, which the interpreter needs."""
-    monkeypatch.setattr(fused_recurrent, "exp", lambda x: tl.exp(x))  # the interpreter cannot call it as it is
+    monkeypatch.setattr(
+        fused_recurrent, "exp", lambda x: tl.exp(x)
+    )  # the interpreter cannot call it as it is
     layer = loaded(folder).model.layers[0].linear_attn
     qkv, a, b = random(4, 256 + 8, dtype=torch.float32).split([256, 4, 4], dim=1)
-    pool, slots = random(5, 4, 32, 32, dtype=torch.float32, scale=0.3), torch.tensor([4, -1, 0, -1], dtype=torch.int32)
+    pool, slots = (
+        random(5, 4, 32, 32, dtype=torch.float32, scale=0.3),
+        torch.tensor([4, -1, 0, -1], dtype=torch.int32),
+    )
     pool[2] = NAN
 
     def run(state, **replay):
@@ -180,12 +206,21 @@ def test_packed_decode_gives_sglangs_own_output_and_state(folder, launches, monk
     expected = [run(theirs) for _ in range(3)][-1]
     with logged("sglang") as lines:
         capture([4], lambda size: outs.append(run(ours)))
-    assert lines[-1].endswith("4: 0+1") and outs[-1].shape == expected.shape and error(outs[-1], expected) < 1e-5
-    assert error(ours[[0, 4]], theirs[[0, 4]]) < 1e-5 and same_bits(ours[1:4], pool[1:4]) and not outs[-1][0, 1].any()
+    assert (
+        lines[-1].endswith("4: 0+1") and outs[-1].shape == expected.shape and error(outs[-1], expected) < 1e-5
+    )
+    assert (
+        error(ours[[0, 4]], theirs[[0, 4]]) < 1e-5
+        and same_bits(ours[1:4], pool[1:4])
+        and not outs[-1][0, 1].any()
+    )
 
     monkeypatch.setattr(gdn_triton, "fused_recurrent_linear_replayssm_decode", replayed := mock.Mock())
     with logged("sglang") as lines:
-        capture([4], lambda size: run(ours, **{f"replayssm_{name}": pool for name in ("d", "k", "g", "write_pos")}))
+        capture(
+            [4],
+            lambda size: run(ours, **{f"replayssm_{name}": pool for name in ("d", "k", "g", "write_pos")}),
+        )
     assert replayed.call_count == 3 and "routed nothing" in lines[-1]
 
 

@@ -1,4 +1,7 @@
-"""The plug-in in vLLM's own wheel, loaded through its entry point. `make test-engines` sets the environment."""
+"""The plug-in in vLLM's own wheel, loaded through its entry point.
+
+`make test-engines` sets the environment.
+"""
 
 import contextlib
 import importlib.util
@@ -22,7 +25,11 @@ from vllm.platforms import current_platform
 from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.worker.gpu import cudagraph_utils
-from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager, ModelCudaGraphManager
+from vllm.v1.worker.gpu.cudagraph_utils import (
+    BatchExecutionDescriptor,
+    CudaGraphManager,
+    ModelCudaGraphManager,
+)
 
 import specialized_decode as sd
 from specialized_decode.engine import routing
@@ -99,7 +106,9 @@ def test_only_planned_counts_in_full_decode_graphs_are_routed(config, launches):
     model, found = loaded(config), {}
     mlp, inputs = model.model.layers[0].mlp, random(128, 128)
     descs = [decode(1), decode(4, width=2), decode(3), decode(8), decode(128)]
-    descs += [BatchExecutionDescriptor(mode, 2, None if mode == PIECEWISE else 2) for mode in (FULL, PIECEWISE)]
+    descs += [
+        BatchExecutionDescriptor(mode, 2, None if mode == PIECEWISE else 2) for mode in (FULL, PIECEWISE)
+    ]
 
     def forward(desc, mode):
         before = launches.total()
@@ -166,7 +175,9 @@ def planned_counts(model):
     return sorted(routing.route_of(model.model.layers[0].mlp.down_proj).tactics)
 
 
-@pytest.mark.parametrize("ahead", [None, CAPTURE_SIZES["vllm"], (1, 2, 4, *range(8, 65, 8))], ids=["none", "default", "coarse"])
+@pytest.mark.parametrize(
+    "ahead", [None, CAPTURE_SIZES["vllm"], (1, 2, 4, *range(8, 65, 8))], ids=["none", "default", "coarse"]
+)
 def test_every_capture_size_of_a_b200_is_planned(config, monkeypatch, tmp_path, ahead):
     """With no plan, one that `plan --host vllm` makes, and one that has only an H100's sizes."""
     stand_in(monkeypatch, gpu=B200, tactic_for=lambda count: SplitK(16, 1, 1, 1, 2))
@@ -190,11 +201,17 @@ def test_every_capture_size_of_a_b200_is_planned(config, monkeypatch, tmp_path, 
         ({}, {"get_decode_cudagraph_query_lens": {5: 3}}, {5, 10, 15}),
         ({}, {"get_draft_decode_cudagraph_request_sizes": [3, 5, 6]}, {3, 5, 6}),
         ({"speculator": SimpleNamespace(num_query_per_req=7)}, {}, {7, 14, 28, 56}),
-        ({"adaptive_verification": object()}, {"get_varlen_decode_cudagraph_token_sizes": [10, 12]}, {10, 12}),
+        (
+            {"adaptive_verification": object()},
+            {"get_varlen_decode_cudagraph_token_sizes": [10, 12]},
+            {10, 12},
+        ),
     ],
     ids=["verify", "drafts by batch size", "one-token drafts", "block drafts", "adaptive verify"],
 )
-def test_the_graphs_of_speculative_decoding_have_their_counts_planned(config, monkeypatch, runner, answers, expected):
+def test_the_graphs_of_speculative_decoding_have_their_counts_planned(
+    config, monkeypatch, runner, answers, expected
+):
     stand_in(monkeypatch, tactic_for=lambda count: SplitK(16, 1, 1, 1, 2))
     for name, answer in answers.items():
         monkeypatch.setattr(type(config), name, lambda *_, answer=answer: answer)
@@ -203,9 +220,11 @@ def test_the_graphs_of_speculative_decoding_have_their_counts_planned(config, mo
     assert set(planned_counts(worker.model)) == {1, 2, 4, 8} | expected
 
 
-def test_p5_a_model_that_is_traced_once_still_routes_and_the_compile_cache_knows(config, launches):
+def test_a_model_that_is_traced_once_still_routes_and_the_compile_cache_knows(config, launches):
     factors = config.compile_factors()
-    inner = config.with_hf_config(config.model_config.hf_config)  # as a text model inside a multimodal one has
+    inner = config.with_hf_config(
+        config.model_config.hf_config
+    )  # as a text model inside a multimodal one has
     inner_factors = inner.compile_factors()
     mlp = loaded(config, lambda model: setattr(model.model, "vllm_config", inner)).model.layers[0].mlp
     assert config.compile_factors() != factors and inner.compile_factors() != inner_factors
@@ -223,7 +242,9 @@ def test_p5_a_model_that_is_traced_once_still_routes_and_the_compile_cache_knows
 def test_quantized_layers_and_other_gemms_are_left_alone(config, launches):
     def change(model):
         mlp = model.model.layers[0].mlp
-        mlp.gate_up_proj.quant_method.__class__ = type("Quantized", (type(mlp.gate_up_proj.quant_method),), {})
+        mlp.gate_up_proj.quant_method.__class__ = type(
+            "Quantized", (type(mlp.gate_up_proj.quant_method),), {}
+        )
         mlp.down_proj.use_skinny_gemm = True
 
     layers = loaded(config, change).model.layers
@@ -248,11 +269,25 @@ def test_a_named_plan_is_taken_and_what_it_lacks_is_planned(config, launches, tm
     ("spoil", "reason"),
     [
         (lambda patch, config: patch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True), "VLLM_BATCH_INVARIANT"),
-        (lambda patch, config: patch.setattr(config.compilation_config, "cudagraph_mode", PIECEWISE), "no full decode graph"),
+        (
+            lambda patch, config: patch.setattr(config.compilation_config, "cudagraph_mode", PIECEWISE),
+            "no full decode graph",
+        ),
         (lambda patch, config: patch.delattr(CudaGraphManager, "capture"), "capture has moved"),
-        (lambda patch, config: patch.setattr(eligibility, "device_refusal", lambda device: "no NVRTC; get it"), "get it"),
-        (lambda patch, config: patch.setattr(CudaGraphManager, "capture", lambda self, descs: None), "now takes (self, descs)"),
-        (lambda patch, config: patch.setenv("SPECIALIZED_DECODE_PLAN", "absent.json"), "cannot read the plan"),
+        (
+            lambda patch, config: patch.setattr(
+                eligibility, "device_refusal", lambda device: "no NVRTC; get it"
+            ),
+            "get it",
+        ),
+        (
+            lambda patch, config: patch.setattr(CudaGraphManager, "capture", lambda self, descs: None),
+            "now takes (self, descs)",
+        ),
+        (
+            lambda patch, config: patch.setenv("SPECIALIZED_DECODE_PLAN", "absent.json"),
+            "cannot read the plan",
+        ),
     ],
 )
 def test_the_engine_starts_stock_with_one_warning(config, launches, monkeypatch, spoil, reason):
@@ -274,7 +309,9 @@ def triton_kernels(monkeypatch):
 
 @pytest.mark.parametrize("dim_first", [False, True])
 @pytest.mark.parametrize("spare", [0, 2])
-def test_the_gdn_layer_gives_vllms_own_output_and_states(config, launches, triton_kernels, monkeypatch, dim_first, spare):
+def test_the_gdn_layer_gives_vllms_own_output_and_states(
+    config, launches, triton_kernels, monkeypatch, dim_first, spare
+):
     """In FP32, which the interpreter needs. With speculation, the conv state has `spare` columns."""
     for module in (gdn_layer, sys.modules["vllm.model_executor.layers.mamba.mamba_utils"]):
         monkeypatch.setattr(module, "is_conv_state_dim_first", lambda: dim_first)
@@ -302,7 +339,7 @@ def test_the_gdn_layer_gives_vllms_own_output_and_states(config, launches, trito
     assert "routed nothing" in lines[-1]
 
 
-def test_t3_two_ranks_take_one_plan_or_none(folder, config):
+def test_two_ranks_take_one_plan_or_none(folder, config):
     command = [sys.executable, "-m", "tests.real_engines.vllm_worker", folder]
     ranks = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
     try:
@@ -314,6 +351,12 @@ def test_t3_two_ranks_take_one_plan_or_none(folder, config):
     shapes = sorted(map(str, layers))
     for rank in range(2):
         agreed, failed = json.loads((folder / f"rank{rank}.json").read_text())
-        assert agreed["launches"] == [["skinny", 12, 2]] and agreed["shapes"] == shapes and agreed["error"] < 0.01
+        assert (
+            agreed["launches"] == [["skinny", 12, 2]]
+            and agreed["shapes"] == shapes
+            and agreed["error"] < 0.01
+        )
         assert not failed["launches"] and not failed["shapes"]
-        assert failed["log"] == ["WARNING specialized-decode leaves the model stock: on rank 1: division by zero"]
+        assert failed["log"] == [
+            "WARNING specialized-decode leaves the model stock: on rank 1: division by zero"
+        ]

@@ -25,7 +25,9 @@ from .standing_in import logged, randomize, routed_shapes, stand_in
 
 def start_rank(folder, rank=0, ranks=1):
     """Making the arguments is what loads the plug-ins."""
-    arguments = EngineArgs(model=str(folder), skip_tokenizer_init=True, max_model_len=64, tensor_parallel_size=ranks)
+    arguments = EngineArgs(
+        model=str(folder), skip_tokenizer_init=True, max_model_len=64, tensor_parallel_size=ranks
+    )
     config = arguments.create_engine_config()
     config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
     config.compilation_config.decode_cudagraph_capture_request_sizes = [1, 2, 4, 8, 128]
@@ -38,7 +40,11 @@ def start_rank(folder, rank=0, ranks=1):
 class Worker(WorkerBase):
     def __init__(self, config, change=lambda model: None, drafts=False):
         super().__init__(config, 0, config.parallel_config.rank, "")
-        self.device, self.model_runner, self._change = torch.device("cpu"), SimpleNamespace(decode_query_len=1), change
+        self.device, self.model_runner, self._change = (
+            torch.device("cpu"),
+            SimpleNamespace(decode_query_len=1),
+            change,
+        )
         self._drafts = drafts
 
     def load_model(self):
@@ -74,7 +80,14 @@ def as_a_rank(folder, rank):
                 with routing.active():
                     distance = error(mlp(x), expected)
         shapes = [*map(str, routed_shapes(worker.model))]
-        found.append({"launches": [[*key, n] for key, n in launches.items()], "shapes": shapes, "error": distance, "log": lines})
+        found.append(
+            {
+                "launches": [[*key, n] for key, n in launches.items()],
+                "shapes": shapes,
+                "error": distance,
+                "log": lines,
+            }
+        )
     (folder / f"rank{rank}.json").write_text(json.dumps(found))
 
 

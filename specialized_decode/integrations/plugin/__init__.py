@@ -1,4 +1,7 @@
-"""The entry points that vLLM and SGLang load in every process. Without SPECIALIZED_DECODE=1 they import nothing."""
+"""The entry points that vLLM and SGLang load in every process.
+
+Without SPECIALIZED_DECODE=1 they import nothing.
+"""
 
 import importlib
 import logging

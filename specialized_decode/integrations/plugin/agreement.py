@@ -1,7 +1,8 @@
 """Gives all ranks of a process group one plan, or leaves all of them stock.
 
-They talk through the group's store, not through collectives: a rank that lacks the plug-in, or has died, would hang those, or
-answer them with the engine's next message. The verdict is a single key that the first writer sets for all.
+They talk through the group's store, not through collectives: a rank that lacks the plug-in, or has died,
+would hang those, or answer them with the engine's next message. The verdict is a single key that the first
+writer sets for all.
 """
 
 import itertools
@@ -17,7 +18,9 @@ from ...errors import first_line
 ARRIVAL_S = 300.0  # ranks may load their weights at different speeds
 WORK_S = 1800.0
 _AGREED = b"agreed"
-_rounds: defaultdict[Any, "itertools.count[int]"] = defaultdict(itertools.count)  # a draft model is a second one
+_rounds: defaultdict[Any, "itertools.count[int]"] = defaultdict(
+    itertools.count
+)  # a draft model is a second one
 
 
 class _Decided(Exception):
@@ -25,7 +28,10 @@ class _Decided(Exception):
 
 
 def agree(
-    group: Any, describe: Callable[[], bytes], plan: Callable[[Sequence[bytes]], bytes], prepare: Callable[[bytes], None]
+    group: Any,
+    describe: Callable[[], bytes],
+    plan: Callable[[Sequence[bytes]], bytes],
+    prepare: Callable[[bytes], None],
 ) -> str | None:
     """Every rank `describe`s itself, the first one makes a `plan` for all, and every rank `prepare`s it.
 
@@ -44,7 +50,9 @@ def agree(
             if store.check(["verdict"]):
                 raise _Decided
             if time.monotonic() > deadline:
-                raise TimeoutError(f"rank {absent[0]} gave no {what} in {limit:.0f} s; is SPECIALIZED_DECODE set for it?")
+                raise TimeoutError(
+                    f"rank {absent[0]} gave no {what} in {limit:.0f} s; is SPECIALIZED_DECODE set for it?"
+                )
             time.sleep(0.02)
         return [store.get(f"{what}/{each}") for each in ranks]
 
@@ -60,6 +68,8 @@ def agree(
     except _Decided:
         pass
     except Exception as error:  # whatever it is, the others must hear of it
-        verdict = (first_line(error) if size == 1 else f"on rank {rank}: {first_line(error)}").encode(errors="replace")
+        verdict = (first_line(error) if size == 1 else f"on rank {rank}: {first_line(error)}").encode(
+            errors="replace"
+        )
     verdict = store.compare_set("verdict", "", verdict)
     return None if verdict == _AGREED else verdict.decode()

@@ -1,4 +1,7 @@
-"""Finds the calls for which an engine has a GEMM of its own. A plan has only beaten torch's, so those stay the engine's."""
+"""Finds the calls for which an engine has a GEMM of its own.
+
+A plan has only beaten torch's, so those stay the engine's.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +20,11 @@ class _LinearWatch(TorchFunctionMode):
     result: Tensor | None = None
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         out = func(*args, **kwargs or {})
         if func is F.linear:

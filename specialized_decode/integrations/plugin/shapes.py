@@ -1,4 +1,6 @@
-"""The weights that one rank of an engine multiplies by: merged as vLLM and SGLang merge them, and divided among the ranks."""
+"""The weights that one rank of an engine multiplies by: merged as vLLM and SGLang merge them, and divided
+among the ranks.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +10,8 @@ from ...kernels.tiling import shape_misfit
 from ...models.families import FAMILIES
 from ...tactics import Shape
 
-# Their default sizes of decode graphs, as far as tactics go. vLLM's are those of a B200, which hold every other GPU's.
+# Their default sizes of decode graphs, as far as tactics go. vLLM's are those of a B200, which hold every
+# other GPU's.
 CAPTURE_SIZES = {
     "vllm": (*range(1, 7), *range(8, 16, 2), *range(16, 48, 4), *range(48, 65, 8)),
     "sglang": (1, 2, 4, 8, 12, *range(16, 65, 8)),
@@ -25,7 +28,10 @@ def merged_shapes(config: Any, engine: str, tp: int) -> list[Shape]:
 def _sizes(config: Any, engine: str, tp: int) -> Iterator[tuple[int, int]]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    family, text = FAMILIES[MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]], config.get_text_config(decoder=True)
+    family, text = (
+        FAMILIES[MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]],
+        config.get_text_config(decoder=True),
+    )
     hidden, kinds = text.hidden_size, set(getattr(text, "layer_types", None) or ["full_attention"])
 
     def share(count: int, what: str) -> int:
@@ -45,8 +51,13 @@ def _sizes(config: Any, engine: str, tp: int) -> Iterator[tuple[int, int]]:
     if kinds - {"linear_attention"}:
         heads, dim = share(text.num_attention_heads, "attention heads"), getattr(text, "head_dim", None)
         dim = dim or hidden // text.num_attention_heads
-        kv_heads = 1 if tp % text.num_key_value_heads == 0 else share(text.num_key_value_heads, "key-value heads")
-        yield from (((heads * (1 + family.attention_gate) + 2 * kv_heads) * dim, hidden), (hidden, heads * dim))
+        kv_heads = (
+            1 if tp % text.num_key_value_heads == 0 else share(text.num_key_value_heads, "key-value heads")
+        )
+        yield from (
+            ((heads * (1 + family.attention_gate) + 2 * kv_heads) * dim, hidden),
+            (hidden, heads * dim),
+        )
     experts = getattr(text, "num_experts", 0)
     if not experts or getattr(text, "mlp_only_layers", None) or getattr(text, "decoder_sparse_step", 1) > 1:
         yield from feed_forward(text.intermediate_size)

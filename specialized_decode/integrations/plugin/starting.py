@@ -1,4 +1,6 @@
-"""After an engine has loaded its weights: one plan for the ranks' own shapes, compiled and attached on each."""
+"""After an engine has loaded its weights: one plan for the ranks' own shapes, compiled and
+attached on each.
+"""
 
 import json
 from collections import defaultdict
@@ -19,7 +21,7 @@ from ...planner.making import Planner
 from ...planner.step_planning import is_current, named_plan
 from ...planner.store import check_covers
 from ...tactics import Shape, Stock, Tactic
-from . import guest, log_of, stay_stock
+from . import in_graph, log_of, stay_stock
 from .agreement import agree
 from .own_gemms import has_own_gemm
 
@@ -33,7 +35,7 @@ class Survey(NamedTuple):
     models: Sequence[nn.Module]
     is_plain: Callable[[str, Any], bool]  # by a module's name: whether it runs the engine's plain GEMM
     counts: Iterable[int]
-    install: Callable[[], None]  # wraps the seams, which have been found
+    install: Callable[[], None]  # wraps the patch points, which have been found
 
 
 def start(engine: str, group: Callable[[], Any], survey: Callable[[], Survey]) -> None:
@@ -61,18 +63,29 @@ class _Rank:
         if not (counts := sorted({count for count in found.counts if 0 < count <= MAX_TOKENS})):
             raise UnsupportedError(f"it captures no full decode graph of up to {MAX_TOKENS} tokens")
         named = (each for model in found.models for each in model.named_modules(remove_duplicate=False))
-        decoding = (module for name, module in named if found.is_plain(name, module) and not any(x in name for x in _ENCODERS))
-        self._layers = {layer: guest.shape_of(layer) for layer in decoding if routing.refusal(layer) is None}
+        decoding = (
+            module
+            for name, module in named
+            if found.is_plain(name, module) and not any(x in name for x in _ENCODERS)
+        )
+        self._layers = {
+            layer: in_graph.shape_of(layer) for layer in decoding if routing.refusal(layer) is None
+        }
         sizes = sorted({(shape.width, shape.inputs) for shape in self._layers.values()})
         return json.dumps([counts, sizes]).encode()
 
     def plan(self, descriptions: Sequence[bytes]) -> bytes:
         wanted = [*map(json.loads, descriptions)]
         counts = sorted({count for each, _ in wanted for count in each})
-        shapes = [Shape((outputs,), inputs) for outputs, inputs in sorted({tuple(size) for _, each in wanted for size in each})]
+        shapes = [
+            Shape((outputs,), inputs)
+            for outputs, inputs in sorted({tuple(size) for _, each in wanted for size in each})
+        ]
         planner, given = Planner(self._found.device), named_plan(None)
         if given is not None and shapes and not {shape for shape, _ in given._choices} & set(shapes):
-            raise PlanError(f"the plan has none of its projections; make it with `plan --host {self._engine} --tp N`")
+            raise PlanError(
+                f"the plan has none of its projections; make it with `plan --host {self._engine} --tp N`"
+            )
         known = given._choices if given is not None and is_current(given, self._found.device) else {}
         choices = [choice for choice in known.values() if choice.shape in shapes]
         lacking = defaultdict[tuple[int, ...], list[Shape]](list)  # by the counts that they lack
@@ -103,7 +116,7 @@ class _Rank:
     def install(self) -> None:
         for layer, shape in self._layers.items():
             if self._tactics[shape]:
-                guest.attach(layer, self._tactics[shape])
+                in_graph.attach(layer, self._tactics[shape])
         self._found.install()
 
     def _routable(self, plan: Plan) -> dict[Shape, dict[int, Tactic]]:

@@ -1,4 +1,4 @@
-"""The seams of SGLang 1.0."""
+"""The patch points of SGLang 1.0."""
 
 import sys
 import threading
@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import UnsupportedError
-from ..plugin import seams
-from ..plugin.seams import Function, Seam
+from ..plugin import patch_points
+from ..plugin.patch_points import Function, PatchPoint
 
 _EXECUTOR, _LAYERS = "sglang.srt.model_executor", "sglang.srt.layers"
 _RUNNER = f"{_EXECUTOR}.model_runner:ModelRunner"
@@ -25,7 +25,9 @@ _current = _Current()
 def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    seams.find([Seam(_RUNNER, "initialize", "self", lambda stock: stock)])  # a hook that fails would only be logged
+    patch_points.find(
+        [PatchPoint(_RUNNER, "initialize", "self", lambda stock: stock)]
+    )  # a hook that fails would only be logged
     HookRegistry.register(f"{_RUNNER.replace(':', '.')}.initialize", _initialize, HookType.AROUND)
 
 
@@ -47,31 +49,43 @@ def _survey(runner: Any) -> Any:
     from sglang.srt.runtime_context import get_exec
     from sglang.srt.utils.foundry_adapter import get_foundry_adapter
 
-    from ..plugin.guest import wrapping_linear
+    from ..plugin.in_graph import wrapping_linear
     from ..plugin.starting import Survey
 
     if get_exec().deterministic.enable_deterministic_inference:
         raise UnsupportedError("deterministic inference is enabled")
     if get_foundry_adapter().enabled:
         raise UnsupportedError("it stores its graphs on disk")
-    wrap = seams.find(
+    wrap = patch_points.find(
         [
-            Seam(f"{_LAYERS}.quantization.unquant:UnquantizedLinearMethod", "apply", "self layer x bias", wrapping_linear),
-            Seam(
+            PatchPoint(
+                f"{_LAYERS}.quantization.unquant:UnquantizedLinearMethod",
+                "apply",
+                "self layer x bias",
+                wrapping_linear,
+            ),
+            PatchPoint(
                 f"{_LAYERS}.logits_processor:LogitsProcessor",
                 "_compute_lm_head",
                 "self hidden_states lm_head embedding_bias out",
                 _head,
             ),
-            # Below `packed_decode`, past its branch for ReplaySSM, and inside the custom op that a traced model calls.
-            Seam(
+            # Below `packed_decode`, past its branch for ReplaySSM, and inside the custom op that a traced
+            # model calls.
+            PatchPoint(
                 f"{_LAYERS}.attention.linear.kernels.gdn_triton",
                 "fused_recurrent_gated_delta_rule_packed_decode",
-                "mixed_qkv a b A_log dt_bias scale initial_state out ssm_state_indices use_qk_l2norm_in_kernel",
+                "mixed_qkv a b A_log dt_bias scale initial_state out ssm_state_indices "
+                "use_qk_l2norm_in_kernel",
                 _gdn,
             ),
-            Seam(f"{_EXECUTOR}.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner", "capture", "self", _capture),
-            Seam(
+            PatchPoint(
+                f"{_EXECUTOR}.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner",
+                "capture",
+                "self",
+                _capture,
+            ),
+            PatchPoint(
                 f"{_EXECUTOR}.runner_backend.full_cuda_graph_backend:FullCudaGraphBackend",
                 "capture_one",
                 "self shape_key forward_fn ...",
@@ -94,7 +108,11 @@ def _counts() -> Iterator[int]:
     from sglang.srt.runtime_context import get_exec, get_schedule, get_spec
 
     decode, spec = get_exec().graph.cuda_graph_config.decode, get_spec()
-    widths = (spec.speculative_eagle_topk or 1, spec.speculative_num_draft_tokens or 1) if spec.speculative_algorithm else (1,)
+    widths = (
+        (spec.speculative_eagle_topk or 1, spec.speculative_num_draft_tokens or 1)
+        if spec.speculative_algorithm
+        else (1,)
+    )
     if decode.backend == "full":
         most = get_schedule().max_running_requests or sys.maxsize  # which gets a graph too
         yield from (min(size, most) * width for size in decode.bs or () for width in widths)
@@ -102,7 +120,7 @@ def _counts() -> Iterator[int]:
 
 def _capture(stock: Function) -> Function:
     """Target, verify and draft runners come through here, but for multi-layer EAGLE's single graph."""
-    from ..plugin.guest import Graphs
+    from ..plugin.in_graph import Graphs
 
     def capture(runner: Any) -> None:
         _current.graphs = graphs = Graphs("sglang", type(runner).__name__)
@@ -125,19 +143,31 @@ def _capture_one(stock: Function) -> Function:
 
 
 def _head(stock: Function) -> Function:
-    from ..plugin.guest import linear
+    from ..plugin.in_graph import linear
 
-    def compute(processor: Any, hidden_states: Tensor, lm_head: Any, embedding_bias: Any = None, *, out: Any = None) -> Tensor:
-        wider = processor.use_fp32_lm_head or processor.use_fp32_lm_head_output or processor.rl_on_policy_target is not None
-        plain = not wider and embedding_bias is None and hidden_states.dtype == getattr(lm_head, "weight", hidden_states).dtype
-        logits = linear(lm_head, hidden_states, None) if plain else None  # the caller copies what is not `out`
+    def compute(
+        processor: Any, hidden_states: Tensor, lm_head: Any, embedding_bias: Any = None, *, out: Any = None
+    ) -> Tensor:
+        wider = (
+            processor.use_fp32_lm_head
+            or processor.use_fp32_lm_head_output
+            or processor.rl_on_policy_target is not None
+        )
+        plain = (
+            not wider
+            and embedding_bias is None
+            and hidden_states.dtype == getattr(lm_head, "weight", hidden_states).dtype
+        )
+        logits = (
+            linear(lm_head, hidden_states, None) if plain else None
+        )  # the caller copies what is not `out`
         return stock(processor, hidden_states, lm_head, embedding_bias, out=out) if logits is None else logits
 
     return compute
 
 
 def _gdn(stock: Function) -> Function:
-    from ..plugin.guest import gdn
+    from ..plugin.in_graph import gdn
 
     def decode(
         mixed_qkv: Tensor,
@@ -151,9 +181,26 @@ def _gdn(stock: Function) -> Function:
         ssm_state_indices: Tensor,
         use_qk_l2norm_in_kernel: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        operands = {"a_log": A_log, "dt_bias": dt_bias, "scale": scale, "state": initial_state, "slots": ssm_state_indices}
+        operands = {
+            "a_log": A_log,
+            "dt_bias": dt_bias,
+            "scale": scale,
+            "state": initial_state,
+            "slots": ssm_state_indices,
+        }
         if use_qk_l2norm_in_kernel and gdn("sglang", mixed_qkv, a, b, **operands, out=out[:, 0]):
             return out, initial_state
-        return stock(mixed_qkv, a, b, A_log, dt_bias, scale, initial_state, out, ssm_state_indices, use_qk_l2norm_in_kernel)
+        return stock(
+            mixed_qkv,
+            a,
+            b,
+            A_log,
+            dt_bias,
+            scale,
+            initial_state,
+            out,
+            ssm_state_indices,
+            use_qk_l2norm_in_kernel,
+        )
 
     return decode

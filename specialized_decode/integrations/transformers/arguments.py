@@ -1,4 +1,7 @@
-"""Judges a call of transformers' `generate`, before transformers has prepared it. What is not known stays stock."""
+"""Judges a call of transformers' `generate`, before transformers has prepared it.
+
+What is not known stays stock.
+"""
 
 import copy
 from typing import Any
@@ -9,7 +12,13 @@ import transformers
 from ...models.proof.judge import mode_refusal
 
 CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
-HOST_INPUTS = {"inputs_embeds", "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw"}  # for its prefill
+HOST_INPUTS = {
+    "inputs_embeds",
+    "pixel_values",
+    "pixel_values_videos",
+    "image_grid_thw",
+    "video_grid_thw",
+}  # for its prefill
 _MODEL_INPUTS = {"input_ids", "attention_mask", "mm_token_type_ids", *HOST_INPUTS, *CACHE_NAMES}
 _HANDLED = {
     *("inputs", "generation_config", "logits_processor", "stopping_criteria", "streamer", "tokenizer"),
@@ -20,10 +29,15 @@ _STOCK_SETTINGS = ("token_healing", "is_assistant", "output_attentions", "output
 
 
 def planned_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | str:
-    """What to hand to transformers along with our decoding loop. Or else the reason why the call stays stock."""
+    """What to hand to transformers along with our decoding loop.
+
+    Or else the reason why the call stays stock.
+    """
     rest = {name: value for name, value in arguments.items() if name not in _HANDLED}
     # Given no config, it would spend a millisecond on a check that the call itself makes.
-    config, _ = model._prepare_generation_config(arguments.get("generation_config") or transformers.GenerationConfig())
+    config, _ = model._prepare_generation_config(
+        arguments.get("generation_config") or transformers.GenerationConfig()
+    )
     extras = config.update(**rest)
     if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
         return f"it asks for {mode.replace('_', ' ')}, and only greedy decoding and sampling are planned"
@@ -31,7 +45,11 @@ def planned_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any] |
     given = [name for name in given if not (name in _OFF_BY_DEFAULT and extras[name] is False)]
     if "logits_to_keep" in given and type(extras["logits_to_keep"]) is int and extras["logits_to_keep"] >= 0:
         given.remove("logits_to_keep")  # the last token's are among them
-    if config.cache_implementation not in (None, "dynamic", "hybrid"):  # the last is an old name for the default
+    if config.cache_implementation not in (
+        None,
+        "dynamic",
+        "hybrid",
+    ):  # the last is an old name for the default
         return "it uses cache_implementation"
     if unplanned := given + [name for name in _STOCK_SETTINGS if getattr(config, name, None)]:
         return f"it uses {unplanned[0]}"
@@ -42,11 +60,17 @@ def planned_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any] |
     device = model.device.type
     if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != model.dtype:
         return "autocast asks for another dtype"
-    return arguments if config.stop_strings is None else _without_stop_strings(model, arguments, config.stop_strings)
+    return (
+        arguments
+        if config.stop_strings is None
+        else _without_stop_strings(model, arguments, config.stop_strings)
+    )
 
 
 def _without_stop_strings(model: Any, arguments: dict[str, Any], strings: Any) -> dict[str, Any]:
-    """With their criterion in their place. transformers drops the tokenizer when it is given another decoding loop."""
+    """With their criterion in their place. transformers drops the tokenizer when it is given another decoding
+    loop.
+    """
     arguments, config = dict(arguments), arguments.get("generation_config")
     if config is not None:
         arguments["generation_config"] = copy.copy(config)
@@ -54,7 +78,9 @@ def _without_stop_strings(model: Any, arguments: dict[str, Any], strings: Any) -
     if "stop_strings" in arguments or model.generation_config.stop_strings is not None:
         arguments["stop_strings"] = None
     given = arguments.get("stopping_criteria") or []
-    if not any(type(each) is transformers.StopStringCriteria for each in given):  # the caller's own comes first
+    if not any(
+        type(each) is transformers.StopStringCriteria for each in given
+    ):  # the caller's own comes first
         criterion = transformers.StopStringCriteria(arguments["tokenizer"], strings)
         arguments["stopping_criteria"] = transformers.StoppingCriteriaList([criterion, *given])
     return arguments

@@ -1,7 +1,8 @@
 """Copies sequences between transformers' `DynamicCache` and our slots.
 
-In our pages a token's position is its index. A host's may be ahead or behind by a `shift`, as after an image. Rotary attention
-sees only differences of position, so keys are turned back by that shift on the way in, and on by it on the way out.
+In our pages a token's position is its index. A host's may be ahead or behind by a `shift`, as after an image.
+Rotary attention sees only differences of position, so keys are turned back by that shift on the way in, and
+on by it on the way out.
 
 The cache has a column for padding too. `kept` is [batch, columns] on the CPU, and true for the others.
 """
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from ...engine.model_runner import Engine
+from ...engine.model_runner import ModelRunner
 from ...models.model import Model
 from ...operands import PAGE, AttentionWeights, GdnState, Pages, upload
 from ...reference.glue import rotate
@@ -31,7 +32,9 @@ def kind_refusal(cache: Any) -> str | None:
 
 
 def cache_refusal(cache: Any, model: Model, batch: int, longest: int) -> str | None:
-    """Whether transformers' steps would compute with this cache what ours do without, up to `longest` columns."""
+    """Whether transformers' steps would compute with this cache what ours do without, up to `longest`
+    columns.
+    """
     if reason := _numbering_refusal(cache, [layer.cache_index for layer in model.layers]):
         return reason
     if not any(isinstance(spec, AttentionSpec) for spec in model.spec.mixers):
@@ -49,16 +52,26 @@ def cache_refusal(cache: Any, model: Model, batch: int, longest: int) -> str | N
             slides = type(layer) is cache_utils.DynamicSlidingWindowLayer
             window = layer.sliding_window if slides else math.inf
             if window < min(spec.window or math.inf, longest):
-                return f"its cache keeps a window of {window} in layer {index}, which has none; remove it from the config"
+                return (
+                    f"its cache keeps a window of {window} in layer {index}, which has none; remove it "
+                    "from the config"
+                )
             fits = slides or type(layer) in (cache_utils.DynamicLayer, type(None))
-            held, size = getattr(layer, "keys", None), (batch, spec.kv_heads, int(min(past, window - 1)), spec.head_dim)
-        if not fits or (past and (held is None or held.shape != size or held.device != model.embedding.device)):
+            held, size = (
+                getattr(layer, "keys", None),
+                (batch, spec.kv_heads, int(min(past, window - 1)), spec.head_dim),
+            )
+        if not fits or (
+            past and (held is None or held.shape != size or held.device != model.embedding.device)
+        ):
             return f"layer {index} of its cache does not fit the model and the batch"
     return None
 
 
 def _numbering_refusal(cache: Any, indices: Sequence[Any]) -> str | None:
-    """transformers asks the first layer of each kind for the length, and the last GDN layer whether it has a state."""
+    """transformers asks the first layer of each kind for the length, and the last GDN layer whether it has a
+    state.
+    """
     kinds = [type(layer) for layer in cache.layers]
     asked = {0, *map(kinds.index, kinds)}
     asked.update([index for index, kind in enumerate(kinds) if kind is cache_utils.LinearAttentionLayer][-1:])
@@ -66,7 +79,9 @@ def _numbering_refusal(cache: Any, indices: Sequence[Any]) -> str | None:
     fits = all(isinstance(index, int) and 0 <= index < room for index in indices)
     if fits and len(set(indices)) == len(indices) and asked <= set(indices):
         return None
-    return "its layers' layer_idx do not fit its cache; number them from 0, and set the config's layers to match"
+    return (
+        "its layers' layer_idx do not fit its cache; number them from 0, and set the config's layers to match"
+    )
 
 
 def _turned(keys: Tensor, shifts: Sequence[int], weights: Any) -> Tensor:
@@ -83,13 +98,18 @@ def _places(pages: Pages, slots: Sequence[int], kept: Tensor, columns: int) -> t
     """For the tokens in the last `columns`: each one's row, column, page and offset."""
     positions = (kept.cumsum(1) - 1)[:, -columns:]
     rows, at = kept[:, -columns:].nonzero(as_tuple=True)
-    found = torch.stack([rows, at, torch.tensor(slots, device="cpu")[rows], positions[rows, at]]).to(pages.table.device)
+    found = torch.stack([rows, at, torch.tensor(slots, device="cpu")[rows], positions[rows, at]]).to(
+        pages.table.device
+    )
     return found[0], found[1], pages.table[found[2], found[3] // PAGE], found[3] % PAGE
 
 
-def read(cache: Any, engine: Engine, slots: Sequence[int], kept: Tensor, shifts: Sequence[int]) -> None:
+def read(cache: Any, engine: ModelRunner, slots: Sequence[int], kept: Tensor, shifts: Sequence[int]) -> None:
     """Fills empty slots with the cache's rows."""
-    sequences, places = engine.sequences, dict[int, tuple[Tensor, ...]]()  # by the columns that a layer still has
+    sequences, places = (
+        engine.sequences,
+        dict[int, tuple[Tensor, ...]](),
+    )  # by the columns that a layer still has
     lengths = dict(zip(slots, kept.sum(1).tolist(), strict=True))
     sequences.reserve(lengths)
     index = upload(slots, sequences.device)
@@ -109,7 +129,9 @@ def read(cache: Any, engine: Engine, slots: Sequence[int], kept: Tensor, shifts:
     sequences.lengths.update(lengths)
 
 
-def extend(cache: Any, engine: Engine, slots: Sequence[int], kept: Tensor, shifts: Sequence[int], count: int) -> None:
+def extend(
+    cache: Any, engine: ModelRunner, slots: Sequence[int], kept: Tensor, shifts: Sequence[int], count: int
+) -> None:
     """Appends the last `count` columns, and replaces the GDN state. Padding becomes zeros."""
     index, places = upload(slots, engine.sequences.device), None
     for layer, state in zip(engine.model.layers, engine.sequences.states(), strict=True):
@@ -123,6 +145,11 @@ def extend(cache: Any, engine: Engine, slots: Sequence[int], kept: Tensor, shift
                 seen.add_(count - inputs.shape[2])
         else:
             rows, columns, page, offset = places = places or _places(state, slots, kept, count)
-            keys, values = (pool.new_zeros(len(slots), pool.shape[1], count, pool.shape[3]) for pool in state[:2])
-            keys[rows, :, columns], values[rows, :, columns] = state.keys[page, :, offset], state.values[page, :, offset]
+            keys, values = (
+                pool.new_zeros(len(slots), pool.shape[1], count, pool.shape[3]) for pool in state[:2]
+            )
+            keys[rows, :, columns], values[rows, :, columns] = (
+                state.keys[page, :, offset],
+                state.values[page, :, offset],
+            )
             cache.update(_turned(keys, shifts, layer.mixer), values, number)

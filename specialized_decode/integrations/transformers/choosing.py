@@ -1,4 +1,6 @@
-"""Reads transformers' logits processors and stopping criteria as a rule that the sampling kernel can follow."""
+"""Reads transformers' logits processors and stopping criteria as a rule that the sampling
+kernel can follow.
+"""
 
 import math
 from typing import Any
@@ -37,7 +39,9 @@ def rule_of(processors: list[Any], criteria: list[Any], do_sample: bool, size: t
     if patched := [type(each).__name__ for each in (processors, criteria) if not is_transformers_own(each)]:
         return patched[0]
     for each in criteria:
-        if not (_is(each, "MaxLengthCriteria") or _is(each, "EosTokenCriteria")) or not is_transformers_own(each):
+        if not (_is(each, "MaxLengthCriteria") or _is(each, "EosTokenCriteria")) or not is_transformers_own(
+            each
+        ):
             return type(each).__name__
     fields, banned, until, remaining = dict[str, float](), set[int](), 0, iter(_FOLLOWED)
     ignored = [0] * size[0]
@@ -54,9 +58,18 @@ def rule_of(processors: list[Any], criteria: list[Any], do_sample: bool, size: t
         if until and banned != set(each.eos_token_id.view(-1).tolist()):
             return name
         banned = set(each.eos_token_id.view(-1).tolist())
-        least = each.min_length if hasattr(each, "min_length") else each.prompt_length_to_skip + each.min_new_tokens
+        least = (
+            each.min_length
+            if hasattr(each, "min_length")
+            else each.prompt_length_to_skip + each.min_new_tokens
+        )
         until = max(until, _whole(least))
-    return Rule(Settings(**fields) if do_sample else Settings(0, penalty=fields.get("penalty", 1)), ignored, banned, until)
+    return Rule(
+        Settings(**fields) if do_sample else Settings(0, penalty=fields.get("penalty", 1)),
+        ignored,
+        banned,
+        until,
+    )
 
 
 def keep_rows_apart(processors: list[Any]) -> bool:
@@ -65,7 +78,12 @@ def keep_rows_apart(processors: list[Any]) -> bool:
 
 
 def stop_tokens(criteria: list[Any]) -> set[int]:
-    return {token for each in criteria if _is(each, "EosTokenCriteria") for token in each.eos_token_id.view(-1).tolist()}
+    return {
+        token
+        for each in criteria
+        if _is(each, "EosTokenCriteria")
+        for token in each.eos_token_id.view(-1).tolist()
+    }
 
 
 def max_length(criteria: list[Any]) -> int:

@@ -1,4 +1,6 @@
-"""Takes `prompt_lookup_num_tokens` and `assistant_model` out of a `generate` call, before transformers checks them."""
+"""Takes `prompt_lookup_num_tokens` and `assistant_model` out of a `generate` call, before transformers checks
+them.
+"""
 
 import contextlib
 import copy
@@ -10,7 +12,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from ...engine.generating import Rule
-from ...engine.model_runner import Engine, width_for
+from ...engine.model_runner import ModelRunner, width_for
 from ...errors import InputError
 from ...operands import MAX_WIDTH
 from ...speculative.proposers import Assistant, Drafter, Lookup
@@ -19,12 +21,12 @@ _LOOKUP, _NGRAM, _ASSISTED = "prompt_lookup_num_tokens", "max_matching_ngram_siz
 _DEFAULTS = {_NGRAM: 2, _ASSISTED: 3}
 
 
-class Lender(Protocol):
+class DraftModel(Protocol):
     """Holds an assistant's engine."""
 
-    engine: Engine | None
+    engine: ModelRunner | None
 
-    def idle_engine(self, *, wait: bool) -> contextlib.AbstractContextManager[Engine | None]: ...
+    def idle_engine(self, *, wait: bool) -> contextlib.AbstractContextManager[ModelRunner | None]: ...
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,9 @@ class Drafting:
 
     most: int
     ngram: int = 0
-    assistant: Lender | None = None
+    assistant: DraftModel | None = None
 
-    def plan(self, engine: Engine) -> None:
+    def plan(self, engine: ModelRunner) -> None:
         """Every count that the call may come to, so that it never stops halfway to plan."""
         for width in sorted({width_for(count + 1) for count in range(1, self.most + 1)}):
             engine.tactics_for(engine.verify_rows(1, width))
@@ -72,7 +74,10 @@ def asks_for_drafts(model: Any, arguments: dict[str, Any]) -> bool:
 
 
 def read_drafting(
-    model: Any, engine: Engine | None, arguments: dict[str, Any], lender_of: Callable[[Any], Lender | None]
+    model: Any,
+    engine: ModelRunner | None,
+    arguments: dict[str, Any],
+    draft_model_of: Callable[[Any], DraftModel | None],
 ) -> Drafting | str | None:
     """What drafts the call asks for, if any. Or else the reason why it stays stock."""
     if not asks_for_drafts(model, arguments):
@@ -90,10 +95,13 @@ def read_drafting(
         return Drafting(_count(lookup, _LOOKUP), _count(setting(_NGRAM), _NGRAM))
     if arguments.get("assistant_tokenizer") is not None:
         return f"{asked}, and the assistant has a tokenizer of its own"
-    lender = lender_of(assistant)
-    if reason := _assistant_refusal(lender.engine if lender else None, engine):
+    draft_model = draft_model_of(assistant)
+    if reason := _assistant_refusal(draft_model.engine if draft_model else None, engine):
         return f"{asked}, and the assistant {reason}"
-    return Drafting(_count(setting(_ASSISTED, getattr(assistant, "generation_config", None)), _ASSISTED), assistant=lender)
+    return Drafting(
+        _count(setting(_ASSISTED, getattr(assistant, "generation_config", None)), _ASSISTED),
+        assistant=draft_model,
+    )
 
 
 def without_drafting(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -106,12 +114,15 @@ def without_drafting(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _assistant_refusal(assistant: Engine | None, target: Engine) -> str | None:
+def _assistant_refusal(assistant: ModelRunner | None, target: ModelRunner) -> str | None:
     if assistant is None:
         return "has no planned step"
     if assistant is target:
         return "is the model itself"
-    if (assistant.model.spec.vocabulary, assistant.model.scored) != (target.model.spec.vocabulary, target.model.scored):
+    if (assistant.model.spec.vocabulary, assistant.model.scored) != (
+        target.model.spec.vocabulary,
+        target.model.scored,
+    ):
         return "has another vocabulary"
     if assistant.sequences.device != target.sequences.device:
         return "is on another device"

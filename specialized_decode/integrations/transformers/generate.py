@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...cache.manager import KEPT_BYTES
-from ...engine.model_runner import Engine
+from ...engine.model_runner import ModelRunner
 from ...engine.packs import HOST_READS
 from ...engine.reasons import ON_CPU, UNDER_AUTOCAST, called_message, first_of
 from ...errors import KernelError, UnsupportedError, first_line, warn
@@ -52,23 +52,36 @@ class Generate:
     """Stands in for one model's `generate`."""
 
     def __init__(
-        self, model: Any, planning: StepPlanning, strict: bool, replaced: Any, pack_weights: bool = False, pure: bool = False
+        self,
+        model: Any,
+        planning: StepPlanning,
+        strict: bool,
+        replaced: Any,
+        pack_weights: bool = False,
+        pure: bool = False,
     ) -> None:
-        """`replaced` is a `generate` that the instance had before. Pickled models hold these arguments, in this order."""
+        """`replaced` is a `generate` that the instance had before.
+
+        Pickled models hold these arguments, in this order.
+        """
         self._model, self._planning, self.strict, self.replaced = model, planning, strict, replaced
         self._pack_weights, self._pure = pack_weights, pure
         self._lock = threading.RLock()
         self._warned: set[str] = set()
-        self.engine: Engine | None = None
+        self.engine: ModelRunner | None = None
         self.host_engine: HostEngine | None = None  # where there can be no `engine`
         self.refusals: dict[str, str] = {}  # why not
         self._busy = False
-        self._assistants = weakref.WeakKeyDictionary[nn.Module, Generate]()  # those that are not accelerated themselves
+        self._assistants = weakref.WeakKeyDictionary[
+            nn.Module, Generate
+        ]()  # those that are not accelerated themselves
         self.calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
 
     def install(self) -> None:
         """The other two make copies of the model, which would else generate as the original."""
-        vars(self._model).update(generate=self, __reduce_ex__=self._reduce_model, _replicate_for_data_parallel=self._replicate)
+        vars(self._model).update(
+            generate=self, __reduce_ex__=self._reduce_model, _replicate_for_data_parallel=self._replicate
+        )
 
     def uninstall(self) -> None:
         self._take_off(vars(self._model))
@@ -119,12 +132,16 @@ class Generate:
             return first_of(error.refusals)
         engine = self.engine or self.host_engine
         assert engine is not None
-        slower = dict(engine.model.calls.reasons) if isinstance(engine, Engine) else self.refusals | engine.reasons
+        slower = (
+            dict(engine.model.calls.reasons)
+            if isinstance(engine, ModelRunner)
+            else self.refusals | engine.reasons
+        )
         if self.strict and (slower or not engine.on_gpu):
             raise BindingError.of(slower) if slower else UnsupportedError(ON_CPU)
         if not engine.on_gpu:
             self.warn_once(ON_CPU)
-        if slower and isinstance(engine, Engine):
+        if slower and isinstance(engine, ModelRunner):
             self.warn_once(called_message(engine.model.calls))
         elif slower:
             self.warn_once(f"generate captures the model's own step: {first_of(slower)}")
@@ -135,7 +152,9 @@ class Generate:
     def _decide(self) -> None:
         planning, pure = self._planning, self._pure
         try:
-            self.engine = self.engine or Engine(self._model, planning, pack_weights=self._pack_weights, pure=pure)
+            self.engine = self.engine or ModelRunner(
+                self._model, planning, pack_weights=self._pack_weights, pure=pure
+            )
             with self.engine.session():
                 self.host_engine, self.refusals = None, {}
         except BindingError as error:
@@ -148,12 +167,17 @@ class Generate:
             except BindingError as other:
                 raise (error if known else other) from None
             except (AttributeError, TypeError, ImportError) as other:
-                moved = BindingError.of({WHOLE: f"this release of transformers has moved something: {first_line(other)}"})
+                moved = BindingError.of(
+                    {WHOLE: f"this release of transformers has moved something: {first_line(other)}"}
+                )
                 raise (error if known else moved) from None
 
     @contextlib.contextmanager
-    def idle_engine(self, *, wait: bool = True) -> Iterator[Engine | None]:
-        """Lends the engine to another kind of call, unless there is none or it is in use. Only another thread is waited for."""
+    def idle_engine(self, *, wait: bool = True) -> Iterator[ModelRunner | None]:
+        """Lends the engine to another kind of call, unless there is none or it is in use.
+
+        Only another thread is waited for.
+        """
         with contextlib.ExitStack() as stack:
             if locked := self._lock.acquire(blocking=wait):
                 stack.callback(self._lock.release)
@@ -192,10 +216,12 @@ class Generate:
             # `_prepare` decides, since transformers shows the prompt to the streamer first.
             is_needed = not (self.engine or self.host_engine) or asks_for_drafts(self._model, arguments)
             reason = (self.decide() if is_needed else None) or self.loop_refusal()
-            asked = reason or read_drafting(self._model, self.engine, arguments, self._lender_of)
+            asked = reason or read_drafting(self._model, self.engine, arguments, self._draft_model_of)
         if drafting := asked if isinstance(asked, Drafting) else None:
             arguments = without_drafting(self._model, arguments)
-        if isinstance(planned := asked if isinstance(asked, str) else planned_arguments(self._model, arguments), str):
+        if isinstance(
+            planned := asked if isinstance(asked, str) else planned_arguments(self._model, arguments), str
+        ):
             if not is_needed:
                 with self._lock:
                     self.decide()  # lets go of weights that have been replaced
@@ -204,7 +230,12 @@ class Generate:
         streamer = arguments.get("streamer")
 
         def decode(
-            model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **inputs: Any
+            model: Any,
+            input_ids: Tensor,
+            logits_processor: Any,
+            stopping_criteria: Any,
+            generation_config: Any,
+            **inputs: Any,
         ) -> Any:
             prepared = (logits_processor, stopping_criteria, generation_config)
             with self._lock:
@@ -216,20 +247,26 @@ class Generate:
 
         return stock(**(planned | {"custom_generate": decode}))
 
-    def _lender_of(self, assistant: Any) -> "Generate | None":
+    def _draft_model_of(self, assistant: Any) -> "Generate | None":
         if not isinstance(inner := unwrapped(assistant), nn.Module) or family_of(inner) is None:
             return None
-        if (lender := generate_of(inner) or self._assistants.get(inner)) is None:
-            twin = object.__new__(type(inner))  # follows every change of the assistant, and does not keep it alive
+        if (draft_model := generate_of(inner) or self._assistants.get(inner)) is None:
+            twin = object.__new__(
+                type(inner)
+            )  # follows every change of the assistant, and does not keep it alive
             twin.__dict__ = vars(inner)
-            lender = self._assistants[inner] = Generate(twin, StepPlanning(None, from_environment=False), False, None)
-        with lender.idle_engine(wait=False):  # brings it up to date, as whoever is using it has
-            return lender
+            draft_model = self._assistants[inner] = Generate(
+                twin, StepPlanning(None, from_environment=False), False, None
+            )
+        with draft_model.idle_engine(wait=False):  # brings it up to date, as whoever is using it has
+            return draft_model
 
     def loop_refusal(self) -> str | None:
         if self.replaced is not None:
             return "the model's generate had been replaced already; accelerate first, or `del model.generate`"
-        return loop_refusal(self._model) or (release.verdict_on(self._model).generate if self.engine else None)
+        return loop_refusal(self._model) or (
+            release.verdict_on(self._model).generate if self.engine else None
+        )
 
     def _prepare(
         self,
@@ -248,20 +285,36 @@ class Generate:
             return reason
         engine = self.engine or self.host_engine
         assert engine is not None
-        if torch.is_autocast_enabled(ids.device.type) and (isinstance(engine, HostEngine) or engine.model.calls):
+        if torch.is_autocast_enabled(ids.device.type) and (
+            isinstance(engine, HostEngine) or engine.model.calls
+        ):
             return UNDER_AUTOCAST
         count = choosing.max_length(criteria) - ids.shape[1]
         try:
-            prompt = read_prompt(ids, inputs, given, config, count, engine.model if isinstance(engine, Engine) else None)
-            batch = OwnBatch(engine, prompt) if isinstance(engine, Engine) else HostBatch(engine, prompt, ids, inputs)
+            prompt = read_prompt(
+                ids, inputs, given, config, count, engine.model if isinstance(engine, ModelRunner) else None
+            )
+            batch = (
+                OwnBatch(engine, prompt)
+                if isinstance(engine, ModelRunner)
+                else HostBatch(engine, prompt, ids, inputs)
+            )
             generation = Generation(
-                batch, prompt, ids, processors, criteria, config, given.get("streamer"), drafting, self.tell_stock
+                batch,
+                prompt,
+                ids,
+                processors,
+                criteria,
+                config,
+                given.get("streamer"),
+                drafting,
+                self.tell_stock,
             )
             generation.prepare()
         except (KernelError, UnsupportedError) as error:
             return first_line(error)
         except torch.OutOfMemoryError:
-            if isinstance(engine, Engine):
+            if isinstance(engine, ModelRunner):
                 raise
             return "there is no memory for a static cache"
         return generation

@@ -27,8 +27,8 @@ from .supervision import Supervisor
 class Generation:
     """Gives what transformers' own loop would: a finished row is padded until the last one finishes.
 
-    The caller's own code (processors, criteria, the cache) runs outside the batch's turns, in the caller's modes. If our
-    steps cannot go on, transformers' own do.
+    The caller's own code (processors, criteria, the cache) runs outside the batch's turns, in the caller's
+    modes. If our steps cannot go on, transformers' own do.
     """
 
     batch: OwnBatch | HostBatch
@@ -43,7 +43,9 @@ class Generation:
 
     def __post_init__(self) -> None:
         kept = [name for name in ("scores", "logits") if getattr(self.config, f"output_{name}")]
-        self._kept: dict[str, tuple[Tensor, ...]] = dict.fromkeys(kept if self.config.return_dict_in_generate else (), ())
+        self._kept: dict[str, tuple[Tensor, ...]] = dict.fromkeys(
+            kept if self.config.return_dict_in_generate else (), ()
+        )
         self._running = torch.ones(len(self.ids), dtype=torch.bool, device=self.ids.device)
         self._pads = any(hasattr(each, "eos_token_id") for each in self.criteria)
         self._stops, self._given = choosing.stop_tokens(self.criteria), self.ids.shape[1]
@@ -54,19 +56,33 @@ class Generation:
         self.speculation: Speculation | None = None
         self._undrafted: str | None = None  # why
         if self.drafting and (self.prompt.lengths != [self._given] or self.prompt.by_host):
-            self.drafting, self._undrafted = None, "nothing is drafted for a batch, padding, embeddings or images"
-        elif self.drafting and (not isinstance(self.batch, OwnBatch) or self.batch.engine.model.why_no_drafts()):
+            self.drafting, self._undrafted = (
+                None,
+                "nothing is drafted for a batch, padding, embeddings or images",
+            )
+        elif self.drafting and (
+            not isinstance(self.batch, OwnBatch) or self.batch.engine.model.why_no_drafts()
+        ):
             self.drafting, self._undrafted = None, "nothing is drafted: the model changed during the call"
         if self._kept:
             self._rule = f"output_{kept[0]}"
-        elif self.prompt.hands_back and len(self.ids) > 1 and self._stops:  # the finished rows' padding goes into the cache too
+        elif (
+            self.prompt.hands_back and len(self.ids) > 1 and self._stops
+        ):  # the finished rows' padding goes into the cache too
             self._rule = "stop tokens in a batch whose cache is handed back"
-        elif self.batch.rows_interact and len(self.ids) > 1 and self._stops:  # and here it may reach the other rows
+        elif (
+            self.batch.rows_interact and len(self.ids) > 1 and self._stops
+        ):  # and here it may reach the other rows
             self._rule = "stop tokens in a batch that a hook or a module sees whole"
         on_device = not isinstance(self._rule, str)
-        self._supervisor = Supervisor(self.batch, self.processors, self.criteria, self.streamer, on_device=on_device)
+        self._supervisor = Supervisor(
+            self.batch, self.processors, self.criteria, self.streamer, on_device=on_device
+        )
         if self.drafting and self._supervisor.active and self.prompt.hands_back and not on_device:
-            self.drafting, self._undrafted = None, "nothing is drafted: your own processor or criterion might read the cache"
+            self.drafting, self._undrafted = (
+                None,
+                "nothing is drafted: your own processor or criterion might read the cache",
+            )
 
     @property
     def new_tokens(self) -> int:
@@ -76,15 +92,24 @@ class Generation:
     def reasons(self) -> list[str]:
         """For anything slower than it could be."""
         on_host = f"tokens are chosen on the host, for {self._rule}" if isinstance(self._rule, str) else None
-        return [each for each in (on_host, self.speculation.reason if self.speculation else self._undrafted) if each]
+        return [
+            each
+            for each in (on_host, self.speculation.reason if self.speculation else self._undrafted)
+            if each
+        ]
 
     def prepare(self) -> None:
         """Plans, while stock can still take over. Raises `UnsupportedError` or `KernelError` if it must."""
         count = max(1, choosing.max_length(self.criteria) - self._given - 1)
         with self.batch.turn():
-            self.batch.prepare(1 if isinstance(self._rule, str) else min(count, generating.STRETCH), sampling=self._sampling())
+            self.batch.prepare(
+                1 if isinstance(self._rule, str) else min(count, generating.STRETCH),
+                sampling=self._sampling(),
+            )
             if self.drafting and isinstance(self.batch, OwnBatch):
-                checked_tokens(self.ids[0], "input_ids", self.batch.vocabulary)  # drafts come from the cached ones too
+                checked_tokens(
+                    self.ids[0], "input_ids", self.batch.vocabulary
+                )  # drafts come from the cached ones too
                 try:
                     self.drafting.plan(self.batch.engine)
                 except KernelError as error:
@@ -113,7 +138,9 @@ class Generation:
         return output(sequences=self.ids, **self._kept, **{name: self.prompt.cache})
 
     def _goes_on(self) -> bool:
-        if not isinstance(self._rule, str) and not _streams_last():  # the streamer may have changed the criteria
+        if (
+            not isinstance(self._rule, str) and not _streams_last()
+        ):  # the streamer may have changed the criteria
             self._judge()
         return bool(self._running.any())
 
@@ -161,7 +188,9 @@ class Generation:
         if self.why_stock:
             return logits
         if (held := int(self.prompt.cache.get_seq_length())) != self.prompt.width:
-            self._leave(f"the model's prefill left {held} tokens in its cache, not the prompt's {self.prompt.width}")
+            self._leave(
+                f"the model's prefill left {held} tokens in its cache, not the prompt's {self.prompt.width}"
+            )
         else:
             self._handed = held
             with self.batch.turn():
@@ -179,7 +208,9 @@ class Generation:
     def _append_choice(self, logits: Tensor) -> Tensor | None:
         logits = logits.to(self.ids.device, torch.float32, copy=True)
         scores = self.processors(self.ids, logits)
-        self._kept = {name: (*kept, scores if name == "scores" else logits) for name, kept in self._kept.items()}
+        self._kept = {
+            name: (*kept, scores if name == "scores" else logits) for name, kept in self._kept.items()
+        }
         tokens, failed = _sample(scores) if self.config.do_sample else (scores.argmax(-1), None)
         if self._pads:
             tokens = torch.where(self._running, tokens, self.config._pad_token_tensor.to(tokens.device))
@@ -197,7 +228,10 @@ class Generation:
         self._running &= ~self.criteria(self.ids, self._kept.get("scores"))
 
     def _decode(self, logits: Tensor) -> None:
-        size, rule = len(self.ids), self._rule if not isinstance(self._rule, str) and self._sampling() else None
+        size, rule = (
+            len(self.ids),
+            self._rule if not isinstance(self._rule, str) and self._sampling() else None,
+        )
         draws = self.config.do_sample and rule is not None
         seeds = torch.randint(2**63 - 1, (size,), device=self.batch.device).tolist() if draws else [0] * size
         with self.drafting.drafter(rule, seeds[0]) if self.drafting else contextlib.nullcontext() as drafter:
@@ -223,7 +257,9 @@ class Generation:
         history = self.ids[0].tolist()
         checked_tokens(history[-1:], "the chosen tokens", self.batch.vocabulary)
         with self.batch.turn():
-            if (verified := speculation.verify(history, choosing.max_length(self.criteria) - len(history))) is None:
+            if (
+                verified := speculation.verify(history, choosing.max_length(self.criteria) - len(history))
+            ) is None:
                 return None
             draft, logits = verified.draft, verified.logits.clone()
         taken = 1
@@ -251,15 +287,24 @@ class Generation:
             with self.batch.turn():
                 self.batch.load(live, tokens, 1, sampling=False)
                 fresh = self.batch.advance()[: len(live)].clone()
-            logits = fresh if len(live) == len(self.ids) else logits.index_put((torch.tensor(live, device=fresh.device),), fresh)
+            logits = (
+                fresh
+                if len(live) == len(self.ids)
+                else logits.index_put((torch.tensor(live, device=fresh.device),), fresh)
+            )
             if not self._choose(logits):
                 return
 
     def _decode_on_device(self, rule: generating.Rule | None, seeds: list[int]) -> None:
         rows, columns = [*map(generating.Row, self.ids.tolist(), seeds)], list[list[int]]()
-        end, pad = choosing.max_length(self.criteria), int(self.config._pad_token_tensor) if self._stops else 0
+        end, pad = (
+            choosing.max_length(self.criteria),
+            int(self.config._pad_token_tensor) if self._stops else 0,
+        )
         try:
-            while (count := end - self.ids.shape[1] - len(columns)) and any(row.history[-1] not in self._stops for row in rows):
+            while (count := end - self.ids.shape[1] - len(columns)) and any(
+                row.history[-1] not in self._stops for row in rows
+            ):
                 self._supervisor.follow()
                 with self.batch.turn(), contextlib.closing(self._steps(rows, count, rule)) as steps:
                     for chosen in steps:
@@ -273,14 +318,18 @@ class Generation:
         finally:
             if columns:
                 self.ids = torch.cat([self.ids, torch.tensor(columns, device=self.ids.device).T], dim=1)
-                self._running = torch.tensor([row.history[-1] not in self._stops for row in rows], device=self.ids.device)
+                self._running = torch.tensor(
+                    [row.history[-1] not in self._stops for row in rows], device=self.ids.device
+                )
 
     def _steps(
         self, rows: list[generating.Row], count: int, rule: generating.Rule | None
     ) -> Generator[dict[int, int], None, None]:
         if self.speculation:
             return self.speculation.generate(rows[0], count, self._stops, rule, self._supervisor.is_void)
-        return generating.generate(self.batch, rows, count, self._stops, rule, is_void=self._supervisor.is_void)
+        return generating.generate(
+            self.batch, rows, count, self._stops, rule, is_void=self._supervisor.is_void
+        )
 
 
 def _streams_last() -> bool:
@@ -289,7 +338,9 @@ def _streams_last() -> bool:
 
 
 def _sample(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """A token for each row, and whether some row has no distribution. torch would end the process's use of the GPU for that."""
+    """A token for each row, and whether some row has no distribution. torch would end the process's use of
+    the GPU for that.
+    """
     probabilities = scores.softmax(-1)
     failed = probabilities[:, :1].isnan()  # then its whole row is
     return torch.multinomial(probabilities.masked_fill_(failed, 1), 1).squeeze(1), failed.any()

@@ -1,4 +1,6 @@
-"""Proves the code of transformers that our loop stands in for: its own loop, its caches and its processors."""
+"""Proves the code of transformers that our loop stands in for: its own loop, its caches and
+its processors.
+"""
 
 import functools
 from typing import Any
@@ -23,7 +25,10 @@ def loop_refusal(model: Any) -> str | None:
 def cache_code_refusal(cache: Any) -> str | None:
     layers = {type(layer): layer for layer in cache.layers}
     patched = [layer for layer in cache.layers if "update" in vars(layer)]
-    found = (instance_refusal(each, *_cache_methods(each.__class__)) for each in (cache, *layers.values(), *patched))
+    found = (
+        instance_refusal(each, *_cache_methods(each.__class__))
+        for each in (cache, *layers.values(), *patched)
+    )
     reason = next(filter(None, found), None)
     return reason and unproven(f"in its cache, {reason}")
 
@@ -37,5 +42,7 @@ def is_transformers_own(value: Any, *methods: str) -> bool:
     """Whether a processor, a criterion or a streamer runs nothing of the user's."""
     if not any(kind.__module__.startswith("transformers.") for kind in type(value).__mro__):
         return False
-    holds_code = any(callable(each) and not isinstance(each, PreTrainedTokenizerBase) for each in vars(value).values())
+    holds_code = any(
+        callable(each) and not isinstance(each, PreTrainedTokenizerBase) for each in vars(value).values()
+    )
     return not holds_code and instance_refusal(value, *(methods or ("__call__",))) is None

@@ -1,4 +1,6 @@
-"""The sequences of one `generate` call on a model that we do not know: prefilled by the host, then moved to a static cache."""
+"""The sequences of one `generate` call on a model that we do not know: prefilled by the host, then moved to a
+static cache.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -20,25 +22,42 @@ _STEP_INPUTS = {"input_ids", "attention_mask", "position_ids", "use_cache", "log
 
 
 def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Prompt) -> str | None:
-    """Whether the host's own loop would give its step anything but a token, a position, the mask and the cache."""
+    """Whether the host's own loop would give its step anything but a token, a position, the mask and the
+    cache.
+    """
     own = {name: value for name, value in inputs.items() if name != "inputs_embeds"}
     try:
         given = model.prepare_inputs_for_generation(
-            ids if ids.shape[1] else ids.new_zeros(len(ids), 1), next_sequence_length=1, is_first_iteration=False, **own
+            ids if ids.shape[1] else ids.new_zeros(len(ids), 1),
+            next_sequence_length=1,
+            is_first_iteration=False,
+            **own,
         )
     except Exception as error:  # a model's own code may raise anything
         return f"its step's inputs cannot be foreseen: {first_line(error)}"
-    if odd := [name for name, value in given.items() if name not in _STEP_INPUTS and value is not None and value is not False]:
+    if odd := [
+        name
+        for name, value in given.items()
+        if name not in _STEP_INPUTS and value is not None and value is not False
+    ]:
         return f"its step takes {odd[0]}"
     positions, mask = own.get("position_ids"), own.get("attention_mask")
-    for name, expected in (("position_ids", None if positions is None else positions[..., -1:]), ("attention_mask", mask)):
+    for name, expected in (
+        ("position_ids", None if positions is None else positions[..., -1:]),
+        ("attention_mask", mask),
+    ):
         found = given.get(name)
-        if found is not expected and not (torch.is_tensor(found) and expected is not None and torch.equal(found, expected)):
+        if found is not expected and not (
+            torch.is_tensor(found) and expected is not None and torch.equal(found, expected)
+        ):
             return f"its step takes a {name} of its own"
     if given.get("input_ids") is None or getattr(positions, "ndim", 2) != 2:
         return "its step takes more than a token and a position"
     # Phi-3 computes its whole cache again there.
-    own_inputs = type(model).prepare_inputs_for_generation is not transformers.GenerationMixin.prepare_inputs_for_generation
+    own_inputs = (
+        type(model).prepare_inputs_for_generation
+        is not transformers.GenerationMixin.prepare_inputs_for_generation
+    )
     limit = getattr(model.config, "original_max_position_embeddings", None) or prompt.longest
     if own_inputs and prompt.width <= limit < prompt.longest:
         return "it may pass the model's original_max_position_embeddings"
@@ -67,7 +86,7 @@ class HostBatch:
         return self.runs_ahead
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
-        return self._engine.turns.take()
+        return self._engine.stream_guard.take()
 
     def prepare(self, count: int, *, sampling: bool) -> HostStep:
         needed = self._prompt.width + self._fed + count
@@ -100,13 +119,20 @@ class HostBatch:
     def load(self, rows: Sequence[int], tokens: Sequence[int], count: int, *, sampling: bool) -> HostStep:
         prompt, width = self._prompt, self._prompt.width + self._fed
         if self._step is None or width + count > self._step.form.columns:
-            held = self._step.columns(0, width) if self._step else [(layer.keys, layer.values) for layer in prompt.cache.layers]
+            held = (
+                self._step.columns(0, width)
+                if self._step
+                else [(layer.keys, layer.values) for layer in prompt.cache.layers]
+            )
             self._step = self.prepare(count, sampling=sampling)
             self._step.fill(held, width, prompt.kept)
             self._engine.trim()
             if not prompt.hands_back:
                 prompt.cache.layers[:] = type(prompt.cache)(config=self._engine.model.config).layers
-        self._step.load(tokens, [length + shift + self._fed for length, shift in zip(prompt.lengths, prompt.shifts, strict=True)])
+        self._step.load(
+            tokens,
+            [length + shift + self._fed for length, shift in zip(prompt.lengths, prompt.shifts, strict=True)],
+        )
         return self._step
 
     def advance(self) -> Tensor:

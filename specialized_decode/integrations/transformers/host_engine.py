@@ -12,12 +12,20 @@ from transformers import cache_utils
 from ...cache.manager import KEPT_BYTES
 from ...engine import graphs, routing
 from ...engine.blame import blame
-from ...engine.stream_guard import Turns
+from ...engine.stream_guard import StreamGuard
 from ...errors import UnsupportedError, first_line
 from ...models.binding import BindingError, wrapped_autocast
 from ...models.parts import Tactics
 from ...models.proof import release
-from ...models.proof.judge import CHECKPOINTING, HOOKED, Judge, global_refusal, mixes_tokens, unless_pure, unproven
+from ...models.proof.judge import (
+    CHECKPOINTING,
+    HOOKED,
+    Judge,
+    global_refusal,
+    mixes_tokens,
+    unless_pure,
+    unproven,
+)
 from ...models.proof.wrappers import active_hooks
 from ...models.reading import WHOLE
 from ...ops import eligibility
@@ -46,7 +54,9 @@ def _model_refusal(model: Any, modules: dict[str, nn.Module], like: torch.Tensor
         return "its rope is dynamic"
     if reason := graphs.allocator_refusal(like.device):
         return reason
-    return eligibility.placement_refusal(modules, like) or cache_refusal(cache_utils.DynamicCache(config=model.config))
+    return eligibility.placement_refusal(modules, like) or cache_refusal(
+        cache_utils.DynamicCache(config=model.config)
+    )
 
 
 class _Judged:
@@ -56,15 +66,24 @@ class _Judged:
         modules, judge = dict(model.named_modules()), Judge(pure=pure)
         autocast, reason = wrapped_autocast(model, like, judge)
         static = (
-            judge.proof(kind, "update", "get_mask_sizes").reason for kind in (cache_utils.StaticCache, cache_utils.StaticLayer)
+            judge.proof(kind, "update", "get_mask_sizes").reason
+            for kind in (cache_utils.StaticCache, cache_utils.StaticLayer)
         )
         reason = reason or global_refusal(judge.reads) or next(map(unproven, filter(None, static)), None)
-        if reason := reason or (f"{HOOKED}; remove it" if active_hooks(model) else None) or _model_refusal(model, modules, like):
+        if (
+            reason := reason
+            or (f"{HOOKED}; remove it" if active_hooks(model) else None)
+            or _model_refusal(model, modules, like)
+        ):
             raise BindingError.of({WHOLE: reason})
         if any(map(judge.drops_cache, modules.values())):
             raise BindingError.of({WHOLE: CHECKPOINTING})
         hooks = {name: own for name, module in modules.items() if (own := active_hooks(module))}
-        unknown = {name: found for name, module in modules.items() if (found := judge.unknown_code(module, wrapped=not name))}
+        unknown = {
+            name: found
+            for name, module in modules.items()
+            if (found := judge.unknown_code(module, wrapped=not name))
+        }
         if not pure and (refusals := dict.fromkeys(hooks, HOOKED) | unknown):
             raise BindingError.of({name or WHOLE: unless_pure(found) for name, found in refusals.items()})
         self.autocast, self.signature = like.dtype if autocast else None, (autocast, hooks)
@@ -73,7 +92,9 @@ class _Judged:
 
 
 class HostEngine:
-    """Its steps are warmed up and timed on scratch tokens, which the user's code should not see unless it is `pure`."""
+    """Its steps are warmed up and timed on scratch tokens, which the user's code should not see unless it is
+    `pure`.
+    """
 
     def __init__(self, model: Any, planning: StepPlanning, *, pure: bool = False) -> None:
         modules = dict(model.named_modules())
@@ -83,16 +104,18 @@ class HostEngine:
         self._judge = partial(_Judged, model, like, pure)
         self._judged = self._judge()
         self.model, self.device, self._planning = model, like.device, planning
-        self.on_gpu, self.turns = like.is_cuda, Turns(like.device)
+        self.on_gpu, self.stream_guard = like.is_cuda, StreamGuard(like.device)
         linear = {name: module for name, module in modules.items() if eligibility.is_linear(module)}
-        judge = routing.refusal if self.on_gpu else lambda module: eligibility.linear_refusal(module, like.dtype)
+        judge = (
+            routing.refusal if self.on_gpu else lambda module: eligibility.linear_refusal(module, like.dtype)
+        )
         self.reasons = {name: found for name, module in linear.items() if (found := judge(module))}
         self.routed = {name: module for name, module in linear.items() if name not in self.reasons}
         self.tactics: dict[int, Tactics] = {}
         self.runs = Counter[int]()
         self._steps: dict[Form, HostStep] = {}  # the latest last
         self._failures: dict[Form, str] = {}
-        self._recorder = graphs.recorder_for(self.device)
+        self._graph_runner = graphs.graph_runner_for(self.device)
         self._state = self._judged.new_state()
 
     @property
@@ -113,7 +136,9 @@ class HostEngine:
         return True
 
     def trim(self) -> None:
-        while len(self._steps) > _KEPT_STEPS or sum(step.nbytes for step in self._steps.values()) > KEPT_BYTES:
+        while (
+            len(self._steps) > _KEPT_STEPS or sum(step.nbytes for step in self._steps.values()) > KEPT_BYTES
+        ):
             del self._steps[next(iter(self._steps))]
 
     def step(self, form: Form) -> HostStep:
@@ -134,7 +159,10 @@ class HostEngine:
 
     def _build(self, form: Form) -> HostStep:
         model = self.model
-        windows = [getattr(layer, "sliding_window", None) for layer in cache_utils.DynamicCache(config=model.config).layers]
+        windows = [
+            getattr(layer, "sliding_window", None)
+            for layer in cache_utils.DynamicCache(config=model.config).layers
+        ]
         try:
             step = HostStep(model, len(windows), form, self.device, self._judged.autocast)
             written, state = [int(layer.cumulative_length) for layer in step.layers], self._judged.new_state()
@@ -144,12 +172,14 @@ class HostEngine:
         except Exception as error:  # a model's own code may raise anything
             raise UnsupportedError(f"its step fails with a static cache: {first_line(error)}") from error
         if set(written) != {1}:
-            raise UnsupportedError("its layers do not each write one layer of the cache; check their layer_idx")
+            raise UnsupportedError(
+                "its layers do not each write one layer of the cache; check their layer_idx"
+            )
         if state.changed():
             raise UnsupportedError("its step changes Python state, which a graph would skip")
         if step.leaks(windows):
             raise UnsupportedError("its mask does not hide the columns of a static cache that are not in use")
-        if self._recorder is None or (trial := graphs.recorder_for(self.device)) is None:
+        if self._graph_runner is None or (trial := graphs.graph_runner_for(self.device)) is None:
             return step
         try:
             trial.record(step.rehearse)
@@ -160,7 +190,9 @@ class HostEngine:
         modules = list(self.routed.values()) if self.on_gpu else []
         if form.rows not in self.tactics:
             key = (type(model).__name__, len(step.layers))
-            self.tactics[form.rows] = self._planning.routed_tactics(modules, form.rows, lambda _: step.rehearse(), key)
+            self.tactics[form.rows] = self._planning.routed_tactics(
+                modules, form.rows, lambda _: step.rehearse(), key
+            )
         step.rehearse()
-        step.record(self._recorder, modules, self.tactics[form.rows])
+        step.record(self._graph_runner, modules, self.tactics[form.rows])
         return step

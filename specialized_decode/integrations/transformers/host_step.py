@@ -1,4 +1,6 @@
-"""The decode step of a model that we do not know: its own forward on a static cache, with its linear modules routed."""
+"""The decode step of a model that we do not know: its own forward on a static cache, with its linear modules
+routed.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -9,10 +11,10 @@ from transformers import cache_utils
 
 from ...engine import routing
 from ...engine.decode import Step
-from ...engine.graphs import Graph, Recorder
+from ...engine.graphs import Graph, GraphRunner
 from ...engine.planned import planned_step
 from ...models.parts import Tactics
-from ...ops.tokens import nominate
+from ...ops.tokens import partial_argmax
 
 
 class Form(NamedTuple):
@@ -26,10 +28,15 @@ class Form(NamedTuple):
 
 
 class HostStep(Step):
-    """All rows stand at one column of the cache. A sliding layer keeps every column too, and leaves its window to the mask:
-    transformers' own static one counts in Python, which a graph would freeze."""
+    """All rows stand at one column of the cache.
 
-    def __init__(self, model: Any, layers: int, form: Form, device: torch.device, autocast: torch.dtype | None = None) -> None:
+    A sliding layer keeps every column too, and leaves its window to the mask: transformers' own static one
+    counts in Python, which a graph would freeze.
+    """
+
+    def __init__(
+        self, model: Any, layers: int, form: Form, device: torch.device, autocast: torch.dtype | None = None
+    ) -> None:
         """The wrappers of the model's `forward` are passed over, but for the `autocast` that they turn on."""
         self._model, self.form, self._autocast = model, form, autocast
         self._graph: Graph[Tensor] | None = None
@@ -52,7 +59,9 @@ class HostStep(Step):
         self._forward(self._inputs[0], self._inputs[2])
 
     def leaks(self, windows: Sequence[int | None]) -> bool:
-        """Whether it reads columns that transformers' own cache would not hold: later ones, or those behind a layer's window."""
+        """Whether it reads columns that transformers' own cache would not hold: later ones, or those behind a
+        layer's window.
+        """
         column, logits = self.form.columns - 2, []
         for junk in (0, 1e4):
             for layer, window in zip(self.layers, windows, strict=True):
@@ -62,11 +71,11 @@ class HostStep(Step):
             logits.append(self._forward(self._inputs[0], self._inputs[2]).float())
         return not (logits[1] - logits[0]).norm() <= 2**-6 * logits[0].norm()
 
-    def record(self, recorder: Recorder, routed: Collection[nn.Module], tactics: Tactics) -> None:
+    def record(self, graph_runner: GraphRunner, routed: Collection[nn.Module], tactics: Tactics) -> None:
         with routing.lent(routed, self.rows, tactics):
             self.run()  # compiles and loads
             with planned_step():
-                self._graph = recorder.record(self._launch)
+                self._graph = graph_runner.record(self._launch)
 
     def fill(self, sources: Sequence[tuple[Tensor, Tensor]], width: int, kept: Tensor) -> None:
         """Each layer's keys and values end at column `width`. `kept` is false for the prompt's padding."""
@@ -91,13 +100,23 @@ class HostStep(Step):
     def _launch(self) -> Tensor:
         logits = self._forward(self._inputs[0], self._inputs[2])
         if not self.sampler:
-            nominate(logits, self._candidates)
+            partial_argmax(logits, self._candidates)
         self._choose(logits)
         return logits
 
     def _forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        inputs = {"input_ids": tokens[:, None].long(), "attention_mask": self._mask, self.form.cache_name: self._cache}
+        inputs = {
+            "input_ids": tokens[:, None].long(),
+            "attention_mask": self._mask,
+            self.form.cache_name: self._cache,
+        }
         if self.form.with_positions:
             inputs["position_ids"] = positions[:, None].long()
-        with torch.autocast(tokens.device.type, self._autocast, enabled=self._autocast is not None, cache_enabled=False):
-            return type(self._model).forward(self._model, **inputs, use_cache=True, return_dict=True).logits[:, -1]
+        with torch.autocast(
+            tokens.device.type, self._autocast, enabled=self._autocast is not None, cache_enabled=False
+        ):
+            return (
+                type(self._model)
+                .forward(self._model, **inputs, use_cache=True, return_dict=True)
+                .logits[:, -1]
+            )

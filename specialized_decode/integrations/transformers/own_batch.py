@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.model_runner import Engine
+from ...engine.model_runner import ModelRunner
 from ...engine.reasons import ON_CPU
 from ...engine.slots import SlotBatch
 from ...errors import UnsupportedError
@@ -19,11 +19,12 @@ from .prompts import Prompt
 
 
 class OwnBatch(SlotBatch):
-    def __init__(self, engine: Engine, prompt: Prompt) -> None:
+    def __init__(self, engine: ModelRunner, prompt: Prompt) -> None:
         super().__init__(engine)
         self._prompt, model, self.vocabulary = prompt, engine.model, engine.model.spec.vocabulary
         self.rows_interact, self.runs_users_code = model.calls.sees_batch, model.calls.uncaptured is not None
-        # Frequencies that follow the length do so for finished rows too, and the module remembers a step that is taken back.
+        # Frequencies that follow the length do so for finished rows too, and the module remembers a step that
+        # is taken back.
         follows_length = model.rope is not None and prompt.longest > model.rope.fixed_until
         self.fixed = self.rows_interact or follows_length
         self.runs_ahead = not (follows_length and model.rope is not None and model.rope.is_dynamic)
@@ -60,13 +61,18 @@ class OwnBatch(SlotBatch):
         return self.engine.model is not self._model or self.engine.is_stale(brief=brief)
 
     def follow(self) -> None:
-        """Takes up a change of the model in mid-call. Raises `UnsupportedError` if transformers must go on instead."""
+        """Takes up a change of the model in mid-call.
+
+        Raises `UnsupportedError` if transformers must go on instead.
+        """
         before = self._model
         if self._prompt.cache is None:
             raise UnsupportedError("use_cache is off")
         with self.engine.session():
             model = self._model = self.engine.model
-        if new := [name for name in (*model.calls.reasons, *model.calls.hooks) if name not in before.calls.reasons]:
+        if new := [
+            name for name in (*model.calls.reasons, *model.calls.hooks) if name not in before.calls.reasons
+        ]:
             raise UnsupportedError(f"{new[0]}: {model.calls.reasons[new[0]]}")
         if model.calls.uncaptured and model.signature() != before.signature():
             raise UnsupportedError("a hook may be changing it at every step")
@@ -116,4 +122,9 @@ class OwnBatch(SlotBatch):
 
 def _cache_layout(model: Model) -> object:
     rope = model.rope
-    return [layer.cache_index for layer in model.layers], model.spec.vocabulary, model.scored, rope and rope.fixed_until
+    return (
+        [layer.cache_index for layer in model.layers],
+        model.spec.vocabulary,
+        model.scored,
+        rope and rope.fixed_until,
+    )

@@ -1,4 +1,6 @@
-"""Reads what precedes the first new token from the inputs that transformers has prepared, and says who can prefill it."""
+"""Reads what precedes the first new token from the inputs that transformers has prepared, and says who can
+prefill it.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +10,20 @@ from torch import Tensor
 
 from ...errors import UnsupportedError
 from ...models.model import Model
-from ...models.parts import Site
+from ...models.parts import FusedLinear
 from ...models.proof.judge import CHECKPOINTING
 from ...operands import GdnWeights
 from . import caches
 from .arguments import CACHE_NAMES, HOST_INPUTS
 
-_PLAIN_INPUTS = {"attention_mask", "position_ids", "mm_token_type_ids", "use_cache", "logits_to_keep", *CACHE_NAMES}
+_PLAIN_INPUTS = {
+    "attention_mask",
+    "position_ids",
+    "mm_token_type_ids",
+    "use_cache",
+    "logits_to_keep",
+    *CACHE_NAMES,
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,8 @@ def read_prompt(
 ) -> Prompt:
     """Of a call for `count` new tokens. `inputs` are what transformers made of the arguments `given`.
 
-    `model` is None where the host's own step is captured. Raises `UnsupportedError` if the call must stay stock.
+    `model` is None where the host's own step is captured. Raises `UnsupportedError` if the call must stay
+    stock.
     """
     embeds = inputs.get("inputs_embeds")
     size = ids.shape if embeds is None else embeds.shape[:2]
@@ -69,11 +79,15 @@ def read_prompt(
 
 
 def _kept(inputs: dict[str, Any], given: dict[str, Any], size: torch.Size, past: int) -> Tensor:
-    # With a cache, the ids may be the new ones alone, but not the embeddings. The mask is always whole, if it was kept.
+    # With a cache, the ids may be the new ones alone, but not the embeddings. The mask is always whole, if it
+    # was kept.
     mask = inputs.get("attention_mask")
     whole = given.get("attention_mask") if mask is None else mask
     width = size[1] if whole is None else whole.shape[-1]
-    if width not in (size[1], size[1] + (past if inputs.get("inputs_embeds") is None else 0)) or width <= past:
+    if (
+        width not in (size[1], size[1] + (past if inputs.get("inputs_embeds") is None else 0))
+        or width <= past
+    ):
         raise UnsupportedError("its attention_mask, ids and cache do not fit together")
     kept = torch.ones(size[0], width, device="cpu") if mask is None else mask.cpu()
     if kept.shape != (size[0], width) or not ((kept == 0) | (kept == 1)).all():
@@ -89,9 +103,16 @@ def _has_gaps(kept: Tensor) -> bool:
 
 
 def _needs_host(model: Model, inputs: dict[str, Any], given: dict[str, Any], kept: Tensor, past: int) -> bool:
-    """A hook must see the prompt as transformers lays it out. Padding, which we skip, may move transformers' GDN state."""
+    """A hook must see the prompt as transformers lays it out.
+
+    Padding, which we skip, may move transformers' GDN state.
+    """
     further = (value for name, value in inputs.items() if name not in _PLAIN_INPUTS)
-    if model.calls.sees_batch or any(given.get(name) is not None for name in HOST_INPUTS) or any(map(_is_set, further)):
+    if (
+        model.calls.sees_batch
+        or any(given.get(name) is not None for name in HOST_INPUTS)
+        or any(map(_is_set, further))
+    ):
         return True
     gdn = [layer for layer in model.layers if isinstance(layer.mixer, GdnWeights)]
     if not gdn or kept[:, past:].all():
@@ -99,10 +120,17 @@ def _needs_host(model: Model, inputs: dict[str, Any], given: dict[str, Any], kep
     if past or _has_gaps(kept):
         return True
     # Padding enters as zeros, and a bias would make something of them.
-    called = (module for layer in gdn if not isinstance(layer.mixer_in, Site) for module in layer.mixer_in.modules.values())
+    called = (
+        module
+        for layer in gdn
+        if not isinstance(layer.mixer_in, FusedLinear)
+        for module in layer.mixer_in.modules.values()
+    )
     return (
         any(isinstance(layer.mixer, GdnWeights) and layer.mixer.conv_bias is not None for layer in gdn)
-        or any(isinstance(layer.mixer_in, Site) and layer.mixer_in.projection.shape.bias for layer in gdn)
+        or any(
+            isinstance(layer.mixer_in, FusedLinear) and layer.mixer_in.projection.shape.bias for layer in gdn
+        )
         or any(getattr(inner, "bias", None) is not None for module in called for inner in module.modules())
     )
 
@@ -115,7 +143,9 @@ def _shifts(positions: Tensor | None, kept: Tensor, fed: int) -> list[int]:
     """From the last `fed` columns."""
     if positions is None:
         return [0] * len(kept)
-    rotary = positions[..., -fed:].cpu().reshape(-1, positions.shape[-2], fed)[-3:]  # an image's tokens have three positions
+    rotary = (
+        positions[..., -fed:].cpu().reshape(-1, positions.shape[-2], fed)[-3:]
+    )  # an image's tokens have three positions
     ahead = rotary - (kept.cumsum(1) - 1)[:, -fed:]
     if ((ahead != ahead[:1, :, -1:]) & kept[:, -fed:]).any():
         raise UnsupportedError("its positions do not run on one by one")
@@ -133,4 +163,8 @@ def _step_refusal(model: Model, prompt: Prompt) -> str | None:
             return "its positions are not its tokens' indices, and its frequencies follow the length"
         if prompt.cache is None:
             return "use_cache is off, and its frequencies follow the length"
-    return None if prompt.cache is None else caches.cache_refusal(prompt.cache, model, len(prompt.kept), prompt.longest)
+    return (
+        None
+        if prompt.cache is None
+        else caches.cache_refusal(prompt.cache, model, len(prompt.kept), prompt.longest)
+    )

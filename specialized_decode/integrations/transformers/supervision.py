@@ -1,4 +1,6 @@
-"""Notices what the caller's own code does between two steps: to the model, to the processors and criteria, to the cache."""
+"""Notices what the caller's own code does between two steps: to the model, to the processors and criteria, to
+the cache.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,20 +16,28 @@ from .own_batch import OwnBatch
 
 
 class Supervisor:
-    """It does nothing unless the call has a hook, a processor, a criterion or a streamer that is not transformers' own.
+    """It does nothing unless the call has a hook, a processor, a criterion or a streamer that is not
+    transformers' own.
 
-    A streamer runs beside the next step. If it changes anything, that step is void, and the loop takes it back. A write to a
-    tensor shows nowhere, so a streamer that uses any tensor on the model's device runs between the steps from then on.
+    A streamer runs beside the next step. If it changes anything, that step is void, and the loop takes it
+    back. A write to a tensor shows nowhere, so a streamer that uses any tensor on the model's device runs
+    between the steps from then on.
     """
 
-    def __init__(self, batch: OwnBatch | HostBatch, processors: Any, criteria: Any, streamer: Any, *, on_device: bool) -> None:
-        """`on_device` says that the sampling kernel stands in for the processors and criteria, which are then proven."""
+    def __init__(
+        self, batch: OwnBatch | HostBatch, processors: Any, criteria: Any, streamer: Any, *, on_device: bool
+    ) -> None:
+        """`on_device` says that the sampling kernel stands in for the processors and criteria, which are then
+        proven.
+        """
         called = [processors, criteria, *processors, *criteria]
         self._steers = batch.runs_users_code or not (on_device or all(map(is_transformers_own, called)))
         streams = streamer is not None and not is_transformers_own(streamer, "put")
         self._batch, self._streamer, self.active = batch, streamer, self._steers or streams
         self.may_void_steps = streams and on_device
-        self._device_use = DeviceUse(batch.device) if self.may_void_steps else None  # None once it has seen one
+        self._device_use = (
+            DeviceUse(batch.device) if self.may_void_steps else None
+        )  # None once it has seen one
         self._settings = _watch_on(called) if self.active and on_device else None
         self._look_is_due = self._model_changed = self._device_was_used = False
         self._other_change: str | None = None
@@ -43,7 +53,10 @@ class Supervisor:
             self._device_use, self._device_was_used, self._batch.runs_ahead = None, True, False
 
     def look(self, *, is_first: bool = False) -> None:
-        """After the caller's code. After the first token no step runs yet, so the model is left to `is_void` if it can be."""
+        """After the caller's code.
+
+        After the first token no step runs yet, so the model is left to `is_void` if it can be.
+        """
         if self.active:
             if self._settings is not None and self._settings.changed():
                 self._other_change = "a processor or a criterion changed during the call"
@@ -76,7 +89,10 @@ class Supervisor:
 
     @contextlib.contextmanager
     def guarding(self, cache: Any, catch_up: Callable[[], None]) -> Iterator[None]:
-        """Our steps leave `cache` behind. If the block uses it, `catch_up` runs first; if it raises, afterwards."""
+        """Our steps leave `cache` behind.
+
+        If the block uses it, `catch_up` runs first; if it raises, afterwards.
+        """
         if cache is None or not self.active:
             yield
             return

@@ -1,4 +1,7 @@
-"""The seams of vLLM 0.35. Its own modules are imported only in a worker that has loaded its weights."""
+"""The patch points of vLLM 0.35.
+
+Its own modules are imported only in a worker that has loaded its weights.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -7,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import UnsupportedError
-from ..plugin import seams
-from ..plugin.seams import Function, Seam
+from ..plugin import patch_points
+from ..plugin.patch_points import Function, PatchPoint
 
 _LAYERS = "vllm.model_executor.layers"
 _GRAPHS = "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager"
@@ -16,7 +19,9 @@ _APPLY = "self layer x bias"
 
 
 def register() -> None:
-    seams.find([Seam("vllm.v1.worker.worker_base:WorkerBase", "__init__", "self ...", _worker)])()
+    patch_points.find(
+        [PatchPoint("vllm.v1.worker.worker_base:WorkerBase", "__init__", "self ...", _worker)]
+    )()
 
 
 def _worker(stock: Function) -> Function:
@@ -47,7 +52,7 @@ def _survey(worker: Any) -> Any:
     from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
     from ...engine import routing
-    from ..plugin.guest import wrapping_linear
+    from ..plugin.in_graph import wrapping_linear
     from ..plugin.starting import Survey
 
     config, draft = worker.vllm_config, worker.get_draft_model()
@@ -55,22 +60,26 @@ def _survey(worker: Any) -> Any:
     if envs.VLLM_BATCH_INVARIANT:
         raise UnsupportedError("VLLM_BATCH_INVARIANT is set")
     if not isinstance(config.additional_config, dict):
-        raise UnsupportedError("its additional_config takes no mark, so its compile cache could hide the plug-in")
-    # Only a draft's head runs inside a graph. The target's runs after it, where a launch of ours costs the CPU far
-    # more than it saves the GPU.
+        raise UnsupportedError(
+            "its additional_config takes no mark, so its compile cache could hide the plug-in"
+        )
+    # Only a draft's head runs inside a graph. The target's runs after it, where a launch of ours costs the
+    # CPU far more than it saves the GPU.
     drafting = set(draft.modules()) if draft is not None else set()
-    head = Seam(f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod", "apply", _APPLY, wrapping_linear)
-    wrap = seams.find(
+    head = PatchPoint(
+        f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod", "apply", _APPLY, wrapping_linear
+    )
+    wrap = patch_points.find(
         [
-            Seam(f"{_LAYERS}.linear:UnquantizedLinearMethod", "apply", _APPLY, wrapping_linear),
+            PatchPoint(f"{_LAYERS}.linear:UnquantizedLinearMethod", "apply", _APPLY, wrapping_linear),
             *([head] if drafting else []),
-            Seam(
+            PatchPoint(
                 f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
                 "_forward_core_decode_non_spec",
                 "self mixed_qkv b a core_attn_out attn_metadata",
                 _gdn,
             ),
-            Seam(_GRAPHS, "capture", "self create_forward_fn ...", _capture),
+            PatchPoint(_GRAPHS, "capture", "self create_forward_fn ...", _capture),
         ]
     )
 
@@ -82,10 +91,12 @@ def _survey(worker: Any) -> Any:
 
     def install() -> None:
         wrap()
-        # The compile cache knows nothing of plug-ins. A traced graph holds our op for exactly these layers. A text model inside
-        # another, or a draft, has a copy of the config.
+        # The compile cache knows nothing of plug-ins. A traced graph holds our op for exactly these layers. A
+        # text model inside another, or a draft, has a copy of the config.
         modules = [each for model in models for each in model.named_modules()]
-        mark = hashlib.sha256(repr([name for name, module in modules if routing.is_routed(module)]).encode()).hexdigest()[:16]
+        mark = hashlib.sha256(
+            repr([name for name, module in modules if routing.is_routed(module)]).encode()
+        ).hexdigest()[:16]
         for each in (config, *(vars(module).get("vllm_config") for _, module in modules)):
             if isinstance(additional := getattr(each, "additional_config", None), dict):
                 additional["specialized_decode"] = mark
@@ -98,9 +109,14 @@ def _counts(worker: Any) -> Iterator[int]:
     config, runner = worker.vllm_config, worker.model_runner
     if config.compilation_config.cudagraph_mode.decode_mode().name != "FULL":
         return
-    most, sizes = config.scheduler_config.max_num_seqs, config.compilation_config.decode_cudagraph_capture_request_sizes
+    most, sizes = (
+        config.scheduler_config.max_num_seqs,
+        config.compilation_config.decode_cudagraph_capture_request_sizes,
+    )
     shapes = [(1, most), *config.get_decode_cudagraph_query_lens(runner.decode_query_len).items()]
-    if width := getattr(getattr(runner, "speculator", None), "num_query_per_req", None):  # DFlash drafts in blocks
+    if width := getattr(
+        getattr(runner, "speculator", None), "num_query_per_req", None
+    ):  # DFlash drafts in blocks
         shapes.append((width, most))
     yield from (min(size, limit) * width for size in sizes or () for width, limit in shapes)
     yield from config.get_draft_decode_cudagraph_request_sizes()
@@ -110,11 +126,13 @@ def _counts(worker: Any) -> Iterator[int]:
 
 def _is_decode(desc: Any) -> bool:
     """A full graph for mixed batches has neither length."""
-    return desc.cg_mode.name == "FULL" and (desc.uniform_token_count is not None or desc.max_query_len is not None)
+    return desc.cg_mode.name == "FULL" and (
+        desc.uniform_token_count is not None or desc.max_query_len is not None
+    )
 
 
 def _capture(stock: Function) -> Function:
-    from ..plugin.guest import Graphs
+    from ..plugin.in_graph import Graphs
 
     def capture(manager: Any, create_forward_fn: Function, *args: Any, **kwargs: Any) -> Any:
         graphs = Graphs("vllm", type(manager).__name__)
@@ -124,7 +142,9 @@ def _capture(stock: Function) -> Function:
             return graphs.running(desc.num_tokens)(forward) if _is_decode(desc) else forward
 
         result = stock(manager, create, *args, **kwargs)
-        if getattr(manager, "_max_full_descs_to_capture", None) is None:  # else it has only tried the largest, for their memory
+        if (
+            getattr(manager, "_max_full_descs_to_capture", None) is None
+        ):  # else it has only tried the largest, for their memory
             graphs.report()
         return result
 
@@ -135,13 +155,21 @@ def _gdn(stock: Function) -> Function:
     from vllm.model_executor.layers.mamba import mamba_utils
 
     from ...engine.routing import planned
-    from ..plugin.guest import gdn
+    from ..plugin.in_graph import gdn
 
-    def decode(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any) -> None:
+    def decode(
+        layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any
+    ) -> None:
         (in_a_graph if planned() else stock)(layer, mixed_qkv, b, a, core_attn_out, attn_metadata)
 
-    def in_a_graph(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any) -> None:
-        rows, (conv, state, *_), taps = slice(attn_metadata.num_actual_tokens), layer.kv_cache, layer.conv1d.weight
+    def in_a_graph(
+        layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any
+    ) -> None:
+        rows, (conv, state, *_), taps = (
+            slice(attn_metadata.num_actual_tokens),
+            layer.kv_cache,
+            layer.conv1d.weight,
+        )
         plain = not layer.use_replayssm and layer.activation in ("silu", "swish")
         if not plain or not gdn(
             "vllm",
@@ -151,7 +179,9 @@ def _gdn(stock: Function) -> Function:
             state=state,
             slots=attn_metadata.non_spec_state_indices_tensor[rows],
             first_slot=1,
-            conv_state=(conv if mamba_utils.is_conv_state_dim_first() else conv.mT)[..., : taps.shape[-1] - 1],
+            conv_state=(conv if mamba_utils.is_conv_state_dim_first() else conv.mT)[
+                ..., : taps.shape[-1] - 1
+            ],
             conv_weight=taps,
             conv_bias=layer.conv1d.bias,
             out=core_attn_out[rows],

@@ -1,7 +1,8 @@
-"""Follows the code that some methods of a class would run, and proves that all of it is a known library's own.
+"""Follows the code that some methods of a class would run, and proves that all of it is a known library's
+own.
 
-It goes through decorators, the methods and properties of `self`, and globals. Each name must hold what the library's
-file binds it to. It ends at torch's functions, which only have to be torch's.
+It goes through decorators, the methods and properties of `self`, and globals. Each name must hold what the
+library's file binds it to. It ends at torch's functions, which only have to be torch's.
 """
 
 import functools
@@ -18,9 +19,24 @@ from torch import nn
 from .source import closure_of, described, home_of, instructions, nested_code, package_of, source_of
 from .watch import Reads, Watch
 
-LIBRARIES = ("torch", "transformers", "kernels", "peft", "torchao", "bitsandbytes")  # transformers depends on the third
-_KERNEL_PACKAGES = ("fla", "causal_conv1d", "mamba_ssm")  # transformers' decorators prefer theirs, where installed
-_NO_ARITHMETIC = ("transformers.utils.", "kernels.", "contextlib")  # they dispatch, log, and ask what is installed
+LIBRARIES = (
+    "torch",
+    "transformers",
+    "kernels",
+    "peft",
+    "torchao",
+    "bitsandbytes",
+)  # transformers depends on the third
+_KERNEL_PACKAGES = (
+    "fla",
+    "causal_conv1d",
+    "mamba_ssm",
+)  # transformers' decorators prefer theirs, where installed
+_NO_ARITHMETIC = (
+    "transformers.utils.",
+    "kernels.",
+    "contextlib",
+)  # they dispatch, log, and ask what is installed
 _TORCH = f"{Path(torch.__file__).parent}/"
 _RECEIVERS = ("self", "module")  # attention functions say the second
 _TRAINING_ONLY = ("loss", "checkpointing")
@@ -46,7 +62,9 @@ _proofs: dict[tuple[object, ...], Proof] = {}
 
 
 def prove(kind: type, *roots: Any, deep: bool = True) -> Proof:
-    """Each root is a method's name, or a function that takes an instance. A proof is kept for as long as it holds.
+    """Each root is a method's name, or a function that takes an instance.
+
+    A proof is kept for as long as it holds.
 
     Without `deep`, it covers the roots and their decorators, whatever they call.
     """
@@ -62,14 +80,18 @@ def prove(kind: type, *roots: Any, deep: bool = True) -> Proof:
 def instance_refusal(value: object, *roots: str) -> str | None:
     """Why these methods of an object, such as a cache or a processor, are not its library's own."""
     proof = prove(type(value), *roots)
-    replaced = proof.methods.intersection(getattr(value, "__dict__", ())) - {"forward"}  # a module's is judged with the module
+    replaced = proof.methods.intersection(getattr(value, "__dict__", ())) - {
+        "forward"
+    }  # a module's is judged with the module
     return proof.reason or next(
         (f"its {name} has been replaced" for name in sorted(replaced) if not is_restored(value, name)), None
     )
 
 
 def is_restored(value: object, name: str) -> bool:
-    """Whether an instance holds its class's own method, as it does once a patch has been undone by assignment."""
+    """Whether an instance holds its class's own method, as it does once a patch has been undone by
+    assignment.
+    """
     method = vars(value)[name]
     return getattr(method, "__func__", None) is getattr(type(value), name) and method.__self__ is value
 
@@ -114,7 +136,9 @@ class _Walk:
         self.called.add(name)
         holders = [each for each in self.kind.__mro__ if name in vars(each)]
         held = vars(holders[0])[name] if holders else None
-        if getattr(self.kind, name, None) is getattr(self.kind, name, None):  # a class method or `__dict__` is new each time
+        if getattr(self.kind, name, None) is getattr(
+            self.kind, name, None
+        ):  # a class method or `__dict__` is new each time
             self.reads.attribute(self.kind, name)
         if not (callable(held) or isinstance(held, classmethod | property)) or isinstance(held, type):
             return
@@ -145,7 +169,10 @@ class _Walk:
             raise UnprovenError(f"{place} has been replaced by {described(value)}")
 
     def callable(self, value: Any, place: str, *, descend: bool = False) -> set[CodeType]:
-        """Gives its code, with that of the functions that it wraps. Only with `descend` are torch's followed."""
+        """Gives its code, with that of the functions that it wraps.
+
+        Only with `descend` are torch's followed.
+        """
         if isinstance(value, MethodType | functools.partial):
             inner = value.__func__ if isinstance(value, MethodType) else value.func
             self.callable(inner, place)
@@ -171,7 +198,10 @@ class _Walk:
     def function(self, function: FunctionType, place: str, descend: bool) -> set[CodeType]:
         if function in self.reached:
             return self.reached[function]
-        code, package = self.reads.attribute(function, "__code__"), package_of(function.__globals__.get("__name__"))
+        code, package = (
+            self.reads.attribute(function, "__code__"),
+            package_of(function.__globals__.get("__name__")),
+        )
         self.reached[function] = codes = {code}
         if package == "torch" and not descend:
             known = code.co_filename.startswith(_TORCH)
@@ -180,7 +210,9 @@ class _Walk:
         if not known:
             raise UnprovenError(f"{place} is {described(function)}")
         codes |= self.wrapped_by(function, place, descend)
-        matters = descend if package == "torch" else not function.__globals__["__name__"].startswith(_NO_ARITHMETIC)
+        matters = (
+            descend if package == "torch" else not function.__globals__["__name__"].startswith(_NO_ARITHMETIC)
+        )
         if self.deep and matters:
             self.body(function)
         return codes
@@ -209,10 +241,17 @@ class _Walk:
         imported = source.imports.get(name)
         if _is_registry(value):
             self.registry(self.reads.entry(table, name))
-        if is_training_only(name) or not (name in source.codes or (imported and imported.package in LIBRARIES)):
+        if is_training_only(name) or not (
+            name in source.codes or (imported and imported.package in LIBRARIES)
+        ):
             return
         self.reads.entry(table, name)
-        if imported and imported.package == "torch" and attributes and not isinstance(value, ModuleType | type):
+        if (
+            imported
+            and imported.package == "torch"
+            and attributes
+            and not isinstance(value, ModuleType | type)
+        ):
             raise UnprovenError(f"{place} is {described(value)}")
         if isinstance(value, ModuleType):
             self.in_module(value, attributes)
@@ -258,11 +297,16 @@ def _is_registry(value: object) -> bool:
 def _is_preferred_kernel(value: Any) -> bool:
     """Whether it is a function of a kernel package, under no decorator but that package's or torch's."""
     outermost = package_of(value.__globals__.get("__name__")) if isinstance(value, FunctionType) else "torch"
-    return package_of(getattr(value, "__module__", None)) in _KERNEL_PACKAGES and outermost in (*_KERNEL_PACKAGES, "torch")
+    return package_of(getattr(value, "__module__", None)) in _KERNEL_PACKAGES and outermost in (
+        *_KERNEL_PACKAGES,
+        "torch",
+    )
 
 
 def _is_another(value: Any, name: str) -> bool:
-    """Whether a function stands under another name than its own. torch has `logsigmoid` for `log_sigmoid`, and the like."""
+    """Whether a function stands under another name than its own. torch has `logsigmoid` for `log_sigmoid`,
+    and the like.
+    """
     return not getattr(value, "__name__", name).replace("_", "").endswith(name.replace("_", ""))
 
 
@@ -274,6 +318,8 @@ def _dotted_names(code: CodeType) -> list[tuple[bool, list[str]]]:
         if in_name and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             found[-1][1].append(step.argval)
         elif in_name := "LOAD_FAST" in step.opname or step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            last = step.argval[-1] if isinstance(step.argval, tuple) else step.argval  # one instruction may load two
+            last = (
+                step.argval[-1] if isinstance(step.argval, tuple) else step.argval
+            )  # one instruction may load two
             found.append((step.opname == "LOAD_GLOBAL", [last]))
     return found

@@ -1,4 +1,6 @@
-"""Judges a model's modules one by one: whether our step can stand in for one, and whether a graph can hold it."""
+"""Judges a model's modules one by one: whether our step can stand in for one, and whether a graph can hold
+it.
+"""
 
 import inspect
 import re
@@ -19,13 +21,24 @@ from .watch import DeviceUse, Reads, Watch
 from .wrappers import active_hooks
 
 HOOKED = "it has a forward hook"
-CHECKPOINTING = "it is in training mode with gradient checkpointing, in which this transformers drops the cache; call eval()"
+CHECKPOINTING = (
+    "it is in training mode with gradient checkpointing, in which this transformers drops the "
+    "cache; call eval()"
+)
 _ROOTS = ("forward", "__call__", "_call_impl", "__getattr__", "__getattribute__", "__getitem__", "__iter__")
 _OF_EVERY_MODULE = {*vars(nn.Module())}
-_FP32_HEAD = ("trl.trainer.grpo_trainer", "GRPOTrainer.__init__.<locals>._cast_lm_head_to_fp32.<locals>.cast_forward_to_fp32")
-_PER_CALL = {"rope_deltas", "generate"}  # transformers sets the first in each call, and its prefill alone reads it
+_FP32_HEAD = (
+    "trl.trainer.grpo_trainer",
+    "GRPOTrainer.__init__.<locals>._cast_lm_head_to_fp32.<locals>.cast_forward_to_fp32",
+)
+_PER_CALL = {
+    "rope_deltas",
+    "generate",
+}  # transformers sets the first in each call, and its prefill alone reads it
 # The files of torch whose layers treat each token by itself.
-_TOKENWISE = re.compile(r"torch\.nn\.\w+\.(linear|activation|dropout|container|normalization|sparse|module|parametriz.*)")
+_TOKENWISE = re.compile(
+    r"torch\.nn\.\w+\.(linear|activation|dropout|container|normalization|sparse|module|parametriz.*)"
+)
 
 
 def unproven(reason: str) -> str:
@@ -52,8 +65,12 @@ def mode_refusal() -> str | None:
 
 
 def mixes_tokens(module: nn.Module) -> bool:
-    """Whether it may: a convolution, a batch norm, or a layer that quantizes all its inputs by one measure."""
-    if (found := identity_of(inspect.unwrap(type(module).forward), "torch")) and not _TOKENWISE.fullmatch(found[0]):
+    """Whether it may: a convolution, a batch norm, or a layer that quantizes all its inputs
+    by one measure.
+    """
+    if (found := identity_of(inspect.unwrap(type(module).forward), "torch")) and not _TOKENWISE.fullmatch(
+        found[0]
+    ):
         return True
     activations = getattr(module._parameters.get("weight"), "act_quant_kwargs", None)  # torchao's
     outliers = getattr(vars(module).get("state"), "threshold", 0)  # bitsandbytes' 8 bits
@@ -78,9 +95,13 @@ class Judge:
     def is_a(self, module: nn.Module, *classes: str) -> bool:
         """Whether its class runs the `forward` of one of these, with no autocast around it."""
         names = {code.co_qualname for code in self.proof(type(module)).forward}
-        return any(f"{each}.forward" in names for each in classes) and not any("autocast" in name for name in names)
+        return any(f"{each}.forward" in names for each in classes) and not any(
+            "autocast" in name for name in names
+        )
 
-    def stand_in_refusal(self, module: nn.Module, *classes: str, hooks_run: bool = False, wrapped: bool = False) -> str | None:
+    def stand_in_refusal(
+        self, module: nn.Module, *classes: str, hooks_run: bool = False, wrapped: bool = False
+    ) -> str | None:
         """Why the module may compute something else than one of those classes of transformers or torch does.
 
         With `hooks_run` its hooks are the caller's concern, and with `wrapped` its own `forward` is.
@@ -104,11 +125,17 @@ class Judge:
             if reason := self.chosen(module, registry)[1]:
                 return reason
         read = {*self.proof(type(module)).attributes, "_parameters", "_buffers"}
-        unknown = (f"its {name} holds a {kind}" for name, kind in read_state(module, Reads(), set()).items() if name in read)
+        unknown = (
+            f"its {name} holds a {kind}"
+            for name, kind in read_state(module, Reads(), set()).items()
+            if name in read
+        )
         return next(unknown, None)
 
     def drops_cache(self, module: nn.Module) -> bool:
-        """Older releases let a layer that checkpoints in training mode ignore its cache, even without gradients."""
+        """Older releases let a layer that checkpoints in training mode ignore its cache, even without
+        gradients.
+        """
         own, reads = vars(module), self.reads
         if "is_grad_enabled" in self.proof(type(module)).attributes:
             return False
@@ -116,17 +143,30 @@ class Judge:
         return is_layer and bool(reads.entry(own, "gradient_checkpointing") and reads.entry(own, "training"))
 
     def chosen(self, module: nn.Module, registry: Any) -> tuple[str | None, str | None]:
-        """The name of the function that the module's config takes from a registry, if any; and why that is not proven."""
+        """The name of the function that the module's config takes from a registry, if any; and why that is
+        not proven.
+        """
         role = "experts" if "Experts" in type(registry).__name__ else "attn"
         key = getattr(getattr(module, "config", None), f"_{role}_implementation", None)
-        tables = (self.reads.entry(vars(registry), "_local_mapping"), self.reads.attribute(registry, "_global_mapping"))
+        tables = (
+            self.reads.entry(vars(registry), "_local_mapping"),
+            self.reads.attribute(registry, "_global_mapping"),
+        )
         found = [self.reads.entry(table, key) for table in tables]
         if (function := next((each for each in found if each is not None), None)) is None:
             return None, None
         if not isinstance(function, FunctionType):
-            return None, f'its {role}_implementation "{key}" is {described(function)}; choose one of transformers\' own'
+            return (
+                None,
+                f'its {role}_implementation "{key}" is {described(function)}; choose one of '
+                "transformers' own",
+            )
         if reason := (proof := self.proof(type(module), function)).reason:
-            return None, f'in its {role}_implementation "{key}", {reason}; choose one of transformers\' own, unpatched'
+            return (
+                None,
+                f'in its {role}_implementation "{key}", {reason}; choose one of transformers\' '
+                "own, unpatched",
+            )
         return function.__name__, self._instance_refusal(module, proof, wrapped=True)
 
     def ignore(self, table: dict[str, Any], *names: str) -> None:
@@ -149,7 +189,9 @@ class Judge:
     def _names_read(self) -> set[str]:
         """By any proven code, since one module's may read the attributes of another."""
         names = {name for proof in self._proofs.values() for name in proof.attributes | proof.methods}
-        return {name for name in names - _OF_EVERY_MODULE - _PER_CALL if not is_training_only(name)} | {"config"}
+        return {name for name in names - _OF_EVERY_MODULE - _PER_CALL if not is_training_only(name)} | {
+            "config"
+        }
 
     def _note_modules(self, modules: Iterable[nn.Module], names: set[str], reads: Reads) -> None:
         seen = set[int]()
@@ -157,7 +199,9 @@ class Judge:
             _note_structure(module, reads)
             _note_config(vars(module).get("config"), reads, seen)
             if (proof := self.proof(type(module))).reason is None:  # else it is called, and free to change
-                self._note_values(module, vars(module).keys() & names | proof.attributes & {"training"}, reads)
+                self._note_values(
+                    module, vars(module).keys() & names | proof.attributes & {"training"}, reads
+                )
 
     def _note_values(self, module: nn.Module, names: set[str], reads: Reads) -> None:
         """Those attributes, and all its parameters and buffers."""
@@ -167,7 +211,9 @@ class Judge:
             if own[table] and (id(own), table) not in self._unwatched:
                 places += [(own, table), *((own[table], name) for name in own[table])]
         for holder, name in places:
-            if (id(holder), name) not in self._unwatched and isinstance(value := reads.entry(holder, name), Tensor):
+            if (id(holder), name) not in self._unwatched and isinstance(
+                value := reads.entry(holder, name), Tensor
+            ):
                 reads.layout(value)
 
     def state(self, modules: Iterable[nn.Module]) -> Watch:
@@ -195,10 +241,16 @@ class Judge:
     def _instance_refusal(self, module: nn.Module, proof: Proof, wrapped: bool) -> str | None:
         own = vars(module)
         for name in own.keys() & proof.methods:
-            if not (name == "forward" and (wrapped or isinstance(own[name], Transparent))) and not is_restored(module, name):
+            if not (
+                name == "forward" and (wrapped or isinstance(own[name], Transparent))
+            ) and not is_restored(module, name):
                 return f"its {name} has been replaced by {described(own[name])}; undo that patch"
         for name in own.keys() & (proof.called - proof.methods):
-            if callable(value := own[name]) and not isinstance(value, type) and not self._is_library_code(module, value):
+            if (
+                callable(value := own[name])
+                and not isinstance(value, type)
+                and not self._is_library_code(module, value)
+            ):
                 return unproven(f"its {name} is {described(value)}")
         for name, function in own.get("_kernel_funcs", {}).items():
             self.reads.entry(vars(function), "forward")
@@ -226,7 +278,9 @@ def _note_structure(module: nn.Module, reads: Reads) -> None:
 
 
 def _note_config(value: Any, reads: Reads, seen: set[int]) -> None:
-    if id(value) not in seen and isinstance(members := vars(value) if hasattr(value, "to_dict") else value, dict | list):
+    if id(value) not in seen and isinstance(
+        members := vars(value) if hasattr(value, "to_dict") else value, dict | list
+    ):
         seen.add(id(value))
         reads.members(members)
         for each in members.values() if isinstance(members, dict) else members:

@@ -1,4 +1,7 @@
-"""Judges the modules that `unwrapped` takes off. `generate` is called through them, but `score` and `Decoder` pass them over."""
+"""Judges the modules that `unwrapped` takes off.
+
+`generate` is called through them, but `score` and `Decoder` pass them over.
+"""
 
 from typing import Any
 
@@ -31,6 +34,8 @@ def _peft_refusal(model: Any) -> str | None:
             autocast_of(module, Reads())
         except UnprovenError as error:
             return f"in the {type(module).__name__}, {error}; take that wrapper off"
-        if reason := prove(type(module), "forward").reason or (active_hooks(module) and "it has a forward hook"):
+        if reason := prove(type(module), "forward").reason or (
+            active_hooks(module) and "it has a forward hook"
+        ):
             return f"in the {type(module).__name__}, {reason}; remove that"
     return None

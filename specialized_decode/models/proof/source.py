@@ -63,7 +63,9 @@ def _imports(code: CodeType, module: str) -> Iterator[tuple[str, Import]]:
 
 
 def home_of(function: object) -> str | None:
-    """The Python module whose file compiles to this function's very code, if it also runs in that module's globals."""
+    """The Python module whose file compiles to this function's very code, if it also runs in that module's
+    globals.
+    """
     if not isinstance(function, FunctionType):
         return None
     module, code = str(function.__globals__.get("__name__")), function.__code__
@@ -74,7 +76,10 @@ def home_of(function: object) -> str | None:
 
 def identity_of(function: Any, *packages: str) -> tuple[str, str] | None:
     """The module and the qualified name of a function of one of those packages."""
-    if not isinstance(function, FunctionType) or package_of(function.__globals__.get("__name__")) not in packages:
+    if (
+        not isinstance(function, FunctionType)
+        or package_of(function.__globals__.get("__name__")) not in packages
+    ):
         return None
     return (home, function.__code__.co_qualname) if (home := home_of(function)) else None
 

@@ -1,4 +1,6 @@
-"""The explicit state of a module that a graph calls: its attributes, with the containers and library objects in them."""
+"""The explicit state of a module that a graph calls: its attributes, with the containers and library objects
+in them.
+"""
 
 from enum import Enum
 from typing import Any
@@ -9,7 +11,12 @@ from .code import LIBRARIES, is_training_only, prove
 from .source import package_of
 from .watch import Reads
 
-_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training", "_parameters", "_buffers", "_modules"}
+_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {
+    "training",
+    "_parameters",
+    "_buffers",
+    "_modules",
+}
 # What trainers, `generate` and `accelerate` keep on a whole model, and no step reads.
 _AROUND_STEPS = {"forward", "_original_forward", "generate", "generation_config", "rope_deltas"}
 _AROUND_STEPS |= {"__reduce_ex__", "_replicate_for_data_parallel"}
@@ -49,5 +56,7 @@ def _follow(value: Any, reads: Reads, seen: set[int]) -> str | None:
         return kind.__name__
     seen.add(id(value))
     reads.members(members)
-    found = [_follow(each, reads, seen) for each in (members.values() if isinstance(members, dict) else members)]
+    found = [
+        _follow(each, reads, seen) for each in (members.values() if isinstance(members, dict) else members)
+    ]
     return next(filter(None, found), None)

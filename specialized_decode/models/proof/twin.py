@@ -1,4 +1,7 @@
-"""The config of a model's small twin. It keeps every setting but the sizes, so it runs the same branches of transformers."""
+"""The config of a model's small twin.
+
+It keeps every setting but the sizes, so it runs the same branches of transformers.
+"""
 
 from typing import Any
 
@@ -22,8 +25,23 @@ _SIZES = {
     "sliding_window": 5,
     "rms_norm_eps": 0.05,  # large enough to show where it is added
 }
-_VISION_SIZES = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": _HIDDEN}
-_DROPPED = ("quantization_config", "dtype", "_name_or_path", "architectures", "auto_map", "use_cache", "id2label", "label2id")
+_VISION_SIZES = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": _HIDDEN,
+}
+_DROPPED = (
+    "quantization_config",
+    "dtype",
+    "_name_or_path",
+    "architectures",
+    "auto_map",
+    "use_cache",
+    "id2label",
+    "label2id",
+)
 _NO_TOKENS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
 
 OTHER_FAMILY: dict[str, Any] = {
@@ -41,7 +59,10 @@ def twin_of(kind: type, config: Any) -> dict[str, Any]:
 def _shrunk(config: dict[str, Any]) -> dict[str, Any]:
     fields = {name: value for name, value in config.items() if name not in _DROPPED}
     if "text_config" in fields:
-        return fields | {"text_config": _shrunk(fields["text_config"]), "vision_config": fields["vision_config"] | _VISION_SIZES}
+        return fields | {
+            "text_config": _shrunk(fields["text_config"]),
+            "vision_config": fields["vision_config"] | _VISION_SIZES,
+        }
     # The rope's parameters may depend on the size of a head.
     fields["head_dim"] = fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"]
     fields |= {name: size for name, size in _SIZES.items() if fields.get(name)} | _NO_TOKENS

@@ -15,7 +15,12 @@ K = TypeVar("K")
 Places = dict[tuple[int, object], dict[Any, Any]]  # each table, by its id and a key in it
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
-_LAYOUT: tuple[Callable[[Tensor], Any], ...] = (Tensor.data_ptr, Tensor.stride, Tensor.numel, operator.attrgetter("dtype"))
+_LAYOUT: tuple[Callable[[Tensor], Any], ...] = (
+    Tensor.data_ptr,
+    Tensor.stride,
+    Tensor.numel,
+    operator.attrgetter("dtype"),
+)
 
 
 class Reads:
@@ -36,14 +41,20 @@ class Reads:
         return table.get(key)
 
     def collection(self, table: dict[Any, Any], key: object) -> None:
-        """An entry with its members. One that is empty or missing, as most tables of hooks are, costs less to look at."""
+        """An entry with its members.
+
+        One that is empty or missing, as most tables of hooks are, costs less to look at.
+        """
         if table.get(key):
             self.members(self.entry(table, key))
         else:
             self.vacancies[id(table), key] = table
 
     def attribute(self, owner: object, name: str) -> Any:
-        """`owner.name`, or None. Each lookup must give the same object, as that of a bound method does not."""
+        """`owner.name`, or None.
+
+        Each lookup must give the same object, as that of a bound method does not.
+        """
         self.attributes[id(owner), name] = owner
         return getattr(owner, name, None)
 
@@ -100,14 +111,18 @@ class _Tables:
         return [each for each in map(dict.get, *self._vacancies) if each is not None]
 
     def changed(self) -> bool:
-        return [*map(len, self._sized)] != self._sizes or any(map(dict.get, *self._vacancies)) or self._objects.replaced()
+        return (
+            [*map(len, self._sized)] != self._sizes
+            or any(map(dict.get, *self._vacancies))
+            or self._objects.replaced()
+        )
 
 
 class Watch:
     """Looks at those places again, before every call and after each turn of the caller's code.
 
-    Most lie in plain dicts. Those are opened only if one has been written to, which its version says, as in the guards of
-    `torch.compile`.
+    Most lie in plain dicts. Those are opened only if one has been written to, which its version says, as in
+    the guards of `torch.compile`.
     """
 
     def __init__(self, reads: Reads) -> None:
@@ -115,11 +130,17 @@ class Watch:
         vacancies, other_vacancies = _by_version(reads.vacancies)
         sized, other_sized = _by_version(reads.sizes)
         containers, other_containers = _by_version(reads.containers)
-        self._dicts = [*{id(each): each for part in (entries, vacancies, sized, containers) for each in part.values()}.values()]
+        self._dicts = [
+            *{
+                id(each): each for part in (entries, vacancies, sized, containers) for each in part.values()
+            }.values()
+        ]
         self._versions = [*map(dict_version, self._dicts)]
         self._in_dicts = _Tables(entries, vacancies, [*sized.values()], [*containers.values()])
         self._vacant = self._in_dicts.vacant()
-        self._elsewhere = _Tables(other_entries, other_vacancies, [*other_sized.values()], [*other_containers.values()])
+        self._elsewhere = _Tables(
+            other_entries, other_vacancies, [*other_sized.values()], [*other_containers.values()]
+        )
         owners, names = [*reads.attributes.values()], [name for _, name in reads.attributes]
         self._attributes = _Objects(lambda: map(getattr, owners, names, repeat(None)))
         self._typed, self._tensors = [*reads.kinds.values()], [*reads.tensors.values()]
@@ -129,7 +150,8 @@ class Watch:
     def changed(self, *, brief: bool = False) -> bool:
         """Whether anything differs now, or did at an earlier look.
 
-        Of the tensors, a `brief` look takes only the addresses. It is for when `DeviceUse` has seen no use of any.
+        Of the tensors, a `brief` look takes only the addresses. It is for when `DeviceUse` has seen no use of
+        any.
         """
         self.has_changed = (
             self.has_changed
@@ -137,7 +159,9 @@ class Watch:
             or self._elsewhere.changed()
             or self._attributes.replaced()
             or [*map(type, self._typed)] != self._types
-            or (bool(self._tensors) and (self.has_moved() if brief else self._read_layouts() != self._layouts))
+            or (
+                bool(self._tensors) and (self.has_moved() if brief else self._read_layouts() != self._layouts)
+            )
         )
         return self.has_changed
 
@@ -161,7 +185,8 @@ class Watch:
 def _by_version(places: dict[K, Any]) -> tuple[dict[K, Any], dict[K, Any]]:
     """Those whose container has a version that tells of every change, and the others.
 
-    A version misses an `OrderedDict`'s order, the first `update` of an empty dict, and in Python 3.13 a new attribute value.
+    A version misses an `OrderedDict`'s order, the first `update` of an empty dict, and in Python 3.13 a new
+    attribute value.
     """
     if sys.version_info >= (3, 13):
         return {}, places
@@ -170,12 +195,20 @@ def _by_version(places: dict[K, Any]) -> tuple[dict[K, Any], dict[K, Any]]:
 
 
 class DeviceUse(torch.overrides.TorchFunctionMode):
-    """Notices whether some code gives a tensor of a device to torch, as any write to one must. It changes no result."""
+    """Notices whether some code gives a tensor of a device to torch, as any write to one must.
+
+    It changes no result.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self.seen = device, False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.seen and getattr(function, "__name__", None) != "__get__":  # such as of `device` or `shape`
-            self.seen = any(isinstance(each, Tensor) and each.device == self._device for each in tree_leaves((args, kwargs)))
+        if (
+            not self.seen and getattr(function, "__name__", None) != "__get__"
+        ):  # such as of `device` or `shape`
+            self.seen = any(
+                isinstance(each, Tensor) and each.device == self._device
+                for each in tree_leaves((args, kwargs))
+            )
         return function(*args, **kwargs or {})

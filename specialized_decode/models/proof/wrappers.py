@@ -1,4 +1,6 @@
-"""Recognizes, by their code, the wrappers and hooks that trainers leave on a model and that do not change its logits."""
+"""Recognizes, by their code, the wrappers and hooks that trainers leave on a model and that do not change its
+logits.
+"""
 
 from types import MethodType
 from typing import Any
@@ -15,7 +17,10 @@ _TO_FP32 = ("accelerate.utils.operations", "ConvertOutputsToFp32.__call__")
 _WRAPPERS = {  # each with the variable that holds what it wraps
     _AUTOCAST: "func",
     ("accelerate.utils.operations", "convert_outputs_to_fp32.<locals>.forward"): "model_forward",
-    ("trl.trainer.utils", "add_fused_lm_head.<locals>._fused_forward"): "original_forward",  # idle without `fused_lm_head`
+    (
+        "trl.trainer.utils",
+        "add_fused_lm_head.<locals>._fused_forward",
+    ): "original_forward",  # idle without `fused_lm_head`
     ("torch._dynamo.eval_frame", "_TorchDynamoContext.__call__.<locals>.compile_wrapper"): "fn",
     ("torch._dynamo.external_utils", "wrap_inline.<locals>.inner"): "fn",
 }
@@ -27,7 +32,10 @@ _IDLE_HOOKS = {  # the last of their qualified names
 
 
 def autocast_of(model: nn.Module, reads: Reads) -> torch.dtype | None:
-    """The dtype of the autocast that the wrappers of a model's `forward` turn on. Raises for one that is not known."""
+    """The dtype of the autocast that the wrappers of a model's `forward` turn on.
+
+    Raises for one that is not known.
+    """
     forward, own = reads.entry(vars(model), "forward"), reads.attribute(type(model), "forward")
     autocast = None
     while forward is not None and forward is not own:

@@ -1,7 +1,9 @@
-// Stands in for csrc/common/ptx.cuh, so that the kernels' own source runs on a CPU: one fiber a thread, one cluster at a time.
+// Stands in for csrc/common/ptx.cuh, so that the kernels' own source runs on a CPU: one fiber a thread, one
+// cluster at a time.
 //
-// It shows wrong indexing and missing waits, since it is as unkind as the hardware may be: shared memory starts and ends as
-// NaN, an asynchronous copy lands only when it is waited for, and a warp runs as far ahead of the others as it can.
+// It shows wrong indexing and missing waits, since it is as unkind as the hardware may be: shared memory
+// starts and ends as NaN, an asynchronous copy lands only when it is waited for, and a warp runs as far ahead
+// of the others as it can.
 // It says nothing of speed, of PDL or of the memory model.
 #pragma once
 
@@ -35,7 +37,15 @@ struct Meeting { int members = 0, arrived = 0; long phase = 0; };
 struct Warp { Meeting barrier; alignas(8) char posted[2][32][32]; };
 using BoxCopies = std::vector<std::function<int()>>;
 struct Mailbox { Meeting meeting; long bytes = 0; BoxCopies copies; };
-struct Block { Meeting barrier; Dim index; std::vector<char> memory; std::vector<Warp> warps; Meeting some; std::map<void*, Mailbox> mailboxes; int count; };
+struct Block {
+  Meeting barrier;
+  Dim index;
+  std::vector<char> memory;
+  std::vector<Warp> warps;
+  Meeting some;
+  std::map<void*, Mailbox> mailboxes;
+  int count;
+};
 
 struct Thread {
   ucontext_t context;
@@ -108,7 +118,9 @@ inline int run(void (*kernel)(), Dim size, unsigned threads, unsigned cluster_si
   bool stuck = false;
   for (unsigned first = 0; first < size.x * size.y * size.z && !stuck; first += cluster_size) {
     std::vector<Thread> all(threads * cluster_size);
-    blocks.assign(cluster_size, {{int(threads)}, {}, std::vector<char>(shared_bytes + 1024, char(0xff)), {threads / 32, {{32}}}});
+    blocks.assign(
+        cluster_size,
+        {{int(threads)}, {}, std::vector<char>(shared_bytes + 1024, char(0xff)), {threads / 32, {{32}}}});
     cluster = {int(all.size())};
     for (unsigned i = 0; i < all.size(); ++i) {
       Thread& t = all[i];
@@ -138,7 +150,9 @@ inline int run(void (*kernel)(), Dim size, unsigned threads, unsigned cluster_si
   return stuck ? 1 : misaligned ? 2 : 0;
 }
 
-inline char* memory_of(Block& block) { return block.memory.data() + -reinterpret_cast<uintptr_t>(block.memory.data()) % 1024; }
+inline char* memory_of(Block& block) {
+  return block.memory.data() + -reinterpret_cast<uintptr_t>(block.memory.data()) % 1024;
+}
 
 }  // namespace emulator
 
@@ -147,7 +161,9 @@ inline char* memory_of(Block& block) { return block.memory.data() + -reinterpret
 #define gridDim (emulator::grid)
 #define __expf expf
 
-inline void __syncthreads() { emulator::wait(emulator::self->block->barrier, emulator::arrive(emulator::self->block->barrier)); }
+inline void __syncthreads() {
+  emulator::wait(emulator::self->block->barrier, emulator::arrive(emulator::self->block->barrier));
+}
 inline int __syncthreads_count(bool counts) {
   int& count = emulator::self->block->count;
   count += counts, __syncthreads();
@@ -221,11 +237,14 @@ inline void commit_copies() { emulator::self->groups.emplace_back(); }
 template <int kPending>
 void wait_for_copies() {
   for (auto& groups = emulator::self->groups; groups.size() > kPending + 1; groups.pop_front())
-    for (const auto& copy : groups.front()) copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
+    for (const auto& copy : groups.front())
+      copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
 }
 
 inline void prefetch_to_l2(const void*) {}
-inline void prefetch_to_l2(const void* from, int bytes) { emulator::misaligned |= (uintptr_t(from) | bytes) % 16 != 0; }
+inline void prefetch_to_l2(const void* from, int bytes) {
+  emulator::misaligned |= (uintptr_t(from) | bytes) % 16 != 0;
+}
 
 // Every other block peeks at a value that is about to change.
 template <typename T>
@@ -239,7 +258,10 @@ inline void store_once(float* to, const float (&value)[4]) {
 }
 
 // As tensor_map in __init__.py packs it.
-struct alignas(64) TensorMap { const char* start; i64 rows, panels, stride, box_rows, box_panels, unused[10]; };
+struct alignas(64) TensorMap {
+  const char* start;
+  i64 rows, panels, stride, box_rows, box_panels, unused[10];
+};
 
 // A phase ends when all have arrived and the bytes are in. Copies land only once somebody waits.
 struct Barrier {
@@ -263,7 +285,9 @@ struct Barrier {
 
 inline void send(int rank, float* to, float value, Barrier& barrier) {
   float* const there = in_block(rank, to);
-  emulator::blocks.at(rank).mailboxes.at(in_block(rank, &barrier)).copies.push_back([=] { return *there = value, 4; });
+  emulator::blocks.at(rank).mailboxes.at(in_block(rank, &barrier)).copies.push_back([=] {
+    return *there = value, 4;
+  });
 }
 
 inline void publish_barriers() {}
@@ -278,7 +302,8 @@ inline void copy_box(void* to, const TensorMap& map, int row, int panel, Barrier
       const i64 r = row + i / 8 % map.box_rows, p = panel + i / 8 / map.box_rows;
       const uintptr_t at = uintptr_t(to) + i * 16;
       char* const chunk = reinterpret_cast<char*>(at ^ (at >> 3 & 0x70));
-      r < map.rows && p < map.panels ? memcpy(chunk, map.start + r * map.stride + p * 128 + i % 8 * 16, 16) : memset(chunk, 0, 16);
+      r < map.rows&& p < map.panels ? memcpy(chunk, map.start + r * map.stride + p * 128 + i % 8 * 16, 16)
+                                    : memset(chunk, 0, 16);
     }
     return lines * 128;
   });
@@ -308,7 +333,8 @@ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   for (int i = 0; i < 4; ++i) {
     const int row = emulator::lane() / 4, column = emulator::lane() % 4 * 2 + i % 2;
     for (int k = 0; k < 16; ++k)
-      c[i] += emulator::half(of(row * 4 + k % 8 / 2).a[i / 2 + k / 8 * 2], k % 2) * emulator::half(of(column * 4 + k % 8 / 2).b[k / 8], k % 2);
+      c[i] += emulator::half(of(row * 4 + k % 8 / 2).a[i / 2 + k / 8 * 2], k % 2) *
+              emulator::half(of(column * 4 + k % 8 / 2).b[k / 8], k % 2);
   }
 }
 
@@ -322,6 +348,8 @@ inline u32 pack_bf16(float low, float high) {
 }
 
 inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
-  const auto one = [&](int i) { return fmaf(emulator::half(a, i), emulator::half(b, i), emulator::half(c, i)); };
+  const auto one = [&](int i) {
+    return fmaf(emulator::half(a, i), emulator::half(b, i), emulator::half(c, i));
+  };
   return pack_bf16(one(0), one(1));
 }

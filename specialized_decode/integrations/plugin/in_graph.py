@@ -1,4 +1,6 @@
-"""What runs inside an engine's decode graphs: our projections and our GDN kernel, between kernels that are not ours."""
+"""What runs inside an engine's decode graphs: our projections and our GDN kernel, between kernels that are
+not ours.
+"""
 
 import contextlib
 import functools
@@ -18,7 +20,9 @@ from ...ops.host_gdn import gdn_decode
 from ...tactics import Shape, Tactic
 from . import log_of
 
-_HEADS_AN_SM = 2  # with more rows, the state's bytes are all that counts, and the engines' kernels move them as fast
+_HEADS_AN_SM = (
+    2  # with more rows, the state's bytes are all that counts, and the engines' kernels move them as fast
+)
 
 # The custom op has only its tensors to go by, so a route belongs to a weight's size, not to a layer.
 _routes: dict[tuple[torch.device, torch.Size], routing.Route] = {}
@@ -48,8 +52,9 @@ def _traced_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias) if out is None else out
 
 
-# An engine traces a model once for all token counts, which would freeze a branch in Python. A long prefill calls this
-# op outside any graph, so it is defined without the layers of Python that `custom_op` puts around each call.
+# An engine traces a model once for all token counts, which would freeze a branch in Python. A long prefill
+# calls this op outside any graph, so it is defined without the layers of Python that `custom_op` puts around
+# each call.
 _OP = "specialized_decode::linear"
 torch.library.define(_OP, "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
 torch.library.impl(_OP, "default", _traced_linear)
@@ -75,7 +80,10 @@ def wrapping_linear(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def gdn(engine: str, qkv: Tensor, a: Tensor, b: Tensor, **operands: Any) -> bool:
-    """Runs `gdn_decode` in a planned graph, where the kernel is the faster and takes these tensors. Gives whether it has."""
+    """Runs `gdn_decode` in a planned graph, where the kernel is the faster and takes these tensors.
+
+    Gives whether it has.
+    """
     if not routing.planned() or a.numel() > _HEADS_AN_SM * jit.gpu_of(a.device).sms:
         return False
     try:
@@ -110,13 +118,21 @@ class Graphs:
 
     def report(self) -> None:
         log = log_of(self._engine)
-        graphs = ", ".join(f"{size}: {ours[0]}+{ours[1]}" for size, ours in sorted(self.launches.items()) if any(ours))
+        graphs = ", ".join(
+            f"{size}: {ours[0]}+{ours[1]}" for size, ours in sorted(self.launches.items()) if any(ours)
+        )
         if graphs:
             stock = sum(not any(ours) for ours in self.launches.values())
             rest = f"; {stock} other graph{'s' * (stock > 1)}: none" if stock else ""
-            log.info("specialized-decode routed, by size (projections+GDN), in %s: %s%s", self._title, graphs, rest)
+            log.info(
+                "specialized-decode routed, by size (projections+GDN), in %s: %s%s", self._title, graphs, rest
+            )
         else:
-            log.warning("specialized-decode routed nothing in the %d full decode graphs of %s", len(self.launches), self._title)
+            log.warning(
+                "specialized-decode routed nothing in the %d full decode graphs of %s",
+                len(self.launches),
+                self._title,
+            )
 
 
 def _totals() -> tuple[int, int]:

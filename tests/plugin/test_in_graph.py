@@ -1,4 +1,6 @@
-"""On a GPU: the engines' own GDN kernels against ours at their seams, and our projections in a traced model's graph."""
+"""On a GPU: the engines' own GDN kernels against ours at their patch points, and our projections in a traced
+model's graph.
+"""
 
 import sys
 from types import SimpleNamespace
@@ -8,7 +10,7 @@ import torch
 from torch import nn
 
 from bench import peers
-from specialized_decode.integrations.plugin import guest
+from specialized_decode.integrations.plugin import in_graph
 from specialized_decode.integrations.sglang import plugin as sglang
 from specialized_decode.integrations.vllm import plugin as vllm
 from specialized_decode.spec import GdnSpec
@@ -20,7 +22,9 @@ from ..tensors import NAN, error, random, same_bits
 pytestmark = pytest.mark.gpu
 
 SPEC, STEPS = GdnSpec(16, 32, 128, 128, 4), 256
-each_case = pytest.mark.parametrize(("rows", "dtype"), [(4, torch.float32), (8, torch.float32), (4, torch.bfloat16)], ids=str)
+each_case = pytest.mark.parametrize(
+    ("rows", "dtype"), [(4, torch.float32), (8, torch.float32), (4, torch.bfloat16)], ids=str
+)
 
 
 @pytest.fixture(scope="module")
@@ -31,15 +35,18 @@ def _peers():
 
 @pytest.fixture(autouse=True)
 def _no_routes(monkeypatch):
-    monkeypatch.setattr(guest, "_routes", {})
+    monkeypatch.setattr(in_graph, "_routes", {})
 
 
 def follow(rows, padding, pools, step, launches):
-    """`step(inputs, slots, pool, out)` for each of two pools, the second in a planned graph. Rows come and go."""
+    """`step(inputs, slots, pool, out)` for each of two pools, the second in a planned graph.
+
+    Rows come and go.
+    """
     inputs = make_case(SPEC, rows, "cuda").inputs
     slots, outs = torch.empty(rows, dtype=torch.int32, device="cuda"), random(2, rows, 32, 128, device="cuda")
     slots.fill_(padding)
-    with guest.Graphs("vllm", "").running(rows):
+    with in_graph.Graphs("vllm", "").running(rows):
         step([each.clone() for each in inputs], slots, pools[1], outs[1])
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             step(inputs, slots, pools[1], outs[1])
@@ -64,7 +71,9 @@ def test_gdn_follows_vllms_kernels_on_its_pages(_peers, rows, dtype, dim_first, 
     (update_conv, recur), weights = peers.gdn_kernels(), make_case(SPEC, 1, "cuda").weights
     conv_bytes, state_bytes = 2 * 3 * SPEC.channels, 32 * 128 * 128 * dtype.itemsize
     pages = torch.zeros(2, rows + 2, conv_bytes + state_bytes + 4096, dtype=torch.uint8, device="cuda")
-    pages[:, 0] = pages[:, -1] = pages[:, :, -4096:] = 255  # NaN: the null block, an idle slot, and each page's rest
+    pages[:, 0] = pages[:, -1] = pages[:, :, -4096:] = (
+        255  # NaN: the null block, an idle slot, and each page's rest
+    )
 
     def views(pool):
         conv = pool[:, :conv_bytes].view(torch.bfloat16).unflatten(1, (-1, 3) if dim_first else (3, -1))
@@ -73,14 +82,32 @@ def test_gdn_follows_vllms_kernels_on_its_pages(_peers, rows, dtype, dim_first, 
     def stock(layer, qkv, b, a, out, metadata):
         (conv, state), slots = layer.kv_cache, metadata.non_spec_state_indices_tensor
         qkv = update_conv(
-            qkv, conv if dim_first else conv.mT, weights.conv_weight, weights.conv_bias, "silu", conv_state_indices=slots
+            qkv,
+            conv if dim_first else conv.mT,
+            weights.conv_weight,
+            weights.conv_bias,
+            "silu",
+            conv_state_indices=slots,
         )
-        recur(qkv, a, b, weights.a_log, weights.dt_bias, weights.scale, state, out[:, None], slots, use_qk_l2norm_in_kernel=True)
+        recur(
+            qkv,
+            a,
+            b,
+            weights.a_log,
+            weights.dt_bias,
+            weights.scale,
+            state,
+            out[:, None],
+            slots,
+            use_qk_l2norm_in_kernel=True,
+        )
 
     def step(inputs, slots, pool, out):
         conv1d = SimpleNamespace(weight=weights.conv_weight[:, None], bias=weights.conv_bias)
         plain = {"use_replayssm": False, "beta_scale": 1.0, "activation": "silu"}
-        layer = SimpleNamespace(kv_cache=views(pool), conv1d=conv1d, A_log=weights.a_log, dt_bias=weights.dt_bias, **plain)
+        layer = SimpleNamespace(
+            kv_cache=views(pool), conv1d=conv1d, A_log=weights.a_log, dt_bias=weights.dt_bias, **plain
+        )
         metadata = SimpleNamespace(num_actual_tokens=rows, non_spec_state_indices_tensor=slots)
         vllm._gdn(stock)(layer, inputs[0], inputs[2], inputs[1], out, metadata)
 
@@ -98,7 +125,14 @@ def test_gdn_follows_sglangs_kernel_on_its_pool(_peers, rows, dtype, launches):
 
     def step(inputs, slots, pool, out):
         decode(
-            *inputs[:3], weights.a_log, weights.dt_bias, weights.scale, pool, out[:, None], slots, use_qk_l2norm_in_kernel=True
+            *inputs[:3],
+            weights.a_log,
+            weights.dt_bias,
+            weights.scale,
+            pool,
+            out[:, None],
+            slots,
+            use_qk_l2norm_in_kernel=True,
         )
 
     follow(rows, -1, pools, step, launches)
@@ -107,19 +141,25 @@ def test_gdn_follows_sglangs_kernel_on_its_pool(_peers, rows, dtype, launches):
 
 class Layer(nn.Linear):
     def forward(self, x):
-        out = guest.linear(self, x, self.bias)
+        out = in_graph.linear(self, x, self.bias)
         return super().forward(x) if out is None else out
 
 
-def test_p5_a_model_traced_at_2048_tokens_routes_at_one(launches):
-    model = nn.Sequential(Layer(256, 512), nn.SiLU(), Layer(512, 256)).to("cuda", torch.bfloat16).requires_grad_(False)
+def test_a_model_traced_at_2048_tokens_routes_at_one(launches):
+    model = (
+        nn.Sequential(Layer(256, 512), nn.SiLU(), Layer(512, 256))
+        .to("cuda", torch.bfloat16)
+        .requires_grad_(False)
+    )
     for layer in model[::2]:
-        guest.attach(layer, {1: Skinny(8, 4, 2)})
-    compiled = torch.compile(model, fullgraph=True, options={"guard_filter_fn": lambda all: [False] * len(all)})
+        in_graph.attach(layer, {1: Skinny(8, 4, 2)})
+    compiled = torch.compile(
+        model, fullgraph=True, options={"guard_filter_fn": lambda all: [False] * len(all)}
+    )
     torch._dynamo.mark_dynamic(prompt := random(2048, 256, device="cuda"), 0)
     assert error(compiled(prompt), model(prompt)) < 0.01 and not launches
     x = prompt[:1].clone()
-    with guest.Graphs("vllm", "").running(1), torch.compiler.set_stance("fail_on_recompile"):
+    with in_graph.Graphs("vllm", "").running(1), torch.compiler.set_stance("fail_on_recompile"):
         compiled(x)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             out = compiled(x)
@@ -128,10 +168,12 @@ def test_p5_a_model_traced_at_2048_tokens_routes_at_one(launches):
     assert launches == {"skinny": 4} and error(out, model(x)) < 0.01
 
 
-def test_g5_a_projection_on_a_side_stream_and_its_dump(tmp_path, monkeypatch):
+def test_a_projection_on_a_side_stream_and_its_dump(tmp_path, monkeypatch):
     """As vLLM runs in_proj_ba beside in_proj_qkvz."""
-    wide, narrow = (Layer(2048, n, bias=False).to("cuda", torch.bfloat16).requires_grad_(False) for n in (4096, 64))
-    guest.attach(wide, {4: SplitK(64, 2, 1, 4, 3)}), guest.attach(narrow, {4: Skinny(8, 8, 2)})
+    wide, narrow = (
+        Layer(2048, n, bias=False).to("cuda", torch.bfloat16).requires_grad_(False) for n in (4096, 64)
+    )
+    in_graph.attach(wide, {4: SplitK(64, 2, 1, 4, 3)}), in_graph.attach(narrow, {4: Skinny(8, 8, 2)})
     x, side = random(4, 2048, device="cuda"), torch.cuda.Stream()
 
     def step():
@@ -143,7 +185,7 @@ def test_g5_a_projection_on_a_side_stream_and_its_dump(tmp_path, monkeypatch):
         torch.cuda.current_stream().wait_stream(side)
         return wide(first[:, :2048]) + second.repeat(1, 64)
 
-    step = guest.Graphs("vllm", "").running(4)(step)
+    step = in_graph.Graphs("vllm", "").running(4)(step)
     step()
     monkeypatch.setenv("SPECIALIZED_DECODE_DUMP", str(tmp_path))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -1,6 +1,6 @@
-// The last node of a planned step: each row's best candidate becomes its next token and its position moves on, so the
-// graph can be replayed without the host. The token also goes to the outbox, at the position that produced it, and the
-// candidates go back to zero. One warp owns a row.
+// The last node of a planned step: each row's best candidate becomes its next token and its position moves
+// on, so the graph can be replayed without the host. The token also goes to the output ring, at the position
+// that produced it, and the candidates go back to zero. One warp owns a row.
 //
 // Before the PDL wait: nothing.
 #include <sampling/candidates.cuh>
@@ -8,13 +8,13 @@
 struct Params {
   u64* candidates;  // [rows, kCandidates]
   int *tokens, *positions;
-  int* outbox;  // [outbox_depth, rows], in pinned host memory
-  int outbox_depth;
+  int* output_ring;  // [ring_depth, rows], in pinned host memory
+  int ring_depth;
 };
 
 static_assert(kThreads == 32 && kCandidates == 32);
 
-extern "C" __global__ void __launch_bounds__(kThreads) sd_greedy_feed(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads) sd_greedy_advance(const __grid_constant__ Params p) {
   wait_for_producer();
   const int row = blockIdx.x, position = p.positions[row];
   u64 best = p.candidates[row * kCandidates + threadIdx.x];
@@ -23,5 +23,5 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_greedy_feed(const __gr
   if (threadIdx.x > 0) return;
   p.tokens[row] = token_of(best);
   p.positions[row] = position + 1;
-  p.outbox[position % p.outbox_depth * gridDim.x + row] = token_of(best);
+  p.output_ring[position % p.ring_depth * gridDim.x + row] = token_of(best);
 }

@@ -1,0 +1,50 @@
+"""Wraps an engine's functions: all of them or none, and only where each still takes the arguments that we
+know.
+"""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+from ...errors import UnsupportedError
+
+Function = Callable[..., Any]
+_MARK = "_specialized_decode"
+
+
+class PatchPoint(NamedTuple):
+    owner: str  # module, or module:Class
+    name: str
+    parameters: str  # all of them, in order; or the first ones and "..."
+    wrap: Callable[[Function], Function]
+
+
+def find(patch_points: Iterable[PatchPoint]) -> Callable[[], None]:
+    """Gives what wraps them. Raises `UnsupportedError` if one has moved."""
+    found = [(_owner_of(patch_point), patch_point) for patch_point in patch_points]
+    return partial(_wrap, found)
+
+
+def _owner_of(patch_point: PatchPoint) -> Any:
+    try:
+        owner = pkgutil.resolve_name(patch_point.owner)
+        function = getattr(owner, patch_point.name)
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedError(f"{patch_point.owner}.{patch_point.name} has moved ({error})") from None
+    known, taken = patch_point.parameters.split(), list(inspect.signature(function).parameters)
+    if not hasattr(function, _MARK) and (
+        taken[: len(known) - 1] != known[:-1] if "..." in known else taken != known
+    ):
+        raise UnsupportedError(f"{patch_point.owner}.{patch_point.name} now takes ({', '.join(taken)})")
+    return owner
+
+
+def _wrap(found: list[tuple[Any, PatchPoint]]) -> None:
+    for owner, patch_point in found:
+        if not hasattr(
+            function := getattr(owner, patch_point.name), _MARK
+        ):  # a draft model loads into the same process
+            setattr(wrapped := patch_point.wrap(function), _MARK, True)
+            setattr(owner, patch_point.name, wrapped)
