@@ -80,7 +80,7 @@ def main() -> None:
             call_us, token_us = map(statistics.median, zip(*found[1:], strict=True))
             row |= {f"{way}call_us": round(call_us), f"{way}token_us": round(token_us, 1)}
         rows.append(harness.shown(row))
-    look_us = min(timeit.repeat(vars(model)["generate"].engine.is_stale, number=100)) * 1e4
+    look_us = min(timeit.repeat(vars(model)["generate"].runners.own.is_stale, number=100)) * 1e4
     harness.write(
         harness.shown({"model": options.model, "one_look_us": round(look_us), "cases": rows}), options.output
     )

@@ -10,8 +10,8 @@ import transformers
 
 import specialized_decode as sd
 from specialized_decode.engine.graphs import GraphRunner
-from specialized_decode.integrations.transformers.host_engine import HostEngine
-from specialized_decode.integrations.transformers.host_step import HostStep
+from specialized_decode.integrations.transformers.fallback.runner import HostEngine
+from specialized_decode.integrations.transformers.fallback.step import HostStep
 from specialized_decode.tactics import Stock
 from specialized_decode.tools.loading import random_model
 
@@ -43,7 +43,7 @@ def compare(model: Any, batch: int) -> dict[str, Any]:
     generate_us = us_per_token(
         sd.accelerate(model), torch.ones(batch, PROMPT, dtype=torch.long, device=model.device), GENERATED
     )
-    engine: HostEngine = vars(model)["generate"].host_engine
+    engine: HostEngine = vars(model)["generate"].runners.fallback
     (routed,) = engine._steps.values()
     plain = HostStep(model, len(routed.layers), routed.form, model.device)
     plain.record(GraphRunner(model.device), (), {})

@@ -193,7 +193,7 @@ def time_generate(host: Any, context: int, *, pack_weights: bool = False) -> dic
             streamer=(clock := harness.Clock()),
         )
     held = held_bytes() - before
-    state = vars(host)["generate"].engine.sequences.nbytes
+    state = vars(host)["generate"].runners.own.sequences.nbytes
     sd.restore(host)
     return {
         "us_per_token": round((clock.times[-1] - clock.times[1]) * 1e6 / count, 1),

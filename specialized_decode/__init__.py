@@ -24,12 +24,14 @@ if TYPE_CHECKING:
     from .api.report import report
     from .api.roofline import roofline
     from .api.route import route
+    from .api.scheduler import Scheduler
     from .api.scoring import loglikelihood, score
     from .engine.planned import planned_step
     from .engine.routing import planned
     from .ops.host_gdn import gdn_decode
     from .plan import Plan
     from .planner.making import make_plan
+    from .sampling_params import SamplingParams
 
 __version__ = "0.1.0"
 
@@ -42,6 +44,8 @@ __all__ = [
     "Plan",
     "PlanError",
     "SamplingError",
+    "SamplingParams",
+    "Scheduler",
     "SlowPathWarning",
     "UnsupportedError",
     "accelerate",
@@ -61,6 +65,8 @@ __all__ = [
 _HOMES = {
     "Decoder": "api.decoder",
     "Plan": "plan",
+    "SamplingParams": "sampling_params",
+    "Scheduler": "api.scheduler",
     "accelerate": "api.accelerate",
     "capture": "api.capture",
     "gdn_decode": "ops.host_gdn",

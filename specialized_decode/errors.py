@@ -19,7 +19,7 @@ class InputError(Error, ValueError):
 
 
 class CapacityError(Error, RuntimeError):
-    """A call needs more than a `Decoder`'s limits allow. Nothing was changed."""
+    """A call needs more than a `Decoder`'s or a `Scheduler`'s limits allow. Nothing was changed."""
 
 
 class PlanError(Error, ValueError):
@@ -43,6 +43,12 @@ class KernelError(Error, RuntimeError):
 
 class SamplingError(Error, RuntimeError):
     """A call cannot sample, because the logits of a row are NaN or infinite."""
+
+    @classmethod
+    def of_logits(cls) -> "SamplingError":
+        return cls(
+            "cannot sample: the probability tensor contains `nan`, since the logits are NaN or infinite"
+        )
 
 
 class SlowPathWarning(UserWarning):

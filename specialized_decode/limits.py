@@ -63,6 +63,8 @@ SCORES = Limit(2**28, "scores")
 
 # Steps
 SEQUENCES = Limit(2**16, "sequences")
+TOP_LOGPROBS = Limit(20, "tokens")
+BIAS_VALUES = Limit(2**10 - 1, "different values")
 PLANNED_TOKENS = Limit(64, "tokens")
 RANKS = Limit(2**16, "ranks")
 COUNTED = Limit(2**31 - 1, "of a kind")

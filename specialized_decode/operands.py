@@ -1,8 +1,7 @@
 """The tensors that kernels and their references work on, grouped by role. Weights are the host's own."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntFlag
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +14,6 @@ from .tactics import Shape
 PAGE = 64  # tokens in a page of keys and values
 CHUNK = 64  # tokens that a prefill kernel takes at once
 MAX_WIDTH = 8  # tokens of one sequence in a verify step
-NO_TOKEN = -1  # what the sampling kernel reports for logits that give no distribution
 CANDIDATES = 32  # int64 a row, from which the greedy choice is made
 
 
@@ -154,59 +152,6 @@ class Accepted(NamedTuple):
 
 
 State = Pages | GdnState | PendingState
-
-
-class Settings(NamedTuple):
-    """Of sampling, as transformers means them."""
-
-    temperature: float = 1  # 0 is greedy
-    top_k: float = 0  # 0 keeps all
-    top_p: float = 1
-    min_p: float = 0
-    penalty: float = 1  # for repetition
-
-
-class Mark(IntFlag):
-    SEEN = 1
-    BANNED = 2
-    STOPS = 4
-
-
-class Sampler:
-    """What the sampling kernel reads beside the logits.
-
-    All of it is on the device, so that one graph serves any settings.
-    """
-
-    def __init__(self, rows: int, vocabulary: int, device: torch.device) -> None:
-        self.settings = torch.zeros(
-            len(Settings()) + 1, dtype=torch.float32, device=device
-        )  # then whether marks change a logit
-        self.seeds = torch.zeros(rows, dtype=torch.int64, device=device)
-        self.marks = torch.zeros(rows, vocabulary, dtype=torch.uint8, device=device)
-
-    def load(
-        self,
-        settings: Settings,
-        seeds: Sequence[int],
-        seen: Sequence[Sequence[int]],
-        marked: Mapping[Mark, Collection[int]],
-    ) -> None:
-        """`seen` is for each row, and `marked` for all. Tokens outside the vocabulary are passed over."""
-
-        def inside(tokens: Collection[int]) -> Tensor:
-            return upload(
-                [token for token in set(tokens) if 0 <= token < self.marks.shape[1]], self.marks.device
-            )
-
-        upload_to(self.settings, [*settings, settings.penalty != 1 or bool(marked.get(Mark.BANNED))])
-        upload_to(self.seeds[: len(seeds)], seeds)
-        self.marks.zero_()
-        for row, tokens in enumerate(seen if settings.penalty != 1 else ()):
-            self.marks[row].index_fill_(0, inside(tokens).long(), int(Mark.SEEN))
-        for mark, each in marked.items():
-            if each:
-                self.marks[:, inside(each)] |= int(mark)
 
 
 class Segment(NamedTuple):

@@ -44,12 +44,11 @@ def accelerate(
     if replaced is not None and not previous and is_restored(inner, "generate"):
         replaced = None
     if previous and pack_weights:
-        previous.engine = None  # it may hold a copy
+        previous.runners.drop()  # it may hold a copy
     generate = Generate(
         inner, StepPlanning(plan, strict=strict), strict, replaced, bool(pack_weights), bool(pure)
     )
-    if reason := generate.decide() or generate.loop_refusal():
-        generate.tell_stock(reason)
+    generate.check()
     generate.install()
     return model
 

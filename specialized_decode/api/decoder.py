@@ -9,10 +9,8 @@ from torch import Tensor, nn
 
 from .. import limits
 from .._signals import uninterrupted
-from ..engine.model_runner import ModelRunner
-from ..engine.reasons import ON_CPU, called_message
 from ..engine.scoring import Request, label_probabilities
-from ..errors import InputError, UnsupportedError, warn
+from ..errors import InputError, UnsupportedError
 from ..integrations.padding import PaddingCheck, Row
 from ..integrations.token_ids import (
     Encoded,
@@ -25,10 +23,9 @@ from ..integrations.token_ids import (
     read_rows,
 )
 from ..models.families import unwrapped
-from ..models.proof.judge import mode_refusal
-from ..models.proof.outer import outer_refusal
 from ..operands import MAX_WIDTH
-from ..planner.step_planning import PlanArgument, StepPlanning
+from ..planner.step_planning import PlanArgument
+from .standalone import check_callable, standalone_runner
 
 
 class Decoder:
@@ -53,28 +50,8 @@ class Decoder:
         pure: bool = False,
     ) -> None:
         self._given = model
-        if not isinstance(model := unwrapped(model), nn.Module):
-            raise InputError(f"model must be a transformers model, not {type(model).__name__}")
-        for name, size in (("max_sequences", max_sequences), ("max_tokens", max_tokens)):
-            if size is not None and (not isinstance(size, int) or size < 1):
-                raise InputError(f"{name} must be a positive integer or None, not {size!r}")
-        if reason := outer_refusal(self._given):
-            raise UnsupportedError(reason)
-        limits.SEQUENCES.check(max_sequences or 0, "max_sequences")
-        limits.TOTAL_TOKENS.check(max_tokens or 0, "max_tokens")
-        self._engine = ModelRunner(
-            model,
-            StepPlanning(plan),
-            max_sequences,
-            max_tokens,
-            pack_weights=bool(pack_weights),
-            pure=bool(pure),
-        )
-        self._padding = PaddingCheck(model)
-        if not self._engine.on_gpu:
-            warn(ON_CPU)
-        if self._engine.model.calls:
-            warn(called_message(self._engine.model.calls))
+        self._engine = standalone_runner(model, plan, max_sequences, max_tokens, pack_weights, pure)
+        self._padding = PaddingCheck(unwrapped(model))
 
     def open(self) -> int:
         """The slot of a new, empty sequence."""
@@ -187,8 +164,7 @@ class Decoder:
             self._engine.refresh_packs()
 
     def _session(self) -> contextlib.AbstractContextManager[None]:
-        if reason := mode_refusal() or outer_refusal(self._given):
-            raise UnsupportedError(reason)
+        check_callable(self._given)
         return self._engine.session()
 
     def _opened(self, open_slot: Callable[[], int]) -> int:

@@ -12,8 +12,8 @@ from ..engine import routing
 from ..engine.model_runner import ModelRunner
 from ..engine.reasons import ON_CPU
 from ..errors import InputError
+from ..integrations.transformers.fallback.runner import HostEngine
 from ..integrations.transformers.generate import Call, generate_of
-from ..integrations.transformers.host_engine import HostEngine
 from ..models.families import unwrapped
 from ..models.parts import Experts, Tactics
 from ..models.reading import WHOLE
@@ -87,20 +87,30 @@ def report(model: nn.Module | Decoder) -> Report:
         return Report(
             f"{title}: not accelerated; {routed} routed module{'s' * (routed != 1)}", tuple(modules), ()
         )
-    if generate.engine is not None:
+    if generate.runners.own is not None:
         return Report(
-            _summary(generate.engine), (*_own_modules(generate.engine), *modules), tuple(generate.calls)
+            _summary(generate.runners.own),
+            (*_own_modules(generate.runners.own), *modules),
+            tuple(generate.calls),
         )
     modules += [
-        ModuleReport(name, {}, {}, reason) for name, reason in generate.refusals.items() if name != WHOLE
+        ModuleReport(name, {}, {}, reason)
+        for name, reason in generate.runners.unsupported.items()
+        if name != WHOLE
     ]
-    if (other := generate.host_engine) is not None:
+    if (other := generate.runners.fallback) is not None:
         how = f"decode steps are CUDA graphs of its own forward on {other.device}" if other.on_gpu else ON_CPU
-        why = f" (ours cannot run it: {generate.refusals[WHOLE]})" if WHOLE in generate.refusals else ""
+        why = (
+            f" (ours cannot run it: {generate.runners.unsupported[WHOLE]})"
+            if WHOLE in generate.runners.unsupported
+            else ""
+        )
         return Report(f"{title}: {how}{why}", (*_host_modules(other), *modules), tuple(generate.calls))
-    why = generate.refusals.get(
+    why = generate.runners.unsupported.get(
         WHOLE,
-        "the modules below cannot be read" if generate.refusals else "it is a copy that has not run yet",
+        "the modules below cannot be read"
+        if generate.runners.unsupported
+        else "it is a copy that has not run yet",
     )
     return Report(f"{title}: generate is stock: {why}", tuple(modules), tuple(generate.calls))
 

@@ -1,6 +1,5 @@
 """`score` and `loglikelihood`: many items against a query that is computed once."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -92,20 +91,21 @@ class Scorer:
         for request in requests:
             self.check_length(request)
         generate = generate_of(self._model)
-        with generate.idle_engine() if generate else contextlib.nullcontext() as lent:
-            engine = lent or self._own_engine
-            for group in _groups([each if each.items else each._replace(query=()) for each in requests]):
-                results = None
-                if engine is not None and (reason := self._outer_refusal or _packing_refusal(engine, group)):
-                    self._stay_stock(reason)
-                elif engine is not None:
-                    try:
-                        with engine.session(check=False), engine.sequences.scratch(len(group)) as slots:
-                            results = ours(engine, slots, group)
-                    except (KernelError, UnsupportedError) as error:
-                        self._stay_stock(first_line(error))
-                        engine = None
-                yield from results or map(stock, group)
+        engine = (generate and generate.runner_for_scoring()) or self._own_engine
+        for group in _groups([each if each.items else each._replace(query=()) for each in requests]):
+            results = None
+            if engine is not None and (reason := self._outer_refusal or _packing_refusal(engine, group)):
+                self._stay_stock(reason)
+            elif engine is not None:
+                try:
+                    with engine.session(check=False), engine.sequences.scratch(len(group)) as slots:
+                        results = ours(engine, slots, group)
+                except (KernelError, UnsupportedError) as error:
+                    self._stay_stock(first_line(error))
+                    engine = None
+            yield from results or map(stock, group)
+        if generate and engine:
+            engine.shrink()
 
     @cached_property
     def _own_engine(self) -> ModelRunner | None:
@@ -123,7 +123,7 @@ class Scorer:
             f"each item is scored by a forward pass of its own: {reason}",
             generate_of(self._model),
         )
-        if generate and generate.strict:
+        if generate and generate.options.strict:
             raise UnsupportedError(message)
         (generate.warn_once if generate else warn)(message)
 

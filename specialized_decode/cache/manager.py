@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,12 +27,14 @@ from ..operands import (
     upload_to,
 )
 from ..ops.mixers import accepting
-from ..spec import GdnSpec, ModelSpec
+from ..spec import AttentionSpec, GdnSpec, ModelSpec
 
 T = TypeVar("T")
 
 KEPT_BYTES = 2**30  # state that grew beyond this is given back after a `generate`, as a stock cache would be
 _FIRST_PAGES = 32
+_TABLE_ENTRIES = 2**22  # at first; it is widened if a sequence outgrows its share
+_FREED = -1
 
 
 def _pages_for(tokens: int) -> int:
@@ -74,6 +76,13 @@ class _AtExit(Generic[T]):
         self.end(kind is not None)
 
 
+class Swapped(NamedTuple):
+    length: int
+    pages: int  # the last so many
+    gdn_state: list[Tensor]
+    kv_cache: list[Tensor]
+
+
 class CacheManager:
     """Pools grow a layer at a time, so growing needs little more than the new size. `epoch` counts the moves.
 
@@ -88,12 +97,15 @@ class CacheManager:
         self.mixers, self._torn = spec.mixers, False
         self.lengths: dict[int, int] = {}  # of the open slots
         self.drafted: dict[int, Accepted] = {}  # the latest verify step's slots that have not changed since
-        self._max_sequences, self._max_tokens = max_sequences, max_tokens
-        self._pages: dict[int, list[int]] = {}
+        self._max_sequences, self.max_tokens = max_sequences, max_tokens
+        self._pages: dict[int, list[int]] = {}  # with `_FREED` for those behind the window
+        windows = [mixer.window or math.inf for mixer in spec.mixers if isinstance(mixer, AttentionSpec)]
+        self.window = max(windows, default=math.inf)  # layers share their page numbers
+        self.pinned: set[int] = set()  # slots that keep the pages behind the window
         self._sharers = Counter[int]()  # of a page: its holders beyond the first
         self._free_slots: list[int] = []
         self._free_pages: list[int] = []
-        self._slot_count = self._page_count = 0
+        self.slot_count = self._page_count = 0
         self._table = like.new_zeros(0, _FIRST_PAGES, dtype=torch.int32)
         self._accepting: Callable[[PendingUpdate, Sequence[Accepted]], None] | None = (
             None  # holds the pools' addresses
@@ -117,7 +129,7 @@ class CacheManager:
         # rejected draft, and may leave its last page part empty.
         slots = max_sequences or 1
         pages = _pages_for(max_tokens + slots * MAX_WIDTH) + slots if max_tokens else _FIRST_PAGES
-        self._grow(slots, pages, _pages_for(max_tokens or 0))
+        self._grow(slots, pages, min(_pages_for(max_tokens or 0), max(_TABLE_ENTRIES, 2 * pages) // slots))
 
     def states(self) -> list[Pages | GdnState]:
         """One for each layer."""
@@ -165,6 +177,10 @@ class CacheManager:
             self.lengths[slot] += tokens
 
     @property
+    def has_gdn_state(self) -> bool:
+        return bool(self._gdn)
+
+    @property
     def nbytes(self) -> int:
         return sum(
             pool.nbytes for pools in (*self._gdn.values(), *self._attention.values()) for pool in pools
@@ -178,8 +194,8 @@ class CacheManager:
                 f"{len(self.lengths)} sequences are open and max_sequences is {self._max_sequences}"
             )
         self._begin_change()
-        if wanted > self._slot_count:
-            self._grow(slots=max(wanted, self._slot_count * 3 // 2))
+        if wanted > self.slot_count:
+            self._grow(slots=max(wanted, self.slot_count * 3 // 2))
         slots = heapq.nsmallest(count, self._free_slots)
         self._clear(slots if cleared else ())
         self._free_slots = sorted(set(self._free_slots) - set(slots))
@@ -209,7 +225,7 @@ class CacheManager:
             pool[twin] = pool[slot]
         self._pages[twin] = self._pages[slot][: _pages_for(length)]
         self.lengths[twin] = length
-        self._sharers.update(self._pages[twin])
+        self._sharers.update(page for page in self._pages[twin] if page != _FREED)
         self._torn = False
 
     def copy_gdn_state(self, slot: int, target: int) -> None:
@@ -218,6 +234,7 @@ class CacheManager:
     def close(self, slot: int) -> None:
         self._begin_change()
         self.drafted.pop(slot, None)
+        self.pinned.discard(slot)
         del self.lengths[slot]
         for page in self._pages.pop(slot):
             self._let_go(page)
@@ -237,6 +254,8 @@ class CacheManager:
         self.check_room(sum(more.values()))
         self._begin_change()
         self.drafted = {slot: draft for slot, draft in self.drafted.items() if not more.get(slot)}
+        for slot in more.keys() - self.pinned if self.window < math.inf else ():
+            self._free_behind_window(slot)
         shared = self._shared_ends([slot for slot, count in more.items() if count]) if self._sharers else []
         fresh = [
             (slot, index)
@@ -245,6 +264,40 @@ class CacheManager:
         ]
         if shared or fresh:
             self._allocate(shared, fresh)
+        self._torn = False
+
+    def _free_behind_window(self, slot: int) -> None:
+        """A page is spared, for tokens that are taken back."""
+        pages = self._pages[slot]
+        for index in reversed(range((self.lengths[slot] - int(self.window)) // PAGE - 1)):
+            if (page := pages[index]) == _FREED:
+                return
+            pages[index] = _FREED
+            self._let_go(page)
+
+    def swap_out(self, slot: int) -> Swapped:
+        """A copy of the slot on the CPU."""
+        length = self.lengths[slot]
+        pages = upload(
+            [page for page in self._pages[slot][: _pages_for(length)] if page != _FREED], self.device
+        )
+        states = [pool[slot].to("cpu", copy=True) for pool in self._slot_pools()]
+        return Swapped(length, len(pages), states, [pool[pages].cpu() for pool in self._page_pools()])
+
+    def swap_in(self, slot: int, swapped: Swapped) -> None:
+        """Into a slot that is newly open."""
+        self.check_room(swapped.length)
+        self._begin_change()
+        end = _pages_for(swapped.length)
+        self._pages[slot] = [_FREED] * (first := end - swapped.pages)
+        if swapped.pages:
+            self._allocate([], [(slot, index) for index in range(first, end)])
+            pages = upload(self._pages[slot][first:], self.device)
+            for pool, saved in zip(self._page_pools(), swapped.kv_cache, strict=True):
+                pool[pages] = saved.to(self.device)
+        for pool, saved in zip(self._slot_pools(), swapped.gdn_state, strict=True):
+            pool[slot] = saved
+        self.lengths[slot] = swapped.length
         self._torn = False
 
     def _allocate(self, shared: list[tuple[int, int]], fresh: list[tuple[int, int]]) -> None:
@@ -261,7 +314,7 @@ class CacheManager:
         slots, indices, pages = upload(entries, self.device).T
         if shared:
             originals = upload([self._pages[slot][index] for slot, index in shared], self.device)
-            for pool in itertools.chain.from_iterable(self._attention.values()):
+            for pool in self._page_pools():
                 pool[pages[: len(shared)]] = pool[originals]
         self._table[slots, indices] = pages
         del self._free_pages[-len(wanted) :]
@@ -274,17 +327,18 @@ class CacheManager:
         if self._torn:
             self._pages = {slot: self._pages[slot] for slot in self.lengths}
             holders = Counter(itertools.chain.from_iterable(self._pages.values()))
+            del holders[_FREED]
             self._sharers = holders - Counter(holders.keys())
-            self._free_slots = [slot for slot in range(self._slot_count) if slot not in self.lengths]
+            self._free_slots = [slot for slot in range(self.slot_count) if slot not in self.lengths]
             self._free_pages = [page for page in range(self._page_count) if page not in holders]
             for slot, pages in self._pages.items():
                 upload_to(self._table[slot, : len(pages)], pages)
         self._torn = True
 
     def check_room(self, more: int) -> None:
-        if self._max_tokens and (total := sum(self.lengths.values()) + more) > self._max_tokens:
+        if self.max_tokens and (total := sum(self.lengths.values()) + more) > self.max_tokens:
             raise CapacityError(
-                f"the open sequences would hold {total} tokens and max_tokens is {self._max_tokens}"
+                f"the open sequences would hold {total} tokens and max_tokens is {self.max_tokens}"
             )
 
     def _shared_ends(self, slots: Sequence[int]) -> list[tuple[int, int]]:
@@ -301,6 +355,8 @@ class CacheManager:
         return found
 
     def _let_go(self, page: int) -> None:
+        if page == _FREED:
+            return
         sharers = self._sharers.pop(page, 0)
         if sharers > 1:
             self._sharers[page] = sharers - 1
@@ -339,19 +395,22 @@ class CacheManager:
     def _slot_pools(self) -> list[Tensor]:
         return [pool for pools in self._gdn.values() for pool in pools]
 
+    def _page_pools(self) -> list[Tensor]:
+        return [pool for pools in self._attention.values() for pool in pools]
+
     def _clear(self, slots: Sequence[int]) -> None:
         if rows := [pool[slot] for pool in self._slot_pools() for slot in slots]:
             torch._foreach_zero_(rows)
 
     def _grow(self, slots: int = 0, pages: int = 0, width: int = 0) -> None:
         """If memory runs out halfway, some pools are merely larger than they need be."""
-        if slots <= self._slot_count and pages <= self._page_count and width <= self._table.shape[1]:
+        if slots <= self.slot_count and pages <= self._page_count and width <= self._table.shape[1]:
             return
         self.epoch, self._accepting = self.epoch + 1, None
         self._table = _grown(self._table, slots, width)
         for layers, size in ((self._gdn, slots), (self._attention, pages)):
             for pools in layers.values():
                 pools[:] = [_grown(pool, size) for pool in pools]
-        self._free_slots += range(self._slot_count, slots)
+        self._free_slots += range(self.slot_count, slots)
         self._free_pages += range(self._page_count, pages)
-        self._slot_count, self._page_count = max(slots, self._slot_count), max(pages, self._page_count)
+        self.slot_count, self._page_count = max(slots, self.slot_count), max(pages, self._page_count)

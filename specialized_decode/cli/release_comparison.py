@@ -22,7 +22,6 @@ from ..errors import first_line
 from ..models.families import family_of
 from ..models.proof import release
 from ..models.proof.twin import VOCABULARY
-from ..operands import Settings
 from ..reference.tokens import sampling_weights
 
 _TOLERANCE = 1e-4  # in relative L2 norm; FP32 sums in another order differ by about 1e-6
@@ -102,6 +101,9 @@ def _compare_generation(stock: Any) -> None:
         attention_mask=mask[:1],
         repetition_penalty=3.0,
         min_new_tokens=4,
+        sequence_bias=[[[5], 2.0]],
+        bad_words_ids=[[int(first[1].sequences[0, _PROMPT])]],
+        suppress_tokens=[int(first[1].sequences[0, _PROMPT + 2])],
         eos_token_id=stop,
     )
     both([], inputs_embeds=stock.get_input_embeddings()(ids), attention_mask=mask, output_logits=True)
@@ -114,13 +116,13 @@ def _compare_generation(stock: Any) -> None:
         caches[::-1], input_ids=longer, attention_mask=mask, output_logits=True
     )  # each goes on from the other's
 
-    for settings in (Settings(0.7, top_k=9), Settings(1.3, top_p=0.8), Settings(1.1, 40, 0.95, min_p=0.1)):
-        options = {"temperature": settings.temperature, "top_k": int(settings.top_k), "top_p": settings.top_p}
-        options |= {"min_p": settings.min_p or None, "output_scores": True, "output_logits": True}  # type: ignore[dict-item]
+    for filters in ((0.7, 9, 1.0, 0.0), (1.3, 0, 0.8, 0.0), (1.1, 40, 0.95, 0.1)):
+        options: dict[str, Any] = dict(zip(("temperature", "top_k", "top_p", "min_p"), filters, strict=True))
+        options |= {"min_p": options["min_p"] or None, "output_scores": True, "output_logits": True}
         found = stock.generate(
             ids[:1], do_sample=True, max_new_tokens=1, return_dict_in_generate=True, **options
         )
-        weights = sampling_weights(found.logits[0][0], settings)
+        weights = sampling_weights(found.logits[0][0], *filters)
         _require_close("sampling probabilities", weights / weights.sum(), found.scores[0][0].softmax(0))
 
 

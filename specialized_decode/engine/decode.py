@@ -13,15 +13,14 @@ from ..dump.records import Stage
 from ..errors import UnsupportedError, warn
 from ..models.model import Model
 from ..models.parts import Tactics
-from ..operands import CANDIDATES, DecodeMetadata, Sampler, upload_to
+from ..operands import CANDIDATES, DecodeMetadata, upload_to
 from ..ops.stages import stage
 from ..ops.tokens import advance_greedy, advance_sampled
+from ..sampler import RING_DEPTH, OutputRing, Sampler
 from . import routing
 from .deferred import Deferred
 from .graphs import Graph, GraphRunner
 from .stream_guard import callers_mode
-
-RING_DEPTH = 4
 
 
 class Step:
@@ -31,19 +30,21 @@ class Step:
     to back.
     """
 
-    def __init__(self, rows: int, scored: int, device: torch.device, *, sampling: bool) -> None:
-        self.rows, self.sampler = rows, Sampler(rows, scored, device) if sampling else None
+    def __init__(self, rows: int, device: torch.device, sampler: Sampler | None, width: int = 1) -> None:
+        self.rows, self.sampler, self.width = rows, sampler, width
         self.positions: list[int] = []  # of the rows that are not padding, at the next run
         self._inputs = torch.empty(3, rows, dtype=torch.int32, device=device)
         self._candidates = torch.zeros(rows, CANDIDATES, dtype=torch.int64, device=device)
-        self._output_ring = torch.empty(
-            RING_DEPTH, rows, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
-        )
-        self._ends = deque(
-            torch.cuda.Event() for _ in range(RING_DEPTH if device.type == "cuda" else 0)
-        )  # the latest first
+        self.ring = OutputRing.empty(rows, device, pinned=True)
+        events = RING_DEPTH if device.type == "cuda" else 0
+        self._ends = deque(torch.cuda.Event() for _ in range(events))  # the latest first
         if self._ends:
-            weakref.finalize(self, _outlive, self._ends, self._output_ring).atexit = False
+            weakref.finalize(self, _outlive, self._ends, self.ring).atexit = False
+
+    @property
+    def next_tokens(self) -> Tensor:
+        """The latest run's choices, on the device."""
+        return self._inputs[0]
 
     @property
     def end(self) -> torch.cuda.Event | None:
@@ -63,11 +64,6 @@ class Step:
         if self._ends:
             self._ends[0].synchronize()
 
-    def chosen(self, positions: Sequence[int]) -> list[int]:
-        """The choices of a finished run whose rows stood at `positions`. They last for `RING_DEPTH` runs."""
-        output_ring = self._output_ring.tolist()
-        return [output_ring[position % RING_DEPTH][row] for row, position in enumerate(positions)]
-
     def _run(self) -> Tensor:
         raise NotImplementedError
 
@@ -82,15 +78,16 @@ class Step:
         tokens, slots, positions = self._inputs
         with stage(lambda _: Stage("sampling" if self.sampler else "greedy choice")):
             if self.sampler:
-                advance_sampled(
-                    logits, self.sampler, tokens, DecodeMetadata(slots, positions), self._output_ring
-                )
+                rows = DecodeMetadata(slots, positions, self.width)
+                advance_sampled(logits, self.sampler, tokens, rows, self.ring)
             else:
-                advance_greedy(self._candidates, tokens, positions, self._output_ring)
+                advance_greedy(self._candidates, tokens, positions, self.ring.tokens)
 
 
 class DecodeStep(Step):
-    """Our own. It holds the addresses of the weights and of the pools, and is void once either moves.
+    """Our own decode step.
+
+    It holds the addresses of the weights and of the pools, and is void once either moves.
 
     With a `width` above 1 it is a verify step. That leaves GDN state as it is, and writes `pending` for
     `ModelRunner.accept`.
@@ -110,24 +107,23 @@ class DecodeStep(Step):
         tactics: Tactics,
         graph_runner: GraphRunner | None,
         *,
-        sampling: bool = False,
+        sampler: Sampler | None = None,
         width: int = 1,
         alternating: bool = False,
         around_capture: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
         tell: Callable[[str], None] = warn,
     ) -> None:
-        super().__init__(rows, model.scored, sequences.device, sampling=sampling)
+        super().__init__(rows, sequences.device, sampler, width)
         self.tactics, self._model, self._sequences = tactics, model, sequences
-        self.width, self.pending = width, sequences.pending(rows) if width > 1 else None
+        self.pending = sequences.pending(rows) if width > 1 else None
         # The slots that the latest run read, those that it wrote, and the XOR of the two.
         self._state_slots = torch.full_like(self._inputs, -1) if alternating else None
         self._routed = routing.routable(model.calls).values() if graph_runner else ()
         self._graph: Graph[Tensor] | None = None
         self.deferred: Deferred | None = None
         if graph_runner is not None and model.calls:
-            launch = weakref.WeakMethod(
-                self._launch
-            )  # with no cycle, a step that is dropped frees its graph at once
+            # With no cycle, a step that is dropped frees its graph at once.
+            launch = weakref.WeakMethod(self._launch)
             self.deferred = Deferred(lambda: launch()(), model.calls, graph_runner, around_capture, tell)  # type: ignore[misc]
         elif graph_runner is not None:
             self.load([], [])
@@ -190,9 +186,7 @@ class DecodeStep(Step):
         return logits
 
 
-def _outlive(ends: Sequence[torch.cuda.Event], output_ring: Tensor) -> None:
-    """torch does not know that a kernel writes to this pinned memory, and would hand it out
-    again too early.
-    """
+def _outlive(ends: Sequence[torch.cuda.Event], ring: OutputRing) -> None:
+    """Keeps pinned memory until its kernels have run. torch does not know of them, and would reuse it."""
     for end in ends:
         end.synchronize()

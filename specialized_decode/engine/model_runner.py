@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._signals import uninterrupted
-from ..cache.manager import CacheManager
+from ..cache.manager import KEPT_BYTES, CacheManager
 from ..errors import UnsupportedError, warn
 from ..models.binding import BindingError, bind_watched
 from ..models.model import Model
@@ -20,6 +20,7 @@ from ..models.proof import release
 from ..models.proof.watch import Watch
 from ..models.reading import WHOLE
 from ..operands import Accepted, PendingUpdate
+from ..sampler import Sampler
 from ..tactics import MAX_SKINNY_TOKENS
 from . import dumping, graphs
 from .decode import DecodeStep
@@ -30,6 +31,7 @@ from .stream_guard import StreamGuard
 _STOCK_ROWS = (
     16  # above the plan, batches are padded to a multiple of this, which bounds the number of graphs
 )
+_KEPT_BEYOND_PLAN = 2
 _VERIFIED_SEQUENCES = 8  # the same for verify steps, each of which keeps its logits
 
 
@@ -69,13 +71,15 @@ class ModelRunner:
         self._tell = cache(warn)  # once for each message
         self._pack_weights, self._pure = pack_weights, pure
         self.packs: Packs | None = None
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._steps: dict[
             tuple[int, bool, int, bool], DecodeStep
         ] = {}  # by rows, sampling, width and alternating
         self._pending: PendingUpdate | None = None  # of the latest verify step
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
         self._prefill_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
+        self._sampler: Sampler | None = None
+        self._drops = 0
         self.runs = Counter[int]()  # decode steps, by their rows
         with torch.inference_mode(False):
             model, self._watch = self._bind()
@@ -86,6 +90,11 @@ class ModelRunner:
                 self.refresh_packs()
 
     @property
+    def version(self) -> tuple[int, int]:
+        """Changes whenever the steps become void."""
+        return self._drops, self.sequences.epoch
+
+    @property
     def on_gpu(self) -> bool:
         return self.sequences.device.type == "cuda"
 
@@ -94,7 +103,7 @@ class ModelRunner:
         """One thread at a time, after the previous session's work whatever its stream, on the host's current
         weights.
         """
-        with self._lock:
+        with self.lock:
             if check and self._has_changed():
                 with torch.inference_mode(False), torch.no_grad():
                     self.rebind(keep_graphs=True)
@@ -108,12 +117,6 @@ class ModelRunner:
     def is_stale(self, *, brief: bool = False) -> bool:
         """Whether the next session that checks will find a change."""
         return self._has_changed(brief) or bool(self.packs and self.packs.is_due())
-
-    def is_safe_to_launch(self) -> bool:
-        """Whether a step would do no harm even if the model has changed: it runs only our kernels, on memory
-        that is there.
-        """
-        return not self.model.calls and not self._watch.has_moved()
 
     def _has_changed(self, brief: bool = False) -> bool:
         return self._watch.changed(brief=brief) or self._has_new_state()
@@ -153,13 +156,21 @@ class ModelRunner:
 
     def release(self) -> None:
         """Starts again from the smallest pools. No sequence may be open."""
-        self._steps.clear()
-        self._pending = None
+        self._drop_steps()
+        self._pending = self._sampler = None
         with torch.inference_mode(False):
             self.sequences = CacheManager(self.model.spec, self.model.embedding, *self._limits)
         self._epoch, self.prefiller = self.sequences.epoch, self._new_prefiller(self.model, self.sequences)
         self._graph_runner = graphs.graph_runner_for(self.sequences.device)
         self._stream_guard = StreamGuard(self.sequences.device)
+
+    def shrink(self, *, wholly: bool = False) -> None:
+        """Gives back pools that have grown large, or `wholly` all that it can, unless a sequence is open."""
+        with self.lock:
+            if not self.sequences.lengths and (wholly or self.sequences.nbytes > KEPT_BYTES):
+                self.release()
+                if wholly:
+                    graphs.free_dropped_pools()
 
     def _adopt(self, model: Model) -> None:
         self._no_graphs = graphs.allocator_refusal(model.embedding.device)
@@ -177,8 +188,12 @@ class ModelRunner:
             self.packs = Packs(model)
         self.model, self._signature = model, model.signature()
 
-    def _forget_steps(self) -> None:
+    def _drop_steps(self) -> None:
         self._steps.clear()
+        self._drops += 1
+
+    def _forget_steps(self) -> None:
+        self._drop_steps()
         self.tactics.clear()
         self._prefill_tactics.clear()
 
@@ -213,11 +228,27 @@ class ModelRunner:
             rows += 1
         return rows
 
-    def shrunk(self, batch: int, left: int) -> int:
-        """The rows for what is `left` of a batch: a count that has been used, so that no call stops halfway
-        to plan.
+    def rows_to_run(self, batch: int, before: int) -> int:
+        """The rows for a batch whose last step had `before`, or 0.
+
+        It is a count that has been used, so that no call stops halfway to plan. Beyond the plan, where
+        another size costs a capture, a batch shrinks only by halves.
         """
-        return min([self.rows_for(batch), *(rows for rows in self.tactics if rows >= left)])
+        if self.model.calls.sees_batch:
+            return self.rows_for(batch)
+        if (rows := self.rows_for(batch)) not in self.counts and self.counts:
+            return before if rows <= before < 2 * rows else rows
+        return min((count for count in self.tactics if count >= batch), default=rows)
+
+    def sampler(self) -> Sampler:
+        """It has a slot for each of the cache's, and is another object once those have grown."""
+        if self._sampler is None or self._sampler.marks.shape != (
+            self.sequences.slot_count,
+            self.model.scored,
+        ):
+            self._sampler = None  # frees it first
+            self._sampler = Sampler(self.sequences.slot_count, self.model.scored, self.sequences.device)
+        return self._sampler
 
     def tactics_for(self, batch: int) -> Tactics:
         rows = self.rows_for(batch)
@@ -254,14 +285,28 @@ class ModelRunner:
                 self.sequences,
                 rows,
                 self.tactics_for(rows),
-                self._graph_runner,
-                sampling=sampling,
+                self._graph_runner if width > 1 or rows in self.counts else self._own_graph_runner(),
+                sampler=self.sampler() if sampling else None,
                 width=width,
                 alternating=alternating,
                 around_capture=partial(dumping.if_asked, title, why_stock=self.why_stock(rows)),
                 tell=self._tell,
             )
         return self._steps[key]
+
+    def _own_graph_runner(self) -> graphs.GraphRunner | None:
+        """For a step beyond the plan. Few are kept, each with a memory pool of its own, since a graph never
+        fits into the memory that smaller ones have used.
+        """
+        if not self.counts:
+            return self._graph_runner
+        beyond = [
+            key for key, step in self._steps.items() if step.width == 1 and step.rows not in self.counts
+        ]
+        if len(beyond) >= _KEPT_BEYOND_PLAN:
+            del self._steps[beyond[0]]
+            graphs.free_dropped_pools()
+        return graphs.graph_runner_for(self.sequences.device)
 
     def why_uncaptured(self) -> str | None:
         failed = (step.deferred.reason for step in self._steps.values() if step.deferred)

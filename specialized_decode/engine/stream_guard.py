@@ -35,10 +35,11 @@ class StreamGuard:
             if _caller.inference is None:
                 _caller.inference = inference
                 stack.callback(setattr, _caller, "inference", None)
-            stack.enter_context(torch.autocast(self._device.type, enabled=False))
+            if torch.is_autocast_enabled(self._device.type):
+                stack.enter_context(torch.autocast(self._device.type, enabled=False))
             if self._stream is not None:
                 stack.enter_context(torch.cuda.device(self._device))
-                previous, self._stream = self._stream, torch.cuda.current_stream()
+                previous, self._stream = self._stream, torch.cuda.current_stream(self._device)
                 if previous != self._stream:
                     self._stream.wait_stream(previous)
             yield

@@ -2,13 +2,16 @@
 
 import ctypes
 
+import torch
 from torch import Tensor
 
-from .. import jit
-from ..operands import CANDIDATES, NO_TOKEN, DecodeMetadata, Mark, Sampler
+from .. import jit, limits
+from ..operands import CANDIDATES, DecodeMetadata
+from ..sampler import BIASES, NO_TOKEN, Mark, OutputRing, Sampler
 from ._launching import address, ceil_div, describe, fields, is_aligned
 
 _THREADS = 256
+_CLUSTER = 8  # a row's passes are bound by one SM's arithmetic
 
 
 class _EmbedParams(ctypes.Structure):
@@ -32,7 +35,9 @@ class _AdvanceParams(ctypes.Structure):
 
 class _SampleParams(ctypes.Structure):
     _fields_ = (
-        *fields(ctypes.c_void_p, "logits settings seeds marks tokens slots positions output_ring"),
+        *fields(
+            ctypes.c_void_p, "logits sampling marks biases tokens slots positions output_ring logprob_ring"
+        ),
         *fields(ctypes.c_int64, "stride"),
         *fields(ctypes.c_int, "vocabulary ring_depth"),
     )
@@ -70,42 +75,47 @@ def advance_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, output
     jit.launch(ADVANCE, params, (len(tokens),), tokens.device)
 
 
-def sample_kernel(vocabulary: int, width: int) -> jit.Kernel:
-    threads = min(1024, 32 * ceil_div(vocabulary, 256))
-    marks = {
-        "kSeen": int(Mark.SEEN),
-        "kBanned": int(Mark.BANNED),
-        "kStops": int(Mark.STOPS),
-        "kNoToken": NO_TOKEN,
-    }
+def sample_kernel(vocabulary: int, dtype: torch.dtype, width: int, draft: int, gpu: jit.Gpu) -> jit.Kernel:
+    cluster = _CLUSTER if gpu.clusters and vocabulary > 8192 else 1
+    threads = min(512 if cluster > 1 else 1024, 32 * ceil_div(vocabulary, 256 * cluster))
     return describe(
         "sample",
         _SampleParams,
         threads=threads,
         shared_bytes=512 + 12 * threads,
-        cluster=1,
-        cutlass=False,
+        cluster=cluster,
+        Logit=dtype,
+        kCluster=cluster,
         kWidth=width,
-        **marks,
+        kDraft=draft,
+        kInPrompt=int(Mark.IN_PROMPT),
+        kStops=int(Mark.STOPS),
+        kBiased=int(Mark.BIASED),
+        kCounted=int(Mark.COUNTED),
+        kBiases=BIASES,
+        kNoToken=NO_TOKEN,
+        kTopLogprobs=limits.TOP_LOGPROBS.most,
     )
 
 
 def advance_sampled(
-    logits: Tensor, sampler: Sampler, tokens: Tensor, rows: DecodeMetadata, output_ring: Tensor
+    logits: Tensor, sampler: Sampler, tokens: Tensor, rows: DecodeMetadata, ring: OutputRing
 ) -> None:
-    """As `advance_greedy`, but it skips padding, marks the token as seen, and turns a row that draws a stop
-    token into padding.
+    """Draws each row's token by its slot's parameters, and then does as `advance_greedy`.
+
+    Padding is skipped.
     """
-    vocabulary = logits.shape[1]
+    vocabulary, gpu = logits.shape[1], jit.gpu_of(logits.device)
+    kernel = sample_kernel(vocabulary, logits.dtype, _load_width(logits), rows.width, gpu)
     tensors = (
         logits,
-        sampler.settings,
-        sampler.seeds,
+        sampler.params,
         sampler.marks,
+        sampler.biases,
         tokens,
         rows.slots,
         rows.positions,
-        output_ring,
+        *ring,
     )
-    params = _SampleParams(*map(address, tensors), logits.stride(0), vocabulary, len(output_ring))
-    jit.launch(sample_kernel(vocabulary, _load_width(logits)), params, (len(tokens),), tokens.device)
+    params = _SampleParams(*map(address, tensors), logits.stride(0), vocabulary, len(ring.tokens))
+    jit.launch(kernel, params, (len(tokens) * kernel.cluster,), tokens.device)

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from ..kernels import tokens as fused
-from ..operands import DecodeMetadata, Sampler
+from ..operands import DecodeMetadata
 from ..reference import tokens as plain
+from ..sampler import OutputRing, Sampler
 
 
 def embed(tokens: Tensor, table: Tensor) -> Tensor:
@@ -13,7 +14,7 @@ def embed(tokens: Tensor, table: Tensor) -> Tensor:
 
 
 def _taken(logits: Tensor) -> Tensor:
-    """The kernels choose among BF16 logits, whatever a head of the host's gives."""
+    """The greedy kernels choose among BF16 logits, whatever a head of the host's gives."""
     return logits.to(torch.bfloat16).contiguous() if logits.is_cuda else logits
 
 
@@ -26,6 +27,7 @@ def advance_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, output
 
 
 def advance_sampled(
-    logits: Tensor, sampler: Sampler, tokens: Tensor, rows: DecodeMetadata, output_ring: Tensor
+    logits: Tensor, sampler: Sampler, tokens: Tensor, rows: DecodeMetadata, ring: OutputRing
 ) -> None:
-    (fused if tokens.is_cuda else plain).advance_sampled(_taken(logits), sampler, tokens, rows, output_ring)
+    taken = logits if logits.dtype == torch.bfloat16 else logits.float()
+    (fused if tokens.is_cuda else plain).advance_sampled(taken.contiguous(), sampler, tokens, rows, ring)

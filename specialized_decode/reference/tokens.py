@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..operands import NO_TOKEN, DecodeMetadata, Mark, Sampler, Settings
+from ..operands import DecodeMetadata
+from ..sampler import BIASES, NO_TOKEN, Mark, OutputRing, Sampler, SlotParams
 
 
 def embed(tokens: Tensor, table: Tensor) -> Tensor:
@@ -21,37 +22,78 @@ def advance_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, output
 
 
 def advance_sampled(
-    logits: Tensor, sampler: Sampler, tokens: Tensor, rows: DecodeMetadata, output_ring: Tensor
+    logits: Tensor, sampler: Sampler, tokens: Tensor, rows: DecodeMetadata, ring: OutputRing
 ) -> None:
-    """The kernel's distribution, from other random numbers."""
-    settings = Settings(*sampler.settings.tolist()[:-1])
-    for row in (rows.slots >= 0).nonzero().flatten().tolist():
-        marks, position, scores = sampler.marks[row], int(rows.positions[row]), logits[row].float()
-        penalized = torch.where(scores < 0, scores * settings.penalty, scores / settings.penalty)
-        scores = torch.where(marks & Mark.SEEN > 0, penalized, scores)
-        scores = scores.masked_fill(marks & Mark.BANNED > 0, -torch.inf)
-        if settings.temperature and not scores.max().isfinite():
-            rows.slots[row], output_ring[position % len(output_ring), row] = -1, NO_TOKEN
+    """Draws what the kernel draws, but for near-ties."""
+    for row, (slot, position) in enumerate(zip(rows.slots.tolist(), rows.positions.tolist(), strict=True)):
+        if slot < 0:
             continue
-        if settings.temperature:
-            # Only the low 32 bits of a seed count on a CPU, and the hash of a tuple mixes all into them.
-            generator = torch.Generator(logits.device).manual_seed(hash((int(sampler.seeds[row]), position)))
-            token = int(torch.multinomial(sampling_weights(scores, settings), 1, generator=generator))
-        else:
-            token = int(scores.argmax())
-        if marks[token] & Mark.STOPS:
-            rows.slots[row] = -1
-        marks[token] |= Mark.SEEN
-        tokens[row] = output_ring[position % len(output_ring), row] = token
-        rows.positions[row] += 1
+        params, scores = sampler.params_of(slot), logits[row].float()
+        index, place = position - params.origin, (position % len(ring.tokens), row)
+        if params.marked:
+            draft = tokens[row - row % rows.width + 1 : row + 1]
+            scores = _adjusted(scores, params, sampler, slot, draft, index)
+        ring.tokens[place] = token = _draw(scores, params, index)
+        if token != NO_TOKEN and params.logprobs >= 0:
+            ranked, order = (logprobs := logits[row].double().log_softmax(0)).sort(
+                descending=True, stable=True
+            )
+            pairs = torch.stack([order, ranked], dim=1)[: params.logprobs].flatten()
+            ring.logprobs[place][: 1 + len(pairs)] = torch.cat([logprobs[token, None], pairs])
+        if rows.width == 1:
+            rows.positions[row] += 1
+            if token != NO_TOKEN:
+                tokens[row] = token
+                if params.marked:
+                    sampler.marks[slot, token] += Mark.COUNTED
 
 
-def sampling_weights(scores: Tensor, settings: Settings) -> Tensor:
+def _adjusted(
+    scores: Tensor, params: SlotParams, sampler: Sampler, slot: int, draft: Tensor, index: int
+) -> Tensor:
+    marks = sampler.marks[slot].long() % 2**32
+    counts = marks // Mark.COUNTED + draft.long().bincount(minlength=len(marks))
+    bias = sampler.biases[slot, marks // Mark.BIASED % BIASES]
+    scores, penalty = scores + bias, params.repetition_penalty
+    repeated = torch.where(scores < 0, scores * penalty, scores / penalty)
+    scores = torch.where((counts > 0) | (marks & Mark.IN_PROMPT > 0), repeated, scores)
+    scores = scores - (counts > 0) * params.presence_penalty - counts * params.frequency_penalty
+    too_early = (marks & Mark.STOPS > 0) & (index < params.min_new_tokens)
+    return scores.masked_fill(bias.isneginf() | too_early, -torch.inf)
+
+
+def _draw(scores: Tensor, params: SlotParams, index: int) -> int:
+    if not params.temperature:
+        return int(scores.argmax())
+    if not scores.max().isfinite():
+        return NO_TOKEN
+    weights = sampling_weights(scores, params.temperature, params.top_k, params.top_p, params.min_p)
+    key = _split_mix(params.seed ^ _split_mix(index % 2**64))
+    bits = _murmur(
+        _murmur((torch.arange(len(scores), device=scores.device) + key % 2**32) % 2**32) ^ key >> 32
+    )
+    return int((weights / -torch.log1p(-(bits.double() + 0.5) / 2**32)).argmax())
+
+
+def _split_mix(x: int) -> int:
+    x = (x + 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def _murmur(x: Tensor) -> Tensor:
+    x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+    x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+    return x ^ x >> 16
+
+
+def sampling_weights(scores: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
     ranked, order = scores.double().sort(stable=True)
-    weights = ((ranked - ranked[-1]) / settings.temperature).exp()
-    if 0 < settings.top_k < len(ranked):
-        weights *= ranked >= ranked[-int(settings.top_k)]
+    weights = ((ranked - ranked[-1]) / temperature).exp()
+    if 0 < top_k < len(ranked):
+        weights *= ranked >= ranked[-top_k]
     above = weights.sum() - weights.cumsum(0)
-    kept = (above < settings.top_p * weights.sum()) & (weights >= settings.min_p)
+    kept = ((above < top_p * weights.sum()) | (top_p >= 1)) & (weights >= min_p)
     kept[-1] = True
     return torch.zeros_like(weights).scatter(0, order, weights * kept)

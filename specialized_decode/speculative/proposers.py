@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from ..engine import generating
+import torch
+
 from ..engine.model_runner import ModelRunner
-from ..engine.slots import SlotBatch
 from ..operands import MAX_WIDTH
+from ..sampling_params import SamplingParams
 
 
-class Drafter(Protocol):
+class Proposer(Protocol):
     most: int  # tokens in one proposal
 
     @property
@@ -56,27 +57,35 @@ class Assistant:
     """
 
     def __init__(
-        self, engine: ModelRunner, slot: int, most: int, rule: generating.Rule | None, seed: int
+        self, runner: ModelRunner, slot: int, most: int, params: SamplingParams, prompt_length: int
     ) -> None:
-        self._engine, self._slot, self.most, self._rule, self._seed = engine, slot, most, rule, seed
+        self._runner, self._slot, self.most = runner, slot, most
+        self._params, self._prompt_length = params, prompt_length
 
     @property
     def step_bytes(self) -> int:
-        return self._engine.model.step_bytes()
+        return self._runner.model.step_bytes()
 
     def offers(self, history: Sequence[int], least: float) -> bool:
         return True
 
     def propose(self, history: Sequence[int], most: int) -> list[int]:
-        engine, slot = self._engine, self._slot
-        with engine.session(check=False):
-            unseen = history[engine.sequences.lengths[slot] : -1]
+        runner, slot, cut = self._runner, self._slot, self._prompt_length
+        with runner.session(check=False):
+            unseen = history[runner.sequences.lengths[slot] : -1]
             if len(unseen) > MAX_WIDTH:
-                engine.prefill([slot], [unseen])
+                runner.prefill([slot], [unseen])
             elif unseen:
-                engine.verify([slot], [unseen], width=MAX_WIDTH)
-                engine.accept([slot], [len(unseen)])
-            row = generating.Row(list(history), self._seed)
-            with engine.sequences.tentatively(slot):
-                steps = generating.generate(SlotBatch(engine, [slot]), [row], most, (), self._rule)
-                return [chosen[0] for chosen in steps]
+                runner.verify([slot], [unseen], width=MAX_WIDTH)
+                runner.accept([slot], [len(unseen)])
+            runner.sequences.reserve({slot: most})
+            step = runner.prepare(1, sampling=not self._params.is_argmax)
+            if step.sampler:
+                step.sampler.load(slot, self._params, cut - 1, history[:cut], history[cut:])
+            step.load([slot], history[-1:])
+            with runner.sequences.tentatively(slot):
+                tokens = []
+                for _ in range(most):
+                    runner.advance(step, [slot])
+                    tokens.append(step.next_tokens[:1].clone())
+            return torch.cat(tokens).tolist()

@@ -174,7 +174,7 @@ def compare(
             yield _check(part.module, output, torch.where(clear[:, None], expected, output), inputs)
     yield projected([*model.linears()][-1])
     best = logits.argmax(1).tolist()  # waits for the step
-    chosen = step.chosen(positions)
+    chosen = [each.token for each in step.ring.read(positions, [None] * len(positions))]
     fault = None if chosen == best else f"it chose {chosen}, and the best are {best}"
     yield Check(
         "greedy choice",

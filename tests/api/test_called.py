@@ -34,7 +34,9 @@ def reasons_of(model):
 def check(pair, *lengths, path="planned", **options):
     output = pair.check(**batch_of(*lengths, device=pair.device), **{"max_new_tokens": 10} | options)
     assert last_call(pair.ours)["path"] == (path if pair.device == "cuda" else "references")
-    steps = vars(getattr(pair.ours, "get_base_model", lambda: pair.ours)())["generate"].engine._steps.values()
+    steps = vars(getattr(pair.ours, "get_base_model", lambda: pair.ours)())[
+        "generate"
+    ].runners.own._steps.values()
     assert any(step.captured for step in steps) == (path == "planned")
     return output
 

@@ -19,7 +19,7 @@ import transformers
 from transformers import DynamicCache, GenerationConfig
 
 import specialized_decode as sd
-from specialized_decode.engine import generating
+from specialized_decode.scheduler import backend, pipeline
 
 from ..models import assert_as_transformers, forward, make_model, random_tokens, separately
 from ..tensors import error
@@ -91,7 +91,7 @@ def test_a_change_after_a_call_is_followed_or_stays_stock(place, name, kind, mon
     after = assert_generates_alike(pair, **inputs)
     assert after is None or error(after, before) > min(0.05, 10 * pair.tolerance)
     assert not change.followed or last_call(pair.ours)["path"] in ("planned", "routed", "references")
-    assert not change.followed or (vars(pair.ours)["generate"].engine is None) == (kind == "gemma")
+    assert not change.followed or (vars(pair.ours)["generate"].runners.own is None) == (kind == "gemma")
     assert_scores_alike(pair, decoder)
 
 
@@ -154,7 +154,7 @@ def test_each_of_transformers_attention_functions_takes_our_step(place, kind, at
     pair = Pair(place, kind)
     pair.ours.config._attn_implementation = attention
     pair.check(**batch_of(7, 4, device=pair.device), max_new_tokens=5)
-    assert not vars(pair.ours)["generate"].engine.model.calls
+    assert not vars(pair.ours)["generate"].runners.own.model.calls
     assert last_call(pair.ours)["path"] == ("planned" if pair.device == "cuda" else "references")
 
 
@@ -264,7 +264,7 @@ def test_a_hook_reads_each_requests_own_setting(place, kind, source):
 @pytest.fixture
 def queued(monkeypatch):
     """A CPU, too, has launched the next step when a streamer gets a token."""
-    monkeypatch.setitem(generating._IN_FLIGHT, "cpu", 2)
+    monkeypatch.setitem(pipeline.DEPTH, "cpu", 2)
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "mistral", "gemma"])
@@ -381,10 +381,10 @@ def test_a_streamer_that_only_watches_changes_no_token_and_costs_no_step(place, 
         before, output = engine.runs.total(), model.generate(**inputs, **options, **more)
         return output.tolist(), engine.runs.total() - before
 
-    monkeypatch.setattr(generating, "STRETCH", 5)
+    monkeypatch.setattr(backend, "STRETCH", 5)
     model = sd.accelerate(make_model(**place))
     engine, inputs = (
-        model.generate.engine,
+        model.generate.runners.own,
         batch_of(9, 4, 6, device=place["device"]) | {"max_new_tokens": 14, "pad_token_id": 0},
     )
     inputs["eos_token_id"] = generate()[0][1][11]

@@ -11,9 +11,9 @@ import torch
 from transformers import DynamicCache, GenerationConfig
 
 import specialized_decode as sd
-from specialized_decode.engine import generating
 from specialized_decode.engine.model_runner import ModelRunner
 from specialized_decode.models.model import Model
+from specialized_decode.scheduler import pipeline
 from specialized_decode.speculative import policy
 from specialized_decode.speculative.proposers import Assistant
 
@@ -29,13 +29,13 @@ pytestmark = pytest.mark.filterwarnings("error:generate stays stock", "ignore:th
 
 @pytest.fixture(autouse=True)
 def _as_on_a_large_model(monkeypatch):
-    monkeypatch.setitem(generating._IN_FLIGHT, "cpu", generating._IN_FLIGHT["cuda"])
+    monkeypatch.setitem(pipeline.DEPTH, "cpu", pipeline.DEPTH["cuda"])
     monkeypatch.setattr(policy, "_ROUND_TRIP_BYTES", 0)
     monkeypatch.setattr(policy, "_LATENCY_BYTES", 0)
     monkeypatch.setattr(policy, "_ALLOWANCE", 10)
     # The assistants here are copies of the model, which could never pay.
     monkeypatch.setattr(
-        Assistant, "step_bytes", property(lambda assistant: assistant._engine.model.step_bytes() // 2)
+        Assistant, "step_bytes", property(lambda assistant: assistant._runner.model.step_bytes() // 2)
     )
 
 
@@ -111,7 +111,7 @@ def test_a_streamer_finds_the_cache_at_its_token_between_plain_steps_and_drafts(
             )
         theirs = pair.stock.generate(**inputs, max_new_tokens=after)
         assert_same_cache(cache, cache_of(theirs), inputs["attention_mask"], pair.tolerance)
-    assert {width > 1 for _, _, width, _ in pair.ours.generate.engine._steps} == {False, True}
+    assert {width > 1 for _, _, width, _ in pair.ours.generate.runners.own._steps} == {False, True}
 
 
 @pytest.mark.parametrize("way", ["lookup", "assistant"])
@@ -306,7 +306,7 @@ def test_an_assistant_is_followed_and_not_kept_alive():
 
 def test_two_models_can_assist_each_other_from_two_threads():
     def meet(ids, scores):
-        if ids.shape[1] < 7:  # each holds its own engine when the other asks for it
+        if ids.shape[1] < 7:  # both are running
             barrier.wait()
         return scores
 
@@ -321,4 +321,15 @@ def test_two_models_can_assist_each_other_from_two_threads():
     for thread in threads:
         thread.join(90)
     assert [each.tolist() for each in outputs] == [make_model().generate(**inputs).tolist()] * 2
-    assert all("another call is using the assistant" in last_call(model)["reason"] for model in models)
+    assert all(last_call(model)["accepted"] for model in models)
+
+
+def test_an_assistant_drafts_for_one_call_at_a_time():
+    def nested():
+        model.generate(**inputs)
+        reasons.append(last_call(model)["reason"])
+
+    model, reasons = sd.accelerate(make_model()), []
+    inputs = batch_of(5) | {"max_new_tokens": 8, "assistant_model": make_model()}
+    assert torch.equal(model.generate(**inputs, streamer=Changing(nested, 3)), model.generate(**inputs))
+    assert "another call is using the assistant" in reasons[0]

@@ -91,7 +91,7 @@ def assert_no_page_is_lost(sequences):
     sequences.close_all()
     sequences.reserve({})
     assert sorted(sequences._free_pages) == [*range(sequences._page_count)] and not sequences._sharers
-    assert sorted(sequences._free_slots) == [*range(sequences._slot_count)]
+    assert sorted(sequences._free_slots) == [*range(sequences.slot_count)]
 
 
 @pytest.mark.parametrize("action", ["fork", "step", "prefill", "close"])
@@ -142,7 +142,7 @@ def test_generate_works_after_ctrl_c_anywhere_in_the_bookkeeping(place):
         with interrupted(nth, ctrl_c) as fired:
             model.generate(**inputs)
         assert torch.equal(model.generate(**inputs), expected) and last_call(model)["path"] != "stock", nth
-        sequences = vars(model)["generate"].engine.sequences
+        sequences = vars(model)["generate"].runners.own.sequences
         assert not sequences.lengths and torch.is_grad_enabled()
         assert_no_page_is_lost(sequences)
         if not fired:

@@ -51,7 +51,7 @@ def test_a_new_top_k_and_new_experts_are_followed(place):
             block = model.model.layers[0].mlp
             block.gate.top_k, block.experts.down_proj = top_k, torch.nn.Parameter(-block.experts.down_proj)
         pair.check(**batch_of(5, device=pair.device), max_new_tokens=6)
-        assert vars(pair.ours)["generate"].engine.model.spec.experts.top_k == top_k
+        assert vars(pair.ours)["generate"].runners.own.model.spec.experts.top_k == top_k
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "mistral"])

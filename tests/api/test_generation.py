@@ -1,6 +1,5 @@
 """What `generate` offers beyond plain greedy decoding, against the same model unaccelerated."""
 
-import threading
 import warnings
 
 import pytest
@@ -15,7 +14,7 @@ from transformers import (
 )
 
 import specialized_decode as sd
-from specialized_decode.engine import generating
+from specialized_decode.scheduler import backend, pipeline
 
 from ..kernels.test_sample import assert_drawn_from
 from ..models import IMAGE, VOCABULARY, forward, make_model, random_tokens, word_tokenizer
@@ -27,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("error:generate stays stock")
 
 @pytest.fixture(autouse=True)
 def _queued_ahead(monkeypatch):
-    monkeypatch.setitem(generating._IN_FLIGHT, "cpu", generating._IN_FLIGHT["cuda"])
+    monkeypatch.setitem(pipeline.DEPTH, "cpu", pipeline.DEPTH["cuda"])
 
 
 def test_sampling_follows_the_models_own_defaults_in_distribution(place):
@@ -70,19 +69,21 @@ def test_a_seed_repeats_a_run_and_new_settings_need_no_capture(place):
         torch.manual_seed(seed)
         return model.generate(**inputs, max_new_tokens=20, do_sample=True, **options)
 
-    first, steps = generate(1), dict(vars(model)["generate"].engine._steps)
+    first, steps = generate(1), dict(vars(model)["generate"].runners.own._steps)
     others = [
         generate(2),
         generate(1, temperature=0.3, top_k=0, top_p=0.8, min_p=0.01, repetition_penalty=1.2),
     ]
     assert torch.equal(generate(1), first) and not any(torch.equal(each, first) for each in others)
-    assert list(steps) == [(2, True, 1, False)] and steps == vars(model)["generate"].engine._steps
+    assert list(steps) == [(2, True, 1, False)] and steps == vars(model)["generate"].runners.own._steps
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {"repetition_penalty": 3.0},
+        {"suppress_tokens": list(range(1, 250)), "bad_words_ids": [[token] for token in range(300, 400)]},
+        {"sequence_bias": [[[7], 9.0], [[8], 8.0]], "repetition_penalty": 2.5},
         {"do_sample": True, "top_k": 1, "repetition_penalty": 0.5},
         {"min_new_tokens": 9, "eos_token_id": list(range(1, 300)), "pad_token_id": 0},
         {"min_length": 15, "eos_token_id": list(range(1, 300)), "pad_token_id": 0, "repetition_penalty": 2.0},
@@ -91,7 +92,7 @@ def test_a_seed_repeats_a_run_and_new_settings_need_no_capture(place):
     ids=lambda options: ", ".join(options),
 )
 def test_what_the_device_chooses(place, monkeypatch, options):
-    monkeypatch.setattr(generating, "STRETCH", 7)
+    monkeypatch.setattr(backend, "STRETCH", 7)
     pair, inputs = Pair(place), batch_of(5, 9, 2, device=place["device"]) | {"max_new_tokens": 25}
     tokens = pair.ours.generate(**inputs, **options)
     assert "host" not in (last_call(pair.ours)["reason"] or "")
@@ -116,24 +117,85 @@ def ends_high(ids, scores):
         {"logits_processor": LogitsProcessorList([forbid_even])},
         {"no_repeat_ngram_size": 1, "eos_token_id": list(range(1, 90)), "pad_token_id": 0},
         {"prefix_allowed_tokens_fn": lambda row, ids: list(range(10 * row + 1, 100))},
-        {"stopping_criteria": StoppingCriteriaList([ends_high, MaxTimeCriteria(1e6)])},
-        {"stopping_criteria": StoppingCriteriaList([ends_high]), "eos_token_id": 1, "pad_token_id": 0},
+        {"no_repeat_ngram_size": 2, "stopping_criteria": StoppingCriteriaList([ends_high])},
+        {"no_repeat_ngram_size": 2, "stopping_criteria": [ends_high], "eos_token_id": 1, "pad_token_id": 0},
+        {"sequence_bias": [[[5, 6], 2.0]]},
     ],
     ids=lambda options: ", ".join(options),
 )
-def test_any_other_processor_or_criterion_runs_on_the_graphs_logits(place, options):
+def test_any_other_processor_runs_on_the_graphs_logits(place, options):
     Pair(place).check(on_host=True, **batch_of(5, 9, 2, device=place["device"]), max_new_tokens=15, **options)
 
 
-def test_sampling_on_the_host_takes_the_same_random_numbers_as_transformers():
-    pair, outputs = Pair({"device": "cpu"}), []
-    for model in (pair.stock, pair.ours):
+@pytest.mark.parametrize("stops", [{}, {"eos_token_id": 1, "pad_token_id": 0}], ids=str)
+@pytest.mark.parametrize("kind", ["hybrid", "gemma"])
+def test_criteria_are_judged_a_step_behind(place, kind, stops):
+    criteria = StoppingCriteriaList([ends_high, MaxTimeCriteria(1e6)])
+    inputs = batch_of(5, 9, 2, device=place["device"]) | stops
+    Pair(place, kind).check(**inputs, max_new_tokens=25, stopping_criteria=criteria)
+
+
+@pytest.mark.parametrize("length", [8, 9])
+@pytest.mark.parametrize("kind", ["hybrid", "gemma"])
+def test_the_step_beyond_a_criterion_is_not_in_the_cache(place, kind, length):
+    pair, inputs = Pair(place, kind), batch_of(5, device=place["device"])
+    options = {"max_new_tokens": 20, "return_dict_in_generate": True}
+    options["stopping_criteria"] = [
+        lambda ids, _: torch.full((1,), ids.shape[1] == length, device=ids.device)
+    ]
+    ours = pair.check(**inputs, **options)
+    theirs = pair.replay(ours.sequences, **inputs, **options)
+    runners = pair.ours.generate.runners
+    assert ours.sequences.shape[1] == length == 5 + (runners.own or runners.fallback).runs.total()
+    assert_same_cache(cache_of(ours), cache_of(theirs), inputs["attention_mask"], pair.tolerance)
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "gemma"])
+def test_a_seed_gives_one_text_whoever_applies_the_processors(place, kind):
+    def generate(**more):
         torch.manual_seed(3)
-        options = {"do_sample": True, "typical_p": 0.8, "num_return_sequences": 3, "streamer": Collector()}
-        outputs.append(
-            (model.generate(**batch_of(4, 4), max_new_tokens=9, **options).tolist(), options["streamer"].seen)
-        )
-    assert outputs[0] == outputs[1]
+        output = model.generate(**inputs, **options, **more)
+        return getattr(output, "sequences", output).tolist()
+
+    model = sd.accelerate(make_model(kind, **place, tie_word_embeddings=False))
+    inputs = batch_of(4, 7, device=place["device"]) | {"max_new_tokens": 12, "do_sample": True}
+    options = {
+        "temperature": 1.3,
+        "top_k": 30,
+        "top_p": 0.9,
+        "repetition_penalty": 1.2,
+        "presence_penalty": 0.5,
+    }
+    expected = generate()
+    assert "host" not in (last_call(model)["reason"] or "") and len(set(expected[0])) > 8
+    assert generate(output_scores=True, return_dict_in_generate=True) == expected
+    assert generate(logits_processor=[lambda ids, scores: scores]) == expected
+    assert "host" in last_call(model)["reason"]
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_presence_and_frequency_penalties_count_the_generated_tokens(place, beams):
+    def penalize(ids, scores):
+        for row, tokens in enumerate(ids[:, 6:].tolist()):
+            for token in set(tokens):
+                scores[row, token] -= -3 + 1.5 * tokens.count(token)
+        return scores
+
+    pair, inputs = (
+        Pair(place),
+        batch_of(6, 3, device=place["device"]) | {"max_new_tokens": 16, "num_beams": beams},
+    )
+    with warnings.catch_warnings(action="ignore" if beams > 1 else "error", category=sd.SlowPathWarning):
+        warnings.filterwarnings("ignore", "the model is not on a GPU")
+        tokens = pair.ours.generate(**inputs, presence_penalty=-3, frequency_penalty=1.5)
+    if beams > 1:
+        assert torch.equal(tokens, pair.stock.generate(**inputs, logits_processor=[penalize]))
+    else:
+        assert "host" not in (last_call(pair.ours)["reason"] or "")
+        pair.replay(tokens, **inputs, logits_processor=[penalize])
+    assert not torch.equal(tokens, pair.stock.generate(**inputs))
+    with pytest.raises(sd.InputError, match="presence_penalty must be a finite number"):
+        pair.ours.generate(**inputs, presence_penalty="high")
 
 
 def test_a_processor_that_mixes_rows_sees_the_finished_ones_too():
@@ -162,7 +224,7 @@ def test_stop_strings(place, where):
         )
     options = {"generation_config": GenerationConfig(**options)} if where == "config" else options
     assert (
-        pair.check(on_host=True, **inputs, **options, tokenizer=tokenizer)[0].tolist()
+        pair.check(**inputs, **options, tokenizer=tokenizer)[0].tolist()
         == free[: free.index(free[10], 5) + 1]
     )
     assert pair.check(**inputs, **options | {"stop_strings": None}, tokenizer=tokenizer)[0].tolist() == free
@@ -176,7 +238,7 @@ def test_finished_rows_leave_the_batch(place, options):
     )
     free = pair.ours.generate(**inputs)[:, 9:].tolist()
     stops = [next(token for token in free[row][2:] if token not in free[2]) for row in (0, 1)]
-    engine, inputs = vars(pair.ours)["generate"].engine, inputs | {"eos_token_id": stops}
+    engine, inputs = vars(pair.ours)["generate"].runners.own, inputs | {"eos_token_id": stops}
     tokens = pair.check(on_host="no_repeat_ngram_size" in options, **inputs)
     assert (
         len(engine.runs) == 1 and (tokens[:2, -1] == 0).all()
@@ -188,7 +250,7 @@ def test_finished_rows_leave_the_batch(place, options):
 
 def test_returned_sequences_share_one_prefill(place, monkeypatch):
     model, sizes = sd.accelerate(make_model(**place)), []
-    engine, inputs = vars(model)["generate"].engine, batch_of(70, 3, device=place["device"])
+    engine, inputs = vars(model)["generate"].runners.own, batch_of(70, 3, device=place["device"])
     prefill = engine.prefill
     monkeypatch.setattr(
         engine,
@@ -234,7 +296,7 @@ def test_a_returned_dictionary_has_transformers_scores_logits_and_cache(place, k
 def test_a_chat_hands_its_cache_on_and_prefills_only_what_is_new(place, monkeypatch, kind, lengths):
     pair, inputs, sizes = Pair(place, kind), batch_of(*lengths, device=place["device"]), []
     inputs["input_ids"] += inputs["input_ids"] == IMAGE
-    engine, cache = vars(pair.ours)["generate"].engine, DynamicCache(config=pair.ours.config)
+    engine, cache = vars(pair.ours)["generate"].runners.own, DynamicCache(config=pair.ours.config)
     prefill = engine.prefill
     monkeypatch.setattr(
         engine, "prefill", lambda slots, prompts: sizes.append(len(prompts[0])) or prefill(slots, prompts)
@@ -367,21 +429,6 @@ def test_a_pipeline_saving_and_training_keep_working(place, tmp_path):
     assert not torch.equal(pair.check(**inputs), before)
 
 
-def test_threads_take_turns(place):
-    model, results = sd.accelerate(make_model(**place)), {}
-    calls = [
-        batch_of(3 + n, device=place["device"]) | {"max_new_tokens": 9, "repetition_penalty": 1.0 + n}
-        for n in range(4)
-    ]
-    threads = [
-        threading.Thread(target=lambda n=n: results.update({n: model.generate(**calls[n])})) for n in range(4)
-    ]
-    for action in ("start", "join"):
-        for thread in threads:
-            getattr(thread, action)()
-    assert all(torch.equal(results[n], model.generate(**calls[n])) for n in range(4))
-
-
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, torch.OutOfMemoryError])
 @pytest.mark.parametrize("options", [{"do_sample": True}, {"no_repeat_ngram_size": 2}], ids=str)
 def test_a_call_that_fails_frees_its_slots(place, failure, options):
@@ -398,7 +445,7 @@ def test_a_call_that_fails_frees_its_slots(place, failure, options):
     call = {"input_ids": first.sequences, "past_key_values": cache_of(first), "max_new_tokens": 8}
     with pytest.raises(failure):
         pair.ours.generate(**call, **options, streamer=Impatient())
-    sequences = vars(pair.ours)["generate"].engine.sequences
+    sequences = vars(pair.ours)["generate"].runners.own.sequences
     assert not sequences.lengths and len(sequences._free_pages) == sequences._page_count
     assert cache_of(first).get_seq_length() == 10
     pair.check(input_ids=first.sequences, max_new_tokens=8)

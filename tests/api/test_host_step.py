@@ -8,9 +8,9 @@ import torch
 from transformers import DynamicCache
 
 import specialized_decode as sd
-from specialized_decode.engine import generating
-from specialized_decode.integrations.transformers import host_batch
+from specialized_decode.integrations.transformers.fallback import backend as static_cache
 from specialized_decode.planner.step_planning import StepPlanning
+from specialized_decode.scheduler import backend, pipeline
 from specialized_decode.tactics import Shape, Skinny
 
 from ..models import GPU, OTHERS, make_model
@@ -22,9 +22,9 @@ pytestmark = pytest.mark.filterwarnings("error:generate stays stock", "ignore:ge
 
 @pytest.fixture(autouse=True)
 def _soon_outgrown(monkeypatch):
-    monkeypatch.setattr(host_batch, "_LEAST_COLUMNS", 16)
-    monkeypatch.setattr(generating, "STRETCH", 6)
-    monkeypatch.setitem(generating._IN_FLIGHT, "cpu", generating._IN_FLIGHT["cuda"])
+    monkeypatch.setattr(static_cache, "_LEAST_COLUMNS", 16)
+    monkeypatch.setattr(backend, "STRETCH", 6)
+    monkeypatch.setitem(pipeline.DEPTH, "cpu", pipeline.DEPTH["cuda"])
 
 
 def check(pair, **options):
@@ -38,7 +38,7 @@ def test_generate_is_transformers_own_as_the_cache_grows(place, kind):
     pair = Pair(place, kind)
     inputs = batch_of(9, 2, device=pair.device)
     free = check(pair, **inputs, max_new_tokens=30)
-    assert [form.columns for form in vars(pair.ours)["generate"].host_engine._steps] == [16, 24, 32, 48]
+    assert [form.columns for form in vars(pair.ours)["generate"].runners.fallback._steps] == [16, 24, 32, 48]
     check(pair, **inputs, max_new_tokens=30, eos_token_id=int(free[0, 12]), pad_token_id=0)
 
 
@@ -78,9 +78,9 @@ def test_new_weights_and_an_adapter_are_followed_and_nothing_else_costs_a_captur
     pair = Pair(place, "phi")
     inputs, generate = batch_of(5, device=pair.device) | {"max_new_tokens": 6}, vars(pair.ours)["generate"]
     check(pair, **inputs)
-    steps = dict(generate.host_engine._steps)
+    steps = dict(generate.runners.fallback._steps)
     check(pair, **inputs)
-    assert generate.host_engine._steps == steps
+    assert generate.runners.fallback._steps == steps
     for model in (pair.ours, pair.stock):
         model.load_state_dict(make_model("phi", **place, seed=1).state_dict(), assign=True)
     check(pair, **inputs)

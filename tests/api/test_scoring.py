@@ -173,7 +173,7 @@ def test_an_accelerated_model_lends_its_engine_except_inside_generate(place):
     model, query, items = make_model(**place), random_tokens(70), [random_tokens(3), random_tokens(9)]
     plain, ids, inside = copy.deepcopy(model), torch.tensor([query], device=model.device), []
     expected = sd.accelerate(model).generate(ids, max_new_tokens=3)
-    engine = vars(model)["generate"].engine
+    engine = vars(model)["generate"].runners.own
 
     class Streamer:
         def put(self, tokens):
@@ -183,7 +183,7 @@ def test_an_accelerated_model_lends_its_engine_except_inside_generate(place):
             pass
 
     assert torch.equal(model.generate(ids, max_new_tokens=3, streamer=Streamer()), expected)
-    assert engine.sequences._slot_count == 3 and not engine.sequences.lengths
+    assert engine.sequences.slot_count == 3 and not engine.sequences.lengths
     for scores in (inside[0], inside[-1], sd.score(model, query, items, LABELS)):
         assert_as_separate_forwards(plain, query, items, scores)
 
@@ -213,7 +213,7 @@ def test_dropped_graphs_do_not_pile_up(accelerated):
 
 def test_a_call_that_fails_frees_its_slots(place, monkeypatch):
     model = sd.accelerate(make_model(**place))
-    sequences = vars(model)["generate"].engine.sequences
+    sequences = vars(model)["generate"].runners.own.sequences
 
     def interrupted(*args):
         raise KeyboardInterrupt

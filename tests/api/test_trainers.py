@@ -138,7 +138,7 @@ def test_gradient_checkpointing_is_not_counted_as_a_hook(place):
     pair.ours.enable_input_require_grads()
     pair.check(**batch_of(6, 3, device=pair.device), max_new_tokens=5)
     assert_ours(pair.ours)
-    assert not vars(pair.ours)["generate"].engine.model.calls
+    assert not vars(pair.ours)["generate"].runners.own.model.calls
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma"])

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import GenerationConfig, MambaConfig, MambaForCausalLM
 
 import specialized_decode as sd
-from specialized_decode.engine import generating
+from specialized_decode.scheduler import backend
 
 from ..models import CONFIGS, GPU, VOCABULARY, forward, make_model
 from .calls import Collector, batch_of, last_call
@@ -26,7 +26,7 @@ def test_greedy_output_is_transformers_own(kind):
 
 @pytest.mark.parametrize("lengths", [[1], [5, 1], [3, 70, 8]], ids=str)
 def test_left_padding_is_as_no_padding(place, lengths, monkeypatch):
-    monkeypatch.setattr(generating, "STRETCH", 7)
+    monkeypatch.setattr(backend, "STRETCH", 7)
     model, inputs = make_model(**place), batch_of(*lengths, device=place["device"])
     inputs = {name: nn.functional.pad(tensor, (2, 0)) for name, tensor in inputs.items()}
     output = sd.accelerate(model).generate(**inputs, max_new_tokens=20)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from ...errors import UnsupportedError
 from ...models.proof.judge import mode_refusal
 
 CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
@@ -28,11 +29,8 @@ _OFF_BY_DEFAULT = {"synced_gpus", "trust_remote_code", "output_attentions", "out
 _STOCK_SETTINGS = ("token_healing", "is_assistant", "output_attentions", "output_hidden_states")
 
 
-def planned_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | str:
-    """What to hand to transformers along with our decoding loop.
-
-    Or else the reason why the call stays stock.
-    """
+def planned_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """What to hand to transformers with our loop. Raises `UnsupportedError` if the call stays stock."""
     rest = {name: value for name, value in arguments.items() if name not in _HANDLED}
     # Given no config, it would spend a millisecond on a check that the call itself makes.
     config, _ = model._prepare_generation_config(
@@ -40,7 +38,9 @@ def planned_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any] |
     )
     extras = config.update(**rest)
     if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
-        return f"it asks for {mode.replace('_', ' ')}, and only greedy decoding and sampling are planned"
+        raise UnsupportedError(
+            f"it asks for {mode.replace('_', ' ')}, and only greedy decoding and sampling are planned"
+        )
     given = [name for name, value in extras.items() if name not in _MODEL_INPUTS and value is not None]
     given = [name for name in given if not (name in _OFF_BY_DEFAULT and extras[name] is False)]
     if "logits_to_keep" in given and type(extras["logits_to_keep"]) is int and extras["logits_to_keep"] >= 0:
@@ -50,16 +50,16 @@ def planned_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any] |
         "dynamic",
         "hybrid",
     ):  # the last is an old name for the default
-        return "it uses cache_implementation"
+        raise UnsupportedError("it uses cache_implementation")
     if unplanned := given + [name for name in _STOCK_SETTINGS if getattr(config, name, None)]:
-        return f"it uses {unplanned[0]}"
+        raise UnsupportedError(f"it uses {unplanned[0]}")
     if config.stop_strings is not None and arguments.get("tokenizer") is None:
-        return "it uses stop_strings without a tokenizer"
+        raise UnsupportedError("it uses stop_strings without a tokenizer")
     if reason := mode_refusal():
-        return reason
+        raise UnsupportedError(reason)
     device = model.device.type
     if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != model.dtype:
-        return "autocast asks for another dtype"
+        raise UnsupportedError("autocast asks for another dtype")
     return (
         arguments
         if config.stop_strings is None

@@ -1,66 +1,91 @@
-"""Takes `prompt_lookup_num_tokens` and `assistant_model` out of a `generate` call, before transformers checks
-them.
-"""
+"""Takes `prompt_lookup_num_tokens` and `assistant_model` out of a call, before transformers checks them."""
 
 import contextlib
 import copy
 import numbers
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
-from ...engine.generating import Rule
 from ...engine.model_runner import ModelRunner, width_for
-from ...errors import InputError
+from ...errors import InputError, UnsupportedError
+from ...models.model import Model
 from ...operands import MAX_WIDTH
-from ...speculative.proposers import Assistant, Drafter, Lookup
+from ...planner.step_planning import StepPlanning
+from ...sampling_params import SamplingParams
+from ...speculative.policy import Speculation
+from ...speculative.proposers import Assistant, Lookup
+from .runners import twin_of
 
 _LOOKUP, _NGRAM, _ASSISTED = "prompt_lookup_num_tokens", "max_matching_ngram_size", "num_assistant_tokens"
 _DEFAULTS = {_NGRAM: 2, _ASSISTED: 3}
 
 
-class DraftModel(Protocol):
-    """Holds an assistant's engine."""
+class DraftModel:
+    """An assistant's model runner, which drafts for one call at a time. It keeps no assistant alive."""
 
-    engine: ModelRunner | None
+    def __init__(self, assistant: Any, pack_weights: bool) -> None:
+        self._twin, self._pack_weights, self._lease = twin_of(assistant), pack_weights, threading.Lock()
+        self.runner: ModelRunner | None = None
 
-    def idle_engine(self, *, wait: bool) -> contextlib.AbstractContextManager[ModelRunner | None]: ...
+    def update(self, kind: type) -> None:
+        """Follows the assistant, whose class is `kind`, unless a call is using it."""
+        with contextlib.suppress(UnsupportedError), self.leased():
+            self._twin.__class__, planning = kind, StepPlanning(None, from_environment=False)
+            try:
+                runner = self.runner or ModelRunner(self._twin, planning, pack_weights=self._pack_weights)
+                with runner.session():
+                    runner.refresh_packs()
+            except UnsupportedError:
+                self.runner = None
+            else:
+                self.runner = runner
+
+    @contextlib.contextmanager
+    def leased(self) -> Iterator[None]:
+        if not self._lease.acquire(blocking=False):
+            raise UnsupportedError("another call is using the assistant")
+        try:
+            yield
+        finally:
+            self._lease.release()
 
 
 @dataclass(frozen=True)
 class Drafting:
-    """An assistant's engine is never waited for: its own `generate` may be waiting for ours."""
-
     most: int
     ngram: int = 0
     assistant: DraftModel | None = None
 
-    def plan(self, engine: ModelRunner) -> None:
+    def plan(self, runner: ModelRunner) -> None:
         """Every count that the call may come to, so that it never stops halfway to plan."""
         for width in sorted({width_for(count + 1) for count in range(1, self.most + 1)}):
-            engine.tactics_for(engine.verify_rows(1, width))
-        with self.assistant.idle_engine(wait=False) if self.assistant else contextlib.nullcontext() as lent:
-            if lent is not None:
-                with lent.session(check=False):
-                    lent.refresh_packs()
-                    lent.tactics_for(1)
-                    lent.tactics_for(lent.verify_rows(1, MAX_WIDTH))
+            runner.tactics_for(runner.verify_rows(1, width))
+        if self.assistant and (small := self.assistant.runner):
+            with small.session(check=False):
+                small.tactics_for(1)
+                small.tactics_for(small.verify_rows(1, MAX_WIDTH))
 
     @contextlib.contextmanager
-    def drafter(self, rule: Rule | None, seed: int) -> Iterator[Drafter | None]:
-        """None if the assistant is in use."""
+    def speculation(self, model: Model, prompt: list[int], params: SamplingParams) -> Iterator[Speculation]:
+        """Raises `UnsupportedError` if the assistant is in use."""
         if self.assistant is None:
-            yield Lookup(self.most, self.ngram)
+            yield Speculation(model, Lookup(self.most, self.ngram), prompt)
             return
-        with self.assistant.idle_engine(wait=False) as engine, contextlib.ExitStack() as stack:
-            if engine is None:
-                yield None
-                return
-            with engine.session(check=False):
-                (slot,) = stack.enter_context(engine.sequences.scratch(1))
-            yield Assistant(engine, slot, self.most, rule, seed)
+        with self.assistant.leased():
+            if (small := self.assistant.runner) is None:
+                raise UnsupportedError("the assistant changed during the call")
+            with small.session(check=False):
+                (slot,) = small.sequences.open()
+            try:
+                yield Speculation(model, Assistant(small, slot, self.most, params, len(prompt)), prompt)
+            finally:
+                with small.session(check=False):
+                    small.sequences.close(slot)
+                    small.shrink()
 
 
 def _setting(model: Any, arguments: dict[str, Any], name: str, *more_configs: Any) -> Any:
@@ -75,33 +100,29 @@ def asks_for_drafts(model: Any, arguments: dict[str, Any]) -> bool:
 
 def read_drafting(
     model: Any,
-    engine: ModelRunner | None,
+    runner: ModelRunner | None,
     arguments: dict[str, Any],
-    draft_model_of: Callable[[Any], DraftModel | None],
-) -> Drafting | str | None:
-    """What drafts the call asks for, if any. Or else the reason why it stays stock."""
-    if not asks_for_drafts(model, arguments):
-        return None
+    draft_model_of: Callable[[Any], DraftModel],
+) -> Drafting:
+    """The drafts that a call asks for. Raises `UnsupportedError` if it must stay stock for their sake."""
     setting = partial(_setting, model, arguments)
     assistant, lookup = arguments.get("assistant_model"), setting(_LOOKUP)
-    asked = f"it uses {'assistant_model' if lookup is None else _LOOKUP}"
-    if engine is None:
-        return f"{asked}, and the model has no planned step"
-    if reason := engine.model.why_no_drafts():
-        return f"{asked}, and the model {reason}"
-    if lookup is not None:
-        if engine.model.spec.vocabulary > sys.maxunicode:  # `Lookup` writes each token as a character
-            return f"{asked}, and the model has more than {sys.maxunicode} tokens"
-        return Drafting(_count(lookup, _LOOKUP), _count(setting(_NGRAM), _NGRAM))
-    if arguments.get("assistant_tokenizer") is not None:
-        return f"{asked}, and the assistant has a tokenizer of its own"
-    draft_model = draft_model_of(assistant)
-    if reason := _assistant_refusal(draft_model.engine if draft_model else None, engine):
-        return f"{asked}, and the assistant {reason}"
-    return Drafting(
-        _count(setting(_ASSISTED, getattr(assistant, "generation_config", None)), _ASSISTED),
-        assistant=draft_model,
-    )
+    try:
+        _check_drafts(runner, "the model")
+        assert runner is not None
+        if lookup is not None:
+            if runner.model.spec.vocabulary > sys.maxunicode:  # `Lookup` writes each token as a character
+                raise UnsupportedError(f"the model has more than {sys.maxunicode} tokens")
+            return Drafting(_count(lookup, _LOOKUP), _count(setting(_NGRAM), _NGRAM))
+        if arguments.get("assistant_tokenizer") is not None:
+            raise UnsupportedError("the assistant has a tokenizer of its own")
+        _check_assistant((draft_model := draft_model_of(assistant)).runner, runner)
+    except UnsupportedError as error:
+        raise UnsupportedError(
+            f"it uses {'assistant_model' if lookup is None else _LOOKUP}, and {error}"
+        ) from None
+    most = setting(_ASSISTED, getattr(assistant, "generation_config", None))
+    return Drafting(_count(most, _ASSISTED), assistant=draft_model)
 
 
 def without_drafting(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -114,19 +135,20 @@ def without_drafting(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _assistant_refusal(assistant: ModelRunner | None, target: ModelRunner) -> str | None:
-    if assistant is None:
-        return "has no planned step"
-    if assistant is target:
-        return "is the model itself"
-    if (assistant.model.spec.vocabulary, assistant.model.scored) != (
-        target.model.spec.vocabulary,
-        target.model.scored,
-    ):
-        return "has another vocabulary"
+def _check_drafts(runner: ModelRunner | None, who: str) -> None:
+    if runner is None:
+        raise UnsupportedError(f"{who} has no planned step")
+    if reason := runner.model.why_no_drafts():
+        raise UnsupportedError(f"{who} {reason}")
+
+
+def _check_assistant(assistant: ModelRunner | None, target: ModelRunner) -> None:
+    _check_drafts(assistant, "the assistant")
+    assert assistant is not None
+    if len({(each.model.spec.vocabulary, each.model.scored) for each in (assistant, target)}) > 1:
+        raise UnsupportedError("the assistant has another vocabulary")
     if assistant.sequences.device != target.sequences.device:
-        return "is on another device"
-    return assistant.model.why_no_drafts()
+        raise UnsupportedError("the assistant is on another device")
 
 
 def _count(value: Any, name: str) -> int:

@@ -2,35 +2,31 @@
 
 import contextlib
 import inspect
-import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...cache.manager import KEPT_BYTES
 from ...engine.model_runner import ModelRunner
-from ...engine.packs import HOST_READS
-from ...engine.reasons import ON_CPU, UNDER_AUTOCAST, called_message, first_of
+from ...engine.reasons import UNDER_AUTOCAST
 from ...errors import KernelError, UnsupportedError, first_line, warn
-from ...models.binding import BindingError
-from ...models.families import family_of, unwrapped
+from ...models.families import unwrapped
 from ...models.proof import release
-from ...models.reading import WHOLE
 from ...planner.step_planning import StepPlanning
+from ...scheduler.drivers import Drivers
 from . import choosing
 from .arguments import planned_arguments
-from .drafting import Drafting, asks_for_drafts, read_drafting, without_drafting
-from .generation import Generation
+from .drafting import Drafting, DraftModel, asks_for_drafts, read_drafting, without_drafting
+from .fallback.batch import HostBatch
+from .generation import Generation, Prepared
 from .generation_code import loop_refusal
-from .host_batch import HostBatch
-from .host_engine import HostEngine
 from .own_batch import OwnBatch
+from .penalties import with_penalties
 from .prompts import read_prompt
+from .runners import Options, Runners, StaysStockError
 
 _KEPT_CALLS = 32
 
@@ -48,8 +44,22 @@ class Call:
     accepted: int | None = None
 
 
+class _WarnOnce:
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def __call__(self, message: str) -> None:
+        if message not in self._given:
+            self._given.add(message)
+            warn(message)
+
+
 class Generate:
-    """Stands in for one model's `generate`."""
+    """Stands in for one model's `generate`.
+
+    It lies among the model's attributes, and holds those through a twin. That cycle is cut when the model
+    ends, so `del model` frees the weights at once, unless someone still holds this.
+    """
 
     def __init__(
         self,
@@ -64,18 +74,19 @@ class Generate:
 
         Pickled models hold these arguments, in this order.
         """
-        self._model, self._planning, self.strict, self.replaced = model, planning, strict, replaced
-        self._pack_weights, self._pure = pack_weights, pure
-        self._lock = threading.RLock()
-        self._warned: set[str] = set()
-        self.engine: ModelRunner | None = None
-        self.host_engine: HostEngine | None = None  # where there can be no `engine`
-        self.refusals: dict[str, str] = {}  # why not
-        self._busy = False
-        self._assistants = weakref.WeakKeyDictionary[
-            nn.Module, Generate
-        ]()  # those that are not accelerated themselves
+        self.options, self.replaced = Options(planning, strict, pack_weights, pure), replaced
+        self.warn_once = _WarnOnce()
+        self.runners = Runners(model, self.options, self.warn_once)
         self.calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
+        self._draft_models = weakref.WeakKeyDictionary[nn.Module, DraftModel]()
+        own = weakref.ref(self)
+        self._original = weakref.ref(
+            model, lambda _: (alive := own()) and alive._take_off(vars(alive._model))
+        )
+
+    @property
+    def _model(self) -> Any:
+        return self.runners.twin if (model := self._original()) is None else model
 
     def install(self) -> None:
         """The other two make copies of the model, which would else generate as the original."""
@@ -85,14 +96,16 @@ class Generate:
 
     def uninstall(self) -> None:
         self._take_off(vars(self._model))
-        self.engine = self.host_engine = None
+        self.runners.drop()
+        self._draft_models.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy gets an engine of its own at its first call."""
+        """A copy gets runners of its own at its first call."""
         return type(self), (self._model, *self._settings())
 
     def _settings(self) -> tuple[Any, ...]:
-        return self._planning, self.strict, self.replaced, self._pack_weights, self._pure
+        planning, strict, pack_weights, pure = self.options
+        return planning, strict, self.replaced, pack_weights, pure
 
     def _take_off(self, attributes: dict[str, Any]) -> bool:
         """Gives whether we were the model's `generate`, and not something that had been put over us."""
@@ -121,113 +134,34 @@ class Generate:
     def __wrapped__(self) -> Any:
         return self.replaced or type(self._model).generate.__get__(self._model)
 
-    def decide(self) -> str | None:
-        """Brings the engines up to date with the model. Gives the reason if there can be neither."""
+    def check(self) -> None:
+        """Binds the model, and says at once if its calls will stay stock."""
         try:
-            self._decide()
-        except BindingError as error:
-            self.host_engine, self.refusals = None, error.refusals
-            if self.strict:
-                raise
-            return first_of(error.refusals)
-        engine = self.engine or self.host_engine
-        assert engine is not None
-        slower = (
-            dict(engine.model.calls.reasons)
-            if isinstance(engine, ModelRunner)
-            else self.refusals | engine.reasons
-        )
-        if self.strict and (slower or not engine.on_gpu):
-            raise BindingError.of(slower) if slower else UnsupportedError(ON_CPU)
-        if not engine.on_gpu:
-            self.warn_once(ON_CPU)
-        if slower and isinstance(engine, ModelRunner):
-            self.warn_once(called_message(engine.model.calls))
-        elif slower:
-            self.warn_once(f"generate captures the model's own step: {first_of(slower)}")
-        if self._pack_weights and isinstance(engine, HostEngine):
-            self.warn_once(HOST_READS)
-        return None
+            self.runners.update(type(self._model))
+            self._check_loop()
+        except StaysStockError as error:
+            self.tell_stock(str(error))
 
-    def _decide(self) -> None:
-        planning, pure = self._planning, self._pure
-        try:
-            self.engine = self.engine or ModelRunner(
-                self._model, planning, pack_weights=self._pack_weights, pure=pure
-            )
-            with self.engine.session():
-                self.host_engine, self.refusals = None, {}
-        except BindingError as error:
-            known = family_of(self._model) is not None
-            self.engine, self.refusals = None, error.refusals if known else {}
-            try:
-                if self.host_engine is None or not self.host_engine.still_serves():
-                    self.host_engine = None  # frees its graphs first
-                    self.host_engine = HostEngine(self._model, planning, pure=pure)
-            except BindingError as other:
-                raise (error if known else other) from None
-            except (AttributeError, TypeError, ImportError) as other:
-                moved = BindingError.of(
-                    {WHOLE: f"this release of transformers has moved something: {first_line(other)}"}
-                )
-                raise (error if known else moved) from None
-
-    @contextlib.contextmanager
-    def idle_engine(self, *, wait: bool = True) -> Iterator[ModelRunner | None]:
-        """Lends the engine to another kind of call, unless there is none or it is in use.
-
-        Only another thread is waited for.
-        """
-        with contextlib.ExitStack() as stack:
-            if locked := self._lock.acquire(blocking=wait):
-                stack.callback(self._lock.release)
-                self.decide()
-            if not locked or self.engine is None or self._busy:
-                yield None
-            else:
-                with self._in_use():
-                    yield self.engine
-
-    @contextlib.contextmanager
-    def _in_use(self) -> Iterator[None]:
-        engine, other = self.engine, self.host_engine
-        try:
-            self._busy = True
-            if engine is not None:
-                engine.sequences.close_all()  # Ctrl-C may have cut short the end of the last call
-            yield
-        finally:
-            self._busy = False
-            if engine is not None and engine.sequences.nbytes > KEPT_BYTES:
-                engine.release()
-            if other is not None:
-                other.trim()
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)
+    def runner_for_scoring(self) -> ModelRunner | None:
+        if self.runners.is_inside_a_step:
+            return None
+        with contextlib.suppress(StaysStockError):
+            self.runners.update(type(self._model))
+        return self.runners.own
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         stock = self.__wrapped__
         arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
         arguments |= arguments.pop("kwargs", {})
-        with self._lock:
-            # `_prepare` decides, since transformers shows the prompt to the streamer first.
-            is_needed = not (self.engine or self.host_engine) or asks_for_drafts(self._model, arguments)
-            reason = (self.decide() if is_needed else None) or self.loop_refusal()
-            asked = reason or read_drafting(self._model, self.engine, arguments, self._draft_model_of)
-        if drafting := asked if isinstance(asked, Drafting) else None:
-            arguments = without_drafting(self._model, arguments)
-        if isinstance(
-            planned := asked if isinstance(asked, str) else planned_arguments(self._model, arguments), str
-        ):
-            if not is_needed:
-                with self._lock:
-                    self.decide()  # lets go of weights that have been replaced
-            self._stay_stock(planned)
+        if (plain := with_penalties(arguments)).keys() != arguments.keys():
+            args, kwargs, arguments = (), plain, plain
+        try:
+            planned, drafting = self._read(arguments)
+        except StaysStockError as error:
+            self._stay_stock(str(error))
+            planned = None
+        if planned is None:
             return stock(*args, **kwargs)
-        streamer = arguments.get("streamer")
 
         def decode(
             model: Any,
@@ -237,96 +171,96 @@ class Generate:
             generation_config: Any,
             **inputs: Any,
         ) -> Any:
-            prepared = (logits_processor, stopping_criteria, generation_config)
-            with self._lock:
-                generation = self._prepare(input_ids, inputs, arguments, drafting, *prepared)
-                if not isinstance(generation, str):
-                    return self._run(generation, inputs)
-            self._stay_stock(generation)
-            return model._sample(input_ids, *prepared, streamer=streamer, **inputs)
+            rules, streamer = (
+                (logits_processor, stopping_criteria, generation_config),
+                planned.get("streamer"),
+            )
+            try:
+                generation = self._prepare(
+                    Prepared(model, input_ids, inputs, *rules, streamer), planned, drafting
+                )
+            except StaysStockError as error:
+                self._stay_stock(str(error))
+            else:
+                return self._run(generation)
+            return model._sample(input_ids, *rules, streamer=streamer, **inputs)
 
         return stock(**(planned | {"custom_generate": decode}))
 
-    def _draft_model_of(self, assistant: Any) -> "Generate | None":
-        if not isinstance(inner := unwrapped(assistant), nn.Module) or family_of(inner) is None:
-            return None
-        if (draft_model := generate_of(inner) or self._assistants.get(inner)) is None:
-            twin = object.__new__(
-                type(inner)
-            )  # follows every change of the assistant, and does not keep it alive
-            twin.__dict__ = vars(inner)
-            draft_model = self._assistants[inner] = Generate(
-                twin, StepPlanning(None, from_environment=False), False, None
-            )
-        with draft_model.idle_engine(wait=False):  # brings it up to date, as whoever is using it has
-            return draft_model
-
-    def loop_refusal(self) -> str | None:
-        if self.replaced is not None:
-            return "the model's generate had been replaced already; accelerate first, or `del model.generate`"
-        return loop_refusal(self._model) or (
-            release.verdict_on(self._model).generate if self.engine else None
-        )
-
-    def _prepare(
-        self,
-        ids: Tensor,
-        inputs: dict[str, Any],
-        given: dict[str, Any],
-        drafting: Drafting | None,
-        processors: Any,
-        criteria: Any,
-        config: Any,
-    ) -> Generation | str:
-        """Plans before the first token is streamed, while stock can still take over."""
-        if self._busy:
-            return "it was called from inside another generate"
-        if reason := self.decide():
-            return reason
-        engine = self.engine or self.host_engine
-        assert engine is not None
-        if torch.is_autocast_enabled(ids.device.type) and (
-            isinstance(engine, HostEngine) or engine.model.calls
-        ):
-            return UNDER_AUTOCAST
-        count = choosing.max_length(criteria) - ids.shape[1]
+    def _read(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], Drafting | None]:
+        """What to hand to transformers along with our loop, and the drafts. Raises `StaysStockError`."""
+        model, runners, drafting = self._model, self.runners, None
+        if runners.is_inside_a_step:
+            raise StaysStockError("it was called from inside another generate")
+        # Else `_prepare` looks at the model, since transformers shows the prompt to the streamer first.
+        if (wants_drafts := asks_for_drafts(model, arguments)) or not (runners.own or runners.fallback):
+            runners.update(type(model))
+        self._check_loop()
         try:
-            prompt = read_prompt(
-                ids, inputs, given, config, count, engine.model if isinstance(engine, ModelRunner) else None
+            if wants_drafts:
+                drafting = read_drafting(model, runners.own, arguments, self._draft_model_of)
+                arguments = without_drafting(model, arguments)
+            return planned_arguments(model, arguments), drafting
+        except UnsupportedError as error:
+            runners.update(type(model))  # lets go of weights that have been replaced
+            raise StaysStockError(error.reasons[0]) from None
+
+    def _draft_model_of(self, assistant: Any) -> DraftModel:
+        if not isinstance(inner := unwrapped(assistant), nn.Module):
+            raise UnsupportedError("the assistant has no planned step")
+        if inner is self._model:
+            raise UnsupportedError("the assistant is the model itself")
+        packs = (accelerated := generate_of(inner)) is not None and accelerated.options.pack_weights
+        draft_model = self._draft_models.setdefault(inner, DraftModel(inner, packs))
+        draft_model.update(type(inner))
+        return draft_model
+
+    def _check_loop(self) -> None:
+        if self.replaced is not None:
+            raise StaysStockError(
+                "the model's generate had been replaced already; accelerate first, or `del model.generate`"
             )
-            batch = (
-                OwnBatch(engine, prompt)
-                if isinstance(engine, ModelRunner)
-                else HostBatch(engine, prompt, ids, inputs)
-            )
-            generation = Generation(
-                batch,
-                prompt,
-                ids,
-                processors,
-                criteria,
-                config,
-                given.get("streamer"),
-                drafting,
-                self.tell_stock,
-            )
-            generation.prepare()
+        if reason := loop_refusal(self._model) or (
+            self.runners.own and release.verdict_on(self._model).generate
+        ):
+            raise StaysStockError(reason)
+
+    def _prepare(self, call: Prepared, given: dict[str, Any], drafting: Drafting | None) -> Generation:
+        """Plans before the first token is streamed, while stock can still take over."""
+        runner, ids = self.runners.update(type(self._model)), call.ids
+        count = choosing.max_length(call.criteria) - ids.shape[1]
+        try:
+            batch: OwnBatch | HostBatch
+            if isinstance(runner, Drivers):
+                batch = OwnBatch(
+                    runner, lambda model: read_prompt(ids, call.inputs, given, call.config, count, model)
+                )
+            else:
+                batch = HostBatch(
+                    runner, read_prompt(ids, call.inputs, given, call.config, count, None), ids, call.inputs
+                )
+            if batch.calls_modules and torch.is_autocast_enabled(ids.device.type):
+                raise UnsupportedError(UNDER_AUTOCAST)
+            generation = Generation(call, batch, self.tell_stock)
+            generation.prepare(drafting)
         except (KernelError, UnsupportedError) as error:
-            return first_line(error)
+            raise StaysStockError(first_line(error)) from None
         except torch.OutOfMemoryError:
-            if isinstance(engine, ModelRunner):
+            if isinstance(runner, Drivers):
                 raise
-            return "there is no memory for a static cache"
+            raise StaysStockError("there is no memory for a static cache") from None
         return generation
 
-    def _run(self, generation: Generation, inputs: dict[str, Any]) -> Any:
-        with self._in_use():
-            output = generation.run(self._model, inputs)
+    def _run(self, generation: Generation) -> Any:
+        output = generation.run()
         path, rows, reason = generation.batch.outcome()
         path, reason = ("stock", generation.why_stock) if generation.why_stock else (path, reason)
         reason = "; ".join(filter(None, (reason, *generation.reasons))) or None
-        drafts = (each.proposed, each.accepted) if (each := generation.speculation) else ()
-        self.calls.append(Call(path, len(generation.ids), rows, generation.new_tokens, reason, *drafts))
+        request = generation.request
+        drafts = (each.proposed, each.accepted) if (each := request.speculation) else ()
+        self.calls.append(
+            Call(path, len(request.sequences), rows, generation.transcript.new_tokens, reason, *drafts)
+        )
         return output
 
     def _stay_stock(self, reason: str) -> None:
@@ -334,8 +268,8 @@ class Generate:
         self.calls.append(Call("stock", reason=reason))
 
     def tell_stock(self, reason: str) -> None:
-        if self.strict:
-            raise UnsupportedError(f"generate stays stock: {reason}")
+        if self.options.strict:
+            raise UnsupportedError(f"generate stays stock: {reason}") from None
         self.warn_once(f"generate stays stock: {reason}")
 
 

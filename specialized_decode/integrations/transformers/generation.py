@@ -1,350 +1,336 @@
-"""One call of transformers' `generate` on our steps, after transformers has prepared it."""
+"""One call of transformers' `generate` as a request to the scheduler, after transformers has prepared it."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from ...engine import generating
 from ...errors import KernelError, UnsupportedError, first_line
-from ...operands import NO_TOKEN, Settings
-from ...speculative.policy import Speculation
+from ...sampler import Choice
+from ...sampling_params import SamplingParams
+from ...scheduler.request import Request, Sequence
 from ..token_ids import checked_tokens
 from . import choosing
 from .arguments import CACHE_NAMES
 from .drafting import Drafting
-from .host_batch import HostBatch
+from .fallback.batch import HostBatch
 from .own_batch import OwnBatch
-from .prompts import Prompt
+from .penalties import GeneratedTokenPenalty
 from .supervision import Supervisor
+from .transcript import Transcript
 
 
 @dataclasses.dataclass
-class Generation:
-    """Gives what transformers' own loop would: a finished row is padded until the last one finishes.
+class Prepared:
+    """What transformers hands to a decoding loop."""
 
-    The caller's own code (processors, criteria, the cache) runs outside the batch's turns, in the caller's
-    modes. If our steps cannot go on, transformers' own do.
-    """
-
-    batch: OwnBatch | HostBatch
-    prompt: Prompt
-    ids: Tensor  # grows as tokens are chosen
+    model: Any
+    ids: Tensor
+    inputs: dict[str, Any]
     processors: Any
     criteria: Any
     config: Any
     streamer: Any
-    drafting: Drafting | None
-    on_stock: Callable[[str], None]  # is told why transformers' steps take over
 
-    def __post_init__(self) -> None:
-        kept = [name for name in ("scores", "logits") if getattr(self.config, f"output_{name}")]
-        self._kept: dict[str, tuple[Tensor, ...]] = dict.fromkeys(
-            kept if self.config.return_dict_in_generate else (), ()
+
+class Generation:
+    """Gives what transformers' own loop would. If our steps cannot go on, transformers' own do.
+
+    The caller's own code runs here, in the caller's thread and modes, and under no lock of ours.
+    """
+
+    def __init__(self, call: Prepared, batch: OwnBatch | HostBatch, on_stock: Callable[[str], None]) -> None:
+        """`on_stock` is told why transformers' steps take over."""
+        self._call, self.batch, self._prompt, self._on_stock = call, batch, batch.prompt, on_stock
+        config, size = call.config, call.ids.shape
+        outputs = ("scores", "logits") if config.return_dict_in_generate else ()
+        kept = [name for name in outputs if getattr(config, f"output_{name}")]
+        self._choosing = choosing.choosing_of(
+            call.processors, call.criteria, config.do_sample, size, batch.scored, self._in_python(kept)
         )
-        self._running = torch.ones(len(self.ids), dtype=torch.bool, device=self.ids.device)
-        self._pads = any(hasattr(each, "eos_token_id") for each in self.criteria)
-        self._stops, self._given = choosing.stop_tokens(self.criteria), self.ids.shape[1]
-        self._rule = choosing.rule_of(self.processors, self.criteria, self.config.do_sample, self.ids.shape)
-        self._handed = self.prompt.past  # the columns that transformers' cache has been given
+        for each in call.processors:
+            if isinstance(each, GeneratedTokenPenalty):
+                each.prompt_length = size[1]
+        self.transcript = Transcript(call.ids, self._choosing, call.criteria, config, call.streamer, kept)
+        self._supervisor = Supervisor(batch, call.processors, call.criteria, call.streamer, self._choosing)
+        self._handed = batch.prompt.past  # the columns that transformers' cache has been given
+        self._logits: Tensor | None = None  # of transformers' prefill, and then the latest
         self._in_users_code = False
-        self.why_stock: str | None = None
-        self.speculation: Speculation | None = None
+        self._drafting: Drafting | None = None
         self._undrafted: str | None = None  # why
-        if self.drafting and (self.prompt.lengths != [self._given] or self.prompt.by_host):
-            self.drafting, self._undrafted = (
-                None,
-                "nothing is drafted for a batch, padding, embeddings or images",
-            )
-        elif self.drafting and (
-            not isinstance(self.batch, OwnBatch) or self.batch.engine.model.why_no_drafts()
-        ):
-            self.drafting, self._undrafted = None, "nothing is drafted: the model changed during the call"
-        if self._kept:
-            self._rule = f"output_{kept[0]}"
-        elif (
-            self.prompt.hands_back and len(self.ids) > 1 and self._stops
-        ):  # the finished rows' padding goes into the cache too
-            self._rule = "stop tokens in a batch whose cache is handed back"
-        elif (
-            self.batch.rows_interact and len(self.ids) > 1 and self._stops
-        ):  # and here it may reach the other rows
-            self._rule = "stop tokens in a batch that a hook or a module sees whole"
-        on_device = not isinstance(self._rule, str)
-        self._supervisor = Supervisor(
-            self.batch, self.processors, self.criteria, self.streamer, on_device=on_device
-        )
-        if self.drafting and self._supervisor.active and self.prompt.hands_back and not on_device:
-            self.drafting, self._undrafted = (
-                None,
-                "nothing is drafted: your own processor or criterion might read the cache",
-            )
+        self.why_stock: str | None = None
 
-    @property
-    def new_tokens(self) -> int:
-        return self.ids.shape[1] - self._given
+    def _in_python(self, kept: list[str]) -> str | None:
+        """Why all processors and criteria must run in Python, between the steps."""
+        if kept:
+            return f"output_{kept[0]}"
+        # A finished row's padding goes into the cache too, and may reach the other rows.
+        if len(self._call.ids) > 1 and any(hasattr(each, "eos_token_id") for each in self._call.criteria):
+            if self._prompt.hands_back:
+                return "stop tokens in a batch whose cache is handed back"
+            if self.batch.rows_interact:
+                return "stop tokens in a batch that a hook or a module sees whole"
+        return None
 
     @property
     def reasons(self) -> list[str]:
         """For anything slower than it could be."""
-        on_host = f"tokens are chosen on the host, for {self._rule}" if isinstance(self._rule, str) else None
-        return [
-            each
-            for each in (on_host, self.speculation.reason if self.speculation else self._undrafted)
-            if each
-        ]
+        in_python, speculation = self._choosing.reason, self.request.speculation
+        on_host = in_python and f"tokens are chosen on the host, for {in_python}"
+        return [each for each in (on_host, speculation.reason if speculation else self._undrafted) if each]
 
-    def prepare(self) -> None:
+    def prepare(self, drafting: Drafting | None) -> None:
         """Plans, while stock can still take over. Raises `UnsupportedError` or `KernelError` if it must."""
-        count = max(1, choosing.max_length(self.criteria) - self._given - 1)
-        with self.batch.turn():
-            self.batch.prepare(
-                1 if isinstance(self._rule, str) else min(count, generating.STRETCH),
-                sampling=self._sampling(),
-            )
-            if self.drafting and isinstance(self.batch, OwnBatch):
-                checked_tokens(
-                    self.ids[0], "input_ids", self.batch.vocabulary
-                )  # drafts come from the cached ones too
-                try:
-                    self.drafting.plan(self.batch.engine)
-                except KernelError as error:
-                    self.drafting, self._undrafted = None, f"nothing is drafted: {first_line(error)}"
+        with self.batch.backend.session():
+            rows = len(self._call.ids)
+            seeds = [0] * rows
+            if self._call.config.do_sample:
+                seeds = torch.randint(2**63 - 1, (rows,), device=self.batch.backend.device).tolist()
+            self._params = [dataclasses.replace(self._choosing.params, seed=seed) for seed in seeds]
+            self.request = self._request()
+            self.batch.prepare(self.request)
+            if drafting:
+                self._plan_drafts(drafting)
 
-    def run(self, model: Any, inputs: dict[str, Any]) -> Any:
-        with self.batch.opened(reversible=self._supervisor.may_void_steps):
-            if self._choose(logits := self._prefill(model, inputs)) and not self.why_stock:
-                try:
-                    self._decode(logits)
-                except (KernelError, UnsupportedError) as error:
-                    if self._in_users_code:
-                        raise
-                    self._leave(first_line(error))
-                    self._hand_back(self.new_tokens - 1)
-            if not self.why_stock and self.prompt.hands_back:
-                self._hand_back(self.new_tokens - 1)
-        if self.why_stock and self._goes_on():
-            self._decode_stock(model, inputs)
-        if self.streamer is not None:
-            self.streamer.end()
-        if not self.config.return_dict_in_generate:
-            return self.ids
+    def _plan_drafts(self, drafting: Drafting) -> None:
+        if self._prompt.lengths != [self.transcript.prompt_length] or self._prompt.by_host:
+            self._undrafted = "nothing is drafted for a batch, padding, embeddings or images"
+        elif not isinstance(self.batch, OwnBatch) or self.batch.rows_interact:
+            self._undrafted = "nothing is drafted: the model changed during the call"
+        else:
+            checked_tokens(self._call.ids[0], "input_ids", self.batch.vocabulary)  # the cached ones too
+            try:
+                drafting.plan(self.batch.runner)
+                self._drafting = drafting
+            except KernelError as error:
+                self._undrafted = f"nothing is drafted: {first_line(error)}"
+
+    def _request(self) -> Request:
+        chosen, supervisor, prompt, transcript = (
+            self._choosing,
+            self._supervisor,
+            self._prompt,
+            self.transcript,
+        )
+        in_python, rows = chosen.processors is not None, self._call.ids.tolist()
+        # Where the owner chooses, it also says which tokens end a row.
+        unchosen = SamplingParams(chosen.params.max_new_tokens, 0, stop_token_ids=())
+        sequences = [
+            Sequence(tokens, unchosen if in_python else params, ids[ignored:], origin)
+            for (tokens, origin), params, ids, ignored in zip(
+                self.batch.prompts(rows), self._params, rows, chosen.ignored or [0] * len(rows), strict=True
+            )
+        ]
+        waits = supervisor.active or bool(chosen.criteria)
+        lookahead = 1 if in_python or self.batch.runs_users_code else 2 if waits else math.inf
+        may_stop = bool(chosen.params.stop_token_ids or chosen.criteria)
+        # A finished row leaves, unless its logits, its cache or its further tokens can reach the result.
+        is_seen = in_python and bool(transcript.kept or not choosing.keep_rows_apart(self._call.processors))
+        return Request(
+            sequences=sequences,
+            binding=self.batch.binding,
+            lookahead=lookahead,
+            owner_chooses=in_python,
+            reversible=lookahead > 1 and (supervisor.active or (prompt.hands_back and may_stop)),
+            keeps_state=lookahead < math.inf or prompt.hands_back,
+            keeps_rows=self.batch.keeps_rows or is_seen or (in_python and prompt.hands_back),
+            keeps_pages=self.batch.keeps_pages,
+            exclusive=self.batch.keeps_rows,
+            runs_owners_code=self.batch.rows_interact,
+            restore=self.batch.restorer(),
+        )
+
+    def run(self) -> Any:
+        call, transcript = self._call, self.transcript
+        if self._prompt.by_host:
+            self._prefill_stock()
+        if not self.why_stock:
+            with self._drafts():
+                self._run_our_steps()
+        if self.why_stock:
+            self._run_stock_steps()
+        if call.streamer is not None:
+            call.streamer.end()
+        if not call.config.return_dict_in_generate:
+            return transcript.ids
         output = transformers.generation.GenerateDecoderOnlyOutput
         name = next(field.name for field in dataclasses.fields(output) if field.name in CACHE_NAMES)
-        return output(sequences=self.ids, **self._kept, **{name: self.prompt.cache})
-
-    def _goes_on(self) -> bool:
-        if (
-            not isinstance(self._rule, str) and not _streams_last()
-        ):  # the streamer may have changed the criteria
-            self._judge()
-        return bool(self._running.any())
-
-    def _leave(self, reason: str) -> None:
-        self.why_stock = f"from new token {self.new_tokens + 1} on: {reason}"
-        self._supervisor.active = False
-        self.on_stock(reason)
-
-    def _hand_back(self, fed: int) -> None:
-        """Brings transformers' cache up to so many new tokens."""
-        if self.prompt.cache is not None and (count := self.prompt.width + fed - self._held()):
-            self.batch.hand_back(fed, count)
-            self._handed = self.prompt.width + fed
+        return output(sequences=transcript.ids, **transcript.kept, **{name: self._prompt.cache})
 
     @contextlib.contextmanager
-    def _users_turn(self, fed: int, stop_steps: Callable[[], None] = lambda: None) -> Iterator[None]:
-        def catch_up() -> None:
-            stop_steps()
-            self._hand_back(fed)
+    def _drafts(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._drafting and isinstance(self.batch, OwnBatch):
+                try:
+                    speculation = self._drafting.speculation(
+                        self.batch.binding, self._call.ids[0].tolist(), self._params[0]
+                    )
+                    self.request.speculation = stack.enter_context(speculation)
+                except UnsupportedError as error:
+                    self._undrafted = f"nothing is drafted: {error}"
+            yield
 
+    def _prefill_stock(self) -> None:
+        call, prompt = self._call, self._prompt
+        logits = call.model._prefill(call.ids, call.config, call.inputs).logits[:, -1]
+        self._logits = self.request.logits = logits.to(call.ids.device)
+        if not self.why_stock:
+            if (held := int(prompt.cache.get_seq_length())) != prompt.width:
+                self._leave(
+                    f"the model's prefill left {held} tokens in its cache, not the prompt's {prompt.width}"
+                )
+            self._handed = held
+
+    def _run_our_steps(self) -> None:
+        request, scheduler = self.request, self.batch.drivers.scheduler
+        try:
+            with self.batch.backend.session():  # which puts the scheduler's work after this stream's
+                scheduler.submit(request)
+            try:
+                while any(self.transcript.running):
+                    self._supervisor.follow(self._follow)
+                    self.batch.drivers.acknowledge(request, self.transcript.new_tokens)
+                    self._next_tokens()
+            except (KernelError, UnsupportedError) as error:
+                if self._in_users_code:
+                    raise
+                self._leave(first_line(error))
+            if self.transcript.new_tokens and (self.why_stock or self._prompt.hands_back):
+                self._hand_back(self.transcript.new_tokens)
+        finally:
+            self.batch.release(request)
+
+    def _next_tokens(self) -> None:
+        """Waits for one token a row, or for all that are left if no code of the caller's sees them."""
+        request, transcript, backend = self.request, self.transcript, self.batch.backend
+        one_by_one = request.lookahead < math.inf or transcript.is_observed
+        count = transcript.new_tokens + 1
+
+        def is_ready() -> bool:
+            if one_by_one and request.received >= count:
+                return True
+            is_paused = request.binding is not backend.binding and request.received == request.launched
+            return is_paused or request.error is not None or request.is_finished
+
+        self.batch.drivers.wait(is_ready, needs_turns=request.runs_owners_code)
+        if request.received < count:
+            if request.error is not None:
+                raise request.error
+            if request.is_finished:
+                raise UnsupportedError("its length limit changed during the call")
+            self._follow(changed=True)
+        elif request.owner_chooses:
+            self._supply()
+        else:
+            for index in range(count - 1, count if one_by_one else request.received):
+                transcript.append(
+                    [each.tokens[min(index, len(each.tokens) - 1)] for each in request.sequences]
+                )
+            if one_by_one:
+                self._show()
+
+    def _show(self) -> None:
+        with self._users_turn(self.transcript.new_tokens), self._supervisor.watching():
+            self.transcript.show_last()
+        self._supervisor.look()
+        self._finish_rows()
+
+    def _supply(self) -> None:
+        request, logits = self.request, self.request.logits
+        assert logits is not None
+        if request.stream is not None and request.stream != (own := torch.cuda.current_stream(logits.device)):
+            own.wait_stream(request.stream)
+            logits.record_stream(own)
+        if len(request.rows) < len(request.sequences):
+            assert self._logits is not None
+            logits = self._logits.index_put((torch.tensor(request.rows, device=logits.device),), logits)
+        self._logits = logits.clone() if len(request.sequences) > 1 and not request.keeps_rows else None
+        tokens = self._choose(logits, self._choosing.processors, self._params)
+        for each, token in zip(request.sequences, tokens, strict=True):
+            each.append(Choice(token))
+        if any(self.transcript.running):
+            checked_tokens(
+                [each.tokens[-1] for each in request.running], "the chosen tokens", self.batch.vocabulary
+            )
+        if not request.keeps_rows:
+            self._finish_rows()
+
+    def _choose(self, logits: Tensor, processors: Any, params: list[SamplingParams]) -> list[int]:
+        with self._users_turn(self.transcript.new_tokens + 1):
+            chosen = self.transcript.choose(logits, processors, params, plain=self.why_stock is not None)
+        self._supervisor.look()  # while the GPU may still be at work
+        return self.transcript.read(chosen)
+
+    def _finish_rows(self) -> None:
+        """Without a pad token, a row goes on until all have finished."""
+        if self.transcript.pad is not None and not all(self.transcript.running):
+            rows = zip(self.request.sequences, self.transcript.running, strict=True)
+            if ended := [each for each, runs in rows if not runs and not each.finish_reason]:
+                self.batch.drivers.scheduler.finish(ended, "stop")
+
+    def _follow(self, *, changed: bool) -> None:
+        """Takes back what has run beside the caller's code, and takes up a model that has `changed`."""
+        with self.batch.drivers.scheduler.rewound(self.request, self.transcript.new_tokens):
+            if changed:
+                try:
+                    self.batch.follow()
+                except UnsupportedError as error:
+                    raise UnsupportedError(f"the model changed during the call: {error.reasons[0]}") from None
+                self.request.binding = self.batch.binding
+        if self._supervisor.active and self._supervisor.must_run_in_order:
+            self.request.lookahead = 1
+            self.transcript.stay_in_order()
+
+    def _leave(self, reason: str) -> None:
+        self.why_stock = f"from new token {self.transcript.new_tokens + 1} on: {reason}"
+        self._supervisor.active = False
+        self._on_stock(reason)
+
+    def _hand_back(self, chosen: int) -> None:
+        """Brings transformers' cache up to where so many new tokens have been chosen."""
+        prompt = self._prompt
+        if prompt.cache is not None:
+            with self.batch.drivers.scheduler.rewound(self.request, chosen):
+                # A cache that is not the caller's may have been emptied.
+                held = self._handed if prompt.hands_back else int(prompt.cache.get_seq_length())
+                if count := prompt.width + chosen - 1 - held:
+                    self.batch.hand_back(self.request, chosen - 1, count)
+                    self._handed = held + count
+
+    @contextlib.contextmanager
+    def _users_turn(self, chosen: int) -> Iterator[None]:
+        cache = self._prompt.cache if self._prompt.hands_back else None
         self._in_users_code = True  # and so it stays if that code raises
-        with self._supervisor.guarding(self.prompt.cache if self.prompt.hands_back else None, catch_up):
+        with self._supervisor.guarding(cache, lambda: self._hand_back(chosen)):
             yield
         self._in_users_code = False
 
-    def _held(self) -> int:
-        """A cache that is not the caller's may have been emptied."""
-        return self._handed if self.prompt.hands_back else int(self.prompt.cache.get_seq_length())
+    def _run_stock_steps(self) -> None:
+        call, transcript, inputs = self._call, self.transcript, self._call.inputs
+        params = [SamplingParams(1, float(call.config.do_sample), seed=each.seed) for each in self._params]
 
-    def _sampling(self) -> bool:
-        """Plain argmax is fused into the head, but it overruns a stop token, which a cache would show."""
-        if isinstance(self._rule, str):
-            return False
-        plain = self._rule.settings == Settings(0) and self._rule.banned_until <= self._given + 1
-        return not plain or (self.prompt.hands_back and bool(self._stops))
+        def choose(logits: Tensor) -> None:
+            self._choose(logits.to(call.ids.device, torch.float32, copy=True), call.processors, params)
 
-    def _prefill(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        if isinstance(self.batch, OwnBatch) and not self.prompt.by_host:
-            try:
-                with self.batch.turn():
-                    return self.batch.prefill(self.ids)
-            except (KernelError, UnsupportedError) as error:
-                self._leave(first_line(error))
-        logits = model._prefill(self.ids, self.config, inputs).logits[:, -1]
-        if self.why_stock:
-            return logits
-        if (held := int(self.prompt.cache.get_seq_length())) != self.prompt.width:
-            self._leave(
-                f"the model's prefill left {held} tokens in its cache, not the prompt's {self.prompt.width}"
+        if not transcript.new_tokens:
+            if not self._prompt.by_host:
+                self._prefill_stock()
+            assert self._logits is not None
+            choose(self._logits)
+        elif not self.request.owner_chooses:
+            transcript.judge_again()
+        count, fed = transcript.new_tokens, 1 if inputs["use_cache"] else None
+        while any(transcript.running):
+            inputs, count = (
+                call.model._update_model_kwargs_for_generation({}, inputs, num_new_tokens=count),
+                1,
             )
-        else:
-            self._handed = held
-            with self.batch.turn():
-                self.batch.take_over()
-        return logits
-
-    def _choose(self, logits: Tensor) -> bool:
-        """One token for each row, as transformers chooses it. Gives whether any row goes on."""
-        with self._users_turn(self.new_tokens):
-            failed = self._append_choice(logits)
-        self._supervisor.look(is_first=self.new_tokens == 1)  # while the GPU may still be at work
-        _require_sampled(failed)
-        return bool(self._running.any())
-
-    def _append_choice(self, logits: Tensor) -> Tensor | None:
-        logits = logits.to(self.ids.device, torch.float32, copy=True)
-        scores = self.processors(self.ids, logits)
-        self._kept = {
-            name: (*kept, scores if name == "scores" else logits) for name, kept in self._kept.items()
-        }
-        tokens, failed = _sample(scores) if self.config.do_sample else (scores.argmax(-1), None)
-        if self._pads:
-            tokens = torch.where(self._running, tokens, self.config._pad_token_tensor.to(tokens.device))
-        self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
-        if _streams_last():
-            self._judge()
-        if self.streamer is not None:
-            _require_sampled(failed)
-            self._supervisor.stream(tokens.cpu())
-        if not _streams_last():
-            self._judge()
-        return failed
-
-    def _judge(self) -> None:
-        self._running &= ~self.criteria(self.ids, self._kept.get("scores"))
-
-    def _decode(self, logits: Tensor) -> None:
-        size, rule = (
-            len(self.ids),
-            self._rule if not isinstance(self._rule, str) and self._sampling() else None,
-        )
-        draws = self.config.do_sample and rule is not None
-        seeds = torch.randint(2**63 - 1, (size,), device=self.batch.device).tolist() if draws else [0] * size
-        with self.drafting.drafter(rule, seeds[0]) if self.drafting else contextlib.nullcontext() as drafter:
-            if drafter is not None and isinstance(self.batch, OwnBatch):
-                self.speculation = Speculation(self.batch, drafter)
-            elif self.drafting:
-                self._undrafted = "nothing is drafted: another call is using the assistant"
-            if isinstance(self._rule, str):
-                self._decode_on_host(logits)
-            else:
-                self._decode_on_device(rule, seeds)
-
-    def _decode_stock(self, model: Any, inputs: dict[str, Any]) -> None:
-        count, fed = self.new_tokens, 1 if inputs["use_cache"] else None
-        while True:
-            inputs, count = model._update_model_kwargs_for_generation({}, inputs, num_new_tokens=count), 1
-            step = model.prepare_inputs_for_generation(self.ids, next_sequence_length=fed, **inputs)
-            if not self._choose(model(**step, return_dict=True).logits[:, -1]):
-                return
-
-    def _verify_on_host(self, speculation: Speculation) -> bool | None:
-        """Gives whether the row goes on, or None if a plain step is due."""
-        history = self.ids[0].tolist()
-        checked_tokens(history[-1:], "the chosen tokens", self.batch.vocabulary)
-        with self.batch.turn():
-            if (
-                verified := speculation.verify(history, choosing.max_length(self.criteria) - len(history))
-            ) is None:
-                return None
-            draft, logits = verified.draft, verified.logits.clone()
-        taken = 1
-        while (goes_on := self._choose(logits[:, taken - 1])) and not self._supervisor.has_seen_a_change:
-            if draft[taken : taken + 1] != self.ids[0, -1:].tolist():
-                break
-            taken += 1
-        with self.batch.turn():
-            speculation.accept(draft, taken)
-        return goes_on
-
-    def _decode_on_host(self, logits: Tensor) -> None:
-        # A finished row leaves, unless its logits, its cache or its further tokens can reach the result.
-        leave = self._pads and not (self._kept or self.prompt.hands_back or self.batch.fixed)
-        leave = leave and choosing.keep_rows_apart(self.processors)
-        while True:
-            self._supervisor.follow()
-            if self.speculation and (goes_on := self._verify_on_host(self.speculation)) is not None:
-                if goes_on:
-                    continue
-                return
-            live = self._running.nonzero().squeeze(1).tolist() if leave else list(range(len(self.ids)))
-            column = self.ids[:, -1].tolist()
-            tokens = checked_tokens([column[row] for row in live], "the chosen tokens", self.batch.vocabulary)
-            with self.batch.turn():
-                self.batch.load(live, tokens, 1, sampling=False)
-                fresh = self.batch.advance()[: len(live)].clone()
-            logits = (
-                fresh
-                if len(live) == len(self.ids)
-                else logits.index_put((torch.tensor(live, device=fresh.device),), fresh)
+            step = call.model.prepare_inputs_for_generation(
+                transcript.ids, next_sequence_length=fed, **inputs
             )
-            if not self._choose(logits):
-                return
-
-    def _decode_on_device(self, rule: generating.Rule | None, seeds: list[int]) -> None:
-        rows, columns = [*map(generating.Row, self.ids.tolist(), seeds)], list[list[int]]()
-        end, pad = (
-            choosing.max_length(self.criteria),
-            int(self.config._pad_token_tensor) if self._stops else 0,
-        )
-        try:
-            while (count := end - self.ids.shape[1] - len(columns)) and any(
-                row.history[-1] not in self._stops for row in rows
-            ):
-                self._supervisor.follow()
-                with self.batch.turn(), contextlib.closing(self._steps(rows, count, rule)) as steps:
-                    for chosen in steps:
-                        columns.append([chosen.get(row, pad) for row in range(len(rows))])
-                        if self.streamer is not None:
-                            with self._users_turn(self.new_tokens + len(columns) - 1, steps.close):
-                                self._supervisor.stream(torch.tensor(columns[-1], device="cpu"))
-                        self._supervisor.look()
-                        if self._supervisor.has_seen_a_change:
-                            break
-        finally:
-            if columns:
-                self.ids = torch.cat([self.ids, torch.tensor(columns, device=self.ids.device).T], dim=1)
-                self._running = torch.tensor(
-                    [row.history[-1] not in self._stops for row in rows], device=self.ids.device
-                )
-
-    def _steps(
-        self, rows: list[generating.Row], count: int, rule: generating.Rule | None
-    ) -> Generator[dict[int, int], None, None]:
-        if self.speculation:
-            return self.speculation.generate(rows[0], count, self._stops, rule, self._supervisor.is_void)
-        return generating.generate(
-            self.batch, rows, count, self._stops, rule, is_void=self._supervisor.is_void
-        )
-
-
-def _streams_last() -> bool:
-    """Whether this release shows a token to the criteria before the streamer."""
-    return hasattr(transformers.generation.utils, "StopCheck")
-
-
-def _sample(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """A token for each row, and whether some row has no distribution. torch would end the process's use of
-    the GPU for that.
-    """
-    probabilities = scores.softmax(-1)
-    failed = probabilities[:, :1].isnan()  # then its whole row is
-    return torch.multinomial(probabilities.masked_fill_(failed, 1), 1).squeeze(1), failed.any()
-
-
-def _require_sampled(failed: Tensor | None) -> None:
-    generating.require_chosen([NO_TOKEN] if failed is not None and failed else [])
+            choose(call.model(**step, return_dict=True).logits[:, -1])

@@ -1,75 +1,99 @@
-"""The sequences of one `generate` call, in the slots of our own engine."""
+"""The sequences of one `generate` call on our own model runner."""
 
-import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from ...engine.model_runner import ModelRunner
 from ...engine.reasons import ON_CPU
-from ...engine.slots import SlotBatch
 from ...errors import UnsupportedError
 from ...models.model import Model
-from ...spec import GdnSpec
+from ...scheduler.drivers import Drivers
+from ...scheduler.request import Request
+from ...scheduler.slots import SlotBackend
 from ..token_ids import checked_tokens
 from . import caches
 from .prompts import Prompt
 
 
-class OwnBatch(SlotBatch):
-    def __init__(self, engine: ModelRunner, prompt: Prompt) -> None:
-        super().__init__(engine)
-        self._prompt, model, self.vocabulary = prompt, engine.model, engine.model.spec.vocabulary
-        self.rows_interact, self.runs_users_code = model.calls.sees_batch, model.calls.uncaptured is not None
-        # Frequencies that follow the length do so for finished rows too, and the module remembers a step that
-        # is taken back.
-        follows_length = model.rope is not None and prompt.longest > model.rope.fixed_until
-        self.fixed = self.rows_interact or follows_length
-        self.runs_ahead = not (follows_length and model.rope is not None and model.rope.is_dynamic)
-        self._model = model
+class OwnBatch:
+    def __init__(self, drivers: Drivers, read_prompt: Callable[[Model], Prompt]) -> None:
+        assert isinstance(drivers.scheduler.backend, SlotBackend)
+        self.drivers, self.backend = drivers, drivers.scheduler.backend
+        self.runner = self.backend.runner
+        self.binding = model = self.runner.model
+        self.prompt = prompt = read_prompt(model)
+        self.vocabulary, self.scored = model.spec.vocabulary, model.scored
+        self.rows_interact, self.calls_modules = model.calls.sees_batch, bool(model.calls)
+        self.runs_users_code = model.calls.uncaptured is not None
+        # Frequencies that follow the length do so for finished rows too.
+        self.keeps_rows = self.rows_interact or (
+            model.rope is not None and prompt.longest > model.rope.fixed_until
+        )
 
-    def may_launch_unchecked(self) -> bool:
-        return self.runs_ahead and self.engine.is_safe_to_launch()
+    @property
+    def keeps_pages(self) -> bool:
+        """Whether transformers' cache would keep more than the model's window."""
+        if self.prompt.cache is None:
+            return False
+        held = [getattr(layer, "sliding_window", math.inf) for layer in self.prompt.cache.layers]
+        return max(held, default=math.inf) > self.runner.sequences.window
 
-    def turn(self) -> contextlib.AbstractContextManager[None]:
-        return self.engine.session(check=False)
+    def prompts(self, rows: list[list[int]]) -> list[tuple[list[int], int]]:
+        """Of each row of ids: the tokens that we prefill, and the position of the prompt's last."""
+        prompt = self.prompt
+        if prompt.by_host:
+            return [([], length - 1) for length in prompt.lengths]
+        found, count = [], prompt.width - prompt.past
+        for row, kept, length in zip(
+            rows, prompt.kept[:, prompt.past :].tolist(), prompt.lengths, strict=True
+        ):
+            tokens = [token for token, is_kept in zip(row[-count:], kept, strict=True) if is_kept]
+            found.append((checked_tokens(tokens, "input_ids", self.vocabulary), length - 1))
+        return found
 
-    def prepare(self, count: int, *, sampling: bool) -> None:
-        self.engine.refresh_packs()
-        self.engine.tactics_for(len(self._prompt.kept))
+    def restorer(self) -> Callable[[list[int]], None] | None:
+        """What copies transformers' cache into the slots, if it holds any of the prompt."""
+        prompt, runner = self.prompt, self.runner
 
-    @contextlib.contextmanager
-    def opened(self, *, reversible: bool) -> Iterator[None]:
-        """With `reversible`, a step that is taken back leaves no trace."""
-        sequences, count = self.engine.sequences, len(self._prompt.kept)
-        with contextlib.ExitStack() as stack:
-            with self.turn():
-                self.slots = stack.enter_context(sequences.scratch(count))
-                if reversible and any(isinstance(mixer, GdnSpec) for mixer in sequences.mixers):
-                    self.spares = stack.enter_context(sequences.scratch(count, cleared=False))
-            yield
+        def restore(slots: list[int]) -> None:
+            if runner.model.rope is not None:  # transformers' prefill may have changed the frequencies
+                runner.model.rope.refresh()
+            kept = prompt.kept if prompt.by_host else prompt.kept[:, : prompt.past]
+            caches.read(prompt.cache, runner, slots, kept, prompt.shifts)
+
+        return restore if prompt.by_host or prompt.past else None
+
+    def prepare(self, request: Request) -> None:
+        self.runner.refresh_packs()
+        self.runner.tactics_for(len(request.sequences))
+
+    def release(self, request: Request) -> None:
+        try:
+            with self.backend.session():
+                self.drivers.scheduler.release(request)
+                if self.drivers.scheduler.is_idle:
+                    self.runner.sequences.close_all()  # Ctrl-C may have cut a change short
+                    self.runner.shrink(wholly=isinstance(request.error, torch.OutOfMemoryError))
+        finally:
+            self.drivers.wake()
 
     def is_stale(self, *, brief: bool) -> bool:
-        if (rope := self.engine.model.rope) is not None and rope.is_copy:
-            if rope.was_replaced():
-                return True
-            with self.turn():
+        if (rope := self.runner.model.rope) is not None and rope.is_copy:
+            with self.backend.session():
+                if rope.was_replaced():
+                    return True
                 rope.refresh()
-        # A call of `score` from the caller's code may have taken up the change already.
-        return self.engine.model is not self._model or self.engine.is_stale(brief=brief)
+        return self.runner.model is not self.binding or self.runner.is_stale(brief=brief)
 
     def follow(self) -> None:
-        """Takes up a change of the model in mid-call.
-
-        Raises `UnsupportedError` if transformers must go on instead.
-        """
-        before = self._model
-        if self._prompt.cache is None:
+        """Takes up a change of the model. Raises `UnsupportedError` if transformers must go on instead."""
+        before = self.binding
+        if self.prompt.cache is None:
             raise UnsupportedError("use_cache is off")
-        with self.engine.session():
-            model = self._model = self.engine.model
+        with self.runner.session():
+            model = self.binding = self.runner.model
         if new := [
             name for name in (*model.calls.reasons, *model.calls.hooks) if name not in before.calls.reasons
         ]:
@@ -79,52 +103,29 @@ class OwnBatch(SlotBatch):
         if model.calls.sees_batch > before.calls.sees_batch or _cache_layout(model) != _cache_layout(before):
             raise UnsupportedError("its layers are not the same")
 
-    def take_over(self) -> None:
-        if self.engine.model.rope is not None:  # transformers' prefill may have changed the frequencies
-            self.engine.model.rope.refresh()
-        caches.read(self._prompt.cache, self.engine, self.slots, self._prompt.kept, self._prompt.shifts)
-
-    def prefill(self, ids: Tensor) -> Tensor:
-        engine, prompt, slots = self.engine, self._prompt, self.slots
-        new = zip(ids[:, prompt.past - prompt.width :].cpu(), prompt.kept[:, prompt.past :], strict=True)
-        rows = [checked_tokens(row[kept], "input_ids", self.vocabulary) for row, kept in new]
-        if prompt.past:
-            caches.read(prompt.cache, engine, slots, prompt.kept[:, : prompt.past], prompt.shifts)
-            return engine.prefill(slots, rows)
-        # Equal prompts, as num_return_sequences makes them, are computed once.
-        firsts = {tuple(tokens): row for row, tokens in reversed([*enumerate(rows)])}
-        sources, distinct = [firsts[tuple(tokens)] for tokens in rows], sorted(firsts.values())
-        logits = engine.prefill([slots[row] for row in distinct], [rows[row] for row in distinct])
-        for row, source in enumerate(sources):
-            if row != source:
-                engine.sequences.copy(slots[source], slots[row])
-        return logits if len(distinct) == len(rows) else logits[[*map(distinct.index, sources)]]
-
-    def hand_back(self, fed: int, count: int) -> None:
-        self.settle()
-        prompt, lengths = self._prompt, self.engine.sequences.lengths
+    def hand_back(self, request: Request, fed: int, count: int) -> None:
+        """Appends the last `count` columns to transformers' cache, after so many new tokens
+        have been `fed`.
+        """
+        prompt, slots = self.prompt, self.backend.settled(request)
         kept = F.pad(prompt.kept, (0, fed), value=True)
-        held = torch.tensor([lengths[slot] for slot in self.slots], device="cpu")
+        held = torch.tensor([self.runner.sequences.lengths[slot] for slot in slots], device="cpu")
         kept &= kept.cumsum(1) <= held[:, None]  # a row may have left the batch
-        caches.extend(prompt.cache, self.engine, self.slots, kept, prompt.shifts, count)
+        caches.extend(prompt.cache, self.runner, slots, kept, prompt.shifts, count)
 
     def outcome(self) -> tuple[str, int, str | None]:
-        engine, batch = self.engine, len(self._prompt.kept)
-        rows = engine.rows_for(batch)
-        if not engine.on_gpu:
+        """The path, the rows of the graph, and the reason for a path that is slower."""
+        runner, batch = self.runner, len(self.prompt.kept)
+        rows = runner.rows_for(batch)
+        if not runner.on_gpu:
             return "references", rows, ON_CPU
-        if self.step is not None and not self.step.captured and (reason := engine.why_uncaptured()):
+        if reason := runner.why_uncaptured():
             return "uncaptured", rows, reason
-        if rows in engine.counts:
+        if rows in runner.counts:
             return "planned", rows, None
         return "stock step", rows, f"{batch} sequences are more than the plan's largest count"
 
 
 def _cache_layout(model: Model) -> object:
-    rope = model.rope
-    return (
-        [layer.cache_index for layer in model.layers],
-        model.spec.vocabulary,
-        model.scored,
-        rope and rope.fixed_until,
-    )
+    rope, indices = model.rope, [layer.cache_index for layer in model.layers]
+    return indices, model.spec.vocabulary, model.scored, rope and rope.fixed_until

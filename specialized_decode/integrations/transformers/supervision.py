@@ -6,86 +6,69 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor
-
 from ...errors import UnsupportedError
 from ...models.proof.watch import DeviceUse, Reads, Watch
+from .choosing import Choosing
+from .fallback.batch import HostBatch
 from .generation_code import is_transformers_own
-from .host_batch import HostBatch
 from .own_batch import OwnBatch
+from .penalties import GeneratedTokenPenalty
 
 
 class Supervisor:
-    """It does nothing unless the call has a hook, a processor, a criterion or a streamer that is not
-    transformers' own.
+    """It does nothing unless the call has a hook, a processor, a criterion or a streamer of the caller's own.
 
-    A streamer runs beside the next step. If it changes anything, that step is void, and the loop takes it
-    back. A write to a tensor shows nowhere, so a streamer that uses any tensor on the model's device runs
-    between the steps from then on.
+    Streamers and criteria run beside the next step. If they change anything, that step is taken back. A write
+    to a tensor shows nowhere, so once they use one that could be the model's, they run between the steps.
     """
 
     def __init__(
-        self, batch: OwnBatch | HostBatch, processors: Any, criteria: Any, streamer: Any, *, on_device: bool
+        self, batch: OwnBatch | HostBatch, processors: Any, criteria: Any, streamer: Any, choosing: Choosing
     ) -> None:
-        """`on_device` says that the sampling kernel stands in for the processors and criteria, which are then
-        proven.
-        """
-        called = [processors, criteria, *processors, *criteria]
-        self._steers = batch.runs_users_code or not (on_device or all(map(is_transformers_own, called)))
+        on_device = choosing.processors is None
+        called = choosing.criteria if on_device else [criteria, *criteria, processors, *processors]
+        ours = (each for each in called if not isinstance(each, GeneratedTokenPenalty))
         streams = streamer is not None and not is_transformers_own(streamer, "put")
-        self._batch, self._streamer, self.active = batch, streamer, self._steers or streams
-        self.may_void_steps = streams and on_device
-        self._device_use = (
-            DeviceUse(batch.device) if self.may_void_steps else None
-        )  # None once it has seen one
-        self._settings = _watch_on(called) if self.active and on_device else None
-        self._look_is_due = self._model_changed = self._device_was_used = False
+        self._batch = batch
+        self.active = batch.runs_users_code or streams or not all(map(is_transformers_own, ours))
+        self._device_use: DeviceUse | None = None
+        if self.active and on_device and not batch.runs_users_code:
+            self._device_use = DeviceUse(batch.backend.device, any_dtype=batch.rows_interact)
+        # Those that the kernel stands in for.
+        in_python = choosing.criteria if on_device else [*criteria, *(choosing.processors or ())]
+        followed = [
+            each for each in (*processors, *criteria) if not any(each is other for other in in_python)
+        ]
+        lists = [processors, criteria] if on_device or choosing.processors is not processors else []
+        self._settings = _watch_on([*lists, *followed]) if self.active else None
+        self._model_changed = False
         self._other_change: str | None = None
 
     @property
-    def has_seen_a_change(self) -> bool:
-        return self._model_changed or self._device_was_used or self._other_change is not None
+    def must_run_in_order(self) -> bool:
+        return self._device_use is None
 
-    def stream(self, tokens: Tensor) -> None:
-        with self._device_use or contextlib.nullcontext():
-            self._streamer.put(tokens)
-        if self._device_use and self._device_use.seen:
-            self._device_use, self._device_was_used, self._batch.runs_ahead = None, True, False
+    def watching(self) -> contextlib.AbstractContextManager[object]:
+        """Around the caller's code, if a step may run beside it."""
+        return self._device_use or contextlib.nullcontext()
 
-    def look(self, *, is_first: bool = False) -> None:
-        """After the caller's code.
-
-        After the first token no step runs yet, so the model is left to `is_void` if it can be.
-        """
+    def look(self) -> None:
+        """After the caller's code."""
         if self.active:
+            brief = self._device_use is not None and not self._device_use.seen
+            self._model_changed = self._model_changed or self._batch.is_stale(brief=brief)
             if self._settings is not None and self._settings.changed():
                 self._other_change = "a processor or a criterion changed during the call"
-            self._look_is_due = True
-            if not (is_first and self._used_no_tensor and self._batch.may_launch_unchecked()):
-                self.is_void()
 
-    def is_void(self) -> bool:
-        """Whether something has changed that a step launched since the last `follow` would miss."""
-        if self._look_is_due and not self._model_changed:
-            self._model_changed = self._batch.is_stale(brief=self._used_no_tensor)
-        self._look_is_due = False
-        return self.has_seen_a_change
-
-    @property
-    def _used_no_tensor(self) -> bool:
-        return not self._steers and self._device_use is not None
-
-    def follow(self) -> None:
+    def follow(self, take_up: Callable[..., None]) -> None:
         """Before the next step. Raises `UnsupportedError` if transformers must take it."""
-        self._device_was_used = False
         if self._other_change:
             raise UnsupportedError(self._other_change)
-        if self._model_changed:
-            self._model_changed = False
-            try:
-                self._batch.follow()
-            except UnsupportedError as error:
-                raise UnsupportedError(f"the model changed during the call: {error.reasons[0]}") from None
+        if was_used := self._device_use is not None and self._device_use.seen:
+            self._device_use = None
+        if self._model_changed or was_used:
+            changed, self._model_changed = self._model_changed, False
+            take_up(changed=changed)
 
     @contextlib.contextmanager
     def guarding(self, cache: Any, catch_up: Callable[[], None]) -> Iterator[None]:

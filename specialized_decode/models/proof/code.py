@@ -93,7 +93,8 @@ def is_restored(value: object, name: str) -> bool:
     assignment.
     """
     method = vars(value)[name]
-    return getattr(method, "__func__", None) is getattr(type(value), name) and method.__self__ is value
+    is_the_classes = getattr(method, "__func__", None) is getattr(type(value), name)
+    return is_the_classes and getattr(method.__self__, "__dict__", None) is vars(value)
 
 
 def is_training_only(name: str) -> bool:

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import dict_version
-from torch.utils._pytree import tree_leaves
 
 K = TypeVar("K")
 Places = dict[tuple[int, object], dict[Any, Any]]  # each table, by its id and a key in it
@@ -160,12 +159,13 @@ class Watch:
             or self._attributes.replaced()
             or [*map(type, self._typed)] != self._types
             or (
-                bool(self._tensors) and (self.has_moved() if brief else self._read_layouts() != self._layouts)
+                bool(self._tensors)
+                and (self._has_moved() if brief else self._read_layouts() != self._layouts)
             )
         )
         return self.has_changed
 
-    def has_moved(self) -> bool:
+    def _has_moved(self) -> bool:
         with torch._C.DisableTorchFunction():
             return [*map(Tensor.data_ptr, self._tensors)] != self._layouts[0]
 
@@ -200,15 +200,22 @@ class DeviceUse(torch.overrides.TorchFunctionMode):
     It changes no result.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self.seen = device, False
+    def __init__(self, device: torch.device, *, any_dtype: bool) -> None:
+        """Without `any_dtype` it passes over integers and booleans, such as token ids, which
+        are no weights.
+        """
+        self._device, self._any_dtype, self.seen = device, any_dtype, False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (
             not self.seen and getattr(function, "__name__", None) != "__get__"
         ):  # such as of `device` or `shape`
-            self.seen = any(
-                isinstance(each, Tensor) and each.device == self._device
-                for each in tree_leaves((args, kwargs))
-            )
+            self.seen = any(map(self._counts, chain(args, (kwargs or {}).values())))
         return function(*args, **kwargs or {})
+
+    def _counts(self, value: object) -> bool:
+        if isinstance(value, list | tuple):
+            return any(map(self._counts, value))
+        if not isinstance(value, Tensor) or value.device != self._device:
+            return False
+        return self._any_dtype or value.is_floating_point() or isinstance(value, torch.nn.Parameter)

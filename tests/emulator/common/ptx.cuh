@@ -160,6 +160,7 @@ inline char* memory_of(Block& block) {
 #define blockIdx (emulator::self->block->index)
 #define gridDim (emulator::grid)
 #define __expf expf
+#define __log2f log2f
 
 inline void __syncthreads() {
   emulator::wait(emulator::self->block->barrier, emulator::arrive(emulator::self->block->barrier));

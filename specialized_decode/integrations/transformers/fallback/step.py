@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from transformers import cache_utils
 
-from ...engine import routing
-from ...engine.decode import Step
-from ...engine.graphs import Graph, GraphRunner
-from ...engine.planned import planned_step
-from ...models.parts import Tactics
-from ...ops.tokens import partial_argmax
+from ....engine import routing
+from ....engine.decode import Step
+from ....engine.graphs import Graph, GraphRunner
+from ....engine.planned import planned_step
+from ....models.parts import Tactics
+from ....ops.tokens import partial_argmax
+from ....sampler import Sampler
 
 
 class Form(NamedTuple):
@@ -46,7 +47,9 @@ class HostStep(Step):
         self._mask = torch.ones(form.rows, form.columns, dtype=torch.long, device=device)
         zeros = torch.zeros(form.rows, dtype=torch.int32, device=device)
         self.scored = self._forward(zeros, zeros).shape[1]  # which also allocates the cache
-        super().__init__(form.rows, self.scored, device, sampling=form.sampling)
+        super().__init__(
+            form.rows, device, Sampler(form.rows, self.scored, device) if form.sampling else None
+        )
         self.load([0] * form.rows, [0] * form.rows)
 
     @property

@@ -1,5 +1,6 @@
 """Keeps the graphs of a model that we do not know, and judges whether it can have any."""
 
+import threading
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -9,15 +10,15 @@ import transformers
 from torch import nn
 from transformers import cache_utils
 
-from ...cache.manager import KEPT_BYTES
-from ...engine import graphs, routing
-from ...engine.blame import blame
-from ...engine.stream_guard import StreamGuard
-from ...errors import UnsupportedError, first_line
-from ...models.binding import BindingError, wrapped_autocast
-from ...models.parts import Tactics
-from ...models.proof import release
-from ...models.proof.judge import (
+from ....cache.manager import KEPT_BYTES
+from ....engine import graphs, routing
+from ....engine.blame import blame
+from ....engine.stream_guard import StreamGuard
+from ....errors import UnsupportedError, first_line
+from ....models.binding import BindingError, wrapped_autocast
+from ....models.parts import Tactics
+from ....models.proof import release
+from ....models.proof.judge import (
     CHECKPOINTING,
     HOOKED,
     Judge,
@@ -26,11 +27,11 @@ from ...models.proof.judge import (
     unless_pure,
     unproven,
 )
-from ...models.proof.wrappers import active_hooks
-from ...models.reading import WHOLE
-from ...ops import eligibility
-from ...planner.step_planning import StepPlanning
-from .host_step import Form, HostStep
+from ....models.proof.wrappers import active_hooks
+from ....models.reading import WHOLE
+from ....ops import eligibility
+from ....planner.step_planning import StepPlanning
+from .step import Form, HostStep
 
 _KEPT_STEPS = 8
 
@@ -105,6 +106,7 @@ class HostEngine:
         self._judged = self._judge()
         self.model, self.device, self._planning = model, like.device, planning
         self.on_gpu, self.stream_guard = like.is_cuda, StreamGuard(like.device)
+        self.lock = threading.RLock()
         linear = {name: module for name, module in modules.items() if eligibility.is_linear(module)}
         judge = (
             routing.refusal if self.on_gpu else lambda module: eligibility.linear_refusal(module, like.dtype)
@@ -135,14 +137,16 @@ class HostEngine:
             self._judged = judged
         return True
 
-    def trim(self) -> None:
+    def give_back(self, step: HostStep) -> None:
+        """Keeps the step for a later call, if there is room."""
+        self._steps[step.form] = step
         while (
             len(self._steps) > _KEPT_STEPS or sum(step.nbytes for step in self._steps.values()) > KEPT_BYTES
         ):
             del self._steps[next(iter(self._steps))]
 
-    def step(self, form: Form) -> HostStep:
-        """Raises `UnsupportedError` if the model's step cannot be a graph."""
+    def borrow(self, form: Form) -> HostStep:
+        """A step that no other call has. Raises `UnsupportedError` if the model's step cannot be a graph."""
         if form not in self._steps and form not in self._failures:
             stale = self._state.changed()
             try:
@@ -154,8 +158,7 @@ class HostEngine:
                 self._state = self._judged.new_state()
         if form not in self._steps:
             raise UnsupportedError(self._failures[form])
-        self._steps[form] = self._steps.pop(form)
-        return self._steps[form]
+        return self._steps.pop(form)
 
     def _build(self, form: Form) -> HostStep:
         model = self.model

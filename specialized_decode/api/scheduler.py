@@ -1,0 +1,100 @@
+"""`Scheduler`: continuous batching for programs that want the decode loop without `generate`."""
+
+import contextlib
+import dataclasses
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from ..errors import CapacityError, InputError
+from ..integrations.token_ids import Integers, checked_tokens
+from ..planner.step_planning import PlanArgument
+from ..sampling_params import SamplingParams
+from ..scheduler import scheduler
+from ..scheduler.background import Background, RequestHandle
+from ..scheduler.request import Request, Sequence
+from ..scheduler.slots import SlotBackend
+from .standalone import check_callable, standalone_runner
+
+
+class Scheduler:
+    """Runs requests from any thread in one batch, each with its own `SamplingParams`.
+
+    `max_sequences` limits the requests that run at once, and `max_tokens` the tokens that they hold between
+    them. Beyond those limits, or the GPU's memory, requests wait or are preempted. The other options are as
+    in `Decoder`.
+
+    Leaving its `with` block waits for the requests, or cancels them if the block has raised.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        max_sequences: int | None = None,
+        max_tokens: int | None = None,
+        *,
+        plan: PlanArgument = None,
+        pack_weights: bool = False,
+        pure: bool = False,
+    ) -> None:
+        self._model, self._max_tokens, self._is_closed = model, max_tokens, False
+        self._runner = runner = standalone_runner(model, plan, max_sequences, max_tokens, pack_weights, pure)
+
+        def follow(request: Request) -> None:
+            (sequence,), bound = request.sequences, runner.model
+            longest = len(sequence.prompt) + sequence.params.max_new_tokens
+            follows_length = bound.rope is not None and longest > bound.rope.fixed_until
+            request.binding, request.exclusive = bound, bound.calls.sees_batch or follows_length
+
+        self._background = Background(scheduler.Scheduler(SlotBackend(runner)), follow)
+
+    def submit(self, prompt_ids: Integers, params: SamplingParams | None = None) -> RequestHandle:
+        """Starts a request and returns at once."""
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"params must be a SamplingParams, not {type(params).__name__}")
+        if self._is_closed:
+            raise InputError("the scheduler is closed")
+        check_callable(self._model)
+        with self._runner.session():
+            bound = self._runner.model
+        if not (prompt := checked_tokens(prompt_ids, "prompt_ids", bound.spec.vocabulary)):
+            raise InputError("prompt_ids is empty")
+        checked_tokens([*(params.logit_bias or ())], "logit_bias", bound.scored)
+        checked_tokens([*(params.stop_token_ids or ())], "stop_token_ids", bound.scored)
+        if self._max_tokens and (total := len(prompt) + params.max_new_tokens - 1) > self._max_tokens:
+            raise CapacityError(f"the request may hold {total} tokens and max_tokens is {self._max_tokens}")
+        sequence = Sequence(prompt, self._completed(params), prompt, origin=len(prompt) - 1)
+        return self._background.submit(Request(sequences=[sequence], binding=None))
+
+    def close(self, *, cancel: bool = False) -> None:
+        """Takes no more requests, and waits until those that it has have ended."""
+        self._is_closed, handles = True, self._background.handles
+        try:
+            for handle in () if cancel else handles:
+                with contextlib.suppress(Exception):  # that is its owner's concern
+                    handle.result()
+        finally:
+            for handle in handles:
+                handle.cancel()
+        for handle in handles:
+            with contextlib.suppress(Exception):
+                handle.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close(cancel=kind is not None)
+
+    def _completed(self, params: SamplingParams) -> SamplingParams:
+        """With the model's own stop tokens and a seed, where it has none."""
+        changes: dict[str, Any] = {}
+        if params.stop_token_ids is None:
+            stops = getattr(getattr(self._model, "generation_config", None), "eos_token_id", None)
+            changes["stop_token_ids"] = () if stops is None else torch.as_tensor(stops).view(-1).tolist()
+        if params.seed is None and params.temperature:
+            changes["seed"] = int(torch.randint(2**63 - 1, (), device="cpu"))
+        return dataclasses.replace(params, **changes)

@@ -1,0 +1,1 @@
+"""The families that we do not know: their own step on a static cache, routed and captured."""

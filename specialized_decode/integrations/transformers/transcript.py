@@ -1,0 +1,170 @@
+"""What transformers' loop does with each token in Python: processors, criteria and the streamer."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ...errors import SamplingError
+from ...operands import DecodeMetadata, upload
+from ...ops import tokens as kernel
+from ...reference import tokens as reference
+from ...sampler import NO_TOKEN, RING_DEPTH, OutputRing, Sampler
+from ...sampling_params import SamplingParams
+from .choosing import Choosing
+from .generation_code import is_transformers_own
+
+
+def _streams_last() -> bool:
+    """Whether this release shows a token to the criteria before the streamer."""
+    return hasattr(transformers.generation.utils, "StopCheck")
+
+
+class Transcript:
+    """The ids of a call so far. A finished row is padded until the last one finishes."""
+
+    def __init__(
+        self, ids: Tensor, choosing: Choosing, criteria: Any, config: Any, streamer: Any, kept: list[str]
+    ) -> None:
+        self._ids, self._choosing, self._criteria, self._streamer = ids, choosing, criteria, streamer
+        self._columns: list[list[int]] = []  # that `_ids` lacks
+        self.prompt_length, self.running = ids.shape[1], [True] * len(ids)
+        self.kept: dict[str, tuple[Tensor, ...]] = dict.fromkeys(kept, ())
+        pads = any(hasattr(each, "eos_token_id") for each in criteria)
+        self.pad: int | None = int(config._pad_token_tensor) if pads else None
+        # transformers' own criteria take ids on the CPU, where they wait for no step.
+        own = [each for each in choosing.criteria if is_transformers_own(each)]
+        self._own_criteria, self._cpu_ids = type(criteria)(own), ids.cpu() if own else None
+        self._users_criteria = type(criteria)([each for each in choosing.criteria if each not in own])
+        self._side_stream: torch.cuda.Stream | None = None
+        if self._users_criteria and ids.is_cuda:
+            self._side_stream = torch.cuda.Stream(ids.device)
+            self._side_stream.wait_stream(torch.cuda.current_stream(ids.device))
+        self._draws: _Draws | None = None
+
+    @property
+    def new_tokens(self) -> int:
+        return self._ids.shape[1] + len(self._columns) - self.prompt_length
+
+    @property
+    def ids(self) -> Tensor:
+        if self._columns:
+            new = upload(self._columns, self._ids.device).T
+            self._ids, self._columns = torch.cat([self._ids, new.to(torch.int64)], dim=1), []
+        return self._ids
+
+    @property
+    def is_observed(self) -> bool:
+        return self._streamer is not None or bool(self._choosing.criteria)
+
+    def append(self, tokens: list[int]) -> None:
+        """Takes a token for each row that the kernel has chosen."""
+        params = self._choosing.params
+        if self.pad is not None:
+            tokens = [token if runs else self.pad for token, runs in zip(tokens, self.running, strict=True)]
+        self._columns.append(tokens)
+        stops, has_room = params.stop_token_ids or (), self.new_tokens < params.max_new_tokens
+        self.running = [
+            runs and has_room and each not in stops for runs, each in zip(self.running, tokens, strict=True)
+        ]
+
+    def show_last(self) -> None:
+        """Shows the token that `append` took to the streamer and the criteria, beside the next step."""
+        tokens = torch.tensor(self._columns[-1], device="cpu")
+        with self._beside_steps():
+            if _streams_last():
+                self._judge_others(tokens)
+            if self._streamer is not None:
+                self._streamer.put(tokens.clone())
+            if not _streams_last():
+                self._judge_others(tokens)
+
+    def _judge_others(self, tokens: Tensor) -> None:
+        if self._cpu_ids is not None:
+            self._cpu_ids = torch.cat([self._cpu_ids, tokens[:, None]], dim=1)
+            self._stop(self._own_criteria(self._cpu_ids, None))
+        if self._users_criteria:
+            self._stop(self._users_criteria(self.ids, None))
+
+    def _stop(self, done: Tensor) -> None:
+        self.running = [runs and not ends for runs, ends in zip(self.running, done.tolist(), strict=True)]
+
+    @contextlib.contextmanager
+    def _beside_steps(self) -> Iterator[None]:
+        """On the steps' own stream, a criterion would wait for the step that is queued."""
+        if self._side_stream is None:
+            yield
+            return
+        main = torch.cuda.current_stream(self._ids.device)
+        try:
+            with torch.cuda.stream(self._side_stream):
+                yield
+        finally:
+            main.wait_stream(self._side_stream)
+
+    def stay_in_order(self) -> None:
+        """From now on, no step runs beside the caller's code."""
+        self._side_stream = None
+
+    def choose(
+        self, logits: Tensor, processors: Any, params: list[SamplingParams], *, plain: bool = False
+    ) -> Tensor:
+        """Runs all of Python's part on some FP32 logits. `plain` samples without our kernel.
+
+        Gives what `read` takes, which the GPU may still be at work on.
+        """
+        ids = self.ids
+        scores = processors(ids, logits)
+        self.kept = {
+            name: (*kept, scores if name == "scores" else logits) for name, kept in self.kept.items()
+        }
+        if params[0].temperature:
+            if self._draws is None or self._draws.params is not params:
+                self._draws = _Draws(params, self.new_tokens, ids.device)
+            drawn = self._draws.next(scores, self.new_tokens, plain).long()
+        else:
+            drawn = scores.argmax(-1)
+        if self.pad is not None and not all(self.running):
+            drawn = drawn.masked_fill(upload(self.running, ids.device) == 0, self.pad)
+        tokens = drawn.clamp_min(0) if params[0].temperature else drawn
+        self._ids = torch.cat([ids, tokens[:, None]], dim=1)
+        done = self._criteria(self._ids, self.kept.get("scores")) if _streams_last() else None
+        if self._streamer is not None:
+            if NO_TOKEN in (shown := drawn.cpu()).tolist():
+                raise SamplingError.of_logits()
+            self._streamer.put(shown)
+        done = self._criteria(self._ids, self.kept.get("scores")) if done is None else done
+        return torch.stack([drawn, done.to(drawn.dtype)])
+
+    def read(self, chosen: Tensor) -> list[int]:
+        tokens, done = chosen.tolist()
+        if NO_TOKEN in tokens:
+            raise SamplingError.of_logits()
+        self.running = [runs and not ends for runs, ends in zip(self.running, done, strict=True)]
+        return tokens
+
+    def judge_again(self) -> None:
+        """For when the streamer may have changed a criterion that the kernel stood in for."""
+        if not _streams_last():
+            followed = [each for each in self._criteria if each not in self._choosing.criteria]
+            self._stop(type(self._criteria)(followed)(self.ids, None))
+
+
+class _Draws:
+    """Samples one token a row after another, with the noise that a step would take."""
+
+    def __init__(self, params: list[SamplingParams], index: int, device: torch.device) -> None:
+        self.params, rows = params, len(params)
+        self._sampler, self._ring = Sampler(rows, 0, device), OutputRing.empty(rows, device)
+        for row, each in enumerate(params):
+            self._sampler.load(row, each, origin=0)
+        self._inputs = upload([[0] * rows, [*range(rows)], [index] * rows], device)
+
+    def next(self, scores: Tensor, index: int, plain: bool) -> Tensor:
+        tokens, slots, positions = self._inputs
+        rows = DecodeMetadata(slots, positions)
+        (reference if plain else kernel).advance_sampled(scores, self._sampler, tokens, rows, self._ring)
+        return self._ring.tokens[index % RING_DEPTH]

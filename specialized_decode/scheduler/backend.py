@@ -1,0 +1,72 @@
+"""What the scheduler needs of whatever holds the sequences and runs their steps."""
+
+import contextlib
+from collections.abc import Hashable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..engine.decode import Step
+from ..sampler import Sampler
+from .request import Request, Sequence
+
+STRETCH = 256  # tokens that memory is reserved for at once
+
+
+class Backend(Protocol):
+    """Every call is made inside `session`."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def lock(self) -> contextlib.AbstractContextManager[object]:
+        """The lock of `session`, for what launches nothing."""
+
+    @property
+    def binding(self) -> object:
+        """Another object once the model has been bound again."""
+
+    @property
+    def version(self) -> Hashable:
+        """Changes when a step that has been loaded is void."""
+
+    def session(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def admit(self, request: Request) -> None:
+        """Gives the request room, or back what it had.
+
+        Raises `CapacityError` or torch's own if there is none.
+        """
+
+    def is_resident(self, request: Request) -> bool: ...
+
+    def preempt(self, request: Request) -> None:
+        """Frees the request's memory until it is admitted again."""
+
+    def release(self, request: Request) -> None: ...
+
+    def prefill(self, requests: list[Request], budget: float) -> dict[Request, Tensor]:
+        """Runs up to so many more tokens of their prompts.
+
+        Gives the last logits of those that are complete.
+        """
+
+    def reserve(self, request: Request) -> None:
+        """Room for the request's next step. Raises as `admit` does."""
+
+    def sampling(self, sequences: list[Sequence]) -> tuple[Sampler, list[int]]:
+        """The sampler, loaded with their parameters, and their slots in it."""
+
+    def load(self, requests: list[Request]) -> Step:
+        """The step for their running sequences, with its inputs."""
+
+    def advance(self, step: Step) -> Tensor:
+        """Launches the step that was loaded last, and gives its logits."""
+
+    def may_queue(self, step: Step) -> bool:
+        """Whether a step too many would go unseen."""
+
+    def take_back(self, request: Request, steps: dict[Sequence, int]) -> None:
+        """Undoes so many steps of each sequence. GDN state is undone only if the request is reversible."""

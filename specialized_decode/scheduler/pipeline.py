@@ -1,0 +1,123 @@
+"""The decode steps that are queued on the device. The CPU reads their tokens one step behind."""
+
+import time
+from collections import deque
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..engine.decode import Step
+from ..errors import SamplingError
+from ..sampler import NO_TOKEN, Choice
+from .backend import Backend
+from .request import Request, Sequence
+
+DEPTH = {"cuda": 2}  # one step runs and one is queued: the GPU never waits, and a stop token wastes one step
+
+Batch = dict[Request, list[Sequence]]
+
+
+class _Launched(NamedTuple):
+    step: Step
+    batch: Batch
+    positions: list[int]
+    end: torch.cuda.Event | None
+
+
+def deliver(request: Request, sequences: list[Sequence], choices: list[Choice]) -> None:
+    """Hands the request one step's tokens."""
+    if any(
+        new.token == NO_TOKEN and not each.finish_reason for each, new in zip(sequences, choices, strict=True)
+    ):
+        request.error = request.error or SamplingError.of_logits()
+    elif request.error is None and not request.is_finished:
+        for each, choice in zip(sequences, choices, strict=True):
+            each.append(choice)
+        request.received, request.received_at = request.received + 1, time.monotonic()
+
+
+def deliver_logits(request: Request, sequences: list[Sequence], logits: Tensor) -> None:
+    """Hands the request one step's logits, which may still be under way on the current stream."""
+    own = set(sequences)
+    request.logits, request.rows = logits, [row for row, each in enumerate(request.sequences) if each in own]
+    request.stream = torch.cuda.current_stream(logits.device) if logits.is_cuda else None
+    request.received, request.received_at = request.received + 1, time.monotonic()
+
+
+class Pipeline:
+    """A step leaves the inputs of the next on the device, so the same batch needs no word from the CPU.
+
+    Another batch is loaded only once the queue is empty.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._queue = backend, deque[_Launched]()
+        self._loaded: tuple[Step, Batch, Hashable] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._queue)
+
+    @property
+    def requests(self) -> list[Request]:
+        """Those of the latest step."""
+        return [*self._loaded[1]] if self._loaded else []
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._queue) >= DEPTH.get(self._backend.device.type, 1)
+
+    def takes(self, batch: Batch) -> bool:
+        """Whether a step of this batch can be launched now."""
+        if not self._queue:
+            return True
+        return not self.is_full and self._is_loaded(batch) and self._backend.may_queue(self._queue[-1].step)
+
+    def launch(self, batch: Batch) -> None:
+        loaded, self._loaded = self._loaded if self._is_loaded(batch) else None, None
+        step = loaded[0] if loaded else self._backend.load([*batch])
+        positions, logits, first = step.positions, self._backend.advance(step), 0
+        for request, sequences in batch.items():
+            for each in sequences:
+                each.launched += 1
+            request.launched += 1
+            if request.owner_chooses:
+                deliver_logits(
+                    request, sequences, logits[first : first + len(sequences)].to(torch.float32, copy=True)
+                )
+            first += len(sequences)
+        if not all(request.owner_chooses for request in batch):
+            self._queue.append(_Launched(step, batch, positions, step.end))
+        self._loaded = step, batch, self._backend.version
+
+    @property
+    def oldest_end(self) -> torch.cuda.Event | None:
+        return self._queue[0].end if self._queue else None
+
+    def receive(self) -> None:
+        """Waits for the oldest step."""
+        step, batch, positions, end = self._queue[0]
+        if end is not None:
+            end.synchronize()
+        wanted = [each.params.logprobs for sequences in batch.values() for each in sequences]
+        choices = step.ring.read(positions, wanted)
+        self._queue.popleft()
+        for request, sequences in batch.items():
+            own, choices = choices[: len(sequences)], choices[len(sequences) :]
+            if not request.owner_chooses:
+                deliver(request, sequences, own)
+
+    def drain(self) -> None:
+        while self._queue:
+            self.receive()
+        self._loaded = None
+
+    def forget(self) -> None:
+        """Drops the queued steps unread."""
+        self._queue.clear()
+        self._loaded = None
+
+    def _is_loaded(self, batch: Batch) -> bool:
+        is_same = self._loaded is not None and self._loaded[1:] == (batch, self._backend.version)
+        return is_same and not any(request.owner_chooses for request in batch)

@@ -1,0 +1,102 @@
+"""A request and its sequences: what the scheduler is asked for, and what it has produced."""
+
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..sampler import Choice
+from ..sampling_params import SamplingParams
+from ..speculative.policy import Speculation
+
+
+@dataclass(eq=False)
+class Sequence:
+    """One row of a request. Its last token is the next step's input, and is not in the cache yet."""
+
+    prompt: list[int]  # what the scheduler must prefill
+    params: SamplingParams
+    context: list[int]  # what the repetition penalty takes to precede the new tokens
+    origin: int  # the position of the prompt's last token
+    tokens: list[int] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)  # only if `params` asks for log-probabilities
+    finish_reason: str | None = None
+    launched: int = 0  # tokens that have been chosen, or that a queued step will choose
+
+    def append(self, choice: Choice) -> None:
+        """Tokens of a sequence that has finished are dropped."""
+        if self.finish_reason is None:
+            self.choices += [choice] * (choice.logprob is not None)
+            self.tokens.append(choice.token)
+            if choice.token in (self.params.stop_token_ids or ()):
+                self.finish_reason = "stop"
+            elif len(self.tokens) == self.params.max_new_tokens:
+                self.finish_reason = "length"
+
+
+@dataclass(eq=False, kw_only=True)
+class Request:
+    """Sequences that take their steps together: one of `Scheduler.submit`, or the batch of a `generate`."""
+
+    sequences: list[Sequence]
+    binding: object  # of the model, as its owner knows it; while the backend has another, the request pauses
+    # Tokens that may be launched beyond those that the owner has acknowledged. With 2, a step runs beside the
+    # owner's code.
+    lookahead: float = math.inf
+    owner_chooses: bool = False  # each step's `logits` go to the owner, who supplies the tokens
+    reversible: bool = False  # its latest step can be taken back without a trace
+    keeps_state: bool = False  # its slots stay until it is released, since the owner may read them
+    keeps_rows: bool = False  # a finished sequence stays in the batch
+    keeps_pages: bool = False  # also those behind a sliding window
+    exclusive: bool = False  # it shares no batch
+    runs_owners_code: bool = False  # so only its owner's thread may launch its steps
+    owner: int = field(default_factory=threading.get_ident)
+    restore: Callable[[list[int]], None] | None = None  # fills its slots with what precedes the prompts
+    speculation: Speculation | None = None
+
+    logits: Tensor | None = None  # a row for each of `rows`; the owner's own, if it has run the prefill
+    rows: list[int] = field(default_factory=list)
+    stream: torch.cuda.Stream | None = None  # on which `logits` are made
+    launched: int = 0
+    received: int = 0  # steps whose result has reached the owner's side
+    acknowledged: int = 0
+    error: BaseException | None = None
+    received_at: float = 0
+    is_punctual: bool = True  # its owner answered in time the last time
+    last_turn: int = 0
+
+    @property
+    def is_finished(self) -> bool:
+        return all(each.finish_reason for each in self.sequences)
+
+    @property
+    def running(self) -> list[Sequence]:
+        """Those that take part in the next step."""
+        return [each for each in self.sequences if self.keeps_rows or not each.finish_reason]
+
+    @property
+    def wants_steps(self) -> bool:
+        return self.error is None and any(
+            not each.finish_reason and each.launched < each.params.max_new_tokens for each in self.sequences
+        )
+
+    @property
+    def awaits_owner(self) -> bool:
+        """Whether its next step must wait for the owner. All of a draft's tokens must have been seen."""
+        return self.launched - self.acknowledged >= (1 if self.has_open_draft else self.lookahead)
+
+    @property
+    def is_seen(self) -> bool:
+        """Whether its owner can no longer ask to take anything back."""
+        return self.lookahead == math.inf or self.launched == self.acknowledged
+
+    @property
+    def has_open_draft(self) -> bool:
+        return self.speculation is not None and self.speculation.draft is not None
+
+    @property
+    def needs_sampler(self) -> bool:
+        return not self.owner_chooses and not all(each.params.is_argmax for each in self.sequences)

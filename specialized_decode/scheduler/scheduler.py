@@ -1,0 +1,278 @@
+"""The decode loop: admits requests, runs their prompts in chunks between steps, and batches their steps."""
+
+import contextlib
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._signals import uninterrupted
+from ..engine.prefill import MAX_PREFILL
+from ..engine.sampling import sample
+from ..errors import CapacityError, SamplingError
+from ..sampler import Choice
+from . import drafts
+from .backend import Backend
+from .pipeline import Pipeline, deliver, deliver_logits
+from .request import Request, Sequence
+from .slots import SlotBackend
+
+CHUNK_TOKENS = 1024  # of prompts between two steps of the running requests
+PATIENCE = 0.005  # seconds that a batch waits for an owner's code, which is Python's own switch interval
+
+_FULL = (CapacityError, torch.OutOfMemoryError)
+
+
+class Scheduler:
+    """Serves requests in the order of their arrival. It has no thread: `drivers.py` says who calls `step`.
+
+    An error goes to the request that caused it. When memory is short, new requests wait, and the youngest of
+    those that run is preempted.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self._pipeline = backend, Pipeline(backend)
+        self._arrivals = deque[Request]()
+        self._requests: list[Request] = []  # the oldest first
+        self._is_full = False  # nothing is admitted until some memory is freed
+        self._one_at_a_time = False  # a launch for several has failed, and it is not known for whose sake
+        self._turn = 0
+        self._was_prefill = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._requests or self._arrivals)
+
+    @property
+    def requests(self) -> list[Request]:
+        return [*self._requests]
+
+    def submit(self, request: Request) -> None:
+        """Any thread may call this at any time."""
+        self._arrivals.append(request)
+
+    def step(self) -> float:
+        """Does the next piece of work that this thread may do, in one thread at a time.
+
+        Gives 0, or else the most seconds to wait for an owner before the next call.
+        """
+        with self._session():
+            pause, end = self._launch(), self._pipeline.oldest_end
+        if pause is None:
+            if end is not None:
+                end.synchronize()  # with no lock held
+            with self.backend.lock, self._guarded():
+                if self._pipeline and self._pipeline.oldest_end is end:
+                    self._pipeline.receive()
+        return pause or 0
+
+    def finish(self, sequences: list[Sequence], reason: str) -> None:
+        """Takes sequences out of the batch."""
+        with self.backend.lock:
+            for each in sequences:
+                each.finish_reason = each.finish_reason or reason
+
+    @contextlib.contextmanager
+    def rewound(self, request: Request, count: int) -> Iterator[None]:
+        """A session in which the request is resident, and stands just after choosing `count` tokens."""
+        with self._session():
+            self._pipeline.drain()
+            if not self.backend.is_resident(request):
+                self.backend.admit(request)
+            if isinstance(self.backend, SlotBackend):
+                drafts.accept(request, self.backend, count)
+            if request.launched > count and isinstance(request.error, SamplingError):
+                request.error = None
+            ahead = {each: each.launched - count for each in request.sequences if each.launched > count}
+            self.backend.take_back(request, ahead)
+            for each in request.sequences:
+                each.launched = min(each.launched, count)
+                if len(each.tokens) > count:
+                    each.finish_reason = None
+                    del each.tokens[count:], each.choices[count:]
+            request.launched, request.received = min(request.launched, count), min(request.received, count)
+            yield
+
+    def release(self, request: Request) -> None:
+        """Ends a request at any stage, and frees what it holds."""
+        with self._session():
+            self._retire(request)
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[None]:
+        with self.backend.session():
+            while self._arrivals:
+                if self._arrivals[0] not in self._requests:
+                    self._requests.append(self._arrivals[0])
+                self._arrivals.popleft()
+            with self._guarded():
+                yield
+
+    def _guarded(self) -> contextlib.AbstractContextManager[None]:
+        """Ctrl-C must not tear the bookkeeping of another request. One that is alone ends with it."""
+        is_alone = len(self._requests) == 1 and self._requests[0].owner == threading.get_ident()
+        return contextlib.nullcontext() if is_alone else uninterrupted()
+
+    def _retire(self, request: Request) -> None:
+        if request.speculation is not None and (draft := request.speculation.draft) is not None:
+            request.speculation.settle(request.launched - draft.start)
+        self._requests = [each for each in self._requests if each is not request]
+        if not self._requests:
+            self._pipeline.forget()
+        self._is_full, self._one_at_a_time = False, self._one_at_a_time and len(self._requests) > 1
+        self.backend.release(request)
+
+    def _launch(self) -> float | None:
+        """Gives None if a queued step must be received first."""
+        for request in self._requests:
+            self._tend(request)
+        thread, binding = threading.get_ident(), self.backend.binding
+        mine = [
+            each
+            for each in self._requests
+            if each.wants_steps
+            and each.binding is binding
+            and (each.owner == thread or not each.runs_owners_code)
+        ]
+        self._admit(mine)
+        resident = [each for each in mine if each.error is None and self.backend.is_resident(each)]
+        running = [each for each in resident if each.launched]
+        fresh = [each for each in resident if not each.launched]
+        # A chunk and a step take turns.
+        if fresh and (not running or not self._was_prefill):
+            self._was_prefill = True
+            budget = CHUNK_TOKENS if running else MAX_PREFILL.tokens
+            return self._attempt(self._sharing(fresh), partial(self._prefill, budget=budget))
+        self._was_prefill = False
+        pause = self._decode(running)
+        return 0 if fresh and pause else pause
+
+    def _tend(self, request: Request) -> None:
+        """Takes a draft that its owner has seen, and frees a request that has ended."""
+        if request.has_open_draft and request.is_seen and isinstance(self.backend, SlotBackend):
+            drafts.go_on(request, self.backend)
+        if not request.keeps_state and request.is_finished:
+            self._retire(request)
+
+    def _admit(self, requests: list[Request]) -> None:
+        for request in requests:
+            if not self.backend.is_resident(request) and not (self._is_full and self._residents()):
+                try:
+                    self.backend.admit(request)
+                except _FULL as error:
+                    if self._residents():
+                        self._is_full = True
+                    else:
+                        request.error = error
+                except Exception as error:
+                    request.error = error
+
+    def _residents(self) -> list[Request]:
+        return [*filter(self.backend.is_resident, self._requests)]
+
+    def _sharing(self, requests: list[Request]) -> list[Request]:
+        """The one that has waited longest, and those that may share its launch."""
+        first = min(requests, key=lambda each: each.last_turn)
+        is_alone = first.exclusive or self._one_at_a_time
+        return [first] if is_alone else [each for each in requests if not each.exclusive]
+
+    def _prefill(self, requests: list[Request], budget: float) -> float:
+        if all(each.logits is None for each in requests):
+            budget = math.inf if requests[0].exclusive else budget
+            for request, logits in self.backend.prefill(requests, budget).items():
+                request.logits = logits
+        for request in requests:
+            if request.logits is not None and not request.launched:
+                self._choose_first(request, request.logits)
+        return 0
+
+    def _choose_first(self, request: Request, logits: Tensor) -> None:
+        sequences = request.sequences
+        if request.owner_chooses:
+            deliver_logits(request, sequences, logits.to(torch.float32, copy=True))
+        else:
+            if request.needs_sampler:
+                sampler, slots = self.backend.sampling(sequences)
+                origins, wanted = zip(
+                    *((each.origin, each.params.logprobs) for each in sequences), strict=True
+                )
+                choices = sample(logits, sampler, slots, origins, wanted)
+            else:
+                choices = [*map(Choice, logits.argmax(-1).tolist())]
+            request.logits = None
+            deliver(request, sequences, choices)
+        for each in sequences:
+            each.launched = request.launched = 1
+
+    def _decode(self, running: list[Request]) -> float | None:
+        ready = [each for each in running if not each.awaits_owner]
+        # Leaving a batch and joining it again would each empty the queue, so it waits a little for an owner.
+        late = [each for each in self._pipeline.requests if each in running and each not in ready]
+        if not ready or late:
+            if self._pipeline and (not ready or any(each.received == each.acknowledged for each in late)):
+                return None
+            now = time.monotonic()
+            waits = [each.received_at + PATIENCE - now for each in late if each.is_punctual]
+            if not ready or max(waits, default=0) > 0:
+                return max(waits) if ready else math.inf
+        if len(running) == 1 and self._may_draft(running[0]):
+            if self._pipeline or not running[0].is_seen:
+                return None if self._pipeline else math.inf
+            return self._attempt(running, self._verify)
+        return self._attempt(self._sharing(ready), self._launch_step)
+
+    def _launch_step(self, requests: list[Request]) -> float | None:
+        for request in requests:
+            self.backend.reserve(request)
+        if not self._pipeline.takes(batch := {each: each.running for each in requests}):
+            return None
+        self._pipeline.launch(batch)
+        return None if self._pipeline.is_full else 0
+
+    def _may_draft(self, request: Request) -> bool:
+        """Only the latest verify step can be accepted, so no other request's draft may be open."""
+        if request.speculation is None or any(each.has_open_draft for each in self._requests):
+            return False
+        return drafts.is_due(request)
+
+    def _verify(self, requests: list[Request]) -> float:
+        assert isinstance(self.backend, SlotBackend)
+        self._pipeline.drain()
+        drafts.verify(requests[0], self.backend)
+        return 0
+
+    def _attempt(
+        self, requests: list[Request], launch: Callable[[list[Request]], float | None]
+    ) -> float | None:
+        """A launch leaves its sequences as they were if it fails."""
+        try:
+            before = requests[0].launched
+            pause = launch(requests)
+        except Exception as error:
+            self._pipeline.drain()
+            if isinstance(error, _FULL) and len(self._residents()) > 1:
+                return self._preempt()
+            if len(requests) > 1:
+                self._one_at_a_time = True
+            else:
+                requests[0].error = error
+            return 0
+        if pause is not None or requests[0].launched > before:
+            self._turn += 1
+            for each in requests:
+                each.last_turn = self._turn
+        return pause
+
+    def _preempt(self) -> float:
+        """The youngest that can be, but never the oldest. If none can, an owner must answer first."""
+        self._is_full = True
+        for request in reversed(self._residents()[1:]):
+            if request.wants_steps and request.is_seen and not request.has_open_draft:
+                self.backend.preempt(request)
+                return 0
+        return PATIENCE

@@ -1,0 +1,211 @@
+"""The scheduler's backend on our own model runner: each sequence has a slot of its cache."""
+
+import contextlib
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..cache.manager import CacheManager, Swapped
+from ..engine.decode import DecodeStep, Step
+from ..engine.model_runner import ModelRunner
+from ..errors import CapacityError
+from ..sampler import Sampler
+from . import backend
+from .request import Request, Sequence
+
+
+@dataclass
+class _Place:
+    """Where a sequence lies. With a `spare` slot, steps write GDN state to the two in turn."""
+
+    slot: int
+    spare: int | None
+    settled_at: int | None = None  # a length at which its GDN state lay in `slot`; None if it does now
+    sampler: Sampler | None = None  # that holds its parameters
+    reserved: int = 0  # the length that it has room for
+
+
+class SlotBackend:
+    """It owns every slot that is open between two sessions."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner = runner
+        self._places: dict[Sequence, _Place] = {}
+        self._swapped: dict[Request, list[Swapped]] = {}
+        self._loaded: list[int] = []
+        self._rows = 0  # of the step that was loaded last
+
+    @property
+    def device(self) -> torch.device:
+        return self._cache.device
+
+    @property
+    def lock(self) -> contextlib.AbstractContextManager[object]:
+        return self.runner.lock
+
+    @property
+    def binding(self) -> object:
+        return self.runner.model
+
+    @property
+    def version(self) -> Hashable:
+        return self.runner.version
+
+    @property
+    def _cache(self) -> CacheManager:
+        return self.runner.sequences
+
+    def session(self) -> contextlib.AbstractContextManager[None]:
+        return self.runner.session(check=False)
+
+    def is_resident(self, request: Request) -> bool:
+        return request.sequences[0] in self._places
+
+    def admit(self, request: Request) -> None:
+        cache, sequences = self._cache, request.sequences
+        if not self._places:
+            cache.close_all()  # Ctrl-C may have cut short the end of the last request
+        if cache.max_tokens is not None:
+            held = sum(max(each.origin + 1, self._length(each)) + 1 for each in self._places)
+            needed = sum(each.origin + 1 + each.launched for each in sequences)
+            if self._places and held + needed > cache.max_tokens:
+                raise CapacityError(f"the running requests leave no room under max_tokens={cache.max_tokens}")
+        self.runner.tactics_for(len(sequences) + (0 if request.exclusive else len(self._places)))
+        opened = cache.open(len(sequences))
+        try:
+            slots = [*opened]
+            if request.reversible and cache.has_gdn_state:
+                opened += cache.open(len(sequences), cleared=False)
+            if request.keeps_pages:
+                cache.pinned.update(slots)
+            if request in self._swapped:
+                for slot, swapped in zip(slots, self._swapped[request], strict=True):
+                    cache.swap_in(slot, swapped)
+            elif request.restore is not None:
+                request.restore(slots)
+        except BaseException:
+            for slot in opened:
+                cache.close(slot)
+            raise
+        spares: list[int | None] = [*opened[len(slots) :]] or [None] * len(slots)
+        self._places.update(zip(sequences, map(_Place, slots, spares), strict=True))
+        self._swapped.pop(request, None)
+
+    def preempt(self, request: Request) -> None:
+        swapped = [*map(self._cache.swap_out, self.settled(request))]
+        self.release(request)
+        self._swapped[request] = swapped
+
+    def release(self, request: Request) -> None:
+        self._swapped.pop(request, None)
+        places = [self._places.pop(each) for each in request.sequences if each in self._places]
+        for slot in (each for place in places for each in (place.slot, place.spare) if each is not None):
+            self._cache.close(slot)
+        self._rows = self._rows if self._places else 0
+
+    def settled(self, request: Request) -> list[int]:
+        """The request's slots, with its GDN state in them, where all but a decode step look for it."""
+        places = [self._places[each] for each in request.sequences]
+        for place in places:
+            if (held := self._state_slots(place)[0]) != place.slot:
+                self._cache.copy_gdn_state(held, place.slot)
+            place.settled_at = None
+        return [place.slot for place in places]
+
+    def prefill(self, requests: list[Request], budget: float) -> dict[Request, Tensor]:
+        """Equal prompts of one request, as `num_return_sequences` makes them, are computed once."""
+        sources, pieces = {}, dict[Sequence, list[int]]()
+        for request in requests:
+            firsts = dict[object, Sequence]()
+            for each in request.sequences:
+                sources[each] = firsts.setdefault(each if request.restore else tuple(each.prompt), each)
+            # The last token of each prompt waits until all can be run, so that their logits come together.
+            left = {each: each.origin + 1 - self._length(each) for each in firsts.values()}
+            completes = sum(left.values()) <= max(budget, len(left))
+            for each, count in left.items():
+                if taken := count if completes else int(min(count - 1, max(budget, 0))):
+                    pieces[each], budget = each.prompt[-count:][:taken], budget - taken
+            if budget <= 0 or not completes:
+                break
+        slots = [self._places[each].slot for each in pieces]
+        logits, rows = (
+            self.runner.prefill(slots, [*pieces.values()]),
+            {each: i for i, each in enumerate(pieces)},
+        )
+        complete = {}
+        for request in requests:
+            own = [sources.get(each) for each in request.sequences]
+            if all(each is not None and self._length(each) > each.origin for each in own):
+                for each in (each for each in request.sequences if sources[each] is not each):
+                    self._cache.copy(self._places[sources[each]].slot, self._places[each].slot)
+                picked = [rows[sources[each]] for each in request.sequences]
+                is_run = picked == [*range(picked[0], picked[0] + len(picked))]
+                complete[request] = logits[picked[0] : picked[-1] + 1] if is_run else logits[picked]
+        return complete
+
+    def reserve(self, request: Request) -> None:
+        """A pool without a limit is reserved far ahead, so that it seldom grows, which costs a capture."""
+        cache, more = self._cache, {}
+        for each in request.running:
+            if (place := self._places[each]).reserved <= cache.lengths[place.slot]:
+                ahead = min(backend.STRETCH, each.params.max_new_tokens - each.launched)
+                more[place.slot] = max(1, ahead) if cache.max_tokens is None else 1
+        if more:
+            cache.reserve(more)
+            for place in (self._places[each] for each in request.running):
+                place.reserved = max(place.reserved, cache.lengths[place.slot] + more.get(place.slot, 0))
+
+    def sampling(self, sequences: list[Sequence]) -> tuple[Sampler, list[int]]:
+        sampler, places = self.runner.sampler(), [self._places[each] for each in sequences]
+        for each, place in zip(sequences, places, strict=True):
+            if place.sampler is not sampler:
+                sampler.load(place.slot, each.params, each.origin, each.context, each.tokens)
+                place.sampler = sampler
+        return sampler, [place.slot for place in places]
+
+    def load(self, requests: list[Request]) -> DecodeStep:
+        sequences = [each for request in requests for each in request.running]
+        places = [self._places[each] for each in sequences]
+        if sampling := any(request.needs_sampler for request in requests):
+            self.sampling(sequences)
+        alternating = any(place.spare is not None for place in places)
+        self._rows = self.runner.rows_to_run(len(places), self._rows)
+        step = self.runner.prepare(self._rows, sampling=sampling, alternating=alternating)
+        self._loaded = [place.slot for place in places]
+        state_slots = [*map(self._state_slots, places)] if alternating else []
+        step.load(self._loaded, [each.tokens[-1] for each in sequences], state_slots)
+        return step
+
+    def advance(self, step: Step) -> Tensor:
+        assert isinstance(step, DecodeStep)
+        return self.runner.advance(step, self._loaded)
+
+    def may_queue(self, step: Step) -> bool:
+        """A hook would see it, and dynamic rope's module would remember it."""
+        model = self.runner.model
+        if model.rope is not None and model.rope.is_dynamic and max(step.positions) >= model.rope.fixed_until:
+            return False
+        return not model.calls or (isinstance(step, DecodeStep) and step.captured)
+
+    def take_back(self, request: Request, steps: dict[Sequence, int]) -> None:
+        for each, count in steps.items():
+            self._cache.lengths[self._places[each].slot] -= count
+            self.forget_counts(each)
+
+    def forget_counts(self, sequence: Sequence) -> None:
+        """The sampler's counts of its tokens are not those of the sequence."""
+        if sequence.params.has_penalty:
+            self._places[sequence].sampler = None
+
+    def _length(self, sequence: Sequence) -> int:
+        return self._cache.lengths[self._places[sequence].slot]
+
+    def _state_slots(self, place: _Place) -> tuple[int, int]:
+        """The slot that holds the GDN state, and the one that the next step writes it to."""
+        if place.spare is None:
+            return place.slot, place.slot
+        length = self._cache.lengths[place.slot]
+        place.settled_at = length if place.settled_at is None else place.settled_at
+        return (place.spare, place.slot) if (length - place.settled_at) % 2 else (place.slot, place.spare)
