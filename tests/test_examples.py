@@ -1,3 +1,9 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 import specialized_decode as sd
@@ -25,3 +31,19 @@ def test_continuous_batching_as_a_script(capsys):
     continuous_batching.main()
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 4 and "Paris" in lines[0]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("path", ["references", pytest.param("planned", marks=pytest.mark.gpu)])
+def test_the_first_example_of_the_readme_runs_as_written(path):
+    root = Path(__file__).parent.parent
+    example = re.findall(r"```python\n(.*?)```", (root / "README.md").read_text(), re.DOTALL)[0]
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if path == "references":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    done = subprocess.run(
+        [sys.executable, "-c", example], cwd=root, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "The capital of France is Paris" in done.stdout
+    assert f"generate: {path}, batch 1" in done.stdout

@@ -1,0 +1,333 @@
+"""Writes the tables of the README and the performance page from bench/results: python -m bench.tables.
+
+To add a table, write a function with `@table`, and put `<!-- table: ITS_NAME -->` and `<!-- end -->` on two
+lines of a page. A time stands in one table; another run of the same thing gives ratios within that run.
+"""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "bench/results"
+PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
+
+Run = dict[str, Any]  # one result file
+Rows = Iterable[dict[str, object]]  # cells by heading; a row may lack some
+Table = Callable[[Run], Rows]
+
+_TABLES: dict[str, tuple[str, Table]] = {}
+_BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_CAPTION_FACTS = {
+    "roof_gb_per_s": "with a memory roof of {:,} GB/s",
+    "cpus": "with {} CPU cores",
+    "one_look_us": "where one check takes {:,} us of the CPU",
+}
+
+
+def table(benchmark: str) -> Callable[[Table], Table]:
+    """Registers a table, which is written once for each CARD-BENCHMARK.json and CARD-BENCHMARK-MORE.json."""
+
+    def register(rows: Table) -> Table:
+        _TABLES[rows.__name__] = benchmark, rows
+        return rows
+
+    return register
+
+
+def rewritten(page: str, results: Path = RESULTS) -> str:
+    """Gives the text of a page with each of its tables written anew."""
+    return _BLOCK.sub(lambda block: f"{block[1]}{_tables(block[2], results)}\n{block[3]}", page)
+
+
+def _tables(name: str, results: Path) -> str:
+    benchmark, rows = _TABLES[name]
+    paths = [path for path in results.glob("*.json") if re.fullmatch(rf"\w+-{benchmark}(-.+)?", path.stem)]
+    if not paths:
+        raise FileNotFoundError(f"the table {name} needs a CARD-{benchmark}.json in {results}")
+    runs = (json.loads(path.read_text()) for path in sorted(paths, key=lambda path: path.stem))
+    return "\n".join(f"{_caption(run)}\n\n{_markdown(rows(run))}" for run in runs)
+
+
+def _caption(run: Run) -> str:
+    subject = f"{_title(run['model'])} on" if "model" in run else "On"
+    facts = "".join(f", {text.format(run[key])}" for key, text in _CAPTION_FACTS.items() if key in run)
+    return f"{subject} one {run['environment']['gpu']}{facts}:"
+
+
+def _markdown(rows: Rows) -> str:
+    """Lays rows out as a table. Numbers are rounded to whole ones, so a row formats any other itself."""
+    rows = list(rows)
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    cells = [[_cell(row.get(heading, "")) for heading in headings] for row in rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in (headings, ["---"] * len(headings), *cells))
+
+
+def _cell(value: object) -> str:
+    return f"{value:,.0f}" if isinstance(value, int | float) else str(value)
+
+
+def _pivot(heading: str, cells: Iterable[tuple[object, str, object]]) -> Rows:
+    """Gathers (row, column, value) into rows, whose names stand under `heading`."""
+    rows: dict[object, dict[str, object]] = {}
+    for row, column, value in cells:
+        rows.setdefault(row, {heading: row})[column] = value
+    return rows.values()
+
+
+def _title(preset: str) -> str:
+    return preset.title().replace("Gpt", "GPT-")
+
+
+def _sentence(case: str) -> str:
+    return case[:1].upper() + case[1:]
+
+
+def _ratio(numerator: float, denominator: float) -> str:
+    return f"{numerator / denominator:.2f}x"
+
+
+def _steps(run: Run) -> list[tuple[str, dict[str, Any]]]:
+    return [(_title(name), step) for name, model in run["models"].items() for step in model["steps"]]
+
+
+@table("step")
+def tokens_per_second(run: Run) -> Rows:
+    for model, step in _steps(run):
+        if step["context"] == 1024:
+            yield {
+                "Model": model,
+                "Batch": step["batch"],
+                "Stock graph, tokens/s": step["batch"] * 1e6 / step["stock_us"],
+                "specialized-decode, tokens/s": step["batch"] * 1e6 / step["us"],
+                "Gain": _ratio(step["stock_us"], step["us"]),
+            }
+
+
+@table("step")
+def steps(run: Run) -> Rows:
+    for model, step in _steps(run):
+        yield {
+            "Model": model,
+            "Batch": step["batch"],
+            "Context": step["context"],
+            "Stock graph, us": step["stock_us"],
+            "Planned, us": step["us"],
+            "Gain": _ratio(step["stock_us"], step["us"]),
+            "Share of the roof": f"{step['share']:.0%}",
+        }
+
+
+@table("step")
+def generate(run: Run) -> Rows:
+    for name, model in run["models"].items():
+        call = model["generate"]
+        yield {
+            "Model": _title(name),
+            "A token, against the step": f"{call['us_per_token'] / model['steps'][0]['us'] - 1:+.1%}",
+            "Weights, MB": call["weights_mb"],
+            "State and KV cache, MB": call["state_and_pages_mb"],
+            "All else, MB": call["other_mb"],
+        }
+
+
+@table("step")
+def stock_experts(run: Run) -> Rows:
+    cells = (
+        (path, f"{model}, batch {step['batch']}", _ratio(us, step["stock_alone_us"]))
+        for model, step in _steps(run)
+        for path, us in step.get("stock_us_by_experts", {}).items()
+    )
+    return _pivot("Path", cells)
+
+
+@table("sampling")
+def sampling(run: Run) -> Rows:
+    greedy = {way["batch"]: way["us"] for way in run["ways"] if way["way"] == "greedy"}
+    cells = (
+        (_sentence(way["way"]), f"Batch {way['batch']}", _ratio(way["us"], greedy[way["batch"]]))
+        for way in run["ways"]
+    )
+    return _pivot("Case", cells)
+
+
+@table("checks")
+def checks(run: Run) -> Rows:
+    for case in run["cases"]:
+        yield {
+            "Case": _sentence(case["case"]),
+            "A call of two tokens, us": case["call_us"],
+            "Unchecked, us": case["unchecked_call_us"],
+            "A further token, against unchecked": _ratio(case["token_us"], case["unchecked_token_us"]),
+            "Against the first row": _ratio(case["token_us"], run["cases"][0]["token_us"]),
+        }
+
+
+@table("verify")
+def verify(run: Run) -> Rows:
+    step = run["step"]
+    costs = {f"{count} tokens": _ratio(step[f"us_at_{count}"], step["us_at_1"]) for count in (2, 4, 8)}
+    yield {"Model": _title(step["model"]), **costs}
+
+
+@table("verify")
+def lookup(run: Run) -> Rows:
+    for case in run["lookup"]:
+        yield {
+            "Prompt": _sentence(case["prompt"]),
+            "Choice": "Sampled" if case["sampled"] else "Greedy",
+            "Drafted": f"{case['drafted']:g}",
+            "Accepted": f"{case['accepted']:g}",
+            "Plain, tokens/s": case["plain_tokens_per_s"],
+            "With lookup": case["tokens_per_s"],
+            "Gain": _ratio(case["tokens_per_s"], case["plain_tokens_per_s"]),
+        }
+
+
+@table("packed")
+def packed_gains(run: Run) -> Rows:
+    cells = (
+        (step["batch"], model, _ratio(step["unpacked_us"], step["us"]))
+        for model, step in _steps(run)
+        if step["batch"] == 1
+    )
+    return _pivot("Batch", cells)
+
+
+@table("packed")
+def packed_steps(run: Run) -> Rows:
+    for model, step in _steps(run):
+        yield {
+            "Model": model,
+            "Batch": step["batch"],
+            "Context": step["context"],
+            "Gain": _ratio(step["unpacked_us"], step["us"]),
+            "Share of the roof": f"{step['share']:.0%}",
+        }
+
+
+@table("packed")
+def packed_costs(run: Run) -> Rows:
+    for name, model in run["models"].items():
+        saved_us = model["steps"][0]["unpacked_us"] - model["steps"][0]["us"]
+        yield {
+            "Model": _title(name),
+            "Outliers in 10,000": f"{model['outliers_in_10000']:.1f}",
+            "The copy, MB": model["packed_mb"],
+            "First packing, s": f"{model['first_pack_s']:.1f}",
+            "Later ones, ms": model["pack_s"] * 1e3,
+            "Checksum, us": model["checksum_us"],
+            "Tokens that make up for it": math.ceil(model["checksum_us"] / saved_us)
+            if saved_us > 0
+            else "None",
+        }
+
+
+@table("host-step")
+def other_families(run: Run) -> Rows:
+    for name, cases in run["models"].items():
+        for case in cases:
+            yield {
+                "Model": _title(name),
+                "Batch": case["batch"],
+                "Unrouted, us": case["unrouted_us"],
+                "Routed, us": case["routed_us"],
+                "Gain": _ratio(case["unrouted_us"], case["routed_us"]),
+            }
+
+
+@table("plugin")
+def plugin(run: Run) -> Rows:
+    cells = (
+        (case["batch"], _title(name), f"{case['speedup']:.3f}x{', with GDN' if case['gdn'] else ''}")
+        for name, cases in run["models"].items()
+        for case in cases
+    )
+    return _pivot("Batch", cells)
+
+
+def _scoring_call(case: dict[str, Any]) -> dict[str, object]:
+    return {
+        "Items/s": case["items_per_s"],
+        "P50, ms": f"{case['p50_ms']:,.1f}",
+        "P99, ms": f"{case['p99_ms']:,.1f}",
+        "Calls": case["calls"],
+    }
+
+
+def _scoring_size(case: dict[str, Any]) -> str:
+    return f"{case['query']}, {case['items']} x {case['item']}"
+
+
+@table("scoring")
+def scoring(run: Run) -> Rows:
+    ours = {_scoring_size(case): case["p50_ms"] for case in run["compare"] if case["way"] == "shared query"}
+    for case in run["compare"]:
+        size = _scoring_size(case)
+        against = {"Against ours": _ratio(case["p50_ms"], ours[size])}
+        yield {"Query, items": size, "Way": case["way"], **_scoring_call(case), **against}
+
+
+@table("scoring")
+def scoring_scale(run: Run) -> Rows:
+    fewest: dict[int, float] = {}
+    for case in run["scaling"]:
+        yield {
+            "Query, items": _scoring_size(case),
+            "Time": _ratio(case["p50_ms"], fewest.setdefault(case["query"], case["p50_ms"])),
+            "Peak memory, MB": case["peak_mb"],
+        }
+
+
+@table("scoring")
+def scoring_choices(run: Run) -> Rows:
+    for case in run["choices"]:
+        yield {"Query, items": _scoring_size(case), **_scoring_call(case)}
+
+
+def _against_peer(cases: list[dict[str, Any]], size: str, peer: str) -> Rows:
+    for case in cases:
+        yield {
+            size.title(): case[size],
+            f"{peer}, us": f"{case['peer_us']:.2f}",
+            "Ours, us": f"{case['us']:.2f}",
+            "Gain": _ratio(case["peer_us"], case["us"]),
+        }
+
+
+@table("kernels")
+def gdn_decode(run: Run) -> Rows:
+    return _against_peer(run["gdn_decode"], "batch", f"vLLM {run['environment']['vllm']}")
+
+
+@table("kernels")
+def gdn_prefill(run: Run) -> Rows:
+    return _against_peer(run["gdn_prefill"], "tokens", f"fla {run['environment']['fla']}")
+
+
+@table("kernels")
+def projections(run: Run) -> Rows:
+    for case in run["projections"]:
+        winners = [text.partition(": ")[2] for text in case["shapes"].values()]
+        yield {
+            "Tokens": case["tokens"],
+            "Gain, geometric mean": f"{case['geometric_mean']:.2f}x",
+            "Least gain": f"{case['least']:.3f}x",
+            "Shapes won by the wide tactic": sum(winner.startswith("Wide") for winner in winners),
+            "Shapes that keep stock": winners.count("Stock"),
+        }
+
+
+@table("waits")
+def waits(run: Run) -> Rows:
+    for case, seconds in run["seconds"].items():
+        time = f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
+        yield {"Case": _sentence(case), "Time": time}
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(rewritten(path.read_text()))
