@@ -6,7 +6,7 @@ Under tensor parallelism, a block is the same block with fewer heads or columns.
 from dataclasses import dataclass, replace
 
 from ..errors import InputError
-from ..spec import AttentionSpec, GdnSpec
+from ..spec import AttentionSpec, GdnSpec, MlpSpec, ProjectionSpec, TensorParallel, head_projection
 
 
 @dataclass(frozen=True)
@@ -52,19 +52,13 @@ class Block:
         )
 
 
-def divided(count: int, tp: int, what: str) -> int:
-    if count % tp:
-        raise InputError(f"tp={tp} does not divide the {count} {what}")
-    return count // tp
-
-
-def _divided_or_copied(count: int, tp: int, what: str) -> int:
-    """With more GPUs than heads, several GPUs keep the same head."""
-    return 1 if tp % count == 0 else divided(count, tp, what)
-
-
 def linear(module: str | None, rows: int, columns: int, bias: bool = False) -> tuple[Weight, ...]:
     return (Weight(rows, columns, module), *([Weight(rows)] if bias else []))
+
+
+def _linears(spec: ProjectionSpec, bias: bool = False, within: str = "") -> tuple[Weight, ...]:
+    modules = (linear(f"{within}{name}", rows, spec.inputs, bias) for name, rows in spec.outputs.items())
+    return tuple(weight for weights in modules for weight in weights)
 
 
 def _conv(channels: int, width: int, bias: bool = False) -> tuple[Weight, ...]:
@@ -77,48 +71,33 @@ def attention(
     tp: int,
     *,
     window: int | None,
-    gate: bool,
     qkv_bias: bool,
     out_bias: bool,
     sinks: bool,
 ) -> Block:
-    heads = divided(spec.heads, tp, "attention heads")
-    q, kv = heads * spec.head_dim, _divided_or_copied(spec.kv_heads, tp, "key-value heads") * spec.head_dim
-    weights = (
-        *linear("q_proj", 2 * q if gate else q, hidden, qkv_bias),
-        *linear("k_proj", kv, hidden, qkv_bias),
-        *linear("v_proj", kv, hidden, qkv_bias),
-        *linear("o_proj", hidden, q, out_bias),
-        *([Weight(heads)] if sinks else []),
-    )
-    return Block("attention", weights, kv=2 * kv, window=window, key_flops=4 * q)
+    spec = spec.shard(TensorParallel(tp))
+    qkv, out = spec.projections(hidden)
+    weights = (*_linears(qkv, qkv_bias), *_linears(out, out_bias), *([Weight(spec.heads)] if sinks else []))
+    kv, key_flops = 2 * spec.kv_heads * spec.head_dim, 4 * spec.heads * spec.head_dim
+    return Block("attention", weights, kv=kv, window=window, key_flops=key_flops)
 
 
-def gdn(hidden: int, spec: GdnSpec, tp: int, *, merged: bool) -> Block:
-    """`merged` checkpoints keep qkv with z, and b with a."""
-    heads = divided(spec.value_heads, tp, "GDN value heads")
-    channels = replace(
-        spec, key_heads=divided(spec.key_heads, tp, "GDN key heads"), value_heads=heads
-    ).channels
-    values = heads * spec.value_dim
-    inputs = (
-        {"qkvz": channels + values, "ba": 2 * heads}
-        if merged
-        else {"qkv": channels, "z": values, "b": heads, "a": heads}
-    )
+def gdn(hidden: int, spec: GdnSpec, tp: int) -> Block:
+    spec = spec.shard(TensorParallel(tp))
+    inputs, out = spec.projections(hidden)
     weights = (
-        *(Weight(rows, hidden, f"in_proj_{name}") for name, rows in inputs.items()),
-        *_conv(channels, spec.conv_width),
-        Weight(2 * heads),  # A_log, dt_bias
+        *_linears(inputs),
+        *_conv(spec.channels, spec.conv_width),
+        Weight(2 * spec.value_heads),  # A_log, dt_bias
         Weight(spec.value_dim),  # the gated norm
-        *linear("out_proj", hidden, values),
+        *_linears(out),
     )
-    state = values * spec.key_dim
+    state = spec.values * spec.key_dim
     # Three products with the state: k S, the rank-one update, and q S.
     return Block(
         "linear_attention",
         weights,
-        conv_state=channels * (spec.conv_width - 1),
+        conv_state=spec.channels * (spec.conv_width - 1),
         state=state,
         state_flops=6 * state,
     )
@@ -135,7 +114,7 @@ def mamba(
     conv_bias: bool,
     bias: bool,
 ) -> Block:
-    inner = divided(inner, tp, "Mamba channels")
+    inner = TensorParallel(tp).divide(inner, "Mamba channels")
     state = inner * state_dim
     weights = (
         *linear("in_proj", 2 * inner, hidden, bias),
@@ -162,9 +141,9 @@ class Mamba2Spec:
 def mamba2(
     hidden: int, spec: Mamba2Spec, tp: int, *, conv_bias: bool, in_bias: bool, out_bias: bool, norm: bool
 ) -> Block:
-    heads = divided(spec.heads, tp, "Mamba heads")
+    heads = TensorParallel(tp).divide(spec.heads, "Mamba heads")
     inner = heads * spec.head_dim
-    channels = inner + 2 * _divided_or_copied(spec.groups, tp, "Mamba groups") * spec.state_dim
+    channels = inner + 2 * TensorParallel(tp).divide_or_copy(spec.groups, "Mamba groups") * spec.state_dim
     weights = (
         *linear("in_proj", inner + channels + heads, hidden, in_bias),
         *_conv(channels, spec.conv_width, conv_bias),
@@ -181,12 +160,8 @@ def mamba2(
 def feed_forward(
     hidden: int, intermediate: int, tp: int, *, gated: bool = True, bias: bool = False, within: str = ""
 ) -> tuple[Weight, ...]:
-    columns = divided(intermediate, tp, "feed-forward columns")
-    return (
-        *(linear(f"{within}gate_proj", columns, hidden, bias) if gated else ()),
-        *linear(f"{within}up_proj", columns, hidden, bias),
-        *linear(f"{within}down_proj", hidden, columns, bias),
-    )
+    up, down = MlpSpec(intermediate, gated).shard(TensorParallel(tp)).projections(hidden)
+    return *_linears(up, bias, within), *_linears(down, bias, within)
 
 
 def experts(
@@ -208,7 +183,6 @@ def experts(
 
 
 def head(hidden: int, vocabulary: int, tp: int, *, tied: bool) -> Block:
-    """With the final norm. A tied head is the embedding table, which no checkpoint quantizes."""
-    return Block(
-        "lm_head", (Weight(-(-vocabulary // tp), hidden, None if tied else "lm_head"), Weight(hidden))
-    )
+    """The LM head with the final norm. A tied head is the embedding table, which no checkpoint quantizes."""
+    (weight,) = _linears(head_projection(hidden, -(-vocabulary // tp)))
+    return Block("lm_head", (replace(weight, module=None) if tied else weight, Weight(hidden)))

@@ -56,15 +56,17 @@ def _attention(
     sinks: bool = False,
 ) -> Block:
     """`bias` is whether the family heeds `attention_bias`; `qkv_bias` is a bias that it always has."""
-    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    spec = AttentionSpec(
-        heads, config.size("num_key_value_heads", heads), config.size("head_dim", hidden // heads)
-    )
+    spec = AttentionSpec.from_config(config.size, gated=config.flag("attn_output_gate", gate))
     bias = bias and config.flag("attention_bias")
     window = config.size("sliding_window") if kind == "sliding_attention" else None
-    gate = config.flag("attn_output_gate", gate)
     block = blocks.attention(
-        hidden, spec, tp, window=window, gate=gate, qkv_bias=bias or qkv_bias, out_bias=bias, sinks=sinks
+        config.size("hidden_size"),
+        spec,
+        tp,
+        window=window,
+        qkv_bias=bias or qkv_bias,
+        out_bias=bias,
+        sinks=sinks,
     )
     return block.plus(Weight(2 * spec.head_dim)) if qk_norm else block
 
@@ -105,13 +107,12 @@ def _gpt_oss(config: Fields, index: int, kind: str, tp: int) -> Layer:
 
 
 def _qwen3(
-    config: Fields, index: int, kind: str, tp: int, *, sparse: bool, gate: bool, merged: bool = False
+    config: Fields, index: int, kind: str, tp: int, *, sparse: bool, gate: bool, interleaved: bool = False
 ) -> Layer:
     hidden = config.size("hidden_size")
     if kind == "linear_attention":
-        keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-        spec = GdnSpec(*(config.size(f"linear_{key}") for key in keys))
-        mixer = _normed(config, blocks.gdn(hidden, spec, tp, merged=merged), "linear_attn")
+        spec = GdnSpec.from_config(config.size, interleaved=interleaved)
+        mixer = _normed(config, blocks.gdn(hidden, spec, tp), "linear_attn")
     else:
         mixer = _normed(config, _attention(config, kind, tp, bias=True, qk_norm=True, gate=gate), "self_attn")
     if (
@@ -229,11 +230,11 @@ FAMILIES = {
     "qwen3_5_moe_text": _Family(partial(_qwen3, sparse=True, gate=True), _HYBRID),
     "qwen3_5_text": _Family(partial(_qwen3, sparse=False, gate=True), _HYBRID),
     "qwen3_moe": _Family(partial(_qwen3, sparse=True, gate=False)),
-    "qwen3_next": _Family(partial(_qwen3, sparse=True, gate=True, merged=True), _HYBRID),
+    "qwen3_next": _Family(partial(_qwen3, sparse=True, gate=True, interleaved=True), _HYBRID),
 }
 
 
-def _layer_kinds(config: Fields) -> list[str]:
+def layer_kinds(config: Fields) -> list[str]:
     count = checked_count(
         config.size("num_hidden_layers"), "the config's num_hidden_layers", most=limits.LAYERS.most
     )
@@ -263,7 +264,7 @@ def read_model(fields: Mapping[str, object], tp: int = 1) -> Model:
     config = Fields(fields)
     if (name := config.get("model_type")) not in FAMILIES:
         refuse(fields)
-    family, kinds = FAMILIES[name], _layer_kinds(config)
+    family, kinds = FAMILIES[name], layer_kinds(config)
     for index, kind in enumerate(kinds):
         if kind not in family.kinds:
             raise InputError(

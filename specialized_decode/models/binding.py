@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..errors import UnsupportedError
 from ..operands import AttentionWeights, GdnWeights
 from ..ops import eligibility, mixers
-from ..spec import AttentionSpec, GdnSpec, ModelSpec
+from ..spec import AttentionSpec, GdnSpec, MlpSpec, ModelSpec, ProjectionSpec, head_projection
 from . import rope
 from .families import FAMILIES, KNOWN, Family, known_class
 from .model import Calls, Layer, Model
@@ -114,7 +114,7 @@ class _Binder:
         name, embedder = f"{prefix}.embed_tokens", None
         if (table := self.attempt(lambda: self.table(name))) is None:
             embedder = self.call("embedding", {name: self.hidden}, None)
-        head = self.site("LM head", {"lm_head": None}, self.hidden, norm=f"{prefix}.norm")
+        head = self.linear(head_projection(self.hidden, 0), "", f"{prefix}.norm")
         vocabulary = (
             getattr(stack.embed_tokens, "num_embeddings", self.config.vocab_size)
             if table is None
@@ -177,13 +177,12 @@ class _Binder:
         mixer, spec, weights = self.mixer(name, module, index)
         if self.read.on_gpu:
             self.read.refuse(mixer, mixers.misfit(spec))
-        inputs, (output, width) = _projections_around(spec, self.family)
-        inputs = {f"{mixer}.{child}": size for child, size in inputs.items()}
+        mixer_in, mixer_out = spec.projections(self.hidden)
         return spec, Layer(
-            mixer_in=self.site("in projection", inputs, self.hidden, norm=f"{name}.input_layernorm"),
+            mixer_in=self.linear(mixer_in, f"{mixer}.", f"{name}.input_layernorm"),
             mixer_module=mixer,
             mixer=weights,
-            mixer_out=self.site("out projection", {f"{mixer}.{output}": self.hidden}, width, residual=True),
+            mixer_out=self.linear(mixer_out, f"{mixer}."),
             feed_forward=self.feed_forward(f"{name}.mlp", f"{name}.post_attention_layernorm"),
             hooks=hooks,
             cache_index=self.read.modules[mixer].layer_idx,
@@ -222,11 +221,8 @@ class _Binder:
             if weights := self.attempt(lambda: self.read.experts(name, norm)):
                 return Experts(name, weights)
         elif self.attempt(lambda: self.read.mlp(name) or True):  # type: ignore[func-returns-value]
-            gate_up = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"])
-            return Dense(
-                self.site("gate and up", gate_up, self.hidden, norm=norm, gated=True),
-                self.site("down", {f"{name}.down_proj": self.hidden}, None, residual=True),
-            )
+            gate_up, down = MlpSpec(0).projections(self.hidden)  # each layer may have a width of its own
+            return Dense(self.linear(gate_up, f"{name}.", norm), self.linear(down, f"{name}."))
         return self.call("feed-forward", {name: self.hidden}, norm)
 
     def table(self, name: str) -> Tensor:
@@ -237,24 +233,19 @@ class _Binder:
             self.read.refuse(name, "its width is not a multiple of 8")
         return table
 
-    def site(
-        self,
-        operation: str,
-        outputs: dict[str, Any],
-        inputs: int | None,
-        *,
-        norm: str | None = None,
-        gated: bool = False,
-        residual: bool = False,
+    def linear(
+        self, spec: ProjectionSpec, prefix: str, norm: str | None = None
     ) -> FusedLinear | ModuleFallback:
+        """The projection's modules, whose names start with `prefix`: read if they can be, and else called."""
+        outputs = {f"{prefix}{name}": width or None for name, width in spec.outputs.items()}
         found = self.attempt(
-            lambda: self.read.projection(outputs, inputs, norm, gated=gated, residual=residual)
+            lambda: self.read.projection(
+                outputs, spec.inputs or None, norm, gated=spec.gated, residual=spec.residual
+            )
         )
-        return (
-            FusedLinear(operation, tuple(outputs), found)
-            if found
-            else self.call(operation, outputs, norm, gated=gated)
-        )
+        if found is None:
+            return self.call(spec.operation, outputs, norm, gated=spec.gated)
+        return FusedLinear(spec.operation, tuple(outputs), found)
 
     def call(
         self, operation: str, outputs: dict[str, Any], norm: str | None, *, gated: bool = False
@@ -299,22 +290,3 @@ class _Binder:
             uncaptured=uncaptured and unless_pure(": ".join(uncaptured)),
             state=judge.state(inside.values()) if reasons and not uncaptured else None,
         )
-
-
-def _projections_around(
-    spec: AttentionSpec | GdnSpec, family: Family
-) -> tuple[dict[str, int], tuple[str, int]]:
-    """A mixer's input projections with their widths, and its output projection with its inputs."""
-    if isinstance(spec, AttentionSpec):
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        return {"q_proj": queries * (2 if family.attention_gate else 1), "k_proj": keys, "v_proj": keys}, (
-            "o_proj",
-            queries,
-        )
-    heads, values = spec.value_heads, spec.value_heads * spec.value_dim
-    if family.interleaved_gdn:
-        return {"in_proj_qkvz": spec.channels + values, "in_proj_ba": 2 * heads}, ("out_proj", values)
-    return {"in_proj_qkv": spec.channels, "in_proj_a": heads, "in_proj_b": heads, "in_proj_z": values}, (
-        "out_proj",
-        values,
-    )

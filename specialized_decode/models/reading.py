@@ -94,7 +94,7 @@ class Reader:
         weights = AttentionWeights(
             rope.frequencies, rope.scale, scale, q_norm, k_norm, family.attention_gate, window
         )
-        return AttentionSpec(heads, kv_heads, size, window), weights
+        return AttentionSpec(heads, kv_heads, size, window, family.attention_gate), weights
 
     def attention_function(self, name: str, module: Any) -> None:
         mask, function = self.chosen(self.family.stack, self.stack), self.chosen(name, module)
@@ -121,8 +121,9 @@ class Reader:
             module.head_k_dim,
             module.head_v_dim,
             module.conv_kernel_size,
+            self.family.interleaved_gdn,
         )
-        sizes = (spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim, (spec.conv_width,))
+        sizes = (spec.key_heads * spec.key_dim, spec.values, (spec.conv_width,))
         stated = (module.key_dim, module.value_dim, self.proven(conv, "Conv1d").kernel_size)
         if stated != sizes or spec.value_heads % spec.key_heads:
             self.refuse(name, "its numbers of heads and its sizes do not fit together")
@@ -143,7 +144,7 @@ class Reader:
             norm=Norm(
                 self.tensor(norm, "weight", (spec.value_dim,), small), self.number(norm, "variance_epsilon")
             ),
-            interleaved=self.family.interleaved_gdn,
+            interleaved=spec.interleaved,
         )
 
     def experts(self, name: str, norm: str) -> ExpertWeights:

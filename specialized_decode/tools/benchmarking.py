@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from .. import jit
+from ..cost.families import layer_kinds
+from ..cost.fields import Fields
 from ..errors import InputError, UnsupportedError
 from ..kernels.tiling import shape_misfit
 from ..models.binding import bind_wholly
@@ -37,7 +39,7 @@ def find_layer(
     """The layer's kind, and what builds a model of that one layer."""
     if loading.is_preset(name):
         preset = loading.read_config(name)
-        kinds = preset_layers.layer_kinds(preset)
+        kinds = layer_kinds(Fields(preset))
         if (kind := _kind(kinds, layer)) == HEAD:
             return kind, partial(preset_layers.one_layer, preset, kinds[0], preset["vocab_size"])
         return kind, partial(preset_layers.one_layer, preset, kind, _FEW_TOKENS)

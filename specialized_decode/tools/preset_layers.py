@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cost.fields import Fields
 from ..errors import UnsupportedError
 from ..models.families import FAMILIES
 from ..models.model import Layer, Model
 from ..models.parts import Dense, Experts, FusedLinear
 from ..operands import AttentionWeights, ExpertWeights, GdnWeights, Norm, Projection, SharedExpert
 from ..ops.eligibility import step_refusal
-from ..spec import AttentionSpec, GdnSpec, ModelSpec
+from ..spec import AttentionSpec, GdnSpec, MlpSpec, ModelSpec, ProjectionSpec, head_projection
 
 _CLASSES = {
     "llama": "LlamaForCausalLM",
@@ -24,16 +25,8 @@ _CLASSES = {
 }
 
 
-def layer_kinds(preset: dict[str, Any]) -> list[str]:
-    interval = preset.get("full_attention_interval", 1)
-    return [
-        "linear_attention" if (index + 1) % interval else "full_attention"
-        for index in range(preset["num_hidden_layers"])
-    ]
-
-
 def one_layer(preset: dict[str, Any], kind: str, vocabulary: int, device: torch.device) -> Model:
-    """It has the shapes that `bind` would find, but no module names."""
+    """A model of one layer of this kind, with the shapes that `bind` would find but no module names."""
     if device.type == "cuda" and (reason := step_refusal(device)):
         raise UnsupportedError(reason)
     family, hidden = FAMILIES[_CLASSES[preset["model_type"]]], preset["hidden_size"]
@@ -45,45 +38,33 @@ def one_layer(preset: dict[str, Any], kind: str, vocabulary: int, device: torch.
     def norm(width: int, offset: bool = family.norm_offset) -> Norm:
         return Norm(draw(width) + (not offset), preset.get("rms_norm_eps", 1e-6), offset)
 
-    def from_stream(operation: str, *outputs: int, gated: bool = False) -> FusedLinear:
+    def linear(spec: ProjectionSpec) -> FusedLinear:
+        weights = tuple(draw(rows, spec.inputs) for rows in spec.outputs.values())
+        before = None if spec.residual else norm(hidden)
         return FusedLinear(
-            operation,
-            (),
-            Projection(tuple(draw(n, hidden) for n in outputs), (None,) * len(outputs), norm(hidden), gated),
+            spec.operation, (), Projection(weights, (None,) * len(weights), before, spec.gated, spec.residual)
         )
-
-    def to_stream(operation: str, inputs: int) -> FusedLinear:
-        return FusedLinear(operation, (), Projection((draw(hidden, inputs),), (None,), residual=True))
 
     spec: AttentionSpec | GdnSpec
     mixer: AttentionWeights | GdnWeights
     if kind == "linear_attention":
-        sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-        spec = GdnSpec(*(preset[f"linear_{name}"] for name in sizes))
-        heads, width, conv = (
-            spec.value_heads,
-            spec.value_heads * spec.value_dim,
-            draw(spec.channels, spec.conv_width, std=0.3),
-        )
+        spec = GdnSpec.from_config(Fields(preset).size, interleaved=family.interleaved_gdn)
+        conv = draw(spec.channels, spec.conv_width, std=0.3)
         mixer = GdnWeights(
-            draw(heads, std=1),
-            draw(heads, std=1),
-            spec.key_dim**-0.5,
-            conv,
-            None,
-            norm(spec.value_dim, False),
+            a_log=draw(spec.value_heads, std=1),
+            dt_bias=draw(spec.value_heads, std=1),
+            scale=spec.key_dim**-0.5,
+            conv_weight=conv,
+            norm=norm(spec.value_dim, False),
+            interleaved=spec.interleaved,
         )
-        inputs = [spec.channels, heads, heads, width]
     else:
-        spec = AttentionSpec(
-            preset["num_attention_heads"], preset["num_key_value_heads"], dim := preset["head_dim"]
-        )
-        rope, width = preset["rope_parameters"], spec.heads * dim
+        spec = AttentionSpec.from_config(Fields(preset).size, gated=family.attention_gate)
+        rope, dim = preset["rope_parameters"], spec.head_dim
         turned = int(dim * rope.get("partial_rotary_factor", 1))
         frequencies = rope["rope_theta"] ** -(torch.arange(0, turned, 2, device=device) / turned)
         q_norm, k_norm = (norm(dim) if family.qk_norm else None for _ in "qk")
-        mixer = AttentionWeights(frequencies, 1.0, dim**-0.5, q_norm, k_norm, family.attention_gate)
-        inputs = [width * (1 + family.attention_gate), *[spec.kv_heads * dim] * 2]
+        mixer = AttentionWeights(frequencies, 1.0, dim**-0.5, q_norm, k_norm, spec.gated)
     feed_forward: Dense | Experts
     if count := preset.get("num_experts"):
         inner, own = preset["moe_intermediate_size"], preset["shared_expert_intermediate_size"]
@@ -93,16 +74,10 @@ def one_layer(preset: dict[str, Any], kind: str, vocabulary: int, device: torch.
             "", ExpertWeights(norm(hidden), *matrices, shared, preset["num_experts_per_tok"], True)
         )
     else:
-        inner = preset["intermediate_size"]
-        feed_forward = Dense(from_stream("gate and up", inner, inner, gated=True), to_stream("down", inner))
-    layer = Layer(
-        mixer_in=from_stream("in projection", *inputs),
-        mixer_module="",
-        mixer=mixer,
-        mixer_out=to_stream("out projection", width),
-        feed_forward=feed_forward,
-    )
-    head = from_stream("LM head", vocabulary)
+        feed_forward = Dense(*map(linear, MlpSpec(preset["intermediate_size"]).projections(hidden)))
+    mixer_in, mixer_out = map(linear, spec.projections(hidden))
+    layer = Layer(mixer_in, "", mixer, mixer_out, feed_forward)
+    head = linear(head_projection(hidden, vocabulary))
     experts = feed_forward.weights.spec if isinstance(feed_forward, Experts) else None
     return Model(
         ModelSpec(family.name, hidden, vocabulary, (spec,), experts),

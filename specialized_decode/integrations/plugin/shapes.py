@@ -5,9 +5,10 @@ among the ranks.
 from collections.abc import Iterator
 from typing import Any
 
-from ...errors import InputError
+from ...cost.fields import Fields
 from ...kernels.tiling import shape_misfit
 from ...models.families import FAMILIES
+from ...spec import AttentionSpec, GdnSpec, MlpSpec, ProjectionSpec, TensorParallel, head_projection
 from ...tactics import Shape
 
 # Their default sizes of decode graphs, as far as tactics go. vLLM's are those of a B200, which hold every
@@ -17,47 +18,42 @@ CAPTURE_SIZES = {
     "sglang": (1, 2, 4, 8, 12, *range(16, 65, 8)),
 }
 _VOCABULARY_UNIT = 64
+_UNEVEN = "the model's {count} {what} cannot be divided among {ranks} ranks"
 
 
 def merged_shapes(config: Any, engine: str, tp: int) -> list[Shape]:
-    """For the config of a known family."""
-    shapes = (Shape((outputs,), inputs) for outputs, inputs in _sizes(config, engine, tp))
+    """One rank's distinct shapes that a tactic can take, for the config of a known family."""
+    shapes = (
+        Shape((outputs,), inputs) for outputs, inputs in _sizes(config, engine, TensorParallel(tp, _UNEVEN))
+    )
     return [shape for shape in dict.fromkeys(shapes) if shape_misfit(shape) is None]
 
 
-def _sizes(config: Any, engine: str, tp: int) -> Iterator[tuple[int, int]]:
+def _sizes(config: Any, engine: str, tp: TensorParallel) -> Iterator[tuple[int, int]]:
+    """The outputs and inputs of each weight."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    family, text = (
-        FAMILIES[MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]],
-        config.get_text_config(decoder=True),
-    )
-    hidden, kinds = text.hidden_size, set(getattr(text, "layer_types", None) or ["full_attention"])
+    family = FAMILIES[MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    text = config.get_text_config(decoder=True)
+    hidden, size = text.hidden_size, Fields(text.to_dict()).size
+    kinds = set(getattr(text, "layer_types", None) or ["full_attention"])
 
-    def share(count: int, what: str) -> int:
-        if count % tp:
-            raise InputError(f"the model's {count} {what} cannot be divided among {tp} ranks")
-        return count // tp
+    def merged(*projections: ProjectionSpec) -> list[tuple[int, int]]:
+        return [(each.rows, each.inputs) for each in projections]
 
-    def feed_forward(inner: int) -> tuple[tuple[int, int], ...]:
-        own = share(inner, "feed-forward features")
-        return (2 * own, hidden), (hidden, own)
+    def feed_forward(inner: int) -> list[tuple[int, int]]:
+        return merged(*MlpSpec(inner).shard(tp, "feed-forward features").projections(hidden))
 
     if "linear_attention" in kinds:
-        keys = share(text.linear_num_key_heads, "GDN key heads") * text.linear_key_head_dim
-        heads = share(text.linear_num_value_heads, "GDN value heads")
-        values = heads * text.linear_value_head_dim
-        yield from ((2 * (keys + values), hidden), (2 * heads, hidden), (hidden, values))
+        # Whatever the checkpoint has, the engines keep two weights: qkv with z, and b with a.
+        gdn = GdnSpec.from_config(size, interleaved=True)
+        tp.divide(gdn.key_heads, "GDN key heads")  # the fewer heads are the limit to name
+        inputs, out = gdn.shard(tp).projections(hidden)
+        yield from ((rows, hidden) for rows in inputs.outputs.values())
+        yield from merged(out)
     if kinds - {"linear_attention"}:
-        heads, dim = share(text.num_attention_heads, "attention heads"), getattr(text, "head_dim", None)
-        dim = dim or hidden // text.num_attention_heads
-        kv_heads = (
-            1 if tp % text.num_key_value_heads == 0 else share(text.num_key_value_heads, "key-value heads")
-        )
-        yield from (
-            ((heads * (1 + family.attention_gate) + 2 * kv_heads) * dim, hidden),
-            (hidden, heads * dim),
-        )
+        attention = AttentionSpec.from_config(size, gated=family.attention_gate)
+        yield from merged(*attention.shard(tp).projections(hidden))
     experts = getattr(text, "num_experts", 0)
     if not experts or getattr(text, "mlp_only_layers", None) or getattr(text, "decoder_sparse_step", 1) > 1:
         yield from feed_forward(text.intermediate_size)
@@ -65,4 +61,5 @@ def _sizes(config: Any, engine: str, tp: int) -> Iterator[tuple[int, int]]:
         yield experts, hidden
     if experts and (inner := getattr(text, "shared_expert_intermediate_size", 0)):
         yield from (*feed_forward(inner), (1, hidden))
-    yield share(-(-text.vocab_size // _VOCABULARY_UNIT) * _VOCABULARY_UNIT, "vocabulary rows"), hidden
+    padded = -(-text.vocab_size // _VOCABULARY_UNIT) * _VOCABULARY_UNIT
+    yield from merged(head_projection(hidden, tp.divide(padded, "vocabulary rows")))
