@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .. import jit, limits
 from ..engine import routing
 from ..engine.packs import HOST_READS, packed_model
-from ..errors import InputError, PlanError, UnsupportedError, warn
+from ..errors import InputError, PlanError, UnsupportedError, unsupported_reason, warn
 from ..kernels.tiling import MAX_TOKENS
 from ..models.binding import bind
 from ..models.families import unwrapped
@@ -193,11 +193,11 @@ def make_plan(
         if known is None or known.calls
         else [n for site in known.linears() for n in site.modules]
     )
-    refusals = {name: routing.refusal(model.get_submodule(name)) for name in names}
-    if not (modules := [model.get_submodule(name) for name, reason in refusals.items() if reason is None]):
+    reasons = {name: unsupported_reason(routing.check_routable, model.get_submodule(name)) for name in names}
+    if not (modules := [model.get_submodule(name) for name, reason in reasons.items() if reason is None]):
         linear = [
             (name, reason)
-            for name, reason in refusals.items()
+            for name, reason in reasons.items()
             if isinstance(model.get_submodule(name), nn.Linear)
         ]
         raise PlanError(

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from ..cost.audit import Stored, audit
-from ..cost.families import refuse
+from ..cost.families import unknown_family
 from ..cost.gpus import checked_amount, find_gpu
 from ..cost.result import Roofline
 from ..cost.step import Step, stages
@@ -38,7 +38,7 @@ def _parsed(config: Any) -> Any:
     check_sizes(fields)
     if fields["model_type"] not in CONFIG_MAPPING:
         text = fields.get("text_config")
-        refuse({**text, **fields} if isinstance(text, Mapping) else fields)
+        raise unknown_family({**text, **fields} if isinstance(text, Mapping) else fields)
     return parse_config(fields)
 
 

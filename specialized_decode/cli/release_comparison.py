@@ -18,7 +18,7 @@ from torch import Tensor
 
 import specialized_decode as sd
 
-from ..errors import first_line
+from ..errors import first_line, unsupported_reason
 from ..models.families import family_of
 from ..models.proof import release
 from ..models.proof.twin import VOCABULARY
@@ -69,7 +69,7 @@ def _compare_steps(model: Any) -> None:
             else decoder.prefill([slot], [tokens[:count]])
         )
         # Frequencies that follow the length differ between a step and a forward pass over all tokens.
-        if count == _PROMPT - 2 or not decoder._engine.model.why_no_drafts():
+        if count == _PROMPT - 2 or not unsupported_reason(decoder._engine.model.check_verifiable):
             _require_close(
                 "logits",
                 ours[0],

@@ -2,13 +2,12 @@
 
 A config does not say all that a layer holds, and families give one name to different mixers:
 `linear_attention` is GDN in Qwen3.5, Mamba in Jamba and Mamba2 in Nemotron-H. So a family that is not listed
-here is refused, not guessed at.
+here is an error, and is not guessed at.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NoReturn
 
 from .. import limits
 from ..errors import InputError
@@ -248,22 +247,22 @@ def layer_kinds(config: Fields) -> list[str]:
     return ["sliding_attention" if config.get("sliding_window") else "full_attention"] * count
 
 
-def refuse(fields: Mapping[str, object]) -> NoReturn:
-    """Names what is unknown about a family that is not listed."""
+def unknown_family(fields: Mapping[str, object]) -> InputError:
+    """The error for a family that is not listed, which names what is unknown about it."""
     config = Fields(fields)
     kinds = list(dict.fromkeys(config.listed("layer_types", str)))
     kinds = [kind for kind in kinds if kind not in _ATTENTION] or kinds
     what = f"the {' and '.join(kinds)} layers" if kinds else "the layers"
     others = ", and its ".join(text for key, text in _OTHER_MIXERS.items() if config.get(key))
     why = f"its {others}" if others else f"the known families are {', '.join(FAMILIES)}"
-    raise InputError(f"cannot count {what} of {config.get('model_type')!s:.60}: {why}")
+    return InputError(f"cannot count {what} of {config.get('model_type')!s:.60}: {why}")
 
 
 def read_model(fields: Mapping[str, object], tp: int = 1) -> Model:
     """`fields` are the text model's, with transformers' defaults filled in."""
     config = Fields(fields)
     if (name := config.get("model_type")) not in FAMILIES:
-        refuse(fields)
+        raise unknown_family(fields)
     family, kinds = FAMILIES[name], layer_kinds(config)
     for index, kind in enumerate(kinds):
         if kind not in family.kinds:

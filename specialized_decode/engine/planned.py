@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..dump.records import Stage
+from ..errors import unsupported_reason
 from ..ops.eligibility import calls_quant_method
 from ..ops.stages import current
 from ..tactics import Stock
@@ -62,7 +63,7 @@ def _modules_as_stages() -> Iterator[None]:
             if route and launches(module) > before:
                 tactic = str(route.latest)
             else:
-                current.notes.stock[names[module]] = _why_stock(module, route)
+                current.notes.stock[names[module]] = _stock_reason(module, route)
         current.notes.claim(since, Stage(type(module).__name__, (names[module],), tactic, size))
 
     hooks = nn.modules.module
@@ -73,8 +74,8 @@ def _modules_as_stages() -> Iterator[None]:
         yield
 
 
-def _why_stock(module: nn.Module, route: routing.Route | None) -> str:
+def _stock_reason(module: nn.Module, route: routing.Route | None) -> str:
     if route is None:
-        return routing.refusal(module) or "it is not routed"
+        return unsupported_reason(routing.check_routable, module) or "it is not routed"
     ours = sorted(tokens for tokens, tactic in route.tactics.items() if tactic != Stock())
     return route.reason or f"it is routed at {ours} tokens only"

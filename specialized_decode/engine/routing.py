@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import warn
+from ..errors import UnsupportedError, unsupported_reason, warn
 from ..kernels._launching import is_aligned
 from ..kernels.tiling import shape_misfit
 from ..models.model import Calls
@@ -50,25 +50,26 @@ def planned() -> bool:
     return _depth.value > 0
 
 
-def refusal(module: nn.Module) -> str | None:
-    """Why a module cannot be routed, if it cannot."""
-    if reason := eligibility.linear_refusal(module, torch.bfloat16):
-        return reason
+def check_routable(module: nn.Module) -> None:
+    eligibility.check_linear(module, torch.bfloat16)
+    if not eligibility.calls_quant_method(module):
+        _check_forward(module)
     projection = projection_of(module)
-    return (
-        (None if eligibility.calls_quant_method(module) else _code_refusal(module))
-        or shape_misfit(projection.shape)
-        or eligibility.alignment_refusal(projection.weights[0], "weight")
-        or eligibility.device_refusal(projection.weights[0].device)
-        or allocator_refusal(projection.weights[0].device)
-    )
+    (weight,) = projection.weights
+    if reason := shape_misfit(projection.shape):
+        raise UnsupportedError(reason)
+    eligibility.check_alignment(weight, "weight")
+    eligibility.check_device(weight.device)
+    if reason := allocator_refusal(weight.device):
+        raise UnsupportedError(reason)
 
 
-def _code_refusal(module: nn.Module) -> str | None:
+def _check_forward(module: nn.Module) -> None:
     own = vars(module).get("forward")
     if not (own is None or isinstance(own, eligibility.Transparent) or is_restored(module, "forward")):
-        return "its forward has been replaced"
-    return prove(type(module), "forward").reason
+        raise UnsupportedError("its forward has been replaced")
+    if reason := prove(type(module), "forward").reason:
+        raise UnsupportedError(reason)
 
 
 def routable(calls: Calls) -> dict[str, nn.Module]:
@@ -81,7 +82,7 @@ def routable(calls: Calls) -> dict[str, nn.Module]:
         for name, module in inside
         if isinstance(module, nn.Linear) and name not in calls.reasons
     )
-    return {name: module for name, module in linear if refusal(module) is None}
+    return {name: module for name, module in linear if unsupported_reason(check_routable, module) is None}
 
 
 def projection_of(module: Any) -> Projection:
@@ -101,13 +102,14 @@ class Route:
         """The output, or None for a call that is the module's own."""
         if torch.compiler.is_compiling() or not self._takes(x):
             return None
-        # The module may have changed since it was routed.
-        return self._stay_stock(reason) if (reason := refusal(module)) else self.run(x, module.weight, bias)
+        if reason := unsupported_reason(check_routable, module):  # it may have changed since it was routed
+            return self._stay_stock(reason)
+        return self.run(x, module.weight, bias)
 
     def run(self, x: Any, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         if not self._takes(x):
             return None
-        if reason := self._refusal(x, weight, bias):
+        if reason := unsupported_reason(self._check_operands, x, weight, bias):
             return self._stay_stock(reason)
         rows = x.detach().reshape(tokens := x.shape[:-1].numel(), -1)
         overlap = tokens > 1 and rows.stride(0) < rows.shape[1]  # the copy engine takes no such rows
@@ -124,19 +126,21 @@ class Route:
         when = self.eager or (x.is_cuda and torch.cuda.is_current_stream_capturing())
         return when and not isinstance(self.tactics.get(x.shape[:-1].numel(), Stock()), Stock)
 
-    def _refusal(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    def _check_operands(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         for role, tensor in (("weight", weight), ("bias", bias)):
-            if tensor is not None and (reason := eligibility.tensor_refusal(tensor, role, (torch.bfloat16,))):
-                return reason
+            if tensor is not None:
+                eligibility.check_tensor(tensor, role, (torch.bfloat16,))
         if weight.shape != (self.shape.width, self.shape.inputs):
-            return f"its weight has become {list(weight.shape)}"
+            raise UnsupportedError(f"its weight has become {list(weight.shape)}")
         if bias is not None and (bias.shape != weight.shape[:1] or bias.device != weight.device):
-            return "the bias does not match its weight"
+            raise UnsupportedError("the bias does not match its weight")
         if (x.dtype, x.device, x.shape[-1]) != (weight.dtype, weight.device, weight.shape[1]):
-            return f"its input is {eligibility.name_of(x.dtype)} {list(x.shape)} on {x.device}"
+            raise UnsupportedError(
+                f"its input is {eligibility.name_of(x.dtype)} {list(x.shape)} on {x.device}"
+            )
         if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != torch.bfloat16:
-            return "autocast asks for another dtype"
-        return eligibility.alignment_refusal(weight, "weight")
+            raise UnsupportedError("autocast asks for another dtype")
+        eligibility.check_alignment(weight, "weight")
 
     def _stay_stock(self, reason: str) -> Tensor | None:
         if reason != self.reason:
@@ -192,7 +196,7 @@ def attach(module: nn.Module, route: Route) -> None:
 
 
 def install(module: Any, route: Route) -> None:
-    """For a module that `refusal` accepts."""
+    """Routes a module that has passed `check_routable`."""
     for tokens, tactic in route.tactics.items():
         # A host may add the bias itself, and then passes none.
         for bias in {
@@ -243,3 +247,7 @@ def lent(modules: Collection[nn.Module], tokens: int, tactics: Mapping[Shape, Ta
                 uninstall(module)
                 if route is not None:
                     install(module, route)
+
+
+def refusal(module: nn.Module) -> str | None:
+    return unsupported_reason(check_routable, module)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import jit
+from ..errors import UnsupportedError
 from ..operands import PAGE, AttentionWeights, DecodeMetadata, Pages
 from . import footprints
 from ._launching import address, ceil_div, describe, fields
@@ -28,10 +29,11 @@ class _Params(ctypes.Structure):
     )
 
 
-def misfit(head_dim: int) -> str | None:
+def check_head_dim(head_dim: int) -> None:
     if head_dim % 16 or head_dim > 256:
-        return f"the attention kernel takes head dimensions in multiples of 16 up to 256, not {head_dim}"
-    return None
+        raise UnsupportedError(
+            f"the attention kernel takes head dimensions in multiples of 16 up to 256, not {head_dim}"
+        )
 
 
 def _splits(blocks: int, gpu: jit.Gpu) -> int:

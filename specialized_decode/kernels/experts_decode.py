@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import jit
+from ..errors import UnsupportedError
 from ..operands import ExpertWeights
 from ..spec import ExpertsSpec
 from . import footprints
@@ -31,12 +32,15 @@ class _Params(ctypes.Structure):
     )
 
 
-def misfit(spec: ExpertsSpec, hidden: int) -> str | None:
+def check_sizes(spec: ExpertsSpec, hidden: int) -> None:
     if spec.count > 1024 or not 0 < spec.top_k <= min(16, spec.count):
-        return f"the expert kernels take up to 16 of up to 1024 experts, not {spec.top_k} of {spec.count}"
+        raise UnsupportedError(
+            f"the expert kernels take up to 16 of up to 1024 experts, not {spec.top_k} of {spec.count}"
+        )
     if not spec.inner or any(width % 8 for width in (hidden, spec.inner, spec.shared_inner)) or hidden > 8192:
-        return "the expert kernels take widths in multiples of 8, and a hidden size up to 8192"
-    return None
+        raise UnsupportedError(
+            "the expert kernels take widths in multiples of 8, and a hidden size up to 8192"
+        )
 
 
 def _router(weights: ExpertWeights, batch: int) -> jit.Kernel:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import jit
+from ..errors import UnsupportedError
 from ..operands import GdnState, GdnWeights
 from . import footprints
 from ._launching import address, ceil_div, describe, fields, is_aligned
@@ -27,15 +28,13 @@ class Operands(ctypes.Structure):
     )
 
 
-def misfit(key_dim: int, value_dim: int) -> str | None:
-    """Why a head's state does not fit a block's registers, if it does not."""
+def check_head_dims(key_dim: int, value_dim: int) -> None:
+    """Checks that a head's state fits a block's registers."""
     if key_dim % 8 or value_dim % 16 or not 0 < key_dim <= 128 or not 0 < value_dim <= 256:
-        return (
+        raise UnsupportedError(
             "the GDN kernel takes key dimensions in multiples of 8 up to 128 and value dimensions in "
-            "multiples of 16 "
-            f"up to 256, not {key_dim} and {value_dim}"
+            f"multiples of 16 up to 256, not {key_dim} and {value_dim}"
         )
-    return None
 
 
 def splits_of(heads: int, group: int, value_dim: int, gpu: jit.Gpu) -> int:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from ..errors import UnsupportedError
+from ..errors import UnsupportedError, unsupported_reason
 from ..operands import AttentionWeights, GdnWeights
 from ..ops import eligibility, mixers
 from ..spec import AttentionSpec, GdnSpec, MlpSpec, ModelSpec, ProjectionSpec, head_projection
@@ -17,7 +17,7 @@ from .families import FAMILIES, KNOWN, Family, known_class
 from .model import Calls, Layer, Model
 from .parts import Dense, Experts, FusedLinear, Hooks, ModuleFallback
 from .proof.code import UnprovenError
-from .proof.judge import HOOKED, Judge, global_refusal, mixes_tokens, unless_pure
+from .proof.judge import HOOKED, Judge, check_global_hooks, mixes_tokens, unless_pure
 from .proof.watch import Watch
 from .proof.wrappers import active_hooks, autocast_of
 from .reading import WHOLE, Reader
@@ -64,15 +64,20 @@ def bind_wholly(host: nn.Module) -> Model:
     return model
 
 
-def wrapped_autocast(host: nn.Module, like: Tensor, judge: Judge) -> tuple[bool, str | None]:
-    """Whether a trainer's wrapper runs the model under autocast; and why its wrappers are not harmless."""
+def checked_autocast(host: nn.Module, like: Tensor, judge: Judge) -> bool:
+    """Whether a trainer's wrapper runs the model under autocast.
+
+    Raises `UnsupportedError` for wrappers that may change a logit.
+    """
     try:
         dtype = autocast_of(host, judge.reads)
     except UnprovenError as error:
-        return False, f"{error}; take that wrapper off, as with `del model.forward`"
-    if dtype in (None, like.dtype):
-        return dtype is not None, None
-    return True, f"its forward runs under {eligibility.name_of(dtype)} autocast; load the model in that dtype"
+        raise UnsupportedError(f"{error}; take that wrapper off, as with `del model.forward`") from None
+    if dtype not in (None, like.dtype):
+        raise UnsupportedError(
+            f"its forward runs under {eligibility.name_of(dtype)} autocast; load the model in that dtype"
+        )
+    return dtype is not None
 
 
 class _Binder:
@@ -100,8 +105,8 @@ class _Binder:
         modules = dict(stack.named_modules(prefix=prefix)) | dict(
             self.host.lm_head.named_modules(prefix="lm_head")
         )
-        if found := eligibility.placement_refusal(modules, self.like):  # every module would only repeat it
-            raise BindingError.of({WHOLE: found})
+        if reason := unsupported_reason(eligibility.check_placement, modules, self.like):
+            raise BindingError.of({WHOLE: reason})  # every module would only repeat it
         self.around_layers(class_name)
         self.rope = self.rotary_embedding(f"{prefix}.rotary_emb")
         keys = [*stack.layers._modules][: self.config.num_hidden_layers]
@@ -121,13 +126,13 @@ class _Binder:
             else len(table)
         )
         if (scored := read.width("lm_head", vocabulary)) > vocabulary:
-            read.refuse("lm_head", "it scores tokens that have no embedding")
-        if read.refusals:
-            refusals = {
+            read.note("lm_head", "it scores tokens that have no embedding")
+        if read.unsupported:
+            by_module = {
                 name: _HOOK_ELSEWHERE if reason == HOOKED else reason
-                for name, reason in sorted(read.refusals.items())
+                for name, reason in sorted(read.unsupported.items())
             }
-            raise BindingError.of(refusals | self.reasons)
+            raise BindingError.of(by_module | self.reasons)
 
         experts = next(
             (each.feed_forward.weights.spec for each in layers if isinstance(each.feed_forward, Experts)),
@@ -145,38 +150,41 @@ class _Binder:
     def around_layers(self, class_name: str) -> None:
         """The modules that only pass the hidden states on."""
         read, prefix = self.read, self.family.stack
-        self.autocast, reason = wrapped_autocast(self.host, self.like, self.judge)
-        read.refuse(WHOLE, reason or global_refusal(self.judge.reads))
-        read.refuse(WHOLE, self.judge.stand_in_refusal(self.host, class_name, wrapped=True))
+        self.autocast = bool(read.check(WHOLE, checked_autocast, self.host, self.like, self.judge))
+        read.check(WHOLE, check_global_hooks, self.judge.reads)
+        read.check(WHOLE, self.judge.check_stand_in, self.host, class_name, wrapped=True)
         if outer := prefix.rpartition(".")[0]:
             read.proven(outer, f"{self.family.prefix}Model")
         read.own(prefix, "Model")
         read.proven(f"{prefix}.layers")
         if not getattr(self.config, "is_causal", True) or not getattr(self.host.config, "is_causal", True):
-            read.refuse(WHOLE, "its attention is not causal")
+            read.note(WHOLE, "its attention is not causal")
 
     def rotary_embedding(self, name: str) -> rope.Rope:
         module = self.read.own(name, "RotaryEmbedding")
-        if found := self.read.refusals.get(name) or rope.refusal(module):
-            raise BindingError.of(self.read.refusals | {name: found})
+        if found := self.read.unsupported.get(name) or unsupported_reason(rope.check_rope, module):
+            raise BindingError.of(self.read.unsupported | {name: found})
         if (found_rope := rope.Rope(module, self.like.device)).follows_length:
             self.judge.ignore(vars(module), "_buffers", "max_seq_len_cached")
         return found_rope
 
     def layer(self, name: str, index: int) -> tuple[AttentionSpec | GdnSpec, Layer]:
         module, hooks = self.read.modules[name], None
-        self.read.refuse(
-            name, self.judge.stand_in_refusal(module, self.family.class_of("DecoderLayer"), hooks_run=True)
+        self.read.check(
+            name, self.judge.check_stand_in, module, self.family.class_of("DecoderLayer"), hooks_run=True
         )
         if active_hooks(module):
             with_kwargs = module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs
-            self.read.refuse(name, HOOKED if with_kwargs or module._forward_hooks_always_called else None)
+            if with_kwargs or module._forward_hooks_always_called:
+                self.read.note(name, HOOKED)
             self.reasons[name], hooks = HOOKED, Hooks(name, module, self.autocast)
-        if name in self.read.refusals and not self.judge.is_a(module, self.family.class_of("DecoderLayer")):
-            raise BindingError.of(self.read.refusals)
+        if name in self.read.unsupported and not self.judge.is_a(
+            module, self.family.class_of("DecoderLayer")
+        ):
+            raise BindingError.of(self.read.unsupported)
         mixer, spec, weights = self.mixer(name, module, index)
         if self.read.on_gpu:
-            self.read.refuse(mixer, mixers.misfit(spec))
+            self.read.check(mixer, mixers.check_mixer, spec)
         mixer_in, mixer_out = spec.projections(self.hidden)
         return spec, Layer(
             mixer_in=self.linear(mixer_in, f"{mixer}.", f"{name}.input_layernorm"),
@@ -208,12 +216,12 @@ class _Binder:
         mask = self.config.layer_types[index] if family.hybrid or family.windows == "by type" else kind
         sliding = family.windows == "by type" and mask == "sliding_attention"
         if mask != kind and not sliding:
-            self.read.refuse(layer, f"it is {kind}, where config.layer_types has {mask}; make them agree")
+            self.read.note(layer, f"it is {kind}, where config.layer_types has {mask}; make them agree")
         if kind == "linear_attention":
             return f"{layer}.linear_attn", *self.read.gdn(f"{layer}.linear_attn")
         window = self.config.sliding_window if sliding or family.windows == "all" else None
         if sliding and not (window and self.stack.has_sliding_layers):
-            self.read.refuse(layer, "it is sliding_attention, in a model that makes no such mask")
+            self.read.note(layer, "it is sliding_attention, in a model that makes no such mask")
         return f"{layer}.self_attn", *self.read.attention(f"{layer}.self_attn", self.rope, window)
 
     def feed_forward(self, name: str, norm: str) -> Dense | Experts | ModuleFallback:
@@ -226,11 +234,11 @@ class _Binder:
         return self.call("feed-forward", {name: self.hidden}, norm)
 
     def table(self, name: str) -> Tensor:
-        self.read.refuse(name, eligibility.embedding_refusal(self.read.modules[name]))
+        self.read.check(name, eligibility.check_embedding, self.read.modules[name])
         self.read.proven(name, "Embedding")
         table = self.read.tensor(name, "weight", (None, self.hidden), aligned=True)
         if self.read.on_gpu and table.shape[1] % 8:
-            self.read.refuse(name, "its width is not a multiple of 8")
+            self.read.note(name, "its width is not a multiple of 8")
         return table
 
     def linear(
@@ -260,13 +268,13 @@ class _Binder:
 
     def attempt(self, read: Callable[[], T]) -> T | None:
         """What `read` gives, if nothing stands against it. Else notes why not."""
-        others, self.read.refusals = self.read.refusals, {}
+        others, self.read.unsupported = self.read.unsupported, {}
         try:
             found = read()
-            self.reasons |= self.read.refusals
-            return None if self.read.refusals else found
+            self.reasons |= self.read.unsupported
+            return None if self.read.unsupported else found
         finally:
-            self.read.refusals = others
+            self.read.unsupported = others
 
     def calls(self, layers: Iterable[Layer]) -> Calls:
         """Judges all the code that the step calls."""
@@ -274,7 +282,11 @@ class _Binder:
         inside = {
             name: module for prefix, parent in parents for name, module in parent.named_modules(prefix=prefix)
         }
-        unknown = {name: found for name, module in inside.items() if (found := judge.unknown_code(module))}
+        unknown = {
+            name: found
+            for name, module in inside.items()
+            if (found := unsupported_reason(judge.check_known_code, module))
+        }
         hosts = inside | {layer.hooks.name: layer.hooks.module for layer in layers if layer.hooks}
         hooks = {name: tuple(own) for name, module in hosts.items() if (own := active_hooks(module))}
         mixing = any(map(mixes_tokens, inside.values()))
@@ -290,3 +302,8 @@ class _Binder:
             uncaptured=uncaptured and unless_pure(": ".join(uncaptured)),
             state=judge.state(inside.values()) if reasons and not uncaptured else None,
         )
+
+
+def wrapped_autocast(host: nn.Module, like: Tensor, judge: Judge) -> tuple[bool, str | None]:
+    reason = unsupported_reason(checked_autocast, host, like, judge)
+    return not reason and checked_autocast(host, like, judge), reason

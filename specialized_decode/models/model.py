@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..dump.records import Stage
-from ..errors import UnsupportedError
+from ..errors import UnsupportedError, unsupported_reason
 from ..operands import AttentionWeights, DecodeMetadata, GdnWeights, PrefillMetadata, State
 from ..ops.experts import expert_bytes
 from ..ops.mixers import mix, state_bytes
@@ -143,15 +143,21 @@ class Model:
         held = sum(each.numel() * each.element_size() for each in (*called.parameters(), *called.buffers()))
         return experts + held + sum(site.projection.shape.weight_bytes for site in self.linears())
 
-    def why_no_drafts(self) -> str | None:
-        """What keeps a verify step from giving what plain steps would; it follows "the model"."""
+    def check_verifiable(self) -> None:
+        """Checks that a verify step gives what plain steps would. A reason reads on from "the model"."""
         if self.calls.sees_batch:
-            return "has hooks or unknown modules, which would see padding and rejected tokens"
+            raise UnsupportedError(
+                "has hooks or unknown modules, which would see padding and rejected tokens"
+            )
         if self.rope is not None and self.rope.follows_length:
-            return "has rope frequencies that follow the length, and so differ from token to token"
+            raise UnsupportedError(
+                "has rope frequencies that follow the length, and so differ from token to token"
+            )
         if len({mixer for mixer in self.spec.mixers if isinstance(mixer, GdnSpec)}) > 1:
-            return "has GDN layers of different sizes"
-        return None
+            raise UnsupportedError("has GDN layers of different sizes")
+
+    def why_no_drafts(self) -> str | None:
+        return unsupported_reason(self.check_verifiable)
 
     def signature(self) -> list[Any]:
         """Equal for two bindings if the graphs of one serve the other, and the first is still alive."""

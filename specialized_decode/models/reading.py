@@ -3,11 +3,13 @@
 Sizes and scalars come from the modules, as transformers' code takes them, and are checked against each other.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ..errors import UnsupportedError, unsupported_reason
 from ..kernels import experts_decode
 from ..kernels.tiling import shape_misfit
 from ..operands import AttentionWeights, ExpertWeights, GdnWeights, Norm, Projection, SharedExpert
@@ -17,6 +19,9 @@ from .families import Family
 from .proof.judge import Judge
 from .proof.source import identity_of
 from .rope import Rope
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 WHOLE = "the model"
 _SILU = ("SiLUActivation", "SiLU")
@@ -36,9 +41,7 @@ _EXPERTS = (
 
 
 class Reader:
-    """What cannot be read goes into `refusals` by its module's name, and the reading goes on to find the
-    other reasons.
-    """
+    """Reads a model's modules. One that cannot be read goes into `unsupported`, and the reading goes on."""
 
     def __init__(self, host: Any, family: Family, like: Tensor, judge: Judge) -> None:
         """`like` has the model's device, dtype and width."""
@@ -46,18 +49,25 @@ class Reader:
         self.modules: dict[str, Any] = dict(host.named_modules(remove_duplicate=False))
         self.stack = self.modules[family.stack]
         self.config, self.hidden, self.on_gpu = self.stack.config, like.shape[1], like.device.type != "cpu"
-        self.refusals: dict[str, str] = {}
+        self.unsupported: dict[str, str] = {}  # each module's first reason, by its name
 
-    def refuse(self, name: str, reason: str | None) -> None:
-        if reason is not None:
-            self.refusals.setdefault(name or WHOLE, reason)
+    def note(self, name: str, reason: str) -> None:
+        self.unsupported.setdefault(name or WHOLE, reason)
+
+    def check(self, name: str, check: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+        """Runs a check for the module of that name. Gives its result, or notes its reason and gives None."""
+        try:
+            return check(*args, **kwargs)
+        except UnsupportedError as error:
+            self.note(name, error.reasons[0])
+            return None
 
     def proven(self, name: str, *classes: str) -> Any:
-        """The module, which is refused unless it computes what one of those classes does."""
+        """The module of that name, which is noted unless it computes what one of those classes does."""
         module, (parent, _, child) = self.modules[name], name.rpartition(".")
         if getattr(self.modules[parent], child, module) is not module:
-            self.refuse(parent, f"its {child} is hidden by an attribute of that name")
-        self.refuse(name, self.judge.stand_in_refusal(module, *classes))
+            self.note(parent, f"its {child} is hidden by an attribute of that name")
+        self.check(name, self.judge.check_stand_in, module, *classes)
         return module
 
     def own(self, name: str, role: str) -> Any:
@@ -68,29 +78,29 @@ class Reader:
         module, family, config = self.own(name, "Attention"), self.family, self.config
         self.attention_function(name, module)
         if module.training and module.attention_dropout:
-            self.refuse(name, "it is in training mode, with dropout; call eval()")
+            self.note(name, "it is in training mode, with dropout; call eval()")
         if module.is_causal is not True:
-            self.refuse(name, "it is not causal")
+            self.note(name, "it is not causal")
         if family.windows != "none" and getattr(module, "sliding_window", window) != window:
-            self.refuse(name, f"its sliding_window is {module.sliding_window}, and that of its mask {window}")
+            self.note(name, f"its sliding_window is {module.sliding_window}, and that of its mask {window}")
         if window is not None and window < 2:
-            self.refuse(name, f"its sliding window is {window}")
+            self.note(name, f"its sliding window is {window}")
         size, rotated = module.head_dim, 2 * len(rope.frequencies)
         per_head = size * (2 if family.attention_gate else 1)
         heads = self.width(f"{name}.q_proj", config.num_attention_heads * per_head) // per_head
         kv_heads = self.width(f"{name}.k_proj", config.num_key_value_heads * size) // size
         if not heads or heads != kv_heads * module.num_key_value_groups:
-            self.refuse(
+            self.note(
                 name, f"it has {heads} heads and {kv_heads} key heads; set its num_key_value_groups to fit"
             )
         if rotated > size or (rotated < size and not family.hybrid):
-            self.refuse(name, f"its heads have {size} features, and the rotary embedding {rotated}")
+            self.note(name, f"its heads have {size} features, and the rotary embedding {rotated}")
         q_norm, k_norm = (
             self.norm(f"{name}.{each}", size) if family.qk_norm else None for each in ("q_norm", "k_norm")
         )
         scale, window = self.number(name, "scaling"), window or 0
         if not scale > 0:
-            self.refuse(name, f"its scaling is {scale}")
+            self.note(name, f"its scaling is {scale}")
         weights = AttentionWeights(
             rope.frequencies, rope.scale, scale, q_norm, k_norm, family.attention_gate, window
         )
@@ -101,16 +111,14 @@ class Reader:
         key = module.config._attn_implementation
         from_elsewhere = "/" in str(key) and not key.startswith("kernels-community/")
         if (mask, function) not in _ATTENTION or from_elsewhere:
-            self.refuse(
+            self.note(
                 name, f'its attn_implementation "{key}" is not one of transformers\' own; choose "sdpa"'
             )
 
     def chosen(self, name: str, module: nn.Module) -> str | None:
         """The function that a module takes from its registry."""
         registries = self.judge.proof(type(module)).registries
-        function, reason = self.judge.chosen(module, registries[0]) if registries else (None, None)
-        self.refuse(name, reason)
-        return function
+        return self.check(name, self.judge.chosen, module, registries[0]) if registries else None
 
     def gdn(self, name: str) -> tuple[GdnSpec, GdnWeights]:
         module, conv, norm = self.own(name, "GatedDeltaNet"), f"{name}.conv1d", f"{name}.norm"
@@ -126,7 +134,7 @@ class Reader:
         sizes = (spec.key_heads * spec.key_dim, spec.values, (spec.conv_width,))
         stated = (module.key_dim, module.value_dim, self.proven(conv, "Conv1d").kernel_size)
         if stated != sizes or spec.value_heads % spec.key_heads:
-            self.refuse(name, "its numbers of heads and its sizes do not fit together")
+            self.note(name, "its numbers of heads and its sizes do not fit together")
         self.silu_by_name(name, module.activation)
         self.silu_by_name(norm, self.own(norm, "RMSNormGated").activation)
         conv_weight = self.tensor(conv, "weight", (spec.channels, 1, spec.conv_width), small)
@@ -151,9 +159,9 @@ class Reader:
         own, shared, hidden = f"{name}.experts", None, self.hidden
         self.own(name, "SparseMoeBlock")
         gate, experts = self.own(f"{name}.gate", "TopKRouter"), self.modules[own]
-        self.refuse(own, eligibility.quantization_refusal(experts) or eligibility.experts_refusal(experts))
+        self.check(own, eligibility.check_experts, experts)
         self.own(own, "Experts")
-        if own not in self.refusals:
+        if own not in self.unsupported:
             self.experts_function(own, experts)
         router = self.tensor(f"{name}.gate", "weight", (None, hidden), aligned=True)
         down = self.tensor(own, "down_proj", (len(router) or None, hidden, None), aligned=True)
@@ -164,19 +172,19 @@ class Reader:
         weights = ExpertWeights(
             self.norm(norm, hidden), router, gate_up, down, shared, getattr(gate, "top_k", 0), normalizes
         )
-        if not self.refusals:
+        if not self.unsupported:
             if type(gate.top_k) is not int or not 0 < gate.top_k <= len(router) == experts.num_experts:
-                self.refuse(own, "its num_experts and its router's top_k do not fit its matrices")
+                self.note(own, "its num_experts and its router's top_k do not fit its matrices")
             elif self.on_gpu:
-                self.refuse(own, experts_decode.misfit(weights.spec, hidden))
+                self.check(own, experts_decode.check_sizes, weights.spec, hidden)
         return weights
 
     def experts_function(self, name: str, module: Any) -> None:
         if self.chosen(name, module) not in _EXPERTS:
-            self.refuse(name, "its experts_implementation is not one of transformers' own")
+            self.note(name, "its experts_implementation is not one of transformers' own")
         gating = identity_of(self.judge.reads.attribute(type(module), "_apply_gate"), "transformers")
         if gating is None or gating[1] != "_default_apply_gate":
-            self.refuse(name, "it has an _apply_gate of its own")
+            self.note(name, "it has an _apply_gate of its own")
         self.silu(name)
 
     def shared_expert(self, block: str) -> SharedExpert:
@@ -192,7 +200,7 @@ class Reader:
 
     def mlp(self, name: str) -> None:
         self.own(name, "MLP")
-        if name not in self.refusals:
+        if name not in self.unsupported:
             self.silu(name)
 
     def silu(self, parent: str) -> None:
@@ -202,7 +210,7 @@ class Reader:
         ):
             self.proven(f"{parent}.act_fn", *_SILU)
         else:
-            self.refuse(parent, f"its activation is {type(activation).__name__}, not SiLU")
+            self.note(parent, f"its activation is {type(activation).__name__}, not SiLU")
 
     def silu_by_name(self, name: str, activation: Any) -> None:
         from transformers.activations import ACT2FN
@@ -214,7 +222,7 @@ class Reader:
             or proof.reason
             or not any(code.co_qualname.removesuffix(".forward") in _SILU for code in proof.forward)
         ):
-            self.refuse(name, f"its activation is {activation}, not SiLU")
+            self.note(name, f"its activation is {activation}, not SiLU")
 
     def projection(
         self,
@@ -231,10 +239,10 @@ class Reader:
         projection = Projection(
             weights, biases, self.norm(norm, self.hidden) if norm else None, gated, residual
         )
-        if not self.refusals and gated and len(weights[0]) != len(weights[1]):
-            self.refuse(next(iter(outputs)), "it is not as wide as the up projection")
-        if not self.refusals and self.on_gpu:
-            self.refuse(next(iter(outputs)), shape_misfit(projection.shape))
+        if not self.unsupported and gated and len(weights[0]) != len(weights[1]):
+            self.note(next(iter(outputs)), "it is not as wide as the up projection")
+        if not self.unsupported and self.on_gpu and (reason := shape_misfit(projection.shape)):
+            self.note(next(iter(outputs)), reason)
         return projection
 
     def width(self, name: str, usual: int) -> int:
@@ -242,15 +250,16 @@ class Reader:
         module: Any = self.modules[name]
         while hasattr(module, "base_layer"):
             module = module.base_layer
-        plain = eligibility.linear_refusal(module, self.like.dtype) is None
+        plain = unsupported_reason(eligibility.check_linear, module, self.like.dtype) is None
         return len(module.weight) if plain else getattr(module, "out_features", usual)
 
     def linear(self, name: str, outputs: int | None, inputs: int | None, *, with_bias: bool = True) -> Tensor:
         module = self.modules[name]
-        self.refuse(name, eligibility.linear_refusal(module, self.like.dtype))
+        self.check(name, eligibility.check_linear, module, self.like.dtype)
         self.proven(name, "Linear")
-        if name not in self.refusals and module.bias is not None:
-            self.refuse(name, None if with_bias else "it has a bias")
+        if name not in self.unsupported and module.bias is not None:
+            if not with_bias:
+                self.note(name, "it has a bias")
             self.tensor(name, "bias", (None,))
         return self.tensor(name, "weight", (outputs, inputs), aligned=True)
 
@@ -264,7 +273,7 @@ class Reader:
         value = getattr(self.modules[name], attribute, None)
         if isinstance(value, int | float):
             return value
-        self.refuse(name, f"its {attribute} is not a Python number")
+        self.note(name, f"its {attribute} is not a Python number")
         return 0
 
     def tensor(
@@ -280,20 +289,19 @@ class Reader:
 
         None in `shape` is any size.
         """
-        tensor: Any = None if name in self.refusals else getattr(self.modules[name], role, None)
-        self.refuse(name, eligibility.tensor_refusal(tensor, role, dtypes or (self.like.dtype,)))
-        if name not in self.refusals:
+        tensor: Any = None if name in self.unsupported else getattr(self.modules[name], role, None)
+        self.check(name, eligibility.check_tensor, tensor, role, dtypes or (self.like.dtype,))
+        if name not in self.unsupported:
             if type(tensor) not in (Tensor, nn.Parameter):
-                self.refuse(name, f"its {role} is a {type(tensor).__name__}, not a plain tensor")
+                self.note(name, f"its {role} is a {type(tensor).__name__}, not a plain tensor")
             elif tensor.device != self.like.device:
-                self.refuse(name, f"its {role} is on {tensor.device}")
+                self.note(name, f"its {role} is on {tensor.device}")
             elif not _fits(tensor, shape):
-                self.refuse(name, f"its {role} is {list(tensor.shape)}, which does not fit its neighbours")
+                self.note(name, f"its {role} is {list(tensor.shape)}, which does not fit its neighbours")
             elif aligned and self.on_gpu:
-                self.refuse(name, eligibility.alignment_refusal(tensor, role))
-        return (
-            self.like if name in self.refusals else tensor
-        )  # the first stands in, so that the reading can go on
+                self.check(name, eligibility.check_alignment, tensor, role)
+        # `like` stands in for what cannot be read, so that the reading can go on.
+        return self.like if name in self.unsupported else tensor
 
 
 def _fits(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:

@@ -13,12 +13,13 @@ from ..errors import UnsupportedError
 _FIXED = ("default", "linear", "llama3", "proportional", "yarn")
 
 
-def refusal(module: Any) -> str | None:
+def check_rope(module: Any) -> None:
     if module.rope_type not in (*_FIXED, "dynamic", "longrope"):
-        return f"its rope type is {module.rope_type}"
+        raise UnsupportedError(f"its rope type is {module.rope_type}")
     if type(module.attention_scaling) not in (int, float):
-        return "its attention_scaling is not a Python number"
-    return None if module.inv_freq.dim() == 1 and len(module.inv_freq) else "its inv_freq is not a vector"
+        raise UnsupportedError("its attention_scaling is not a Python number")
+    if module.inv_freq.dim() != 1 or not len(module.inv_freq):
+        raise UnsupportedError("its inv_freq is not a vector")
 
 
 class Rope:

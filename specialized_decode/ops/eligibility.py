@@ -1,4 +1,4 @@
-"""Whether a module can be read in place of being called. Each function gives the reason why not, or None.
+"""Checks that a module can be read in place of being called. Each check raises `UnsupportedError`.
 
 No other code may assume that a module has a `.weight`.
 """
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from ..errors import UnsupportedError, unsupported_reason
 from ..kernels._launching import is_aligned
 from . import toolchain
 
@@ -33,19 +34,18 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def device_refusal(device: torch.device) -> str | None:
+def check_device(device: torch.device) -> None:
+    """Checks that our CUDA kernels run on the device."""
     if device.type != "cuda" or torch.version.hip:
-        return f"it is on {device}, not on an NVIDIA GPU"
-    fault = toolchain.cuda_fault(device)
-    return str(fault) if fault else None
+        raise UnsupportedError(f"it is on {device}, not on an NVIDIA GPU")
+    toolchain.check_cuda(device)
 
 
-def step_refusal(device: torch.device) -> str | None:
-    """Our own step needs Triton too."""
-    if reason := device_refusal(device):
-        return reason
-    fault = toolchain.triton_fault(device) if device.type == "cuda" else None
-    return str(fault) if fault else None
+def check_step_device(device: torch.device) -> None:
+    """Checks that our own step runs on the device, for which it needs Triton too."""
+    check_device(device)
+    if device.type == "cuda":
+        toolchain.check_triton(device)
 
 
 def activations_of(embedding: nn.Module, model: nn.Module) -> Tensor:
@@ -60,84 +60,94 @@ def activations_of(embedding: nn.Module, model: nn.Module) -> Tensor:
     return torch.empty(0, device=found.device, dtype=found.dtype)
 
 
-def placement_refusal(modules: Mapping[str, nn.Module], like: Tensor) -> str | None:
-    """For a whole model, whose activations are as `like`. On a CPU any dtype will do."""
+def check_placement(modules: Mapping[str, nn.Module], like: Tensor) -> None:
+    """Checks the devices and the dtype of a whole model, whose activations are as `like`.
+
+    On a CPU any dtype will do.
+    """
     for name, module in modules.items():
         for role, tensor in module._parameters.items():
             if tensor is not None and tensor.device != like.device:
-                return f"{name}.{role} is on {tensor.device}, and the embedding on {like.device}"
+                raise UnsupportedError(
+                    f"{name}.{role} is on {tensor.device}, and the embedding on {like.device}"
+                )
     if like.device.type == "cpu":
-        return None
+        return
     if like.dtype != torch.bfloat16:
-        return device_refusal(like.device) or f"its weights are {name_of(like.dtype)}, not bfloat16"
-    return step_refusal(like.device)
+        check_device(like.device)
+        raise UnsupportedError(f"its weights are {name_of(like.dtype)}, not bfloat16")
+    check_step_device(like.device)
 
 
-def tensor_refusal(tensor: object, role: str, dtypes: tuple[torch.dtype, ...]) -> str | None:
+def check_tensor(tensor: object, role: str, dtypes: tuple[torch.dtype, ...]) -> None:
     if not isinstance(tensor, Tensor):
-        return f"it has no {role}"
+        raise UnsupportedError(f"it has no {role}")
     # vLLM's parameter classes only add loaders; a subclass that takes over dispatch may hold anything.
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
-        return f"its {role} is a {type(tensor).__name__}, not a plain tensor"
+        raise UnsupportedError(f"its {role} is a {type(tensor).__name__}, not a plain tensor")
     if tensor.dtype not in dtypes:
-        return f"its {role} is {name_of(tensor.dtype)}, not {' or '.join(map(name_of, dtypes))}"
+        raise UnsupportedError(
+            f"its {role} is {name_of(tensor.dtype)}, not {' or '.join(map(name_of, dtypes))}"
+        )
     if not tensor.is_contiguous():
-        return f"its {role} is not contiguous"
-    return None
+        raise UnsupportedError(f"its {role} is not contiguous")
 
 
-def alignment_refusal(tensor: Tensor, role: str) -> str | None:
-    return None if is_aligned(tensor.view(-1), 8) else f"its {role} does not start on a 16-byte boundary"
+def check_alignment(tensor: Tensor, role: str) -> None:
+    if not is_aligned(tensor.view(-1), 8):
+        raise UnsupportedError(f"its {role} does not start on a 16-byte boundary")
 
 
-def quantization_refusal(module: nn.Module) -> str | None:
-    """It also finds an adapter's wrapper, whose `weight` is its base layer's."""
+def check_unquantized(module: nn.Module) -> None:
+    """Checks that a module is neither quantized nor an adapter's wrapper, whose `weight` is its base layer's."""
     for attribute, kind in _PACKED.items():
         if getattr(module, attribute, None) is not None:
-            return f"it is {kind} (it has {attribute})"
+            raise UnsupportedError(f"it is {kind} (it has {attribute})")
     if scale := next((name for name in _SCALES if getattr(module, name, None) is not None), None):
-        return f"it is quantized (it has {scale})"
-    return "it is wrapped by an adapter (it has base_layer)" if hasattr(module, "base_layer") else None
+        raise UnsupportedError(f"it is quantized (it has {scale})")
+    if hasattr(module, "base_layer"):
+        raise UnsupportedError("it is wrapped by an adapter (it has base_layer)")
 
 
-def experts_refusal(module: nn.Module) -> str | None:
-    odd = [name for name, usual in _EXPERT_LAYOUT.items() if getattr(module, name, usual) != usual]
-    return f"its {odd[0]} is {getattr(module, odd[0])}" if odd else None
+def check_experts(module: nn.Module) -> None:
+    check_unquantized(module)
+    for name, usual in _EXPERT_LAYOUT.items():
+        if (found := getattr(module, name, usual)) != usual:
+            raise UnsupportedError(f"its {name} is {found}")
 
 
-def embedding_refusal(module: nn.Module) -> str | None:
-    if reason := quantization_refusal(module):
-        return reason
-    return None if getattr(module, "max_norm", None) is None else "it renormalizes its rows"
+def check_embedding(module: nn.Module) -> None:
+    check_unquantized(module)
+    if getattr(module, "max_norm", None) is not None:
+        raise UnsupportedError("it renormalizes its rows")
 
 
-def linear_refusal(module: nn.Module, dtype: torch.dtype) -> str | None:
-    """For `nn.Linear`, and for layers that call `quant_method.apply`."""
-    if reason := quantization_refusal(module):
-        return reason
+def check_linear(module: nn.Module, dtype: torch.dtype) -> None:
+    """Checks that an `nn.Linear`, or a layer that calls `quant_method.apply`, is a plain GEMM in `dtype`."""
+    check_unquantized(module)
     if _is_conv1d(module):
-        return "it is a Conv1D, whose weight lies transposed"
+        raise UnsupportedError("it is a Conv1D, whose weight lies transposed")
     if hasattr(module, "parametrizations"):
-        return "its weight is parametrized"
+        raise UnsupportedError("its weight is parametrized")
     weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
-    if reason := tensor_refusal(weight, "weight", (dtype,)):
-        return reason
+    check_tensor(weight, "weight", (dtype,))
     assert isinstance(weight, Tensor)
     if weight.dim() != 2:
-        return f"its weight has {weight.dim()} dimensions, not 2"
+        raise UnsupportedError(f"its weight has {weight.dim()} dimensions, not 2")
     if any(getattr(module, flag, False) for flag in _OWN_GEMMS) or type(module).__name__ == "GateLinear":
-        return "it has a low-latency GEMM of its own"
+        raise UnsupportedError("it has a low-latency GEMM of its own")
     if not calls_quant_method(module) and type(module).forward is not nn.Linear.forward:
-        return f"it is a {type(module).__name__}, which is no nn.Linear or has a forward of its own"
-    if bias is not None and (reason := tensor_refusal(bias, "bias", (dtype,))):
-        return reason
-    if bias is not None and (bias.shape != weight.shape[:1] or bias.device != weight.device):
-        return "its bias does not match its weight"
-    return None
+        raise UnsupportedError(
+            f"it is a {type(module).__name__}, which is no nn.Linear or has a forward of its own"
+        )
+    if bias is not None:
+        check_tensor(bias, "bias", (dtype,))
+        if bias.shape != weight.shape[:1] or bias.device != weight.device:
+            raise UnsupportedError("its bias does not match its weight")
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Whether it is a linear layer of any kind, readable or not."""
+    """Whether a module is a linear layer of any kind, readable or not."""
     return (
         isinstance(module, nn.Linear) or _is_conv1d(module) or any(hasattr(module, name) for name in _PACKED)
     )
@@ -149,3 +159,11 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 def calls_quant_method(module: nn.Module) -> bool:
     return callable(getattr(getattr(module, "quant_method", None), "apply", None))
+
+
+def placement_refusal(modules: Mapping[str, nn.Module], like: Tensor) -> str | None:
+    return unsupported_reason(check_placement, modules, like)
+
+
+def linear_refusal(module: nn.Module, dtype: torch.dtype) -> str | None:
+    return unsupported_reason(check_linear, module, dtype)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError
 from ..kernels import gdn_decode as fused
 from ..operands import GdnState, GdnWeights, Norm
 from ..reference import gdn_decode as plain
-from .eligibility import device_refusal, name_of
+from .eligibility import check_device, name_of
 
 _MAX_CONV_WIDTH = 8
 
@@ -142,8 +142,9 @@ def gdn_decode(
         conv_bias=conv_bias,
         norm=None if norm_weight is None else Norm(check_weight("norm_weight", norm_weight, value_dim), eps),
     )
-    if qkv.is_cuda and (reason := device_refusal(qkv.device) or fused.misfit(key_dim, value_dim)):
-        raise UnsupportedError(reason)
+    if qkv.is_cuda:
+        check_device(qkv.device)
+        fused.check_head_dims(key_dim, value_dim)
 
     out = (
         qkv.new_empty(rows, heads, value_dim)

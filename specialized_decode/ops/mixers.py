@@ -30,10 +30,12 @@ from ..reference import gdn_verify as plain_gdn_verify
 from ..spec import AttentionSpec, GdnSpec
 
 
-def misfit(spec: AttentionSpec | GdnSpec) -> str | None:
+def check_mixer(spec: AttentionSpec | GdnSpec) -> None:
+    """Checks that the decode kernels take heads of this size."""
     if isinstance(spec, GdnSpec):
-        return gdn_decode.misfit(spec.key_dim, spec.value_dim)
-    return attention_decode.misfit(spec.head_dim)
+        gdn_decode.check_head_dims(spec.key_dim, spec.value_dim)
+    else:
+        attention_decode.check_head_dim(spec.head_dim)
 
 
 def state_bytes(state: State, rows: int, context: int | None) -> int | None:

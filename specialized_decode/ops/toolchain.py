@@ -3,7 +3,6 @@
 A cache can hold the kernel that is tried and lack the next, so both compilers are run whatever is cached.
 """
 
-import functools
 import os
 import re
 import shutil
@@ -12,12 +11,11 @@ import sysconfig
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from .. import jit
-from ..errors import first_line
+from ..errors import ToolchainError, first_line
 from ..jit import bindings, compiler, nvrtc
 from ..kernels import _triton, glue, probe
 from ..operands import Norm
@@ -31,75 +29,86 @@ _C_TIMEOUT_S = 60
 _MARK = 12345
 
 
-class Fault(NamedTuple):
-    """What keeps kernels from running, and what to do about it."""
-
-    problem: str
-    remedy: str
-
-    def __str__(self) -> str:
-        return f"{self.problem}; {self.remedy}"
+# By a check and its arguments: the problem and the remedy, or None where it passed.
+_verdicts: dict[tuple[object, ...], tuple[str, str] | None] = {}
 
 
-def cuda_fault(device: torch.device) -> Fault | None:
-    """What keeps our CUDA kernels from running on this GPU."""
-    if fault := _torch_fault():  # an older one cannot even describe the GPU
-        return fault
+def _once(check: Callable[..., None], *args: object) -> None:
+    """Runs a check the first time, and repeats its verdict after that."""
+    if (key := (check, *args)) not in _verdicts:
+        try:
+            check(*args)
+            _verdicts[key] = None
+        except ToolchainError as error:
+            _verdicts[key] = error.problem, error.remedy
+    if verdict := _verdicts[key]:
+        raise ToolchainError(*verdict)
+
+
+def check_cuda(device: torch.device) -> None:
+    """Checks that our CUDA kernels run on this GPU."""
+    _once(_check_torch)  # an older one cannot even describe the GPU
     if (gpu := jit.gpu_of(device)).capability < (8, 0):
-        return Fault(
+        raise ToolchainError(
             f"{gpu.name} is {gpu.arch}, and the kernels need sm_80 or later", "use an Ampere or newer GPU"
         )
-    return nvrtc_fault(gpu.arch) or _launched(_try_cuda, device)
+    check_nvrtc(gpu.arch)
+    _check_launch(_try_cuda, device)
 
 
-def triton_fault(device: torch.device) -> Fault | None:
-    """What keeps our Triton kernels from running on this GPU."""
-    return _triton_build_fault() or _launched(_try_triton, device)
+def check_triton(device: torch.device) -> None:
+    """Checks that our Triton kernels run on this GPU."""
+    _once(_check_triton_build)
+    _check_launch(_try_triton, device)
 
 
-@functools.cache
-def nvrtc_fault(arch: str) -> Fault | None:
-    """What keeps NVRTC from compiling for this architecture. It needs no GPU."""
+def check_nvrtc(arch: str) -> None:
+    """Checks that NVRTC compiles for this architecture. It needs no GPU."""
+    _once(_try_nvrtc, arch)
+
+
+def _try_nvrtc(arch: str) -> None:
     if bindings.IMPORT_FAULT:
         major = (torch.version.cuda or "13").partition(".")[0]
-        return Fault(bindings.IMPORT_FAULT, f"run pip install --force-reinstall 'cuda-bindings=={major}.*'")
-    try:
-        version = jit.nvrtc_version()
-        if problem := _too_old("NVRTC", version):
-            return Fault(problem, _GET_TORCH)
-        if arch not in nvrtc.architectures():
-            return Fault(f"NVRTC {version} does not know {arch}", "install a torch built for a newer CUDA")
-        compiler.compile_with_log(probe.PROBE, arch)
-    except RuntimeError as error:
-        return Fault(
-            first_line(error), "reinstall a CUDA build of torch with its dependencies, which include NVRTC"
+        raise ToolchainError(
+            bindings.IMPORT_FAULT, f"run pip install --force-reinstall 'cuda-bindings=={major}.*'"
         )
-    return None
+    try:
+        _check_version("NVRTC", version := jit.nvrtc_version(), _GET_TORCH)
+        if arch not in nvrtc.architectures():
+            raise ToolchainError(
+                f"NVRTC {version} does not know {arch}", "install a torch built for a newer CUDA"
+            )
+        compiler.compile_with_log(probe.PROBE, arch)
+    except ToolchainError:
+        raise
+    except RuntimeError as error:
+        raise ToolchainError(
+            first_line(error), "reinstall a CUDA build of torch with its dependencies, which include NVRTC"
+        ) from error
 
 
-@functools.cache
-def _torch_fault() -> Fault | None:
-    problem = _too_old("torch", torch.__version__)
-    return Fault(problem, _GET_TORCH) if problem else None
+def _check_torch() -> None:
+    _check_version("torch", torch.__version__, _GET_TORCH)
 
 
-def _too_old(name: str, version: str) -> str | None:
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= OLDEST[name]:
-        return None
-    return f"{name} {version} is older than {'.'.join(map(str, OLDEST[name]))}"
+def _check_version(name: str, version: str, remedy: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST[name]:
+        raise ToolchainError(f"{name} {version} is older than {'.'.join(map(str, OLDEST[name]))}", remedy)
 
 
-@functools.cache
-def _triton_build_fault() -> Fault | None:
-    if problem := _triton.IMPORT_FAULT or _too_old("triton", _triton.triton.__version__):
-        return Fault(problem, _GET_TRITON)
-    return None if _triton.triton.knobs.build.impl else _c_fault()
+def _check_triton_build() -> None:
+    if _triton.IMPORT_FAULT:
+        raise ToolchainError(_triton.IMPORT_FAULT, _GET_TRITON)
+    _check_version("triton", _triton.triton.__version__, _GET_TRITON)
+    if not _triton.triton.knobs.build.impl:
+        _check_c_compiler()
 
 
-def _c_fault() -> Fault | None:
+def _check_c_compiler() -> None:
     """Builds against Python's headers with the C compiler that Triton would build its launchers with."""
     if (program := os.environ.get("CC", shutil.which("gcc") or shutil.which("clang"))) is None:
-        return Fault("Triton needs a C compiler, and finds none", _GET_COMPILER)
+        raise ToolchainError("Triton needs a C compiler, and finds none", _GET_COMPILER)
     scheme = sysconfig.get_default_scheme().replace(
         "posix_local", "posix_prefix"
     )  # Debian's own has no headers
@@ -112,41 +121,41 @@ def _c_fault() -> Fault | None:
                 command, capture_output=True, text=True, errors="replace", timeout=_C_TIMEOUT_S
             )
     except (OSError, subprocess.TimeoutExpired) as error:
-        return Fault(
+        raise ToolchainError(
             f"Triton needs a C compiler, and {program} cannot be run ({first_line(error)})", _GET_COMPILER
-        )
+        ) from error
     if built.returncode == 0:
-        return None
+        return
     cause = next(
         (line for line in built.stderr.splitlines() if "error" in line), f"status {built.returncode}"
     )
     if "Python.h" in cause.partition("error")[2]:
-        return Fault(
+        raise ToolchainError(
             "Triton needs Python's headers, and finds none", "install them (python3-dev or python3-devel)"
         )
-    return Fault(f"Triton needs a C compiler, and {program} fails ({cause.strip()})", _GET_COMPILER)
+    raise ToolchainError(f"Triton needs a C compiler, and {program} fails ({cause.strip()})", _GET_COMPILER)
 
 
-_verdicts: dict[tuple[object, torch.device], Fault | None] = {}
-
-
-def _launched(attempt: Callable[[torch.device], Fault | None], device: torch.device) -> Fault | None:
-    """The verdict of `attempt`. Inside a capture or without memory there is none, and the next call tries."""
+def _check_launch(attempt: Callable[[torch.device], None], device: torch.device) -> None:
+    """As `_once`, for a launch. Inside a capture or without memory there is no verdict, and the next call tries."""
     if (attempt, device) not in _verdicts:
         if torch.cuda.is_current_stream_capturing():
-            return None
+            return
         try:
             with torch.cuda.device(device):
-                fault = attempt(torch.device("cuda", torch.cuda.current_device()))
+                attempt(torch.device("cuda", torch.cuda.current_device()))
+            _verdicts[attempt, device] = None
         except torch.OutOfMemoryError:
-            return None
-        if fault and re.search("out.of.memory", fault.problem, re.IGNORECASE):
-            return None
-        _verdicts[attempt, device] = fault
-    return _verdicts[attempt, device]
+            return
+        except ToolchainError as error:
+            if re.search("out.of.memory", error.problem, re.IGNORECASE):
+                return
+            _verdicts[attempt, device] = error.problem, error.remedy
+    if verdict := _verdicts[attempt, device]:
+        raise ToolchainError(*verdict)
 
 
-def _try_cuda(device: torch.device) -> Fault | None:
+def _try_cuda(device: torch.device) -> None:
     remedy = (
         f"update the NVIDIA driver to one for CUDA {jit.nvrtc_version()}, or install a torch built for "
         "an older CUDA"
@@ -156,22 +165,26 @@ def _try_cuda(device: torch.device) -> Fault | None:
         probe.write(out, _MARK)
         written = out.item()
     except RuntimeError as error:
-        return Fault(f"the driver cannot run what NVRTC compiles ({first_line(error)})", remedy)
-    return None if written == _MARK else Fault("a CUDA kernel gives a wrong result", remedy)
+        raise ToolchainError(
+            f"the driver cannot run what NVRTC compiles ({first_line(error)})", remedy
+        ) from error
+    if written != _MARK:
+        raise ToolchainError("a CUDA kernel gives a wrong result", remedy)
 
 
-def _try_triton(device: torch.device) -> Fault | None:
+def _try_triton(device: torch.device) -> None:
     threes = torch.full((1, 64), 3, dtype=torch.bfloat16, device="cpu")
     x = threes.to(device)
     try:
         out = glue.rms_norm(x, Norm(x[0], 0)).cpu()
     except RuntimeError as error:
         if isinstance(error.__cause__, OSError):
-            return Fault(
+            raise ToolchainError(
                 first_line(error), "set TRITON_CACHE_DIR to a folder that can be written and run from"
-            )
-        return Fault(
+            ) from error
+        raise ToolchainError(
             first_line(error),
             "install the newest torch for this GPU and driver, with the Triton that it brings",
-        )
-    return None if torch.equal(out, threes) else Fault("a Triton kernel gives a wrong result", _GET_TRITON)
+        ) from error
+    if not torch.equal(out, threes):
+        raise ToolchainError("a Triton kernel gives a wrong result", _GET_TRITON)

@@ -11,13 +11,13 @@ import torch
 from .. import jit
 from ..cost.families import layer_kinds
 from ..cost.fields import Fields
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError, UnsupportedError, unsupported_reason
 from ..kernels.tiling import shape_misfit
 from ..models.binding import bind_wholly
 from ..models.model import Model
 from ..models.parts import FusedLinear, Tactics
 from ..operands import Projection
-from ..ops.eligibility import step_refusal
+from ..ops.eligibility import check_step_device
 from ..plan import Plan, Trial
 from ..planner.making import Planner, random_weight
 from ..planner.roof import roof_gb_per_s
@@ -79,7 +79,7 @@ def _one_layer(config: Any, kind: str, device: torch.device, *, trust_remote_cod
 
 
 def bare_site(outputs: int, inputs: int, device: torch.device) -> FusedLinear:
-    if reason := step_refusal(device) or shape_misfit(Shape((outputs,), inputs)):
+    if reason := unsupported_reason(check_step_device, device) or shape_misfit(Shape((outputs,), inputs)):
         raise UnsupportedError(f"a {outputs} x {inputs} projection stays stock: {reason}")
     return FusedLinear(
         "projection", (), Projection((random_weight(Shape((outputs,), inputs), device),), (None,))

@@ -12,13 +12,11 @@ from typing import TYPE_CHECKING
 
 from .. import __version__
 from .._files import cache_folder
-from ..errors import KernelError, first_line
+from ..errors import KernelError, ToolchainError, first_line
 from ..plan import Plan
 
 if TYPE_CHECKING:
     import torch
-
-    from ..ops.toolchain import Fault
 
 _FLOORS = {"torch": (2, 10), "triton": (3, 6), "transformers": (5, 17), "cuda-bindings": (12, 9)}
 _PINNED_BY_TORCH = ("triton", "cuda-bindings")  # the newest release of one would not fit an older torch
@@ -44,6 +42,8 @@ def _attempt(check: str, probe: Callable[[], str], advice: str) -> Finding:
         return Finding(check, "ok", probe())
     except _ProblemError as problem:
         return Finding(check, "problem", *problem.args)
+    except ToolchainError as error:
+        return Finding(check, "problem", error.problem, f"{error.remedy[0].upper()}{error.remedy[1:]}.")
     except Exception as error:  # whatever a broken installation raises is the finding
         return Finding(check, "problem", first_line(error), advice)
 
@@ -91,11 +91,6 @@ def _version(name: str, floor: tuple[int, int]) -> str:
     return version
 
 
-def _raise_if(fault: "Fault | None") -> None:
-    if fault:
-        raise _ProblemError(fault.problem, f"{fault.remedy[0].upper()}{fault.remedy[1:]}.")
-
-
 def _device() -> "torch.device":
     import torch
 
@@ -133,7 +128,7 @@ def _compile(has_gpu: bool) -> str:
     from ..ops import toolchain
 
     arch = jit.gpu_of(_device()).arch if has_gpu else "sm_90"
-    _raise_if(toolchain.nvrtc_fault(arch))
+    toolchain.check_nvrtc(arch)
     return f"NVRTC {jit.nvrtc_version()} builds for {arch}"
 
 
@@ -158,7 +153,7 @@ def _run_cuda() -> str:
     from ..ops.projection import project
     from ..tactics import Skinny
 
-    _raise_if(toolchain.cuda_fault(_device()))
+    toolchain.check_cuda(_device())
     weight = torch.arange(64 * 256, device="cuda").remainder(3).view(64, 256).bfloat16()
     (out,) = project(weight[:1], Projection((weight,), (None,)), Skinny(8, 4, 2))
     if not torch.equal(out, (weight[:1].float() @ weight.float().T).bfloat16()):
@@ -171,7 +166,7 @@ def _run_cuda() -> str:
 def _run_triton() -> str:
     from ..ops import toolchain
 
-    _raise_if(toolchain.triton_fault(_device()))
+    toolchain.check_triton(_device())
     return "a norm runs and is right"
 
 

@@ -10,7 +10,7 @@ from ..engine import dumping
 from ..engine.decode import DecodeStep
 from ..engine.graphs import GraphRunner
 from ..engine.model_runner import ModelRunner
-from ..errors import UnsupportedError
+from ..errors import UnsupportedError, unsupported_reason
 from ..models.binding import bind_wholly
 from ..plan import Plan
 from ..planner.roof import roof_gb_per_s
@@ -42,7 +42,7 @@ class Inspection:
         self._engine = engine = ModelRunner(
             host, StepPlanning(plan), batch, batch * (context + _SPARE_TOKENS), pack_weights=pack_weights
         )
-        if width > 1 and (reason := engine.model.why_no_drafts()):
+        if width > 1 and (reason := unsupported_reason(engine.model.check_verifiable)):
             raise UnsupportedError(f"drafts cannot be verified: the model {reason}")
         self._context, self._width = context, width
         ids = torch.randint(

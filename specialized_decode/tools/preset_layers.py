@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from ..cost.fields import Fields
-from ..errors import UnsupportedError
 from ..models.families import FAMILIES
 from ..models.model import Layer, Model
 from ..models.parts import Dense, Experts, FusedLinear
 from ..operands import AttentionWeights, ExpertWeights, GdnWeights, Norm, Projection, SharedExpert
-from ..ops.eligibility import step_refusal
+from ..ops.eligibility import check_step_device
 from ..spec import AttentionSpec, GdnSpec, MlpSpec, ModelSpec, ProjectionSpec, head_projection
 
 _CLASSES = {
@@ -27,8 +26,8 @@ _CLASSES = {
 
 def one_layer(preset: dict[str, Any], kind: str, vocabulary: int, device: torch.device) -> Model:
     """A model of one layer of this kind, with the shapes that `bind` would find but no module names."""
-    if device.type == "cuda" and (reason := step_refusal(device)):
-        raise UnsupportedError(reason)
+    if device.type == "cuda":
+        check_step_device(device)
     family, hidden = FAMILIES[_CLASSES[preset["model_type"]]], preset["hidden_size"]
     generator = torch.Generator(device).manual_seed(0)
 

@@ -84,7 +84,7 @@ def test_a_presets_layer_is_what_transformers_would_build(tmp_path, monkeypatch,
             return [*map(outline, part)]
         return (part.shape, part.dtype) if isinstance(part, torch.Tensor) else part
 
-    monkeypatch.setattr("specialized_decode.ops.eligibility.device_refusal", lambda device: None)
+    monkeypatch.setattr("specialized_decode.ops.eligibility.check_device", lambda device: None)
     monkeypatch.setattr(
         preset_layers, "torch", SimpleNamespace(**vars(torch) | {"Generator": lambda meta: torch.Generator()})
     )

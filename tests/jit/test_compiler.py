@@ -54,7 +54,7 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
         {tokens.EMBED, tokens.SCANS[8], tokens.ADVANCE, tokens.sample_kernel(248320, 8)},
     )
     config.num_hidden_layers = 4
-    monkeypatch.setattr("specialized_decode.ops.eligibility.device_refusal", lambda device: None)
+    monkeypatch.setattr("specialized_decode.ops.eligibility.check_device", lambda device: None)
     monkeypatch.setattr(jit, "gpu_of", lambda device: gpu)
     monkeypatch.setattr(jit, "launch", lambda kernel, *_, **__: found.add(kernel))
     model = bind(random_model(config, torch.device("meta")))

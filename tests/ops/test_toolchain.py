@@ -1,5 +1,6 @@
 """Whatever the machine lacks, models stay stock with a reason that names the remedy."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -7,11 +8,13 @@ import subprocess
 import sys
 import sysconfig
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from specialized_decode import jit
+from specialized_decode.errors import ToolchainError, unsupported_reason
 from specialized_decode.jit import bindings, compiler, driver, nvrtc
 from specialized_decode.kernels import _triton, probe
 from specialized_decode.ops import eligibility, toolchain
@@ -25,13 +28,10 @@ CUDA = torch.device("cuda", 0)
 
 @pytest.fixture(autouse=True)
 def _as_in_a_new_process(monkeypatch):
-    caches = (toolchain._torch_fault, toolchain.nvrtc_fault, toolchain._triton_build_fault, jit.nvrtc_version)
     monkeypatch.setattr(toolchain, "_verdicts", {})
-    for cache in caches:
-        cache.cache_clear()
+    jit.nvrtc_version.cache_clear()
     yield
-    for cache in caches:
-        cache.cache_clear()
+    jit.nvrtc_version.cache_clear()
 
 
 def _raising(error):
@@ -85,19 +85,21 @@ _HEADERLESS = SimpleNamespace(get_default_scheme=sysconfig.get_default_scheme, g
 ON_A_GPU = FOR_CUDA | FOR_TRITON | {"an old driver": (_old_driver, "update the NVIDIA driver")}
 
 
-def refusals():
-    """For routing, and for our own step."""
+def reasons():
+    """The unsupported reasons of routing, and of our own step."""
     like = SimpleNamespace(device=CUDA, dtype=torch.bfloat16, is_cuda=True)
-    return eligibility.device_refusal(CUDA), eligibility.placement_refusal({}, like)
+    return unsupported_reason(eligibility.check_device, CUDA), unsupported_reason(
+        eligibility.check_placement, {}, like
+    )
 
 
 @pytest.mark.parametrize("lack", [None, *FOR_CUDA, *FOR_TRITON])
 def test_each_lack_is_refused_with_its_remedy_and_routing_needs_no_triton(monkeypatch, lack):
     monkeypatch.setattr(jit, "gpu_of", lambda device: H100)
-    monkeypatch.setattr(toolchain, "_launched", lambda *_: None)
+    monkeypatch.setattr(toolchain, "_check_launch", lambda *_: None)
     bring_about, remedy = (FOR_CUDA | FOR_TRITON).get(lack, (lambda patch: None, None))
     bring_about(monkeypatch)
-    for_routing, for_our_step = refusals()
+    for_routing, for_our_step = reasons()
     assert remedy in for_our_step if lack else for_our_step is None
     assert for_routing == (for_our_step if lack in FOR_CUDA else None)
 
@@ -105,7 +107,19 @@ def test_each_lack_is_refused_with_its_remedy_and_routing_needs_no_triton(monkey
 def test_a_cached_cubin_does_not_hide_an_nvrtc_that_fails(empty_cache, monkeypatch):
     compiler.cubin_of(probe.PROBE, "sm_90")
     FOR_CUDA["half an NVRTC"][0](monkeypatch)
-    assert "no builtins" in toolchain.nvrtc_fault("sm_90").problem
+    with pytest.raises(ToolchainError, match="no builtins"):
+        toolchain.check_nvrtc("sm_90")
+
+
+@pytest.mark.parametrize(("problem", "tries"), [(None, 1), ("an old driver", 1), ("out of memory", 2)])
+def test_a_launch_is_tried_again_only_after_running_out_of_memory(monkeypatch, problem, tries):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    attempt = mock.Mock(side_effect=problem and ToolchainError(problem, "mend it"))
+    found = {unsupported_reason(toolchain._check_launch, attempt, CUDA) for _ in range(2)}
+    assert found == {"an old driver; mend it" if problem == "an old driver" else None}
+    assert attempt.call_count == tries
 
 
 def test_doctor_asks_for_the_same_versions_and_gives_the_same_remedy(monkeypatch):
@@ -147,7 +161,7 @@ def test_generate_score_and_the_plug_in_work_whatever_is_lacking(monkeypatch, la
 
 @pytest.mark.gpu
 def test_they_work_with_the_c_compiler_hidden_though_the_probes_kernel_is_cached(tmp_path):
-    assert refusals() == (None, None)
+    assert reasons() == (None, None)
     found = in_a_new_process("cuda", PATH=str(tmp_path))
     assert_stock(found, "install gcc", routes=True)
     assert list(found["doctor"]) == ["Triton kernels"] and "Install gcc" in found["doctor"]["Triton kernels"]
@@ -165,11 +179,11 @@ def test_the_probe_launches_once_and_never_inside_a_capture(monkeypatch):
     monkeypatch.setattr(probe, "write", lambda *args: writes.append(args) or write(*args))
     x, generator = torch.zeros(1, device=CUDA), torch.cuda.get_rng_state()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        assert refusals() == (None, None)
+        assert reasons() == (None, None)
         x += 1
     graph.replay()
     assert not writes and x.item() == 1
-    assert refusals() == refusals() == (None, None) and len(writes) == 1
+    assert reasons() == reasons() == (None, None) and len(writes) == 1
     assert torch.equal(generator, torch.cuda.get_rng_state())
 
 
@@ -177,6 +191,7 @@ def test_the_probe_launches_once_and_never_inside_a_capture(monkeypatch):
 def test_a_full_gpu_is_not_remembered_as_a_fault(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(probe, "write", _raising(RuntimeError("loading failed with CUDA_ERROR_OUT_OF_MEMORY")))
-        assert toolchain.cuda_fault(CUDA) is None
+        assert unsupported_reason(toolchain.check_cuda, CUDA) is None
     _old_driver(monkeypatch)
-    assert "update the NVIDIA driver" in toolchain.cuda_fault(CUDA).remedy
+    with pytest.raises(ToolchainError, match="update the NVIDIA driver"):
+        toolchain.check_cuda(CUDA)

@@ -21,7 +21,7 @@ UNPLANNED = {("nvidia-h100-80gb-hbm3", "qwen3.5-35b-a3b")}
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_each_card_has_a_plan_that_runs_the_preset(preset, monkeypatch):
-    monkeypatch.setattr("specialized_decode.ops.eligibility.device_refusal", lambda device: None)
+    monkeypatch.setattr("specialized_decode.ops.eligibility.check_device", lambda device: None)
     config = load_config(preset)
     config.num_hidden_layers = 4
     shapes = {site.projection.shape for site in bind(random_model(config, torch.device("meta"))).linears()}

@@ -29,7 +29,7 @@ def preset_projections():
     found = {}
     for preset in PRESETS:
         (config := load_config(preset)).num_hidden_layers = 4
-        with mock.patch("specialized_decode.ops.eligibility.device_refusal", lambda device: None):
+        with mock.patch("specialized_decode.ops.eligibility.check_device", lambda device: None):
             found |= {
                 site.projection.shape: site.projection
                 for site in bind(random_model(config, torch.device("meta"))).linears()

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
+from specialized_decode.errors import UnsupportedError, unsupported_reason
 from specialized_decode.integrations.plugin import agreement
 
 
@@ -29,7 +30,7 @@ def run(size, step, absent=()):
         def prepare(content):
             prepared[rank] = step(rank, "prepare") or content
 
-        return agreement.agree(Group(store, rank, size), describe, plan, prepare)
+        return unsupported_reason(agreement.agree, Group(store, rank, size), describe, plan, prepare)
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(one, set(range(size)) - set(absent))), prepared
@@ -64,5 +65,8 @@ def test_a_rank_without_the_plug_in_or_a_late_one_leaves_all_stock(monkeypatch):
 
 
 def test_one_rank_needs_no_group():
-    assert agreement.agree(None, lambda: b"a", lambda found: found[0], lambda content: None) is None
-    assert agreement.agree(None, lambda: 1 / 0, None, None) == "division by zero"
+    prepared = []
+    agreement.agree(None, lambda: b"a", lambda found: found[0], prepared.append)
+    assert prepared == [b"a"]
+    with pytest.raises(UnsupportedError, match=r"^division by zero$"):
+        agreement.agree(None, lambda: 1 / 0, None, None)

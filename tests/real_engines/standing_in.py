@@ -65,7 +65,7 @@ def stand_in(patch, rows=8, gpu=emulator.GPU, tactic_for=None):
         return Plan(ENVIRONMENT, [Choice(shape, *each, ()) for shape in shapes for each in tactics.items()])
 
     patch.setattr("specialized_decode.integrations.plugin.in_graph._routes", {})
-    patch.setattr(eligibility, "device_refusal", lambda device: None)
+    patch.setattr(eligibility, "check_device", lambda device: None)
     patch.setattr(jit, "gpu_of", lambda device: gpu)
     patch.setattr(jit, "launch", launch)
     patch.setattr(jit, "compile_all", lambda *_: None)

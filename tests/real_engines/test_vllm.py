@@ -33,6 +33,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import (
 
 import specialized_decode as sd
 from specialized_decode.engine import routing
+from specialized_decode.errors import ToolchainError
 from specialized_decode.integrations.plugin.shapes import CAPTURE_SIZES, merged_shapes
 from specialized_decode.ops import eligibility
 from specialized_decode.plan import Choice
@@ -276,7 +277,7 @@ def test_a_named_plan_is_taken_and_what_it_lacks_is_planned(config, launches, tm
         (lambda patch, config: patch.delattr(CudaGraphManager, "capture"), "capture has moved"),
         (
             lambda patch, config: patch.setattr(
-                eligibility, "device_refusal", lambda device: "no NVRTC; get it"
+                eligibility, "check_device", mock.Mock(side_effect=ToolchainError("no NVRTC", "get it"))
             ),
             "get it",
         ),

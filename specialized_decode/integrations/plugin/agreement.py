@@ -13,7 +13,7 @@ from typing import Any
 
 from torch._C._distributed_c10d import HashStore, PrefixStore
 
-from ...errors import first_line
+from ...errors import UnsupportedError, first_line
 
 ARRIVAL_S = 300.0  # ranks may load their weights at different speeds
 WORK_S = 1800.0
@@ -32,10 +32,10 @@ def agree(
     describe: Callable[[], bytes],
     plan: Callable[[Sequence[bytes]], bytes],
     prepare: Callable[[bytes], None],
-) -> str | None:
+) -> None:
     """Every rank `describe`s itself, the first one makes a `plan` for all, and every rank `prepare`s it.
 
-    Gives None on every rank, or the same reason on every rank. Without a group there is one rank.
+    Returns on every rank, or raises the same `UnsupportedError` on each. Without a group there is one rank.
     """
     store: Any
     if group is None or group.size() == 1:
@@ -72,4 +72,5 @@ def agree(
             errors="replace"
         )
     verdict = store.compare_set("verdict", "", verdict)
-    return None if verdict == _AGREED else verdict.decode()
+    if verdict != _AGREED:
+        raise UnsupportedError(verdict.decode())

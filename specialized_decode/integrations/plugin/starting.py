@@ -12,7 +12,7 @@ from torch import nn
 
 from ... import jit
 from ...engine import graphs, routing
-from ...errors import PlanError, UnsupportedError, first_line
+from ...errors import PlanError, UnsupportedError, first_line, unsupported_reason
 from ...kernels.tiling import MAX_TOKENS
 from ...operands import Projection
 from ...ops import eligibility, projection
@@ -40,10 +40,10 @@ class Survey(NamedTuple):
 
 def start(engine: str, group: Callable[[], Any], survey: Callable[[], Survey]) -> None:
     """Never raises. `survey` raises `UnsupportedError` for a reason to stay stock."""
-    rank = _Rank(engine, survey)
+    rank, reason = _Rank(engine, survey), None
     try:
-        if (reason := agree(group(), rank.describe, rank.plan, rank.prepare)) is None:
-            rank.install()
+        agree(group(), rank.describe, rank.plan, rank.prepare)
+        rank.install()
     except Exception as error:  # nothing may stop the engine from starting
         reason = first_line(error)
     if torch.cuda.is_initialized():
@@ -58,7 +58,8 @@ class _Rank:
 
     def describe(self) -> bytes:
         self._found = found = self._survey()
-        if reason := eligibility.device_refusal(found.device) or graphs.allocator_refusal(found.device):
+        eligibility.check_device(found.device)
+        if reason := graphs.allocator_refusal(found.device):
             raise UnsupportedError(reason)
         if not (counts := sorted({count for count in found.counts if 0 < count <= MAX_TOKENS})):
             raise UnsupportedError(f"it captures no full decode graph of up to {MAX_TOKENS} tokens")
@@ -69,7 +70,9 @@ class _Rank:
             if found.is_plain(name, module) and not any(x in name for x in _ENCODERS)
         )
         self._layers = {
-            layer: in_graph.shape_of(layer) for layer in decoding if routing.refusal(layer) is None
+            layer: in_graph.shape_of(layer)
+            for layer in decoding
+            if unsupported_reason(routing.check_routable, layer) is None
         }
         sizes = sorted({(shape.width, shape.inputs) for shape in self._layers.values()})
         return json.dumps([counts, sizes]).encode()

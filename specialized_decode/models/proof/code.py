@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...errors import UnsupportedError, unsupported_reason
 from .source import closure_of, described, home_of, instructions, nested_code, package_of, source_of
 from .watch import Reads, Watch
 
@@ -77,15 +78,15 @@ def prove(kind: type, *roots: Any, deep: bool = True) -> Proof:
     return proof
 
 
-def instance_refusal(value: object, *roots: str) -> str | None:
-    """Why these methods of an object, such as a cache or a processor, are not its library's own."""
+def check_instance(value: object, *roots: str) -> None:
+    """Checks that these methods of an object, such as a cache or a processor, are its library's own."""
     proof = prove(type(value), *roots)
-    replaced = proof.methods.intersection(getattr(value, "__dict__", ())) - {
-        "forward"
-    }  # a module's is judged with the module
-    return proof.reason or next(
-        (f"its {name} has been replaced" for name in sorted(replaced) if not is_restored(value, name)), None
-    )
+    if proof.reason:
+        raise UnsupportedError(proof.reason)
+    # A module's `forward` is judged with the module.
+    for name in sorted(proof.methods.intersection(getattr(value, "__dict__", ())) - {"forward"}):
+        if not is_restored(value, name):
+            raise UnsupportedError(f"its {name} has been replaced")
 
 
 def is_restored(value: object, name: str) -> bool:
@@ -323,3 +324,7 @@ def _dotted_names(code: CodeType) -> list[tuple[bool, list[str]]]:
             )  # one instruction may load two
             found.append((step.opname == "LOAD_GLOBAL", [last]))
     return found
+
+
+def instance_refusal(value: object, *roots: str) -> str | None:
+    return unsupported_reason(check_instance, value, *roots)

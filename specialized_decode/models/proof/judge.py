@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from ...errors import UnsupportedError, unsupported_reason
 from ...ops.eligibility import Transparent
 from .code import LIBRARIES, Proof, is_restored, is_training_only, prove
 from .source import described, identity_of, package_of
@@ -50,18 +51,20 @@ def unless_pure(reason: str) -> str:
     return f"{reason.partition('; ')[0]}; if that code is pure, say so with pure=True"
 
 
-def global_refusal(reads: Reads) -> str | None:
+def check_global_hooks(reads: Reads) -> None:
     tables = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
     for table in tables:
         reads.members(table)
-    return "a global forward hook is registered; remove it" if any(tables) else None
+    if any(tables):
+        raise UnsupportedError("a global forward hook is registered; remove it")
 
 
-def mode_refusal() -> str | None:
-    """For the calling thread. A mode of torch's may change any operator, and sees none of our kernels."""
+def check_torch_modes() -> None:
+    """Checks that this thread is in no mode of torch's, which may change any operator and sees none of our kernels."""
     modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     active = [type(mode).__name__ for mode in modes if type(mode) not in (DeviceContext, DeviceUse)]
-    return f"the torch mode {active[0]} is active; leave it" if active else None
+    if active:
+        raise UnsupportedError(f"the torch mode {active[0]} is active; leave it")
 
 
 def mixes_tokens(module: nn.Module) -> bool:
@@ -78,7 +81,7 @@ def mixes_tokens(module: nn.Module) -> bool:
 
 
 class Judge:
-    """Each answer is a reason, or None. `watch` then covers all that the answers rest on."""
+    """Checks modules, raising `UnsupportedError`. `watch` then covers all that the checks have read."""
 
     def __init__(self, *, pure: bool = False) -> None:
         """With `pure`, the user vouches for their own hooks and modules."""
@@ -99,38 +102,36 @@ class Judge:
             "autocast" in name for name in names
         )
 
-    def stand_in_refusal(
+    def check_stand_in(
         self, module: nn.Module, *classes: str, hooks_run: bool = False, wrapped: bool = False
-    ) -> str | None:
-        """Why the module may compute something else than one of those classes of transformers or torch does.
+    ) -> None:
+        """Checks that the module computes what one of those classes of transformers or torch does.
 
         With `hooks_run` its hooks are the caller's concern, and with `wrapped` its own `forward` is.
         """
-        if reason := self._code_refusal(module, wrapped):
-            return reason
+        self._check_code(module, wrapped)
         if classes and not self.is_a(module, *classes):
-            return f"it is a {type(module).__name__}, not a {classes[0]}"
+            raise UnsupportedError(f"it is a {type(module).__name__}, not a {classes[0]}")
         if hasattr(module, "parametrizations"):
-            return "its weight is parametrized"
-        return HOOKED if active_hooks(module) and not hooks_run else None
+            raise UnsupportedError("its weight is parametrized")
+        if active_hooks(module) and not hooks_run:
+            raise UnsupportedError(HOOKED)
+
+    def check_known_code(self, module: nn.Module, *, wrapped: bool = False) -> None:
+        """Checks that a call of this one module runs only known libraries' code, apart from its hooks."""
+        is_known = identity_of(vars(module).get("forward"), "trl") == _FP32_HEAD
+        self._check_code(module, wrapped or is_known)
+        if vars(module).get("_compiled_call_impl") is not None and not wrapped:
+            raise UnsupportedError("it is compiled")
+        for registry in self.proof(type(module)).registries:
+            self.chosen(module, registry)
+        read = {*self.proof(type(module)).attributes, "_parameters", "_buffers"}
+        for name, kind in read_state(module, Reads(), set()).items():
+            if name in read:
+                raise UnsupportedError(f"its {name} holds a {kind}")
 
     def unknown_code(self, module: nn.Module, *, wrapped: bool = False) -> str | None:
-        """Why a call of this one module runs code that is no known library's, apart from its hooks."""
-        is_known = identity_of(vars(module).get("forward"), "trl") == _FP32_HEAD
-        if reason := self._code_refusal(module, wrapped or is_known):
-            return reason
-        if vars(module).get("_compiled_call_impl") is not None and not wrapped:
-            return "it is compiled"
-        for registry in self.proof(type(module)).registries:
-            if reason := self.chosen(module, registry)[1]:
-                return reason
-        read = {*self.proof(type(module)).attributes, "_parameters", "_buffers"}
-        unknown = (
-            f"its {name} holds a {kind}"
-            for name, kind in read_state(module, Reads(), set()).items()
-            if name in read
-        )
-        return next(unknown, None)
+        return unsupported_reason(self.check_known_code, module, wrapped=wrapped)
 
     def drops_cache(self, module: nn.Module) -> bool:
         """Older releases let a layer that checkpoints in training mode ignore its cache, even without
@@ -142,9 +143,10 @@ class Judge:
         is_layer = any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
         return is_layer and bool(reads.entry(own, "gradient_checkpointing") and reads.entry(own, "training"))
 
-    def chosen(self, module: nn.Module, registry: Any) -> tuple[str | None, str | None]:
-        """The name of the function that the module's config takes from a registry, if any; and why that is
-        not proven.
+    def chosen(self, module: nn.Module, registry: Any) -> str | None:
+        """The name of the function that the module's config takes from a registry, if any.
+
+        Raises `UnsupportedError` for one that is not proven.
         """
         role = "experts" if "Experts" in type(registry).__name__ else "attn"
         key = getattr(getattr(module, "config", None), f"_{role}_implementation", None)
@@ -154,20 +156,14 @@ class Judge:
         )
         found = [self.reads.entry(table, key) for table in tables]
         if (function := next((each for each in found if each is not None), None)) is None:
-            return None, None
+            return None
+        setting = f'its {role}_implementation "{key}"'
         if not isinstance(function, FunctionType):
-            return (
-                None,
-                f'its {role}_implementation "{key}" is {described(function)}; choose one of '
-                "transformers' own",
-            )
+            raise UnsupportedError(f"{setting} is {described(function)}; choose one of transformers' own")
         if reason := (proof := self.proof(type(module), function)).reason:
-            return (
-                None,
-                f'in its {role}_implementation "{key}", {reason}; choose one of transformers\' '
-                "own, unpatched",
-            )
-        return function.__name__, self._instance_refusal(module, proof, wrapped=True)
+            raise UnsupportedError(f"in {setting}, {reason}; choose one of transformers' own, unpatched")
+        self._check_instance(module, proof, wrapped=True)
+        return function.__name__
 
     def ignore(self, table: dict[str, Any], *names: str) -> None:
         """For entries that the caller reads again at each call."""
@@ -230,33 +226,39 @@ class Judge:
             reads.update(each)
         return reads
 
-    def _code_refusal(self, module: nn.Module, wrapped: bool) -> str | None:
+    def _check_code(self, module: nn.Module, wrapped: bool) -> None:
         self._modules[module] = None
         if (proof := self.proof(kind := type(module))).reason is None:
-            return self._instance_refusal(module, proof, wrapped)
-        if package_of(kind.__module__) in LIBRARIES:
-            return unproven(proof.reason)
-        return f"it is a {kind.__name__}, which has code of its own; use transformers' class"
+            self._check_instance(module, proof, wrapped)
+        elif package_of(kind.__module__) in LIBRARIES:
+            raise UnsupportedError(unproven(proof.reason))
+        else:
+            raise UnsupportedError(
+                f"it is a {kind.__name__}, which has code of its own; use transformers' class"
+            )
 
-    def _instance_refusal(self, module: nn.Module, proof: Proof, wrapped: bool) -> str | None:
+    def _check_instance(self, module: nn.Module, proof: Proof, wrapped: bool) -> None:
         own = vars(module)
         for name in own.keys() & proof.methods:
             if not (
                 name == "forward" and (wrapped or isinstance(own[name], Transparent))
             ) and not is_restored(module, name):
-                return f"its {name} has been replaced by {described(own[name])}; undo that patch"
+                raise UnsupportedError(
+                    f"its {name} has been replaced by {described(own[name])}; undo that patch"
+                )
         for name in own.keys() & (proof.called - proof.methods):
             if (
                 callable(value := own[name])
                 and not isinstance(value, type)
                 and not self._is_library_code(module, value)
             ):
-                return unproven(f"its {name} is {described(value)}")
+                raise UnsupportedError(unproven(f"its {name} is {described(value)}"))
         for name, function in own.get("_kernel_funcs", {}).items():
             self.reads.entry(vars(function), "forward")
             if "forward" in vars(function) and not is_restored(function, "forward"):
-                return f"its {name} is a kernel from the hub; load the model without use_kernels"
-        return None
+                raise UnsupportedError(
+                    f"its {name} is a kernel from the hub; load the model without use_kernels"
+                )
 
     def _is_library_code(self, module: nn.Module, function: Any) -> bool:
         return isinstance(function, Hashable) and self.proof(type(module), function).reason is None
@@ -285,3 +287,11 @@ def _note_config(value: Any, reads: Reads, seen: set[int]) -> None:
         reads.members(members)
         for each in members.values() if isinstance(members, dict) else members:
             _note_config(each, reads, seen)
+
+
+def global_refusal(reads: Reads) -> str | None:
+    return unsupported_reason(check_global_hooks, reads)
+
+
+def mode_refusal() -> str | None:
+    return unsupported_reason(check_torch_modes)
