@@ -12,7 +12,7 @@ from .._signals import uninterrupted
 from ..engine.model_runner import ModelRunner
 from ..engine.reasons import ON_CPU, called_message
 from ..engine.scoring import Request, label_probabilities
-from ..errors import InputError, UnsupportedError, warn
+from ..errors import InputError, UnsupportedError, unsupported_reason, warn
 from ..integrations.padding import PaddingCheck, Row
 from ..integrations.token_ids import (
     Encoded,
@@ -25,8 +25,8 @@ from ..integrations.token_ids import (
     read_rows,
 )
 from ..models.families import unwrapped
-from ..models.proof.judge import mode_refusal
-from ..models.proof.outer import outer_refusal
+from ..models.proof.judge import check_torch_modes
+from ..models.proof.outer import check_outer
 from ..operands import MAX_WIDTH
 from ..planner.step_planning import PlanArgument, StepPlanning
 
@@ -58,8 +58,7 @@ class Decoder:
         for name, size in (("max_sequences", max_sequences), ("max_tokens", max_tokens)):
             if size is not None and (not isinstance(size, int) or size < 1):
                 raise InputError(f"{name} must be a positive integer or None, not {size!r}")
-        if reason := outer_refusal(self._given):
-            raise UnsupportedError(reason)
+        check_outer(self._given)
         limits.SEQUENCES.check(max_sequences or 0, "max_sequences")
         limits.TOTAL_TOKENS.check(max_tokens or 0, "max_tokens")
         self._engine = ModelRunner(
@@ -120,7 +119,7 @@ class Decoder:
         """
         with self._session():
             model = self._engine.model
-            if reason := model.why_no_drafts():
+            if reason := unsupported_reason(model.check_verifiable):
                 raise UnsupportedError(f"drafts cannot be verified: the model {reason}")
             rows = self._rows(drafts, "drafts")
             self._padding.check_drafts(rows)
@@ -187,8 +186,8 @@ class Decoder:
             self._engine.refresh_packs()
 
     def _session(self) -> contextlib.AbstractContextManager[None]:
-        if reason := mode_refusal() or outer_refusal(self._given):
-            raise UnsupportedError(reason)
+        check_torch_modes()
+        check_outer(self._given)
         return self._engine.session()
 
     def _opened(self, open_slot: Callable[[], int]) -> int:

@@ -19,7 +19,7 @@ from ..models.parts import Experts, Tactics
 from ..models.reading import WHOLE
 from ..tactics import Shape, Stock
 from .decoder import Decoder
-from .route import refusals
+from .route import unrouted
 
 
 @dataclass(frozen=True)
@@ -158,5 +158,5 @@ def _routed_modules(model: nn.Module) -> Iterator[ModuleReport]:
                 dict(route.launches),
                 route.reason,
             )
-        elif module in refusals:
-            yield ModuleReport(label, {}, {}, refusals[module])
+        elif module in unrouted:
+            yield ModuleReport(label, {}, {}, unrouted[module])

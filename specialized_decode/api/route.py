@@ -21,7 +21,7 @@ from ..planner.step_planning import PlanArgument, is_current, named_plan
 from ..planner.store import check_covers
 from ..tactics import Skinny, SplitK, Tactic
 
-refusals: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()  # for the report
+unrouted: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()  # why, for the report
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ def route(module: nn.Module, split_k_tokens: Iterable[int] = (), plan: PlanArgum
     if routing.route_of(module) is not None:
         return Routed()
     if reason := unsupported_reason(_install, module, counts, given):
-        refusals[module] = reason
+        unrouted[module] = reason
     else:
-        refusals.pop(module, None)
+        unrouted.pop(module, None)
     return Routed(reason)
 
 

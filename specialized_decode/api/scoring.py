@@ -15,7 +15,7 @@ from ..engine.model_runner import ModelRunner, Planning
 from ..engine.prefill import MAX_PREFILL
 from ..engine.reasons import ON_CPU, UNDER_AUTOCAST, first_of
 from ..engine.scoring import Request
-from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
+from ..errors import InputError, KernelError, UnsupportedError, first_line, unsupported_reason, warn
 from ..integrations.padding import PaddingCheck
 from ..integrations.token_ids import (
     Integers,
@@ -28,8 +28,8 @@ from ..integrations.token_ids import (
 )
 from ..integrations.transformers.generate import generate_of
 from ..models.families import layers_of_wrapping, unwrapped
-from ..models.proof.judge import mode_refusal
-from ..models.proof.outer import outer_refusal
+from ..models.proof.judge import check_torch_modes
+from ..models.proof.outer import check_outer
 from ..planner.step_planning import NoPlanning
 from ..tools.loading import position_count
 
@@ -54,7 +54,7 @@ class Scorer:
             raise InputError(
                 f"model must be a causal transformers model, and {type(model).__name__} has an encoder"
             )
-        self._outer_refusal = outer_refusal(model)
+        self._outer_refusal = unsupported_reason(check_outer, model)
         self._forward = (
             self._model
             if self._outer_refusal is None
@@ -171,7 +171,7 @@ def _packing_refusal(engine: ModelRunner, requests: Sequence[Request]) -> str | 
         engine.model,
         max(len(each.query) + max(map(len, each.items), default=0) for each in requests),
     )
-    if reason := mode_refusal():
+    if reason := unsupported_reason(check_torch_modes):
         return reason
     if model.calls.sees_batch:
         return first_of(model.calls.reasons)

@@ -55,14 +55,14 @@ def reading(
     title: str,
     sink: Callable[[Dump], None],
     *,
-    why_stock: str = "",
+    stock_reason: str = "",
     context: int | None = None,
     live: int | None = None,
 ) -> Iterator[None]:
     """Hands `sink` each graph whose capture this thread ends inside; and one still under way at the end, as
     far as it has got.
 
-    `why_stock` is the reason for stages of our own step that are on the stock GEMM.
+    `stock_reason` is the reason for stages of our own step that are on the stock GEMM.
     """
     if current.notes is not None:
         yield
@@ -81,7 +81,7 @@ def reading(
         if nodes:
             owned = (replace(node, stage=notes.owners.get(index)) for index, node in enumerate(nodes))
             stock = {
-                name: why_stock
+                name: stock_reason
                 for stage in notes.stages
                 if stage.tactic == str(Stock())
                 for name in stage.modules
@@ -106,7 +106,7 @@ def asked_folder() -> Path | None:
     return Path(name).expanduser() if name else None
 
 
-def if_asked(title: str, *, why_stock: str = "") -> contextlib.AbstractContextManager[None]:
+def if_asked(title: str, *, stock_reason: str = "") -> contextlib.AbstractContextManager[None]:
     """Dumps what is captured inside to the folder that the variable names.
 
     A dump that cannot be written only warns.
@@ -120,4 +120,4 @@ def if_asked(title: str, *, why_stock: str = "") -> contextlib.AbstractContextMa
         except OSError as error:
             warn(f"cannot write dumps to {folder}: {error.strerror}")
 
-    return reading(title, write, why_stock=why_stock)
+    return reading(title, write, stock_reason=stock_reason)

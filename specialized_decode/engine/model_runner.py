@@ -258,7 +258,7 @@ class ModelRunner:
                 sampling=sampling,
                 width=width,
                 alternating=alternating,
-                around_capture=partial(dumping.if_asked, title, why_stock=self.why_stock(rows)),
+                around_capture=partial(dumping.if_asked, title, stock_reason=self.why_stock(rows)),
                 tell=self._tell,
             )
         return self._steps[key]

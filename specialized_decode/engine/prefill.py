@@ -153,7 +153,7 @@ class Prefiller:
         if size not in self._seen or tactics:
             launch()  # compiles and loads, and touches no sequence
         with dumping.if_asked(
-            f"{self._model.spec.family}, {size.tokens} packed tokens", why_stock="this pass plans no other"
+            f"{self._model.spec.family}, {size.tokens} packed tokens", stock_reason="this pass plans no other"
         ):
             return _Captured(tokens, segments, self._graph_runner.record(launch))
 

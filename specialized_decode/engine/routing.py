@@ -247,7 +247,3 @@ def lent(modules: Collection[nn.Module], tokens: int, tactics: Mapping[Shape, Ta
                 uninstall(module)
                 if route is not None:
                     install(module, route)
-
-
-def refusal(module: nn.Module) -> str | None:
-    return unsupported_reason(check_routable, module)

@@ -28,15 +28,17 @@ _HOOK_ELSEWHERE = f"{HOOKED}; move it to a layer, an MLP or a linear module, wit
 
 
 class BindingError(UnsupportedError):
-    """`refusals` maps a module's name, or `WHOLE`, to what keeps the step from being ours."""
+    """A model that our step cannot run. `by_module` has the reasons by a module's name, or by `WHOLE`."""
 
-    def __init__(self, *reasons: str, refusals: dict[str, str] | None = None) -> None:
+    def __init__(self, *reasons: str, by_module: dict[str, str] | None = None) -> None:
         super().__init__(*reasons)
-        self.refusals = refusals or {}
+        self.by_module = by_module or {}
 
     @classmethod
-    def of(cls, refusals: dict[str, str]) -> "BindingError":
-        return cls(*(f"{name} stays stock: {reason}" for name, reason in refusals.items()), refusals=refusals)
+    def of(cls, by_module: dict[str, str]) -> "BindingError":
+        return cls(
+            *(f"{name} stays stock: {reason}" for name, reason in by_module.items()), by_module=by_module
+        )
 
 
 def bind(host: nn.Module) -> Model:
@@ -302,8 +304,3 @@ class _Binder:
             uncaptured=uncaptured and unless_pure(": ".join(uncaptured)),
             state=judge.state(inside.values()) if reasons and not uncaptured else None,
         )
-
-
-def wrapped_autocast(host: nn.Module, like: Tensor, judge: Judge) -> tuple[bool, str | None]:
-    reason = unsupported_reason(checked_autocast, host, like, judge)
-    return not reason and checked_autocast(host, like, judge), reason

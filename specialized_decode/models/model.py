@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..dump.records import Stage
-from ..errors import UnsupportedError, unsupported_reason
+from ..errors import UnsupportedError
 from ..operands import AttentionWeights, DecodeMetadata, GdnWeights, PrefillMetadata, State
 from ..ops.experts import expert_bytes
 from ..ops.mixers import mix, state_bytes
@@ -155,9 +155,6 @@ class Model:
             )
         if len({mixer for mixer in self.spec.mixers if isinstance(mixer, GdnSpec)}) > 1:
             raise UnsupportedError("has GDN layers of different sizes")
-
-    def why_no_drafts(self) -> str | None:
-        return unsupported_reason(self.check_verifiable)
 
     def signature(self) -> list[Any]:
         """Equal for two bindings if the graphs of one serve the other, and the first is still alive."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ..errors import UnsupportedError, unsupported_reason
+from ..errors import UnsupportedError
 from ..kernels._launching import is_aligned
 from . import toolchain
 
@@ -99,7 +99,9 @@ def check_alignment(tensor: Tensor, role: str) -> None:
 
 
 def check_unquantized(module: nn.Module) -> None:
-    """Checks that a module is neither quantized nor an adapter's wrapper, whose `weight` is its base layer's."""
+    """Checks that a module is neither quantized nor an adapter's wrapper, whose `weight` is
+    its base layer's.
+    """
     for attribute, kind in _PACKED.items():
         if getattr(module, attribute, None) is not None:
             raise UnsupportedError(f"it is {kind} (it has {attribute})")
@@ -159,11 +161,3 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 def calls_quant_method(module: nn.Module) -> bool:
     return callable(getattr(getattr(module, "quant_method", None), "apply", None))
-
-
-def placement_refusal(modules: Mapping[str, nn.Module], like: Tensor) -> str | None:
-    return unsupported_reason(check_placement, modules, like)
-
-
-def linear_refusal(module: nn.Module, dtype: torch.dtype) -> str | None:
-    return unsupported_reason(check_linear, module, dtype)

@@ -137,7 +137,10 @@ def _check_c_compiler() -> None:
 
 
 def _check_launch(attempt: Callable[[torch.device], None], device: torch.device) -> None:
-    """As `_once`, for a launch. Inside a capture or without memory there is no verdict, and the next call tries."""
+    """As `_once`, for a launch.
+
+    Inside a capture or without memory there is no verdict, and the next call tries.
+    """
     if (attempt, device) not in _verdicts:
         if torch.cuda.is_current_stream_capturing():
             return

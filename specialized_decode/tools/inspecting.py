@@ -86,7 +86,7 @@ class Inspection:
             with dumping.reading(
                 title,
                 dumps.append,
-                why_stock=engine.why_stock(self._rows),
+                stock_reason=engine.why_stock(self._rows),
                 context=self._context,
                 live=len(self._slots),
             ):

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import transformers
 
-from ...models.proof.judge import mode_refusal
+from ...errors import unsupported_reason
+from ...models.proof.judge import check_torch_modes
 
 CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
 HOST_INPUTS = {
@@ -55,7 +56,7 @@ def planned_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any] |
         return f"it uses {unplanned[0]}"
     if config.stop_strings is not None and arguments.get("tokenizer") is None:
         return "it uses stop_strings without a tokenizer"
-    if reason := mode_refusal():
+    if reason := unsupported_reason(check_torch_modes):
         return reason
     device = model.device.type
     if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != model.dtype:

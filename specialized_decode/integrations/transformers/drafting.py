@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from ...engine.generating import Rule
 from ...engine.model_runner import ModelRunner, width_for
-from ...errors import InputError
+from ...errors import InputError, unsupported_reason
 from ...operands import MAX_WIDTH
 from ...speculative.proposers import Assistant, Drafter, Lookup
 
@@ -87,7 +87,7 @@ def read_drafting(
     asked = f"it uses {'assistant_model' if lookup is None else _LOOKUP}"
     if engine is None:
         return f"{asked}, and the model has no planned step"
-    if reason := engine.model.why_no_drafts():
+    if reason := unsupported_reason(engine.model.check_verifiable):
         return f"{asked}, and the model {reason}"
     if lookup is not None:
         if engine.model.spec.vocabulary > sys.maxunicode:  # `Lookup` writes each token as a character
@@ -126,7 +126,7 @@ def _assistant_refusal(assistant: ModelRunner | None, target: ModelRunner) -> st
         return "has another vocabulary"
     if assistant.sequences.device != target.sequences.device:
         return "is on another device"
-    return assistant.model.why_no_drafts()
+    return unsupported_reason(assistant.model.check_verifiable)
 
 
 def _count(value: Any, name: str) -> int:

@@ -126,10 +126,10 @@ class Generate:
         try:
             self._decide()
         except BindingError as error:
-            self.host_engine, self.refusals = None, error.refusals
+            self.host_engine, self.refusals = None, error.by_module
             if self.strict:
                 raise
-            return first_of(error.refusals)
+            return first_of(error.by_module)
         engine = self.engine or self.host_engine
         assert engine is not None
         slower = (
@@ -159,7 +159,7 @@ class Generate:
                 self.host_engine, self.refusals = None, {}
         except BindingError as error:
             known = family_of(self._model) is not None
-            self.engine, self.refusals = None, error.refusals if known else {}
+            self.engine, self.refusals = None, error.by_module if known else {}
             try:
                 if self.host_engine is None or not self.host_engine.still_serves():
                     self.host_engine = None  # frees its graphs first

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from ...engine import generating
-from ...errors import KernelError, UnsupportedError, first_line
+from ...errors import KernelError, UnsupportedError, first_line, unsupported_reason
 from ...operands import NO_TOKEN, Settings
 from ...speculative.policy import Speculation
 from ..token_ids import checked_tokens
@@ -61,7 +61,8 @@ class Generation:
                 "nothing is drafted for a batch, padding, embeddings or images",
             )
         elif self.drafting and (
-            not isinstance(self.batch, OwnBatch) or self.batch.engine.model.why_no_drafts()
+            not isinstance(self.batch, OwnBatch)
+            or unsupported_reason(self.batch.engine.model.check_verifiable)
         ):
             self.drafting, self._undrafted = None, "nothing is drafted: the model changed during the call"
         if self._kept:

@@ -7,7 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ...models.proof.code import instance_refusal, prove
+from ...errors import unsupported_reason
+from ...models.proof.code import check_instance, prove
 from ...models.proof.judge import unproven
 
 _LOOP = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -18,7 +19,9 @@ _STATE = ("conv_state", "recurrent_state", "previous_state", "recording_past", "
 def loop_refusal(model: Any) -> str | None:
     if missing := [name for name in (*_LOOP, "_prepare_generation_config") if not hasattr(model, name)]:
         return f"this release of transformers has no {missing[0]}; install a newer specialized-decode"
-    reason = prove(type(model), "generate", deep=False).reason or instance_refusal(model, *_LOOP)
+    reason = prove(type(model), "generate", deep=False).reason or unsupported_reason(
+        check_instance, model, *_LOOP
+    )
     return reason and unproven(reason)
 
 
@@ -26,7 +29,7 @@ def cache_code_refusal(cache: Any) -> str | None:
     layers = {type(layer): layer for layer in cache.layers}
     patched = [layer for layer in cache.layers if "update" in vars(layer)]
     found = (
-        instance_refusal(each, *_cache_methods(each.__class__))
+        unsupported_reason(check_instance, each, *_cache_methods(each.__class__))
         for each in (cache, *layers.values(), *patched)
     )
     reason = next(filter(None, found), None)
@@ -45,4 +48,4 @@ def is_transformers_own(value: Any, *methods: str) -> bool:
     holds_code = any(
         callable(each) and not isinstance(each, PreTrainedTokenizerBase) for each in vars(value).values()
     )
-    return not holds_code and instance_refusal(value, *(methods or ("__call__",))) is None
+    return not holds_code and unsupported_reason(check_instance, value, *(methods or ("__call__",))) is None

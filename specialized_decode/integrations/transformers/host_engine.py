@@ -13,15 +13,15 @@ from ...cache.manager import KEPT_BYTES
 from ...engine import graphs, routing
 from ...engine.blame import blame
 from ...engine.stream_guard import StreamGuard
-from ...errors import UnsupportedError, first_line
-from ...models.binding import BindingError, wrapped_autocast
+from ...errors import UnsupportedError, first_line, unsupported_reason
+from ...models.binding import BindingError, checked_autocast
 from ...models.parts import Tactics
 from ...models.proof import release
 from ...models.proof.judge import (
     CHECKPOINTING,
     HOOKED,
     Judge,
-    global_refusal,
+    check_global_hooks,
     mixes_tokens,
     unless_pure,
     unproven,
@@ -54,7 +54,7 @@ def _model_refusal(model: Any, modules: dict[str, nn.Module], like: torch.Tensor
         return "its rope is dynamic"
     if reason := graphs.allocator_refusal(like.device):
         return reason
-    return eligibility.placement_refusal(modules, like) or cache_refusal(
+    return unsupported_reason(eligibility.check_placement, modules, like) or cache_refusal(
         cache_utils.DynamicCache(config=model.config)
     )
 
@@ -64,12 +64,16 @@ class _Judged:
 
     def __init__(self, model: Any, like: torch.Tensor, pure: bool) -> None:
         modules, judge = dict(model.named_modules()), Judge(pure=pure)
-        autocast, reason = wrapped_autocast(model, like, judge)
+        try:
+            autocast = checked_autocast(model, like, judge)
+            check_global_hooks(judge.reads)
+        except UnsupportedError as error:
+            raise BindingError.of({WHOLE: error.reasons[0]}) from None
         static = (
             judge.proof(kind, "update", "get_mask_sizes").reason
             for kind in (cache_utils.StaticCache, cache_utils.StaticLayer)
         )
-        reason = reason or global_refusal(judge.reads) or next(map(unproven, filter(None, static)), None)
+        reason = next(map(unproven, filter(None, static)), None)
         if (
             reason := reason
             or (f"{HOOKED}; remove it" if active_hooks(model) else None)
@@ -82,7 +86,7 @@ class _Judged:
         unknown = {
             name: found
             for name, module in modules.items()
-            if (found := judge.unknown_code(module, wrapped=not name))
+            if (found := unsupported_reason(judge.check_known_code, module, wrapped=not name))
         }
         if not pure and (refusals := dict.fromkeys(hooks, HOOKED) | unknown):
             raise BindingError.of({name or WHOLE: unless_pure(found) for name, found in refusals.items()})
@@ -106,10 +110,10 @@ class HostEngine:
         self.model, self.device, self._planning = model, like.device, planning
         self.on_gpu, self.stream_guard = like.is_cuda, StreamGuard(like.device)
         linear = {name: module for name, module in modules.items() if eligibility.is_linear(module)}
-        judge = (
-            routing.refusal if self.on_gpu else lambda module: eligibility.linear_refusal(module, like.dtype)
-        )
-        self.reasons = {name: found for name, module in linear.items() if (found := judge(module))}
+        check = routing.check_routable if self.on_gpu else partial(eligibility.check_linear, dtype=like.dtype)
+        self.reasons = {
+            name: found for name, module in linear.items() if (found := unsupported_reason(check, module))
+        }
         self.routed = {name: module for name, module in linear.items() if name not in self.reasons}
         self.tactics: dict[int, Tactics] = {}
         self.runs = Counter[int]()

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...errors import UnsupportedError, unsupported_reason
+from ...errors import UnsupportedError
 from .source import closure_of, described, home_of, instructions, nested_code, package_of, source_of
 from .watch import Reads, Watch
 
@@ -324,7 +324,3 @@ def _dotted_names(code: CodeType) -> list[tuple[bool, list[str]]]:
             )  # one instruction may load two
             found.append((step.opname == "LOAD_GLOBAL", [last]))
     return found
-
-
-def instance_refusal(value: object, *roots: str) -> str | None:
-    return unsupported_reason(check_instance, value, *roots)

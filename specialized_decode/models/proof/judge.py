@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from ...errors import UnsupportedError, unsupported_reason
+from ...errors import UnsupportedError
 from ...ops.eligibility import Transparent
 from .code import LIBRARIES, Proof, is_restored, is_training_only, prove
 from .source import described, identity_of, package_of
@@ -60,7 +60,9 @@ def check_global_hooks(reads: Reads) -> None:
 
 
 def check_torch_modes() -> None:
-    """Checks that this thread is in no mode of torch's, which may change any operator and sees none of our kernels."""
+    """Checks that this thread is in no mode of torch's, which may change any operator and sees none of our
+    kernels.
+    """
     modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     active = [type(mode).__name__ for mode in modes if type(mode) not in (DeviceContext, DeviceUse)]
     if active:
@@ -129,9 +131,6 @@ class Judge:
         for name, kind in read_state(module, Reads(), set()).items():
             if name in read:
                 raise UnsupportedError(f"its {name} holds a {kind}")
-
-    def unknown_code(self, module: nn.Module, *, wrapped: bool = False) -> str | None:
-        return unsupported_reason(self.check_known_code, module, wrapped=wrapped)
 
     def drops_cache(self, module: nn.Module) -> bool:
         """Older releases let a layer that checkpoints in training mode ignore its cache, even without
@@ -287,11 +286,3 @@ def _note_config(value: Any, reads: Reads, seen: set[int]) -> None:
         reads.members(members)
         for each in members.values() if isinstance(members, dict) else members:
             _note_config(each, reads, seen)
-
-
-def global_refusal(reads: Reads) -> str | None:
-    return unsupported_reason(check_global_hooks, reads)
-
-
-def mode_refusal() -> str | None:
-    return unsupported_reason(check_torch_modes)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ...errors import UnsupportedError, unsupported_reason
+from ...errors import UnsupportedError
 from ..families import is_a, layers_of_wrapping
 from .code import UnprovenError, prove
 from .watch import Reads
@@ -44,7 +44,3 @@ def _check_peft(model: Any) -> None:
             active_hooks(module) and "it has a forward hook"
         ):
             raise UnsupportedError(f"in the {type(module).__name__}, {reason}; remove that")
-
-
-def outer_refusal(model: Any) -> str | None:
-    return unsupported_reason(check_outer, model)
