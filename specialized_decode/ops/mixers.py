@@ -88,7 +88,7 @@ def _by_key_head(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...
     return (*qkvz.split([key_dim, key_dim, values, values], dim=2), *ba.chunk(2, dim=2))
 
 
-def separated(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...]:
+def _separated(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...]:
     """Interleaved inputs as qkv, a, b and z."""
     q, k, v, z, b, a = (each.flatten(1) for each in _by_key_head(qkvz, ba, state))
     return torch.cat([q, k, v], dim=1), a, b, z
@@ -109,7 +109,7 @@ def _gdn(
 ) -> Tensor:
     state = held.state if isinstance(held, PendingState) else held
     if weights.interleaved:
-        inputs = (_in_place if fused and isinstance(batch, DecodeMetadata) else separated)(
+        inputs = (_in_place if fused and isinstance(batch, DecodeMetadata) else _separated)(
             inputs[0], inputs[1], state
         )
     qkv, a, b, z = inputs

@@ -1,13 +1,12 @@
 """The microbenchmark: one layer's operations and the whole of it, planned against stock.
 
 Stock is at its best here: the weights that share an input are merged into one cuBLAS call, as serving engines
-merge them. An engine's mixers are far better than torch's own operations, so the whole stock layer gets our
-fused mixer, and our experts.
+merge them. The mixers and the experts have no stock: torch's own operations are far slower than any engine's
+kernels, so a gain over them would say nothing. The whole stock layer is given ours.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,7 +29,6 @@ from ..planner.timing import Stopwatch, Timing, cloned, least_bytes, rotated, ro
 from ..reference import experts as plain_experts
 from ..reference import projection as reference
 from ..tactics import Shape, Stock, Tactic
-from .stock_mixers import stock_mixer
 
 _MIN_LAYERS = 4
 
@@ -139,7 +137,7 @@ class _Chain:
                 pool.normal_(std=0.3, generator=generator)  # type: ignore[union-attr]
         pending = pools.pending(tokens) if width > 1 else None
         self.states: Sequence[State] = pools.pending_states(pending) if pending else self._pools
-        self.context, self.state_bytes = context, self.layer.state_bytes(self.states[0], count, context) or 0
+        self.state_bytes = self.layer.state_bytes(self.states[0], count, context) or 0
         own_slots, positions = (
             [slot for slot in slots for _ in range(width)],
             [*range(context - 1, length)] * count,
@@ -158,23 +156,17 @@ class _Chain:
             else copy
         )
 
-    def mixer_trials(self, stopwatch: Stopwatch) -> tuple[Trial, Trial | None]:
-        """The fused kernel, and torch's own operations, which have no verify step."""
+    def mixer_result(self, stopwatch: Stopwatch) -> Result:
+        """Times the fused mixer, each launch on another copy of the state."""
         layer, inputs = self.layer, self.layer.mixer_in(self.hidden, {})
         expected = mix(tuple(x.float() for x in inputs), layer.mixer, self.state(), self.rows, plain=True)
-
-        def trial(mixers: Sequence[Callable[[], Tensor]]) -> Trial:
-            error, calls = _error(mixers[0](), expected), [*mixers] * ceil_div(8, len(mixers))
-            return Trial(
-                Stock(), *stopwatch.time(lambda: [call() is None for call in calls], per=len(calls)), error
-            )
-
-        stock = None
-        if self.rows.width == 1:
-            stock = trial(
-                [partial(stock_mixer(layer.mixer, state, self.context), *inputs) for state in self._pools]
-            )
-        return trial([partial(layer.mix, inputs, state, self.rows) for state in self.states]), stock
+        error = _error(layer.mix(inputs, self.states[0], self.rows), expected)
+        states = [*self.states] * ceil_div(8, len(self.states))
+        timing = stopwatch.time(
+            lambda: [layer.mix(inputs, state, self.rows) is None for state in states], per=len(states)
+        )
+        trial = Trial(Stock(), *timing, error)
+        return Result(layer.mixer_operation, len(self.hidden), None, self.state_bytes, trial, label="fused")
 
     def expected(self) -> Tensor:
         """The layer in FP32."""
@@ -244,7 +236,7 @@ def bench_layer(
     layer = model.layers[index]
     measured = {site.projection.shape: _measure(site, tokens, stopwatch, forced) for site in layer.linears()}
     chain, choices = _Chain(model, index, tokens, context, width), [choice for choice, _ in measured.values()]
-    (fused, unfused), ours = chain.mixer_trials(stopwatch), chain.copies(layer)
+    mixer, ours = chain.mixer_result(stopwatch), chain.copies(layer)
     if not forced:
         by_shape = {choice.shape: choice for choice in choices}
         choices, _ = confirm(
@@ -255,9 +247,7 @@ def bench_layer(
         _result(site, *measured[site.projection.shape], tactics[site.projection.shape])
         for site in layer.linears()
     ]
-    results.insert(
-        1, Result(layer.mixer_operation, tokens, None, chain.state_bytes, fused, unfused, label="fused")
-    )
+    results.insert(1, mixer)
     if isinstance(layer.feed_forward, Experts):
         results.append(chain.experts_result(layer.feed_forward, stopwatch))
     yield from results

@@ -22,6 +22,7 @@ from specialized_decode.tools.presets import PRESETS
 from ..models import CONFIGS
 
 OPERATIONS = ["in projection", "GDN", "out projection", "gate and up", "down", "whole layer"]
+STOCK_KEYS = ("stock_us", "stock_spread_us", "stock_error", "speedup")
 
 
 @pytest.fixture
@@ -143,6 +144,18 @@ def test_figures_follow_from_the_times_and_are_shown_and_drawn(capsys, tmp_path)
     assert all(text in (tmp_path / "plot.svg").read_text() for text in ("$a$ on H100", "down", "at the roof"))
 
 
+def test_a_mixer_keeps_its_keys_and_shows_no_gain(capsys, tmp_path):
+    result = Result("GDN", 1, None, 4_500_000, Trial(Stock(), 3, 0.1, 0.002), label="fused")
+    (row,) = benchmarking.rows_of(result, 3000, all_tactics=True)
+    assert [row[key] for key in STOCK_KEYS] == [None] * 4
+    whole = {"title": "A layer", "environment": {"gpu": "H100"}, "roof_gb_per_s": 3000, "rows": [row]}
+    show_tables(whole)
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "GDN" in line)
+    assert line.split() == ["GDN", "fused", "3.00", "+-0.10", "1500", "50%", "0.0020"]
+    plots.draw(whole, tmp_path / "plot.svg")
+    assert "<!-- stock -->" not in (tmp_path / "plot.svg").read_text()
+
+
 @pytest.mark.gpu
 def test_bench_times_each_operation_and_the_layer(command, config, tmp_path):
     status, out, _ = command(
@@ -153,13 +166,15 @@ def test_bench_times_each_operation_and_the_layer(command, config, tmp_path):
         (n, name) for n in (1, 3) for name in OPERATIONS
     ]
     assert all(row["us"] > 0 and 0 < row["error"] < 0.02 for row in rows)
-    assert all(0 < row["stock_error"] < 0.02 for row in rows)
+    for row in rows:
+        if row["operation"] == "GDN":
+            assert [row[key] for key in STOCK_KEYS] == [None] * 4
+        else:
+            assert 0 < row["stock_error"] < 0.02 and row["speedup"] > 0
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     attention = json.loads(command("bench", config, "--layer", 1, "--tokens", 2, "--json")[1])["rows"][1]
-    assert (
-        attention["operation"] == "attention"
-        and 0 < attention["error"] <= 1.5 * attention["stock_error"] < 0.03
-    )
+    assert attention["operation"] == "attention" and 0 < attention["error"] < 0.02
+    assert [attention[key] for key in STOCK_KEYS] == [None] * 4
     assert "LM head" in command("bench", config, "--layer", "lm_head", "--tokens", 1)[1]
 
 
