@@ -34,7 +34,10 @@ def _read_then_end(graph: torch.cuda.CUDAGraph) -> None:
 
 @contextlib.contextmanager
 def _before_capture_ends(reader: Callable[[], None]) -> Iterator[None]:
-    """torch destroys a graph's description when its capture ends, and offers no hook before that."""
+    """Calls `reader` just before each capture that this thread ends, while the graph can still be read."""
+    # torch's `keep_graph` does not fit. It is an argument of `CUDAGraph()`, and a host makes its graphs
+    # itself and never shows them to us. Nor has torch 2.10, the oldest that we take, a hook for a capture's
+    # end.
     global _capture_end
     with _patching:
         if not _readers:
