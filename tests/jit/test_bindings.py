@@ -63,6 +63,6 @@ def test_a_graphs_edges_are_read_with_their_kinds():
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         step()
         nodes, edges = graphs.read_graph(torch.cuda.current_stream())
-    pdl = jit.gpu_of(x.device).pdl
+    pdl = torch.cuda.get_device_capability(x.device) >= (9, 0)
     assert [node.kernel for node in nodes[:20]] == ["sd_skinny"] * 20
     assert [tuple(vars(edge).values()) for edge in edges] == [(i, i + 1, pdl and i < 19) for i in range(20)]

@@ -48,7 +48,7 @@ def wrong_replays(late, consume, replays=10_000):
     """
     sizes = [-(-tensor.nbytes // 16) * 16 for tensor in late]
     source, arena = torch.zeros(2, sum(sizes), dtype=torch.uint8, device="cuda")
-    if not jit.gpu_of(arena.device).pdl:
+    if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("this GPU has no PDL")
 
     def views(memory):

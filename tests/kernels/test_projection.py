@@ -1,12 +1,11 @@
 import dataclasses
+from importlib import metadata
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from specialized_decode import jit
 from specialized_decode.kernels.projection import project
-from specialized_decode.kernels.tiling import tactic_misfit
 from specialized_decode.kernels.tokens import advance_greedy
 from specialized_decode.operands import CANDIDATES, Norm, Projection
 from specialized_decode.tactics import Skinny, SplitK, Stream, Wide
@@ -46,9 +45,19 @@ def with_torch(x, projection, residual):
     return out + residual if projection.residual else out
 
 
+def skip_without_hardware(tactic, device):
+    """Skips by what torch and pip report, so that a tactic that the product wrongly declines still runs."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+    if isinstance(tactic, Stream | Wide) and capability != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    if getattr(tactic, "splits", 1) > 1 and capability < (9, 0):
+        pytest.skip("needs clusters")
+    if isinstance(tactic, Wide) and not any(metadata.distributions(name="nvidia-cutlass")):
+        pytest.skip("needs the cutlass extra")
+
+
 def run(x, projection, tactic, out=None, **options):
-    if reason := tactic_misfit(projection.shape, len(x), tactic, jit.gpu_of(x.device)):
-        pytest.skip(reason)
+    skip_without_hardware(tactic, x.device)
     out = x.new_full((len(x), projection.shape.width), NAN) if out is None else out
     project(x, projection, out, tactic=tactic, **options)
     return out
