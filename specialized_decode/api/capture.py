@@ -15,7 +15,10 @@ from ..errors import InputError, warn
 
 
 class CapturedStep:
-    """Call it as the step function. `captured` says whether that replays a graph, and `reason` why not."""
+    """A step function with its CUDA graph.
+
+    Call it as the step function. `captured` says whether that replays a graph, and `reason` why not.
+    """
 
     def __init__(self, step_fn: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
         self._step_fn, self._lock = step_fn, threading.Lock()

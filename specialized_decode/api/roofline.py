@@ -25,7 +25,9 @@ _QUANTIZED_EXPERT = re.compile(r"\.experts\.\d+\..*\.(absmax|SCB)$")  # bitsandb
 
 
 def _parsed(config: Any) -> Any:
-    """By transformers' own classes only. A model's remote code would not make its layers known."""
+    """Parses a config, by transformers' own classes only. A model's remote code would not make its layers
+    known.
+    """
     if isinstance(config, PreTrainedConfig):
         return config
     fields = read_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
@@ -43,7 +45,9 @@ def _parsed(config: Any) -> Any:
 
 
 def _tied(config: Any, text: Any) -> bool:
-    """Where the two flags conflict, the one that `AutoModelForCausalLM` heeds: that of the config which its
+    """Whether the head is the embedding table.
+
+    Where the two flags conflict, the one that `AutoModelForCausalLM` heeds: that of the config which its
     class takes.
     """
     inner = bool(getattr(text, "tie_word_embeddings", False))

@@ -26,7 +26,7 @@ unrouted: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary(
 
 @dataclass(frozen=True)
 class Routed:
-    """True if the module is routed. Otherwise `reason` says why not."""
+    """The result of `route`: true if the module is routed. Otherwise `reason` says why not."""
 
     reason: str | None = None
 

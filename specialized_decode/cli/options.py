@@ -69,7 +69,9 @@ def new_table(*names: str, figures: tuple[str, ...]) -> Table:
 
 
 def show(table: Table) -> None:
-    """At its full width, whatever the terminal's: a wrapped line is better than a figure cut short."""
+    """Prints a table at its full width, whatever the terminal's: a wrapped line is better than a figure cut
+    short.
+    """
     text, styled = io.StringIO(), sys.stdout.isatty()
     console = Console(file=text, force_terminal=styled, width=400, markup=False, emoji=False, highlight=False)
     console.print(table, crop=False)

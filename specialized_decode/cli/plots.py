@@ -11,7 +11,7 @@ from .options import writing
 
 
 def check(path: Path) -> None:
-    """Fails before anything is measured."""
+    """Checks that a plot can be written there, before anything is measured."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--plot takes a .png, .svg or .pdf file, not {path}")
     if not path.parent.is_dir():

@@ -30,7 +30,7 @@ _PROMPT, _NEW = 70, 6  # the prompt passes a page and a chunk of the delta rule
 
 
 class DifferenceError(Exception):
-    """The message names what differs."""
+    """Our result is not transformers'. The message names what differs."""
 
 
 def _build(twin: dict[str, Any]) -> Any:

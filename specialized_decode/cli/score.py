@@ -43,7 +43,10 @@ def _while_memory_lasts() -> Iterator[None]:
 
 
 def _scored(scorer: Any, requests: list[Any]) -> Iterator[Any]:
-    """Once memory has run out, the rest go one at a time, and one that still does not fit gives None."""
+    """Scores a group of requests.
+
+    Once memory has run out, the rest go one at a time, and one that still does not fit gives None.
+    """
     done = 0
     with _while_memory_lasts():
         for scores in scorer.probabilities(requests):

@@ -27,8 +27,8 @@ class Stored:
 
 
 def audit(fields: Mapping[str, object], tensors: Iterable[Stored]) -> None:
-    """Layer by layer: parameters exactly, or bytes if the weights are quantized, since packing hides their
-    number.
+    """Compares a config with a checkpoint layer by layer: parameters exactly, or bytes if the weights are
+    quantized, since packing hides their number.
     """
     model, storage = read_model(fields), Storage(fields)
     quantized = storage.quantized

@@ -11,7 +11,7 @@ from ..spec import AttentionSpec, GdnSpec, MlpSpec, ProjectionSpec, TensorParall
 
 @dataclass(frozen=True)
 class Weight:
-    """A token is multiplied by it if it has `columns`; a norm or a bias has none.
+    """One tensor of a block. A token is multiplied by it if it has `columns`; a norm or a bias has none.
 
     `module` is the name, within its block, of a projection that a checkpoint may quantize.
     """

@@ -15,7 +15,7 @@ _GLOB, _EXPRESSION = frozenset("*?["), frozenset("\\(|^$+")
 
 
 def _entries(config: Fields) -> Iterator[str]:
-    """Each method has its own key for them."""
+    """The modules that a quantization config leaves out. Each method has its own key for them."""
     for key in _KEYS:
         yield from config.listed(key, str)
     if not isinstance(rules := config.get("dynamic", {}), Mapping):
@@ -28,7 +28,7 @@ def _entries(config: Fields) -> Iterator[str]:
 
 
 def _runs_of_parts(name: str) -> Iterator[str]:
-    """For a.b: a, a.b and b."""
+    """Each run of a dotted name's parts. For a.b: a, a.b and b."""
     parts = name.split(".")
     for start in range(len(parts)):
         yield from (".".join(parts[start:end]) for end in range(start + 1, len(parts) + 1))
@@ -44,7 +44,7 @@ def _written_out(expression: str) -> int:
 
 
 class Exclusions:
-    """An entry is a name, a glob or an expression.
+    """The modules that a checkpoint does not quantize. An entry is a name, a glob or an expression.
 
     It takes a module and all below it, by whole parts of its name: `mlp.gate` is not `mlp.gate_proj`.
     """

@@ -54,7 +54,10 @@ def _attention(
     gate: bool = False,
     sinks: bool = False,
 ) -> Block:
-    """`bias` is whether the family heeds `attention_bias`; `qkv_bias` is a bias that it always has."""
+    """An attention block.
+
+    `bias` is whether the family heeds `attention_bias`; `qkv_bias` is a bias that it always has.
+    """
     spec = AttentionSpec.from_config(config.size, gated=config.flag("attn_output_gate", gate))
     bias = bias and config.flag("attention_bias")
     window = config.size("sliding_window") if kind == "sliding_attention" else None
@@ -168,7 +171,7 @@ def _nemotron_experts(config: Fields, tp: int) -> Block:
 
 
 def _nemotron_h(config: Fields, index: int, kind: str, tp: int) -> Layer:
-    """A layer is a single block."""
+    """A Nemotron-H layer, which is a single block."""
     if kind == "linear_attention":
         spec = Mamba2Spec(
             *map(
@@ -188,7 +191,7 @@ def _nemotron_h(config: Fields, index: int, kind: str, tp: int) -> Layer:
 
 
 def _falcon_h1(config: Fields, index: int, kind: str, tp: int) -> Layer:
-    """Mamba2 and attention run side by side, after one norm."""
+    """A Falcon-H1 layer, whose Mamba2 and attention run side by side, after one norm."""
     mamba = blocks.mamba2(
         config.size("hidden_size"),
         Mamba2Spec(
@@ -259,7 +262,10 @@ def unknown_family(fields: Mapping[str, object]) -> InputError:
 
 
 def read_model(fields: Mapping[str, object], tp: int = 1) -> Model:
-    """`fields` are the text model's, with transformers' defaults filled in."""
+    """Reads a config into one rank's blocks.
+
+    `fields` are the text model's, with transformers' defaults filled in.
+    """
     config = Fields(fields)
     if (name := config.get("model_type")) not in FAMILIES:
         raise unknown_family(fields)

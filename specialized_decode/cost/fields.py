@@ -15,7 +15,7 @@ _DTYPE_BYTES = {
 
 
 def dtype_bytes(dtype: object, what: str) -> int:
-    """Takes a name or a torch dtype."""
+    """The bytes of one element, for a dtype's name or a torch dtype."""
     if (name := str(dtype).lower().removeprefix("torch.")) not in _DTYPE_BYTES:
         raise InputError(f"{what} must be one of {', '.join(_DTYPE_BYTES)}, not {dtype!r:.40}")
     return _DTYPE_BYTES[name]
@@ -39,7 +39,7 @@ def checked_count(value: object, what: str, least: int = 1, most: int = limits.C
 
 
 class Fields:
-    """Null counts as absent."""
+    """A config's fields. Null counts as absent."""
 
     def __init__(self, values: object, name: str = "the config") -> None:
         if not isinstance(values, Mapping):

@@ -43,7 +43,10 @@ def checked_amount(value: object, what: str) -> float:
 
 
 def find_gpu(gpu: object) -> Gpu | None:
-    """By name, or from (GB/s, TFLOP/s). A name must match whole: an H100 NVL is not an H100 SXM."""
+    """Finds a GPU by name, or from (GB/s, TFLOP/s).
+
+    A name must match whole: an H100 NVL is not an H100 SXM.
+    """
     if gpu is None:
         return None
     if isinstance(gpu, str):

@@ -8,13 +8,13 @@ from .step import Cost, Stage, Step
 
 
 def _figure(amount: float) -> str:
-    """Only zero reads as zero."""
+    """A number as text, in which only zero reads as zero."""
     return f"{amount:.2g}" if amount < 0.01 else f"{amount:,.2f}"
 
 
 @dataclass(frozen=True)
 class Roofline:
-    """Print it, or take `to_dict()`."""
+    """A step's bytes and FLOPs by component. Print it, or take `to_dict()`."""
 
     _family: str
     _step: Step

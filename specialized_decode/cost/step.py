@@ -117,13 +117,13 @@ def _element_bytes(config: Fields, step: Step, model_bytes: int) -> _ElementByte
 
 
 def _distinct_experts(block: Block, tokens: int) -> float:
-    """The expected number, if each token picks its own uniformly."""
+    """The expected number of experts read, if each token picks its own uniformly."""
     return block.experts * (1 - (1 - block.active / block.experts) ** tokens) if block.experts else 0
 
 
 def _keys_seen(tokens: int, window: int | None) -> int:
-    """Summed over the first `tokens` of a sequence, each of which sees itself and those before it in its
-    window.
+    """The keys attended to, summed over the first `tokens` of a sequence, each of which sees itself and those
+    before it in its window.
     """
     growing = tokens if window is None else min(tokens, window)
     return growing * (growing + 1) // 2 + (tokens - growing) * growing

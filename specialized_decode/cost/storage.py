@@ -22,7 +22,9 @@ _ROOTS = (
 
 @dataclass(frozen=True)
 class _Format:
-    """Values of `bits`, and for each group of them `group_bits` of scale and zero point."""
+    """A quantized format: values of `bits`, and for each group of them `group_bits` of scale
+    and zero point.
+    """
 
     bits: int
     group_bits: float
@@ -53,7 +55,7 @@ def _group(config: Fields, default: int) -> int:
 
 
 def _block(config: Fields, key: str) -> tuple[int, int]:
-    """Columns, then rows."""
+    """The size of a scale's block: columns, then rows."""
     if not isinstance(block := config.get(key), list | tuple) or len(block) != 2:
         raise _unknown(f"the {key} {block!r:.40}")
     return Fields({key: block[1]}).size(key), Fields({key: block[0]}).size(key)
@@ -78,7 +80,7 @@ def _gptq(config: Fields) -> _Format:
 
 
 def _bitsandbytes(config: Fields) -> _Format:
-    """It replaces `nn.Linear` alone, which fused experts are not.
+    """The format of bitsandbytes. It replaces `nn.Linear` alone, which fused experts are not.
 
     A skip list replaces the default one, the head.
     """
@@ -146,7 +148,7 @@ class Storage:
         return self._format is not None
 
     def bytes(self, block: Block, layer: int | None) -> tuple[int, int]:
-        """Of the weights that every token takes, and of one expert. The head is in no layer."""
+        """The bytes of the weights that every token takes, and of one expert. The head is in no layer."""
 
         def total(weights: Iterable[Weight]) -> int:
             return sum(self._bytes(weight, block.module, layer) for weight in weights)
@@ -154,7 +156,7 @@ class Storage:
         return total(block.weights), total(block.expert)
 
     def saved_by_packing(self, block: Block, layer: int | None) -> int:
-        """A quarter of each projection that is stored as BF16."""
+        """The bytes that packing saves: a quarter of each projection that is stored as BF16."""
         projections = [
             weight for weight in block.weights if weight.columns and (weight.module or layer is None)
         ]

@@ -32,7 +32,7 @@ def planned_step() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _modules_as_stages() -> Iterator[None]:
-    """While a dump is being made, each node goes to the innermost module that launched it."""
+    """While a dump is being made, gives each node to the innermost module that launched it."""
     calls: list[tuple[int | None, int]] = []
     names: dict[nn.Module, str] = {}
     mine = current.__dict__  # this thread's; the hooks run in every thread

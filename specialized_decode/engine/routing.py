@@ -150,7 +150,10 @@ class Route:
 
 
 class _Forward(eligibility.Transparent):
-    """An object, not a closure, so that a copy of the module gets a forward of its own."""
+    """A routed module's `forward`.
+
+    An object, not a closure, so that a copy of the module gets a forward of its own.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -162,7 +165,8 @@ class _Forward(eligibility.Transparent):
 
 
 class _Apply:
-    """Set on the host's own method object, whose identity and class the host checks.
+    """A routed `quant_method.apply`. It is set on the host's own method object, whose identity and class the
+    host checks.
 
     Layers may share that object.
     """
@@ -186,12 +190,14 @@ def route_of(module: nn.Module) -> Route | None:
 
 
 def is_routed(module: nn.Module) -> bool:
-    """`torch.compile` can trace this."""
+    """Whether a module has a route. `torch.compile` can trace this."""
     return getattr(module, _ATTRIBUTE, None) is not None
 
 
 def attach(module: nn.Module, route: Route) -> None:
-    """Alone, it is for a host whose own patch point calls the route."""
+    """Gives a module its route and patches nothing. That is enough for a host whose own patch point calls the
+    route.
+    """
     vars(module)[_ATTRIBUTE] = route
 
 

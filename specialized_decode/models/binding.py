@@ -60,7 +60,7 @@ def bind_watched(host: nn.Module, *, pure: bool = False) -> tuple[Model, Watch]:
 
 
 def bind_wholly(host: nn.Module) -> Model:
-    """For the instruments, which take a step apart and so must know all of it."""
+    """Binds a model that has no module fallback, for the tools that take a step apart."""
     if (model := bind(host)).calls:
         raise BindingError.of(dict(model.calls.reasons))
     return model
@@ -83,7 +83,9 @@ def checked_autocast(host: nn.Module, like: Tensor, judge: Judge) -> bool:
 
 
 class _Binder:
-    """A part whose tokens do not meet can be called instead of read.
+    """Builds a `Model` from a host's modules.
+
+    A part whose tokens do not meet can be called instead of read.
 
     The mixers cannot: their state is ours.
     """
@@ -150,7 +152,7 @@ class _Binder:
         )
 
     def around_layers(self, class_name: str) -> None:
-        """The modules that only pass the hidden states on."""
+        """Checks the modules that only pass the hidden states on."""
         read, prefix = self.read, self.family.stack
         self.autocast = bool(read.check(WHOLE, checked_autocast, self.host, self.like, self.judge))
         read.check(WHOLE, check_global_hooks, self.judge.reads)
@@ -212,7 +214,10 @@ class _Binder:
     def mixer(
         self, layer: str, module: Any, index: int
     ) -> tuple[str, AttentionSpec | GdnSpec, AttentionWeights | GdnWeights]:
-        """A layer knows its own kind, but gets the mask that the config names for its place."""
+        """Reads a layer's mixer.
+
+        A layer knows its own kind, but gets the mask that the config names for its place.
+        """
         family = self.family
         kind = module.block_type if family.hybrid else "full_attention"
         mask = self.config.layer_types[index] if family.hybrid or family.windows == "by type" else kind
@@ -269,7 +274,10 @@ class _Binder:
         )
 
     def attempt(self, read: Callable[[], T]) -> T | None:
-        """What `read` gives, if nothing stands against it. Else notes why not."""
+        """Gives what `read` gives if it notes no reason.
+
+        Else gives None, and keeps the reasons in `reasons`.
+        """
         others, self.read.unsupported = self.read.unsupported, {}
         try:
             found = read()

@@ -35,7 +35,7 @@ class Layer:
     def __call__(
         self, hidden: Tensor, state: State, batch: DecodeMetadata | PrefillMetadata, tactics: Tactics
     ) -> Tensor:
-        """Norms and residual sums are fused into the parts."""
+        """Runs the layer on the residual stream. Norms and residual sums are fused into the parts."""
         inputs = self.mixer_in(hidden, tactics)
         self._look()
         mixed = self.mix(inputs, state, batch)
@@ -48,7 +48,7 @@ class Layer:
         return hidden
 
     def _look(self) -> None:
-        """The watch remembers a change, also one that a later hook takes back."""
+        """Looks at the layer's watch, which remembers a change, also one that a later hook takes back."""
         if self.watch is not None:
             self.watch.changed()
 
@@ -157,11 +157,13 @@ class Model:
             raise UnsupportedError("has GDN layers of different sizes")
 
     def signature(self) -> list[Any]:
-        """Equal for two bindings if the graphs of one serve the other, and the first is still alive."""
+        """The binding's addresses and scalars: equal for two bindings if the graphs of one serve the other,
+        and the first is still alive.
+        """
         return [*_leaves(self, self.rope.frequencies if self.rope else None)]
 
     def shortened(self, least: int) -> "Model":
-        """Its first layers: at least so many, and as many as show every shape."""
+        """The model with only its first layers: at least so many, and as many as show every shape."""
         firsts = {
             site.projection.shape: index
             for index, layer in reversed([*enumerate(self.layers)])
@@ -176,7 +178,7 @@ class Model:
             return self.embedder.outputs(tokens.long(), self.embedding)[0].clone()
 
     def reach(self, length: int) -> None:
-        """Before work whose longest sequence will have `length` tokens."""
+        """Updates the rope frequencies for work whose longest sequence will have `length` tokens."""
         if self.rope is not None:
             self.rope.follow(length)
 

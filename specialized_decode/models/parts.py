@@ -91,7 +91,7 @@ class ModuleFallback:
             return outputs if residual is None else (residual + outputs[0],)
 
     def outputs(self, x: Tensor, like: Tensor) -> tuple[Tensor, ...]:
-        """Of the modules alone, in the dtype of `like`."""
+        """The outputs of the modules alone, in the dtype of `like`."""
         with _autocast(like, self.autocast):
             found = [module(_as_batch(x)) for module in self.modules.values()]
         rows = map(_as_rows, found, ((len(x), width) for width in self.widths), self.modules)
@@ -125,7 +125,7 @@ class Hooks:
 
 @contextlib.contextmanager
 def one_sequence() -> Iterator[None]:
-    """The host's code gets [1, tokens, features] inside, as in its own prefill, and else [tokens, 1,
+    """Gives the host's code [1, tokens, features] inside, as in its own prefill, and else [tokens, 1,
     features].
     """
     token = _one_sequence.set(True)
@@ -151,7 +151,7 @@ def _as_rows(output: Any, shape: tuple[int | None, ...], name: str) -> Tensor:
 
 
 def _autocast(like: Tensor, enabled: bool) -> contextlib.AbstractContextManager[Any]:
-    """Without torch's cache of cast weights, which a graph would outlive."""
+    """Autocast to the dtype of `like`, without torch's cache of cast weights, which a graph would outlive."""
     return (
         torch.autocast(like.device.type, like.dtype, cache_enabled=False)
         if enabled

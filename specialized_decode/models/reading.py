@@ -74,7 +74,7 @@ class Reader:
         return self.proven(name, self.family.class_of(role))
 
     def attention(self, name: str, rope: Rope, window: int | None) -> tuple[AttentionSpec, AttentionWeights]:
-        """`window` is that of the layer's mask."""
+        """Reads an attention module. `window` is that of the layer's mask."""
         module, family, config = self.own(name, "Attention"), self.family, self.config
         self.attention_function(name, module)
         if module.training and module.attention_dropout:
@@ -233,7 +233,10 @@ class Reader:
         gated: bool,
         residual: bool,
     ) -> Projection:
-        """`outputs` has each linear module's width, where its neighbours set one."""
+        """Reads linear modules that share an input.
+
+        `outputs` has each linear module's width, where its neighbours set one.
+        """
         weights = tuple(self.linear(name, width, inputs) for name, width in outputs.items())
         biases = tuple(getattr(self.modules[name], "bias", None) for name in outputs)
         projection = Projection(
@@ -246,7 +249,7 @@ class Reader:
         return projection
 
     def width(self, name: str, usual: int) -> int:
-        """Of a linear module's output. One that is called is checked when it runs."""
+        """The width of a linear module's output. A module that is called is checked when it runs."""
         module: Any = self.modules[name]
         while hasattr(module, "base_layer"):
             module = module.base_layer
@@ -269,7 +272,7 @@ class Reader:
         return Norm(self.tensor(name, "weight", (size,), aligned=True), eps, self.family.norm_offset)
 
     def number(self, name: str, attribute: str) -> float:
-        """A kernel takes it by value. A tensor in its place could change unseen."""
+        """Reads a scalar that a kernel takes by value. A tensor in its place could change unseen."""
         value = getattr(self.modules[name], attribute, None)
         if isinstance(value, int | float):
             return value
@@ -285,7 +288,7 @@ class Reader:
         *,
         aligned: bool = False,
     ) -> Tensor:
-        """The parameter itself, not an alias, so that moving the model frees its memory.
+        """Reads a parameter: the tensor itself, not an alias, so that moving the model frees its memory.
 
         None in `shape` is any size.
         """

@@ -12,7 +12,7 @@ from ..reference import experts as plain
 
 
 def experts(hidden: Tensor, weights: ExpertWeights, batch: DecodeMetadata | PrefillMetadata) -> Tensor:
-    """`hidden` is used up: the sum may take its place."""
+    """Runs the experts and adds the residual. `hidden` is used up: the sum may take its place."""
     if not hidden.is_cuda:
         return plain.experts(hidden, weights)
     if isinstance(batch, DecodeMetadata) and len(hidden) <= MAX_TOKENS:
@@ -21,12 +21,12 @@ def experts(hidden: Tensor, weights: ExpertWeights, batch: DecodeMetadata | Pref
 
 
 def read_bytes(weights: ExpertWeights, chosen: float) -> int:
-    """Of the router, the shared expert and so many others."""
+    """The bytes of the router, the shared expert and so many others."""
     always = weights.router.nbytes + sum(matrix.nbytes for matrix in weights.shared or ())
     return always + round(chosen * (weights.gate_up[0].nbytes + weights.down[0].nbytes))
 
 
 def expert_bytes(weights: ExpertWeights, tokens: int) -> int:
-    """What so many tokens read, if each chooses evenly and on its own."""
+    """The bytes that so many tokens read, if each chooses evenly and on its own."""
     spec = weights.spec
     return read_bytes(weights, spec.count * (1 - (1 - spec.top_k / spec.count) ** tokens))

@@ -57,8 +57,9 @@ def mix(
     *,
     plain: bool = False,
 ) -> Tensor:
-    """`inputs` are q, k, v for attention and qkv, a, b, z for GDN, or qkvz and ba where those are
-    interleaved.
+    """Runs a layer's mixer.
+
+    `inputs` are q, k, v for attention and qkv, a, b, z for GDN, or qkvz and ba where those are interleaved.
 
     `plain` asks for the reference, which a CPU gets anyway.
     """

@@ -51,7 +51,7 @@ def find_layer(
 
 
 def _kind(kinds: list[str], layer: str | None) -> str:
-    """`layer` is an index or a kind. None is the first layer."""
+    """The kind of layer that --layer names. `layer` is an index or a kind. None is the first layer."""
     layer = "0" if layer is None else layer
     if layer in map(str, range(len(kinds))):
         return kinds[int(layer)]
@@ -87,7 +87,10 @@ def bare_site(outputs: int, inputs: int, device: torch.device) -> FusedLinear:
 
 
 def _tactics_in(plan: Plan, shapes: Sequence[Shape], tokens: int, gpu: jit.Gpu) -> Tactics:
-    """A plan has no packed shapes at the counts that no packed tactic takes."""
+    """A plan's tactics for these shapes.
+
+    A plan has no packed shapes at the counts that no packed tactic takes.
+    """
     planned = {
         shape: shape if tokens <= MAX_SKINNY_TOKENS else replace(shape, packed_rows=None) for shape in shapes
     }
@@ -104,7 +107,10 @@ def run(
     all_tactics: bool,
     width: int = 1,
 ) -> dict[str, Any]:
-    """A model stands for its first layer. Each sequence has `width` of the tokens."""
+    """Times a layer or one projection at each token count.
+
+    A model stands for its first layer. Each sequence has `width` of the tokens.
+    """
     linears = [subject] if isinstance(subject, FusedLinear) else subject.layers[0].linears()
     device, shapes = linears[0].projection.weights[0].device, [site.projection.shape for site in linears]
     planner, gpu, results = Planner(device), jit.gpu_of(device), list[Result]()

@@ -14,7 +14,7 @@ from .loading import read_json
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that transformers would load.
+    """The weight files that transformers would load.
 
     Any other, such as a consolidated copy, is not part of the model.
     """

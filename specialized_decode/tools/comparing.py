@@ -33,7 +33,7 @@ _Seen = dict[
 
 @dataclass(frozen=True)
 class Check:
-    """`error` is the worst row's, in relative L2 norm.
+    """One stage, compared with its reference. `error` is the worst row's, in relative L2 norm.
 
     `tensors` holds the inputs, `output` and `expected`.
     """

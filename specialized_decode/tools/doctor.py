@@ -25,7 +25,7 @@ _GET_TORCH = "Install a CUDA build of torch with its dependencies, which bring t
 
 @dataclass(frozen=True)
 class Finding:
-    """`status` is "ok", "problem" or "skipped"."""
+    """The result of one check. `status` is "ok", "problem" or "skipped"."""
 
     check: str
     status: str
@@ -49,7 +49,10 @@ def _attempt(check: str, probe: Callable[[], str], advice: str) -> Finding:
 
 
 def examine() -> Iterator[Finding]:
-    """torch is imported only inside the probes, so that a broken one is reported too."""
+    """Runs each check of the installation.
+
+    torch is imported only inside the probes, so that a broken one is reported too.
+    """
     yield Finding("specialized-decode", "ok", f"{__version__} on Python {platform.python_version()}")
     for name, floor in _FLOORS.items():
         upgrade = f"pip install --upgrade '{name}>={floor[0]}.{floor[1]}'"

@@ -23,7 +23,8 @@ _SPARE_TOKENS = 32  # for the compared step and the timed replays
 
 
 class Inspection:
-    """`batch` sequences of random tokens, whose next step attends over `context` of them.
+    """A step to dump or compare: `batch` sequences of random tokens, whose next step attends over `context`
+    of them.
 
     With a `width` above 1, that is a verify step.
     """

@@ -50,7 +50,10 @@ class Result:
 
 @dataclass(frozen=True)
 class _MergedLinear(FusedLinear):
-    """`projection` has one weight, whose outputs `parts` divides."""
+    """A stock projection whose weights are merged.
+
+    `projection` has one weight, whose outputs `parts` divides.
+    """
 
     parts: tuple[int, ...] = ()
     gated: bool = False
@@ -83,7 +86,7 @@ def _error(output: Tensor, expected: Tensor) -> float:
 
 
 def _measure(site: FusedLinear, tokens: int, stopwatch: Stopwatch, forced: Tactics) -> tuple[Choice, Trial]:
-    """Every candidate, measured now; and the merged stock."""
+    """Times every candidate of a projection, and the merged stock GEMM."""
     shape, gpu = site.projection.shape, jit.gpu_of(site.projection.weights[0].device)
     tactics = list(dict.fromkeys([*candidates(shape, tokens, gpu), forced.get(shape, Stock())]))
     subject, merged = Subject(site.projection, tokens), _MergedLinear.of(site)
@@ -148,7 +151,7 @@ class _Chain:
         )
 
     def state(self) -> State:
-        """A copy of the first."""
+        """A copy of the first state."""
         copy = type(self._pools[0])(*(pool.clone() for pool in self._pools[0]))  # type: ignore[union-attr]
         return (
             PendingState(copy, first.pending)
@@ -169,7 +172,7 @@ class _Chain:
         return Result(layer.mixer_operation, len(self.hidden), None, self.state_bytes, trial, label="fused")
 
     def expected(self) -> Tensor:
-        """The layer in FP32."""
+        """The layer's output in FP32."""
 
         def site(each: FusedLinear, x: Tensor, residual: Tensor | None = None) -> Tensor:
             reference.project(
@@ -186,7 +189,7 @@ class _Chain:
         return site(dense[1], site(dense[0], hidden), hidden)
 
     def experts_result(self, part: Experts, stopwatch: Stopwatch) -> Result:
-        """Each launch has other tokens, and so reads other experts."""
+        """Times the experts. Each launch has other tokens, and so reads other experts."""
         inputs = [self.hidden.roll(shift, 1) for shift in range(8)]
         error = _error(
             part(self.hidden, self.rows, {}), plain_experts.experts(self.hidden.float(), part.weights)
@@ -230,8 +233,9 @@ class _Chain:
 def bench_layer(
     model: Model, index: int, tokens: int, context: int, stopwatch: Stopwatch, forced: Tactics, width: int = 1
 ) -> Iterator[Result]:
-    """Without `forced` tactics, the winners are confirmed on this layer as the planner confirms them on a
-    step.
+    """Times each operation of a layer, and then the whole of it.
+
+    Without `forced` tactics, the winners are confirmed on this layer as the planner confirms them on a step.
     """
     layer = model.layers[index]
     measured = {site.projection.shape: _measure(site, tokens, stopwatch, forced) for site in layer.linears()}

@@ -51,7 +51,10 @@ def is_shapes_only(name: str) -> bool:
 
 @contextlib.contextmanager
 def _loading(what: str) -> Iterator[None]:
-    """transformers, the hub client and safetensors each have errors of their own for a bad name or file."""
+    """Turns a library's failure to load a model into an error of ours.
+
+    transformers, the hub client and safetensors each have errors of their own for a bad name or file.
+    """
     try:
         yield
     except (Error, torch.OutOfMemoryError):
@@ -115,7 +118,7 @@ def _check_files(name: str) -> None:
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """The fields as they were saved, once they are known to be within the limits."""
+    """A config's fields as they were saved, once they are known to be within the limits."""
     path = Path(name)
     with _loading(f"the config of {name}"):
         if is_preset(name):
@@ -134,7 +137,7 @@ def read_config(name: str) -> dict[str, Any]:
 
 
 def parse_config(fields: Mapping[str, Any]) -> Any:
-    """With transformers' own class, never the model's remote code."""
+    """Parses a config's fields with transformers' own class, never the model's remote code."""
     if (family := fields["model_type"]) not in transformers.CONFIG_MAPPING:
         raise InputError(f"this version of transformers does not know the model_type {family!r:.60}")
     try:
@@ -144,8 +147,9 @@ def parse_config(fields: Mapping[str, Any]) -> Any:
 
 
 def _with_floats(value: Any) -> Any:
-    """transformers saves an infinity as {"__float__": "Infinity"}, and only `from_pretrained` reads that
-    back.
+    """Restores the infinities in a config.
+
+    transformers saves an infinity as {"__float__": "Infinity"}, and only `from_pretrained` reads that back.
     """
     if isinstance(value, dict):
         return (
@@ -238,7 +242,9 @@ def load_model(
 
 
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
-    """None where there is none. transformers would make up an empty one from the config."""
+    """A model's tokenizer, or None where there is none. transformers would make up an empty one from the
+    config.
+    """
     if is_shapes_only(name) or (
         Path(name).is_dir() and not any(Path(name).glob("*tokeniz*")) and not any(Path(name).glob("vocab*"))
     ):
@@ -252,7 +258,9 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
 
 
 def load_known_config(name: str, *, trust_remote_code: bool = False) -> Any:
-    """For commands that need our own step: another family is refused before any model is built."""
+    """Loads a config for commands that need our own step. Another family is refused before any model is
+    built.
+    """
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     config = load_config(name, trust_remote_code=trust_remote_code)

@@ -23,7 +23,9 @@ def _in_file(model: str) -> dict[str, Any] | None:
 
 
 def _flattened(described: Mapping[str, Any]) -> dict[str, Any] | None:
-    """With its `quant_method`, which early releases of ModelOpt and bitsandbytes leave out."""
+    """A quantization config with its `quant_method`, which early releases of ModelOpt and bitsandbytes leave
+    out.
+    """
     inner = described.get("quantization")
     flat = {**described, **inner} if isinstance(inner, Mapping) else dict(described)
     if "quant_algo" in flat:  # null where only the KV cache is quantized

@@ -112,7 +112,9 @@ def _check_sizes(query: Any, items: list[Any], labels: list[int]) -> None:
 
 
 def _split_at_common_start(query: str, items: list[str], tokenizer: Any) -> tuple[list[int], list[list[int]]]:
-    """Each query + item is tokenized whole, since a token may span the join.
+    """Tokenizes a request into a query and its items.
+
+    Each query + item is tokenized whole, since a token may span the join.
 
     Only what follows the common start is kept.
     """

@@ -23,14 +23,17 @@ class Activity(NamedTuple):
 
 
 def _key(name: str) -> str:
-    """A copy or a fill is reported with its direction, or as one of the driver's kernels, such as
-    memcpy32_post.
+    """The name by which a traced launch is matched with a node.
+
+    A copy or a fill is reported with its direction, or as one of the driver's kernels, such as memcpy32_post.
     """
     return name[:6].lower() if name[:6].lower() in ("memcpy", "memset") else name
 
 
 def attach_times(nodes: Sequence[Node], activities: Iterable[Activity], replays: int) -> tuple[Node, ...]:
-    """Launches of one kernel start in the order of their nodes.
+    """Gives a dump's nodes their times from a trace.
+
+    Launches of one kernel start in the order of their nodes.
 
     Of the replays, the one of median length is kept.
 

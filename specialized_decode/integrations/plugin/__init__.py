@@ -28,7 +28,7 @@ def load_into_sglang() -> None:
 
 
 def log_of(engine: str) -> logging.Logger:
-    """Under the engine's own logger, so that it has the engine's handlers."""
+    """Our logger. It lies under the engine's own, so that it has the engine's handlers."""
     return logging.getLogger(f"{engine}.specialized_decode")
 
 

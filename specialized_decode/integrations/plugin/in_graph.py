@@ -30,7 +30,7 @@ _gdn_launches = Counter[str]()  # by engine
 
 
 def shape_of(layer: nn.Module) -> Shape:
-    """Without the bias, which only some ranks add, and which costs no time."""
+    """A layer's shape without the bias, which only some ranks add, and which costs no time."""
     outputs, inputs = routing.projection_of(layer).weights[0].shape
     return Shape((outputs,), inputs)
 
@@ -70,7 +70,7 @@ def linear(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:
 
 
 def wrapping_linear(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """For the `apply` of a method class, which both engines have."""
+    """The wrapper for the `apply` of a method class, which both engines have."""
 
     def apply(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         out = linear(layer, x, bias)
@@ -109,7 +109,9 @@ class Graphs:
 
     @contextlib.contextmanager
     def running(self, size: int) -> Iterator[None]:
-        """Around a warm-up, which loads our kernels, and around the capture. The last run counts."""
+        """Counts our launches around a warm-up, which loads our kernels, and around the capture. The last run
+        counts.
+        """
         projections, mixers = _totals()
         with planned_step():
             yield

@@ -22,7 +22,7 @@ class PatchPoint(NamedTuple):
 
 
 def find(patch_points: Iterable[PatchPoint]) -> Callable[[], None]:
-    """Gives what wraps them. Raises `UnsupportedError` if one has moved."""
+    """Finds the patch points, and gives what wraps them. Raises `UnsupportedError` if one has moved."""
     found = [(_owner_of(patch_point), patch_point) for patch_point in patch_points]
     return partial(_wrap, found)
 

@@ -39,7 +39,9 @@ class Survey(NamedTuple):
 
 
 def start(engine: str, group: Callable[[], Any], survey: Callable[[], Survey]) -> None:
-    """Never raises. `survey` raises `UnsupportedError` for a reason to stay stock."""
+    """Plans and routes an engine's layers, or logs why they stay stock. It never raises. `survey` raises
+    `UnsupportedError` for a reason to stay stock.
+    """
     rank, reason = _Rank(engine, survey), None
     try:
         agree(group(), rank.describe, rank.plan, rank.prepare)

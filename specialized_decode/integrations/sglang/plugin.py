@@ -119,7 +119,10 @@ def _counts() -> Iterator[int]:
 
 
 def _capture(stock: Function) -> Function:
-    """Target, verify and draft runners come through here, but for multi-layer EAGLE's single graph."""
+    """Wraps SGLang's graph capture.
+
+    Target, verify and draft runners come through here, but for multi-layer EAGLE's single graph.
+    """
     from ..plugin.in_graph import Graphs
 
     def capture(runner: Any) -> None:

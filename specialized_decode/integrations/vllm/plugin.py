@@ -125,7 +125,7 @@ def _counts(worker: Any) -> Iterator[int]:
 
 
 def _is_decode(desc: Any) -> bool:
-    """A full graph for mixed batches has neither length."""
+    """Whether a graph is for decode steps alone. A full graph for mixed batches has neither length."""
     return desc.cg_mode.name == "FULL" and (
         desc.uniform_token_count is not None or desc.max_query_len is not None
     )

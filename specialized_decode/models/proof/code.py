@@ -63,7 +63,9 @@ _proofs: dict[tuple[object, ...], Proof] = {}
 
 
 def prove(kind: type, *roots: Any, deep: bool = True) -> Proof:
-    """Each root is a method's name, or a function that takes an instance.
+    """Proves that the code reached from some roots in a class is a known library's.
+
+    Each root is a method's name, or a function that takes an instance.
 
     A proof is kept for as long as it holds.
 
@@ -165,12 +167,12 @@ class _Walk:
         return codes
 
     def require(self, codes: set[CodeType], module: str, name: str, value: object, place: str) -> None:
-        """If the module's file defines that name, the definition must be among the `codes`."""
+        """Checks that the definition of a name, if the module's file has one, is among the `codes`."""
         if (defined := source_of(module).codes.get(name)) and codes.isdisjoint(defined):
             raise UnprovenError(f"{place} has been replaced by {described(value)}")
 
     def callable(self, value: Any, place: str, *, descend: bool = False) -> set[CodeType]:
-        """Gives its code, with that of the functions that it wraps.
+        """Follows a callable and gives its code, with that of the functions that it wraps.
 
         Only with `descend` are torch's followed.
         """
@@ -296,7 +298,7 @@ def _is_registry(value: object) -> bool:
 
 
 def _is_preferred_kernel(value: Any) -> bool:
-    """Whether it is a function of a kernel package, under no decorator but that package's or torch's."""
+    """Whether a value is a function of a kernel package, under no decorator but that package's or torch's."""
     outermost = package_of(value.__globals__.get("__name__")) if isinstance(value, FunctionType) else "torch"
     return package_of(getattr(value, "__module__", None)) in _KERNEL_PACKAGES and outermost in (
         *_KERNEL_PACKAGES,

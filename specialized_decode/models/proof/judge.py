@@ -47,7 +47,7 @@ def unproven(reason: str) -> str:
 
 
 def unless_pure(reason: str) -> str:
-    """With the remedy for code that a graph could hold."""
+    """A reason, with the remedy for code that a graph could hold."""
     return f"{reason.partition('; ')[0]}; if that code is pure, say so with pure=True"
 
 
@@ -70,7 +70,7 @@ def check_torch_modes() -> None:
 
 
 def mixes_tokens(module: nn.Module) -> bool:
-    """Whether it may: a convolution, a batch norm, or a layer that quantizes all its inputs
+    """Whether a module may mix tokens: a convolution, a batch norm, or a layer that quantizes all its inputs
     by one measure.
     """
     if (found := identity_of(inspect.unwrap(type(module).forward), "torch")) and not _TOKENWISE.fullmatch(
@@ -98,7 +98,7 @@ class Judge:
         return self._proofs[key]
 
     def is_a(self, module: nn.Module, *classes: str) -> bool:
-        """Whether its class runs the `forward` of one of these, with no autocast around it."""
+        """Whether the module's class runs the `forward` of one of these, with no autocast around it."""
         names = {code.co_qualname for code in self.proof(type(module)).forward}
         return any(f"{each}.forward" in names for each in classes) and not any(
             "autocast" in name for name in names
@@ -133,8 +133,9 @@ class Judge:
                 raise UnsupportedError(f"its {name} holds a {kind}")
 
     def drops_cache(self, module: nn.Module) -> bool:
-        """Older releases let a layer that checkpoints in training mode ignore its cache, even without
-        gradients.
+        """Whether a layer ignores its cache in transformers' own step.
+
+        Older releases let a layer that checkpoints in training mode ignore its cache, even without gradients.
         """
         own, reads = vars(module), self.reads
         if "is_grad_enabled" in self.proof(type(module)).attributes:
@@ -165,7 +166,7 @@ class Judge:
         return function.__name__
 
     def ignore(self, table: dict[str, Any], *names: str) -> None:
-        """For entries that the caller reads again at each call."""
+        """Leaves out of the watch some entries that the caller reads again at each call."""
         self._unwatched.update((id(table), name) for name in names)
 
     def watch(self) -> Watch:
@@ -174,7 +175,7 @@ class Judge:
         return Watch(reads)
 
     def watches_on(self, groups: Iterable[Iterable[nn.Module]]) -> Iterator[Watch]:
-        """For each group, one on the attributes, tensors and hooks of its modules alone."""
+        """For each group, a watch on the attributes, tensors and hooks of its modules alone."""
         names = self._names_read()
         for modules in groups:
             self._note_modules(filter(self._modules.__contains__, modules), names, reads := Reads())
@@ -182,7 +183,9 @@ class Judge:
             yield Watch(reads)
 
     def _names_read(self) -> set[str]:
-        """By any proven code, since one module's may read the attributes of another."""
+        """The attribute names that any proven code reads, since one module's may read the attributes of
+        another.
+        """
         names = {name for proof in self._proofs.values() for name in proof.attributes | proof.methods}
         return {name for name in names - _OF_EVERY_MODULE - _PER_CALL if not is_training_only(name)} | {
             "config"
@@ -199,7 +202,7 @@ class Judge:
                 )
 
     def _note_values(self, module: nn.Module, names: set[str], reads: Reads) -> None:
-        """Those attributes, and all its parameters and buffers."""
+        """Notes a module's attributes of those names, and all its parameters and buffers."""
         own = vars(module)
         places = [(own, name) for name in names]
         for table in ("_parameters", "_buffers"):
@@ -212,7 +215,7 @@ class Judge:
                 reads.layout(value)
 
     def state(self, modules: Iterable[nn.Module]) -> Watch:
-        """All that a graph of these modules freezes, but for their hooks."""
+        """A watch on all that a graph of these modules freezes, but for their hooks."""
         reads, seen = self._with_proofs(self.reads), set[int]()
         for module in modules:
             reads.kind(module)
@@ -264,7 +267,9 @@ class Judge:
 
 
 def _note_structure(module: nn.Module, reads: Reads) -> None:
-    """Its class, its hooks, its children, and any method that the instance might come to shadow."""
+    """Notes a module's class, its hooks, its children, and any method that the instance might
+    come to shadow.
+    """
     own = vars(module)
     reads.kind(module)
     reads.size(own)

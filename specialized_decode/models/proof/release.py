@@ -38,7 +38,9 @@ class Verdict(NamedTuple):
 
 
 def verdict_on(model: Any | None) -> Verdict:
-    """For a model of a known family. Else, and for None, on the capture of a model's own step."""
+    """The verdict on our step, for a model of a known family. Else, and for None, that on the capture of a
+    model's own step.
+    """
     kind = known_class(model)
     digest, is_tested = _release(
         kind.__module__.split(".")[2] if kind else OTHER_FAMILY["config"]["model_type"]
@@ -72,7 +74,7 @@ def _release(family: str) -> tuple[str, bool]:
 
 
 def _digest(content: bytes) -> str:
-    """As a wheel's RECORD writes it."""
+    """A SHA-256 digest, as a wheel's RECORD writes it."""
     return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
 
 

@@ -90,7 +90,7 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
 
 
 def described(value: Any) -> str:
-    """For a reason: what it really is, and where to find it."""
+    """Words for a reason: what a value really is, and where to find it."""
     value = value.func if isinstance(value, functools.partial) else getattr(value, "__func__", value)
     if isinstance(value, FunctionType):
         return f"{value.__code__.co_qualname} of {Path(value.__code__.co_filename).name}"

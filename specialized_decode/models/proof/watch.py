@@ -41,7 +41,7 @@ class Reads:
         return table.get(key)
 
     def collection(self, table: dict[Any, Any], key: object) -> None:
-        """An entry with its members.
+        """Notes an entry with its members.
 
         One that is empty or missing, as most tables of hooks are, costs less to look at.
         """
@@ -68,7 +68,9 @@ class Reads:
         self.containers[id(container)] = container
 
     def layout(self, tensor: Tensor) -> None:
-        """The address, strides, size and dtype. Values need no notice, because they are read in place."""
+        """Notes a tensor's address, strides, size and dtype. Values need no notice, because they are read in
+        place.
+        """
         if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._C._has_storage(tensor):
             self.tensors[id(tensor)] = tensor
 
@@ -84,7 +86,7 @@ class _Objects:
         self._read, self._held = read, [*read()]
 
     def replaced(self) -> bool:
-        """An equal number or string is as good as the same one."""
+        """Whether any object is another than it was. An equal number or string is as good as the same one."""
         if not any(map(operator.is_not, self._read(), self._held)):
             return False
         found = [*self._read()]
@@ -119,7 +121,7 @@ class _Tables:
 
 
 class Watch:
-    """Looks at those places again, before every call and after each turn of the caller's code.
+    """Looks again at the places in a `Reads`, before every call and after each turn of the caller's code.
 
     Most lie in plain dicts. Those are opened only if one has been written to, which its version says, as in
     the guards of `torch.compile`.
@@ -183,7 +185,7 @@ class Watch:
 
 
 def _by_version(places: dict[K, Any]) -> tuple[dict[K, Any], dict[K, Any]]:
-    """Those whose container has a version that tells of every change, and the others.
+    """Splits places into those whose container has a version that tells of every change, and the others.
 
     A version misses an `OrderedDict`'s order, the first `update` of an empty dict, and in Python 3.13 a new
     attribute value.
