@@ -60,14 +60,15 @@ def assert_generates_alike(pair, **options):
     return logits
 
 
-def assert_scores_alike(pair, decoder=None):
+def assert_scores_alike(pair, decoder=None, *, must_decode=False):
+    """Without `must_decode`, a `Decoder` may raise in place of answering."""
     query, items, labels = random_tokens(7), [random_tokens(3), random_tokens(1)], [1, 2, 3]
     try:
         expected = separately(pair.stock, query, items, labels)[0]
     except Exception:
         return
     assert error(sd.score(pair.ours, query, items, labels).log(), expected) < pair.tolerance / 5
-    with contextlib.suppress(sd.UnsupportedError):
+    with contextlib.nullcontext() if must_decode else contextlib.suppress(sd.UnsupportedError):
         decoder = decoder or sd.Decoder(pair.ours)
         logits = decoder.prefill([slot := decoder.open()], [query])
         decoder.close(slot)
@@ -92,7 +93,7 @@ def test_a_change_after_a_call_is_followed_or_stays_stock(place, name, kind, mon
     assert after is None or error(after, before) > min(0.05, 10 * pair.tolerance)
     assert not change.followed or last_call(pair.ours)["path"] in ("planned", "routed", "references")
     assert not change.followed or (vars(pair.ours)["generate"].engine is None) == (kind == "gemma")
-    assert_scores_alike(pair, decoder)
+    assert_scores_alike(pair, decoder, must_decode=change.followed and kind != "gemma")
 
 
 @pytest.mark.parametrize("name", CHANGES)
