@@ -19,7 +19,7 @@ class Limit:
         return f"{self.most // _MIB:,} MiB" if self.unit == "bytes" else f"{self.most:,} {self.unit}"
 
     def error(self, what: str, amount: int | None = None) -> InputError:
-        """The refusal of `what`, with its amount where that is known."""
+        """The error for `what`, with its amount where that is known."""
         shown = f" ({amount:,})" if amount is not None and amount < _LARGEST_SHOWN else ""
         return InputError(f"{what} is too large{shown}: the limit is {self}")
 

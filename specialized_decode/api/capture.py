@@ -9,13 +9,16 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..engine.blame import blame
-from ..engine.graphs import Graph, GraphRunner, allocator_refusal
+from ..engine.graphs import Graph, GraphRunner, check_allocator
 from ..engine.planned import planned_step
-from ..errors import InputError, warn
+from ..errors import InputError, unsupported_reason, warn
 
 
 class CapturedStep:
-    """Call it as the step function. `captured` says whether that replays a graph, and `reason` why not."""
+    """A step function with its CUDA graph.
+
+    Call it as the step function. `captured` says whether that replays a graph, and `reason` why not.
+    """
 
     def __init__(self, step_fn: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
         self._step_fn, self._lock = step_fn, threading.Lock()
@@ -29,7 +32,7 @@ class CapturedStep:
             self.reason = "there is no GPU"
         elif len(devices) > 1 or any(device.type != "cuda" for device in devices):
             self.reason = f"its inputs are on {' and '.join(sorted(map(str, devices)))}, not on one GPU"
-        elif reason := allocator_refusal(torch.device("cuda")):
+        elif reason := unsupported_reason(check_allocator, torch.device("cuda")):
             self.reason = reason
         else:
             self._record(next(iter(devices), torch.device("cuda", torch.cuda.current_device())))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import limits
 from .._signals import uninterrupted
 from ..engine.scoring import Request, label_probabilities
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError, UnsupportedError, unsupported_reason
 from ..integrations.padding import PaddingCheck, Row
 from ..integrations.token_ids import (
     Encoded,
@@ -97,7 +97,7 @@ class Decoder:
         """
         with self._session():
             model = self._engine.model
-            if reason := model.why_no_drafts():
+            if reason := unsupported_reason(model.check_verifiable):
                 raise UnsupportedError(f"drafts cannot be verified: the model {reason}")
             rows = self._rows(drafts, "drafts")
             self._padding.check_drafts(rows)

@@ -12,14 +12,14 @@ from ..engine import routing
 from ..engine.model_runner import ModelRunner
 from ..engine.reasons import ON_CPU
 from ..errors import InputError
-from ..integrations.transformers.fallback.runner import HostEngine
+from ..integrations.transformers.fallback.runner import FallbackRunner
 from ..integrations.transformers.generate import Call, generate_of
 from ..models.families import unwrapped
 from ..models.parts import Experts, Tactics
 from ..models.reading import WHOLE
 from ..tactics import Shape, Stock
 from .decoder import Decoder
-from .route import refusals
+from .route import unrouted
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _summary(engine: ModelRunner) -> str:
             f"decode steps are CUDA graphs on {engine.sequences.device}, planned for up to "
             f"{engine.counts[-1]} tokens"
         )
-    if reason := engine.why_uncaptured():
+    if reason := engine.uncaptured_reason():
         how = f"decode steps run uncaptured on {engine.sequences.device}: {reason}"
     how = how if engine.on_gpu else ON_CPU
     if engine.packs and engine.packs.nbytes:
@@ -150,7 +150,7 @@ def _own_modules(engine: ModelRunner) -> Iterator[ModuleReport]:
     yield from (ModuleReport(name, {}, runs, reason) for name, reason in model.calls.reasons.items())
 
 
-def _host_modules(engine: HostEngine) -> Iterator[ModuleReport]:
+def _host_modules(engine: FallbackRunner) -> Iterator[ModuleReport]:
     for name, module in engine.routed.items():
         yield ModuleReport(
             name, _at_each_count(routing.projection_of(module).shape, engine.tactics), dict(engine.runs)
@@ -168,5 +168,5 @@ def _routed_modules(model: nn.Module) -> Iterator[ModuleReport]:
                 dict(route.launches),
                 route.reason,
             )
-        elif module in refusals:
-            yield ModuleReport(label, {}, {}, refusals[module])
+        elif module in unrouted:
+            yield ModuleReport(label, {}, {}, unrouted[module])

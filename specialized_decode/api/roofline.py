@@ -10,7 +10,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from ..cost.audit import Stored, audit
-from ..cost.families import refuse
+from ..cost.families import unknown_family
 from ..cost.gpus import checked_amount, find_gpu
 from ..cost.result import Roofline
 from ..cost.step import Step, stages
@@ -25,7 +25,9 @@ _QUANTIZED_EXPERT = re.compile(r"\.experts\.\d+\..*\.(absmax|SCB)$")  # bitsandb
 
 
 def _parsed(config: Any) -> Any:
-    """By transformers' own classes only. A model's remote code would not make its layers known."""
+    """Parses a config, by transformers' own classes only. A model's remote code would not make its layers
+    known.
+    """
     if isinstance(config, PreTrainedConfig):
         return config
     fields = read_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
@@ -38,12 +40,14 @@ def _parsed(config: Any) -> Any:
     check_sizes(fields)
     if fields["model_type"] not in CONFIG_MAPPING:
         text = fields.get("text_config")
-        refuse({**text, **fields} if isinstance(text, Mapping) else fields)
+        raise unknown_family({**text, **fields} if isinstance(text, Mapping) else fields)
     return parse_config(fields)
 
 
 def _tied(config: Any, text: Any) -> bool:
-    """Where the two flags conflict, the one that `AutoModelForCausalLM` heeds: that of the config which its
+    """Whether the head is the embedding table.
+
+    Where the two flags conflict, the one that `AutoModelForCausalLM` heeds: that of the config which its
     class takes.
     """
     inner = bool(getattr(text, "tie_word_embeddings", False))

@@ -14,7 +14,7 @@ from ..engine.model_runner import ModelRunner, Planning
 from ..engine.prefill import MAX_PREFILL
 from ..engine.reasons import ON_CPU, UNDER_AUTOCAST, first_of
 from ..engine.scoring import Request
-from ..errors import InputError, KernelError, UnsupportedError, first_line, warn
+from ..errors import InputError, KernelError, UnsupportedError, first_line, unsupported_reason, warn
 from ..integrations.padding import PaddingCheck
 from ..integrations.token_ids import (
     Integers,
@@ -27,8 +27,8 @@ from ..integrations.token_ids import (
 )
 from ..integrations.transformers.generate import generate_of
 from ..models.families import layers_of_wrapping, unwrapped
-from ..models.proof.judge import mode_refusal
-from ..models.proof.outer import outer_refusal
+from ..models.proof.judge import check_torch_modes
+from ..models.proof.outer import check_outer
 from ..planner.step_planning import NoPlanning
 from ..tools.loading import position_count
 
@@ -53,11 +53,9 @@ class Scorer:
             raise InputError(
                 f"model must be a causal transformers model, and {type(model).__name__} has an encoder"
             )
-        self._outer_refusal = outer_refusal(model)
+        self._outer_reason = unsupported_reason(check_outer, model)
         self._forward = (
-            self._model
-            if self._outer_refusal is None
-            else next(filter(_is_module, layers_of_wrapping(model)))
+            self._model if self._outer_reason is None else next(filter(_is_module, layers_of_wrapping(model)))
         )
         self.advance: Callable[[int], None] = lambda items: None
         config, embedding = self._model.config.get_text_config(), self._model.get_input_embeddings()
@@ -94,7 +92,9 @@ class Scorer:
         engine = (generate and generate.runner_for_scoring()) or self._own_engine
         for group in _groups([each if each.items else each._replace(query=()) for each in requests]):
             results = None
-            if engine is not None and (reason := self._outer_refusal or _packing_refusal(engine, group)):
+            if engine is not None and (
+                reason := self._outer_reason or unsupported_reason(_check_shareable, engine, group)
+            ):
                 self._stay_stock(reason)
             elif engine is not None:
                 try:
@@ -165,21 +165,21 @@ def _is_module(value: object) -> bool:
     return isinstance(value, nn.Module)
 
 
-def _packing_refusal(engine: ModelRunner, requests: Sequence[Request]) -> str | None:
-    """Why items that share a pass might not score as they would alone."""
+def _check_shareable(engine: ModelRunner, requests: Sequence[Request]) -> None:
+    """Checks that items which share a prefill score as they would alone."""
     model, longest = (
         engine.model,
         max(len(each.query) + max(map(len, each.items), default=0) for each in requests),
     )
-    if reason := mode_refusal():
-        return reason
+    check_torch_modes()
     if model.calls.sees_batch:
-        return first_of(model.calls.reasons)
+        raise UnsupportedError(first_of(model.calls.reasons))
     if model.calls and torch.is_autocast_enabled(model.embedding.device.type):
-        return UNDER_AUTOCAST
+        raise UnsupportedError(UNDER_AUTOCAST)
     if model.rope is not None and longest >= model.rope.fixed_until:
-        return f"at and beyond {model.rope.fixed_until} tokens, its rotary frequencies follow the length"
-    return None
+        raise UnsupportedError(
+            f"at and beyond {model.rope.fixed_until} tokens, its rotary frequencies follow the length"
+        )
 
 
 def _groups(requests: Sequence[Request]) -> Iterator[list[Request]]:

@@ -7,10 +7,10 @@ from torch import nn
 from .. import limits
 from ..engine.model_runner import ModelRunner
 from ..engine.reasons import ON_CPU, called_message
-from ..errors import InputError, UnsupportedError, warn
+from ..errors import InputError, warn
 from ..models.families import unwrapped
-from ..models.proof.judge import mode_refusal
-from ..models.proof.outer import outer_refusal
+from ..models.proof.judge import check_torch_modes
+from ..models.proof.outer import check_outer
 from ..planner.step_planning import PlanArgument, StepPlanning
 
 
@@ -27,8 +27,7 @@ def standalone_runner(
     for name, size in (("max_sequences", max_sequences), ("max_tokens", max_tokens)):
         if size is not None and (not isinstance(size, int) or size < 1):
             raise InputError(f"{name} must be a positive integer or None, not {size!r}")
-    if reason := outer_refusal(model):
-        raise UnsupportedError(reason)
+    check_outer(model)
     limits.SEQUENCES.check(max_sequences or 0, "max_sequences")
     limits.TOTAL_TOKENS.check(max_tokens or 0, "max_tokens")
     options = {"pack_weights": bool(pack_weights), "pure": bool(pure)}
@@ -42,5 +41,5 @@ def standalone_runner(
 
 def check_callable(model: Any) -> None:
     """Raises `UnsupportedError` if this thread's modes, or what is around the model, would be passed over."""
-    if reason := mode_refusal() or outer_refusal(model):
-        raise UnsupportedError(reason)
+    check_torch_modes()
+    check_outer(model)

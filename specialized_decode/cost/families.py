@@ -2,13 +2,12 @@
 
 A config does not say all that a layer holds, and families give one name to different mixers:
 `linear_attention` is GDN in Qwen3.5, Mamba in Jamba and Mamba2 in Nemotron-H. So a family that is not listed
-here is refused, not guessed at.
+here is an error, and is not guessed at.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NoReturn
 
 from .. import limits
 from ..errors import InputError
@@ -55,16 +54,21 @@ def _attention(
     gate: bool = False,
     sinks: bool = False,
 ) -> Block:
-    """`bias` is whether the family heeds `attention_bias`; `qkv_bias` is a bias that it always has."""
-    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    spec = AttentionSpec(
-        heads, config.size("num_key_value_heads", heads), config.size("head_dim", hidden // heads)
-    )
+    """An attention block.
+
+    `bias` is whether the family heeds `attention_bias`; `qkv_bias` is a bias that it always has.
+    """
+    spec = AttentionSpec.from_config(config.size, gated=config.flag("attn_output_gate", gate))
     bias = bias and config.flag("attention_bias")
     window = config.size("sliding_window") if kind == "sliding_attention" else None
-    gate = config.flag("attn_output_gate", gate)
     block = blocks.attention(
-        hidden, spec, tp, window=window, gate=gate, qkv_bias=bias or qkv_bias, out_bias=bias, sinks=sinks
+        config.size("hidden_size"),
+        spec,
+        tp,
+        window=window,
+        qkv_bias=bias or qkv_bias,
+        out_bias=bias,
+        sinks=sinks,
     )
     return block.plus(Weight(2 * spec.head_dim)) if qk_norm else block
 
@@ -105,13 +109,12 @@ def _gpt_oss(config: Fields, index: int, kind: str, tp: int) -> Layer:
 
 
 def _qwen3(
-    config: Fields, index: int, kind: str, tp: int, *, sparse: bool, gate: bool, merged: bool = False
+    config: Fields, index: int, kind: str, tp: int, *, sparse: bool, gate: bool, interleaved: bool = False
 ) -> Layer:
     hidden = config.size("hidden_size")
     if kind == "linear_attention":
-        keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-        spec = GdnSpec(*(config.size(f"linear_{key}") for key in keys))
-        mixer = _normed(config, blocks.gdn(hidden, spec, tp, merged=merged), "linear_attn")
+        spec = GdnSpec.from_config(config.size, interleaved=interleaved)
+        mixer = _normed(config, blocks.gdn(hidden, spec, tp), "linear_attn")
     else:
         mixer = _normed(config, _attention(config, kind, tp, bias=True, qk_norm=True, gate=gate), "self_attn")
     if (
@@ -168,7 +171,7 @@ def _nemotron_experts(config: Fields, tp: int) -> Block:
 
 
 def _nemotron_h(config: Fields, index: int, kind: str, tp: int) -> Layer:
-    """A layer is a single block."""
+    """A Nemotron-H layer, which is a single block."""
     if kind == "linear_attention":
         spec = Mamba2Spec(
             *map(
@@ -188,7 +191,7 @@ def _nemotron_h(config: Fields, index: int, kind: str, tp: int) -> Layer:
 
 
 def _falcon_h1(config: Fields, index: int, kind: str, tp: int) -> Layer:
-    """Mamba2 and attention run side by side, after one norm."""
+    """A Falcon-H1 layer, whose Mamba2 and attention run side by side, after one norm."""
     mamba = blocks.mamba2(
         config.size("hidden_size"),
         Mamba2Spec(
@@ -229,11 +232,11 @@ FAMILIES = {
     "qwen3_5_moe_text": _Family(partial(_qwen3, sparse=True, gate=True), _HYBRID),
     "qwen3_5_text": _Family(partial(_qwen3, sparse=False, gate=True), _HYBRID),
     "qwen3_moe": _Family(partial(_qwen3, sparse=True, gate=False)),
-    "qwen3_next": _Family(partial(_qwen3, sparse=True, gate=True, merged=True), _HYBRID),
+    "qwen3_next": _Family(partial(_qwen3, sparse=True, gate=True, interleaved=True), _HYBRID),
 }
 
 
-def _layer_kinds(config: Fields) -> list[str]:
+def layer_kinds(config: Fields) -> list[str]:
     count = checked_count(
         config.size("num_hidden_layers"), "the config's num_hidden_layers", most=limits.LAYERS.most
     )
@@ -247,23 +250,26 @@ def _layer_kinds(config: Fields) -> list[str]:
     return ["sliding_attention" if config.get("sliding_window") else "full_attention"] * count
 
 
-def refuse(fields: Mapping[str, object]) -> NoReturn:
-    """Names what is unknown about a family that is not listed."""
+def unknown_family(fields: Mapping[str, object]) -> InputError:
+    """The error for a family that is not listed, which names what is unknown about it."""
     config = Fields(fields)
     kinds = list(dict.fromkeys(config.listed("layer_types", str)))
     kinds = [kind for kind in kinds if kind not in _ATTENTION] or kinds
     what = f"the {' and '.join(kinds)} layers" if kinds else "the layers"
     others = ", and its ".join(text for key, text in _OTHER_MIXERS.items() if config.get(key))
     why = f"its {others}" if others else f"the known families are {', '.join(FAMILIES)}"
-    raise InputError(f"cannot count {what} of {config.get('model_type')!s:.60}: {why}")
+    return InputError(f"cannot count {what} of {config.get('model_type')!s:.60}: {why}")
 
 
 def read_model(fields: Mapping[str, object], tp: int = 1) -> Model:
-    """`fields` are the text model's, with transformers' defaults filled in."""
+    """Reads a config into one rank's blocks.
+
+    `fields` are the text model's, with transformers' defaults filled in.
+    """
     config = Fields(fields)
     if (name := config.get("model_type")) not in FAMILIES:
-        refuse(fields)
-    family, kinds = FAMILIES[name], _layer_kinds(config)
+        raise unknown_family(fields)
+    family, kinds = FAMILIES[name], layer_kinds(config)
     for index, kind in enumerate(kinds):
         if kind not in family.kinds:
             raise InputError(

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import torch
 
 from .. import jit
-from ..errors import UnsupportedError
+from ..errors import UnsupportedError, unsupported_reason
 
 T = TypeVar("T")
 
@@ -21,16 +21,15 @@ _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(
 _one_at_a_time = threading.RLock()  # torch's random generator keeps one capture's state
 
 
-def allocator_refusal(device: torch.device) -> str | None:
+def check_allocator(device: torch.device) -> None:
     """cudaMallocAsync makes a node of each allocation, which breaks a capture of our kernels' chain.
 
     Freeing a tensor of a capture that broke then aborts the process. So with it, nothing is captured.
     """
     if device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
-        return (
+        raise UnsupportedError(
             "graphs need torch's own allocator; take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF"
         )
-    return None
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,7 @@ class GraphRunner:
     """
 
     def __init__(self, device: torch.device) -> None:
-        if reason := allocator_refusal(device):
-            raise UnsupportedError(reason)
+        check_allocator(device)
         self._device = device
         self._stream = _idle_streams[device].pop() if _idle_streams[device] else jit.create_stream(device)
         self._latest: torch.cuda.CUDAGraph | None = None  # a memory pool ends with its last graph
@@ -105,7 +103,11 @@ class GraphRunner:
 
 def graph_runner_for(device: torch.device) -> GraphRunner | None:
     """None where there are no graphs. Tests on a CPU put a stand-in here."""
-    return GraphRunner(device) if device.type == "cuda" and not allocator_refusal(device) else None
+    return (
+        GraphRunner(device)
+        if device.type == "cuda" and not unsupported_reason(check_allocator, device)
+        else None
+    )
 
 
 def free_dropped_pools() -> None:

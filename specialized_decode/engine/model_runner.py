@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._signals import uninterrupted
 from ..cache.manager import KEPT_BYTES, CacheManager
-from ..errors import UnsupportedError, warn
+from ..errors import UnsupportedError, unsupported_reason, warn
 from ..models.binding import BindingError, bind_watched
 from ..models.model import Model
 from ..models.parts import Tactics
@@ -173,7 +173,7 @@ class ModelRunner:
                     graphs.free_dropped_pools()
 
     def _adopt(self, model: Model) -> None:
-        self._no_graphs = graphs.allocator_refusal(model.embedding.device)
+        self._no_graphs = unsupported_reason(graphs.check_allocator, model.embedding.device)
         self.counts = (
             sorted(self._planning.counts(model)) if model.embedding.is_cuda and not self._no_graphs else []
         )
@@ -289,7 +289,7 @@ class ModelRunner:
                 sampler=self.sampler() if sampling else None,
                 width=width,
                 alternating=alternating,
-                around_capture=partial(dumping.if_asked, title, why_stock=self.why_stock(rows)),
+                around_capture=partial(dumping.if_asked, title, stock_reason=self.stock_reason(rows)),
                 tell=self._tell,
             )
         return self._steps[key]
@@ -308,11 +308,11 @@ class ModelRunner:
             graphs.free_dropped_pools()
         return graphs.graph_runner_for(self.sequences.device)
 
-    def why_uncaptured(self) -> str | None:
+    def uncaptured_reason(self) -> str | None:
         failed = (step.deferred.reason for step in self._steps.values() if step.deferred)
         return self._no_graphs or self.model.calls.uncaptured or next(filter(None, failed), None)
 
-    def why_stock(self, rows: int) -> str:
+    def stock_reason(self, rows: int) -> str:
         return (
             f"the plan has nothing faster at {rows} tokens"
             if rows in self.counts

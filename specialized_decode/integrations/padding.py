@@ -55,7 +55,7 @@ def _repeats(row: Row, edge: _Edge) -> bool:
     return 1 < edge.length < len(row.tokens)
 
 
-def _refusal(row: Row, edge: _Edge, side: _Side) -> InputError:
+def _padding_error(row: Row, edge: _Edge, side: _Side) -> InputError:
     return InputError(
         f"{row.name} {side.verb} with what looks like padding ({edge.length} of the token {edge.token}). "
         'Pass the tokenizer\'s whole output, or {"input_ids": ..., "attention_mask": ...}; '
@@ -122,14 +122,14 @@ class PaddingCheck:
             unknown = self._unknown_fillers(side)
             for row, edge in zip(side.rows, side.edges, strict=True):
                 if edge.token in unknown or self._is_padding(row, edge, side.is_uneven, may_stop):
-                    raise _refusal(row, edge, side)
+                    raise _padding_error(row, edge, side)
 
     def check_drafts(self, rows: Sequence[Row]) -> None:
         """Refuses drafts that were padded to the longest. A guess may be any token, and may repeat."""
         for side in _sides(rows):
             for row, edge in zip(side.rows, side.edges, strict=True):
                 if side.is_uneven and self._is_padding(row, edge, is_uneven=True, may_stop=True):
-                    raise _refusal(row, edge, side)
+                    raise _padding_error(row, edge, side)
 
     def _is_padding(self, row: Row, edge: _Edge, is_uneven: bool, may_stop: bool) -> bool:
         token, is_repeated = edge.token, _repeats(row, edge)

@@ -30,10 +30,12 @@ from ..reference import gdn_verify as plain_gdn_verify
 from ..spec import AttentionSpec, GdnSpec
 
 
-def misfit(spec: AttentionSpec | GdnSpec) -> str | None:
+def check_mixer(spec: AttentionSpec | GdnSpec) -> None:
+    """Checks that the decode kernels take heads of this size."""
     if isinstance(spec, GdnSpec):
-        return gdn_decode.misfit(spec.key_dim, spec.value_dim)
-    return attention_decode.misfit(spec.head_dim)
+        gdn_decode.check_head_dims(spec.key_dim, spec.value_dim)
+    else:
+        attention_decode.check_head_dim(spec.head_dim)
 
 
 def state_bytes(state: State, rows: int, context: int | None) -> int | None:
@@ -55,8 +57,9 @@ def mix(
     *,
     plain: bool = False,
 ) -> Tensor:
-    """`inputs` are q, k, v for attention and qkv, a, b, z for GDN, or qkvz and ba where those are
-    interleaved.
+    """Runs a layer's mixer.
+
+    `inputs` are q, k, v for attention and qkv, a, b, z for GDN, or qkvz and ba where those are interleaved.
 
     `plain` asks for the reference, which a CPU gets anyway.
     """
@@ -86,7 +89,7 @@ def _by_key_head(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...
     return (*qkvz.split([key_dim, key_dim, values, values], dim=2), *ba.chunk(2, dim=2))
 
 
-def separated(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...]:
+def _separated(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...]:
     """Interleaved inputs as qkv, a, b and z."""
     q, k, v, z, b, a = (each.flatten(1) for each in _by_key_head(qkvz, ba, state))
     return torch.cat([q, k, v], dim=1), a, b, z
@@ -107,7 +110,7 @@ def _gdn(
 ) -> Tensor:
     state = held.state if isinstance(held, PendingState) else held
     if weights.interleaved:
-        inputs = (_in_place if fused and isinstance(batch, DecodeMetadata) else separated)(
+        inputs = (_in_place if fused and isinstance(batch, DecodeMetadata) else _separated)(
             inputs[0], inputs[1], state
         )
     qkv, a, b, z = inputs

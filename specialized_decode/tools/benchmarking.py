@@ -9,13 +9,15 @@ from typing import Any
 import torch
 
 from .. import jit
-from ..errors import InputError, UnsupportedError
+from ..cost.families import layer_kinds
+from ..cost.fields import Fields
+from ..errors import InputError, UnsupportedError, unsupported_reason
 from ..kernels.tiling import shape_misfit
 from ..models.binding import bind_wholly
 from ..models.model import Model
 from ..models.parts import FusedLinear, Tactics
 from ..operands import Projection
-from ..ops.eligibility import step_refusal
+from ..ops.eligibility import check_step_device
 from ..plan import Plan, Trial
 from ..planner.making import Planner, random_weight
 from ..planner.roof import roof_gb_per_s
@@ -37,7 +39,7 @@ def find_layer(
     """The layer's kind, and what builds a model of that one layer."""
     if loading.is_preset(name):
         preset = loading.read_config(name)
-        kinds = preset_layers.layer_kinds(preset)
+        kinds = layer_kinds(Fields(preset))
         if (kind := _kind(kinds, layer)) == HEAD:
             return kind, partial(preset_layers.one_layer, preset, kinds[0], preset["vocab_size"])
         return kind, partial(preset_layers.one_layer, preset, kind, _FEW_TOKENS)
@@ -49,7 +51,7 @@ def find_layer(
 
 
 def _kind(kinds: list[str], layer: str | None) -> str:
-    """`layer` is an index or a kind. None is the first layer."""
+    """The kind of layer that --layer names. `layer` is an index or a kind. None is the first layer."""
     layer = "0" if layer is None else layer
     if layer in map(str, range(len(kinds))):
         return kinds[int(layer)]
@@ -77,7 +79,7 @@ def _one_layer(config: Any, kind: str, device: torch.device, *, trust_remote_cod
 
 
 def bare_site(outputs: int, inputs: int, device: torch.device) -> FusedLinear:
-    if reason := step_refusal(device) or shape_misfit(Shape((outputs,), inputs)):
+    if reason := unsupported_reason(check_step_device, device) or shape_misfit(Shape((outputs,), inputs)):
         raise UnsupportedError(f"a {outputs} x {inputs} projection stays stock: {reason}")
     return FusedLinear(
         "projection", (), Projection((random_weight(Shape((outputs,), inputs), device),), (None,))
@@ -85,7 +87,10 @@ def bare_site(outputs: int, inputs: int, device: torch.device) -> FusedLinear:
 
 
 def _tactics_in(plan: Plan, shapes: Sequence[Shape], tokens: int, gpu: jit.Gpu) -> Tactics:
-    """A plan has no packed shapes at the counts that no packed tactic takes."""
+    """A plan's tactics for these shapes.
+
+    A plan has no packed shapes at the counts that no packed tactic takes.
+    """
     planned = {
         shape: shape if tokens <= MAX_SKINNY_TOKENS else replace(shape, packed_rows=None) for shape in shapes
     }
@@ -102,7 +107,10 @@ def run(
     all_tactics: bool,
     width: int = 1,
 ) -> dict[str, Any]:
-    """A model stands for its first layer. Each sequence has `width` of the tokens."""
+    """Times a layer or one projection at each token count.
+
+    A model stands for its first layer. Each sequence has `width` of the tokens.
+    """
     linears = [subject] if isinstance(subject, FusedLinear) else subject.layers[0].linears()
     device, shapes = linears[0].projection.weights[0].device, [site.projection.shape for site in linears]
     planner, gpu, results = Planner(device), jit.gpu_of(device), list[Result]()

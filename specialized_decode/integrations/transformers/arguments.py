@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from ...errors import UnsupportedError
-from ...models.proof.judge import mode_refusal
+from ...models.proof.judge import check_torch_modes
 
 CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
 HOST_INPUTS = {
@@ -45,18 +45,14 @@ def planned_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     given = [name for name in given if not (name in _OFF_BY_DEFAULT and extras[name] is False)]
     if "logits_to_keep" in given and type(extras["logits_to_keep"]) is int and extras["logits_to_keep"] >= 0:
         given.remove("logits_to_keep")  # the last token's are among them
-    if config.cache_implementation not in (
-        None,
-        "dynamic",
-        "hybrid",
-    ):  # the last is an old name for the default
+    # "hybrid" is an old name for the default.
+    if config.cache_implementation not in (None, "dynamic", "hybrid"):
         raise UnsupportedError("it uses cache_implementation")
     if unplanned := given + [name for name in _STOCK_SETTINGS if getattr(config, name, None)]:
         raise UnsupportedError(f"it uses {unplanned[0]}")
     if config.stop_strings is not None and arguments.get("tokenizer") is None:
         raise UnsupportedError("it uses stop_strings without a tokenizer")
-    if reason := mode_refusal():
-        raise UnsupportedError(reason)
+    check_torch_modes()
     device = model.device.type
     if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != model.dtype:
         raise UnsupportedError("autocast asks for another dtype")

@@ -16,29 +16,29 @@ from torch import Tensor
 from transformers import cache_utils
 
 from ...engine.model_runner import ModelRunner
+from ...errors import UnsupportedError
 from ...models.model import Model
 from ...operands import PAGE, AttentionWeights, GdnState, Pages, upload
 from ...reference.glue import rotate
 from ...spec import AttentionSpec, GdnSpec
-from .generation_code import cache_code_refusal
+from .generation_code import check_cache_code
 
 
-def kind_refusal(cache: Any) -> str | None:
+def check_kind(cache: Any) -> None:
     if type(cache) is not cache_utils.DynamicCache:
-        return f"its cache is a {type(cache).__name__}"
+        raise UnsupportedError(f"its cache is a {type(cache).__name__}")
     if any(getattr(layer, "record_past", False) for layer in cache.layers):
-        return "its cache records its past"
-    return "its cache is offloaded" if cache.offloading else cache_code_refusal(cache)
+        raise UnsupportedError("its cache records its past")
+    if cache.offloading:
+        raise UnsupportedError("its cache is offloaded")
+    check_cache_code(cache)
 
 
-def cache_refusal(cache: Any, model: Model, batch: int, longest: int) -> str | None:
-    """Whether transformers' steps would compute with this cache what ours do without, up to `longest`
-    columns.
-    """
-    if reason := _numbering_refusal(cache, [layer.cache_index for layer in model.layers]):
-        return reason
+def check_fit(cache: Any, model: Model, batch: int, longest: int) -> None:
+    """Checks that transformers' steps would compute what ours do, up to `longest` columns of this cache."""
+    _check_numbering(cache, [layer.cache_index for layer in model.layers])
     if not any(isinstance(spec, AttentionSpec) for spec in model.spec.mixers):
-        return "it uses the cache of a model without attention"
+        raise UnsupportedError("it uses the cache of a model without attention")
     past = int(cache.get_seq_length())
     for own, spec in zip(model.layers, model.spec.mixers, strict=True):
         index = own.cache_index
@@ -52,7 +52,7 @@ def cache_refusal(cache: Any, model: Model, batch: int, longest: int) -> str | N
             slides = type(layer) is cache_utils.DynamicSlidingWindowLayer
             window = layer.sliding_window if slides else math.inf
             if window < min(spec.window or math.inf, longest):
-                return (
+                raise UnsupportedError(
                     f"its cache keeps a window of {window} in layer {index}, which has none; remove it "
                     "from the config"
                 )
@@ -64,22 +64,19 @@ def cache_refusal(cache: Any, model: Model, batch: int, longest: int) -> str | N
         if not fits or (
             past and (held is None or held.shape != size or held.device != model.embedding.device)
         ):
-            return f"layer {index} of its cache does not fit the model and the batch"
-    return None
+            raise UnsupportedError(f"layer {index} of its cache does not fit the model and the batch")
 
 
-def _numbering_refusal(cache: Any, indices: Sequence[Any]) -> str | None:
-    """transformers asks the first layer of each kind for the length, and the last GDN layer whether it has a
-    state.
-    """
+def _check_numbering(cache: Any, indices: Sequence[Any]) -> None:
+    """transformers asks each kind's first layer for the length, and the last GDN layer for its state."""
     kinds = [type(layer) for layer in cache.layers]
     asked = {0, *map(kinds.index, kinds)}
     asked.update([index for index, kind in enumerate(kinds) if kind is cache_utils.LinearAttentionLayer][-1:])
     room = len(kinds) if cache.layer_class_to_replicate is None else math.inf
     fits = all(isinstance(index, int) and 0 <= index < room for index in indices)
     if fits and len(set(indices)) == len(indices) and asked <= set(indices):
-        return None
-    return (
+        return
+    raise UnsupportedError(
         "its layers' layer_idx do not fit its cache; number them from 0, and set the config's layers to match"
     )
 

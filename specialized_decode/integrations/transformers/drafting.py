@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from ...engine.model_runner import ModelRunner, width_for
-from ...errors import InputError, UnsupportedError
+from ...errors import InputError, UnsupportedError, unsupported_reason
 from ...models.model import Model
 from ...operands import MAX_WIDTH
 from ...planner.step_planning import StepPlanning
@@ -138,7 +138,7 @@ def without_drafting(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 def _check_drafts(runner: ModelRunner | None, who: str) -> None:
     if runner is None:
         raise UnsupportedError(f"{who} has no planned step")
-    if reason := runner.model.why_no_drafts():
+    if reason := unsupported_reason(runner.model.check_verifiable):
         raise UnsupportedError(f"{who} {reason}")
 
 

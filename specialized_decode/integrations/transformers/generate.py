@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...engine.model_runner import ModelRunner
 from ...engine.reasons import UNDER_AUTOCAST
-from ...errors import KernelError, UnsupportedError, first_line, warn
+from ...errors import KernelError, UnsupportedError, first_line, unsupported_reason, warn
 from ...models.families import unwrapped
 from ...models.proof import release
 from ...planner.step_planning import StepPlanning
@@ -20,9 +20,9 @@ from ...scheduler.drivers import Drivers
 from . import choosing
 from .arguments import planned_arguments
 from .drafting import Drafting, DraftModel, asks_for_drafts, read_drafting, without_drafting
-from .fallback.batch import HostBatch
+from .fallback.batch import FallbackBatch
 from .generation import Generation, Prepared
-from .generation_code import loop_refusal
+from .generation_code import check_loop
 from .own_batch import OwnBatch
 from .penalties import with_penalties
 from .prompts import read_prompt
@@ -220,9 +220,8 @@ class Generate:
             raise StaysStockError(
                 "the model's generate had been replaced already; accelerate first, or `del model.generate`"
             )
-        if reason := loop_refusal(self._model) or (
-            self.runners.own and release.verdict_on(self._model).generate
-        ):
+        reason = unsupported_reason(check_loop, self._model)
+        if reason := reason or (self.runners.own and release.verdict_on(self._model).generate):
             raise StaysStockError(reason)
 
     def _prepare(self, call: Prepared, given: dict[str, Any], drafting: Drafting | None) -> Generation:
@@ -230,13 +229,13 @@ class Generate:
         runner, ids = self.runners.update(type(self._model)), call.ids
         count = choosing.max_length(call.criteria) - ids.shape[1]
         try:
-            batch: OwnBatch | HostBatch
+            batch: OwnBatch | FallbackBatch
             if isinstance(runner, Drivers):
                 batch = OwnBatch(
                     runner, lambda model: read_prompt(ids, call.inputs, given, call.config, count, model)
                 )
             else:
-                batch = HostBatch(
+                batch = FallbackBatch(
                     runner, read_prompt(ids, call.inputs, given, call.config, count, None), ids, call.inputs
                 )
             if batch.calls_modules and torch.is_autocast_enabled(ids.device.type):
@@ -254,7 +253,7 @@ class Generate:
     def _run(self, generation: Generation) -> Any:
         output = generation.run()
         path, rows, reason = generation.batch.outcome()
-        path, reason = ("stock", generation.why_stock) if generation.why_stock else (path, reason)
+        path, reason = ("stock", generation.stock_reason) if generation.stock_reason else (path, reason)
         reason = "; ".join(filter(None, (reason, *generation.reasons))) or None
         request = generation.request
         drafts = (each.proposed, each.accepted) if (each := request.speculation) else ()

@@ -18,7 +18,7 @@ from ..token_ids import checked_tokens
 from . import choosing
 from .arguments import CACHE_NAMES
 from .drafting import Drafting
-from .fallback.batch import HostBatch
+from .fallback.batch import FallbackBatch
 from .own_batch import OwnBatch
 from .penalties import GeneratedTokenPenalty
 from .supervision import Supervisor
@@ -44,7 +44,9 @@ class Generation:
     The caller's own code runs here, in the caller's thread and modes, and under no lock of ours.
     """
 
-    def __init__(self, call: Prepared, batch: OwnBatch | HostBatch, on_stock: Callable[[str], None]) -> None:
+    def __init__(
+        self, call: Prepared, batch: OwnBatch | FallbackBatch, on_stock: Callable[[str], None]
+    ) -> None:
         """`on_stock` is told why transformers' steps take over."""
         self._call, self.batch, self._prompt, self._on_stock = call, batch, batch.prompt, on_stock
         config, size = call.config, call.ids.shape
@@ -63,7 +65,7 @@ class Generation:
         self._in_users_code = False
         self._drafting: Drafting | None = None
         self._undrafted: str | None = None  # why
-        self.why_stock: str | None = None
+        self.stock_reason: str | None = None
 
     def _in_python(self, kept: list[str]) -> str | None:
         """Why all processors and criteria must run in Python, between the steps."""
@@ -149,10 +151,10 @@ class Generation:
         call, transcript = self._call, self.transcript
         if self._prompt.by_host:
             self._prefill_stock()
-        if not self.why_stock:
+        if not self.stock_reason:
             with self._drafts():
                 self._run_our_steps()
-        if self.why_stock:
+        if self.stock_reason:
             self._run_stock_steps()
         if call.streamer is not None:
             call.streamer.end()
@@ -179,7 +181,7 @@ class Generation:
         call, prompt = self._call, self._prompt
         logits = call.model._prefill(call.ids, call.config, call.inputs).logits[:, -1]
         self._logits = self.request.logits = logits.to(call.ids.device)
-        if not self.why_stock:
+        if not self.stock_reason:
             if (held := int(prompt.cache.get_seq_length())) != prompt.width:
                 self._leave(
                     f"the model's prefill left {held} tokens in its cache, not the prompt's {prompt.width}"
@@ -200,7 +202,7 @@ class Generation:
                 if self._in_users_code:
                     raise
                 self._leave(first_line(error))
-            if self.transcript.new_tokens and (self.why_stock or self._prompt.hands_back):
+            if self.transcript.new_tokens and (self.stock_reason or self._prompt.hands_back):
                 self._hand_back(self.transcript.new_tokens)
         finally:
             self.batch.release(request)
@@ -262,7 +264,7 @@ class Generation:
 
     def _choose(self, logits: Tensor, processors: Any, params: list[SamplingParams]) -> list[int]:
         with self._users_turn(self.transcript.new_tokens + 1):
-            chosen = self.transcript.choose(logits, processors, params, plain=self.why_stock is not None)
+            chosen = self.transcript.choose(logits, processors, params, plain=self.stock_reason is not None)
         self._supervisor.look()  # while the GPU may still be at work
         return self.transcript.read(chosen)
 
@@ -287,7 +289,7 @@ class Generation:
             self.transcript.stay_in_order()
 
     def _leave(self, reason: str) -> None:
-        self.why_stock = f"from new token {self.transcript.new_tokens + 1} on: {reason}"
+        self.stock_reason = f"from new token {self.transcript.new_tokens + 1} on: {reason}"
         self._supervisor.active = False
         self._on_stock(reason)
 

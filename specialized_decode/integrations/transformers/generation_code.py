@@ -1,13 +1,12 @@
-"""Proves the code of transformers that our loop stands in for: its own loop, its caches and
-its processors.
-"""
+"""Proves the code of transformers that our loop stands in for: its loop, caches and processors."""
 
 import functools
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ...models.proof.code import instance_refusal, prove
+from ...errors import UnsupportedError, unsupported_reason
+from ...models.proof.code import check_instance, prove
 from ...models.proof.judge import unproven
 
 _LOOP = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -15,22 +14,27 @@ _CACHE = ("update", "get_seq_length", "get_mask_sizes", "get_query_offset", "__g
 _STATE = ("conv_state", "recurrent_state", "previous_state", "recording_past", "increase_count")
 
 
-def loop_refusal(model: Any) -> str | None:
+def check_loop(model: Any) -> None:
     if missing := [name for name in (*_LOOP, "_prepare_generation_config") if not hasattr(model, name)]:
-        return f"this release of transformers has no {missing[0]}; install a newer specialized-decode"
-    reason = prove(type(model), "generate", deep=False).reason or instance_refusal(model, *_LOOP)
-    return reason and unproven(reason)
+        raise UnsupportedError(
+            f"this release of transformers has no {missing[0]}; install a newer specialized-decode"
+        )
+    reason = prove(type(model), "generate", deep=False).reason or unsupported_reason(
+        check_instance, model, *_LOOP
+    )
+    if reason:
+        raise UnsupportedError(unproven(reason))
 
 
-def cache_code_refusal(cache: Any) -> str | None:
+def check_cache_code(cache: Any) -> None:
     layers = {type(layer): layer for layer in cache.layers}
     patched = [layer for layer in cache.layers if "update" in vars(layer)]
     found = (
-        instance_refusal(each, *_cache_methods(each.__class__))
+        unsupported_reason(check_instance, each, *_cache_methods(each.__class__))
         for each in (cache, *layers.values(), *patched)
     )
-    reason = next(filter(None, found), None)
-    return reason and unproven(f"in its cache, {reason}")
+    if reason := next(filter(None, found), None):
+        raise UnsupportedError(unproven(f"in its cache, {reason}"))
 
 
 @functools.cache
@@ -45,4 +49,4 @@ def is_transformers_own(value: Any, *methods: str) -> bool:
     holds_code = any(
         callable(each) and not isinstance(each, PreTrainedTokenizerBase) for each in vars(value).values()
     )
-    return not holds_code and instance_refusal(value, *(methods or ("__call__",))) is None
+    return not holds_code and unsupported_reason(check_instance, value, *(methods or ("__call__",))) is None

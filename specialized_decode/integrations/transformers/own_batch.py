@@ -119,7 +119,7 @@ class OwnBatch:
         rows = runner.rows_for(batch)
         if not runner.on_gpu:
             return "references", rows, ON_CPU
-        if reason := runner.why_uncaptured():
+        if reason := runner.uncaptured_reason():
             return "uncaptured", rows, reason
         if rows in runner.counts:
             return "planned", rows, None

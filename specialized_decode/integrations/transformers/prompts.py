@@ -58,8 +58,8 @@ def read_prompt(
     if ids.dim() != 2 or not all(size) or ids.is_floating_point():
         raise UnsupportedError("its input_ids are not a batch of tokens")
     cache = next((inputs[name] for name in CACHE_NAMES if inputs.get(name) is not None), None)
-    if cache is not None and (reason := caches.kind_refusal(cache)):
-        raise UnsupportedError(reason)
+    if cache is not None:
+        caches.check_kind(cache)
     is_given = any(given.get(name) is not None for name in CACHE_NAMES)
     past = int(cache.get_seq_length()) if is_given and cache is not None else 0
     kept = _kept(inputs, given, size, past)
@@ -73,8 +73,8 @@ def read_prompt(
         raise UnsupportedError("it uses prefill_chunk_size with a filled cache, embeddings or images")
     shifts = _shifts(inputs.get("position_ids"), kept, 1 if by_host else kept.shape[1] - past)
     prompt = Prompt(kept, past, longest, shifts, by_host, cache, hands_back)
-    if model is not None and (reason := _step_refusal(model, prompt)):
-        raise UnsupportedError(reason)
+    if model is not None:
+        _check_steps(model, prompt)
     return prompt
 
 
@@ -152,19 +152,18 @@ def _shifts(positions: Tensor | None, kept: Tensor, fed: int) -> list[int]:
     return ahead[0, :, -1].tolist()
 
 
-def _step_refusal(model: Model, prompt: Prompt) -> str | None:
+def _check_steps(model: Model, prompt: Prompt) -> None:
     if prompt.cache is not None and any(layer.drops_cache for layer in model.layers):
-        return CHECKPOINTING
+        raise UnsupportedError(CHECKPOINTING)
     windows = [window for spec in model.spec.mixers if (window := getattr(spec, "window", 0))]
     if windows and prompt.longest > min(windows) and _has_gaps(prompt.kept):
-        return "its attention_mask has gaps, which a sliding window counts"
+        raise UnsupportedError("its attention_mask has gaps, which a sliding window counts")
     if model.rope is not None and prompt.longest + max(0, *prompt.shifts) > model.rope.fixed_until:
         if any(prompt.shifts):
-            return "its positions are not its tokens' indices, and its frequencies follow the length"
+            raise UnsupportedError(
+                "its positions are not its tokens' indices, and its frequencies follow the length"
+            )
         if prompt.cache is None:
-            return "use_cache is off, and its frequencies follow the length"
-    return (
-        None
-        if prompt.cache is None
-        else caches.cache_refusal(prompt.cache, model, len(prompt.kept), prompt.longest)
-    )
+            raise UnsupportedError("use_cache is off, and its frequencies follow the length")
+    if prompt.cache is not None:
+        caches.check_fit(prompt.cache, model, len(prompt.kept), prompt.longest)

@@ -16,7 +16,7 @@ from ...planner.step_planning import StepPlanning
 from ...scheduler.drivers import Drivers
 from ...scheduler.scheduler import Scheduler
 from ...scheduler.slots import SlotBackend
-from .fallback.runner import HostEngine
+from .fallback.runner import FallbackRunner
 
 _inherited: list[object] = []  # from a parent process; freeing them would call CUDA, which a child must not
 
@@ -50,7 +50,7 @@ class Runners:
         self._lock, self._process = threading.RLock(), os.getpid()
         self.own: ModelRunner | None = None
         self.drivers: Drivers | None = None  # of the scheduler over `own`
-        self.fallback: HostEngine | None = None
+        self.fallback: FallbackRunner | None = None
         self.unsupported: dict[str, str] = {}  # why there is no `own`
 
     def drop(self) -> None:
@@ -61,7 +61,7 @@ class Runners:
     def is_inside_a_step(self) -> bool:
         return self.drivers is not None and self.drivers.is_driving
 
-    def update(self, kind: type) -> Drivers | HostEngine:
+    def update(self, kind: type) -> Drivers | FallbackRunner:
         """Brings them up to date with the model, whose class is `kind`. Raises `StaysStockError`."""
         if self._process != os.getpid():  # another thread may have been in the middle of anything
             _inherited.append(dict(vars(self)))
@@ -72,10 +72,10 @@ class Runners:
             try:
                 self._update()
             except BindingError as error:
-                self.fallback, self.unsupported = None, error.refusals
+                self.fallback, self.unsupported = None, error.by_module
                 if self._options.strict:
                     raise
-                raise StaysStockError(first_of(error.refusals)) from None
+                raise StaysStockError(first_of(error.by_module)) from None
             self._tell_slower()
             found = self.drivers or self.fallback
             assert found is not None
@@ -87,11 +87,11 @@ class Runners:
             self.fallback, self.unsupported = None, {}
         except BindingError as error:
             known = family_of(self.twin) is not None
-            self.own, self.drivers, self.unsupported = None, None, error.refusals if known else {}
+            self.own, self.drivers, self.unsupported = None, None, error.by_module if known else {}
             try:
                 if self.fallback is None or not self.fallback.still_serves():
                     self.fallback = None  # frees its graphs first
-                    self.fallback = HostEngine(self.twin, self._options.planning, pure=self._options.pure)
+                    self.fallback = FallbackRunner(self.twin, self._options.planning, pure=self._options.pure)
             except BindingError as other:
                 raise (error if known else other) from None
             except (AttributeError, TypeError, ImportError) as other:

@@ -9,7 +9,7 @@ from typing import Any
 from ...errors import UnsupportedError
 from ...models.proof.watch import DeviceUse, Reads, Watch
 from .choosing import Choosing
-from .fallback.batch import HostBatch
+from .fallback.batch import FallbackBatch
 from .generation_code import is_transformers_own
 from .own_batch import OwnBatch
 from .penalties import GeneratedTokenPenalty
@@ -23,7 +23,12 @@ class Supervisor:
     """
 
     def __init__(
-        self, batch: OwnBatch | HostBatch, processors: Any, criteria: Any, streamer: Any, choosing: Choosing
+        self,
+        batch: OwnBatch | FallbackBatch,
+        processors: Any,
+        criteria: Any,
+        streamer: Any,
+        choosing: Choosing,
     ) -> None:
         on_device = choosing.processors is None
         called = choosing.criteria if on_device else [criteria, *criteria, processors, *processors]

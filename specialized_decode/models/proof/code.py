@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...errors import UnsupportedError
 from .source import closure_of, described, home_of, instructions, nested_code, package_of, source_of
 from .watch import Reads, Watch
 
@@ -62,7 +63,9 @@ _proofs: dict[tuple[object, ...], Proof] = {}
 
 
 def prove(kind: type, *roots: Any, deep: bool = True) -> Proof:
-    """Each root is a method's name, or a function that takes an instance.
+    """Proves that the code reached from some roots in a class is a known library's.
+
+    Each root is a method's name, or a function that takes an instance.
 
     A proof is kept for as long as it holds.
 
@@ -77,15 +80,15 @@ def prove(kind: type, *roots: Any, deep: bool = True) -> Proof:
     return proof
 
 
-def instance_refusal(value: object, *roots: str) -> str | None:
-    """Why these methods of an object, such as a cache or a processor, are not its library's own."""
+def check_instance(value: object, *roots: str) -> None:
+    """Checks that these methods of an object, such as a cache or a processor, are its library's own."""
     proof = prove(type(value), *roots)
-    replaced = proof.methods.intersection(getattr(value, "__dict__", ())) - {
-        "forward"
-    }  # a module's is judged with the module
-    return proof.reason or next(
-        (f"its {name} has been replaced" for name in sorted(replaced) if not is_restored(value, name)), None
-    )
+    if proof.reason:
+        raise UnsupportedError(proof.reason)
+    # A module's `forward` is judged with the module.
+    for name in sorted(proof.methods.intersection(getattr(value, "__dict__", ())) - {"forward"}):
+        if not is_restored(value, name):
+            raise UnsupportedError(f"its {name} has been replaced")
 
 
 def is_restored(value: object, name: str) -> bool:
@@ -165,12 +168,12 @@ class _Walk:
         return codes
 
     def require(self, codes: set[CodeType], module: str, name: str, value: object, place: str) -> None:
-        """If the module's file defines that name, the definition must be among the `codes`."""
+        """Checks that the definition of a name, if the module's file has one, is among the `codes`."""
         if (defined := source_of(module).codes.get(name)) and codes.isdisjoint(defined):
             raise UnprovenError(f"{place} has been replaced by {described(value)}")
 
     def callable(self, value: Any, place: str, *, descend: bool = False) -> set[CodeType]:
-        """Gives its code, with that of the functions that it wraps.
+        """Follows a callable and gives its code, with that of the functions that it wraps.
 
         Only with `descend` are torch's followed.
         """
@@ -296,7 +299,7 @@ def _is_registry(value: object) -> bool:
 
 
 def _is_preferred_kernel(value: Any) -> bool:
-    """Whether it is a function of a kernel package, under no decorator but that package's or torch's."""
+    """Whether a value is a function of a kernel package, under no decorator but that package's or torch's."""
     outermost = package_of(value.__globals__.get("__name__")) if isinstance(value, FunctionType) else "torch"
     return package_of(getattr(value, "__module__", None)) in _KERNEL_PACKAGES and outermost in (
         *_KERNEL_PACKAGES,

@@ -13,8 +13,8 @@ from ....scheduler import backend
 from ....scheduler.request import Request, Sequence
 from ..arguments import CACHE_NAMES
 from ..prompts import Prompt
-from .runner import HostEngine
-from .step import Form, HostStep
+from .runner import FallbackRunner
+from .step import FallbackStep, Form
 
 _LEAST_COLUMNS = 256  # attention reads the whole cache, so it starts small, and grows by a half or a third
 
@@ -22,17 +22,17 @@ _LEAST_COLUMNS = 256  # attention reads the whole cache, so it starts small, and
 class StaticCacheBackend:
     """It borrows a step from the runner, and a larger one when the cache is full."""
 
-    def __init__(self, runner: HostEngine, prompt: Prompt, inputs: dict[str, Any]) -> None:
+    def __init__(self, runner: FallbackRunner, prompt: Prompt, inputs: dict[str, Any]) -> None:
         self._runner, self._prompt = runner, prompt
         self.device, self.lock, self.binding = runner.device, runner.lock, runner
         self._cache_name = next(name for name in CACHE_NAMES if inputs.get(name) is not None)
         self._with_positions = inputs.get("position_ids") is not None
         self._limit = getattr(runner.model.config.get_text_config(), "max_position_embeddings", None) or 0
-        self._borrowed: list[HostStep] = []  # an outgrown one stays until its tokens have been read
+        self._borrowed: list[FallbackStep] = []  # an outgrown one stays until its tokens have been read
         self._fed, self._is_filled = 0, False
 
     @property
-    def step(self) -> HostStep:
+    def step(self) -> FallbackStep:
         return self._borrowed[-1]
 
     @property
@@ -55,7 +55,7 @@ class StaticCacheBackend:
         rows = len(request.sequences)
         return Form(rows, columns, request.needs_sampler, self._cache_name, self._with_positions)
 
-    def prepare(self, request: Request) -> HostStep:
+    def prepare(self, request: Request) -> FallbackStep:
         """Borrows the first step. Raises `UnsupportedError` if the model can have none."""
         self._borrowed.append(self._runner.borrow(self._form_for(request)))
         return self.step
@@ -91,7 +91,7 @@ class StaticCacheBackend:
             self.step.sampler.load(row, each.params, each.origin, each.context, each.tokens)
         return self.step.sampler, [*range(len(sequences))]
 
-    def load(self, requests: list[Request]) -> HostStep:
+    def load(self, requests: list[Request]) -> FallbackStep:
         while len(self._borrowed) > 1:
             self._runner.give_back(self._borrowed.pop(0))
         sequences = requests[0].sequences
@@ -116,5 +116,5 @@ class StaticCacheBackend:
             self._fed -= count
             torch._foreach_sub_([layer.cumulative_length for layer in self.step.layers], count)
 
-    def _fill(self, step: HostStep, held: list[tuple[Tensor, Tensor]]) -> None:
+    def _fill(self, step: FallbackStep, held: list[tuple[Tensor, Tensor]]) -> None:
         step.fill(held, self._prompt.width + self._fed, self._prompt.kept)

@@ -1,6 +1,4 @@
-"""The sequences of one `generate` call on a model that we do not know: prefilled by the host, then moved to a
-static cache.
-"""
+"""The sequences of one `generate` call on a model that we do not know."""
 
 from typing import Any
 
@@ -16,15 +14,13 @@ from ....scheduler.scheduler import Scheduler
 from ..arguments import CACHE_NAMES
 from ..prompts import Prompt
 from .backend import StaticCacheBackend
-from .runner import HostEngine, cache_refusal
+from .runner import FallbackRunner, check_cache
 
 _STEP_INPUTS = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES}
 
 
-def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Prompt) -> str | None:
-    """Whether the host's own loop would give its step anything but a token, a position, the mask and the
-    cache.
-    """
+def _check_step_inputs(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Prompt) -> None:
+    """Checks that the host's loop gives its step only a token, a position, the mask and the cache."""
     own = {name: value for name, value in inputs.items() if name != "inputs_embeds"}
     try:
         given = model.prepare_inputs_for_generation(
@@ -34,13 +30,13 @@ def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Promp
             **own,
         )
     except Exception as error:  # a model's own code may raise anything
-        return f"its step's inputs cannot be foreseen: {first_line(error)}"
+        raise UnsupportedError(f"its step's inputs cannot be foreseen: {first_line(error)}") from error
     if odd := [
         name
         for name, value in given.items()
         if name not in _STEP_INPUTS and value is not None and value is not False
     ]:
-        return f"its step takes {odd[0]}"
+        raise UnsupportedError(f"its step takes {odd[0]}")
     positions, mask = own.get("position_ids"), own.get("attention_mask")
     for name, expected in (
         ("position_ids", None if positions is None else positions[..., -1:]),
@@ -50,9 +46,9 @@ def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Promp
         if found is not expected and not (
             torch.is_tensor(found) and expected is not None and torch.equal(found, expected)
         ):
-            return f"its step takes a {name} of its own"
+            raise UnsupportedError(f"its step takes a {name} of its own")
     if given.get("input_ids") is None or getattr(positions, "ndim", 2) != 2:
-        return "its step takes more than a token and a position"
+        raise UnsupportedError("its step takes more than a token and a position")
     # Phi-3 computes its whole cache again there.
     own_inputs = (
         type(model).prepare_inputs_for_generation
@@ -60,20 +56,19 @@ def _step_refusal(model: Any, ids: Tensor, inputs: dict[str, Any], prompt: Promp
     )
     limit = getattr(model.config, "original_max_position_embeddings", None) or prompt.longest
     if own_inputs and prompt.width <= limit < prompt.longest:
-        return "it may pass the model's original_max_position_embeddings"
-    return None
+        raise UnsupportedError("it may pass the model's original_max_position_embeddings")
 
 
-class HostBatch:
+class FallbackBatch:
     """The call's own scheduler and its backend, since a static cache serves one call."""
 
     keeps_rows = calls_modules = True
     keeps_pages = runs_users_code = False
 
-    def __init__(self, runner: HostEngine, prompt: Prompt, ids: Tensor, inputs: dict[str, Any]) -> None:
+    def __init__(self, runner: FallbackRunner, prompt: Prompt, ids: Tensor, inputs: dict[str, Any]) -> None:
         """Raises `UnsupportedError` if the call must stay stock."""
-        if reason := cache_refusal(prompt.cache) or _step_refusal(runner.model, ids, inputs, prompt):
-            raise UnsupportedError(reason)
+        check_cache(prompt.cache)
+        _check_step_inputs(runner.model, ids, inputs, prompt)
         self._runner, self.prompt, self.binding, self.rows_interact = (
             runner,
             prompt,

@@ -14,15 +14,15 @@ from ....cache.manager import KEPT_BYTES
 from ....engine import graphs, routing
 from ....engine.blame import blame
 from ....engine.stream_guard import StreamGuard
-from ....errors import UnsupportedError, first_line
-from ....models.binding import BindingError, wrapped_autocast
+from ....errors import UnsupportedError, first_line, unsupported_reason
+from ....models.binding import BindingError, checked_autocast
 from ....models.parts import Tactics
 from ....models.proof import release
 from ....models.proof.judge import (
     CHECKPOINTING,
     HOOKED,
     Judge,
-    global_refusal,
+    check_global_hooks,
     mixes_tokens,
     unless_pure,
     unproven,
@@ -31,33 +31,33 @@ from ....models.proof.wrappers import active_hooks
 from ....models.reading import WHOLE
 from ....ops import eligibility
 from ....planner.step_planning import StepPlanning
-from .step import Form, HostStep
+from .step import FallbackStep, Form
 
 _KEPT_STEPS = 8
 
 
-def cache_refusal(cache: Any) -> str | None:
+def check_cache(cache: Any) -> None:
     attending = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-    odd = [layer for layer in cache.layers if type(layer) not in attending]
-    return f"its cache has a {type(odd[0]).__name__}" if odd else None
+    if odd := [layer for layer in cache.layers if type(layer) not in attending]:
+        raise UnsupportedError(f"its cache has a {type(odd[0]).__name__}")
 
 
-def _model_refusal(model: Any, modules: dict[str, nn.Module], like: torch.Tensor) -> str | None:
+def _check_model(model: Any, modules: dict[str, nn.Module], like: torch.Tensor) -> None:
     kind = type(model)
     if not getattr(model, "_can_compile_fullgraph", False) or model.config.is_encoder_decoder:
-        return f"{kind.__name__} is of no known family, and is no causal model that works with a static cache"
+        raise UnsupportedError(
+            f"{kind.__name__} is of no known family, and is no causal model that works with a static cache"
+        )
     if reason := release.verdict_on(model).step or release.verdict_on(None).generate:
-        return reason
+        raise UnsupportedError(reason)
     for name in ("generate", "_sample", "_prefill", "_update_model_kwargs_for_generation"):
         if getattr(kind, name, None) is not getattr(transformers.GenerationMixin, name, None):
-            return f"the model has a {name} of its own"
+            raise UnsupportedError(f"the model has a {name} of its own")
     if any("dynamic" in str(getattr(module, "rope_type", "")) for module in modules.values()):
-        return "its rope is dynamic"
-    if reason := graphs.allocator_refusal(like.device):
-        return reason
-    return eligibility.placement_refusal(modules, like) or cache_refusal(
-        cache_utils.DynamicCache(config=model.config)
-    )
+        raise UnsupportedError("its rope is dynamic")
+    graphs.check_allocator(like.device)
+    eligibility.check_placement(modules, like)
+    check_cache(cache_utils.DynamicCache(config=model.config))
 
 
 class _Judged:
@@ -65,36 +65,36 @@ class _Judged:
 
     def __init__(self, model: Any, like: torch.Tensor, pure: bool) -> None:
         modules, judge = dict(model.named_modules()), Judge(pure=pure)
-        autocast, reason = wrapped_autocast(model, like, judge)
-        static = (
-            judge.proof(kind, "update", "get_mask_sizes").reason
-            for kind in (cache_utils.StaticCache, cache_utils.StaticLayer)
-        )
-        reason = reason or global_refusal(judge.reads) or next(map(unproven, filter(None, static)), None)
-        if (
-            reason := reason
-            or (f"{HOOKED}; remove it" if active_hooks(model) else None)
-            or _model_refusal(model, modules, like)
-        ):
-            raise BindingError.of({WHOLE: reason})
-        if any(map(judge.drops_cache, modules.values())):
-            raise BindingError.of({WHOLE: CHECKPOINTING})
+        try:
+            autocast = checked_autocast(model, like, judge)
+            check_global_hooks(judge.reads)
+            for kind in (cache_utils.StaticCache, cache_utils.StaticLayer):
+                if reason := judge.proof(kind, "update", "get_mask_sizes").reason:
+                    raise UnsupportedError(unproven(reason))
+            if active_hooks(model):
+                raise UnsupportedError(f"{HOOKED}; remove it")
+            _check_model(model, modules, like)
+            if any(map(judge.drops_cache, modules.values())):
+                raise UnsupportedError(CHECKPOINTING)
+        except UnsupportedError as error:
+            raise BindingError.of({WHOLE: error.reasons[0]}) from None
         hooks = {name: own for name, module in modules.items() if (own := active_hooks(module))}
         unknown = {
             name: found
             for name, module in modules.items()
-            if (found := judge.unknown_code(module, wrapped=not name))
+            if (found := unsupported_reason(judge.check_known_code, module, wrapped=not name))
         }
-        if not pure and (refusals := dict.fromkeys(hooks, HOOKED) | unknown):
-            raise BindingError.of({name or WHOLE: unless_pure(found) for name, found in refusals.items()})
+        if not pure and (reasons := dict.fromkeys(hooks, HOOKED) | unknown):
+            raise BindingError.of({name or WHOLE: unless_pure(found) for name, found in reasons.items()})
         self.autocast, self.signature = like.dtype if autocast else None, (autocast, hooks)
         self.sees_batch = bool(hooks) or any(map(mixes_tokens, modules.values()))
         self.watch, self.new_state = judge.watch(), partial(judge.state, modules.values())
 
 
-class HostEngine:
-    """Its steps are warmed up and timed on scratch tokens, which the user's code should not see unless it is
-    `pure`.
+class FallbackRunner:
+    """Keeps a model's captured steps.
+
+    They are warmed up and timed on scratch tokens, which the user's code should not see unless it is `pure`.
     """
 
     def __init__(self, model: Any, planning: StepPlanning, *, pure: bool = False) -> None:
@@ -108,14 +108,14 @@ class HostEngine:
         self.on_gpu, self.stream_guard = like.is_cuda, StreamGuard(like.device)
         self.lock = threading.RLock()
         linear = {name: module for name, module in modules.items() if eligibility.is_linear(module)}
-        judge = (
-            routing.refusal if self.on_gpu else lambda module: eligibility.linear_refusal(module, like.dtype)
-        )
-        self.reasons = {name: found for name, module in linear.items() if (found := judge(module))}
+        check = routing.check_routable if self.on_gpu else partial(eligibility.check_linear, dtype=like.dtype)
+        self.reasons = {
+            name: found for name, module in linear.items() if (found := unsupported_reason(check, module))
+        }
         self.routed = {name: module for name, module in linear.items() if name not in self.reasons}
         self.tactics: dict[int, Tactics] = {}
         self.runs = Counter[int]()
-        self._steps: dict[Form, HostStep] = {}  # the latest last
+        self._steps: dict[Form, FallbackStep] = {}  # the latest last
         self._failures: dict[Form, str] = {}
         self._graph_runner = graphs.graph_runner_for(self.device)
         self._state = self._judged.new_state()
@@ -137,7 +137,7 @@ class HostEngine:
             self._judged = judged
         return True
 
-    def give_back(self, step: HostStep) -> None:
+    def give_back(self, step: FallbackStep) -> None:
         """Keeps the step for a later call, if there is room."""
         self._steps[step.form] = step
         while (
@@ -145,7 +145,7 @@ class HostEngine:
         ):
             del self._steps[next(iter(self._steps))]
 
-    def borrow(self, form: Form) -> HostStep:
+    def borrow(self, form: Form) -> FallbackStep:
         """A step that no other call has. Raises `UnsupportedError` if the model's step cannot be a graph."""
         if form not in self._steps and form not in self._failures:
             stale = self._state.changed()
@@ -160,14 +160,14 @@ class HostEngine:
             raise UnsupportedError(self._failures[form])
         return self._steps.pop(form)
 
-    def _build(self, form: Form) -> HostStep:
+    def _build(self, form: Form) -> FallbackStep:
         model = self.model
         windows = [
             getattr(layer, "sliding_window", None)
             for layer in cache_utils.DynamicCache(config=model.config).layers
         ]
         try:
-            step = HostStep(model, len(windows), form, self.device, self._judged.autocast)
+            step = FallbackStep(model, len(windows), form, self.device, self._judged.autocast)
             written, state = [int(layer.cumulative_length) for layer in step.layers], self._judged.new_state()
             step.rehearse()
         except torch.OutOfMemoryError:

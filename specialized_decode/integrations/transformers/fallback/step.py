@@ -28,7 +28,7 @@ class Form(NamedTuple):
     with_positions: bool
 
 
-class HostStep(Step):
+class FallbackStep(Step):
     """All rows stand at one column of the cache.
 
     A sliding layer keeps every column too, and leaves its window to the mask: transformers' own static one
