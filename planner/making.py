@@ -14,13 +14,12 @@ from .. import jit, limits
 from ..engine import routing
 from ..engine.packs import HOST_READS, packed_model
 from ..errors import InputError, PlanError, UnsupportedError, warn
-from ..kernels.tiling import MAX_TOKENS
 from ..models.binding import bind
 from ..models.families import unwrapped
 from ..models.model import Model
 from ..operands import Projection
 from ..plan import Choice, Confirmation, Plan
-from ..tactics import MAX_SKINNY_TOKENS, Shape
+from ..tactics import MAX_SKINNY_TOKENS, MAX_TOKENS, Shape
 from .confirmation import confirm, host_step, own_step
 from .search import compile_candidates, recall, search
 from .shipped import shipped_plan

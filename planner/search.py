@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import jit
-from ..errors import KernelError, first_line
+from ..errors import KernelError, first_line, unsupported_reason
 from ..kernels import projection as kernels
-from ..kernels.tiling import tactic_misfit
 from ..operands import Projection
 from ..ops.projection import compile_all, project
 from ..plan import Choice, Plan, Trial
@@ -134,9 +133,10 @@ class Subject:
 
     def check(self, tactic: Tactic) -> Trial:
         """Without a time. Stock's error sets the bound for the others."""
-        if isinstance(tactic, Stock):
+        if tactic == Stock():
             return Trial(tactic, error=self._stock_error if self._stock_error < 1 else None)
-        if reason := tactic_misfit(self.projection.shape, len(self.x), tactic, jit.gpu_of(self.x.device)):
+        shape, gpu = self.projection.shape, jit.gpu_of(self.x.device)
+        if reason := unsupported_reason(kernels.check_tactic, shape, len(self.x), tactic, gpu):
             return Trial(tactic, rejected=reason)
         out = self.x.new_full(
             self._expected.shape, torch.nan

@@ -16,7 +16,7 @@ from ..models.parts import Tactics
 from ..operands import Projection
 from ..ops.projection import compile_all, prepare
 from ..plan import Plan
-from ..tactics import Shape, Wide
+from ..tactics import Shape
 from .making import DEFAULT_TOKENS, Planner, distinct, projections_of
 from .store import check_covers, environment_of
 
@@ -38,7 +38,7 @@ def is_current(plan: Plan, device: torch.device, *, strict: bool = False) -> boo
     again.
     """
     differences = plan._environment.differences(environment_of(device))
-    if any(isinstance(choice.tactic, Wide) for choice in plan._choices.values()) and (
+    if any(choice.tactic.needs_cutlass for choice in plan._choices.values()) and (
         fault := jit.cutlass_fault()
     ):
         differences.append(f"its wide tactic cannot run here: {fault}")

@@ -10,9 +10,9 @@ import torch
 
 from .. import jit
 from .._files import read_cached, write_cached
-from ..errors import PlanError
+from ..errors import PlanError, unsupported_reason
 from ..kernels._triton import triton
-from ..kernels.tiling import tactic_misfit
+from ..kernels.projection import check_tactic
 from ..plan import Environment, Plan
 from ..tactics import MAX_SKINNY_TOKENS, Shape
 
@@ -38,7 +38,7 @@ def check_covers(plan: Plan, shapes: Iterable[Shape], tokens: int, gpu: jit.Gpu)
                 "for another model, or without packed weights" if shape.packed_rows else "for another model"
             )
             raise PlanError(f"the plan has no {shape} projection at {tokens} tokens; was it made {hint}?")
-        if reason := tactic_misfit(shape, tokens, choice.tactic, gpu):
+        if reason := unsupported_reason(check_tactic, shape, tokens, choice.tactic, gpu):
             raise PlanError(f"the plan's {choice.tactic} cannot run {shape} at {tokens} tokens: {reason}")
 
 

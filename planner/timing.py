@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from .. import jit
+from .._arithmetic import ceil_div
 from ..engine.graphs import GraphRunner
-from ..kernels._launching import ceil_div
 from ..operands import Projection
 
 _MIN_LAUNCHES = 8  # the start of a graph must not count for much
@@ -40,7 +40,7 @@ def rotation(weight_bytes: int, l2_bytes: int) -> tuple[int, int]:
 
 
 def cloned(projection: Projection) -> Projection:
-    packed = projection.packed and projection.packed._replace(tiles=projection.packed.tiles.clone())
+    packed = projection.packed and projection.packed.clone()
     return replace(
         projection, weights=tuple(weight.detach().clone() for weight in projection.weights), packed=packed
     )
@@ -48,7 +48,7 @@ def cloned(projection: Projection) -> Projection:
 
 def least_bytes(projection: Projection) -> int:
     """That any tactic reads."""
-    return projection.packed.tiles.nbytes if projection.packed else projection.shape.weight_bytes
+    return projection.packed.nbytes if projection.packed else projection.shape.weight_bytes
 
 
 def rotated(projection: Projection, l2_bytes: int) -> list[Projection]:

@@ -2,6 +2,10 @@
 
 import re
 import warnings
+from collections.abc import Callable
+from typing import ParamSpec
+
+P = ParamSpec("P")
 
 # Control codes, what breaks or reorders a line, and surrogates, which stand for bytes that were not text.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -49,6 +53,15 @@ class SlowPathWarning(UserWarning):
     """The result is right but comes the slow way: something stayed stock, or a cache or a plan could not be
     used.
     """
+
+
+def unsupported_reason(check: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> str | None:
+    """Runs a check, and gives the reason that it raises, or None. For callers that gather reasons."""
+    try:
+        check(*args, **kwargs)
+    except UnsupportedError as error:
+        return "; ".join(error.reasons)
+    return None
 
 
 def printable(text: str, keep: str = "") -> str:

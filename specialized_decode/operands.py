@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .formats import Format, Packed12, Weight
 from .spec import ExpertsSpec
 from .tactics import Shape
 
@@ -28,13 +29,6 @@ class Norm:
     offset: bool = False
 
 
-class PackedCopy(NamedTuple):
-    """A projection's weights in 12 bits each; see csrc/formats/packing.cuh."""
-
-    tiles: Tensor  # uint8 [tiles, bytes]
-    rows: int
-
-
 @dataclass(frozen=True)
 class Projection:
     """Linear layers that share an input, with the norm before them and the SiLU-multiply or residual sum
@@ -46,7 +40,7 @@ class Projection:
     norm: Norm | None = None
     gated: bool = False
     residual: bool = False
-    packed: PackedCopy | None = None
+    packed: Weight[Packed12] | None = None  # a copy of all the weights
 
     @cached_property
     def shape(self) -> Shape:
@@ -58,8 +52,15 @@ class Projection:
             gated=self.gated,
             residual=self.residual,
             dtype=str(self.weights[0].dtype).removeprefix("torch."),
-            packed_rows=self.packed.rows if self.packed else None,
+            packed_rows=self.packed.format.rows if self.packed else None,
         )
+
+    def weight_in(self, stored_as: Format) -> Weight[Format]:
+        """The weights themselves or their copy, whichever has this format."""
+        if self.packed and self.packed.format == stored_as:
+            return self.packed
+        assert stored_as == self.shape.format, f"there are no weights in {stored_as}"
+        return Weight(stored_as, self.weights)
 
 
 class SharedExpert(NamedTuple):

@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
 
 from specialized_decode import jit
+from specialized_decode.formats import Packed12
 from specialized_decode.planner.candidates import candidates
 from specialized_decode.tactics import Stock
 
@@ -130,11 +131,12 @@ def only_packed(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Counts the launches of each CUDA kernel."""
+    """Counts the launches of each CUDA kernel. Those on packed weights count as `packed`."""
     counts, launch = collections.Counter(), jit.launch
 
     def counting(kernel, *args, **options):
-        counts[kernel.stem] += 1
+        weights = dict(kernel.constants).get("Weights")
+        counts["packed" if weights and weights.name == Packed12.struct else kernel.stem] += 1
         launch(kernel, *args, **options)
 
     monkeypatch.setattr(jit, "launch", counting)

@@ -7,7 +7,7 @@ from transformers import CONFIG_MAPPING
 
 import specialized_decode as sd
 from specialized_decode import limits
-from specialized_decode.kernels.tiling import MAX_TOKENS
+from specialized_decode.tactics import MAX_TOKENS
 from specialized_decode.tools.config_sizes import check_sizes
 
 from . import capped, oversized

@@ -1,4 +1,4 @@
-// Packed weights: BF16 in 12 bits, with nothing lost. pack.cu writes them and packed.cu reads them.
+// Packed weights: BF16 in 12 bits, with nothing lost. pack.cu writes them and packed.cuh reads them.
 //
 // A weight keeps its low byte. Its high byte is the sign and seven bits of exponent, which become the sign
 // and three bits above its row's *base*: a window of 16 exponents. An *outlier* lies outside the window, and

@@ -38,7 +38,7 @@ struct Accumulator {
       SD_UNROLL for (int r = 0; r < kRowTiles; ++r) {
         const int first = (row_warp * kRowTiles + r) * 16, row = lesser(lane % 16, kRows - 16 * r - 1);
         SD_UNROLL for (int i = 0; i < 2; ++i)
-            load_matrices(w[r][i], panel.weights(first, row, chunk + 2 * i + lane / 16));
+          Panel::Format::fragment(w[r][i], panel, first, row, chunk + 2 * i, lane);
       }
       if (kNorm) load_matrices(scale, panel.norm(chunk + lane / 8));
       SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {

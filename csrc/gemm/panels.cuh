@@ -1,51 +1,46 @@
-// Panels that the computing warps fill themselves, with cp.async: the tile's rows, the tokens, then the
+// Panels that the computing warps fill themselves, with cp.async: the tile's weights, the tokens, then the
 // norm's weight.
 #pragma once
 
 #include <gemm/projection.cuh>
 
-constexpr int kNormRow = kRows + kTokens;
-constexpr int kPanelBytes = (kNormRow + kNorm) * kRowBytes;
+constexpr int kNormRow = kRows + kTokens, kInputRows = kTokens + kNorm;
 
-// The 16-byte chunks of a row are swizzled, so that one chunk of eight neighbouring rows covers all the
-// banks.
-SD_INLINE char* panel_chunk(char* panel, int row, int chunk) {
-  return panel + row * kRowBytes + ((chunk ^ row) & 7) * 16;
-}
-
+template <typename WeightFormat>
 struct Panel {
+  using Format = WeightFormat;
+  static constexpr int kBytes = Format::kPanelBytes + kInputRows * kRowBytes;
   char* start;
 
   // `first` is a multiple of 8.
   SD_INLINE char* weights(int first, int row, int chunk) const {
     return panel_chunk(start + first * kRowBytes, row, chunk);
   }
-  SD_INLINE char* tokens(int first, int row, int chunk) const { return weights(first, kRows + row, chunk); }
-  SD_INLINE char* norm(int chunk) const { return panel_chunk(start, kNormRow, chunk); }
+  SD_INLINE char* tokens(int first, int row, int chunk) const {
+    return panel_chunk(origin() + first * kRowBytes, kRows + row, chunk);
+  }
+  SD_INLINE char* norm(int chunk) const { return panel_chunk(origin(), kNormRow, chunk); }
+
+ private:
+  // The inputs follow the weights of any format as they would follow kRows rows of BF16.
+  SD_INLINE char* origin() const { return start + Format::kPanelBytes - kRows * kRowBytes; }
 };
 
-// kTeam threads fill one panel, eight to a row. Columns past k become zeros.
-template <int kTeam>
-struct PanelLoader {
-  static constexpr int kRowsAtOnce = kTeam / 8, kCopies = ceil_div(kRows, kRowsAtOnce);
-  const int first_row, chunk;
-  const bf16* rows[kCopies];
+// kTeam threads fill one panel of a format in rows, eight to a row of inputs. Columns past k become zeros.
+template <typename Format, int kTeam>
+struct PanelLoader : Format::template Loader<kTeam> {
+  using Rows = typename Format::template Loader<kTeam>;
+  using Rows::chunk;
+  using Rows::first_row;
+  static constexpr int kRowsAtOnce = kTeam / 8;
 
-  SD_INLINE explicit PanelLoader(int thread) : first_row(thread / 8), chunk(thread % 8) {}
-
-  SD_INLINE void seek(const Operands& p, int tile) {
-    SD_UNROLL for (int i = 0; i < kCopies; ++i) rows[i] = row_of_tile(p, tile, first_row + i * kRowsAtOnce);
-  }
+  SD_INLINE explicit PanelLoader(int thread) : Rows(thread) {}
 
   SD_INLINE void request_weights(const Operands& p, char* panel, int index) const {
     const bool valid = index * kPanelK + chunk * 8 < p.k;
     const int column = valid ? index * kPanelK + chunk * 8 : 0;
-    SD_UNROLL for (int i = 0; i < kCopies; ++i) {
-      const int row = first_row + i * kRowsAtOnce;
-      if ((i + 1) * kRowsAtOnce <= kRows || row < kRows)
-        copy_async(panel_chunk(panel, row, chunk), rows[i] + column, valid);
-    }
-    if (kNorm && first_row == 0) copy_async(panel_chunk(panel, kNormRow, chunk), p.norm + column, valid);
+    Rows::request(panel, column, valid);
+    if (kNorm && first_row == 0) copy_async(Panel<Format>{panel}.norm(chunk), p.norm + column, valid);
   }
 
   SD_INLINE void request_tokens(const Operands& p, char* panel, int index) const {
@@ -54,7 +49,7 @@ struct PanelLoader {
     SD_UNROLL for (int i = 0; i < ceil_div(kTokens, kRowsAtOnce); ++i) {
       const int token = first_row + i * kRowsAtOnce;
       if ((i + 1) * kRowsAtOnce <= kTokens || token < kTokens)
-        copy_async(panel_chunk(panel, kRows + token, chunk), p.x + token * p.x_stride + column, valid);
+        copy_async(Panel<Format>{panel}.tokens(0, token, chunk), p.x + token * p.x_stride + column, valid);
     }
   }
 };

@@ -33,6 +33,8 @@ static_assert(kBarriersAt >= kStages * kStageBytes && kBarriersAt >= kSlices * k
 // One panel of a stage. A box holds its panels one after the other, and the engine swizzles a row's chunks by
 // its address.
 struct Panel {
+  using Format = Weights;
+  static_assert(!Format::kInTiles && Format::kPanelBytes == kRows * kRowBytes, "boxes hold 16-bit rows");
   int stage_at, index;
 
   SD_INLINE char* chunk_of(int box_at, int row, int chunk) const {

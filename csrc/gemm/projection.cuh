@@ -8,6 +8,17 @@
 // The norm costs no pass of its own: its weight multiplies the token fragments, the squares are summed by one
 // more MMA, and 1 / rms scales the finished product.
 //
+// A *format* is a struct in formats/ that turns stored words into the MMA's operands. The launcher names one
+// as `Weights`. It has kPanelBytes, of a panel's weights, and kInTiles, which says how they are stored:
+//
+//   in rows, for skinny.cu and split_k.cu (bf16.cuh is the model)
+//     Loader<kTeam>     seeks a tile, and requests its part of a panel
+//     fragment          16 rows by 16 columns of a panel that has landed
+//   in tiles, each in the order in which it is read, for skinny.cu (packed.cuh is the model)
+//     kK, kStride       the columns, and a tile's bytes: kHeadingBytes, then the panels
+//     Heading           what a lane needs of a tile beside its panels
+//     Decoder<kWarps>   reads a panel into `Words` in registers, which give the fragments
+//
 // When kChooses, the outputs are logits, and each tile also writes its partial argmax for the greedy choice.
 //
 // Assumes k % 8 == 0, and 16-byte alignment for the rows of x and W and for the norm's weight.
@@ -48,6 +59,12 @@ constexpr int kPanelK = 64, kRowBytes = kPanelK * sizeof(bf16);
 // The sums, then the token's squares; no bank conflicts.
 constexpr int kPlanePitch = ceil_div(kRows - 3, 16) * 16 + 4;
 constexpr int kPlaneFloats = kTokens * kPlanePitch;
+
+// The 16-byte chunks of a row are swizzled, so that one chunk of eight neighbouring rows covers all the
+// banks.
+SD_INLINE char* panel_chunk(char* panel, int row, int chunk) {
+  return panel + row * kRowBytes + ((chunk ^ row) & 7) * 16;
+}
 
 // Of `parts`, the one behind an output column, advanced to that column's row. Null stays null.
 template <typename Matrices>

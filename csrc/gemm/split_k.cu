@@ -1,4 +1,4 @@
-// The split-K projection, for up to 64 tokens.
+// The split-K projection, for up to 64 tokens, on weights of a format in rows.
 //
 // A cluster of kSplits blocks owns one tile, and each block a stretch of its K. Inside a block, kSlices
 // groups of warps take the panels in turn, and the warps of a group divide the rows and share the tokens.
@@ -12,7 +12,7 @@
 using Params = Operands;
 
 constexpr int kTeam = kThreads / kSlices, kRowWarps = kTeam / 32;
-constexpr int kStageBytes = kSlices * kPanelBytes;
+constexpr int kPanelBytes = Panel<Weights>::kBytes, kStageBytes = kSlices * kPanelBytes;
 static_assert(kStages >= 2 && kRows % (16 * kRowWarps) == 0);
 static_assert(kSharedBytes >= kStages * kStageBytes &&
               kSharedBytes >= kSlices * kPlaneFloats * sizeof(float));
@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __gri
   const auto panel = [&](int stage) { return shared_memory() + stage * kStageBytes + slice * kPanelBytes; };
   const auto index = [&](int step) { return (first + step) * kSlices + slice; };
 
-  PanelLoader<kTeam> loader(thread);
+  PanelLoader<Weights, kTeam> loader(thread);
   loader.seek(p, tile);
   SD_NO_UNROLL for (int step = 0; step < lesser(kStages, steps); ++step)
       loader.request_weights(p, panel(step), index(step));
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __gri
       }
       commit_copies();
     }
-    accumulator.add(Panel{panel(stage)});
+    accumulator.add(Panel<Weights>{panel(stage)});
     spent = stage, stage = stage + 1 == kStages ? 0 : stage + 1;
   }
 

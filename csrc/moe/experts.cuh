@@ -8,6 +8,7 @@
 constexpr bool kNorm = false, kNormOffset = false, kBias = false, kResidual = false, kChooses = false;
 constexpr int kParts = 1, kWidth = 1;
 
+#include <formats/bf16.cuh>
 #include <gemm/accumulator.cuh>
 #include <moe/choices.cuh>
 #include <gemm/panels.cuh>
@@ -22,7 +23,7 @@ struct Params {
   bf16* out;
 };
 
-constexpr int kWarps = kThreads / 32, kRingBytes = kStages * kPanelBytes;
+constexpr int kWarps = kThreads / 32, kPanelBytes = Panel<Bf16>::kBytes, kRingBytes = kStages * kPanelBytes;
 constexpr int kActivatedPitch = kInner > kSharedInner ? kInner : kSharedInner;
 using Product = Accumulator<ceil_div(kRows, 16), 1>;
 
@@ -66,7 +67,7 @@ struct Ring {
     SD_NO_UNROLL for (int step = 0; step < tile.steps(); ++step) {
       wait_for_copies<kStages - 1>();
       __syncwarp();
-      product.add(Panel{panel(stage)});
+      product.add(Panel<Bf16>{panel(stage)});
       __syncwarp();
       request(panel(stage), true);
       stage = stage + 1 == kStages ? 0 : stage + 1;

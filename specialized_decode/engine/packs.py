@@ -9,22 +9,25 @@ import torch
 from .. import jit
 from .._signals import uninterrupted
 from ..errors import KernelError, first_line, warn
+from ..formats import Packed12, Weight
 from ..kernels import packing
 from ..models.model import Model
 from ..models.parts import FusedLinear
-from ..operands import PackedCopy, Projection
+from ..operands import Projection
 
 HOST_READS = "no weights are packed: the model's own step reads them"
 
 _SPARE_BYTES = 2**30  # left free for planning, state and prompts
 _NO_ROOM = "a packed copy does not fit in the GPU's memory, with 1 GiB to spare"
-_CROWDED = f"more than one weight in {packing.WEIGHTS_AN_OUTLIER} of some rows is far from the others in size"
-_TOO_WIDE = f"it has more than {packing.MAX_INPUTS} input features"
+_CROWDED = (
+    f"more than one weight in {Packed12.WEIGHTS_AN_OUTLIER} of some rows is far from the others in size"
+)
+_TOO_WIDE = f"it has more than {Packed12.MAX_INPUTS} input features"
 
 
 class _Entry(NamedTuple):
     checksum: int | None = None  # of the weights that it holds for; without one, packing is tried again
-    copy: PackedCopy | None = None
+    copy: Weight[Packed12] | None = None
     reason: str | None = None  # why there is none
 
 
@@ -36,20 +39,15 @@ def _free_bytes(device: torch.device) -> int:
     return jit.free_bytes(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-def _new_copies(projections: Sequence[Projection], device: torch.device) -> list[PackedCopy] | None:
+def _new_copies(projections: Sequence[Projection], device: torch.device) -> list[Weight[Packed12]] | None:
     """All or none: a copy that took the last of the memory would only move the failure to the
     first prompt.
     """
-    rows = [packing.rows_for(each.shape, jit.gpu_of(device)) for each in projections]
-    needed = sum(
-        tiles * size for tiles, size in map(packing.size_of, (each.shape for each in projections), rows)
-    )
+    chosen = [(each, Packed12.for_shape(each.shape, jit.gpu_of(device).sms)) for each in projections]
     try:
-        return (
-            [*map(packing.empty_copy, projections, rows)]
-            if needed + _SPARE_BYTES <= _free_bytes(device)
-            else None
-        )
+        if sum(packed.nbytes(each.shape) for each, packed in chosen) + _SPARE_BYTES > _free_bytes(device):
+            return None
+        return [packing.empty_copy(each, packed.rows) for each, packed in chosen]
     except torch.OutOfMemoryError:
         return None
 
@@ -80,7 +78,7 @@ class Packs:
 
     @property
     def nbytes(self) -> int:
-        return sum(entry.copy.tiles.nbytes for entry in self._entries.values() if entry.copy)
+        return sum(entry.copy.nbytes for entry in self._entries.values() if entry.copy)
 
     def shortfall(self) -> str | None:
         """What is not packed, and why."""
@@ -145,7 +143,7 @@ class Packs:
         """`sums` are the checksums of the sites that have changed."""
         entries, plain = self._entries, {key: self._linears[key].projection for key in sums}
         for key, projection in plain.items():
-            too_wide = projection.shape.inputs > packing.MAX_INPUTS
+            too_wide = projection.shape.inputs > Packed12.MAX_INPUTS
             entries[key] = _Entry(sums[key], reason=_TOO_WIDE) if too_wide else _Entry(copy=entries[key].copy)
         if lacking := [key for key in sums if not entries[key].copy and not entries[key].reason]:
             copies = _new_copies([plain[key] for key in lacking], self._device)

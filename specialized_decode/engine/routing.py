@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import warn
+from ..errors import unsupported_reason, warn
 from ..kernels._launching import is_aligned
-from ..kernels.tiling import shape_misfit
 from ..models.model import Calls
 from ..models.proof.code import is_restored, prove
 from ..operands import Projection
@@ -57,7 +56,7 @@ def refusal(module: nn.Module) -> str | None:
     projection = projection_of(module)
     return (
         (None if eligibility.calls_quant_method(module) else _code_refusal(module))
-        or shape_misfit(projection.shape)
+        or unsupported_reason(projection.shape.check)
         or eligibility.alignment_refusal(projection.weights[0], "weight")
         or eligibility.device_refusal(projection.weights[0].device)
         or allocator_refusal(projection.weights[0].device)
@@ -122,7 +121,7 @@ class Route:
         if not (planned() and isinstance(x, Tensor) and x.dim()):
             return False
         when = self.eager or (x.is_cuda and torch.cuda.is_current_stream_capturing())
-        return when and not isinstance(self.tactics.get(x.shape[:-1].numel(), Stock()), Stock)
+        return when and self.tactics.get(x.shape[:-1].numel(), Stock()) != Stock()
 
     def _refusal(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
         for role, tensor in (("weight", weight), ("bias", bias)):

@@ -1,12 +1,13 @@
 """From csrc to a launch: NVRTC, the cubin cache and the driver. No other package imports `cuda`."""
 
-from .compiler import Kernel, compile_all, cutlass_fault, nvrtc_version, source_digest
+from .compiler import Kernel, Struct, compile_all, cutlass_fault, nvrtc_version, source_digest
 from .driver import Gpu, create_stream, driver_version, gpu_of, launch, load, tensor_map
 from .memory import free_bytes
 
 __all__ = [
     "Gpu",
     "Kernel",
+    "Struct",
     "compile_all",
     "create_stream",
     "cutlass_fault",

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -18,7 +19,15 @@ from .._files import read_cached, write_cached
 from ..errors import KernelError, first_line, warn
 from . import cutlass, nvrtc
 
-Constant = int | bool | torch.dtype
+
+class Struct(NamedTuple):
+    """A type that a header of csrc defines."""
+
+    header: str
+    name: str
+
+
+Constant = int | bool | torch.dtype | Struct
 
 _C_TYPES = {torch.bfloat16: "bf16", torch.float32: "float", torch.int32: "int", torch.int64: "long long"}
 _cubins: dict[str, bytes] = {}
@@ -28,7 +37,7 @@ _KERNELS_A_HELPER = 4  # fewer are not worth its start
 
 @dataclass(frozen=True)
 class Kernel:
-    """The file `stem`.cu of csrc, with its named constants. A dtype becomes a type alias."""
+    """The file `stem`.cu of csrc, with its named constants. A dtype or a struct becomes a type alias."""
 
     stem: str
     threads: int
@@ -44,21 +53,23 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        def declare(name: str, value: Constant) -> str:
-            if isinstance(value, torch.dtype):
-                return f"using {name} = {_C_TYPES[value]};"
-            return (
-                f"[[maybe_unused]] constexpr {'bool' if isinstance(value, bool) else 'int'} {name} "
-                f"= {value:d};"
-            )
-
-        constants = (("kThreads", self.threads), ("kSharedBytes", self.shared_bytes), *self.constants)
+        config, structs = [], []
+        sizes = ("kThreads", self.threads), ("kSharedBytes", self.shared_bytes)
+        for name, value in (*sizes, *self.constants):
+            if isinstance(value, Struct):
+                structs += [f"#include <{value.header}>", f"using {name} = {value.name};"]
+            elif isinstance(value, torch.dtype):
+                config.append(f"using {name} = {_C_TYPES[value]};")
+            else:
+                kind = "bool" if isinstance(value, bool) else "int"
+                config.append(f"[[maybe_unused]] constexpr {kind} {name} = {value:d};")
         return "\n".join(
             [
                 "struct bf16;",
                 "namespace config {",
-                *(declare(name, value) for name, value in constants),
+                *config,
                 "}",
+                *structs,
                 f"#include <{source_of(self.stem)}>",
                 f'static_assert(sizeof(Params) == {self.params_bytes}, "the launcher lays Params out '
                 'differently");',

@@ -17,10 +17,6 @@ def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def is_aligned(tensor: Tensor, width: int) -> bool:
     """Whether the last axis can be moved `width` elements at a time."""
     strides = [stride for stride, size in zip(tensor.stride()[:-1], tensor.shape, strict=False) if size > 1]

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import jit
+from .._arithmetic import ceil_div
 from ..operands import PAGE, AttentionWeights, DecodeMetadata, Pages
-from . import footprints
-from ._launching import address, ceil_div, describe, fields
+from ..tactics import footprints
+from ._launching import address, describe, fields
 
 _MAX_SPLITS = 72
 _MERGE_THREADS = 128

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from .. import jit
+from .._arithmetic import ceil_div
+from ..formats import PANEL_K
 from ..operands import ExpertWeights
 from ..spec import ExpertsSpec
-from . import footprints
-from ._launching import address, ceil_div, describe, fields
-from .tiling import PANEL_K, ROW_BYTES
+from ..tactics import footprints
+from ..tactics.base import ROW_BYTES
+from ._launching import address, describe, fields
 
 _GROUP = 8  # tokens that one read of an expert serves: the columns of an MMA
 _UP_ROWS = 16

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import jit
+from .._arithmetic import ceil_div
 from ..operands import GdnState, GdnWeights
-from . import footprints
-from ._launching import address, ceil_div, describe, fields, is_aligned
+from ..tactics import footprints
+from ._launching import address, describe, fields, is_aligned
 
 _MAX_CLUSTER = 8
 _MAX_THREADS = 512

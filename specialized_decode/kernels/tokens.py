@@ -5,8 +5,9 @@ import ctypes
 from torch import Tensor
 
 from .. import jit
+from .._arithmetic import ceil_div
 from ..operands import CANDIDATES, NO_TOKEN, DecodeMetadata, Mark, Sampler
-from ._launching import address, ceil_div, describe, fields, is_aligned
+from ._launching import address, describe, fields, is_aligned
 
 _THREADS = 256
 

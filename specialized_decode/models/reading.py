@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import unsupported_reason
 from ..kernels import experts_decode
-from ..kernels.tiling import shape_misfit
 from ..operands import AttentionWeights, ExpertWeights, GdnWeights, Norm, Projection, SharedExpert
 from ..ops import eligibility
 from ..spec import AttentionSpec, GdnSpec
@@ -233,7 +233,7 @@ class Reader:
         if not self.refusals and gated and len(weights[0]) != len(weights[1]):
             self.refuse(next(iter(outputs)), "it is not as wide as the up projection")
         if not self.refusals and self.on_gpu:
-            self.refuse(next(iter(outputs)), shape_misfit(projection.shape))
+            self.refuse(next(iter(outputs)), unsupported_reason(projection.shape.check))
         return projection
 
     def width(self, name: str, usual: int) -> int:

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ..kernels.experts_decode import experts_decode
 from ..kernels.experts_prefill import experts_prefill
-from ..kernels.tiling import MAX_TOKENS
 from ..operands import DecodeMetadata, ExpertWeights, PrefillMetadata
 from ..reference import experts as plain
+from ..tactics import MAX_TOKENS
 
 
 def experts(hidden: Tensor, weights: ExpertWeights, batch: DecodeMetadata | PrefillMetadata) -> Tensor:

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import jit
+from ..errors import unsupported_reason
 from ..kernels import glue as fused_glue
 from ..kernels import projection as kernels
-from ..kernels.tiling import tactic_misfit
 from ..operands import Norm, Projection
 from ..reference import glue as plain_glue
 from ..tactics import Stock, Tactic
@@ -21,14 +21,14 @@ def compile_all(uses: Iterable[tuple[Projection, int, Tactic]], gpu: jit.Gpu) ->
     ours = (
         use
         for use in uses
-        if not isinstance(use[2], Stock) and not tactic_misfit(use[0].shape, *use[1:], gpu)
+        if use[2] != Stock() and not unsupported_reason(kernels.check_tactic, use[0].shape, *use[1:], gpu)
     )
     jit.compile_all((kernels.kernel_for(*use) for use in ours), gpu.arch)
 
 
 def prepare(projection: Projection, tokens: int, tactic: Tactic) -> None:
     """Compiles and loads what `project` will launch, so that a capture does not have to."""
-    if not isinstance(tactic, Stock):
+    if tactic != Stock():
         jit.load(kernels.kernel_for(projection, tokens, tactic), projection.weights[0].device)
 
 
@@ -48,7 +48,7 @@ def project(
 
     An LM head also writes its partial argmax to `candidates` for the greedy choice.
     """
-    if isinstance(tactic, Stock):
+    if tactic == Stock():
         outputs = _stock(x, projection, residual)
         if candidates is not None:
             partial_argmax(outputs[0], candidates)

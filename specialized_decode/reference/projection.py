@@ -11,8 +11,8 @@ _PIECE = 2**22  # weights widened at once: an LM head in FP64 would be four more
 
 def project(x: Tensor, projection: Projection, out: Tensor, residual: Tensor | None = None) -> None:
     x = rms_norm(widen(x), projection.norm) if projection.norm else widen(x)
-    parts = []
-    for weight, bias in zip(projection.weights, projection.biases, strict=True):
+    parts, matrices = [], projection.shape.format.dequantize(projection.shape, projection.weights)
+    for weight, bias in zip(matrices, projection.biases, strict=True):
         product = torch.cat(
             [x @ rows.to(x.dtype).T for rows in weight.split(max(1, _PIECE // x.shape[1]))], dim=1
         )

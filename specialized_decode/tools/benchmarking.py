@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from .. import jit
-from ..errors import InputError, UnsupportedError
-from ..kernels.tiling import shape_misfit
+from ..errors import InputError, UnsupportedError, unsupported_reason
 from ..models.binding import bind_wholly
 from ..models.model import Model
 from ..models.parts import FusedLinear, Tactics
@@ -77,7 +76,7 @@ def _one_layer(config: Any, kind: str, device: torch.device, *, trust_remote_cod
 
 
 def bare_site(outputs: int, inputs: int, device: torch.device) -> FusedLinear:
-    if reason := step_refusal(device) or shape_misfit(Shape((outputs,), inputs)):
+    if reason := step_refusal(device) or unsupported_reason(Shape((outputs,), inputs).check):
         raise UnsupportedError(f"a {outputs} x {inputs} projection stays stock: {reason}")
     return FusedLinear(
         "projection", (), Projection((random_weight(Shape((outputs,), inputs), device),), (None,))

@@ -13,14 +13,13 @@ from torch import Tensor
 from ..cache.manager import CacheManager
 from ..engine.decode import DecodeStep
 from ..engine.graphs import GraphRunner
-from ..kernels.tiling import MAX_TOKENS
 from ..models.model import Layer, Model
 from ..models.parts import Experts, FusedLinear, Tactics
 from ..operands import Accepted, DecodeMetadata, PrefillMetadata, State, upload
 from ..ops.mixers import mix
 from ..reference import experts as plain_experts
 from ..reference import projection as reference
-from ..tactics import Stock
+from ..tactics import MAX_TOKENS, Stock
 
 _L2_BOUND = 2**-6  # of a row's norm; one rounding to BF16 is about 2 ** -9
 _ELEMENT_BOUND = 2**-4  # of a row's largest element

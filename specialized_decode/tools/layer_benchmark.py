@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from .. import jit
+from .._arithmetic import ceil_div
 from ..cache.manager import CacheManager
 from ..kernels import glue
-from ..kernels._launching import ceil_div
 from ..models.model import Layer, Model
 from ..models.parts import Experts, FusedLinear, Tactics
 from ..operands import DecodeMetadata, GdnState, PendingState, State, upload

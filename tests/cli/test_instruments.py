@@ -199,7 +199,7 @@ def test_dump_shows_a_verify_step_on_packed_weights(command, config, tmp_path, o
     assert (
         status == 0 and json.loads(out)["compare"]["passed"] == 24 and "verifying 4 tokens" in dump["title"]
     )
-    assert {"sd_packed", "sd_gdn_verify"} <= {node["kernel"] for node in dump["nodes"]}
+    assert {"sd_skinny", "sd_gdn_verify"} <= {node["kernel"] for node in dump["nodes"]}
     assert {stage["bytes"] for stage in dump["stages"] if stage["operation"] == "down"} == {
         120 * 200 * 3 // 2
     }

@@ -186,11 +186,11 @@ def test_a_copy_is_freed_before_the_next_is_made_and_by_restore(host, monkeypatc
         return empty_copy(*args)
 
     first, empty_copy = (
-        weakref.ref(copies_of(sd.accelerate(host, pack_weights=True))[0].packed.tiles),
+        weakref.ref(copies_of(sd.accelerate(host, pack_weights=True))[0].packed.tensors[0]),
         packing.empty_copy,
     )
     monkeypatch.setattr(packing, "empty_copy", watched)
-    second = weakref.ref(copies_of(sd.accelerate(host, pack_weights=True))[0].packed.tiles)
+    second = weakref.ref(copies_of(sd.accelerate(host, pack_weights=True))[0].packed.tensors[0])
     generate(host)
     sd.restore(host)
     assert second() is None

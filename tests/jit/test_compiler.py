@@ -13,6 +13,7 @@ import torch
 import specialized_decode as sd
 from specialized_decode import jit
 from specialized_decode.cache.manager import CacheManager
+from specialized_decode.formats import Packed12
 from specialized_decode.jit import compiler
 from specialized_decode.kernels import packing, probe, projection, tokens
 from specialized_decode.kernels.attention_decode import attention_decode
@@ -79,8 +80,10 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
                 host_state = type(state)(state.recurrent.mT.contiguous().mT, state.conv)
                 gdn_decode(*inputs, layer.mixer, host_state, rows.slots, rows.slots, inputs[3])
         for site in () if model.spec.experts else model.linears():
-            copy = packing.empty_copy(site.projection, packing.rows_for(site.projection.shape, gpu))
-            found.add(packing.pack_kernel(site.projection.shape, copy.rows))
+            copy = packing.empty_copy(
+                site.projection, Packed12.for_shape(site.projection.shape, gpu.sms).rows
+            )
+            found.add(packing.pack_kernel(site.projection.shape, copy.format.rows))
             chosen = candidates(dataclasses.replace(site.projection, packed=copy).shape, count, gpu)[1:]
             chosen = chosen if every_tactic else {type(tactic): tactic for tactic in chosen}.values()
             found |= {projection.kernel_for(site.projection, count, tactic) for tactic in chosen}
@@ -111,6 +114,7 @@ def test_every_template_compiles_and_fits(gpu, monkeypatch):
     ("preset", "counts"),
     [
         ("qwen3.5-4b", [1, 16, 64]),
+        ("qwen3.5-27b", [1]),
         ("qwen3.5-0.8b", [8, 32]),
         ("qwen3-8b", [2, 8]),
         ("llama-3.2-1b", [4]),

@@ -9,6 +9,7 @@ import torch
 from specialized_decode.kernels import packing
 from specialized_decode.operands import CANDIDATES, Projection
 from specialized_decode.tactics import Packed, Skinny
+from specialized_decode.tactics.launch import Call, Operands
 
 from ..gpus import H100
 from ..tensors import NAN, random, same_bits
@@ -18,7 +19,7 @@ from .test_projection import make, run
 def packed(projection, rows):
     """None if it has too many outliers."""
     projection = dataclasses.replace(projection, packed=packing.empty_copy(projection, rows))
-    projection.packed.tiles.fill_(0x5A)
+    projection.packed.tensors[0].fill_(0x5A)
     packing.pack(
         projection, overflowed := torch.zeros(1, dtype=torch.int32, device=projection.weights[0].device)
     )
@@ -26,29 +27,14 @@ def packed(projection, rows):
 
 
 def unpacked(projection):
-    """The weights' bits, read as csrc/formats/packing.cuh describes them, and how many were outliers."""
-    shape, (tiles, rows) = projection.shape, projection.packed
-    panels = -(-shape.inputs // 64)
-    bases, listed, body = (
-        tiles.cpu().long().split([128, tiles.shape[1] - 128 - panels * rows * 96, panels * rows * 96], dim=1)
-    )
-    lows, codes = body.unflatten(1, (panels, -1)).split([rows * 64, rows * 32], dim=2)
-    joined = (codes.reshape(-1, panels, rows, 4, 2, 4) << torch.arange(0, 32, 8)).sum(-1)
-    words = torch.stack([joined, joined << 4 | joined >> 28], -1).flatten(-2)
-    highs = (words[..., None] >> torch.arange(0, 32, 8) & 0x87) + bases[
-        :, None, [r % 8 * 8 + r // 8 for r in range(rows)], None, None, None
-    ]
-    entries, count = (listed.unflatten(1, (-1, 4)) << torch.arange(0, 32, 8)).sum(-1), 0
+    """The bits of the dequantized copy, and how many were outliers."""
+    shape, copy = projection.shape, projection.packed
+    listed = copy.tensors[0][:, 128 : 128 + 4 * copy.format.capacity(shape)].cpu()
+    entries = listed.contiguous().view(torch.int32).long() & 0xFFFFFFFF
     assert (entries.diff() >= 0).all() and (entries[:, -1] == 2**32 - 1).all()
-    for tile, index in (entries != 2**32 - 1).nonzero().tolist():
-        entry, count = int(entries[tile, index]), count + 1
-        row = (entry >> 17 & 7) * 8 + (entry >> 12 & 7)
-        highs[tile, entry >> 20, row, entry >> 10 & 3, entry >> 15 & 3, entry >> 8 & 3] ^= entry & 0xFF
-    bits = (
-        (highs << 8 | lows.reshape(highs.shape)).unflatten(-1, (2, 2)).permute(0, 2, 1, 4, 5, 3, 6).flatten(2)
-    )
-    halves = bits[..., : shape.inputs].chunk(1 + shape.gated, dim=1)
-    return torch.cat([half.flatten(0, 1)[: shape.width] for half in halves]), count
+    matrices = copy.format.dequantize(shape, copy.tensors)
+    assert [each.shape for each in matrices] == [each.shape for each in projection.weights]
+    return bits_of(dataclasses.replace(projection, weights=matrices)), int((entries != 2**32 - 1).sum())
 
 
 def bits_of(projection):
@@ -154,6 +140,12 @@ def test_the_product_has_the_bits_of_the_one_on_bf16(device, tactic, tokens, out
     assert expected.isfinite().float().mean() > 0.9 and (not is_head or torch.equal(*candidates))
 
 
+def upcoming(projection, tactic, warps):
+    """What a packed kernel of so many warps is told to prefetch for this projection."""
+    call = Call(Operands(), None, projection, (projection, tactic), H100, None)
+    return Packed(projection.packed.format.rows, warps, 2).params(call).upcoming
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_what_is_prefetched_lies_inside_the_next_copy_and_beyond_its_rings(seed):
     draw = draws.Random(seed)
@@ -165,7 +157,7 @@ def test_what_is_prefetched_lies_inside_the_next_copy_and_beyond_its_rings(seed)
         (torch.empty(draw.randint(1, 9000), 8 * draw.randint(1, 700), dtype=torch.bfloat16),), (None,)
     )
     projection = dataclasses.replace(projection, packed=packing.empty_copy(projection, tactic.rows))
-    tiles, found = projection.packed.tiles, packing.upcoming(projection, tactic, warps, H100)
+    (tiles,), found = projection.packed.tensors, upcoming(projection, tactic, warps)
     body, ring = (
         -(-projection.shape.inputs // 64) * tactic.rows * 96,
         tactic.warps * tactic.stages * tactic.rows * 96,
@@ -179,7 +171,7 @@ def test_what_is_prefetched_lies_inside_the_next_copy_and_beyond_its_rings(seed)
             and at % 16 == 0
         )
         assert 0 <= tile // H100.sms * body + at - (tiles.shape[1] - body) - ring < 2**14 and found.warp_bytes
-    assert not packing.upcoming(projection, Skinny(8, 4, 2), warps, H100).blocks
+    assert not upcoming(projection, Skinny(8, 4, 2), warps).blocks
 
 
 @pytest.mark.gpu

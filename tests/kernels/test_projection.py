@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from specialized_decode import jit
-from specialized_decode.kernels.projection import project
-from specialized_decode.kernels.tiling import tactic_misfit
+from specialized_decode.errors import unsupported_reason
+from specialized_decode.kernels.projection import check_tactic, project
 from specialized_decode.kernels.tokens import advance_greedy
 from specialized_decode.operands import CANDIDATES, Norm, Projection
 from specialized_decode.tactics import Skinny, SplitK, Stream, Wide
@@ -47,7 +47,7 @@ def with_torch(x, projection, residual):
 
 
 def run(x, projection, tactic, out=None, **options):
-    if reason := tactic_misfit(projection.shape, len(x), tactic, jit.gpu_of(x.device)):
+    if reason := unsupported_reason(check_tactic, projection.shape, len(x), tactic, jit.gpu_of(x.device)):
         pytest.skip(reason)
     out = x.new_full((len(x), projection.shape.width), NAN) if out is None else out
     project(x, projection, out, tactic=tactic, **options)

@@ -4,14 +4,13 @@ import random
 import pytest
 import torch
 
-from specialized_decode.kernels import footprints, tiling
 from specialized_decode.kernels import projection as kernels
 from specialized_decode.plan import Choice, Trial
 from specialized_decode.planner.candidates import candidates
 from specialized_decode.planner.confirmation import confirm
 from specialized_decode.planner.search import Subject, winner
 from specialized_decode.planner.timing import Stopwatch, Timing, rotated
-from specialized_decode.tactics import Shape, Skinny, SplitK, Stock
+from specialized_decode.tactics import Shape, Skinny, SplitK, Stock, footprints
 
 from ..gpus import GPUS
 from ..kernels.test_projection import make
@@ -90,5 +89,6 @@ def test_every_shape_has_stock_and_each_kernel_among_its_candidates(gpu):
         found = candidates(shape, tokens := draw.randint(1, 64), gpu)
         assert found[0] == Stock() and len(set(found)) == len(found)
         assert {type(tactic) for tactic in found} >= {SplitK, Skinny if tokens <= 8 else SplitK}
-        assert all(tiling.shared_bytes(shape, tokens, tactic) <= footprints.most(gpu) for tactic in found[1:])
-        assert {tiling.tactic_misfit(shape, tokens, tactic, gpu) for tactic in found} == {None}
+        assert all(tactic.shared_bytes(shape, tokens) <= footprints.most(gpu) for tactic in found[1:])
+        for tactic in found:
+            kernels.check_tactic(shape, tokens, tactic, gpu)

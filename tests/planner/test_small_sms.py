@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from specialized_decode import jit
+from specialized_decode.formats import Packed12
 from specialized_decode.jit import compiler
-from specialized_decode.kernels import footprints, packing, tiling
 from specialized_decode.kernels.projection import kernel_for
 from specialized_decode.models.binding import bind
 from specialized_decode.planner.candidates import candidates
-from specialized_decode.tactics import MAX_SKINNY_TOKENS, Packed, Shape, Skinny
+from specialized_decode.tactics import MAX_SKINNY_TOKENS, Packed, Shape, Skinny, footprints
 from specialized_decode.tools.loading import load_config, random_model
 from specialized_decode.tools.presets import PRESETS
 
@@ -38,14 +38,12 @@ def preset_projections():
 
 
 def packed_tactics(shape, tokens, gpu):
-    shape = dataclasses.replace(shape, packed_rows=packing.rows_for(shape, gpu))
+    shape = dataclasses.replace(shape, packed_rows=Packed12.for_shape(shape, gpu.sms).rows)
     found = [tactic for tactic in candidates(shape, tokens, gpu) if isinstance(tactic, Packed)]
-    assert all(tiling.tactic_misfit(shape, tokens, tactic, gpu) is None for tactic in found)
     for tactic in found:
-        room = (
-            footprints.most(gpu) if tiling.is_large(shape, tactic, gpu) else footprints.room(gpu, large=False)
-        )
-        assert tiling.shared_bytes(shape, tokens, tactic) <= room
+        tactic.check(shape, tokens, gpu)
+        room = footprints.most(gpu) if tactic.is_large(shape, gpu) else footprints.room(gpu, large=False)
+        assert tactic.shared_bytes(shape, tokens) <= room
     return found
 
 

@@ -5,8 +5,7 @@ among the ranks.
 from collections.abc import Iterator
 from typing import Any
 
-from ...errors import InputError
-from ...kernels.tiling import shape_misfit
+from ...errors import InputError, unsupported_reason
 from ...models.families import FAMILIES
 from ...tactics import Shape
 
@@ -22,7 +21,7 @@ _VOCABULARY_UNIT = 64
 def merged_shapes(config: Any, engine: str, tp: int) -> list[Shape]:
     """For the config of a known family."""
     shapes = (Shape((outputs,), inputs) for outputs, inputs in _sizes(config, engine, tp))
-    return [shape for shape in dict.fromkeys(shapes) if shape_misfit(shape) is None]
+    return [shape for shape in dict.fromkeys(shapes) if unsupported_reason(shape.check) is None]
 
 
 def _sizes(config: Any, engine: str, tp: int) -> Iterator[tuple[int, int]]:

@@ -13,14 +13,13 @@ from torch import nn
 from ... import jit
 from ...engine import graphs, routing
 from ...errors import PlanError, UnsupportedError, first_line
-from ...kernels.tiling import MAX_TOKENS
 from ...operands import Projection
 from ...ops import eligibility, projection
 from ...plan import Plan
 from ...planner.making import Planner
 from ...planner.step_planning import is_current, named_plan
 from ...planner.store import check_covers
-from ...tactics import Shape, Stock, Tactic
+from ...tactics import MAX_TOKENS, Shape, Stock, Tactic
 from . import in_graph, log_of, stay_stock
 from .agreement import agree
 from .own_gemms import has_own_gemm

@@ -1,13 +1,23 @@
-// Turns a tile's packed panels into MMA fragments. Eight weights take nine integer operations: a rotation,
-// two masks, two sums and four permutations.
+// The packed format, as a kernel reads it. gemm/projection.cuh says what a format provides.
+//
+// Eight weights take nine integer operations: a rotation, two masks, two sums and four permutations. The one
+// branch is taken for an outlier.
 #pragma once
 
 #include <formats/packing.cuh>
 
-constexpr int kEights = ceil_div(kRows, 8);
+struct Packed {
+  static constexpr bool kInTiles = true;
+  static constexpr int kPanelBytes = kPackedBytes;
+  static constexpr int kK = kInputs, kStride = kTileBytes, kHeadingBytes = kPanelsAt;
+
+  struct Heading;
+  template <int kWarps>
+  struct Decoder;
+};
 
 // What a lane needs of a tile beside its panels. It is loaded a tile ahead.
-struct Heading {
+struct Packed::Heading {
   Vector<u32, 2> bases;
   Vector<u32, kHeld> outliers;
 
@@ -18,14 +28,16 @@ struct Heading {
 
 // Of one warp, which takes every kWarps-th panel. It holds kHeld of the tile's outliers in each lane, and
 // waits for any more.
-struct Unpacker {
+template <int kWarps>
+struct Packed::Decoder {
+  static constexpr int kEights = ceil_div(kRows, 8);
   const int warp, lane;
   const u32* listed;  // the lane's share of those that are held
   Heading heading;
   bool has_more;
   Outlier next;
 
-  SD_INLINE Unpacker(const Heading& heading, const char* tile, int warp, int lane)
+  SD_INLINE Decoder(const Heading& heading, const char* tile, int warp, int lane)
       : warp(warp), lane(lane), listed(outliers_of(tile) + lane * kHeld), heading(heading) {
     keep_own(), find_next();
   }
@@ -46,19 +58,19 @@ struct Unpacker {
     }
   };
 
-  SD_INLINE Words read(const char* panel) const {
-    Words words;
+  SD_INLINE void read(Words& words, const char* stage, int panel) {
     SD_UNROLL for (int i = 0; i < kEights; ++i) {
-      const auto codes = load<2>(reinterpret_cast<const u32*>(panel + kLowBytes) + (i * 32 + lane) * 2);
+      const auto codes = load<2>(reinterpret_cast<const u32*>(stage + kLowBytes) + (i * 32 + lane) * 2);
       const u32 base = __byte_perm(heading.bases.at[i / 4], 0, i % 4 * 0x1111);
       SD_UNROLL for (int word = 0; word < 4; ++word) words.highs[i][word] =
           codes_of(codes.at[word / 2], word % 2) + base;
     }
     SD_UNROLL for (int i = 0; i < kEights; ++i) words.lows[i] =
-        load<4>(reinterpret_cast<const u32*>(panel) + (i * 32 + lane) * 4);
-    return words;
+        load<4>(reinterpret_cast<const u32*>(stage) + (i * 32 + lane) * 4);
+    mend(words, panel);
   }
 
+ private:
   SD_INLINE void mend(Words& words, int panel) {
     SD_NO_UNROLL while (next.panel() == panel) {
       const Outlier outlier = next;
@@ -75,7 +87,6 @@ struct Unpacker {
     }
   }
 
- private:
   SD_INLINE void keep_own() {
     has_more = !__ballot_sync(~0u, heading.outliers.at[kHeld - 1] == kNoOutlier);
     SD_UNROLL for (u32& held : heading.outliers.at) held =

@@ -1,0 +1,48 @@
+"""What a tactic is given for a launch, and what it gives back."""
+
+import ctypes
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from .shape import MAX_PARTS
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..jit import Gpu
+    from ..operands import Projection
+    from .base import Tactic
+
+
+class Operands(ctypes.Structure):
+    """The parameters that all projection kernels share, as csrc/gemm/projection.cuh has them."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p * MAX_PARTS) for name in ("weight", "bias")),
+        *((name, ctypes.c_void_p) for name in ("x", "norm", "residual", "out", "candidates")),
+        *((name, ctypes.c_int64) for name in ("x_stride", "out_stride")),
+        ("first_column", ctypes.c_int * MAX_PARTS),
+        *((name, ctypes.c_int) for name in ("n", "k")),
+        ("eps", ctypes.c_float),
+        ("chained", ctypes.c_int),
+    )
+
+
+class Call(NamedTuple):
+    """One call of a projection, from which a tactic makes its kernel's parameters."""
+
+    operands: Operands
+    x: "Tensor"
+    projection: "Projection"
+    following: "tuple[Projection, Tactic] | None"
+    gpu: "Gpu"
+    tensor_map: Callable[["Tensor", int, int], bytes]  # of a matrix, in boxes of so many rows and panels
+
+
+class Variant(NamedTuple):
+    """How a tactic's kernel is compiled, beside what the shape and the format say."""
+
+    params: type[ctypes.Structure]
+    warps: int
+    constants: dict[str, int]
+    cluster: int = 1

@@ -1,0 +1,58 @@
+"""The tactic of csrc/gemm/split_k.cu."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from .._arithmetic import ceil_div
+from ..formats import PANEL_K
+from .base import rough_cost
+from .piped import can_pipe
+from .shape import Shape
+from .split import Split
+
+if TYPE_CHECKING:
+    from ..jit import Gpu
+
+
+@dataclass(frozen=True)
+class SplitK(Split):
+    """A split whose warps request their own panels, `stages` ahead."""
+
+    rows: int
+    warps: int
+    slices: int
+    splits: int
+    stages: int
+
+    kernel = "split_k"
+    takes_spare_blocks = False
+
+    @classmethod
+    def candidates(cls, shape: Shape, tokens: int, gpu: "Gpu") -> Iterator[Self]:
+        tilings = [
+            (rows, splits)
+            for rows in range(16, 129, 16)
+            for splits in ((1, 2, 3, 4, 6, 8) if gpu.clusters else (1,))
+            if splits == 1
+            or (shape.tiles(rows) * splits <= 2 * gpu.sms and 2 * splits * PANEL_K <= shape.inputs)
+        ]
+        tilings.sort(key=lambda tiling: rough_cost(shape, tokens, *tiling, gpu) + (tiling[1] > 1))
+        # In our own chain the piped kernels mostly beat this one, but `route` without a plan takes only this.
+        piped = can_pipe(shape, gpu)
+        count = 2 if tokens < 4 or (piped and (shape.norm or shape.residual)) else 4 if piped else 6
+        for rows, splits in tilings[:count]:
+            # With many tokens, a warp that takes 32 rows halves the reads of shared memory.
+            for warps in sorted({rows // 16, rows // 32 if tokens > 16 and rows % 32 == 0 else rows // 16}):
+                slices = max(1, (8 if warps * 16 == rows and tokens <= 16 else 4) // warps)
+                steps = ceil_div(shape.inputs, PANEL_K * slices * splits)
+                yield from cls(rows, warps, slices, splits, 2)._deepest(shape, tokens, steps, gpu)
+
+    def busy_blocks(self, shape: Shape, gpu: "Gpu") -> int:
+        return shape.tiles(self.rows) * self.splits
+
+    def shared_bytes(self, shape: Shape, tokens: int) -> int:
+        return self.slices * max(self.stages * self._panel_bytes(shape, tokens), self._plane_bytes(tokens))
+
+    def _exists(self, shape: Shape) -> bool:
+        return super()._exists(shape) and self.rows % (16 * self.warps) == 0 and self.stages >= 2
