@@ -37,7 +37,7 @@ def is_current(plan: Plan, device: torch.device, *, strict: bool = False) -> boo
     """A plan from another GPU or other versions still names the token counts, but its tactics are measured
     again.
     """
-    differences = plan._environment.differences(environment_of(device))
+    differences = plan._differences(environment_of(device))
     if any(choice.tactic.needs_cutlass for choice in plan._choices.values()) and (
         fault := jit.cutlass_fault()
     ):

@@ -11,10 +11,18 @@ import torch
 from .. import jit
 from .._files import read_cached, write_cached
 from ..errors import PlanError, unsupported_reason
+from ..formats import FORMATS
 from ..kernels._triton import triton
 from ..kernels.projection import check_tactic
 from ..plan import Environment, Plan
-from ..tactics import MAX_SKINNY_TOKENS, Shape
+from ..tactics import MAX_SKINNY_TOKENS, TACTICS, Shape
+
+
+def _projection_digests() -> str:
+    """`Environment.kernels` for this source."""
+    files = {kind.kernel: jit.source_of(kind.kernel) for kind in TACTICS.values() if kind.kernel}
+    files |= {kind.name: kind.header() for kind in FORMATS}
+    return " ".join(f"{name}={jit.source_digest(file)[:8]}" for name, file in files.items())
 
 
 def environment_of(device: torch.device) -> Environment:
@@ -26,7 +34,7 @@ def environment_of(device: torch.device) -> Environment:
         nvrtc=jit.nvrtc_version(),
         torch=str(torch.__version__),
         triton=triton.__version__,
-        kernels=jit.source_digest(),
+        kernels=_projection_digests(),
     )
 
 

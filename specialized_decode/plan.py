@@ -33,14 +33,11 @@ class Environment:
     nvrtc: str
     torch: str
     triton: str
-    kernels: str
+    kernels: str  # `name=digest` for each projection kernel and weight format, with spaces between
 
-    def differences(self, now: "Environment") -> list[str]:
-        return [
-            f"{key} was {was}, is {getattr(now, key)}"
-            for key, was in asdict(self).items()
-            if was != getattr(now, key)
-        ]
+    def digest_of(self, name: str) -> str | None:
+        pairs = (entry.partition("=") for entry in self.kernels.split())
+        return next((digest for key, _, digest in pairs if key == name), None)
 
 
 @dataclass(frozen=True)
@@ -128,6 +125,19 @@ class Plan:
             f"tokens, {state}>"
         )
 
+    def _differences(self, now: Environment) -> list[str]:
+        """What has changed since it was measured. Of the source, only what its tactics use counts."""
+        then = self._environment
+        found = [
+            f"{key} was {was}, is {getattr(now, key)}"
+            for key, was in asdict(then).items()
+            if key != "kernels" and was != getattr(now, key)
+        ]
+        used = {name for choice in self._choices.values() for name in choice.tactic.sources(choice.shape)}
+        if changed := sorted(name for name in used if then.digest_of(name) != now.digest_of(name)):
+            found.append(f"the kernels' source has changed: {', '.join(changed)}")
+        return found
+
     def _to_bytes(self) -> bytes:
         return json.dumps(self.to_dict(), indent=1).encode() + b"\n"
 
@@ -139,12 +149,7 @@ class Plan:
             raise PlanError(f"it is not whole JSON ({error})" if content.strip() else "it is empty") from None
         if not isinstance(data, dict) or data.pop("format", None) != _FORMAT:
             raise PlanError(f'it lacks "format": "{_FORMAT}"')
-        if (version := data.pop("version", None)) not in _VERSIONS:
-            raise PlanError(
-                f"its format version is {version!r:.40}, and this release reads versions up to "
-                f"{_VERSIONS[-1]}"
-            )
-        body = _decode(_Body, data, "plan")
+        body = _decode(_Body, _migrate(data), "plan")
         if (
             tokens := max((choice.tokens for choice in body.choices), default=0)
         ) > limits.PLANNED_TOKENS.most:
@@ -157,6 +162,19 @@ class _Body:
     environment: Environment
     choices: tuple[Choice, ...]
     steps: tuple[Confirmation, ...]
+
+
+def _migrate(data: dict[str, Any]) -> dict[str, Any]:
+    """Brings a stored plan of any version to the fields of today's classes. Damage is left for `_decode`."""
+    if (version := data.pop("version", None)) not in _VERSIONS:
+        raise PlanError(
+            f"its format version is {version!r:.40}, and this release reads versions up to {_VERSIONS[-1]}"
+        )
+    choices = data.get("choices")
+    for choice in choices if isinstance(choices, list) else ():
+        if isinstance(choice, dict) and isinstance(shape := choice.get("shape"), dict):
+            shape.setdefault("packed_rows", None)  # version 1 has none, and version 2 only on packed shapes
+    return data
 
 
 def _encode(value: Any) -> Any:
@@ -188,8 +206,6 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         if not isinstance(name := value.pop("name", None), str) or name not in TACTICS:
             raise PlanError(f"{where} names the unknown tactic {name!r:.40}")
         kind = TACTICS[name]
-    if kind is Shape:
-        value.setdefault("packed_rows", None)
     types = {field.name: field.type for field in fields(kind)}
     if odd := sorted(types.keys() ^ value.keys()):
         raise PlanError(

@@ -1,6 +1,6 @@
 """From csrc to a launch: NVRTC, the cubin cache and the driver. No other package imports `cuda`."""
 
-from .compiler import Kernel, Struct, compile_all, cutlass_fault, nvrtc_version, source_digest
+from .compiler import Kernel, Struct, compile_all, cutlass_fault, nvrtc_version, source_digest, source_of
 from .driver import Gpu, create_stream, driver_version, gpu_of, launch, load, tensor_map
 from .memory import free_bytes
 
@@ -18,5 +18,6 @@ __all__ = [
     "load",
     "nvrtc_version",
     "source_digest",
+    "source_of",
     "tensor_map",
 ]

@@ -1,11 +1,13 @@
-"""Compiles csrc with NVRTC, which needs neither a GPU nor a toolkit, and keeps the cubins on
-disk by content.
+"""Compiles csrc with NVRTC, which needs neither a GPU nor a toolkit, and keeps the cubins on disk.
+
+A cubin is keyed by its own source and includes, so an edit to one kernel leaves the others' cubins valid.
 """
 
 import contextlib
 import functools
 import hashlib
 import os
+import re
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -91,11 +93,18 @@ def source_of(stem: str) -> str:
 
 
 @functools.cache
-def source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(source_folder().rglob("*.cu*")):
-        digest.update(path.name.encode() + b"\0" + path.read_bytes())
-    return digest.hexdigest()[:16]
+def source_digest(*names: str) -> str:
+    """A digest of these files of csrc, and of all that they include from it."""
+    contents, waiting = {}, list(names)
+    while waiting:
+        if (name := waiting.pop()) not in contents and (path := source_folder() / name).is_file():
+            contents[name] = path.read_text(encoding="utf-8")
+            waiting += _includes(contents[name])
+    return hashlib.sha256(repr(sorted(contents.items())).encode()).hexdigest()
+
+
+def _includes(source: str) -> list[str]:
+    return re.findall(r'^\s*#\s*include\s*[<"](.+?)[>"]', source, re.MULTILINE)
 
 
 @functools.cache
@@ -144,7 +153,7 @@ def _name(kernel: Kernel, arch: str) -> str:
     inputs = [
         kernel.source,
         arch,
-        source_digest(),
+        source_digest(*_includes(kernel.source)),
         nvrtc_version(),
         cutlass.version() if kernel.cutlass else None,
     ]

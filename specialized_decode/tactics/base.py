@@ -31,6 +31,7 @@ _MAX_CANDIDATE_STAGES = 16
 class Tactic(ABC):
     """A schedule for a projection. Its fields are positive integers, and are what a plan stores."""
 
+    kernel: ClassVar[str]  # its file in csrc/gemm; empty without one
     needs_cutlass: ClassVar[bool] = False
 
     @classmethod
@@ -65,6 +66,8 @@ class Tactic(ABC):
 class Stock(Tactic):
     """torch's own GEMM."""
 
+    kernel = ""
+
     @classmethod
     def candidates(cls, shape: Shape, tokens: int, gpu: "Gpu") -> Iterator[Self]:
         yield cls()
@@ -79,7 +82,6 @@ class Stock(Tactic):
 class Tiled(Tactic):
     """A kernel of ours, which takes tiles of `rows` through a ring of `stages`."""
 
-    kernel: ClassVar[str]  # its file in csrc/gemm
     max_tokens: ClassVar[int] = MAX_TOKENS
     # In a chain a stage takes its place on every SM, even where it has no tile: the next could put two blocks
     # there. That needs a kernel whose spare blocks do nothing.

@@ -102,13 +102,13 @@ class Packed(Skinny):
         if not (rows := shape.packed_rows) or tokens > cls.max_tokens:
             return
 
-        def with_warps(*counts: int) -> list[Self]:
-            return [tactic for warps in counts for tactic in cls._fitting(shape, tokens, rows, warps, gpu)]
-
         # Taller tiles and more tokens leave registers for fewer warps.
         usual = (4, 6) if tokens > 8 else (4, 8, 12) if rows <= 20 else (4, 8)
         # On an SM of 100 KB that two stages share, still fewer may have to do.
-        for tactic in with_warps(*usual) or with_warps(3, 2):
+        for counts in (usual, (3, 2)):
+            if found := [each for warps in counts for each in cls._fitting(shape, tokens, rows, warps, gpu)]:
+                break
+        for tactic in found:
             yield tactic
             if tactic.warps == 8 and tactic.stages > 3:  # a short ring takes less from the kernel before
                 yield replace(tactic, stages=3)

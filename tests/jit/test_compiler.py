@@ -152,7 +152,7 @@ def test_the_cache_serves_a_whole_cubin_and_replaces_a_damaged_one(empty_cache, 
     for damaged in (b"", entry.read_bytes()[:-9], entry.read_bytes()[:-1] + b"!"):
         entry.write_bytes(damaged)
         assert cubin_of(tokens.EMBED, "sm_90") == cubin
-    monkeypatch.setattr(compiler, "source_digest", lambda: "edited")
+    monkeypatch.setattr(compiler, "source_digest", lambda *names: "edited")
     cubin_of(tokens.EMBED, "sm_90")
     assert len(compiled) == 5
 
