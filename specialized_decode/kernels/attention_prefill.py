@@ -10,8 +10,8 @@ import math
 from torch import Tensor
 
 from ..operands import CHUNK, PAGE, AttentionWeights, Pages, PrefillMetadata
-from ._packed import chunk_of, segment_of
 from ._triton import tl, triton
+from ._variable_length import chunk_of, segment_of
 from .ahead import launch
 
 

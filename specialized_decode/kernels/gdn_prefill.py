@@ -17,8 +17,8 @@ from torch import Tensor
 
 from .. import jit
 from ..operands import CHUNK, GdnState, GdnWeights, PrefillMetadata
-from ._packed import chunk_of, segment_of
 from ._triton import tl, triton
+from ._variable_length import chunk_of, segment_of
 from .ahead import launch
 
 FEW_SEGMENTS = 2

@@ -1,4 +1,4 @@
-"""What the kernels over `operands.Segments` share.
+"""What the kernels over `operands.PrefillMetadata` share.
 
 From its tables, what scales an address comes back as 64 bits.
 """
