@@ -1,4 +1,8 @@
-"""From csrc to a launch: NVRTC, the cubin cache and the driver. No other package imports `cuda`."""
+"""From csrc to a launch: NVRTC, the cubin cache and the driver. No other package imports `cuda`.
+
+cuda-core has a launch configuration, tensor maps and a program cache, but its release 1.3 refuses to import
+beside cuda-bindings older than 12.9.8 or 13.5. torch 2.10 pins 12.9.4, and installing must replace neither.
+"""
 
 from .compiler import Kernel, Struct, compile_all, cutlass_fault, nvrtc_version, source_digest, source_of
 from .driver import Gpu, create_stream, driver_version, gpu_of, launch, load, tensor_map

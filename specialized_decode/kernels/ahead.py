@@ -1,6 +1,7 @@
 """Launches Triton kernels.
 
-Left to itself, Triton compiles them one after another, each at its first launch.
+Left to itself, Triton compiles them one after another, each at its first launch. Its `AsyncCompileMode` does
+not do: it leaves the launchers to the first launch, and a failed compile stays in the kernel's cache.
 """
 
 import contextlib
