@@ -37,7 +37,7 @@ class SplitK(Split):
             if splits == 1
             or (shape.tiles(rows) * splits <= 2 * gpu.sms and 2 * splits * PANEL_K <= shape.inputs)
         ]
-        tilings.sort(key=lambda tiling: rough_cost(shape, tokens, tiling[0], tiling[1], gpu) + (tiling[1] > 1))
+        tilings.sort(key=lambda each: rough_cost(shape, tokens, each[0], each[1], gpu) + (each[1] > 1))
         # In our own chain the piped kernels mostly beat this one, but `route` without a plan takes only this.
         piped = can_pipe(shape, gpu)
         count = 2 if tokens < 4 or (piped and (shape.norm or shape.residual)) else 4 if piped else 6
