@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from ..errors import UnsupportedError, unsupported_reason, warn
 from ..kernels._launching import is_aligned
-from ..kernels.tiling import shape_misfit
 from ..models.model import Calls
 from ..models.proof.code import is_restored, prove
 from ..operands import Projection
@@ -56,8 +55,7 @@ def check_routable(module: nn.Module) -> None:
         _check_forward(module)
     projection = projection_of(module)
     (weight,) = projection.weights
-    if reason := shape_misfit(projection.shape):
-        raise UnsupportedError(reason)
+    projection.shape.check()
     eligibility.check_alignment(weight, "weight")
     eligibility.check_device(weight.device)
     check_allocator(weight.device)
@@ -123,7 +121,7 @@ class Route:
         if not (planned() and isinstance(x, Tensor) and x.dim()):
             return False
         when = self.eager or (x.is_cuda and torch.cuda.is_current_stream_capturing())
-        return when and not isinstance(self.tactics.get(x.shape[:-1].numel(), Stock()), Stock)
+        return when and self.tactics.get(x.shape[:-1].numel(), Stock()) != Stock()
 
     def _check_operands(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         for role, tensor in (("weight", weight), ("bias", bias)):

@@ -1,16 +1,19 @@
-"""Compiles csrc with NVRTC, which needs neither a GPU nor a toolkit, and keeps the cubins on
-disk by content.
+"""Compiles csrc with NVRTC, which needs neither a GPU nor a toolkit, and keeps the cubins on disk.
+
+A cubin is keyed by its own source and includes, so an edit to one kernel leaves the others' cubins valid.
 """
 
 import contextlib
 import functools
 import hashlib
 import os
+import re
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -18,7 +21,15 @@ from .._files import read_cached, write_cached
 from ..errors import KernelError, first_line, warn
 from . import cutlass, nvrtc
 
-Constant = int | bool | torch.dtype
+
+class Struct(NamedTuple):
+    """A type that a header of csrc defines."""
+
+    header: str
+    name: str
+
+
+Constant = int | bool | torch.dtype | Struct
 
 _C_TYPES = {torch.bfloat16: "bf16", torch.float32: "float", torch.int32: "int", torch.int64: "long long"}
 _cubins: dict[str, bytes] = {}
@@ -28,7 +39,7 @@ _KERNELS_A_HELPER = 4  # fewer are not worth its start
 
 @dataclass(frozen=True)
 class Kernel:
-    """The file `stem`.cu of csrc, with its named constants. A dtype becomes a type alias."""
+    """The file `stem`.cu of csrc, with its named constants. A dtype or a struct becomes a type alias."""
 
     stem: str
     threads: int
@@ -44,21 +55,23 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        def declare(name: str, value: Constant) -> str:
-            if isinstance(value, torch.dtype):
-                return f"using {name} = {_C_TYPES[value]};"
-            return (
-                f"[[maybe_unused]] constexpr {'bool' if isinstance(value, bool) else 'int'} {name} "
-                f"= {value:d};"
-            )
-
-        constants = (("kThreads", self.threads), ("kSharedBytes", self.shared_bytes), *self.constants)
+        config, structs = [], []
+        sizes = ("kThreads", self.threads), ("kSharedBytes", self.shared_bytes)
+        for name, value in (*sizes, *self.constants):
+            if isinstance(value, Struct):
+                structs += [f"#include <{value.header}>", f"using {name} = {value.name};"]
+            elif isinstance(value, torch.dtype):
+                config.append(f"using {name} = {_C_TYPES[value]};")
+            else:
+                kind = "bool" if isinstance(value, bool) else "int"
+                config.append(f"[[maybe_unused]] constexpr {kind} {name} = {value:d};")
         return "\n".join(
             [
                 "struct bf16;",
                 "namespace config {",
-                *(declare(name, value) for name, value in constants),
+                *config,
                 "}",
+                *structs,
                 f"#include <{source_of(self.stem)}>",
                 f'static_assert(sizeof(Params) == {self.params_bytes}, "the launcher lays Params out '
                 'differently");',
@@ -80,11 +93,18 @@ def source_of(stem: str) -> str:
 
 
 @functools.cache
-def source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(source_folder().rglob("*.cu*")):
-        digest.update(path.name.encode() + b"\0" + path.read_bytes())
-    return digest.hexdigest()[:16]
+def source_digest(*names: str) -> str:
+    """A digest of these files of csrc, and of all that they include from it."""
+    contents, waiting = {}, list(names)
+    while waiting:
+        if (name := waiting.pop()) not in contents and (path := source_folder() / name).is_file():
+            contents[name] = path.read_text(encoding="utf-8")
+            waiting += _includes(contents[name])
+    return hashlib.sha256(repr(sorted(contents.items())).encode()).hexdigest()
+
+
+def _includes(source: str) -> list[str]:
+    return re.findall(r'^\s*#\s*include\s*[<"](.+?)[>"]', source, re.MULTILINE)
 
 
 @functools.cache
@@ -133,7 +153,7 @@ def _name(kernel: Kernel, arch: str) -> str:
     inputs = [
         kernel.source,
         arch,
-        source_digest(),
+        source_digest(*_includes(kernel.source)),
         nvrtc_version(),
         cutlass.version() if kernel.cutlass else None,
     ]

@@ -80,7 +80,7 @@ def _primary_context(device: torch.device) -> Any:
 
 
 @contextlib.contextmanager
-def _context(device: torch.device) -> Iterator[None]:
+def context(device: torch.device) -> Iterator[None]:
     """A new thread has no current context, and the current one may be another GPU's."""
     check(driver.cuCtxPushCurrent(_primary_context(device)), f"entering {device}")
     try:
@@ -97,7 +97,7 @@ def tensor_map(matrix: torch.Tensor, rows: int, panels: int) -> bytes:
         (64, len(matrix), matrix.shape[1] // 64),
         (2 * (matrix.stride(0) if len(matrix) > 1 else matrix.shape[1]), 128),
     )
-    with _context(matrix.device):
+    with context(matrix.device):
         result = driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
             3,
@@ -116,7 +116,7 @@ def tensor_map(matrix: torch.Tensor, rows: int, panels: int) -> bytes:
 
 def create_stream(device: torch.device) -> torch.cuda.Stream:
     """A stream that nobody else has: torch hands out the same 32 in turn. It is never destroyed."""
-    with _context(device):
+    with context(device):
         handle = check(
             driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "creating a stream"
         )
@@ -128,7 +128,7 @@ def load(kernel: Kernel, device: torch.device) -> Any:
     """The kernel's function. Its module is never unloaded, since any graph may hold it."""
     gpu, doing = gpu_of(device), f"loading {kernel.entry}"
     cubin, attribute = cubin_of(kernel, gpu.arch), driver.CUfunction_attribute
-    with _context(device):
+    with context(device):
         module = check(driver.cuModuleLoadData(cubin), doing)
         function = check(driver.cuModuleGetFunction(module, kernel.entry.encode()), doing)
         for name, value in [
@@ -170,7 +170,7 @@ def launch(
     config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
     config.attrs, config.numAttrs = attributes, len(attributes)
     function, arguments = load(kernel, device), (ctypes.c_void_p * 1)(ctypes.addressof(params))
-    with _context(device):
+    with context(device):
         check(
             driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0),
             f"launching {kernel.entry}",

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import jit, limits
+from .._arithmetic import ceil_div
 from ..operands import CANDIDATES, DecodeMetadata
 from ..sampler import BIASES, NO_TOKEN, Mark, OutputRing, Sampler
-from ._launching import address, ceil_div, describe, fields, is_aligned
+from ._launching import address, describe, fields, is_aligned
 
 _THREADS = 256
 _CLUSTER = 8  # a row's passes are bound by one SM's arithmetic

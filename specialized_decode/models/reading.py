@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ..errors import UnsupportedError, unsupported_reason
 from ..kernels import experts_decode
-from ..kernels.tiling import shape_misfit
 from ..operands import AttentionWeights, ExpertWeights, GdnWeights, Norm, Projection, SharedExpert
 from ..ops import eligibility
 from ..spec import AttentionSpec, GdnSpec
@@ -244,7 +243,7 @@ class Reader:
         )
         if not self.unsupported and gated and len(weights[0]) != len(weights[1]):
             self.note(next(iter(outputs)), "it is not as wide as the up projection")
-        if not self.unsupported and self.on_gpu and (reason := shape_misfit(projection.shape)):
+        if not self.unsupported and self.on_gpu and (reason := unsupported_reason(projection.shape.check)):
             self.note(next(iter(outputs)), reason)
         return projection
 

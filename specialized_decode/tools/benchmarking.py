@@ -12,7 +12,6 @@ from .. import jit
 from ..cost.families import layer_kinds
 from ..cost.fields import Fields
 from ..errors import InputError, UnsupportedError, unsupported_reason
-from ..kernels.tiling import shape_misfit
 from ..models.binding import bind_wholly
 from ..models.model import Model
 from ..models.parts import FusedLinear, Tactics
@@ -79,7 +78,9 @@ def _one_layer(config: Any, kind: str, device: torch.device, *, trust_remote_cod
 
 
 def bare_site(outputs: int, inputs: int, device: torch.device) -> FusedLinear:
-    if reason := unsupported_reason(check_step_device, device) or shape_misfit(Shape((outputs,), inputs)):
+    if reason := unsupported_reason(check_step_device, device) or unsupported_reason(
+        Shape((outputs,), inputs).check
+    ):
         raise UnsupportedError(f"a {outputs} x {inputs} projection stays stock: {reason}")
     return FusedLinear(
         "projection", (), Projection((random_weight(Shape((outputs,), inputs), device),), (None,))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...cost.fields import Fields
-from ...kernels.tiling import shape_misfit
+from ...errors import unsupported_reason
 from ...models.families import FAMILIES
 from ...spec import AttentionSpec, GdnSpec, MlpSpec, ProjectionSpec, TensorParallel, head_projection
 from ...tactics import Shape
@@ -26,7 +26,7 @@ def merged_shapes(config: Any, engine: str, tp: int) -> list[Shape]:
     shapes = (
         Shape((outputs,), inputs) for outputs, inputs in _sizes(config, engine, TensorParallel(tp, _UNEVEN))
     )
-    return [shape for shape in dict.fromkeys(shapes) if shape_misfit(shape) is None]
+    return [shape for shape in dict.fromkeys(shapes) if unsupported_reason(shape.check) is None]
 
 
 def _sizes(config: Any, engine: str, tp: TensorParallel) -> Iterator[tuple[int, int]]:
