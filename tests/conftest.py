@@ -62,7 +62,9 @@ def graph_counts(monkeypatch):
 
     monkeypatch.setattr(graphs.graphs, "graph_runner_for", graph_runner_for)
     monkeypatch.setattr(
-        graphs.graphs.GraphRunner, "record", lambda *args: counts.update(["captures"]) or real(*args)
+        graphs.graphs.GraphRunner,
+        "record",
+        lambda *args, **options: counts.update(["captures"]) or real(*args, **options),
     )
     return counts
 

@@ -128,9 +128,9 @@ class GraphRunner:
     def __init__(self, counts):
         self.counts = counts
 
-    def record(self, body):
+    def record(self, body, may_draw=False):
         recording, generator = Recording(), torch.get_rng_state()
-        with graphs._one_at_a_time, pytest.MonkeyPatch.context() as patch:
+        with graphs.no_capture, pytest.MonkeyPatch.context() as patch:
             for module, name in KERNELS:
                 patch.setattr(module, name, recording.as_one_node(getattr(module, name)))
             patch.setattr(

@@ -47,7 +47,8 @@ class CapturedStep:
         with torch.no_grad(), planned_step():
             try:
                 self._graph = GraphRunner(device).record(
-                    lambda: self._step_fn(*pytree.tree_unflatten(self._leaves, self._structure))
+                    lambda: self._step_fn(*pytree.tree_unflatten(self._leaves, self._structure)),
+                    may_draw=True,
                 )
             except RuntimeError as error:
                 self.reason = f"its capture failed {blame(error)}"

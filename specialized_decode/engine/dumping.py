@@ -24,10 +24,15 @@ _readers: dict[int, Callable[[], None]] = {}  # by thread
 _capture_end = torch.cuda.CUDAGraph.capture_end
 
 
+def read_capture() -> None:
+    """Just before a capture of this thread ends."""
+    if reader := _readers.get(threading.get_ident()):
+        reader()
+
+
 def _read_then_end(graph: torch.cuda.CUDAGraph) -> None:
     try:
-        if reader := _readers.get(threading.get_ident()):
-            reader()
+        read_capture()
     finally:
         _capture_end(graph)
 

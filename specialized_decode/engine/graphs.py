@@ -8,17 +8,20 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
 from .. import jit
 from ..errors import UnsupportedError, unsupported_reason
+from ..jit import capture
+from . import dumping
 
 T = TypeVar("T")
 
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
-_one_at_a_time = threading.RLock()  # torch's random generator keeps one capture's state
+no_capture = threading.RLock()  # held during each capture, so that they come one at a time
 
 
 def check_allocator(device: torch.device) -> None:
@@ -32,11 +35,15 @@ def check_allocator(device: torch.device) -> None:
         )
 
 
+class Replayable(Protocol):
+    def replay(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Graph(Generic[T]):
     """`output` is overwritten by every replay."""
 
-    cuda: torch.cuda.CUDAGraph
+    cuda: Replayable
     output: T
     graph_runner: "GraphRunner"
 
@@ -52,27 +59,56 @@ class GraphRunner:
         check_allocator(device)
         self._device = device
         self._stream = _idle_streams[device].pop() if _idle_streams[device] else jit.create_stream(device)
-        self._latest: torch.cuda.CUDAGraph | None = None  # a memory pool ends with its last graph
+        # A memory pool ends with its last graph.
+        self._latest: tuple[Replayable, tuple[int, int]] | None = None
         weakref.finalize(self, _idle_streams[device].append, self._stream)
 
-    def record(self, body: Callable[[], T]) -> Graph[T]:
-        """Nothing that `body` launches is run."""
-        pool = torch.cuda.graph_pool_handle() if self._latest is None else self._latest.pool()
-        graph = torch.cuda.CUDAGraph()
-        with _one_at_a_time, _without_gc(), torch.cuda.device(self._device):
+    def record(self, body: Callable[[], T], *, may_draw: bool = False) -> Graph[T]:
+        """Nothing that `body` launches is run.
+
+        Only with `may_draw` can it use torch's random numbers. Other threads then cannot meanwhile, in some
+        releases of torch.
+        """
+        pool = torch.cuda.graph_pool_handle() if self._latest is None else self._latest[1]
+        with no_capture, _without_gc(), _holding_back_synchronize(), torch.cuda.device(self._device):
             torch.cuda.current_blas_handle()  # cannot be created inside a capture
             with self._on_own_stream():
-                # "relaxed" lets a first call load modules and allocate, and leaves other threads alone.
-                graph.capture_begin(pool, capture_error_mode="relaxed")
-                try:
-                    output = body()
-                except BaseException:
-                    with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
-                        self._end(graph, pool)
-                    raise
-                self._end(graph, pool)
-        self._latest = graph
+                graph, output = (self._with_torch if may_draw else self._with_driver)(body, pool)
+        self._latest = graph, pool
         return Graph(graph, output, self)
+
+    def _with_driver(self, body: Callable[[], T], pool: tuple[int, int]) -> tuple[Replayable, T]:
+        index, graph = self._device.index, None
+        torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
+        try:
+            capture.begin(self._stream)
+            try:
+                output = body()
+                dumping.read_capture()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):
+                    capture.end(self._stream)
+                raise
+            graph = capture.end(self._stream)
+        finally:
+            torch._C._cuda_endAllocateToPool(index, pool)
+            if graph is None:
+                torch._C._cuda_releasePool(index, pool)
+        weakref.finalize(graph, torch._C._cuda_releasePool, index, pool).atexit = False
+        return graph, output
+
+    def _with_torch(self, body: Callable[[], T], pool: Any) -> tuple[Replayable, T]:
+        graph = torch.cuda.CUDAGraph()
+        # "relaxed" lets a first call load modules and allocate, and leaves other threads alone.
+        graph.capture_begin(pool, capture_error_mode="relaxed")
+        try:
+            output = body()
+        except BaseException:
+            with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+                self._end(graph, pool)
+            raise
+        self._end(graph, pool)
+        return graph, output
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:
@@ -114,8 +150,27 @@ def free_dropped_pools() -> None:
     """torch keeps the memory of dropped graphs until it runs out, and cannot then free it
     inside a capture.
     """
-    with _one_at_a_time:
+    with no_capture:
         torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def _holding_back_synchronize() -> Iterator[None]:
+    """Makes another thread's `torch.cuda.synchronize()` wait for the capture. It would fail, and break that.
+
+    A graph that is built node by node would need no capture, but cannot hold cuBLAS's or Triton's launches.
+    """
+
+    def held_back(synchronize: Callable[..., None], *args: object) -> None:
+        with no_capture:
+            synchronize(*args)
+
+    own = {name: getattr(torch._C, name) for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice")}
+    vars(torch._C).update({name: partial(held_back, each) for name, each in own.items()})
+    try:
+        yield
+    finally:
+        vars(torch._C).update(own)
 
 
 @contextlib.contextmanager

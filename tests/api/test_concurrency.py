@@ -131,6 +131,27 @@ def test_a_child_that_is_forked_during_a_call_can_generate():
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "work", [lambda: torch.rand(64, device="cuda"), torch.cuda.synchronize], ids=["draws", "synchronizes"]
+)
+def test_another_thread_may_use_the_gpu_while_we_plan_and_capture(work, graph_counts, empty_cache):
+    def keep_at_it():
+        while not is_done.wait(1e-4):
+            work()
+
+    pair, is_done = Pair(GPU, intermediate_size=264), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(keep_at_it)
+        try:
+            for rows in (1, 1, 2, 2):
+                pair.check(**batch_of(*[9] * rows, device="cuda"), max_new_tokens=5)
+        finally:
+            is_done.set()
+    assert other.result() is None and graph_counts["captures"] >= 4
+    assert last_call(pair.ours)["path"] == "planned"
+
+
 def test_errors_stay_with_the_calls_that_caused_them(place, together):
     pair = Pair(place, "llama", tie_word_embeddings=False)
     good, bad = (batch_of(5, device=pair.device) | {"max_new_tokens": 12} for _ in "ab")

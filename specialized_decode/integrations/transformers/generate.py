@@ -221,7 +221,7 @@ class Generate:
                 "the model's generate had been replaced already; accelerate first, or `del model.generate`"
             )
         reason = unsupported_reason(check_loop, self._model)
-        if reason := reason or (self.runners.own and release.verdict_on(self._model).generate):
+        if reason := reason or (release.verdict_on(self._model).generate if self.runners.own else None):
             raise StaysStockError(reason)
 
     def _prepare(self, call: Prepared, given: dict[str, Any], drafting: Drafting | None) -> Generation:

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from ...engine import graphs
 from ...errors import KernelError, UnsupportedError, first_line
 from ...sampler import Choice
 from ...sampling_params import SamplingParams
@@ -92,7 +93,9 @@ class Generation:
             rows = len(self._call.ids)
             seeds = [0] * rows
             if self._call.config.do_sample:
-                seeds = torch.randint(2**63 - 1, (rows,), device=self.batch.backend.device).tolist()
+                with graphs.no_capture:
+                    drawn = torch.randint(2**63 - 1, (rows,), device=self.batch.backend.device)
+                seeds = drawn.tolist()
             self._params = [dataclasses.replace(self._choosing.params, seed=seed) for seed in seeds]
             self.request = self._request()
             self.batch.prepare(self.request)
