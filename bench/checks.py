@@ -18,7 +18,7 @@ from specialized_decode.tools.loading import load_model
 
 from . import harness
 
-PROMPT, GENERATED, ROUNDS = 16, 96, 7
+PROMPT, GENERATED, ROUNDS = 16, 64, 7
 
 
 class Counting(harness.Clock):

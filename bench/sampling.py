@@ -16,7 +16,7 @@ PROMPT, GENERATED, ROUNDS = 896, 256, 3
 _QWEN = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
 
 
-class _Never(transformers.StoppingCriteria):
+class _Never:
     """A criterion as people write them: it reads the last token back."""
 
     def __call__(self, input_ids: torch.Tensor, scores: object, **_: object) -> bool:
@@ -32,7 +32,7 @@ def _tokenizer(vocabulary: int) -> Any:
 
 def ways(vocabulary: int) -> dict[str, dict[str, Any]]:
     """transformers prepares the criterion of `stop_strings` in each call, which is not what is timed here."""
-    strings = transformers.StopStringCriteria(_tokenizer(vocabulary), ["no such words"])
+    strings = transformers.StopStringCriteria(_tokenizer(vocabulary), [" w7. w7. w8."])
     marks = {"presence_penalty": 1.5, "suppress_tokens": [*range(100)], "sequence_bias": [[[200], 2.0]]}
     return {
         "greedy": {},

@@ -516,7 +516,9 @@ def test_a_model_that_was_pickled_without_pure_opens(monkeypatch):
     model.generate = ours
     with monkeypatch.context() as patch:
         patch.setattr(
-            type(ours), "__reduce__", lambda own: (type(own), (model, ours._planning, False, None, False))
+            type(ours),
+            "__reduce__",
+            lambda own: (type(own), (model, ours.options.planning, False, None, False)),
         )
         saved = pickle.dumps(model)
     opened = pickle.loads(saved)

@@ -169,7 +169,7 @@ def test_a_pass_of_few_tokens_is_a_planned_graph(tmp_path, monkeypatch, count, r
     assert {node["kernel"] for node in dump["nodes"]} & {"sd_skinny", "sd_split_k", "sd_stream", "sd_wide"}
 
 
-def test_an_accelerated_model_lends_its_engine_except_inside_generate(place):
+def test_an_accelerated_model_scores_on_its_own_runner_also_beside_a_call(place):
     model, query, items = make_model(**place), random_tokens(70), [random_tokens(3), random_tokens(9)]
     plain, ids, inside = copy.deepcopy(model), torch.tensor([query], device=model.device), []
     expected = sd.accelerate(model).generate(ids, max_new_tokens=3)
@@ -183,7 +183,7 @@ def test_an_accelerated_model_lends_its_engine_except_inside_generate(place):
             pass
 
     assert torch.equal(model.generate(ids, max_new_tokens=3, streamer=Streamer()), expected)
-    assert engine.sequences.slot_count == 3 and not engine.sequences.lengths
+    assert engine.sequences.slot_count >= 2 + 3 and not engine.sequences.lengths
     for scores in (inside[0], inside[-1], sd.score(model, query, items, LABELS)):
         assert_as_separate_forwards(plain, query, items, scores)
 

@@ -240,8 +240,8 @@ class Generation:
                 self._show()
 
     def _show(self) -> None:
-        with self._users_turn(self.transcript.new_tokens), self._supervisor.watching():
-            self.transcript.show_last()
+        with self._users_turn(self.transcript.new_tokens):
+            self.transcript.show_last(self._supervisor.watching())
         self._supervisor.look()
         self._finish_rows()
 

@@ -37,8 +37,8 @@ class Transcript:
         self.pad: int | None = int(config._pad_token_tensor) if pads else None
         # transformers' own criteria take ids on the CPU, where they wait for no step.
         own = [each for each in choosing.criteria if is_transformers_own(each)]
-        self._own_criteria, self._cpu_ids = type(criteria)(own), ids.cpu() if own else None
-        self._users_criteria = type(criteria)([each for each in choosing.criteria if each not in own])
+        self._own_criteria, self._cpu_ids = own, ids.cpu() if own else None
+        self._users_criteria = [each for each in choosing.criteria if not is_transformers_own(each)]
         self._side_stream: torch.cuda.Stream | None = None
         if self._users_criteria and ids.is_cuda:
             self._side_stream = torch.cuda.Stream(ids.device)
@@ -52,8 +52,11 @@ class Transcript:
     @property
     def ids(self) -> Tensor:
         if self._columns:
-            new = upload(self._columns, self._ids.device).T
-            self._ids, self._columns = torch.cat([self._ids, new.to(torch.int64)], dim=1), []
+            new = torch.tensor(
+                [*zip(*self._columns, strict=True)], device="cpu", pin_memory=self._ids.is_cuda
+            )
+            self._ids = torch.cat([self._ids, new.to(self._ids.device, non_blocking=True)], dim=1)
+            self._columns = []
         return self._ids
 
     @property
@@ -71,26 +74,34 @@ class Transcript:
             runs and has_room and each not in stops for runs, each in zip(self.running, tokens, strict=True)
         ]
 
-    def show_last(self) -> None:
+    def show_last(self, watching: contextlib.AbstractContextManager[object]) -> None:
         """Shows the token that `append` took to the streamer and the criteria, beside the next step."""
         tokens = torch.tensor(self._columns[-1], device="cpu")
-        with self._beside_steps():
-            if _streams_last():
-                self._judge_others(tokens)
-            if self._streamer is not None:
-                self._streamer.put(tokens.clone())
-            if not _streams_last():
-                self._judge_others(tokens)
-
-    def _judge_others(self, tokens: Tensor) -> None:
         if self._cpu_ids is not None:
             self._cpu_ids = torch.cat([self._cpu_ids, tokens[:, None]], dim=1)
-            self._stop(self._own_criteria(self._cpu_ids, None))
-        if self._users_criteria:
-            self._stop(self._users_criteria(self.ids, None))
+        with self._beside_steps():
+            ids = self.ids if self._users_criteria else None
+            if _streams_last():
+                self._judge_others(ids, watching)
+            if self._streamer is not None:
+                with watching:
+                    self._streamer.put(tokens)
+            if not _streams_last():
+                self._judge_others(ids, watching)
 
-    def _stop(self, done: Tensor) -> None:
-        self.running = [runs and not ends for runs, ends in zip(self.running, done.tolist(), strict=True)]
+    def _judge_others(self, ids: Tensor | None, watching: contextlib.AbstractContextManager[object]) -> None:
+        for criterion in self._own_criteria:
+            self._stop(criterion(self._cpu_ids, None))
+        for criterion in self._users_criteria:
+            with watching:
+                done = criterion(ids, None)
+            self._stop(done)
+
+    def _stop(self, done: Any) -> None:
+        """`done` is for each row, or for all."""
+        if done is not False:
+            ended = torch.as_tensor(done).expand(len(self.running)).tolist()
+            self.running = [runs and not ends for runs, ends in zip(self.running, ended, strict=True)]
 
     @contextlib.contextmanager
     def _beside_steps(self) -> Iterator[None]:
