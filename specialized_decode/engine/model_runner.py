@@ -114,12 +114,12 @@ class ModelRunner:
                     self.refresh_packs()
                 yield
 
-    def is_stale(self, *, brief: bool = False) -> bool:
+    def is_stale(self) -> bool:
         """Whether the next session that checks will find a change."""
-        return self._has_changed(brief) or bool(self.packs and self.packs.is_due())
+        return self._has_changed() or bool(self.packs and self.packs.is_due())
 
-    def _has_changed(self, brief: bool = False) -> bool:
-        return self._watch.changed(brief=brief) or self._has_new_state()
+    def _has_changed(self) -> bool:
+        return self._watch.changed() or self._has_new_state()
 
     def _has_new_state(self) -> bool:
         return self.model.calls.state is not None and self.model.calls.state.changed()

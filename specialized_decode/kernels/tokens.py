@@ -1,6 +1,7 @@
 """The two ends of a planned step: the kernels of csrc/sampling."""
 
 import ctypes
+import functools
 
 import torch
 from torch import Tensor
@@ -76,6 +77,7 @@ def advance_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, output
     jit.launch(ADVANCE, params, (len(tokens),), tokens.device)
 
 
+@functools.cache
 def sample_kernel(vocabulary: int, dtype: torch.dtype, width: int, draft: int, gpu: jit.Gpu) -> jit.Kernel:
     cluster = _CLUSTER if gpu.clusters and vocabulary > 8192 else 1
     threads = min(512 if cluster > 1 else 1024, 32 * ceil_div(vocabulary, 256 * cluster))

@@ -34,6 +34,9 @@ class Backend(Protocol):
 
     def session(self) -> contextlib.AbstractContextManager[None]: ...
 
+    def is_stale(self) -> bool:
+        """Whether the model has changed since it was bound. This needs no session."""
+
     def admit(self, request: Request) -> None:
         """Gives the request room, or back what it had.
 

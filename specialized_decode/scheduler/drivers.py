@@ -1,10 +1,11 @@
 """Who runs the loop: the threads that wait for its tokens, in turn."""
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .request import Request
 from .scheduler import PATIENCE, Scheduler
@@ -14,19 +15,21 @@ from .scheduler import PATIENCE, Scheduler
 class _Waiter:
     is_ready: Callable[[], bool]
     needs_turns: bool
+    bell: threading.Event = field(default_factory=threading.Event)
+    pause: float = 0  # that it is taking as the driver
 
 
 class Drivers:
     """The thread that has waited longest runs the steps of all, until it has what it waits for.
 
-    So a lone call switches no thread, and a thread that is in its user's code holds nothing up.
+    So a lone call switches no thread, and a thread that is in its user's code holds nothing up. A thread is
+    woken only if it has something to do, since each switch costs as much as a launch.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._waiters = deque[_Waiter]()  # the first is the driver
-        self._news = 0  # counts what owners have done
         self._driver: int | None = None
 
     @property
@@ -38,48 +41,55 @@ class Drivers:
         """With `needs_turns`, this thread has steps that no other may launch."""
         waiter = _Waiter(is_ready, needs_turns)
         try:
-            with self._changed:
+            with self._lock:
                 self._waiters.append(waiter)
-                self._announce()
+                driver = self._waiters[0]
+                if driver is not waiter and not (driver.pause <= PATIENCE and self.scheduler.is_gathering()):
+                    driver.bell.set()
             while True:
-                with self._changed:
-                    self._changed.wait_for(lambda: is_ready() or self._waiters[0] is waiter)
-                    if is_ready():
-                        return
-                self._drive(waiter)
+                waiter.bell.clear()
+                with self._lock:
+                    is_first = self._waiters[0] is waiter
+                if is_ready():
+                    return
+                if is_first:
+                    self._drive(waiter)
+                else:
+                    waiter.bell.wait()
         finally:
-            with self._changed:
+            with self._lock:
                 if waiter in self._waiters:
+                    was_first = self._waiters[0] is waiter
                     self._waiters.remove(waiter)
-                self._announce()
+                    if was_first and self._waiters:
+                        self._waiters[0].bell.set()
 
     def acknowledge(self, request: Request, count: int) -> None:
-        """The owner has dealt with so many tokens."""
+        """The owner has dealt with so many tokens, and is about to wait."""
         request.is_punctual = time.monotonic() - request.received_at < PATIENCE
         request.acknowledged = count
 
     def wake(self) -> None:
-        """After anything that the driver may be waiting for, unless `wait` follows."""
-        with self._changed:
-            self._announce()
-
-    def _announce(self) -> None:
-        self._news += 1
-        self._changed.notify_all()
+        """After a request has been released, which the driver may be waiting for."""
+        with self._lock:
+            if self._waiters:
+                self._waiters[0].bell.set()
 
     def _drive(self, waiter: _Waiter) -> None:
-        news, self._driver = self._news, threading.get_ident()
+        self._driver, waiter.pause = threading.get_ident(), math.inf
         try:
-            pause = self.scheduler.step()
+            waiter.pause = self.scheduler.step()
         finally:
             self._driver = None
-        with self._changed:
+        with self._lock:
             others = [*self._waiters][1:]
-            if any(each.is_ready() for each in others):
-                self._changed.notify_all()
-            if pause and news == self._news and not waiter.is_ready():
-                in_turn = any(each.needs_turns for each in others)
-                self._changed.wait(min(pause, PATIENCE if in_turn else 1))
-            if any(each.needs_turns for each in self._waiters) and len(self._waiters) > 1:
+        for each in others:
+            if not each.bell.is_set() and each.is_ready():
+                each.bell.set()
+        in_turn = bool(others) and any(each.needs_turns for each in (waiter, *others))
+        if waiter.pause and not waiter.is_ready():
+            waiter.bell.wait(min(waiter.pause, PATIENCE if in_turn else 1))
+        if in_turn:
+            with self._lock:
                 self._waiters.rotate(-1)
-                self._changed.notify_all()
+                self._waiters[0].bell.set()

@@ -62,7 +62,7 @@ class Pipeline:
     @property
     def requests(self) -> list[Request]:
         """Those of the latest step."""
-        return [*self._loaded[1]] if self._loaded else []
+        return [*loaded[1]] if (loaded := self._loaded) else []
 
     @property
     def is_full(self) -> bool:

@@ -65,6 +65,7 @@ class Request:
     acknowledged: int = 0
     error: BaseException | None = None
     received_at: float = 0
+    is_unchecked: bool = False  # its owner's code has run since the model was last checked for changes
     is_punctual: bool = True  # its owner answered in time the last time
     last_turn: int = 0
 

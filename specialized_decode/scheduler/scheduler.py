@@ -23,7 +23,7 @@ from .request import Request, Sequence
 from .slots import SlotBackend
 
 CHUNK_TOKENS = 1024  # of prompts between two steps of the running requests
-PATIENCE = 0.005  # seconds that a batch waits for an owner's code, which is Python's own switch interval
+PATIENCE = 0.01  # seconds that a batch waits for the code of its owners, who share one interpreter
 
 _FULL = (CapacityError, torch.OutOfMemoryError)
 
@@ -52,6 +52,12 @@ class Scheduler:
     def requests(self) -> list[Request]:
         return [*self._requests]
 
+    def is_gathering(self) -> bool:
+        """Whether the next step still waits for some owner's answer. Any thread may ask."""
+        return any(
+            each.is_punctual and each.awaits_owner and each.wants_steps for each in self._pipeline.requests
+        )
+
     def submit(self, request: Request) -> None:
         """Any thread may call this at any time."""
         self._arrivals.append(request)
@@ -70,6 +76,16 @@ class Scheduler:
                 if self._pipeline and self._pipeline.oldest_end is end:
                     self._pipeline.receive()
         return pause or 0
+
+    def check(self, requests: list[Request]) -> bool:
+        """Pauses those whose owners' code may have changed the model, if it has. One look serves them all."""
+        unchecked = [each for each in requests if each.is_unchecked]
+        is_stale = bool(unchecked) and self.backend.is_stale()
+        for each in unchecked:
+            if is_stale:
+                each.binding = None
+            each.is_unchecked = False
+        return is_stale
 
     def finish(self, sequences: list[Sequence], reason: str) -> None:
         """Takes sequences out of the batch."""
@@ -220,6 +236,8 @@ class Scheduler:
             waits = [each.received_at + PATIENCE - now for each in late if each.is_punctual]
             if not ready or max(waits, default=0) > 0:
                 return max(waits) if ready else math.inf
+        if self.check(ready):
+            return 0
         if len(running) == 1 and self._may_draft(running[0]):
             if self._pipeline or not running[0].is_seen:
                 return None if self._pipeline else math.inf

@@ -60,6 +60,14 @@ class SlotBackend:
     def session(self) -> contextlib.AbstractContextManager[None]:
         return self.runner.session(check=False)
 
+    def is_stale(self) -> bool:
+        if (rope := self.runner.model.rope) is not None and rope.is_copy:
+            with self.session():
+                if rope.was_replaced():
+                    return True
+                rope.refresh()
+        return self.runner.is_stale()
+
     def is_resident(self, request: Request) -> bool:
         return request.sequences[0] in self._places
 

@@ -3,6 +3,7 @@
 import collections
 
 import pytest
+import torch
 from torch import nn
 
 from specialized_decode.models.proof.watch import Reads, Watch
@@ -16,6 +17,10 @@ CHANGES = {
     "hooked": lambda held: held.register_forward_hook(print),
     "hooks replaced": lambda held: setattr(held, "_forward_hooks", {0: print}),
     "empty dict updated": lambda held: held.empty.update({"a": 1}),
+    "transposed": lambda held: setattr(held.weight, "data", held.weight.data.T),
+    "cut": lambda held: setattr(held.weight, "data", held.weight.data[:2]),
+    "retyped": lambda held: setattr(held.weight, "data", held.weight.data.view(torch.bfloat16)),
+    "moved": lambda held: setattr(held.weight, "data", held.weight.data.clone()),
     "order changed": lambda held: held.ordered.move_to_end("a"),
 }
 
@@ -23,6 +28,8 @@ CHANGES = {
 def watched():
     held, reads = nn.Module(), Reads()
     held.eps, held.empty, held.ordered = 1e-5, {}, collections.OrderedDict(a=1, b=1)
+    held.weight = nn.Parameter(torch.zeros(4, 4, dtype=torch.float16))
+    reads.layout(held.weight)
     reads.entry(vars(held), "eps")
     reads.size(vars(held))
     reads.collection(vars(held), "_forward_hooks")
@@ -37,6 +44,8 @@ def test_a_change_is_seen_also_after_a_harmless_one(change, harmless):
     held, watch = watched()
     for _ in range(100 * harmless):  # often enough for Python to specialize the stores
         held.training, held.eps, held._forward_hooks = False, float("1e-5"), collections.OrderedDict()
-    assert not watch.changed()
+    held.weight.requires_grad_(not harmless)
+    with torch.inference_mode(harmless):
+        assert not watch.changed()
     CHANGES[change](held)
     assert watch.changed()

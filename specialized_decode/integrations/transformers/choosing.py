@@ -58,20 +58,23 @@ def choosing_of(
     """
     count = min(max(1, max_length(criteria) - size[1]), 2**31 - 1)
     params = SamplingParams(count, float(do_sample), stop_token_ids=())
-    patched = [type(each).__name__ for each in (processors, criteria) if not is_transformers_own(each)]
-    if reason := in_python or next(iter(patched), None):
-        return Choosing(params, processors, reason)
+    if patched := [type(each).__name__ for each in (processors, criteria) if not is_transformers_own(each)]:
+        return Choosing(params, processors, patched[0], [criteria])
+    followed = [*filter(_is_followed, criteria)]
+    others = [each for each in criteria if not any(each is other for other in followed)]
+    if any(_is(each, "MaxLengthCriteria") or _is(each, "EosTokenCriteria") for each in others):
+        return Choosing(params, processors, "a patched criterion", [criteria])
+    params = replace(params, stop_token_ids=stop_tokens(followed))
+    if in_python:
+        return Choosing(params, processors, in_python, others)
     first, params = _with_filters(processors, params)
     try:
-        reader = _Reader(size, vocabulary, stop_tokens(filter(_is_followed, criteria)))
+        reader = _Reader(size, vocabulary, stop_tokens(followed))
         for each in first:
             reader.read(each)
-        others = [each for each in criteria if not _is_followed(each)]
-        if any(_is(each, "MaxLengthCriteria") or _is(each, "EosTokenCriteria") for each in others):
-            raise UnsupportedError("a patched criterion")
         return Choosing(replace(params, **reader.fields), criteria=others, ignored=reader.ignored)
     except (InputError, UnsupportedError) as error:
-        return Choosing(params, type(processors)(first), str(error))
+        return Choosing(params, type(processors)(first), str(error), others)
 
 
 def _with_filters(processors: list[Any], params: SamplingParams) -> tuple[list[Any], SamplingParams]:
@@ -94,7 +97,7 @@ class _Reader:
     def __init__(self, size: torch.Size, vocabulary: int, stops: set[int]) -> None:
         self._size, self._vocabulary, self._stops, self._order = size, vocabulary, stops, iter(_ORDER)
         self._bias: dict[int, float] = {}
-        self.fields: dict[str, Any] = {"stop_token_ids": stops, "logit_bias": self._bias}
+        self.fields: dict[str, Any] = {"logit_bias": self._bias}
         self.ignored: list[int] | None = None
 
     def read(self, processor: Any) -> None:

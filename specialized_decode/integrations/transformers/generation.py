@@ -198,7 +198,9 @@ class Generation:
                 scheduler.submit(request)
             try:
                 while any(self.transcript.running):
-                    self._supervisor.follow(self._follow)
+                    self._supervisor.check_goes_on()
+                    if self._supervisor.has_seen_a_use():
+                        self._run_in_order()
                     self.batch.drivers.acknowledge(request, self.transcript.new_tokens)
                     self._next_tokens()
             except (KernelError, UnsupportedError) as error:
@@ -223,12 +225,15 @@ class Generation:
             return is_paused or request.error is not None or request.is_finished
 
         self.batch.drivers.wait(is_ready, needs_turns=request.runs_owners_code)
-        if request.received < count:
-            if request.error is not None:
+        self.batch.drivers.scheduler.check([request])
+        # A token that was launched before the caller's code changed the model is void.
+        is_void = request.binding is not backend.binding and request.reversible and self._supervisor.active
+        if is_void or request.received < count:
+            if request.error is not None and not is_void:
                 raise request.error
-            if request.is_finished:
-                raise UnsupportedError("its length limit changed during the call")
-            self._follow(changed=True)
+            if request.is_finished and not is_void:
+                raise UnsupportedError("its criteria let it go on beyond its length limit")
+            self._follow()
         elif request.owner_chooses:
             self._supply()
         else:
@@ -242,7 +247,7 @@ class Generation:
     def _show(self) -> None:
         with self._users_turn(self.transcript.new_tokens):
             self.transcript.show_last(self._supervisor.watching())
-        self._supervisor.look()
+        self._supervisor.look(self.request)
         self._finish_rows()
 
     def _supply(self) -> None:
@@ -267,8 +272,9 @@ class Generation:
 
     def _choose(self, logits: Tensor, processors: Any, params: list[SamplingParams]) -> list[int]:
         with self._users_turn(self.transcript.new_tokens + 1):
-            chosen = self.transcript.choose(logits, processors, params, plain=self.stock_reason is not None)
-        self._supervisor.look()  # while the GPU may still be at work
+            chosen = self.transcript.choose(logits, processors, params, stock=self.stock_reason is not None)
+        self._supervisor.look(self.request)
+        self.batch.drivers.scheduler.check([self.request])  # while the GPU may still be at work
         return self.transcript.read(chosen)
 
     def _finish_rows(self) -> None:
@@ -278,18 +284,20 @@ class Generation:
             if ended := [each for each, runs in rows if not runs and not each.finish_reason]:
                 self.batch.drivers.scheduler.finish(ended, "stop")
 
-    def _follow(self, *, changed: bool) -> None:
-        """Takes back what has run beside the caller's code, and takes up a model that has `changed`."""
+    def _run_in_order(self) -> None:
+        """Takes back the step that has run beside the caller's code, and lets no other."""
         with self.batch.drivers.scheduler.rewound(self.request, self.transcript.new_tokens):
-            if changed:
-                try:
-                    self.batch.follow()
-                except UnsupportedError as error:
-                    raise UnsupportedError(f"the model changed during the call: {error.reasons[0]}") from None
-                self.request.binding = self.batch.binding
-        if self._supervisor.active and self._supervisor.must_run_in_order:
             self.request.lookahead = 1
-            self.transcript.stay_in_order()
+        self.transcript.stay_in_order()
+
+    def _follow(self) -> None:
+        """Takes up a change of the model, from the last token that the caller has seen."""
+        with self.batch.drivers.scheduler.rewound(self.request, self.transcript.new_tokens):
+            try:
+                self.batch.follow()
+            except UnsupportedError as error:
+                raise UnsupportedError(f"the model changed during the call: {error.reasons[0]}") from None
+            self.request.binding = self.batch.binding
 
     def _leave(self, reason: str) -> None:
         self.stock_reason = f"from new token {self.transcript.new_tokens + 1} on: {reason}"
@@ -327,7 +335,7 @@ class Generation:
                 self._prefill_stock()
             assert self._logits is not None
             choose(self._logits)
-        elif not self.request.owner_chooses:
+        else:
             transcript.judge_again()
         count, fed = transcript.new_tokens, 1 if inputs["use_cache"] else None
         while any(transcript.running):

@@ -79,14 +79,6 @@ class OwnBatch:
         finally:
             self.drivers.wake()
 
-    def is_stale(self, *, brief: bool) -> bool:
-        if (rope := self.runner.model.rope) is not None and rope.is_copy:
-            with self.backend.session():
-                if rope.was_replaced():
-                    return True
-                rope.refresh()
-        return self.runner.model is not self.binding or self.runner.is_stale(brief=brief)
-
     def follow(self) -> None:
         """Takes up a change of the model. Raises `UnsupportedError` if transformers must go on instead."""
         before = self.binding

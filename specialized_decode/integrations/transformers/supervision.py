@@ -8,6 +8,7 @@ from typing import Any
 
 from ...errors import UnsupportedError
 from ...models.proof.watch import DeviceUse, Reads, Watch
+from ...scheduler.request import Request
 from .choosing import Choosing
 from .fallback.batch import FallbackBatch
 from .generation_code import is_transformers_own
@@ -34,46 +35,40 @@ class Supervisor:
         called = choosing.criteria if on_device else [criteria, *criteria, processors, *processors]
         ours = (each for each in called if not isinstance(each, GeneratedTokenPenalty))
         streams = streamer is not None and not is_transformers_own(streamer, "put")
-        self._batch = batch
         self.active = batch.runs_users_code or streams or not all(map(is_transformers_own, ours))
         self._device_use: DeviceUse | None = None
         if self.active and on_device and not batch.runs_users_code:
             self._device_use = DeviceUse(batch.backend.device, any_dtype=batch.rows_interact)
         # Those that the kernel stands in for.
-        in_python = choosing.criteria if on_device else [*criteria, *(choosing.processors or ())]
+        in_python = [*choosing.criteria, *(choosing.processors or ())]
         followed = [
             each for each in (*processors, *criteria) if not any(each is other for other in in_python)
         ]
-        lists = [processors, criteria] if on_device or choosing.processors is not processors else []
+        lists = [each for each in (processors, criteria) if each is not choosing.processors]
         self._settings = _watch_on([*lists, *followed]) if self.active else None
-        self._model_changed = False
         self._other_change: str | None = None
-
-    @property
-    def must_run_in_order(self) -> bool:
-        return self._device_use is None
 
     def watching(self) -> contextlib.AbstractContextManager[object]:
         """Around the caller's code, if a step may run beside it."""
         return self._device_use or contextlib.nullcontext()
 
-    def look(self) -> None:
-        """After the caller's code."""
+    def look(self, request: Request) -> None:
+        """After the caller's code. The scheduler looks at the model, before the next launch at the latest."""
         if self.active:
-            brief = self._device_use is not None and not self._device_use.seen
-            self._model_changed = self._model_changed or self._batch.is_stale(brief=brief)
+            request.is_unchecked = True
             if self._settings is not None and self._settings.changed():
                 self._other_change = "a processor or a criterion changed during the call"
 
-    def follow(self, take_up: Callable[..., None]) -> None:
-        """Before the next step. Raises `UnsupportedError` if transformers must take it."""
+    def check_goes_on(self) -> None:
+        """Raises `UnsupportedError` if transformers must take the next step."""
         if self._other_change:
             raise UnsupportedError(self._other_change)
-        if was_used := self._device_use is not None and self._device_use.seen:
+
+    def has_seen_a_use(self) -> bool:
+        """Whether the caller's code has just used a tensor. It is not watched any further."""
+        if seen := self._device_use is not None and self._device_use.seen:
             self._device_use = None
-        if self._model_changed or was_used:
-            changed, self._model_changed = self._model_changed, False
-            take_up(changed=changed)
+        return seen
 
     @contextlib.contextmanager
     def guarding(self, cache: Any, catch_up: Callable[[], None]) -> Iterator[None]:

@@ -1,8 +1,9 @@
 """What transformers' loop does with each token in Python: processors, criteria and the streamer."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,9 +19,22 @@ from .choosing import Choosing
 from .generation_code import is_transformers_own
 
 
+@functools.cache
 def _streams_last() -> bool:
     """Whether this release shows a token to the criteria before the streamer."""
     return hasattr(transformers.generation.utils, "StopCheck")
+
+
+class _Chosen(NamedTuple):
+    tokens: Tensor  # [rows, 1]
+    done: list[Any]  # what each criterion gave
+    by_all_criteria: bool
+
+
+def _read_tokens(column: Tensor) -> list[int]:
+    if NO_TOKEN in (tokens := [each for (each,) in column.tolist()]):
+        raise SamplingError.of_logits()
+    return tokens
 
 
 class Transcript:
@@ -36,13 +50,15 @@ class Transcript:
         pads = any(hasattr(each, "eos_token_id") for each in criteria)
         self.pad: int | None = int(config._pad_token_tensor) if pads else None
         # transformers' own criteria take ids on the CPU, where they wait for no step.
-        own = [each for each in choosing.criteria if is_transformers_own(each)]
+        beside_steps = choosing.criteria if choosing.processors is None else []
+        own = [each for each in beside_steps if is_transformers_own(each)]
         self._own_criteria, self._cpu_ids = own, ids.cpu() if own else None
-        self._users_criteria = [each for each in choosing.criteria if not is_transformers_own(each)]
+        self._users_criteria = [each for each in beside_steps if not is_transformers_own(each)]
         self._side_stream: torch.cuda.Stream | None = None
         if self._users_criteria and ids.is_cuda:
             self._side_stream = torch.cuda.Stream(ids.device)
             self._side_stream.wait_stream(torch.cuda.current_stream(ids.device))
+        self._has_plain_list = is_transformers_own(choosing.processors)
         self._draws: _Draws | None = None
 
     @property
@@ -65,13 +81,18 @@ class Transcript:
 
     def append(self, tokens: list[int]) -> None:
         """Takes a token for each row that the kernel has chosen."""
-        params = self._choosing.params
         if self.pad is not None:
             tokens = [token if runs else self.pad for token, runs in zip(tokens, self.running, strict=True)]
         self._columns.append(tokens)
-        stops, has_room = params.stop_token_ids or (), self.new_tokens < params.max_new_tokens
+        self._follow_params(tokens)
+
+    def _follow_params(self, tokens: list[int]) -> None:
+        """Ends rows as the criteria would that the parameters stand for."""
+        params = self._choosing.params
+        stops, is_full = params.stop_token_ids or (), self.new_tokens >= params.max_new_tokens
         self.running = [
-            runs and has_room and each not in stops for runs, each in zip(self.running, tokens, strict=True)
+            runs and not is_full and each not in stops
+            for runs, each in zip(self.running, tokens, strict=True)
         ]
 
     def show_last(self, watching: contextlib.AbstractContextManager[object]) -> None:
@@ -121,45 +142,50 @@ class Transcript:
         self._side_stream = None
 
     def choose(
-        self, logits: Tensor, processors: Any, params: list[SamplingParams], *, plain: bool = False
-    ) -> Tensor:
-        """Runs all of Python's part on some FP32 logits. `plain` samples without our kernel.
+        self, logits: Tensor, processors: Any, params: list[SamplingParams], *, stock: bool
+    ) -> _Chosen:
+        """Runs all of Python's part on some FP32 logits. Gives what `read` takes, which may still be under way.
 
-        Gives what `read` takes, which the GPU may still be at work on.
+        With `stock`, it needs no kernel of ours, and calls every criterion.
         """
         ids = self.ids
-        scores = processors(ids, logits)
-        self.kept = {
-            name: (*kept, scores if name == "scores" else logits) for name, kept in self.kept.items()
-        }
+        if self.new_tokens and self._has_plain_list and not stock:
+            # The list itself would inspect each one's signature again, which takes longer than most do.
+            scores = functools.reduce(lambda scores, each: each(ids, scores), processors, logits)
+        else:
+            scores = processors(ids, logits)
+        if self.kept:
+            self.kept = {
+                name: (*kept, scores if name == "scores" else logits) for name, kept in self.kept.items()
+            }
         if params[0].temperature:
             if self._draws is None or self._draws.params is not params:
                 self._draws = _Draws(params, self.new_tokens, ids.device)
-            drawn = self._draws.next(scores, self.new_tokens, plain).long()
+            tokens, reported = self._draws.next(scores, self.new_tokens, stock)
         else:
-            drawn = scores.argmax(-1)
+            tokens = reported = scores.argmax(-1, keepdim=True)
         if self.pad is not None and not all(self.running):
-            drawn = drawn.masked_fill(upload(self.running, ids.device) == 0, self.pad)
-        tokens = drawn.clamp_min(0) if params[0].temperature else drawn
-        self._ids = torch.cat([ids, tokens[:, None]], dim=1)
-        done = self._criteria(self._ids, self.kept.get("scores")) if _streams_last() else None
+            ended = upload(self.running, ids.device)[:, None] == 0
+            tokens, reported = tokens.masked_fill(ended, self.pad), reported.masked_fill(ended, self.pad)
+        self._ids = torch.cat([ids, tokens], dim=1)
+        criteria, kept = [self._criteria] if stock else self._choosing.criteria, self.kept.get("scores")
+        done = [each(self._ids, kept) for each in criteria if _streams_last()]
         if self._streamer is not None:
-            if NO_TOKEN in (shown := drawn.cpu()).tolist():
-                raise SamplingError.of_logits()
-            self._streamer.put(shown)
-        done = self._criteria(self._ids, self.kept.get("scores")) if done is None else done
-        return torch.stack([drawn, done.to(drawn.dtype)])
+            self._streamer.put(torch.tensor(_read_tokens(reported), device="cpu"))
+        done += [each(self._ids, kept) for each in criteria if not _streams_last()]
+        return _Chosen(reported, done, stock)
 
-    def read(self, chosen: Tensor) -> list[int]:
-        tokens, done = chosen.tolist()
-        if NO_TOKEN in tokens:
-            raise SamplingError.of_logits()
-        self.running = [runs and not ends for runs, ends in zip(self.running, done, strict=True)]
+    def read(self, chosen: _Chosen) -> list[int]:
+        tokens = _read_tokens(chosen.tokens)
+        for each in chosen.done:
+            self._stop(each)
+        if not chosen.by_all_criteria:
+            self._follow_params(tokens)
         return tokens
 
     def judge_again(self) -> None:
         """For when the streamer may have changed a criterion that the kernel stood in for."""
-        if not _streams_last():
+        if not _streams_last() and self.new_tokens:
             followed = [each for each in self._criteria if each not in self._choosing.criteria]
             self._stop(type(self._criteria)(followed)(self.ids, None))
 
@@ -172,10 +198,13 @@ class _Draws:
         self._sampler, self._ring = Sampler(rows, 0, device), OutputRing.empty(rows, device)
         for row, each in enumerate(params):
             self._sampler.load(row, each, origin=0)
-        self._inputs = upload([[0] * rows, [*range(rows)], [index] * rows], device)
+        self._tokens, slots, positions = upload([[0] * rows, [*range(rows)], [index] * rows], device)
+        self._rows, self._column = DecodeMetadata(slots, positions), self._tokens[:, None]
+        self._reported = self._ring.tokens[:, :, None].unbind()
 
-    def next(self, scores: Tensor, index: int, plain: bool) -> Tensor:
-        tokens, slots, positions = self._inputs
-        rows = DecodeMetadata(slots, positions)
-        (reference if plain else kernel).advance_sampled(scores, self._sampler, tokens, rows, self._ring)
-        return self._ring.tokens[index % RING_DEPTH]
+    def next(self, scores: Tensor, index: int, plain: bool) -> tuple[Tensor, Tensor]:
+        """Two columns of the tokens. Only the second may hold `NO_TOKEN`."""
+        (reference if plain else kernel).advance_sampled(
+            scores, self._sampler, self._tokens, self._rows, self._ring
+        )
+        return self._column, self._reported[index % RING_DEPTH]

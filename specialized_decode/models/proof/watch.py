@@ -8,18 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import dict_version
+from torch._C._dynamo.guards import TensorGuards, dict_version
 
 K = TypeVar("K")
 Places = dict[tuple[int, object], dict[Any, Any]]  # each table, by its id and a key in it
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
-_LAYOUT: tuple[Callable[[Tensor], Any], ...] = (
-    Tensor.data_ptr,
-    Tensor.stride,
-    Tensor.numel,
-    operator.attrgetter("dtype"),
-)
 
 
 class Reads:
@@ -119,6 +113,36 @@ class _Tables:
         )
 
 
+class _Layouts:
+    """The addresses, shapes, strides and dtypes of some tensors.
+
+    `torch.compile`'s guard checks the last three in one call. It also fails for what does not matter here,
+    such as `requires_grad` and the thread's modes, and only then are they compared one by one.
+    """
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = tensors
+        with torch._C.DisableTorchFunction():
+            self._addresses, self._layouts = [*map(Tensor.data_ptr, tensors)], self._read()
+            self._guard = self._new_guard()
+
+    def changed(self) -> bool:
+        with torch._C.DisableTorchFunction():
+            if [*map(Tensor.data_ptr, self._tensors)] != self._addresses:
+                return True
+            if not self._guard.check(*self._tensors):
+                if self._read() != self._layouts:
+                    return True
+                self._guard = self._new_guard()
+        return False
+
+    def _read(self) -> list[object]:
+        return [(each.shape, each.stride(), each.dtype) for each in self._tensors]
+
+    def _new_guard(self) -> Any:
+        return TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
 class Watch:
     """Looks again at the places in a `Reads`, before every call and after each turn of the caller's code.
 
@@ -144,32 +168,22 @@ class Watch:
         )
         owners, names = [*reads.attributes.values()], [name for _, name in reads.attributes]
         self._attributes = _Objects(lambda: map(getattr, owners, names, repeat(None)))
-        self._typed, self._tensors = [*reads.kinds.values()], [*reads.tensors.values()]
-        self._types, self._layouts = [*map(type, self._typed)], self._read_layouts()
+        self._typed = [*reads.kinds.values()]
+        self._types = [*map(type, self._typed)]
+        self._layouts = _Layouts([*reads.tensors.values()]) if reads.tensors else None
         self.has_changed = False
 
-    def changed(self, *, brief: bool = False) -> bool:
-        """Whether anything differs now, or did at an earlier look.
-
-        Of the tensors, a `brief` look takes only the addresses. It is for when `DeviceUse` has seen no use of
-        any.
-        """
+    def changed(self) -> bool:
+        """Whether anything differs now, or did at an earlier look."""
         self.has_changed = (
             self.has_changed
             or self._dicts_changed()
             or self._elsewhere.changed()
             or self._attributes.replaced()
             or [*map(type, self._typed)] != self._types
-            or (
-                bool(self._tensors)
-                and (self._has_moved() if brief else self._read_layouts() != self._layouts)
-            )
+            or (self._layouts is not None and self._layouts.changed())
         )
         return self.has_changed
-
-    def _has_moved(self) -> bool:
-        with torch._C.DisableTorchFunction():
-            return [*map(Tensor.data_ptr, self._tensors)] != self._layouts[0]
 
     def _dicts_changed(self) -> bool:
         if (versions := [*map(dict_version, self._dicts)]) == self._versions:
@@ -178,10 +192,6 @@ class Watch:
             return True
         self._versions, self._vacant = versions, self._in_dicts.vacant()
         return False
-
-    def _read_layouts(self) -> list[list[Any]]:
-        with torch._C.DisableTorchFunction():
-            return [[*map(read, self._tensors)] for read in _LAYOUT]
 
 
 def _by_version(places: dict[K, Any]) -> tuple[dict[K, Any], dict[K, Any]]:

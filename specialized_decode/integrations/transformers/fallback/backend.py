@@ -67,6 +67,9 @@ class StaticCacheBackend:
         if not self._prompt.hands_back:
             cache.layers[:] = type(cache)(config=self._runner.model.config).layers
 
+    def is_stale(self) -> bool:
+        return self._runner.is_stale()
+
     def is_resident(self, request: Request) -> bool:
         return self._is_filled
 

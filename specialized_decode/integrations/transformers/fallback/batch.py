@@ -97,9 +97,6 @@ class FallbackBatch:
     def release(self, request: Request) -> None:
         self.drivers.scheduler.release(request)
 
-    def is_stale(self, *, brief: bool) -> bool:
-        return self._runner.is_stale(brief=brief)
-
     def follow(self) -> None:
         """Raises `UnsupportedError` if transformers must go on instead."""
         if not self._runner.still_serves():

@@ -124,8 +124,8 @@ class FallbackRunner:
     def sees_batch(self) -> bool:
         return self._judged.sees_batch
 
-    def is_stale(self, *, brief: bool) -> bool:
-        return self._judged.watch.changed(brief=brief) or self._state.changed(brief=brief)
+    def is_stale(self) -> bool:
+        return self._judged.watch.changed() or self._state.changed()
 
     def still_serves(self) -> bool:
         """Whether the graphs hold for the model as it is now. Raises `BindingError` if it can have none."""
