@@ -73,8 +73,8 @@ def compare(host: Any, sizes: list[tuple[int, int]], roof: float) -> Iterator[di
                 host, None, batch, batch * (context + REPLAYS + 2), pack_weights=pack_weights
             )
             decoder.prefill(slots := [decoder.open() for _ in range(batch)], ids[:, :-1])
-            decoder._engine.sequences.reserve(dict.fromkeys(slots, REPLAYS + 2))
-            engines.append(decoder._engine)
+            decoder._runner.cache.reserve(dict.fromkeys(slots, REPLAYS + 2))
+            engines.append(decoder._runner)
         steps, logits, times = (
             [engine.prepare(batch) for engine in engines],
             [],

@@ -43,7 +43,7 @@ def step_bytes(engine: ModelRunner, batch: int, context: int) -> int:
         engine.tactics_for(batch),
     )
     weights = sum(shape.bytes_read(tactics.get(shape, Stock())) for shape in shapes)
-    return weights + sum(state_bytes(state, batch, context) or 0 for state in engine.sequences.states())
+    return weights + sum(state_bytes(state, batch, context) or 0 for state in engine.cache.states())
 
 
 def replay_us(replay: Callable[[], object]) -> float:
@@ -116,16 +116,16 @@ def compare_steps(
     for (batch, context), by_path in zip(sizes, alone, strict=True):
         path = min(by_path, key=by_path.__getitem__)
         decoder = sd.Decoder(host, max_sequences=batch, max_tokens=batch * (context + REPLAYS + 2))
-        engine, slots = decoder._engine, [decoder.open() for _ in range(batch)]
+        engine, slots = decoder._runner, [decoder.open() for _ in range(batch)]
         ids = torch.randint(
             engine.model.spec.vocabulary, (batch, context), generator=torch.Generator().manual_seed(0)
         )
         decoder.prefill(slots, ids[:, :-1])
-        engine.sequences.reserve(dict.fromkeys(slots, REPLAYS + 2))
+        engine.cache.reserve(dict.fromkeys(slots, REPLAYS + 2))
 
         stock_model = stock_model or StockModel(host, engine.model)
         stock = stock_model.step(
-            engine.sequences.states(), slots, context, ids[:, -1].to(host.device, copy=True), path
+            engine.cache.states(), slots, context, ids[:, -1].to(host.device, copy=True), path
         )
         ours = engine.prepare(batch)
         ours.load(slots, ids[:, -1].tolist())
@@ -193,7 +193,7 @@ def time_generate(host: Any, context: int, *, pack_weights: bool = False) -> dic
             streamer=(clock := harness.Clock()),
         )
     held = held_bytes() - before
-    state = vars(host)["generate"].runners.own.sequences.nbytes
+    state = vars(host)["generate"].runners.own.cache.nbytes
     sd.restore(host)
     return {
         "us_per_token": round((clock.times[-1] - clock.times[1]) * 1e6 / count, 1),

@@ -154,6 +154,15 @@ def sampling(run: Run) -> Rows:
     return _pivot("Case", cells)
 
 
+@table("concurrency")
+def concurrency(run: Run) -> Rows:
+    for case in run["cases"]:
+        yield {
+            "Case": _sentence(case["case"]),
+            "Time, against one call": _ratio(case["ms"], run["cases"][0]["ms"]),
+        }
+
+
 @table("checks")
 def checks(run: Run) -> Rows:
     for case in run["cases"]:

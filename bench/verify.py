@@ -26,11 +26,11 @@ def step_costs(name: str, device: torch.device) -> dict[str, Any]:
     """At batch 1, with the inputs' upload, and for a verify step with accepting all its tokens."""
     engine = sd.Decoder(
         load_model(name, device, random_weights=True), max_sequences=1, max_tokens=2 * CONTEXT
-    )._engine
+    )._runner
     with engine.session():
-        slots = engine.sequences.open()
+        slots = engine.cache.open()
         engine.prefill(slots, [list(range(CONTEXT - 1))])
-        engine.sequences.reserve({slots[0]: 8})
+        engine.cache.reserve({slots[0]: 8})
         plain = engine.prepare(1)
 
         def one() -> None:
@@ -40,7 +40,7 @@ def step_costs(name: str, device: torch.device) -> dict[str, Any]:
         def several(count: int) -> None:
             engine.verify(slots, [list(range(count))])
             engine.accept(slots, [count])
-            engine.sequences.lengths[slots[0]] -= count
+            engine.cache.lengths[slots[0]] -= count
 
         steps = {1: one} | {count: partial(several, count) for count in (2, 4, 8)}
         rounds = [[replay_us(step) for step in steps.values()] for _ in range(ROUNDS)]

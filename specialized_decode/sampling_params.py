@@ -92,7 +92,7 @@ def _number(value: Any, name: str, least: float = -math.inf, most: float = math.
 
 
 def _tokens(tokens: Any, name: str) -> list[int]:
-    if not isinstance(tokens, Collection) or isinstance(tokens, str):
+    if not isinstance(tokens, Collection) or isinstance(tokens, str) or not getattr(tokens, "ndim", 1):
         raise InputError(f"{name} must be a collection of token ids, not {type(tokens).__name__}")
     limits.VOCABULARY.check(len(tokens), name)
     return [_integer(token, f"a token of {name}", 0) for token in tokens]

@@ -50,24 +50,24 @@ class Decoder:
         pure: bool = False,
     ) -> None:
         self._given = model
-        self._engine = standalone_runner(model, plan, max_sequences, max_tokens, pack_weights, pure)
+        self._runner = standalone_runner(model, plan, max_sequences, max_tokens, pack_weights, pure)
         self._padding = PaddingCheck(unwrapped(model))
 
     def open(self) -> int:
         """The slot of a new, empty sequence."""
-        return self._opened(lambda: self._engine.sequences.open()[0])
+        return self._opened(lambda: self._runner.cache.open()[0])
 
     def fork(self, slot: int) -> int:
         """The slot of a new sequence that continues from this one.
 
         They share their pages until one of them is written.
         """
-        return self._opened(lambda: self._engine.sequences.fork(self._checked_slots([slot], 1)[0]))
+        return self._opened(lambda: self._runner.cache.fork(self._checked_slots([slot], 1)[0]))
 
     def close(self, slot: int) -> None:
         """Frees the slot, whose number `open` may give out again."""
-        with self._engine.session(check=False):
-            self._engine.sequences.close(self._checked_slots([slot], 1)[0])
+        with self._runner.session(check=False):
+            self._runner.cache.close(self._checked_slots([slot], 1)[0])
 
     def prefill(self, slots: Integers, token_ids: Sequence[Integers | Encoded] | Tensor | Encoded) -> Tensor:
         """Appends one or more tokens to each slot.
@@ -79,14 +79,14 @@ class Decoder:
             self._padding.check(rows, may_stop=not any(row.is_array for row in rows))
             prompts = nonempty_tokens(rows)
             checked = self._checked_slots(slots, len(prompts))
-            return self._engine.prefill(checked, prompts) if checked else self._no_logits()
+            return self._runner.prefill(checked, prompts) if checked else self._no_logits()
 
     def step(self, slots: Integers, tokens: Integers) -> Tensor:
         """Appends one token to each slot, in one CUDA graph. Gives [sequences, vocabulary]."""
         with self._session():
-            ids = checked_tokens(tokens, "tokens", self._engine.model.spec.vocabulary, limits.SEQUENCES)
+            ids = checked_tokens(tokens, "tokens", self._runner.model.spec.vocabulary, limits.SEQUENCES)
             checked = self._checked_slots(slots, len(ids))
-            return self._engine.step(checked, ids) if checked else self._no_logits()
+            return self._runner.step(checked, ids) if checked else self._no_logits()
 
     def verify(self, slots: Integers, drafts: Sequence[Integers | Encoded] | Tensor | Encoded) -> Tensor:
         """The logits after each of up to 8 more tokens of each slot, in one CUDA graph.
@@ -96,7 +96,7 @@ class Decoder:
         Gives [sequences, the longest draft, vocabulary], with NaN beyond a shorter draft.
         """
         with self._session():
-            model = self._engine.model
+            model = self._runner.model
             if reason := unsupported_reason(model.check_verifiable):
                 raise UnsupportedError(f"drafts cannot be verified: the model {reason}")
             rows = self._rows(drafts, "drafts")
@@ -107,7 +107,7 @@ class Decoder:
                 raise InputError(f"a draft has {longest} tokens, and a step verifies at most {MAX_WIDTH}")
             logits = model.embedding.new_empty(len(checked), longest, model.scored)
             if checked:
-                logits.copy_(self._engine.verify(checked, tokens)[:, :longest])
+                logits.copy_(self._runner.verify(checked, tokens)[:, :longest])
             for row, draft in enumerate(tokens):
                 if len(draft) < longest:
                     logits[row, len(draft) :] = math.nan
@@ -117,8 +117,8 @@ class Decoder:
         """Appends the first so many tokens of each slot's draft in the latest `verify`, and
         drops the rest.
         """
-        with self._engine.session(check=False):
-            numbers, sequences = integers(counts, "counts", limits.SEQUENCES), self._engine.sequences
+        with self._runner.session(check=False):
+            numbers, sequences = integers(counts, "counts", limits.SEQUENCES), self._runner.cache
             checked = self._checked_slots(slots, len(numbers))
             for slot, count in zip(checked, numbers, strict=True):
                 if slot not in sequences.drafted:
@@ -132,7 +132,7 @@ class Decoder:
                     )
             sequences.check_room(sum(numbers))
             with uninterrupted():
-                self._engine.accept(checked, numbers)
+                self._runner.accept(checked, numbers)
 
     def score(
         self,
@@ -144,7 +144,7 @@ class Decoder:
     ) -> list[Tensor]:
         """For each slot and its list of items: [items, labels], as `score` gives them. No slot changes."""
         with self._session():
-            model = self._engine.model
+            model = self._runner.model
             labels = checked_tokens(label_token_ids, "label_token_ids", model.scored, limits.LABELS)
             lists = read_items(
                 named_members(items_ids, "items_ids", limits.SEQUENCES), model.spec.vocabulary, len(labels)
@@ -152,26 +152,26 @@ class Decoder:
             for rows in lists:
                 self._padding.check(rows)
             requests = [Request((), nonempty_tokens(rows), labels, bool(apply_softmax)) for rows in lists]
-            return label_probabilities(self._engine, self._checked_slots(slots, len(requests)), requests)
+            return label_probabilities(self._runner, self._checked_slots(slots, len(requests)), requests)
 
     def refresh_weights(self) -> None:
         """Reads the model again, and repacks what has changed.
 
         Open sequences go on from the state that the old weights left.
         """
-        with self._engine.session(check=False):
-            self._engine.rebind()
-            self._engine.refresh_packs()
+        with self._runner.session(check=False):
+            self._runner.rebind()
+            self._runner.refresh_packs()
 
     def _session(self) -> contextlib.AbstractContextManager[None]:
         check_callable(self._given)
-        return self._engine.session()
+        return self._runner.session()
 
     def _opened(self, open_slot: Callable[[], int]) -> int:
         """A slot whose number does not reach the caller is closed again."""
         slots = []
         try:
-            with self._engine.session(), uninterrupted():
+            with self._runner.session(), uninterrupted():
                 slots.append(open_slot())
         except BaseException:
             for slot in slots:
@@ -181,18 +181,18 @@ class Decoder:
 
     def _rows(self, batch: Any, name: str) -> list[Row]:
         named = named_members(batch, name, limits.SEQUENCES)
-        return read_rows(named, self._engine.model.spec.vocabulary, limits.SEQUENCE_TOKENS)
+        return read_rows(named, self._runner.model.spec.vocabulary, limits.SEQUENCE_TOKENS)
 
     def _checked_slots(self, slots: Any, count: int) -> list[int]:
         found = integers(slots, "slots", limits.SEQUENCES)
         if len(found) != count:
             raise InputError(f"there are {len(found)} slots, but tokens for {count}")
-        if closed := [slot for slot in found if slot not in self._engine.sequences.lengths]:
+        if closed := [slot for slot in found if slot not in self._runner.cache.lengths]:
             raise InputError(f"slot {closed[0]} is not open")
         if len(set(found)) != count:
             raise InputError(f"slot {next(slot for slot in found if found.count(slot) > 1)} is given twice")
         return found
 
     def _no_logits(self) -> Tensor:
-        model = self._engine.model
+        model = self._runner.model
         return model.embedding.new_empty(0, model.scored)

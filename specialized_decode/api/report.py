@@ -78,7 +78,7 @@ def report(model: nn.Module | Decoder) -> Report:
     `generate` calls.
     """
     if isinstance(model, Decoder):
-        return Report(_summary(model._engine), tuple(_own_modules(model._engine)), ())
+        return Report(_summary(model._runner), tuple(_own_modules(model._runner)), ())
     if not isinstance(model := unwrapped(model), nn.Module):
         raise InputError(f"model must be a torch module or a Decoder, not {type(model).__name__}")
     modules, title = list(_routed_modules(model)), type(model).__name__
@@ -115,30 +115,30 @@ def report(model: nn.Module | Decoder) -> Report:
     return Report(f"{title}: generate is stock: {why}", tuple(modules), tuple(generate.calls))
 
 
-def _summary(engine: ModelRunner) -> str:
-    how = f"decode steps are CUDA graphs on {engine.sequences.device}, planned for {engine.counts} tokens"
-    if engine.model.calls.sees_batch and engine.counts:
+def _summary(runner: ModelRunner) -> str:
+    how = f"decode steps are CUDA graphs on {runner.cache.device}, planned for {runner.counts} tokens"
+    if runner.model.calls.sees_batch and runner.counts:
         how = (
-            f"decode steps are CUDA graphs on {engine.sequences.device}, planned for up to "
-            f"{engine.counts[-1]} tokens"
+            f"decode steps are CUDA graphs on {runner.cache.device}, planned for up to "
+            f"{runner.counts[-1]} tokens"
         )
-    if reason := engine.uncaptured_reason():
-        how = f"decode steps run uncaptured on {engine.sequences.device}: {reason}"
-    how = how if engine.on_gpu else ON_CPU
-    if engine.packs and engine.packs.nbytes:
-        how += f"; packed weights take {engine.packs.nbytes / 1e6:,.0f} MB"
-    if engine.packs and (shortfall := engine.packs.shortfall()):
+    if reason := runner.uncaptured_reason():
+        how = f"decode steps run uncaptured on {runner.cache.device}: {reason}"
+    how = how if runner.on_gpu else ON_CPU
+    if runner.packs and runner.packs.nbytes:
+        how += f"; packed weights take {runner.packs.nbytes / 1e6:,.0f} MB"
+    if runner.packs and (shortfall := runner.packs.shortfall()):
         how += f"; {shortfall}"
-    return f"{engine.model.spec.family}: {how}"
+    return f"{runner.model.spec.family}: {how}"
 
 
 def _at_each_count(shape: Shape, used: Mapping[int, Tactics]) -> dict[int, str]:
     return {rows: str(chosen.get(shape, Stock())) for rows, chosen in used.items()}
 
 
-def _own_modules(engine: ModelRunner) -> Iterator[ModuleReport]:
-    model, used, runs = engine.model, engine.tactics if engine.on_gpu else {}, dict(engine.runs)
-    shapes = {rows: [site.projection.shape for site in engine.model_for(rows).linears()] for rows in used}
+def _own_modules(runner: ModelRunner) -> Iterator[ModuleReport]:
+    model, used, runs = runner.model, runner.tactics if runner.on_gpu else {}, dict(runner.runs)
+    shapes = {rows: [site.projection.shape for site in runner.model_for(rows).linears()] for rows in used}
     for index, site in enumerate(model.linears()):
         tactics = {rows: str(chosen.get(shapes[rows][index], Stock())) for rows, chosen in used.items()}
         yield from (ModuleReport(name, tactics, runs) for name in site.modules)
@@ -150,12 +150,12 @@ def _own_modules(engine: ModelRunner) -> Iterator[ModuleReport]:
     yield from (ModuleReport(name, {}, runs, reason) for name, reason in model.calls.reasons.items())
 
 
-def _host_modules(engine: FallbackRunner) -> Iterator[ModuleReport]:
-    for name, module in engine.routed.items():
+def _host_modules(runner: FallbackRunner) -> Iterator[ModuleReport]:
+    for name, module in runner.routed.items():
         yield ModuleReport(
-            name, _at_each_count(routing.projection_of(module).shape, engine.tactics), dict(engine.runs)
+            name, _at_each_count(routing.projection_of(module).shape, runner.tactics), dict(runner.runs)
         )
-    yield from (ModuleReport(name, {}, dict(engine.runs), reason) for name, reason in engine.reasons.items())
+    yield from (ModuleReport(name, {}, dict(runner.runs), reason) for name, reason in runner.reasons.items())
 
 
 def _routed_modules(model: nn.Module) -> Iterator[ModuleReport]:

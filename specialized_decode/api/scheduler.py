@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from types import TracebackType
 from typing import Any, Self
 
@@ -64,6 +65,8 @@ class Scheduler:
             raise InputError("prompt_ids is empty")
         checked_tokens([*(params.logit_bias or ())], "logit_bias", bound.scored)
         checked_tokens([*(params.stop_token_ids or ())], "stop_token_ids", bound.scored)
+        if [*(params.logit_bias or {}).values()].count(-math.inf) == bound.scored:
+            raise InputError("logit_bias bans every token")
         if self._max_tokens and (total := len(prompt) + params.max_new_tokens - 1) > self._max_tokens:
             raise CapacityError(f"the request may hold {total} tokens and max_tokens is {self._max_tokens}")
         sequence = Sequence(prompt, self._completed(params), prompt, origin=len(prompt) - 1)
@@ -94,7 +97,8 @@ class Scheduler:
         changes: dict[str, Any] = {}
         if params.stop_token_ids is None:
             stops = getattr(getattr(self._model, "generation_config", None), "eos_token_id", None)
-            changes["stop_token_ids"] = () if stops is None else torch.as_tensor(stops).view(-1).tolist()
+            listed = [] if stops is None else torch.as_tensor(stops).view(-1).tolist()
+            changes["stop_token_ids"] = [token for token in listed if token >= 0]
         if params.seed is None and params.temperature:
             changes["seed"] = int(torch.randint(2**63 - 1, (), device="cpu"))
         return dataclasses.replace(params, **changes)

@@ -37,7 +37,7 @@ _QUERY_TOKENS = 2 * MAX_PREFILL.tokens  # that hold pages at once, unless one qu
 
 
 class Scorer:
-    """Uses an accelerated model's engine, with its graphs, or else one of its own, which leaves nothing
+    """Uses an accelerated model's runner, with its graphs, or else one of its own, which leaves nothing
     behind in the model.
 
     Without `planning` it is meant for one call, and captures nothing.
@@ -89,34 +89,34 @@ class Scorer:
         for request in requests:
             self.check_length(request)
         generate = generate_of(self._model)
-        engine = (generate and generate.runner_for_scoring()) or self._own_engine
+        runner = (generate and generate.runner_for_scoring()) or self._own_runner
         for group in _groups([each if each.items else each._replace(query=()) for each in requests]):
             results = None
-            if engine is not None and (
-                reason := self._outer_reason or unsupported_reason(_check_shareable, engine, group)
+            if runner is not None and (
+                reason := self._outer_reason or unsupported_reason(_check_shareable, runner, group)
             ):
                 self._stay_stock(reason)
-            elif engine is not None:
+            elif runner is not None:
                 try:
-                    with engine.session(check=False), engine.sequences.scratch(len(group)) as slots:
-                        results = ours(engine, slots, group)
+                    with runner.session(check=False), runner.cache.scratch(len(group)) as slots:
+                        results = ours(runner, slots, group)
                 except (KernelError, UnsupportedError) as error:
                     self._stay_stock(first_line(error))
-                    engine = None
+                    runner = None
             yield from results or map(stock, group)
-        if generate and engine:
-            engine.shrink()
+        if generate and runner:
+            runner.shrink()
 
     @cached_property
-    def _own_engine(self) -> ModelRunner | None:
+    def _own_runner(self) -> ModelRunner | None:
         try:
-            engine = ModelRunner(self._model, self._planning or NoPlanning(), brief=self._planning is None)
+            runner = ModelRunner(self._model, self._planning or NoPlanning(), brief=self._planning is None)
         except UnsupportedError as error:
             self._stay_stock(error.reasons[0])
             return None
-        if not engine.on_gpu and generate_of(self._model) is None:
+        if not runner.on_gpu and generate_of(self._model) is None:
             warn(ON_CPU)
-        return engine
+        return runner
 
     def _stay_stock(self, reason: str) -> None:
         message, generate = (
@@ -165,10 +165,10 @@ def _is_module(value: object) -> bool:
     return isinstance(value, nn.Module)
 
 
-def _check_shareable(engine: ModelRunner, requests: Sequence[Request]) -> None:
+def _check_shareable(runner: ModelRunner, requests: Sequence[Request]) -> None:
     """Checks that items which share a prefill score as they would alone."""
     model, longest = (
-        engine.model,
+        runner.model,
         max(len(each.query) + max(map(len, each.items), default=0) for each in requests),
     )
     check_torch_modes()

@@ -68,7 +68,7 @@ def _compare_steps(model: Any) -> None:
             else decoder.prefill([slot], [tokens[:count]])
         )
         # Frequencies that follow the length differ between a step and a forward pass over all tokens.
-        if count == _PROMPT - 2 or not unsupported_reason(decoder._engine.model.check_verifiable):
+        if count == _PROMPT - 2 or not unsupported_reason(decoder._runner.model.check_verifiable):
             _require_close(
                 "logits",
                 ours[0],

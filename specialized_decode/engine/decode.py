@@ -56,7 +56,7 @@ class Step:
         logits = self._run()
         if self._ends:
             self._ends.rotate()
-            self._ends[0].record(torch.cuda.current_stream(self._inputs.device))
+            self._ends[0].record(torch.cuda.current_stream(self._inputs.get_device()))
         self.positions = [position + 1 for position in self.positions]
         return logits
 
@@ -102,7 +102,7 @@ class DecodeStep(Step):
     def __init__(
         self,
         model: Model,
-        sequences: CacheManager,
+        cache: CacheManager,
         rows: int,
         tactics: Tactics,
         graph_runner: GraphRunner | None,
@@ -113,9 +113,9 @@ class DecodeStep(Step):
         around_capture: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
         tell: Callable[[str], None] = warn,
     ) -> None:
-        super().__init__(rows, sequences.device, sampler, width)
-        self.tactics, self._model, self._sequences = tactics, model, sequences
-        self.pending = sequences.pending(rows) if width > 1 else None
+        super().__init__(rows, cache.device, sampler, width)
+        self.tactics, self._model, self._cache = tactics, model, cache
+        self.pending = cache.pending(rows) if width > 1 else None
         # The slots that the latest run read, those that it wrote, and the XOR of the two.
         self._state_slots = torch.full_like(self._inputs, -1) if alternating else None
         self._routed = routing.routable(model.calls).values() if graph_runner else ()
@@ -139,7 +139,7 @@ class DecodeStep(Step):
         self, slots: Sequence[int], tokens: Sequence[int], state_slots: Sequence[tuple[int, int]] = ()
     ) -> None:
         """`state_slots` are for an alternating step: where each row's GDN state is, and its spare."""
-        self._load(tokens, slots, [self._sequences.lengths[slot] for slot in slots])
+        self._load(tokens, slots, [self._cache.lengths[slot] for slot in slots])
         if self._state_slots is not None:
             pairs = [*state_slots, *[(-1, -1)] * (self.rows - len(state_slots))]
             upload_to(
@@ -149,7 +149,7 @@ class DecodeStep(Step):
 
     def load_drafts(self, slots: Sequence[int], drafts: Sequence[Sequence[int]]) -> None:
         rows = [
-            (draft[index], slot, self._sequences.lengths[slot] + index) if index < len(draft) else (0, -1, 0)
+            (draft[index], slot, self._cache.lengths[slot] + index) if index < len(draft) else (0, -1, 0)
             for slot, draft in zip(slots, drafts, strict=True)
             for index in range(self.width)
         ]
@@ -170,9 +170,9 @@ class DecodeStep(Step):
             routing.lent(self._routed, self.rows, self.tactics),
             callers_mode() if model.calls else contextlib.nullcontext(),
         ):
-            states = (
-                self._sequences.pending_states(self.pending) if self.pending else self._sequences.states()
-            )[: len(model.layers)]
+            states = (self._cache.pending_states(self.pending) if self.pending else self._cache.states())[
+                : len(model.layers)
+            ]
             hidden = model.run_layers(
                 model.embed(tokens),
                 states,

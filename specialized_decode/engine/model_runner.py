@@ -92,11 +92,11 @@ class ModelRunner:
     @property
     def version(self) -> tuple[int, int]:
         """Changes whenever the steps become void."""
-        return self._drops, self.sequences.epoch
+        return self._drops, self.cache.epoch
 
     @property
     def on_gpu(self) -> bool:
-        return self.sequences.device.type == "cuda"
+        return self.cache.device.type == "cuda"
 
     @contextlib.contextmanager
     def session(self, *, check: bool = True) -> Iterator[None]:
@@ -134,7 +134,7 @@ class ModelRunner:
         """With `keep_graphs`, they stay if nothing that they hold has changed, as after a trainer's switch of
         modes.
         """
-        (model, watch), old = self._bind(), self.sequences
+        (model, watch), old = self._bind(), self.cache
         same = model.signature() == self._signature and not self._has_new_state()
         if not (keep_graphs and same) or model.calls.uncaptured:
             fits = (model.spec.mixers, model.embedding.device, model.embedding.dtype) == (
@@ -159,15 +159,15 @@ class ModelRunner:
         self._drop_steps()
         self._pending = self._sampler = None
         with torch.inference_mode(False):
-            self.sequences = CacheManager(self.model.spec, self.model.embedding, *self._limits)
-        self._epoch, self.prefiller = self.sequences.epoch, self._new_prefiller(self.model, self.sequences)
-        self._graph_runner = graphs.graph_runner_for(self.sequences.device)
-        self._stream_guard = StreamGuard(self.sequences.device)
+            self.cache = CacheManager(self.model.spec, self.model.embedding, *self._limits)
+        self._epoch, self.prefiller = self.cache.epoch, self._new_prefiller(self.model, self.cache)
+        self._graph_runner = graphs.graph_runner_for(self.cache.device)
+        self._stream_guard = StreamGuard(self.cache.device)
 
     def shrink(self, *, wholly: bool = False) -> None:
         """Gives back pools that have grown large, or `wholly` all that it can, unless a sequence is open."""
         with self.lock:
-            if not self.sequences.lengths and (wholly or self.sequences.nbytes > KEPT_BYTES):
+            if not self.cache.lengths and (wholly or self.cache.nbytes > KEPT_BYTES):
                 self.release()
                 if wholly:
                     graphs.free_dropped_pools()
@@ -243,11 +243,11 @@ class ModelRunner:
     def sampler(self) -> Sampler:
         """It has a slot for each of the cache's, and is another object once those have grown."""
         if self._sampler is None or self._sampler.marks.shape != (
-            self.sequences.slot_count,
+            self.cache.slot_count,
             self.model.scored,
         ):
             self._sampler = None  # frees it first
-            self._sampler = Sampler(self.sequences.slot_count, self.model.scored, self.sequences.device)
+            self._sampler = Sampler(self.cache.slot_count, self.model.scored, self.cache.device)
         return self._sampler
 
     def tactics_for(self, batch: int) -> Tactics:
@@ -270,9 +270,9 @@ class ModelRunner:
     def prepare(
         self, batch: int, *, sampling: bool = False, width: int = 1, alternating: bool = False
     ) -> DecodeStep:
-        if self._epoch != self.sequences.epoch:
+        if self._epoch != self.cache.epoch:
             self._steps.clear()
-            self._epoch = self.sequences.epoch
+            self._epoch = self.cache.epoch
         rows = self.rows_for(batch) if width == 1 else self.verify_rows(batch, width)
         if (key := (rows, sampling, width, alternating)) not in self._steps:
             if self._no_graphs:
@@ -282,7 +282,7 @@ class ModelRunner:
             )
             self._steps[key] = DecodeStep(
                 self.model_for(rows),
-                self.sequences,
+                self.cache,
                 rows,
                 self.tactics_for(rows),
                 self._graph_runner if width > 1 or rows in self.counts else self._own_graph_runner(),
@@ -306,7 +306,7 @@ class ModelRunner:
         if len(beyond) >= _KEPT_BEYOND_PLAN:
             del self._steps[beyond[0]]
             graphs.free_dropped_pools()
-        return graphs.graph_runner_for(self.sequences.device)
+        return graphs.graph_runner_for(self.cache.device)
 
     def uncaptured_reason(self) -> str | None:
         failed = (step.deferred.reason for step in self._steps.values() if step.deferred)
@@ -320,12 +320,12 @@ class ModelRunner:
         )
 
     def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
-        self.sequences.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})
-        with self.sequences.all_or_nothing(slots):
+        self.cache.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})
+        with self.cache.all_or_nothing(slots):
             return self.model.logits(torch.cat([*self.prefiller.outputs([*map(Chunk, slots, prompts)])]), {})
 
     def step(self, slots: Sequence[int], tokens: Sequence[int]) -> Tensor:
-        self.sequences.reserve(dict.fromkeys(slots, 1))
+        self.cache.reserve(dict.fromkeys(slots, 1))
         step = self.prepare(len(slots))
         step.load(slots, tokens)
         logits = self.model.embedding.new_empty(len(slots), self.model.scored)  # before anything advances
@@ -335,10 +335,10 @@ class ModelRunner:
     def advance(self, step: DecodeStep, slots: Sequence[int]) -> Tensor:
         self.model.reach(max(step.positions) + 1)
         # A graph is launched whole or not at all.
-        with contextlib.nullcontext() if step.captured else self.sequences.all_or_nothing(slots):
+        with contextlib.nullcontext() if step.captured else self.cache.all_or_nothing(slots):
             logits = step.run()
             for slot in slots:
-                self.sequences.lengths[slot] += 1
+                self.cache.lengths[slot] += 1
         self.runs[step.rows] += 1
         return logits
 
@@ -346,8 +346,8 @@ class ModelRunner:
         self, slots: Sequence[int], drafts: Sequence[Sequence[int]], *, sampling: bool = False, width: int = 2
     ) -> DecodeStep:
         """Loaded, and at least so wide. Earlier drafts can no longer be accepted."""
-        self.sequences.reserve({slot: len(draft) for slot, draft in zip(slots, drafts, strict=True)})
-        self.sequences.drafted.clear()
+        self.cache.reserve({slot: len(draft) for slot, draft in zip(slots, drafts, strict=True)})
+        self.cache.drafted.clear()
         step = self.prepare(len(slots), sampling=sampling, width=width_for(max(width, *map(len, drafts))))
         step.load_drafts(slots, drafts)
         return step
@@ -356,7 +356,7 @@ class ModelRunner:
         """[slots, width, vocabulary], which lasts until the next step."""
         self.model.reach(max(step.positions) + 1)
         logits, self._pending = step.run(), step.pending
-        self.sequences.drafted = {
+        self.cache.drafted = {
             slot: Accepted(slot, row * step.width, len(drafts[row])) for row, slot in enumerate(slots)
         }
         self.runs[step.rows] += 1
@@ -366,10 +366,10 @@ class ModelRunner:
         return self.run_verify(self.prepare_verify(slots, drafts, width=width), slots, drafts)
 
     def accept(self, slots: Sequence[int], counts: Sequence[int]) -> None:
-        drafted = self.sequences.drafted
+        drafted = self.cache.drafted
         accepted = [drafted[slot]._replace(tokens=n) for slot, n in zip(slots, counts, strict=True) if n]
         # One launch takes all of a sequence's layers; the references take one after another.
-        with contextlib.nullcontext() if self.on_gpu else self.sequences.all_or_nothing(slots):
-            self.sequences.accept(self._pending, accepted)
+        with contextlib.nullcontext() if self.on_gpu else self.cache.all_or_nothing(slots):
+            self.cache.accept(self._pending, accepted)
         for slot in slots:
             del drafted[slot]

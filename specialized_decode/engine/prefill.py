@@ -58,8 +58,8 @@ class Prefiller:
     once. A hook or an unknown module sees each run whole and by itself, as in transformers' own forward.
     """
 
-    def __init__(self, model: Model, sequences: CacheManager, *, capturing: bool = True) -> None:
-        self._model, self._sequences, self._device = model, sequences, sequences.device
+    def __init__(self, model: Model, cache: CacheManager, *, capturing: bool = True) -> None:
+        self._model, self._cache, self._device = model, cache, cache.device
         self._compiled = self._device.type != "cuda" or bool(model.calls)
         self._capturing = capturing and not model.calls
         self._start_again()
@@ -71,7 +71,7 @@ class Prefiller:
         ] = {}  # by size and whether it is planned; the latest last
         self._graph_runner: GraphRunner | None = None
         self._largest = (0, 0)
-        self._epoch = self._sequences.epoch
+        self._epoch = self._cache.epoch
 
     def outputs(self, runs: Sequence[Chunk], planned: Planned | None = None) -> Iterator[Tensor]:
         """The wanted rows of the residual stream after the last layer, in order, a pass at a time.
@@ -79,7 +79,7 @@ class Prefiller:
         Branches come last, and see what the other runs have appended. The slots of those must have room for
         it.
         """
-        lengths = self._sequences.lengths
+        lengths = self._cache.lengths
         ends = {run.slot: lengths[run.slot] + len(run.tokens) for run in runs if not run.branch}
         branches = (ends.get(run.slot, lengths[run.slot]) + len(run.tokens) for run in runs if run.branch)
         self._model.reach(max([0, *ends.values(), *branches]))
@@ -103,7 +103,7 @@ class Prefiller:
             ]
 
     def _run(self, tokens: list[int], segments: list[Segment], planned: tuple[int, Tactics] | None) -> Tensor:
-        if self._epoch != self._sequences.epoch:
+        if self._epoch != self._cache.epoch:
             self._start_again()
         if not self._compiled:
             self._compile()
@@ -173,7 +173,7 @@ class Prefiller:
             if model.calls.sees_batch:
                 stack.enter_context(one_sequence())
             return model.run_layers(
-                model.embed(tokens), self._sequences.states()[: len(model.layers)], segments, tactics
+                model.embed(tokens), self._cache.states()[: len(model.layers)], segments, tactics
             )
 
 

@@ -33,13 +33,13 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def label_probabilities(
-    engine: ModelRunner,
+    runner: ModelRunner,
     slots: Sequence[int],
     requests: Sequence[Request],
     advance: Callable[[int], None] = lambda items: None,
 ) -> list[Tensor]:
     """[items, labels] for each request."""
-    device, head = engine.sequences.device, engine.model.head
+    device, head = runner.cache.device, runner.model.head
     runs, last_rows, fresh = _queries(slots, requests, [not all(each.items) for each in requests])
     rows = [
         [next(fresh) if item else last for item in each.items]
@@ -62,8 +62,8 @@ def label_probabilities(
         and all(each.apply_softmax for each in requests)
     ):
         head, labels = _cut(head, labels), torch.arange(len(labels), device=device)
-    blocks = [torch.empty(0, len(labels), device=device, dtype=wide(engine.sequences.dtype))]
-    for block in _log_probabilities(engine, runs, head):
+    blocks = [torch.empty(0, len(labels), device=device, dtype=wide(runner.cache.dtype))]
+    for block in _log_probabilities(runner, runs, head):
         blocks.append(block[:, labels])
         advance(len(block))
     table = torch.cat(blocks)
@@ -78,12 +78,12 @@ def label_probabilities(
     ]
 
 
-def loglikelihoods(engine: ModelRunner, slots: Sequence[int], requests: Sequence[Request]) -> list[Tensor]:
+def loglikelihoods(runner: ModelRunner, slots: Sequence[int], requests: Sequence[Request]) -> list[Tensor]:
     """[items] for each request.
 
     An item's first token is scored by the query's last row, and its last token is not run.
     """
-    device = engine.sequences.device
+    device = runner.cache.device
     runs, last_rows, fresh = _queries(slots, requests, [any(each.items) for each in requests])
     items = [(index, item) for index, each in enumerate(requests) for item in each.items]
     runs += [Chunk(slots[index], item[:-1], len(item) - 1, branch=True) for index, item in items if item]
@@ -91,8 +91,8 @@ def loglikelihoods(engine: ModelRunner, slots: Sequence[int], requests: Sequence
     terms = [(last_rows[index], item[0], owner) for owner, (index, item) in enumerate(items) if item]
     terms += [(next(fresh), token, owner) for owner, (_, item) in enumerate(items) for token in item[1:]]
 
-    sums, first = torch.zeros(len(items), device=device, dtype=wide(engine.sequences.dtype)), 0
-    for block in _log_probabilities(engine, runs, engine.model.head):
+    sums, first = torch.zeros(len(items), device=device, dtype=wide(runner.cache.dtype)), 0
+    for block in _log_probabilities(runner, runs, runner.model.head):
         if inside := terms[bisect.bisect(terms, (first,)) : bisect.bisect(terms, (first + len(block),))]:
             rows, tokens, owners = upload(inside, device).T
             sums.index_put_(
@@ -121,10 +121,10 @@ def _cut(head: FusedLinear, labels: Tensor) -> FusedLinear:
 
 
 def _log_probabilities(
-    engine: ModelRunner, runs: Sequence[Chunk], head: FusedLinear | ModuleFallback
+    runner: ModelRunner, runs: Sequence[Chunk], head: FusedLinear | ModuleFallback
 ) -> Iterator[Tensor]:
-    engine.sequences.reserve({run.slot: len(run.tokens) for run in runs if not run.branch})
-    for hidden in engine.prefiller.outputs(runs, engine.planned_for):
+    runner.cache.reserve({run.slot: len(run.tokens) for run in runs if not run.branch})
+    for hidden in runner.prefiller.outputs(runs, runner.planned_for):
         for rows in hidden.split(_ROWS) if len(hidden) else ():
             logits = (
                 project_unrounded(rows, head.projection)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
+from ..jit.driver import current_stream
+
 
 class _Caller(threading.local):
     inference: bool | None = None  # whether the outermost turn was taken in inference mode
@@ -38,8 +40,9 @@ class StreamGuard:
             if torch.is_autocast_enabled(self._device.type):
                 stack.enter_context(torch.autocast(self._device.type, enabled=False))
             if self._stream is not None:
-                stack.enter_context(torch.cuda.device(self._device))
-                previous, self._stream = self._stream, torch.cuda.current_stream(self._device)
-                if previous != self._stream:
+                if torch.cuda.current_device() != self._device.index:
+                    stack.enter_context(torch.cuda.device(self._device))
+                if current_stream(self._device) != self._stream.cuda_stream:
+                    previous, self._stream = self._stream, torch.cuda.current_stream(self._device)
                     self._stream.wait_stream(previous)
             yield

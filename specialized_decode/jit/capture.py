@@ -7,7 +7,7 @@ import weakref
 import torch
 
 from .bindings import driver
-from .driver import check, context
+from .driver import check, context, current_stream
 
 
 class Executable:
@@ -18,9 +18,8 @@ class Executable:
         weakref.finalize(self, driver.cuGraphExecDestroy, handle).atexit = False
 
     def replay(self) -> None:
-        stream = torch.cuda.current_stream(self._device).cuda_stream
         with context(self._device):
-            check(driver.cuGraphLaunch(self._handle, stream), "launching a graph")
+            check(driver.cuGraphLaunch(self._handle, current_stream(self._device)), "launching a graph")
 
 
 def begin(stream: torch.cuda.Stream) -> None:

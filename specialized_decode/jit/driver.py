@@ -114,6 +114,13 @@ def tensor_map(matrix: torch.Tensor, rows: int, panels: int) -> bytes:
     return ctypes.string_at(check(result, "describing a matrix to the copy engine").getPtr(), 128)
 
 
+def current_stream(device: torch.device) -> int:
+    """The handle of torch's. `torch.cuda.current_stream` takes as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(
+        torch.cuda.current_device() if device.index is None else device.index
+    )
+
+
 def create_stream(device: torch.device) -> torch.cuda.Stream:
     """A stream that nobody else has: torch hands out the same 32 in turn. It is never destroyed."""
     with context(device):
@@ -167,7 +174,7 @@ def launch(
     config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
     config.sharedMemBytes = max(kernel.shared_bytes, footprint)
-    config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
+    config.hStream = driver.CUstream(current_stream(device))
     config.attrs, config.numAttrs = attributes, len(attributes)
     function, arguments = load(kernel, device), (ctypes.c_void_p * 1)(ctypes.addressof(params))
     with context(device):

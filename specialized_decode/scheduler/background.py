@@ -134,6 +134,7 @@ class Background:
         for handle in handles:
             request = handle._request
             if handle._is_cancelled or request.error is not None or request.is_finished:
+                self._scheduler.finish(request.sequences, "cancelled")  # a queued step adds no more
                 self._scheduler.release(request)
                 self._end(handle)
             else:

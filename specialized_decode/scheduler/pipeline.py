@@ -42,7 +42,7 @@ def deliver_logits(request: Request, sequences: list[Sequence], logits: Tensor) 
     """Hands the request one step's logits, which may still be under way on the current stream."""
     own = set(sequences)
     request.logits, request.rows = logits, [row for row, each in enumerate(request.sequences) if each in own]
-    request.stream = torch.cuda.current_stream(logits.device) if logits.is_cuda else None
+    request.stream = torch.cuda.current_stream(logits.get_device()) if logits.is_cuda else None
     request.received, request.received_at = request.received + 1, time.monotonic()
 
 

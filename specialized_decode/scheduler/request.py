@@ -67,6 +67,7 @@ class Request:
     received_at: float = 0
     is_unchecked: bool = False  # its owner's code has run since the model was last checked for changes
     is_punctual: bool = True  # its owner answered in time the last time
+    is_suspect: bool = False  # it was in a launch that failed, and is tried alone
     last_turn: int = 0
 
     @property

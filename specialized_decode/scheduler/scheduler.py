@@ -25,6 +25,7 @@ from .slots import SlotBackend
 CHUNK_TOKENS = 1024  # of prompts between two steps of the running requests
 PATIENCE = 0.01  # seconds that a batch waits for the code of its owners, who share one interpreter
 
+_STALLED = 0.1  # seconds after which a request that waits for its owner gives its memory to others
 _FULL = (CapacityError, torch.OutOfMemoryError)
 
 
@@ -40,7 +41,6 @@ class Scheduler:
         self._arrivals = deque[Request]()
         self._requests: list[Request] = []  # the oldest first
         self._is_full = False  # nothing is admitted until some memory is freed
-        self._one_at_a_time = False  # a launch for several has failed, and it is not known for whose sake
         self._turn = 0
         self._was_prefill = False
 
@@ -98,8 +98,12 @@ class Scheduler:
         """A session in which the request is resident, and stands just after choosing `count` tokens."""
         with self._session():
             self._pipeline.drain()
-            if not self.backend.is_resident(request):
-                self.backend.admit(request)
+            while not self.backend.is_resident(request):
+                try:
+                    self.backend.admit(request)
+                except _FULL:
+                    if not self._preempt(self._residents()):
+                        raise
             if isinstance(self.backend, SlotBackend):
                 drafts.accept(request, self.backend, count)
             if request.launched > count and isinstance(request.error, SamplingError):
@@ -140,7 +144,7 @@ class Scheduler:
         self._requests = [each for each in self._requests if each is not request]
         if not self._requests:
             self._pipeline.forget()
-        self._is_full, self._one_at_a_time = False, self._one_at_a_time and len(self._requests) > 1
+        self._is_full = False
         self.backend.release(request)
 
     def _launch(self) -> float | None:
@@ -155,7 +159,7 @@ class Scheduler:
             and each.binding is binding
             and (each.owner == thread or not each.runs_owners_code)
         ]
-        self._admit(mine)
+        is_anyone_waiting = not self._admit([each for each in mine if not each.awaits_owner])
         resident = [each for each in mine if each.error is None and self.backend.is_resident(each)]
         running = [each for each in resident if each.launched]
         fresh = [each for each in resident if not each.launched]
@@ -166,7 +170,7 @@ class Scheduler:
             return self._attempt(self._sharing(fresh), partial(self._prefill, budget=budget))
         self._was_prefill = False
         pause = self._decode(running)
-        return 0 if fresh and pause else pause
+        return pause and (0 if fresh else min(pause, PATIENCE if is_anyone_waiting else math.inf))
 
     def _tend(self, request: Request) -> None:
         """Takes a draft that its owner has seen, and frees a request that has ended."""
@@ -175,18 +179,24 @@ class Scheduler:
         if not request.keeps_state and request.is_finished:
             self._retire(request)
 
-    def _admit(self, requests: list[Request]) -> None:
+    def _admit(self, requests: list[Request]) -> bool:
+        """Gives whether none is left waiting for memory."""
         for request in requests:
-            if not self.backend.is_resident(request) and not (self._is_full and self._residents()):
+            while request.error is None and not self.backend.is_resident(request):
+                if self._is_full and self._residents() and not self._preempt(self._stalled()):
+                    return False
                 try:
                     self.backend.admit(request)
-                except _FULL as error:
-                    if self._residents():
-                        self._is_full = True
-                    else:
-                        request.error = error
+                    self._is_full = False
                 except Exception as error:
-                    request.error = error
+                    self._is_full = isinstance(error, _FULL) and bool(self._residents())
+                    request.error = None if self._is_full else error
+        return True
+
+    def _stalled(self) -> list[Request]:
+        """Those that hold memory while their owners are long busy elsewhere, or even wait for this thread."""
+        idle = (each for each in self._residents() if each.awaits_owner or not each.wants_steps)
+        return [each for each in idle if each.received_at + _STALLED < time.monotonic()]
 
     def _residents(self) -> list[Request]:
         return [*filter(self.backend.is_resident, self._requests)]
@@ -194,8 +204,8 @@ class Scheduler:
     def _sharing(self, requests: list[Request]) -> list[Request]:
         """The one that has waited longest, and those that may share its launch."""
         first = min(requests, key=lambda each: each.last_turn)
-        is_alone = first.exclusive or self._one_at_a_time
-        return [first] if is_alone else [each for each in requests if not each.exclusive]
+        is_alone = first.exclusive or first.is_suspect
+        return [first] if is_alone else [each for each in requests if not (each.exclusive or each.is_suspect)]
 
     def _prefill(self, requests: list[Request], budget: float) -> float:
         if all(each.logits is None for each in requests):
@@ -274,23 +284,23 @@ class Scheduler:
         except Exception as error:
             self._pipeline.drain()
             if isinstance(error, _FULL) and len(self._residents()) > 1:
-                return self._preempt()
-            if len(requests) > 1:
-                self._one_at_a_time = True
-            else:
-                requests[0].error = error
+                self._is_full = True
+                younger = [each for each in self._residents()[1:] if each.wants_steps]
+                return 0 if self._preempt(self._stalled()) or self._preempt(younger) else PATIENCE
+            for each in requests:
+                each.error, each.is_suspect = each.error or (None if len(requests) > 1 else error), True
             return 0
         if pause is not None or requests[0].launched > before:
             self._turn += 1
             for each in requests:
-                each.last_turn = self._turn
+                each.last_turn, each.is_suspect = self._turn, False
         return pause
 
-    def _preempt(self) -> float:
-        """The youngest that can be, but never the oldest. If none can, an owner must answer first."""
-        self._is_full = True
-        for request in reversed(self._residents()[1:]):
-            if request.wants_steps and request.is_seen and not request.has_open_draft:
+    def _preempt(self, candidates: list[Request]) -> bool:
+        """Swaps out the youngest that can be. Gives whether there was one."""
+        for request in reversed(candidates):
+            if not request.has_open_draft:
+                self._pipeline.drain()
                 self.backend.preempt(request)
-                return 0
-        return PATIENCE
+                return True
+        return False

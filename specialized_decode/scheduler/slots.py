@@ -33,7 +33,8 @@ class SlotBackend:
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
         self._places: dict[Sequence, _Place] = {}
-        self._swapped: dict[Request, list[Swapped]] = {}
+        # Each one's slots and spares, and its places.
+        self._swapped: dict[Request, tuple[list[Swapped], list[_Place]]] = {}
         self._loaded: list[int] = []
         self._rows = 0  # of the step that was loaded last
 
@@ -55,7 +56,7 @@ class SlotBackend:
 
     @property
     def _cache(self) -> CacheManager:
-        return self.runner.sequences
+        return self.runner.cache
 
     def session(self) -> contextlib.AbstractContextManager[None]:
         return self.runner.session(check=False)
@@ -89,7 +90,7 @@ class SlotBackend:
             if request.keeps_pages:
                 cache.pinned.update(slots)
             if request in self._swapped:
-                for slot, swapped in zip(slots, self._swapped[request], strict=True):
+                for slot, swapped in zip(opened, self._swapped[request][0], strict=True):
                     cache.swap_in(slot, swapped)
             elif request.restore is not None:
                 request.restore(slots)
@@ -98,13 +99,19 @@ class SlotBackend:
                 cache.close(slot)
             raise
         spares: list[int | None] = [*opened[len(slots) :]] or [None] * len(slots)
-        self._places.update(zip(sequences, map(_Place, slots, spares), strict=True))
-        self._swapped.pop(request, None)
+        before = self._swapped.pop(request, ([], []))[1]
+        settled = [place.settled_at for place in before] or [None] * len(slots)
+        self._places.update(zip(sequences, map(_Place, slots, spares, settled), strict=True))
 
     def preempt(self, request: Request) -> None:
-        swapped = [*map(self._cache.swap_out, self.settled(request))]
+        """Its spares go along, so its latest step can still be taken back."""
+        places = [self._places[each] for each in request.sequences]
+        slots = [place.slot for place in places] + [
+            place.spare for place in places if place.spare is not None
+        ]
+        swapped = [*map(self._cache.swap_out, slots)]
         self.release(request)
-        self._swapped[request] = swapped
+        self._swapped[request] = swapped, places
 
     def release(self, request: Request) -> None:
         self._swapped.pop(request, None)
@@ -199,6 +206,7 @@ class SlotBackend:
 
     def take_back(self, request: Request, steps: dict[Sequence, int]) -> None:
         for each, count in steps.items():
+            assert count == 1 or not request.reversible, "a spare slot holds only the state before"
             self._cache.lengths[self._places[each].slot] -= count
             self.forget_counts(each)
 

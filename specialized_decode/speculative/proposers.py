@@ -72,18 +72,18 @@ class Assistant:
     def propose(self, history: Sequence[int], most: int) -> list[int]:
         runner, slot, cut = self._runner, self._slot, self._prompt_length
         with runner.session(check=False):
-            unseen = history[runner.sequences.lengths[slot] : -1]
+            unseen = history[runner.cache.lengths[slot] : -1]
             if len(unseen) > MAX_WIDTH:
                 runner.prefill([slot], [unseen])
             elif unseen:
                 runner.verify([slot], [unseen], width=MAX_WIDTH)
                 runner.accept([slot], [len(unseen)])
-            runner.sequences.reserve({slot: most})
+            runner.cache.reserve({slot: most})
             step = runner.prepare(1, sampling=not self._params.is_argmax)
             if step.sampler:
                 step.sampler.load(slot, self._params, cut - 1, history[:cut], history[cut:])
             step.load([slot], history[-1:])
-            with runner.sequences.tentatively(slot):
+            with runner.cache.tentatively(slot):
                 tokens = []
                 for _ in range(most):
                     runner.advance(step, [slot])

@@ -40,36 +40,36 @@ class Inspection:
         pack_weights: bool = False,
     ) -> None:
         bind_wholly(host)
-        self._engine = engine = ModelRunner(
+        self._runner = runner = ModelRunner(
             host, StepPlanning(plan), batch, batch * (context + _SPARE_TOKENS), pack_weights=pack_weights
         )
-        if width > 1 and (reason := unsupported_reason(engine.model.check_verifiable)):
+        if width > 1 and (reason := unsupported_reason(runner.model.check_verifiable)):
             raise UnsupportedError(f"drafts cannot be verified: the model {reason}")
         self._context, self._width = context, width
         ids = torch.randint(
-            engine.model.spec.vocabulary,
+            runner.model.spec.vocabulary,
             (batch, context - 1 + width),
             generator=torch.Generator().manual_seed(0),
         )
-        with engine.session():
-            self._slots, self._drafts = engine.sequences.open(batch), ids[:, -width:].tolist()
+        with runner.session():
+            self._slots, self._drafts = runner.cache.open(batch), ids[:, -width:].tolist()
             if context > 1:
-                engine.prefill(self._slots, ids[:, :-width].tolist())
-            engine.sequences.reserve(dict.fromkeys(self._slots, _SPARE_TOKENS))
-            self._rows = engine.rows_for(batch) if width == 1 else engine.verify_rows(batch, width)
-            self._model, self._tactics = engine.model_for(self._rows), engine.tactics_for(self._rows)
-        self._graph_runner = GraphRunner(engine.sequences.device) if engine.on_gpu else None
+                runner.prefill(self._slots, ids[:, :-width].tolist())
+            runner.cache.reserve(dict.fromkeys(self._slots, _SPARE_TOKENS))
+            self._rows = runner.rows_for(batch) if width == 1 else runner.verify_rows(batch, width)
+            self._model, self._tactics = runner.model_for(self._rows), runner.tactics_for(self._rows)
+        self._graph_runner = GraphRunner(runner.cache.device) if runner.on_gpu else None
 
     def compare(self) -> tuple[int, float, Check | None]:
         """How many stages passed, the largest error among them, and the first that did not.
 
         Call it before `dump`.
         """
-        engine, errors = self._engine, list[float]()
-        with engine.session():
+        runner, errors = self._runner, list[float]()
+        with runner.session():
             for check in compare(
                 self._model,
-                engine.sequences,
+                runner.cache,
                 self._slots,
                 self._drafts,
                 self._rows,
@@ -82,18 +82,18 @@ class Inspection:
         return len(errors), max(errors), None
 
     def dump(self, title: str) -> Dump:
-        engine, dumps = self._engine, list[Dump]()
-        with engine.session():
+        runner, dumps = self._runner, list[Dump]()
+        with runner.session():
             with dumping.reading(
                 title,
                 dumps.append,
-                stock_reason=engine.stock_reason(self._rows),
+                stock_reason=runner.stock_reason(self._rows),
                 context=self._context,
                 live=len(self._slots),
             ):
                 step = DecodeStep(
                     self._model,
-                    engine.sequences,
+                    runner.cache,
                     self._rows,
                     self._tactics,
                     self._graph_runner,
@@ -101,7 +101,7 @@ class Inspection:
                 )
             if not dumps:
                 raise UnsupportedError("the graph could not be read back")
-            device = engine.sequences.device
+            device = runner.cache.device
             dump = replace(
                 dumps[0],
                 environment=asdict(environment_of(device)),

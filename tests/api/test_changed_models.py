@@ -163,7 +163,7 @@ def test_each_of_transformers_attention_functions_takes_our_step(place, kind, at
 def test_each_of_transformers_experts_functions_takes_our_step(experts):
     model = make_model("experts")
     model.config._experts_implementation = experts
-    assert not sd.Decoder(model)._engine.model.calls
+    assert not sd.Decoder(model)._runner.model.calls
 
 
 def test_a_reason_names_the_code_and_the_remedy(monkeypatch):

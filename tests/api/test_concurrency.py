@@ -17,6 +17,7 @@ from specialized_decode.scheduler import pipeline, scheduler
 
 from ..models import GPU, make_model
 from .calls import Changing, Collector, Pair, assert_same_cache, batch_of, cache_of, last_call
+from .changes import negate_in_place
 
 pytestmark = pytest.mark.filterwarnings(
     "error:generate stays stock", "ignore:the step calls", "ignore:the decode"
@@ -71,7 +72,7 @@ def test_calls_of_every_kind_share_steps_and_keep_their_own_results(place, toget
         ours = future.result()
         theirs = pair.replay(getattr(ours, "sequences", ours), **call | {"streamer": None})
     assert_same_cache(cache_of(ours), cache_of(theirs), call["attention_mask"], pair.tolerance)
-    assert max(batches) == 9 and not pair.ours.generate.runners.own.sequences.lengths
+    assert max(batches) == 9 and not pair.ours.generate.runners.own.cache.lengths
 
 
 def test_a_long_prompt_goes_in_chunks_between_the_steps_of_another(place, monkeypatch):
@@ -203,6 +204,57 @@ def test_calls_wait_or_are_preempted_when_memory_runs_out(place, together, monke
         pair.ours.generate(**batch_of(300, device=pair.device), max_new_tokens=2)
 
 
+@pytest.mark.parametrize("after", [3, 4])
+def test_a_stalled_call_gives_its_memory_to_others_and_goes_on_whole(place, after, monkeypatch):
+    def grow_a_little(cache, slots=0, pages=0, width=0):
+        if pages > cache._page_count:
+            raise torch.OutOfMemoryError("no more pages")
+        grow(cache, slots, pages, width)
+
+    def others():
+        with pytest.raises(torch.OutOfMemoryError):
+            pair.ours.generate(**batch_of(300, device=pair.device), max_new_tokens=2)
+        pair.check(**batch_of(200, device=pair.device), max_new_tokens=2)
+        negate_in_place(pair.ours)
+
+    monkeypatch.setattr("specialized_decode.cache.manager._FIRST_PAGES", 4)
+    pair, grow = Pair(place), CacheManager._grow
+    monkeypatch.setattr(CacheManager, "_grow", grow_a_little)
+    inputs = batch_of(9, device=pair.device) | {"max_new_tokens": 9}
+    ours = pair.ours.generate(**inputs, streamer=Changing(others, after))
+    pair.replay(ours, **inputs, streamer=Changing(lambda: negate_in_place(pair.stock), after))
+
+
+def test_a_model_that_is_bound_again_after_a_streamer_has_answered_costs_no_token(place, monkeypatch):
+    def launch_then_rebind(own, batch):
+        launch(own, batch)
+        if next(iter(batch)).launched == 6 and runner.model is first:
+            runner.rebind()
+
+    pair, launch = Pair(place), pipeline.Pipeline.launch
+    runner, inputs = pair.ours.generate.runners.own, batch_of(6, device=pair.device) | {"max_new_tokens": 14}
+    first = runner.model
+    monkeypatch.setattr(pipeline.Pipeline, "launch", launch_then_rebind)
+    ours = pair.ours.generate(**inputs, streamer=Collector(), return_dict_in_generate=True)
+    theirs = pair.replay(ours.sequences, **inputs, return_dict_in_generate=True)
+    assert_same_cache(cache_of(ours), cache_of(theirs), inputs["attention_mask"], pair.tolerance)
+
+
+def test_calls_share_steps_again_after_one_has_failed(together, monkeypatch):
+    def fail_once(*args):
+        sizes.append(len(args[2]))
+        if len(sizes) == 3:
+            raise RuntimeError("by chance")
+        return advance(*args)
+
+    pair, sizes, advance = Pair({"device": "cpu"}), [], ModelRunner.advance
+    monkeypatch.setattr(ModelRunner, "advance", fail_once)
+    inputs = batch_of(5) | {"max_new_tokens": 12}
+    for future in together(*[lambda: pair.ours.generate(**inputs)] * 3):
+        pair.replay(future.result(), **inputs)
+    assert sizes[2:4] == [3, 1] and 3 in sizes[4:]
+
+
 def test_a_change_of_the_model_reaches_a_call_that_is_running(place):
     def change_and_call():
         pair.ours.model.layers[2].mlp.register_forward_hook(lambda module, args, output: output)
@@ -248,11 +300,11 @@ def test_memory_is_bounded_by_a_sliding_window(place, monkeypatch):
     ours = pair.ours.generate(**options)
     theirs = pair.replay(ours.sequences, **options)
     assert_same_cache(cache_of(ours), cache_of(theirs), options["attention_mask"], pair.tolerance)
-    assert pair.ours.generate.runners.own.sequences._page_count == 6
+    assert pair.ours.generate.runners.own.cache._page_count == 6
 
 
 def test_the_page_table_is_in_proportion_to_the_tokens():
-    model = sd.Decoder(make_model("llama"))._engine.model
+    model = sd.Decoder(make_model("llama"))._runner.model
     cache = CacheManager(model.spec, torch.empty(0, device="meta"), 3000, 3_000_000)
     assert cache._table.nbytes < 2**25 and cache._table.shape[1] * 64 >= 1000
 

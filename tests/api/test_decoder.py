@@ -17,7 +17,7 @@ from ..tensors import NAN, error, same_bits
 
 def pools(decoder, slot=None):
     """Copies of the GDN state of one slot; or, without one, the live tensors of all state and pages."""
-    states = decoder._engine.sequences.states()
+    states = decoder._runner.cache.states()
     if slot is None:
         return [pool for state in states for pool in state[:2]]
     return [pool[slot].clone() for state in states if len(state) == 2 for pool in state]
@@ -69,7 +69,7 @@ def test_sequences_of_any_length_join_fork_and_leave(place, seed):
     for slot, tokens in held.items():
         assert_as_transformers(model, [*tokens, 1], decoder.step([slot], [1]))
         decoder.close(slot)
-    sequences = decoder._engine.sequences
+    sequences = decoder._runner.cache
     assert sorted(sequences._free_pages) == list(range(sequences._page_count))
 
 
@@ -77,7 +77,7 @@ def test_sequences_of_any_length_join_fork_and_leave(place, seed):
 def test_a_fork_shares_pages_until_it_writes_and_outlives_its_origin(place, length):
     model, tokens = make_model(**place), random_tokens(length)
     decoder = sd.Decoder(model)
-    sequences, origin = decoder._engine.sequences, decoder.open()
+    sequences, origin = decoder._runner.cache, decoder.open()
     if tokens:
         decoder.prefill([origin], [tokens])
     free = len(sequences._free_pages)
@@ -144,7 +144,7 @@ def test_a_pass_of_a_known_size_is_a_graph_with_the_same_bits(monkeypatch):
             len(mixed),
         )
         logits = prefill(others)[0]
-        assert len(mixed) == before and len(decoder._engine.prefiller._captured) <= 2
+        assert len(mixed) == before and len(decoder._runner.prefiller._captured) <= 2
         for tokens, row in zip(others, logits, strict=True):
             assert_as_transformers(model, tokens, row)
 
@@ -224,12 +224,12 @@ def test_a_soak_ends_with_flat_memory_and_no_lost_page():
             held[slot].append(token)
             if step % 20_000 == 19_999 and not row:
                 assert_as_transformers(model, held[slot], logits[row])
-                memory.append(torch.cuda.memory_allocated() - decoder._engine.sequences.nbytes)
+                memory.append(torch.cuda.memory_allocated() - decoder._runner.cache.nbytes)
             if len(held[slot]) > 400 or draw.random() < 0.003:
                 decoder.close(slot), held.pop(slot)
     for slot in held:
         decoder.close(slot)
-    sequences = decoder._engine.sequences
+    sequences = decoder._runner.cache
     assert sorted(sequences._free_pages) == list(range(sequences._page_count)) and not sequences._sharers
     assert sequences._page_count <= 1.5 * 8 * 7 and memory[-1] <= memory[1] + 2**18
 
@@ -251,7 +251,7 @@ def test_a_replay_follows_new_inputs_on_any_stream_and_thread():
     slot, logits = decoder.open(), []
 
     def step(token):
-        decoder._engine.prepare(1)._graph.output.fill_(NAN)
+        decoder._runner.prepare(1)._graph.output.fill_(NAN)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             logits.append(decoder.step([slot], [token]).cpu())
@@ -282,9 +282,9 @@ def test_limits_raise_before_anything_changes(place):
 def test_pools_grow_under_a_live_sequence(place):
     model, tokens = make_model("qwen3", **place), random_tokens(2060)
     decoder = sd.Decoder(model)
-    epoch = decoder._engine.sequences.epoch
+    epoch = decoder._runner.cache.epoch
     assert_as_transformers(model, tokens, run(decoder, tokens, 2040))
-    assert decoder._engine.sequences.epoch > epoch
+    assert decoder._runner.cache.epoch > epoch
 
 
 @pytest.mark.gpu
@@ -430,7 +430,7 @@ def test_no_weight_is_copied():
     run(decoder, random_tokens(4), 2)
     gc.collect()
     read = {
-        weight.data_ptr() for site in decoder._engine.model.linears() for weight in site.projection.weights
+        weight.data_ptr() for site in decoder._runner.model.linears() for weight in site.projection.weights
     }
     assert read == {
         module.weight.data_ptr() for module in model.modules() if isinstance(module, torch.nn.Linear)

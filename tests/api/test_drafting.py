@@ -259,7 +259,7 @@ def test_a_lookup_that_finds_nothing_says_so():
 
 def test_the_cost_of_a_draft_counts_called_modules_and_more_experts():
     plain, quantized, experts = (
-        sd.Decoder(model)._engine.model
+        sd.Decoder(model)._runner.model
         for model in (make_model(), as_gptq(make_model()), make_model("experts"))
     )
     assert plain.step_bytes(8) == plain.step_bytes() and experts.step_bytes(8) > experts.step_bytes()

@@ -119,7 +119,7 @@ def test_ctrl_c_anywhere_in_the_bookkeeping_leaves_every_sequence_whole(place, a
         return logits, fired
 
     decoder, prompt = sd.Decoder(make_model(**place), max_sequences=6, max_tokens=600), random_tokens(62)
-    sequences = decoder._engine.sequences
+    sequences = decoder._runner.cache
     expected = [run(-1) for _ in range(2)][-1][0]
     for nth in itertools.count():
         logits, fired = run(nth)
@@ -142,7 +142,7 @@ def test_generate_works_after_ctrl_c_anywhere_in_the_bookkeeping(place):
         with interrupted(nth, ctrl_c) as fired:
             model.generate(**inputs)
         assert torch.equal(model.generate(**inputs), expected) and last_call(model)["path"] != "stock", nth
-        sequences = vars(model)["generate"].runners.own.sequences
+        sequences = vars(model)["generate"].runners.own.cache
         assert not sequences.lengths and torch.is_grad_enabled()
         assert_no_page_is_lost(sequences)
         if not fired:

@@ -445,7 +445,7 @@ def test_a_call_that_fails_frees_its_slots(place, failure, options):
     call = {"input_ids": first.sequences, "past_key_values": cache_of(first), "max_new_tokens": 8}
     with pytest.raises(failure):
         pair.ours.generate(**call, **options, streamer=Impatient())
-    sequences = vars(pair.ours)["generate"].runners.own.sequences
+    sequences = vars(pair.ours)["generate"].runners.own.cache
     assert not sequences.lengths and len(sequences._free_pages) == sequences._page_count
     assert cache_of(first).get_seq_length() == 10
     pair.check(input_ids=first.sequences, max_new_tokens=8)

@@ -74,7 +74,7 @@ def test_a_block_that_raises_cancels_its_requests():
             request.result(0)
         raise ZeroDivisionError
     assert request.result(0).finish_reason == "cancelled" and request.result().token_ids
-    assert not scheduler._runner.sequences.lengths
+    assert not scheduler._runner.cache.lengths
 
 
 def test_a_change_of_the_model_is_seen_by_the_next_request(place):
@@ -103,6 +103,8 @@ def test_a_change_of_the_model_is_seen_by_the_next_request(place):
         ({"top_p": 1.5}, "top_p must be from 0 to 1"),
         ({"repetition_penalty": 0}, "above 0"),
         ({"logprobs": 21}, "the limit is 20"),
+        ({"logit_bias": dict.fromkeys(range(VOCABULARY), -math.inf)}, "bans every token"),
+        ({"stop_token_ids": torch.tensor(2)}, "a collection of token ids, not Tensor"),
         ({"stop_token_ids": 2}, "a collection of token ids"),
         ({"stop_token_ids": [VOCABULARY]}, "outside the vocabulary"),
         ({"logit_bias": {"5": 1}}, "a token of logit_bias must be an integer"),
@@ -171,8 +173,8 @@ def test_random_arrivals_cancellations_and_errors_in_a_pool_that_is_too_small(pl
                     continue
             if fate == "cancel":
                 submitted[-1][0].cancel()
-    assert_no_page_is_lost(scheduler._runner.sequences)
-    assert swaps and scheduler._runner.sequences.slot_count == 4
+    assert_no_page_is_lost(scheduler._runner.cache)
+    assert swaps and scheduler._runner.cache.slot_count == 4
     with sd.Scheduler(model) as alone:
         same = []
         for request, prompt, params, fate in submitted:
@@ -210,4 +212,4 @@ def test_a_soak_from_eight_threads_ends_with_flat_memory_and_no_lost_page():
                 [*pool.map(client, draws)]
             memory.append(torch.cuda.memory_allocated())
     assert memory[1] <= memory[0] + 2**20
-    assert_no_page_is_lost(runner.sequences)
+    assert_no_page_is_lost(runner.cache)

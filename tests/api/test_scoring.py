@@ -105,7 +105,7 @@ def test_scoring_leaves_every_bit_of_a_slot_and_it_generates_on(place, length):
     slots = [decoder.open(), decoder.open()]
     decoder.prefill(slots[not length :], queries[not length :])
     slots[1] = decoder.fork(slots[1])
-    state = [pool for each in decoder._engine.sequences.states() for pool in each]
+    state = [pool for each in decoder._runner.cache.states() for pool in each]
     before, items = (
         [pool.clone() for pool in state],
         [[random_tokens(count) for count in (1, 2, 7, 70)], [[5], [6]]],
@@ -183,7 +183,7 @@ def test_an_accelerated_model_scores_on_its_own_runner_also_beside_a_call(place)
             pass
 
     assert torch.equal(model.generate(ids, max_new_tokens=3, streamer=Streamer()), expected)
-    assert engine.sequences.slot_count >= 2 + 3 and not engine.sequences.lengths
+    assert engine.cache.slot_count >= 2 + 3 and not engine.cache.lengths
     for scores in (inside[0], inside[-1], sd.score(model, query, items, LABELS)):
         assert_as_separate_forwards(plain, query, items, scores)
 
@@ -213,7 +213,7 @@ def test_dropped_graphs_do_not_pile_up(accelerated):
 
 def test_a_call_that_fails_frees_its_slots(place, monkeypatch):
     model = sd.accelerate(make_model(**place))
-    sequences = vars(model)["generate"].runners.own.sequences
+    sequences = vars(model)["generate"].runners.own.cache
 
     def interrupted(*args):
         raise KeyboardInterrupt

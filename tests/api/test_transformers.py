@@ -71,6 +71,8 @@ def test_stopping_early_on_the_gpu_cuts_the_same_tokens_short():
     [
         {"max_length": 9},
         {"max_new_tokens": 1},
+        {"max_new_tokens": 3, "eos_token_id": -1, "pad_token_id": 0},
+        {"max_new_tokens": 3, "eos_token_id": -1, "pad_token_id": 0, "min_new_tokens": 2},
         {"generation_config": GenerationConfig(max_new_tokens=3)},
         {"max_new_tokens": 3, "use_cache": False},
     ],

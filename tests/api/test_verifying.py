@@ -112,7 +112,7 @@ def test_what_a_verify_step_would_get_wrong_is_refused():
 
 def test_rejected_drafts_do_not_move_a_pool_with_limits():
     decoder = sd.Decoder(make_model("llama"), max_sequences=16, max_tokens=15 * PAGE)
-    slots, sequences = [decoder.open() for _ in range(16)], decoder._engine.sequences
+    slots, sequences = [decoder.open() for _ in range(16)], decoder._runner.cache
     size = sequences.epoch, sequences.nbytes
     decoder.prefill(slots, [random_tokens(PAGE - 7)] * 16)
     for slot in slots:

@@ -44,7 +44,7 @@ def host(new_host):
 
 
 def copies_of(holder):
-    held = (holder._engine if isinstance(holder, sd.Decoder) else generate_of(holder).runners.own).packs
+    held = (holder._runner if isinstance(holder, sd.Decoder) else generate_of(holder).runners.own).packs
     return [site.projection for site in held.model.linears() if site.projection.packed]
 
 

@@ -101,16 +101,16 @@ def _places(pages: Pages, slots: Sequence[int], kept: Tensor, columns: int) -> t
     return found[0], found[1], pages.table[found[2], found[3] // PAGE], found[3] % PAGE
 
 
-def read(cache: Any, engine: ModelRunner, slots: Sequence[int], kept: Tensor, shifts: Sequence[int]) -> None:
+def read(cache: Any, runner: ModelRunner, slots: Sequence[int], kept: Tensor, shifts: Sequence[int]) -> None:
     """Fills empty slots with the cache's rows."""
     sequences, places = (
-        engine.sequences,
+        runner.cache,
         dict[int, tuple[Tensor, ...]](),
     )  # by the columns that a layer still has
     lengths = dict(zip(slots, kept.sum(1).tolist(), strict=True))
     sequences.reserve(lengths)
     index = upload(slots, sequences.device)
-    for layer, state in zip(engine.model.layers, sequences.states(), strict=True):
+    for layer, state in zip(runner.model.layers, sequences.states(), strict=True):
         held = cache.layers[layer.cache_index]
         if isinstance(state, GdnState):
             assert state.conv is not None
@@ -127,11 +127,11 @@ def read(cache: Any, engine: ModelRunner, slots: Sequence[int], kept: Tensor, sh
 
 
 def extend(
-    cache: Any, engine: ModelRunner, slots: Sequence[int], kept: Tensor, shifts: Sequence[int], count: int
+    cache: Any, runner: ModelRunner, slots: Sequence[int], kept: Tensor, shifts: Sequence[int], count: int
 ) -> None:
     """Appends the last `count` columns, and replaces the GDN state. Padding becomes zeros."""
-    index, places = upload(slots, engine.sequences.device), None
-    for layer, state in zip(engine.model.layers, engine.sequences.states(), strict=True):
+    index, places = upload(slots, runner.cache.device), None
+    for layer, state in zip(runner.model.layers, runner.cache.states(), strict=True):
         number = layer.cache_index
         if isinstance(state, GdnState):
             assert state.conv is not None

@@ -64,7 +64,7 @@ def choosing_of(
     others = [each for each in criteria if not any(each is other for other in followed)]
     if any(_is(each, "MaxLengthCriteria") or _is(each, "EosTokenCriteria") for each in others):
         return Choosing(params, processors, "a patched criterion", [criteria])
-    params = replace(params, stop_token_ids=stop_tokens(followed))
+    params = replace(params, stop_token_ids=[each for each in stop_tokens(followed) if each >= 0])
     if in_python:
         return Choosing(params, processors, in_python, others)
     first, params = _with_filters(processors, params)

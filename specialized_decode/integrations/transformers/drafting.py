@@ -79,12 +79,12 @@ class Drafting:
             if (small := self.assistant.runner) is None:
                 raise UnsupportedError("the assistant changed during the call")
             with small.session(check=False):
-                (slot,) = small.sequences.open()
+                (slot,) = small.cache.open()
             try:
                 yield Speculation(model, Assistant(small, slot, self.most, params, len(prompt)), prompt)
             finally:
                 with small.session(check=False):
-                    small.sequences.close(slot)
+                    small.cache.close(slot)
                     small.shrink()
 
 
@@ -147,7 +147,7 @@ def _check_assistant(assistant: ModelRunner | None, target: ModelRunner) -> None
     assert assistant is not None
     if len({(each.model.spec.vocabulary, each.model.scored) for each in (assistant, target)}) > 1:
         raise UnsupportedError("the assistant has another vocabulary")
-    if assistant.sequences.device != target.sequences.device:
+    if assistant.cache.device != target.cache.device:
         raise UnsupportedError("the assistant is on another device")
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...engine import graphs
 from ...errors import KernelError, UnsupportedError, first_line
+from ...jit.driver import current_stream
 from ...sampler import Choice
 from ...sampling_params import SamplingParams
 from ...scheduler.request import Request, Sequence
@@ -226,8 +227,10 @@ class Generation:
 
         self.batch.drivers.wait(is_ready, needs_turns=request.runs_owners_code)
         self.batch.drivers.scheduler.check([request])
-        # A token that was launched before the caller's code changed the model is void.
-        is_void = request.binding is not backend.binding and request.reversible and self._supervisor.active
+        # The token that ran beside the caller's code is void if that code may have changed the model. Once a
+        # further one has been launched, it had not.
+        is_paused = request.binding is not backend.binding
+        is_void = is_paused and request.reversible and self._supervisor.active and request.launched <= count
         if is_void or request.received < count:
             if request.error is not None and not is_void:
                 raise request.error
@@ -253,7 +256,8 @@ class Generation:
     def _supply(self) -> None:
         request, logits = self.request, self.request.logits
         assert logits is not None
-        if request.stream is not None and request.stream != (own := torch.cuda.current_stream(logits.device)):
+        if request.stream is not None and request.stream.cuda_stream != current_stream(logits.device):
+            own = torch.cuda.current_stream(logits.device)
             own.wait_stream(request.stream)
             logits.record_stream(own)
         if len(request.rows) < len(request.sequences):

@@ -38,7 +38,7 @@ class OwnBatch:
         if self.prompt.cache is None:
             return False
         held = [getattr(layer, "sliding_window", math.inf) for layer in self.prompt.cache.layers]
-        return max(held, default=math.inf) > self.runner.sequences.window
+        return max(held, default=math.inf) > self.runner.cache.window
 
     def prompts(self, rows: list[list[int]]) -> list[tuple[list[int], int]]:
         """Of each row of ids: the tokens that we prefill, and the position of the prompt's last."""
@@ -74,7 +74,7 @@ class OwnBatch:
             with self.backend.session():
                 self.drivers.scheduler.release(request)
                 if self.drivers.scheduler.is_idle:
-                    self.runner.sequences.close_all()  # Ctrl-C may have cut a change short
+                    self.runner.cache.close_all()  # Ctrl-C may have cut a change short
                     self.runner.shrink(wholly=isinstance(request.error, torch.OutOfMemoryError))
         finally:
             self.drivers.wake()
@@ -101,7 +101,7 @@ class OwnBatch:
         """
         prompt, slots = self.prompt, self.backend.settled(request)
         kept = F.pad(prompt.kept, (0, fed), value=True)
-        held = torch.tensor([self.runner.sequences.lengths[slot] for slot in slots], device="cpu")
+        held = torch.tensor([self.runner.cache.lengths[slot] for slot in slots], device="cpu")
         kept &= kept.cumsum(1) <= held[:, None]  # a row may have left the batch
         caches.extend(prompt.cache, self.runner, slots, kept, prompt.shifts, count)
 

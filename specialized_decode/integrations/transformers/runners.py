@@ -1,5 +1,6 @@
 """What runs one model's `generate` calls: our own model runner, or else the fallback, or neither."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -55,11 +56,13 @@ class Runners:
 
     def drop(self) -> None:
         """Calls that are running keep theirs."""
-        self.own = self.drivers = self.fallback = None
+        # A step holds the runner's lock, for which whoever has this one may be waiting.
+        with contextlib.nullcontext() if self.is_inside_a_step else self._lock:
+            self.own = self.drivers = self.fallback = None
 
     @property
     def is_inside_a_step(self) -> bool:
-        return self.drivers is not None and self.drivers.is_driving
+        return (drivers := self.drivers) is not None and drivers.is_driving
 
     def update(self, kind: type) -> Drivers | FallbackRunner:
         """Brings them up to date with the model, whose class is `kind`. Raises `StaysStockError`."""

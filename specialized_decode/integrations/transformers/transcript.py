@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from ...errors import SamplingError
+from ...models.proof import release
 from ...operands import DecodeMetadata, upload
 from ...ops import tokens as kernel
 from ...reference import tokens as reference
@@ -37,6 +38,19 @@ def _read_tokens(column: Tensor) -> list[int]:
     return tokens
 
 
+def _may_stop(criterion: Any, tokens: list[int]) -> bool:
+    """Stop strings take longer than a small model's step, and most tokens can end none, by
+    their own table.
+    """
+    if (
+        type(criterion) is not transformers.StopStringCriteria
+        or transformers.__version__ not in release.TESTED
+    ):
+        return True
+    table, first = criterion.embedding_vec, criterion.max_valid_positions * criterion.num_stop_strings
+    return any(max(table[min(token, len(table) - 1)].tolist()[first:-1]) > 0 for token in tokens)
+
+
 class Transcript:
     """The ids of a call so far. A finished row is padded until the last one finishes."""
 
@@ -45,6 +59,7 @@ class Transcript:
     ) -> None:
         self._ids, self._choosing, self._criteria, self._streamer = ids, choosing, criteria, streamer
         self._columns: list[list[int]] = []  # that `_ids` lacks
+        self._last: list[int] = []
         self.prompt_length, self.running = ids.shape[1], [True] * len(ids)
         self.kept: dict[str, tuple[Tensor, ...]] = dict.fromkeys(kept, ())
         pads = any(hasattr(each, "eos_token_id") for each in criteria)
@@ -84,6 +99,7 @@ class Transcript:
         if self.pad is not None:
             tokens = [token if runs else self.pad for token, runs in zip(tokens, self.running, strict=True)]
         self._columns.append(tokens)
+        self._last = tokens
         self._follow_params(tokens)
 
     def _follow_params(self, tokens: list[int]) -> None:
@@ -97,7 +113,7 @@ class Transcript:
 
     def show_last(self, watching: contextlib.AbstractContextManager[object]) -> None:
         """Shows the token that `append` took to the streamer and the criteria, beside the next step."""
-        tokens = torch.tensor(self._columns[-1], device="cpu")
+        tokens = torch.tensor(self._last, device="cpu")
         if self._cpu_ids is not None:
             self._cpu_ids = torch.cat([self._cpu_ids, tokens[:, None]], dim=1)
         with self._beside_steps():
@@ -112,7 +128,8 @@ class Transcript:
 
     def _judge_others(self, ids: Tensor | None, watching: contextlib.AbstractContextManager[object]) -> None:
         for criterion in self._own_criteria:
-            self._stop(criterion(self._cpu_ids, None))
+            if _may_stop(criterion, self._last):
+                self._stop(criterion(self._cpu_ids, None))
         for criterion in self._users_criteria:
             with watching:
                 done = criterion(ids, None)
@@ -130,7 +147,7 @@ class Transcript:
         if self._side_stream is None:
             yield
             return
-        main = torch.cuda.current_stream(self._ids.device)
+        main = torch.cuda.current_stream(self._ids.get_device())
         try:
             with torch.cuda.stream(self._side_stream):
                 yield
@@ -144,7 +161,7 @@ class Transcript:
     def choose(
         self, logits: Tensor, processors: Any, params: list[SamplingParams], *, stock: bool
     ) -> _Chosen:
-        """Runs all of Python's part on some FP32 logits. Gives what `read` takes, which may still be under way.
+        """Runs all of Python's part on FP32 logits. Gives what `read` takes, which may be under way.
 
         With `stock`, it needs no kernel of ours, and calls every criterion.
         """
