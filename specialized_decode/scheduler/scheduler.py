@@ -14,9 +14,10 @@ from torch import Tensor
 from .._signals import uninterrupted
 from ..engine.prefill import MAX_PREFILL
 from ..engine.sampling import sample
-from ..errors import CapacityError, SamplingError
+from ..errors import SamplingError
 from ..sampler import Choice
 from . import drafts
+from .admission import Admission, is_want_of_memory
 from .backend import Backend
 from .pipeline import Pipeline, deliver, deliver_logits
 from .request import Request, Sequence
@@ -25,22 +26,18 @@ from .slots import SlotBackend
 CHUNK_TOKENS = 1024  # of prompts between two steps of the running requests
 PATIENCE = 0.01  # seconds that a batch waits for the code of its owners, who share one interpreter
 
-_STALLED = 0.1  # seconds after which a request that waits for its owner gives its memory to others
-_FULL = (CapacityError, torch.OutOfMemoryError)
-
 
 class Scheduler:
     """Serves requests in the order of their arrival. It has no thread: `drivers.py` says who calls `step`.
 
-    An error goes to the request that caused it. When memory is short, new requests wait, and the youngest of
-    those that run is preempted.
+    An error goes to the request that caused it.
     """
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self._pipeline = backend, Pipeline(backend)
         self._arrivals = deque[Request]()
         self._requests: list[Request] = []  # the oldest first
-        self._is_full = False  # nothing is admitted until some memory is freed
+        self._admission = Admission(backend, self._pipeline, self._requests)
         self._turn = 0
         self._was_prefill = False
 
@@ -98,12 +95,7 @@ class Scheduler:
         """A session in which the request is resident, and stands just after choosing `count` tokens."""
         with self._session():
             self._pipeline.drain()
-            while not self.backend.is_resident(request):
-                try:
-                    self.backend.admit(request)
-                except _FULL:
-                    if not self._preempt(self._residents()):
-                        raise
+            self._admission.admit_at_once(request)
             if isinstance(self.backend, SlotBackend):
                 drafts.accept(request, self.backend, count)
             if request.launched > count and isinstance(request.error, SamplingError):
@@ -141,11 +133,10 @@ class Scheduler:
     def _retire(self, request: Request) -> None:
         if request.speculation is not None and (draft := request.speculation.draft) is not None:
             request.speculation.settle(request.launched - draft.start)
-        self._requests = [each for each in self._requests if each is not request]
+        self._requests[:] = [each for each in self._requests if each is not request]
         if not self._requests:
             self._pipeline.forget()
-        self._is_full = False
-        self.backend.release(request)
+        self._admission.release(request)
 
     def _launch(self) -> float | None:
         """Gives None if a queued step must be received first."""
@@ -159,7 +150,7 @@ class Scheduler:
             and each.binding is binding
             and (each.owner == thread or not each.runs_owners_code)
         ]
-        is_anyone_waiting = not self._admit([each for each in mine if not each.awaits_owner])
+        is_anyone_waiting = not self._admission.admit([each for each in mine if not each.awaits_owner])
         resident = [each for each in mine if each.error is None and self.backend.is_resident(each)]
         running = [each for each in resident if each.launched]
         fresh = [each for each in resident if not each.launched]
@@ -178,28 +169,6 @@ class Scheduler:
             drafts.go_on(request, self.backend)
         if not request.keeps_state and request.is_finished:
             self._retire(request)
-
-    def _admit(self, requests: list[Request]) -> bool:
-        """Gives whether none is left waiting for memory."""
-        for request in requests:
-            while request.error is None and not self.backend.is_resident(request):
-                if self._is_full and self._residents() and not self._preempt(self._stalled()):
-                    return False
-                try:
-                    self.backend.admit(request)
-                    self._is_full = False
-                except Exception as error:
-                    self._is_full = isinstance(error, _FULL) and bool(self._residents())
-                    request.error = None if self._is_full else error
-        return True
-
-    def _stalled(self) -> list[Request]:
-        """Those that hold memory while their owners are long busy elsewhere, or even wait for this thread."""
-        idle = (each for each in self._residents() if each.awaits_owner or not each.wants_steps)
-        return [each for each in idle if each.received_at + _STALLED < time.monotonic()]
-
-    def _residents(self) -> list[Request]:
-        return [*filter(self.backend.is_resident, self._requests)]
 
     def _sharing(self, requests: list[Request]) -> list[Request]:
         """The one that has waited longest, and those that may share its launch."""
@@ -278,29 +247,20 @@ class Scheduler:
         self, requests: list[Request], launch: Callable[[list[Request]], float | None]
     ) -> float | None:
         """A launch leaves its sequences as they were if it fails."""
+        before = requests[0].launched
         try:
-            before = requests[0].launched
             pause = launch(requests)
         except Exception as error:
             self._pipeline.drain()
-            if isinstance(error, _FULL) and len(self._residents()) > 1:
-                self._is_full = True
-                younger = [each for each in self._residents()[1:] if each.wants_steps]
-                return 0 if self._preempt(self._stalled()) or self._preempt(younger) else PATIENCE
+            if is_want_of_memory(error) and self._admission.is_shared():
+                return 0 if self._admission.make_room() else PATIENCE
             for each in requests:
-                each.error, each.is_suspect = each.error or (None if len(requests) > 1 else error), True
+                each.is_suspect = True
+            if len(requests) == 1:
+                requests[0].error = error
             return 0
         if pause is not None or requests[0].launched > before:
             self._turn += 1
             for each in requests:
                 each.last_turn, each.is_suspect = self._turn, False
         return pause
-
-    def _preempt(self, candidates: list[Request]) -> bool:
-        """Swaps out the youngest that can be. Gives whether there was one."""
-        for request in reversed(candidates):
-            if not request.has_open_draft:
-                self._pipeline.drain()
-                self.backend.preempt(request)
-                return True
-        return False

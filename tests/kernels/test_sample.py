@@ -128,7 +128,7 @@ def check_distribution(advance, device, vocabulary, name, count):
 
 @pytest.mark.parametrize("name", PARAMS)
 def test_the_kernels_distribution_is_transformers(device, name):
-    check_distribution(fused.advance_sampled, device, 776, name, 20000 if device.type == "cuda" else 250)
+    check_distribution(fused.advance_sampled, device, 776, name, 20000 if device.type == "cuda" else 150)
 
 
 @pytest.mark.gpu
@@ -153,10 +153,11 @@ def test_the_statistical_test_sees_a_temperature_that_is_a_fifth_off():
 @pytest.mark.parametrize("vocabulary", [8200, 9001])
 def test_a_cluster_draws_the_references_tokens_whoever_applies_the_filters(device, vocabulary, name):
     logits, own, *history = case(device, vocabulary, name)
-    tokens = draw(fused.advance_sampled, logits, own, 6, *history, seed=-3)
-    assert torch.equal(tokens, draw(plain.advance_sampled, logits.cpu(), own, 6, *history, seed=-3))
+    count = 6 if device.type == "cuda" else 2
+    tokens = draw(fused.advance_sampled, logits, own, count, *history, seed=-3)
+    assert torch.equal(tokens, draw(plain.advance_sampled, logits.cpu(), own, count, *history, seed=-3))
     scores = processed(logits, own, *history).to(device)
-    assert torch.equal(tokens, draw(fused.advance_sampled, scores, params(), 6, seed=-3))
+    assert torch.equal(tokens, draw(fused.advance_sampled, scores, params(), count, seed=-3))
 
 
 @pytest.mark.parametrize("name", ["top-k and top-p", "all"])

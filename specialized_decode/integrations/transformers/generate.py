@@ -19,9 +19,10 @@ from ...planner.step_planning import StepPlanning
 from ...scheduler.drivers import Drivers
 from . import choosing
 from .arguments import planned_arguments
+from .call import Prepared
 from .drafting import Drafting, DraftModel, asks_for_drafts, read_drafting, without_drafting
 from .fallback.batch import FallbackBatch
-from .generation import Generation, Prepared
+from .generation import Generation
 from .generation_code import check_loop
 from .own_batch import OwnBatch
 from .penalties import with_penalties

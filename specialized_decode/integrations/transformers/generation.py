@@ -15,29 +15,16 @@ from ...errors import KernelError, UnsupportedError, first_line
 from ...jit.driver import current_stream
 from ...sampler import Choice
 from ...sampling_params import SamplingParams
-from ...scheduler.request import Request, Sequence
 from ..token_ids import checked_tokens
 from . import choosing
 from .arguments import CACHE_NAMES
+from .call import Prepared, in_python_reason, request_of
 from .drafting import Drafting
 from .fallback.batch import FallbackBatch
 from .own_batch import OwnBatch
 from .penalties import GeneratedTokenPenalty
 from .supervision import Supervisor
 from .transcript import Transcript
-
-
-@dataclasses.dataclass
-class Prepared:
-    """What transformers hands to a decoding loop."""
-
-    model: Any
-    ids: Tensor
-    inputs: dict[str, Any]
-    processors: Any
-    criteria: Any
-    config: Any
-    streamer: Any
 
 
 class Generation:
@@ -52,15 +39,20 @@ class Generation:
         """`on_stock` is told why transformers' steps take over."""
         self._call, self.batch, self._prompt, self._on_stock = call, batch, batch.prompt, on_stock
         config, size = call.config, call.ids.shape
-        outputs = ("scores", "logits") if config.return_dict_in_generate else ()
-        kept = [name for name in outputs if getattr(config, f"output_{name}")]
         self._choosing = choosing.choosing_of(
-            call.processors, call.criteria, config.do_sample, size, batch.scored, self._in_python(kept)
+            call.processors,
+            call.criteria,
+            config.do_sample,
+            size,
+            batch.scored,
+            in_python_reason(call, batch),
         )
         for each in call.processors:
             if isinstance(each, GeneratedTokenPenalty):
                 each.prompt_length = size[1]
-        self.transcript = Transcript(call.ids, self._choosing, call.criteria, config, call.streamer, kept)
+        self.transcript = Transcript(
+            call.ids, self._choosing, call.criteria, config, call.streamer, call.kept
+        )
         self._supervisor = Supervisor(batch, call.processors, call.criteria, call.streamer, self._choosing)
         self._handed = batch.prompt.past  # the columns that transformers' cache has been given
         self._logits: Tensor | None = None  # of transformers' prefill, and then the latest
@@ -68,18 +60,6 @@ class Generation:
         self._drafting: Drafting | None = None
         self._undrafted: str | None = None  # why
         self.stock_reason: str | None = None
-
-    def _in_python(self, kept: list[str]) -> str | None:
-        """Why all processors and criteria must run in Python, between the steps."""
-        if kept:
-            return f"output_{kept[0]}"
-        # A finished row's padding goes into the cache too, and may reach the other rows.
-        if len(self._call.ids) > 1 and any(hasattr(each, "eos_token_id") for each in self._call.criteria):
-            if self._prompt.hands_back:
-                return "stop tokens in a batch whose cache is handed back"
-            if self.batch.rows_interact:
-                return "stop tokens in a batch that a hook or a module sees whole"
-        return None
 
     @property
     def reasons(self) -> list[str]:
@@ -98,7 +78,9 @@ class Generation:
                     drawn = torch.randint(2**63 - 1, (rows,), device=self.batch.backend.device)
                 seeds = drawn.tolist()
             self._params = [dataclasses.replace(self._choosing.params, seed=seed) for seed in seeds]
-            self.request = self._request()
+            self.request = request_of(
+                self._call, self.batch, self._choosing, self._params, supervised=self._supervisor.active
+            )
             self.batch.prepare(self.request)
             if drafting:
                 self._plan_drafts(drafting)
@@ -115,41 +97,6 @@ class Generation:
                 self._drafting = drafting
             except KernelError as error:
                 self._undrafted = f"nothing is drafted: {first_line(error)}"
-
-    def _request(self) -> Request:
-        chosen, supervisor, prompt, transcript = (
-            self._choosing,
-            self._supervisor,
-            self._prompt,
-            self.transcript,
-        )
-        in_python, rows = chosen.processors is not None, self._call.ids.tolist()
-        # Where the owner chooses, it also says which tokens end a row.
-        unchosen = SamplingParams(chosen.params.max_new_tokens, 0, stop_token_ids=())
-        sequences = [
-            Sequence(tokens, unchosen if in_python else params, ids[ignored:], origin)
-            for (tokens, origin), params, ids, ignored in zip(
-                self.batch.prompts(rows), self._params, rows, chosen.ignored or [0] * len(rows), strict=True
-            )
-        ]
-        waits = supervisor.active or bool(chosen.criteria)
-        lookahead = 1 if in_python or self.batch.runs_users_code else 2 if waits else math.inf
-        may_stop = bool(chosen.params.stop_token_ids or chosen.criteria)
-        # A finished row leaves, unless its logits, its cache or its further tokens can reach the result.
-        is_seen = in_python and bool(transcript.kept or not choosing.keep_rows_apart(self._call.processors))
-        return Request(
-            sequences=sequences,
-            binding=self.batch.binding,
-            lookahead=lookahead,
-            owner_chooses=in_python,
-            reversible=lookahead > 1 and (supervisor.active or (prompt.hands_back and may_stop)),
-            keeps_state=lookahead < math.inf or prompt.hands_back,
-            keeps_rows=self.batch.keeps_rows or is_seen or (in_python and prompt.hands_back),
-            keeps_pages=self.batch.keeps_pages,
-            exclusive=self.batch.keeps_rows,
-            runs_owners_code=self.batch.rows_interact,
-            restore=self.batch.restorer(),
-        )
 
     def run(self) -> Any:
         call, transcript = self._call, self.transcript
