@@ -190,7 +190,7 @@ class Transcript:
         if self._streamer is not None:
             self._streamer.put(torch.tensor(_read_tokens(reported), device="cpu"))
         done += [each(self._ids, kept) for each in criteria if not _streams_last()]
-        return _Chosen(reported, done, stock)
+        return _Chosen(reported, done, any(each is self._criteria for each in criteria))
 
     def read(self, chosen: _Chosen) -> list[int]:
         tokens = _read_tokens(chosen.tokens)
