@@ -1,4 +1,4 @@
-"""Who proposes the tokens that a verify step checks. A checkpoint's own MTP head would be one more."""
+"""Who proposes the tokens that a verify step checks."""
 
 from collections.abc import Sequence
 from typing import Protocol
