@@ -122,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
              index < s.min_new_tokens, p.tokens + row - drafted + 1, drafted},
             turn};
   float own_peak = negative_infinity();
-  pool.row.each<4>([&](float logit, int) { own_peak = fmaxf(own_peak, logit); });
+  pool.row.each<8 / sizeof(Logit)>([&](float logit, int) { own_peak = fmaxf(own_peak, logit); });
   const float peak = logit_of(pool.max(rank(own_peak)));
 
   int token = kNoToken;

@@ -60,15 +60,19 @@ def generate(model, **options):
     )
 
 
-@pytest.mark.parametrize("as_assistant", [False, True])
-def test_one_flipped_bit_has_its_matrix_repacked_where_it_lies(host, new_host, launches, as_assistant):
+def test_an_assistant_gets_no_second_copy(host, new_host, launches):
     sd.accelerate(host, pack_weights=True)
-    target, options = (sd.accelerate(new_host()), {"assistant_model": host}) if as_assistant else (host, {})
+    generate(target := sd.accelerate(new_host()), assistant_model=host)
+    assert launches["pack"] == SITES and target.generate.calls[-1].path != "stock"
+
+
+def test_one_flipped_bit_has_its_matrix_repacked_where_it_lies(host, launches):
+    sd.accelerate(host, pack_weights=True)
     before = [each.packed for each in copies_of(host)]
-    generate(target, **options)
+    generate(host)
     assert launches["pack"] == SITES
     host.model.layers[0].mlp.up_proj.weight.data.view(torch.int16)[40, 77] ^= 1
-    generate(target, **options)
+    generate(host)
     assert launches["pack"] == SITES + 1 and all(
         each.packed is was for each, was in zip(copies_of(host), before, strict=True)
     )

@@ -27,8 +27,8 @@ _DEFAULTS = {_NGRAM: 2, _ASSISTED: 3}
 class DraftModel:
     """An assistant's model runner, which drafts for one call at a time. It keeps no assistant alive."""
 
-    def __init__(self, assistant: Any, pack_weights: bool) -> None:
-        self._twin, self._pack_weights, self._lease = twin_of(assistant), pack_weights, threading.Lock()
+    def __init__(self, assistant: Any) -> None:
+        self._twin, self._lease = twin_of(assistant), threading.Lock()
         self.runner: ModelRunner | None = None
 
     def update(self, kind: type) -> None:
@@ -36,13 +36,11 @@ class DraftModel:
         with contextlib.suppress(UnsupportedError), self.leased():
             self._twin.__class__, planning = kind, StepPlanning(None, from_environment=False)
             try:
-                runner = self.runner or ModelRunner(self._twin, planning, pack_weights=self._pack_weights)
+                runner = self.runner or ModelRunner(self._twin, planning)
                 with runner.session():
-                    runner.refresh_packs()
+                    self.runner = runner
             except UnsupportedError:
                 self.runner = None
-            else:
-                self.runner = runner
 
     @contextlib.contextmanager
     def leased(self) -> Iterator[None]:

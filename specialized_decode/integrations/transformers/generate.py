@@ -211,8 +211,7 @@ class Generate:
             raise UnsupportedError("the assistant has no planned step")
         if inner is self._model:
             raise UnsupportedError("the assistant is the model itself")
-        packs = (accelerated := generate_of(inner)) is not None and accelerated.options.pack_weights
-        draft_model = self._draft_models.setdefault(inner, DraftModel(inner, packs))
+        draft_model = self._draft_models.setdefault(inner, DraftModel(inner))
         draft_model.update(type(inner))
         return draft_model
 
