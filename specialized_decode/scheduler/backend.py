@@ -68,6 +68,12 @@ class Backend(Protocol):
     def advance(self, step: Step) -> Tensor:
         """Launches the step that was loaded last, and gives its logits."""
 
+    def verify(self, request: Request, tokens: list[int]) -> tuple[Step, Tensor]:
+        """Launches a verify step on a sequence's last token and its draft. Gives the logits after each."""
+
+    def accept(self, request: Request, count: int) -> None:
+        """Appends so many tokens of the latest verify step."""
+
     def may_queue(self, step: Step) -> bool:
         """Whether a step too many would go unseen."""
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from dataclasses import dataclass
 
 from .request import Request
@@ -45,37 +45,38 @@ class RequestHandle:
         )
 
     def __iter__(self) -> Iterator[int]:
-        news, given = threading.Event(), 0
-        with self._listening(news.set):
+        news = threading.Event()
+        with contextlib.closing(self._poll(news.set)) as polled:
+            for token in polled:
+                if token is None:
+                    news.wait()
+                    news.clear()
+                else:
+                    yield token
+
+    async def __aiter__(self) -> AsyncIterator[int]:
+        news, loop = asyncio.Event(), asyncio.get_running_loop()
+        with contextlib.closing(self._poll(lambda: loop.call_soon_threadsafe(news.set))) as polled:
+            for token in polled:
+                if token is None:
+                    await news.wait()
+                    news.clear()
+                else:
+                    yield token
+
+    def _poll(self, listener: Callable[[], object]) -> Generator[int | None]:
+        """The tokens, and None wherever the caller must wait until `listener` is called."""
+        self._listeners.add(listener)
+        try:
+            given = 0
             while True:
-                news.clear()
                 has_ended, tokens = self._ended.is_set(), self._sequence.tokens[given:]
                 yield from tokens
                 if has_ended:
                     self.result()
                     return
                 given += len(tokens)
-                news.wait()
-
-    async def __aiter__(self) -> AsyncIterator[int]:
-        news, given, loop = asyncio.Event(), 0, asyncio.get_running_loop()
-        with self._listening(lambda: loop.call_soon_threadsafe(news.set)):
-            while True:
-                news.clear()
-                has_ended, tokens = self._ended.is_set(), self._sequence.tokens[given:]
-                for token in tokens:
-                    yield token
-                if has_ended:
-                    self.result()
-                    return
-                given += len(tokens)
-                await news.wait()
-
-    @contextlib.contextmanager
-    def _listening(self, listener: Callable[[], object]) -> Iterator[None]:
-        self._listeners.add(listener)
-        try:
-            yield
+                yield None
         finally:
             self._listeners.discard(listener)
 

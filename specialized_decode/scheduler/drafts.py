@@ -8,9 +8,9 @@ import torch
 
 from ..errors import KernelError, first_line
 from ..speculative.policy import Draft
+from .backend import Backend
 from .pipeline import deliver, deliver_logits
 from .request import Request
-from .slots import SlotBackend
 
 
 def is_due(request: Request) -> bool:
@@ -20,17 +20,14 @@ def is_due(request: Request) -> bool:
     return speculation.is_due(sequence.tokens)
 
 
-def verify(request: Request, backend: SlotBackend) -> None:
+def verify(request: Request, backend: Backend) -> None:
     """Drafts, verifies, and hands out the tokens. The sequence takes them in `accept`."""
-    (sequence,), speculation, runner = request.sequences, request.speculation, backend.runner
+    (sequence,), speculation = request.sequences, request.speculation
     assert speculation is not None
-    slots, left = backend.settled(request), sequence.params.max_new_tokens - sequence.launched
+    left = sequence.params.max_new_tokens - sequence.launched
     try:
         tokens = [sequence.tokens[-1], *speculation.propose(sequence.tokens, left - 1)]
-        if request.needs_sampler:
-            backend.sampling([sequence])
-        step = runner.prepare_verify(slots, [tokens], sampling=request.needs_sampler)
-        positions, logits = step.positions[: len(tokens)], runner.run_verify(step, slots, [tokens])[0]
+        step, logits = backend.verify(request, tokens)
     except (KernelError, torch.OutOfMemoryError) as error:  # the sequence is as it was
         speculation.stop(first_line(error))
         return
@@ -40,41 +37,37 @@ def verify(request: Request, backend: SlotBackend) -> None:
         _hand_out_logits(request, speculation.draft)
         return
     step.wait()
-    for index, choice in enumerate(step.ring.read(positions, [sequence.params.logprobs] * len(tokens))):
+    first = sequence.origin + sequence.launched
+    choices = step.ring.read(range(first, first + len(tokens)), [sequence.params.logprobs] * len(tokens))
+    for index, choice in enumerate(choices):
         deliver(request, [sequence], [choice])
-        sequence.launched = request.launched = request.launched + 1
+        request.count_launch([sequence])
         if request.error or sequence.finish_reason or tokens[index + 1 : index + 2] != [choice.token]:
             break
 
 
-def go_on(request: Request, backend: SlotBackend) -> None:
+def go_on(request: Request, backend: Backend) -> None:
     """Once the owner has seen all that it was handed."""
     assert request.speculation is not None and request.speculation.draft is not None
     (sequence,), draft = request.sequences, request.speculation.draft
     taken = sequence.launched - draft.start
-    if (
-        request.owner_chooses
-        and request.wants_steps
-        and draft.tokens[taken : taken + 1] == sequence.tokens[-1:]
-    ):
+    is_right = draft.tokens[taken : taken + 1] == sequence.tokens[-1:]
+    if request.owner_chooses and request.wants_steps and is_right:
         _hand_out_logits(request, draft)
     else:
         accept(request, backend, sequence.launched)
 
 
-def accept(request: Request, backend: SlotBackend, count: int) -> None:
+def accept(request: Request, backend: Backend, count: int) -> None:
     """Takes as much of an open draft as leaves the sequence with `count` new tokens."""
     if request.speculation is not None and (draft := request.speculation.draft) is not None:
-        (sequence,) = request.sequences
-        taken = max(0, min(count, sequence.launched) - draft.start)
-        backend.runner.accept(backend.settled(request), [taken])
-        backend.forget_counts(sequence)
-        sequence.launched = request.launched = draft.start + taken
+        taken = max(0, min(count, request.launched) - draft.start)
+        backend.accept(request, taken)
+        request.rewind(draft.start + taken)
         request.speculation.settle(taken)
 
 
 def _hand_out_logits(request: Request, draft: Draft) -> None:
     assert draft.logits is not None
-    (sequence,) = request.sequences
-    deliver_logits(request, [sequence], draft.logits[sequence.launched - draft.start, None])
-    sequence.launched = request.launched = request.launched + 1
+    deliver_logits(request, request.sequences, draft.logits[request.launched - draft.start, None])
+    request.count_launch(request.sequences)

@@ -1,6 +1,5 @@
 """The decode steps that are queued on the device. The CPU reads their tokens one step behind."""
 
-import time
 from collections import deque
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -35,7 +34,7 @@ def deliver(request: Request, sequences: list[Sequence], choices: list[Choice]) 
     elif request.error is None and not request.is_finished:
         for each, choice in zip(sequences, choices, strict=True):
             each.append(choice)
-        request.received, request.received_at = request.received + 1, time.monotonic()
+        request.count_result()
 
 
 def deliver_logits(request: Request, sequences: list[Sequence], logits: Tensor) -> None:
@@ -43,7 +42,7 @@ def deliver_logits(request: Request, sequences: list[Sequence], logits: Tensor) 
     own = set(sequences)
     request.logits, request.rows = logits, [row for row, each in enumerate(request.sequences) if each in own]
     request.stream = torch.cuda.current_stream(logits.get_device()) if logits.is_cuda else None
-    request.received, request.received_at = request.received + 1, time.monotonic()
+    request.count_result()
 
 
 class Pipeline:
@@ -79,9 +78,7 @@ class Pipeline:
         step = loaded[0] if loaded else self._backend.load([*batch])
         positions, logits, first = step.positions, self._backend.advance(step), 0
         for request, sequences in batch.items():
-            for each in sequences:
-                each.launched += 1
-            request.launched += 1
+            request.count_launch(sequences)
             if request.owner_chooses:
                 deliver_logits(
                     request, sequences, logits[first : first + len(sequences)].to(torch.float32, copy=True)

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -69,6 +70,24 @@ class Request:
     is_punctual: bool = True  # its owner answered in time the last time
     is_suspect: bool = False  # it was in a launch that failed, and is tried alone
     last_turn: int = 0
+
+    def count_launch(self, sequences: list[Sequence]) -> None:
+        """One more token of each of these has been chosen, or will be by a queued step."""
+        for each in sequences:
+            each.launched += 1
+        self.launched += 1
+
+    def count_result(self) -> None:
+        self.received, self.received_at = self.received + 1, time.monotonic()
+
+    def rewind(self, count: int) -> None:
+        """Forgets all but the first so many new tokens."""
+        for each in self.sequences:
+            each.launched = min(each.launched, count)
+            if len(each.tokens) > count:
+                each.finish_reason = None
+                del each.tokens[count:], each.choices[count:]
+        self.launched, self.received = min(self.launched, count), min(self.received, count)
 
     @property
     def is_finished(self) -> bool:

@@ -21,7 +21,6 @@ from .admission import Admission, is_want_of_memory
 from .backend import Backend
 from .pipeline import Pipeline, deliver, deliver_logits
 from .request import Request, Sequence
-from .slots import SlotBackend
 
 CHUNK_TOKENS = 1024  # of prompts between two steps of the running requests
 PATIENCE = 0.01  # seconds that a batch waits for the code of its owners, who share one interpreter
@@ -96,18 +95,12 @@ class Scheduler:
         with self._session():
             self._pipeline.drain()
             self._admission.admit_at_once(request)
-            if isinstance(self.backend, SlotBackend):
-                drafts.accept(request, self.backend, count)
+            drafts.accept(request, self.backend, count)
             if request.launched > count and isinstance(request.error, SamplingError):
                 request.error = None
             ahead = {each: each.launched - count for each in request.sequences if each.launched > count}
             self.backend.take_back(request, ahead)
-            for each in request.sequences:
-                each.launched = min(each.launched, count)
-                if len(each.tokens) > count:
-                    each.finish_reason = None
-                    del each.tokens[count:], each.choices[count:]
-            request.launched, request.received = min(request.launched, count), min(request.received, count)
+            request.rewind(count)
             yield
 
     def release(self, request: Request) -> None:
@@ -165,7 +158,7 @@ class Scheduler:
 
     def _tend(self, request: Request) -> None:
         """Takes a draft that its owner has seen, and frees a request that has ended."""
-        if request.has_open_draft and request.is_seen and isinstance(self.backend, SlotBackend):
+        if request.has_open_draft and request.is_seen:
             drafts.go_on(request, self.backend)
         if not request.keeps_state and request.is_finished:
             self._retire(request)
@@ -201,8 +194,7 @@ class Scheduler:
                 choices = [*map(Choice, logits.argmax(-1).tolist())]
             request.logits = None
             deliver(request, sequences, choices)
-        for each in sequences:
-            each.launched = request.launched = 1
+        request.count_launch(sequences)
 
     def _decode(self, running: list[Request]) -> float | None:
         ready = [each for each in running if not each.awaits_owner]
@@ -238,7 +230,6 @@ class Scheduler:
         return drafts.is_due(request)
 
     def _verify(self, requests: list[Request]) -> float:
-        assert isinstance(self.backend, SlotBackend)
         self._pipeline.drain()
         drafts.verify(requests[0], self.backend)
         return 0

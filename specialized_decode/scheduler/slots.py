@@ -197,6 +197,17 @@ class SlotBackend:
         assert isinstance(step, DecodeStep)
         return self.runner.advance(step, self._loaded)
 
+    def verify(self, request: Request, tokens: list[int]) -> tuple[DecodeStep, Tensor]:
+        slots = self.settled(request)
+        if request.needs_sampler:
+            self.sampling(request.sequences)
+        step = self.runner.prepare_verify(slots, [tokens], sampling=request.needs_sampler)
+        return step, self.runner.run_verify(step, slots, [tokens])[0]
+
+    def accept(self, request: Request, count: int) -> None:
+        self.runner.accept(self.settled(request), [count])
+        self._forget_counts(*request.sequences)
+
     def may_queue(self, step: Step) -> bool:
         """A hook would see it, and dynamic rope's module would remember it."""
         model = self.runner.model
@@ -208,9 +219,9 @@ class SlotBackend:
         for each, count in steps.items():
             assert count == 1 or not request.reversible, "a spare slot holds only the state before"
             self._cache.lengths[self._places[each].slot] -= count
-            self.forget_counts(each)
+            self._forget_counts(each)
 
-    def forget_counts(self, sequence: Sequence) -> None:
+    def _forget_counts(self, sequence: Sequence) -> None:
         """The sampler's counts of its tokens are not those of the sequence."""
         if sequence.params.has_penalty:
             self._places[sequence].sampler = None

@@ -79,6 +79,12 @@ class StaticCacheBackend:
     def prefill(self, requests: list[Request], budget: float) -> NoReturn:
         raise AssertionError("transformers has run the prefill")
 
+    def verify(self, request: Request, tokens: list[int]) -> NoReturn:
+        raise AssertionError("a call with drafts stays stock")
+
+    def accept(self, request: Request, count: int) -> NoReturn:
+        raise AssertionError("a call with drafts stays stock")
+
     def release(self, request: Request) -> None:
         while self._borrowed:
             self._runner.give_back(self._borrowed.pop(0))
