@@ -28,10 +28,10 @@ class Draft:
 class Speculation:
     """Keeps an account, in plain steps, of what drafts have saved and cost.
 
-    While it is overdrawn, none is made.
+    While it is overdrawn, none is made, unless the user has asked for drafts `always`.
     """
 
-    def __init__(self, model: Model, proposer: Proposer, prompt: list[int]) -> None:
+    def __init__(self, model: Model, proposer: Proposer, prompt: list[int], *, always: bool) -> None:
         self._proposer, self._prompt = proposer, prompt
         self.draft: Draft | None = None
         read = model.step_bytes()
@@ -39,6 +39,8 @@ class Speculation:
         drafters = proposer.step_bytes
         self._cost = _WIDER + _ROUND_TRIP_BYTES * (2 if drafters else 1) / step
         self._cost_a_token = (more_experts + (drafters + _LATENCY_BYTES if drafters else 0)) / step
+        if always:
+            self._cost = self._cost_a_token = 0
         self._credit, self._counted = 0.0, 0
         self.proposed = self.accepted = 0
         self.stopped: str | None = None  # why no more is drafted
@@ -78,7 +80,7 @@ class Speculation:
         """Closes the open draft, of which the sequence has taken so many tokens."""
         assert self.draft is not None
         proposed, self.draft = len(self.draft.tokens) - 1, None
-        self._credit += taken - 1 - self._cost - self._cost_a_token * proposed
+        self._credit += max(taken, 1) - 1 - self._cost - self._cost_a_token * proposed
         self.proposed, self.accepted = self.proposed + proposed, self.accepted + max(0, taken - 1)
 
     def stop(self, reason: str) -> None:

@@ -14,8 +14,7 @@ import specialized_decode as sd
 from specialized_decode.engine.model_runner import ModelRunner
 from specialized_decode.models.model import Model
 from specialized_decode.scheduler import pipeline
-from specialized_decode.speculative import policy
-from specialized_decode.speculative.proposers import Assistant
+from specialized_decode.speculative.proposers import Assistant, Lookup
 
 from ..models import VOCABULARY, make_model
 from ..quantized import as_gptq
@@ -23,25 +22,25 @@ from .calls import Changing, Collector, Pair, assert_same_cache, batch_of, cache
 from .changes import negate_in_place
 
 CPU = {"device": "cpu", "dtype": torch.float32}
+ALWAYS = {"num_assistant_tokens_schedule": "constant"}  # on models so small, no draft pays
 
 pytestmark = pytest.mark.filterwarnings("error:generate stays stock", "ignore:the step calls")
 
 
 @pytest.fixture(autouse=True)
-def _as_on_a_large_model(monkeypatch):
+def _queued_ahead(monkeypatch):
     monkeypatch.setitem(pipeline.DEPTH, "cpu", pipeline.DEPTH["cuda"])
-    monkeypatch.setattr(policy, "_ROUND_TRIP_BYTES", 0)
-    monkeypatch.setattr(policy, "_LATENCY_BYTES", 0)
-    monkeypatch.setattr(policy, "_ALLOWANCE", 10)
-    # The assistants here are copies of the model, which could never pay.
-    monkeypatch.setattr(
-        Assistant, "step_bytes", property(lambda assistant: assistant._runner.model.step_bytes() // 2)
-    )
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """The hybrid reads as much as an 8B does, and any other model a twentieth of that."""
+    monkeypatch.setattr(Model, "step_bytes", lambda model, tokens=1: 16e9 if len(model.layers) == 3 else 8e8)
 
 
 def drafted(pair, drafting, on_host=False, **options):
     """transformers is given our tokens, without the drafting."""
-    output = pair.ours.generate(**options, **drafting)
+    output = pair.ours.generate(**options, **drafting | ALWAYS)
     call = last_call(pair.ours)
     assert call["drafted"] and ("on the host" in (call["reason"] or "")) == on_host
     plain = {name: value for name, value in options.items() if name not in ("past_key_values", "streamer")}
@@ -57,10 +56,10 @@ def drafting_of(pair, way):
         for model in (pair.ours, pair.stock):
             rows = model.lm_head.weight.data
             rows[3:5], rows[5:] = -rows[1:3], 0
-        return {"prompt_lookup_num_tokens": 5}
+        return {"prompt_lookup_num_tokens": 5} | ALWAYS
     assistant = copy.deepcopy(pair.stock)
     assistant.model.layers[-1].mlp.down_proj.weight.data *= 0.5
-    return {"assistant_model": assistant}
+    return {"assistant_model": assistant} | ALWAYS
 
 
 @pytest.mark.parametrize("way", ["lookup", "assistant"])
@@ -97,9 +96,10 @@ def test_a_streamers_change_counts_in_the_middle_of_a_draft(place, way, after):
 
 @pytest.mark.parametrize("way", ["lookup", "assistant"])
 def test_a_streamer_finds_the_cache_at_its_token_between_plain_steps_and_drafts(way, monkeypatch):
-    is_due = policy.Speculation.is_due
+    proposer = Lookup if way == "lookup" else Assistant
+    offers = proposer.offers
     monkeypatch.setattr(
-        policy.Speculation, "is_due", lambda own, history: len(history) % 7 < 2 and is_due(own, history)
+        proposer, "offers", lambda own, past, least: len(past) % 7 < 2 and offers(own, past, least)
     )
     pair = Pair(CPU)
     drafting, inputs = drafting_of(pair, way), batch_of(20) | {"return_dict_in_generate": True}
@@ -135,7 +135,7 @@ def test_a_stop_token_inside_a_draft_ends_the_call_and_the_cache_there(place):
     pair = Pair(place)
     inputs, drafting = (
         batch_of(9, device=pair.device) | {"max_new_tokens": 20},
-        {"assistant_model": copy.deepcopy(pair.stock)},
+        {"assistant_model": copy.deepcopy(pair.stock)} | ALWAYS,
     )
     free = pair.ours.generate(**inputs, **drafting)[0]
     for stop in free[11:15].tolist():
@@ -148,15 +148,14 @@ def test_a_stop_token_inside_a_draft_ends_the_call_and_the_cache_there(place):
         assert_same_cache(cache, cache_of(theirs), inputs["attention_mask"], pair.tolerance)
 
 
-def test_drafts_that_keep_missing_back_off(monkeypatch):
-    monkeypatch.setattr(policy, "_ALLOWANCE", 0.05)
+def test_drafts_that_keep_missing_back_off(large):
     model = sd.accelerate(make_model())
-    model.generate(**batch_of(5), max_new_tokens=130, assistant_model=make_model(seed=1))
+    model.generate(**batch_of(5), max_new_tokens=130, assistant_model=make_model("llama"))
     assert 3 < last_call(model)["drafted"] <= 15 and "drafted tokens accepted" in str(sd.report(model))
     assert "drafting paused for" in last_call(model)["reason"]
 
 
-def test_other_spellings_and_calls_that_get_no_drafts():
+def test_other_spellings_and_calls_that_get_no_drafts(large):
     pair = Pair(CPU)
     drafting_of(pair, "lookup")
     config, inputs = GenerationConfig(prompt_lookup_num_tokens=3, max_new_tokens=30), batch_of(6)
@@ -178,7 +177,7 @@ def test_tokens_are_drafted_while_stop_tokens_are_banned(place):
     pair = Pair(place)
     inputs, drafting = (
         batch_of(9, device=pair.device) | {"max_new_tokens": 30},
-        {"assistant_model": copy.deepcopy(pair.stock)},
+        {"assistant_model": copy.deepcopy(pair.stock)} | ALWAYS,
     )
     stops = pair.ours.generate(**inputs)[0, 11:30:3].tolist()
     for least in (12, 13, 14, 30):
@@ -188,7 +187,7 @@ def test_tokens_are_drafted_while_stop_tokens_are_banned(place):
 
 def test_the_length_of_a_draft_is_read_wherever_it_is_set():
     def longest(**options):
-        model.generate(**batch_of(5), max_new_tokens=9, assistant_model=assistant, **options)
+        model.generate(**batch_of(5), max_new_tokens=9, assistant_model=assistant, **options, **ALWAYS)
         return {4: 1, 6: 3, 7: 7}[last_call(model)["drafted"]]  # eight tokens, and every draft is right
 
     model, assistant = sd.accelerate(make_model()), make_model()
@@ -224,8 +223,7 @@ def test_drafts_that_stay_stock_name_the_cause(change, assistant, cause):
         model.generate(**batch_of(5), max_new_tokens=4, assistant_model=assistant(model))
 
 
-def test_a_model_too_small_for_drafts_says_so(monkeypatch):
-    monkeypatch.undo()
+def test_a_model_too_small_for_drafts_says_so():
     model = sd.accelerate(make_model())
     model.generate(**batch_of(5), max_new_tokens=9, assistant_model=make_model())
     assert last_call(model)["drafted"] == 0 and "on so small a model" in last_call(model)["reason"]
@@ -240,7 +238,6 @@ def test_a_model_too_small_for_drafts_says_so(monkeypatch):
     ],
 )
 def test_an_assistant_that_is_not_used_throughout_gets_a_reason(model_bytes, share, reason, monkeypatch):
-    monkeypatch.undo()
     monkeypatch.setattr(
         Model, "step_bytes", lambda model, tokens=1: model_bytes * (1 if len(model.layers) == 3 else share)
     )
@@ -251,7 +248,7 @@ def test_an_assistant_that_is_not_used_throughout_gets_a_reason(model_bytes, sha
     )
 
 
-def test_a_lookup_that_finds_nothing_says_so():
+def test_a_lookup_that_finds_nothing_says_so(large):
     model = sd.accelerate(make_model())
     model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=6, prompt_lookup_num_tokens=3)
     assert last_call(model)["drafted"] == 0 and "no match" in last_call(model)["reason"]
@@ -286,17 +283,17 @@ def test_a_verify_step_that_cannot_run_leaves_plain_steps(failing, options, monk
     pair, inputs = Pair(CPU), batch_of(9) | options | {"max_new_tokens": 12}
     monkeypatch.setattr(ModelRunner, failing, fail)
     assert torch.equal(
-        pair.ours.generate(**inputs, assistant_model=make_model()), pair.stock.generate(**inputs)
+        pair.ours.generate(**inputs, assistant_model=make_model(), **ALWAYS), pair.stock.generate(**inputs)
     )
     assert "no such kernel" in last_call(pair.ours)["reason"]
 
 
 def test_an_assistant_is_followed_and_not_kept_alive():
     model, assistant = sd.accelerate(make_model()), make_model(seed=1)
-    model.generate(**batch_of(5), max_new_tokens=9, assistant_model=assistant)
+    model.generate(**batch_of(5), max_new_tokens=9, assistant_model=assistant, **ALWAYS)
     assert last_call(model)["accepted"] < last_call(model)["drafted"]
     assistant.model, assistant.lm_head = copy.deepcopy((model.model, model.lm_head))
-    model.generate(**batch_of(5), max_new_tokens=9, assistant_model=assistant)
+    model.generate(**batch_of(5), max_new_tokens=9, assistant_model=assistant, **ALWAYS)
     assert last_call(model)["accepted"] == last_call(model)["drafted"]
     weight = weakref.ref(assistant.lm_head.weight)
     del assistant
@@ -311,7 +308,7 @@ def test_two_models_can_assist_each_other_from_two_threads():
         return scores
 
     def run(model, assistant):
-        outputs.append(model.generate(**inputs, assistant_model=assistant, logits_processor=[meet]))
+        outputs.append(model.generate(**inputs, assistant_model=assistant, logits_processor=[meet], **ALWAYS))
 
     models, inputs = [sd.accelerate(make_model()) for _ in "ab"], batch_of(5) | {"max_new_tokens": 8}
     barrier, outputs = threading.Barrier(2, timeout=60), []
@@ -330,6 +327,6 @@ def test_an_assistant_drafts_for_one_call_at_a_time():
         reasons.append(last_call(model)["reason"])
 
     model, reasons = sd.accelerate(make_model()), []
-    inputs = batch_of(5) | {"max_new_tokens": 8, "assistant_model": make_model()}
+    inputs = batch_of(5) | {"max_new_tokens": 8, "assistant_model": make_model()} | ALWAYS
     assert torch.equal(model.generate(**inputs, streamer=Changing(nested, 3)), model.generate(**inputs))
     assert "another call is using the assistant" in reasons[0]

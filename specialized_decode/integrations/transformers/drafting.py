@@ -55,6 +55,7 @@ class DraftModel:
 @dataclass(frozen=True)
 class Drafting:
     most: int
+    always: bool  # whatever it costs
     ngram: int = 0
     assistant: DraftModel | None = None
 
@@ -71,7 +72,7 @@ class Drafting:
     def speculation(self, model: Model, prompt: list[int], params: SamplingParams) -> Iterator[Speculation]:
         """Raises `UnsupportedError` if the assistant is in use."""
         if self.assistant is None:
-            yield Speculation(model, Lookup(self.most, self.ngram), prompt)
+            yield Speculation(model, Lookup(self.most, self.ngram), prompt, always=self.always)
             return
         with self.assistant.leased():
             if (small := self.assistant.runner) is None:
@@ -79,7 +80,8 @@ class Drafting:
             with small.session(check=False):
                 (slot,) = small.cache.open()
             try:
-                yield Speculation(model, Assistant(small, slot, self.most, params, len(prompt)), prompt)
+                proposer = Assistant(small, slot, self.most, params, len(prompt))
+                yield Speculation(model, proposer, prompt, always=self.always)
             finally:
                 with small.session(check=False):
                     small.cache.close(slot)
@@ -105,13 +107,15 @@ def read_drafting(
     """The drafts that a call asks for. Raises `UnsupportedError` if it must stay stock for their sake."""
     setting = partial(_setting, model, arguments)
     assistant, lookup = arguments.get("assistant_model"), setting(_LOOKUP)
+    assistants_config = getattr(assistant, "generation_config", None)
+    always = setting("num_assistant_tokens_schedule", assistants_config) == "constant"
     try:
         _check_drafts(runner, "the model")
         assert runner is not None
         if lookup is not None:
             if runner.model.spec.vocabulary > sys.maxunicode:  # `Lookup` writes each token as a character
                 raise UnsupportedError(f"the model has more than {sys.maxunicode} tokens")
-            return Drafting(_count(lookup, _LOOKUP), _count(setting(_NGRAM), _NGRAM))
+            return Drafting(_count(lookup, _LOOKUP), always, _count(setting(_NGRAM), _NGRAM))
         if arguments.get("assistant_tokenizer") is not None:
             raise UnsupportedError("the assistant has a tokenizer of its own")
         _check_assistant((draft_model := draft_model_of(assistant)).runner, runner)
@@ -119,8 +123,7 @@ def read_drafting(
         raise UnsupportedError(
             f"it uses {'assistant_model' if lookup is None else _LOOKUP}, and {error}"
         ) from None
-    most = setting(_ASSISTED, getattr(assistant, "generation_config", None))
-    return Drafting(_count(most, _ASSISTED), assistant=draft_model)
+    return Drafting(_count(setting(_ASSISTED, assistants_config), _ASSISTED), always, assistant=draft_model)
 
 
 def without_drafting(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
