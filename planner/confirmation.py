@@ -93,7 +93,7 @@ def host_step(
     def time_step(tactics: Tactics) -> Timing:
         with routing.lent(modules, tokens, tactics):
             try:
-                return stopwatch.time(lambda: step(tokens), may_draw=True)
+                return stopwatch.time(lambda: step(tokens))
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:

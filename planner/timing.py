@@ -67,9 +67,9 @@ class Stopwatch:
             jit.gpu_of(device).l2_bytes // 2, dtype=torch.float32, device=device
         )  # twice the L2
 
-    def time(self, body: Callable[[], object], *, per: int = 1, may_draw: bool = False) -> Timing:
+    def time(self, body: Callable[[], object], *, per: int = 1) -> Timing:
         """Captures `body`, whose kernels must be loaded already, and gives its time divided by `per`."""
-        graph = self.graph_runner.record(body, may_draw=may_draw)
+        graph = self.graph_runner.record(body)
         return self.time_replays(graph.cuda.replay, per=per)
 
     def time_replays(self, replay: Callable[[], object], *, per: int = 1) -> Timing:

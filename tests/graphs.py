@@ -128,7 +128,7 @@ class GraphRunner:
     def __init__(self, counts):
         self.counts = counts
 
-    def record(self, body, may_draw=False):
+    def record(self, body, once=False):
         recording, generator = Recording(), torch.get_rng_state()
         with graphs.no_capture, pytest.MonkeyPatch.context() as patch:
             for module, name in KERNELS:

@@ -48,7 +48,7 @@ class CapturedStep:
             try:
                 self._graph = GraphRunner(device).record(
                     lambda: self._step_fn(*pytree.tree_unflatten(self._leaves, self._structure)),
-                    may_draw=True,
+                    once=True,
                 )
             except RuntimeError as error:
                 self.reason = f"its capture failed {blame(error)}"

@@ -195,7 +195,7 @@ class CacheManager:
             )
         self._begin_change()
         if wanted > self.slot_count:
-            self._grow(slots=max(wanted, self.slot_count * 3 // 2))
+            self._grow(slots=max(wanted, len(self.lengths) * 3 // 2))
         slots = heapq.nsmallest(count, self._free_slots)
         self._clear(slots if cleared else ())
         self._free_slots = sorted(set(self._free_slots) - set(slots))

@@ -110,11 +110,12 @@ class DecodeStep(Step):
         sampler: Sampler | None = None,
         width: int = 1,
         alternating: bool = False,
+        logits: Tensor | None = None,
         around_capture: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
         tell: Callable[[str], None] = warn,
     ) -> None:
         super().__init__(rows, cache.device, sampler, width)
-        self.tactics, self._model, self._cache = tactics, model, cache
+        self.tactics, self._model, self._cache, self._logits = tactics, model, cache, logits
         self.pending = cache.pending(rows) if width > 1 else None
         # The slots that the latest run read, those that it wrote, and the XOR of the two.
         self._state_slots = torch.full_like(self._inputs, -1) if alternating else None
@@ -179,7 +180,9 @@ class DecodeStep(Step):
                 DecodeMetadata(slots, positions, self.width, swapped),
                 self.tactics,
             )
-            logits = model.logits(hidden, self.tactics, None if self.sampler else self._candidates)
+            logits = model.logits(
+                hidden, self.tactics, None if self.sampler else self._candidates, self._logits
+            )
         if logits.shape[1] != model.scored:
             raise UnsupportedError(f"lm_head gave {logits.shape[1]} logits, not {model.scored}")
         self._choose(logits)

@@ -49,7 +49,7 @@ class Deferred:
             self._state.changed()  # if the first run has changed it, the graph then lasts for this call only
         try:
             with self._around_capture():
-                self.graph = self._graph_runner.record(self._body, may_draw=True)
+                self.graph = self._graph_runner.record(self._body)
         except (torch.OutOfMemoryError, UnsupportedError):
             raise
         except RuntimeError as error:

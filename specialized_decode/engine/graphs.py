@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 import threading
 import warnings
 import weakref
@@ -20,6 +21,7 @@ from . import dumping
 
 T = TypeVar("T")
 
+_DRAW_REFUSED = re.compile("CUDA generator not in capture mode|RNG op during graph capture")  # by release
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 no_capture = threading.RLock()  # held during each capture, so that they come one at a time
 
@@ -63,17 +65,29 @@ class GraphRunner:
         self._latest: tuple[Replayable, tuple[int, int]] | None = None
         weakref.finalize(self, _idle_streams[device].append, self._stream)
 
-    def record(self, body: Callable[[], T], *, may_draw: bool = False) -> Graph[T]:
+    def record(self, body: Callable[[], T], *, once: bool = False) -> Graph[T]:
         """Nothing that `body` launches is run.
 
-        Only with `may_draw` can it use torch's random numbers. Other threads then cannot meanwhile, in some
-        releases of torch.
+        A body that turns out to draw random numbers is called again under torch's capture, which alone can
+        replay draws; one that may be called only `once` goes there straight away. In some releases of torch,
+        other threads cannot draw meanwhile.
         """
+        if not once:
+            try:
+                return self._record(self._with_driver, body)
+            except RuntimeError as error:
+                if not _DRAW_REFUSED.search(str(error)):
+                    raise
+        return self._record(self._with_torch, body)
+
+    def _record(
+        self, way: Callable[[Callable[[], T], Any], tuple[Replayable, T]], body: Callable[[], T]
+    ) -> Graph[T]:
         pool = torch.cuda.graph_pool_handle() if self._latest is None else self._latest[1]
         with no_capture, _without_gc(), _holding_back_synchronize(), torch.cuda.device(self._device):
             torch.cuda.current_blas_handle()  # cannot be created inside a capture
             with self._on_own_stream():
-                graph, output = (self._with_torch if may_draw else self._with_driver)(body, pool)
+                graph, output = way(body, pool)
         self._latest = graph, pool
         return Graph(graph, output, self)
 

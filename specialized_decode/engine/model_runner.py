@@ -15,7 +15,7 @@ from ..cache.manager import KEPT_BYTES, CacheManager
 from ..errors import UnsupportedError, unsupported_reason, warn
 from ..models.binding import BindingError, bind_watched
 from ..models.model import Model
-from ..models.parts import Tactics
+from ..models.parts import FusedLinear, Tactics
 from ..models.proof import release
 from ..models.proof.watch import Watch
 from ..models.reading import WHOLE
@@ -28,9 +28,7 @@ from .packs import Packs, can_pack
 from .prefill import Chunk, Prefiller
 from .stream_guard import StreamGuard
 
-_STOCK_ROWS = (
-    16  # above the plan, batches are padded to a multiple of this, which bounds the number of graphs
-)
+_STOCK_ROWS = 16  # above the plan, batches are padded to a multiple of this, to bound the number of graphs
 _KEPT_BEYOND_PLAN = 2
 _VERIFIED_SEQUENCES = 8  # the same for verify steps, each of which keeps its logits
 
@@ -72,13 +70,13 @@ class ModelRunner:
         self._pack_weights, self._pure = pack_weights, pure
         self.packs: Packs | None = None
         self.lock = threading.RLock()
-        self._steps: dict[
-            tuple[int, bool, int, bool], DecodeStep
-        ] = {}  # by rows, sampling, width and alternating
+        # By rows, sampling, width and alternating.
+        self._steps: dict[tuple[int, bool, int, bool], DecodeStep] = {}
         self._pending: PendingUpdate | None = None  # of the latest verify step
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
         self._prefill_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
         self._sampler: Sampler | None = None
+        self._logits: Tensor | None = None
         self._drops = 0
         self.runs = Counter[int]()  # decode steps, by their rows
         with torch.inference_mode(False):
@@ -190,6 +188,7 @@ class ModelRunner:
 
     def _drop_steps(self) -> None:
         self._steps.clear()
+        self._logits = None
         self._drops += 1
 
     def _forget_steps(self) -> None:
@@ -280,7 +279,7 @@ class ModelRunner:
             title = f"{self.model.spec.family}, batch {rows // width}" + (
                 f", verifying {width} tokens" if width > 1 else ""
             )
-            self._steps[key] = DecodeStep(
+            step = DecodeStep(
                 self.model_for(rows),
                 self.cache,
                 rows,
@@ -289,10 +288,23 @@ class ModelRunner:
                 sampler=self.sampler() if sampling else None,
                 width=width,
                 alternating=alternating,
+                logits=self._shared_logits(rows) if width == 1 else None,
                 around_capture=partial(dumping.if_asked, title, stock_reason=self.stock_reason(rows)),
                 tell=self._tell,
             )
+            self._steps[key] = step
         return self._steps[key]
+
+    def _shared_logits(self, rows: int) -> Tensor | None:
+        """Steps run one at a time, so the tensor of the largest serves all. It is most of a step's memory."""
+        if not isinstance(self.model.head, FusedLinear):
+            return None
+        if self._logits is None or len(self._logits) < rows:
+            self._steps = {key: step for key, step in self._steps.items() if step.width > 1}
+            self._logits = None  # frees it first
+            room = max(rows, self.rows_for(min(self.cache.slot_count, MAX_SKINNY_TOKENS)))
+            self._logits = self.model.embedding.new_empty(room, self.model.scored)
+        return self._logits[:rows]
 
     def _own_graph_runner(self) -> graphs.GraphRunner | None:
         """For a step beyond the plan. Few are kept, each with a memory pool of its own, since a graph never

@@ -201,7 +201,12 @@ class Model:
             )
         return hidden
 
-    def logits(self, hidden: Tensor, tactics: Tactics, candidates: Tensor | None = None) -> Tensor:
+    def logits(
+        self, hidden: Tensor, tactics: Tactics, candidates: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """A head that is called gives a tensor of its own, whatever `out` is."""
+        if isinstance(self.head, FusedLinear):
+            return self.head(hidden, tactics, candidates=candidates, out=out)[0]
         return self.head(hidden, tactics, candidates=candidates)[0]
 
 

@@ -38,7 +38,12 @@ class FusedLinear:
     )  # the next to run, where that helps to prefetch
 
     def __call__(
-        self, x: Tensor, tactics: Tactics, residual: Tensor | None = None, candidates: Tensor | None = None
+        self,
+        x: Tensor,
+        tactics: Tactics,
+        residual: Tensor | None = None,
+        candidates: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         shape = self.projection.shape
         if x.shape[1] != shape.inputs:
@@ -52,6 +57,7 @@ class FusedLinear:
                 tactic,
                 residual=residual,
                 candidates=candidates,
+                out=out,
                 chained=True,
                 following=following,
             )

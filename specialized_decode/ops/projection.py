@@ -39,6 +39,7 @@ def project(
     *,
     residual: Tensor | None = None,
     candidates: Tensor | None = None,
+    out: Tensor | None = None,
     chained: bool = False,
     following: tuple[Projection, Tactic] | None = None,
 ) -> tuple[Tensor, ...]:
@@ -46,15 +47,16 @@ def project(
 
     `residual` is used up: the sum may take its place.
 
-    An LM head also writes its partial argmax to `candidates` for the greedy choice.
+    An LM head also writes its partial argmax to `candidates` for the greedy choice, and may be given the
+    tensor for its logits as `out`.
     """
     if tactic == Stock():
-        outputs = _stock(x, projection, residual)
+        outputs = _stock(x, projection, residual, out)
         if candidates is not None:
             partial_argmax(outputs[0], candidates)
         return outputs
     shape = projection.shape
-    out = x.new_empty(len(x), shape.width)
+    out = x.new_empty(len(x), shape.width) if out is None else out
     kernels.project(
         x,
         projection,
@@ -84,11 +86,16 @@ def normed(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else (fused_glue if x.is_cuda else plain_glue).rms_norm(x, norm)
 
 
-def _stock(x: Tensor, projection: Projection, residual: Tensor | None) -> tuple[Tensor, ...]:
+def _stock(
+    x: Tensor, projection: Projection, residual: Tensor | None, out: Tensor | None = None
+) -> tuple[Tensor, ...]:
     glue, x = fused_glue if x.is_cuda else plain_glue, normed(x, projection.norm)
     if residual is not None:
         (weight,), (bias,) = projection.weights, projection.biases
         return (residual.addmm_(x, weight.T) if bias is None else residual.add_(F.linear(x, weight, bias)),)
+    if out is not None:
+        (weight,), (bias,) = projection.weights, projection.biases
+        return (torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out),)
     parts = tuple(
         F.linear(x, weight, bias) for weight, bias in zip(projection.weights, projection.biases, strict=True)
     )

@@ -48,11 +48,16 @@ class _WatchedLinear(FusedLinear):
     seen: _Seen = field(default_factory=dict)
 
     def __call__(
-        self, x: Tensor, tactics: Tactics, residual: Tensor | None = None, candidates: Tensor | None = None
+        self,
+        x: Tensor,
+        tactics: Tactics,
+        residual: Tensor | None = None,
+        candidates: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         overwrites = residual is not None and tactics.get(self.projection.shape, Stock()) == Stock()
         outputs = super().__call__(
-            x, tactics, residual.clone() if residual is not None and overwrites else residual, candidates
+            x, tactics, residual.clone() if residual is not None and overwrites else residual, candidates, out
         )
         self.seen[self.modules[0]] = ((x,) if residual is None else (x, residual), outputs)
         return outputs

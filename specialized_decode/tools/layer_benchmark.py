@@ -75,7 +75,12 @@ class _MergedLinear(FusedLinear):
         return cls(site.operation, site.modules, merged, was.shape.outputs, was.gated)
 
     def __call__(
-        self, x: Tensor, tactics: Tactics, residual: Tensor | None = None, candidates: Tensor | None = None
+        self,
+        x: Tensor,
+        tactics: Tactics,
+        residual: Tensor | None = None,
+        candidates: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         parts = project(x, self.projection, Stock(), residual=residual)[0].split(list(self.parts), dim=1)
         return (glue.silu_multiply(*parts),) if self.gated else parts

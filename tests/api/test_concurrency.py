@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import threading
 import time
 import weakref
@@ -18,6 +19,7 @@ from specialized_decode.scheduler import pipeline, scheduler
 from ..models import GPU, make_model
 from .calls import Changing, Collector, Pair, assert_same_cache, batch_of, cache_of, last_call
 from .changes import negate_in_place
+from .test_called import with_lora
 
 pytestmark = pytest.mark.filterwarnings(
     "error:generate stays stock", "ignore:the step calls", "ignore:the decode"
@@ -136,12 +138,23 @@ def test_a_child_that_is_forked_during_a_call_can_generate():
 @pytest.mark.parametrize(
     "work", [lambda: torch.rand(64, device="cuda"), torch.cuda.synchronize], ids=["draws", "synchronizes"]
 )
-def test_another_thread_may_use_the_gpu_while_we_plan_and_capture(work, graph_counts, empty_cache):
+@pytest.mark.parametrize(
+    ("kind", "change", "path"),
+    [
+        ("hybrid", lambda model: model, "planned"),
+        ("hybrid", with_lora, "planned"),
+        ("gemma", lambda model: model, "routed"),
+    ],
+    ids=["read", "called", "other family"],
+)
+def test_another_thread_may_use_the_gpu_while_we_plan_and_capture(
+    work, kind, change, path, graph_counts, empty_cache
+):
     def keep_at_it():
         while not is_done.wait(1e-4):
             work()
 
-    pair, is_done = Pair(GPU, intermediate_size=264), threading.Event()
+    pair, is_done = Pair(GPU, kind, change=change, intermediate_size=264), threading.Event()
     with ThreadPoolExecutor() as pool:
         other = pool.submit(keep_at_it)
         try:
@@ -149,8 +162,8 @@ def test_another_thread_may_use_the_gpu_while_we_plan_and_capture(work, graph_co
                 pair.check(**batch_of(*[9] * rows, device="cuda"), max_new_tokens=5)
         finally:
             is_done.set()
-    assert other.result() is None and graph_counts["captures"] >= 4
-    assert last_call(pair.ours)["path"] == "planned"
+    assert other.result() is None and graph_counts["captures"] >= 2
+    assert last_call(pair.ours)["path"] == path
 
 
 def test_errors_stay_with_the_calls_that_caused_them(place, together):
@@ -316,3 +329,50 @@ def test_batches_beyond_the_plan_keep_few_graphs():
         model.generate(**batch_of(*[3] * rows, device="cuda"), max_new_tokens=3)
     assert [step.rows for step in model.generate.runners.own._steps.values()] == [256, 96]
     assert last_call(model)["path"] == "stock step"
+
+
+def reserved():
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+
+
+@pytest.mark.gpu
+def test_batch_sizes_in_any_order_hold_as_much_memory_as_the_largest():
+    def most_held(sizes):
+        model = sd.accelerate(make_model("llama", **GPU, vocab_size=248_320))
+        before, held = reserved(), []
+        for rows in sizes:
+            model.generate(**batch_of(*[8] * rows, device="cuda"), max_new_tokens=3, do_sample=True)
+            held.append(reserved() - before)
+        return max(held)
+
+    sizes = [1, 8, *range(66, 301, 9)]
+    random.Random(0).shuffle(sizes)
+    most_held([1, 8])  # what a process sets up once
+    assert most_held(sizes) < 1.1 * most_held([300]) + 2**26  # each stream has a workspace of cuBLAS's
+
+
+@pytest.mark.gpu
+def test_a_prompt_that_runs_out_of_memory_gives_it_back():
+    pair = Pair(GPU, "llama", num_hidden_layers=8, num_attention_heads=8, num_key_value_heads=8, head_dim=128)
+    short = batch_of(9, device="cuda") | {"max_new_tokens": 4}
+    pair.check(**short)
+    before, total = reserved(), torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction((before + 2**29) / total)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):  # its KV cache takes 1 GiB
+            pair.ours.generate(**batch_of(*[256] * 128, device="cuda"), max_new_tokens=2)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert reserved() < before + 2**26
+    pair.check(**short)
+
+
+@pytest.mark.gpu
+def test_a_step_that_draws_random_numbers_is_captured_and_draws_anew():
+    model = with_lora(make_model("llama", **GPU), lora_dropout=0.5).train()
+    decoder = sd.Decoder(model)
+    slots = [decoder.open() for _ in range(5)]
+    logits = [decoder.step([slot], [7]) for slot in slots]
+    assert decoder._runner.prepare(1).captured and not torch.equal(*logits[-2:])

@@ -185,7 +185,7 @@ class FallbackRunner:
         if self._graph_runner is None or (trial := graphs.graph_runner_for(self.device)) is None:
             return step
         try:
-            trial.record(step.rehearse, may_draw=True)
+            trial.record(step.rehearse)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

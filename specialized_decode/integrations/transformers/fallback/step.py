@@ -78,7 +78,7 @@ class FallbackStep(Step):
         with routing.lent(routed, self.rows, tactics):
             self.run()  # compiles and loads
             with planned_step():
-                self._graph = graph_runner.record(self._launch, may_draw=True)
+                self._graph = graph_runner.record(self._launch)
 
     def fill(self, sources: Sequence[tuple[Tensor, Tensor]], width: int, kept: Tensor) -> None:
         """Each layer's keys and values end at column `width`. `kept` is false for the prompt's padding."""
