@@ -107,9 +107,8 @@ class CacheManager:
         self._free_pages: list[int] = []
         self.slot_count = self._page_count = 0
         self._table = like.new_zeros(0, _FIRST_PAGES, dtype=torch.int32)
-        self._accepting: Callable[[PendingUpdate, Sequence[Accepted]], None] | None = (
-            None  # holds the pools' addresses
-        )
+        # It holds the pools' addresses.
+        self._accepting: Callable[[PendingUpdate, Sequence[Accepted]], None] | None = None
         self._pending: list[Tensor] = []  # flat
         self._gdn: dict[int, list[Tensor]] = {}
         self._attention: dict[int, list[Tensor]] = {}
@@ -244,6 +243,13 @@ class CacheManager:
     def close_all(self) -> None:
         for slot in [*self.lengths]:
             self.close(slot)
+
+    def free_pools(self) -> None:
+        """Even if something still refers to this cache, as a traceback does. No slot may be open."""
+        self.epoch, self._accepting, self._pending, self._torn = self.epoch + 1, None, [], True
+        self.slot_count = self._page_count = 0
+        for pools in (*self._gdn.values(), *self._attention.values()):
+            pools[:] = [pool.new_empty(0, *pool.shape[1:]) for pool in pools]
 
     def scratch(self, count: int, *, cleared: bool = True) -> contextlib.AbstractContextManager[list[int]]:
         slots = self.open(count, cleared=cleared)

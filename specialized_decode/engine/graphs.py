@@ -3,7 +3,9 @@
 import contextlib
 import gc
 import re
+import sys
 import threading
+import time
 import warnings
 import weakref
 from collections import defaultdict
@@ -22,6 +24,7 @@ from . import dumping
 T = TypeVar("T")
 
 _DRAW_REFUSED = re.compile("CUDA generator not in capture mode|RNG op during graph capture")  # by release
+_SYNCHRONIZING = (torch.cuda.synchronize.__code__, torch.accelerator.synchronize.__code__)
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 no_capture = threading.RLock()  # held during each capture, so that they come one at a time
 
@@ -182,6 +185,9 @@ def _holding_back_synchronize() -> Iterator[None]:
     own = {name: getattr(torch._C, name) for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice")}
     vars(torch._C).update({name: partial(held_back, each) for name, each in own.items()})
     try:
+        # One that has begun already may not have reached the driver yet.
+        while any(frame.f_code in _SYNCHRONIZING for frame in sys._current_frames().values()):
+            time.sleep(1e-5)
         yield
     finally:
         vars(torch._C).update(own)

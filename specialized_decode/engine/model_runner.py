@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Protocol
 
@@ -21,7 +21,7 @@ from ..models.proof.watch import Watch
 from ..models.reading import WHOLE
 from ..operands import Accepted, PendingUpdate
 from ..sampler import Sampler
-from ..tactics import MAX_SKINNY_TOKENS
+from ..tactics import MAX_SKINNY_TOKENS, MAX_TOKENS
 from . import dumping, graphs
 from .decode import DecodeStep
 from .packs import Packs, can_pack
@@ -166,9 +166,13 @@ class ModelRunner:
         """Gives back pools that have grown large, or `wholly` all that it can, unless a sequence is open."""
         with self.lock:
             if not self.cache.lengths and (wholly or self.cache.nbytes > KEPT_BYTES):
-                self.release()
-                if wholly:
+                self._drop_steps()
+                self.cache.free_pools()
+                self._sampler, self.prefiller = None, self._new_prefiller(self.model, self.cache)
+                if wholly:  # first, or each new pool would hold on to the large block that it is cut from
+                    self._graph_runner = None
                     graphs.free_dropped_pools()
+                self.release()
 
     def _adopt(self, model: Model) -> None:
         self._no_graphs = unsupported_reason(graphs.check_allocator, model.embedding.device)
@@ -241,12 +245,11 @@ class ModelRunner:
 
     def sampler(self) -> Sampler:
         """It has a slot for each of the cache's, and is another object once those have grown."""
-        if self._sampler is None or self._sampler.marks.shape != (
-            self.cache.slot_count,
-            self.model.scored,
-        ):
-            self._sampler = None  # frees it first
-            self._sampler = Sampler(self.cache.slot_count, self.model.scored, self.cache.device)
+        size = self.cache.slot_count, self.model.scored
+        if self._sampler is None or self._sampler.marks.shape != size:
+            self._sampler = None
+            self._make_way(lambda step: step.sampler is not None)
+            self._sampler = Sampler(*size, self.cache.device)
         return self._sampler
 
     def tactics_for(self, batch: int) -> Tactics:
@@ -300,11 +303,19 @@ class ModelRunner:
         if not isinstance(self.model.head, FusedLinear):
             return None
         if self._logits is None or len(self._logits) < rows:
-            self._steps = {key: step for key, step in self._steps.items() if step.width > 1}
-            self._logits = None  # frees it first
+            self._logits = None
+            self._make_way(lambda step: step.width == 1)
             room = max(rows, self.rows_for(min(self.cache.slot_count, MAX_SKINNY_TOKENS)))
             self._logits = self.model.embedding.new_empty(room, self.model.scored)
         return self._logits[:rows]
+
+    def _make_way(self, holds_it: Callable[[DecodeStep], bool]) -> None:
+        """Frees a tensor that a larger one will replace. A large block goes back to the driver, since any
+        small tensor that was cut from it would keep it all.
+        """
+        self._steps = {key: step for key, step in self._steps.items() if not holds_it(step)}
+        if self.cache.slot_count > MAX_TOKENS:
+            graphs.free_dropped_pools()
 
     def _own_graph_runner(self) -> graphs.GraphRunner | None:
         """For a step beyond the plan. Few are kept, each with a memory pool of its own, since a graph never

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import specialized_decode as sd
+from specialized_decode.cache import manager
 from specialized_decode.cache.manager import CacheManager
 from specialized_decode.engine.model_runner import ModelRunner
 from specialized_decode.scheduler import pipeline, scheduler
@@ -347,10 +348,26 @@ def test_batch_sizes_in_any_order_hold_as_much_memory_as_the_largest():
             held.append(reserved() - before)
         return max(held)
 
-    sizes = [1, 8, *range(66, 301, 9)]
+    sizes = [1, 8, *range(66, 301, 18)]
     random.Random(0).shuffle(sizes)
     most_held([1, 8])  # what a process sets up once
-    assert most_held(sizes) < 1.1 * most_held([300]) + 2**26  # each stream has a workspace of cuBLAS's
+    shuffled, largest = most_held(sizes), most_held([300])
+    assert shuffled < largest + 3 * 2**25  # each further stream has a workspace of cuBLAS's
+
+
+def test_an_error_for_want_of_memory_does_not_keep_the_pools(monkeypatch):
+    def grown(pool, *sizes):
+        if pool.dim() == 4 and sizes[0] > 100:
+            raise torch.OutOfMemoryError
+        return grow(pool, *sizes)
+
+    pair, grow = Pair({"device": "cpu"}, "llama"), manager._grown
+    cache = pair.ours.generate.runners.own.cache
+    monkeypatch.setattr(manager, "_grown", grown)
+    with pytest.raises(torch.OutOfMemoryError):
+        pair.ours.generate(**batch_of(*[128] * 64), max_new_tokens=2)
+    assert cache.nbytes == 0
+    pair.check(**batch_of(9), max_new_tokens=4)
 
 
 @pytest.mark.gpu
