@@ -1,0 +1,172 @@
+"""Times whole engines as users call them, in one run: python -m bench.engines --output FILE.
+
+vLLM must be installed beside this package. Each engine has a process of its own. They start side by side, so
+all must fit the GPU together, and are timed in turn.
+"""
+
+import contextlib
+import importlib.metadata
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import specialized_decode as sd
+from specialized_decode.tools.loading import load_config, load_model
+
+from . import harness
+from .step import CONTEXT
+
+SHORT, LONG = 16, 272  # new tokens of the two calls whose difference is timed
+PROMPT = CONTEXT - (SHORT + LONG) // 2
+BATCHES, ROUNDS = (1, 8), 4
+
+Generate = Callable[[torch.Tensor, int], object]  # so many greedy tokens after each prompt
+
+
+def _generating(model: Any, ids: torch.Tensor, **options: Any) -> object:
+    ids = ids.to(model.device)
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), eos_token_id=None, **options)
+    return output.tolist()
+
+
+def ours(name: str, folder: Path) -> Generate:
+    model = sd.accelerate(load_model(name, harness.gpu(), random_weights=True), strict=True)
+    return lambda ids, count: _generating(model, ids, max_new_tokens=count)
+
+
+def compiled_transformers(name: str, folder: Path) -> Generate:
+    """A static cache and `torch.compile` with CUDA graphs, for each batch size by itself."""
+    model = load_model(name, harness.gpu(), random_weights=True)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length
+    compiled = {"cache_implementation": "static", "compile_config": transformers.CompileConfig(dynamic=False)}
+
+    def generate(ids: torch.Tensor, count: int) -> object:
+        """A criterion ends the short call, since a smaller cache would be compiled for again."""
+
+        def is_done(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+            return tokens.new_full((len(tokens),), tokens.shape[1] >= PROMPT + count, dtype=torch.bool)
+
+        criteria = [is_done] if count < LONG else []
+        return _generating(model, ids, max_new_tokens=LONG, stopping_criteria=criteria, **compiled)
+
+    return generate
+
+
+def stock_vllm(name: str, folder: Path) -> Generate:
+    # Autotuning its prefill kernels takes minutes, and changes no decode step.
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_TRITON_FORCE_FIRST_CONFIG="1")
+    import vllm
+
+    engine = vllm.LLM(
+        str(folder),
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        max_model_len=2 * CONTEXT,
+        max_num_seqs=max(BATCHES),
+        kv_cache_memory_bytes=2**31,
+        gpu_memory_utilization=0.01,  # with a size for the cache, this is only held against the free memory
+        gdn_prefill_backend="triton",
+    )
+    _at_end.callback(engine.llm_engine.engine_core.shutdown)
+
+    def generate(ids: torch.Tensor, count: int) -> object:
+        params = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
+        return engine.generate([{"prompt_token_ids": row} for row in ids.tolist()], params, use_tqdm=False)
+
+    return generate
+
+
+def plugged_vllm(name: str, folder: Path) -> Generate:
+    os.environ.update(SPECIALIZED_DECODE="1", SPECIALIZED_DECODE_PLAN=str(folder / "plan.json"))
+    return stock_vllm(name, folder)
+
+
+ENGINES = {
+    "transformers": compiled_transformers,
+    "vllm": stock_vllm,
+    "vllm with the plug-in": plugged_vllm,
+    "ours": ours,
+}
+
+# Of an engine's process.
+_generate: Generate
+_at_end = contextlib.ExitStack()
+
+
+def _start(engine: str, name: str, folder: Path) -> None:
+    global _generate
+    _generate = ENGINES[engine](name, folder)
+    for batch in BATCHES:
+        _us_a_token(batch)
+
+
+def _us_a_token(batch: int) -> float:
+    """Each call has new prompts, which no prefix cache holds."""
+    seconds = {}
+    for count in (LONG, SHORT):
+        ids, start = torch.randint(1, 1000, (batch, PROMPT)), time.perf_counter()
+        _generate(ids, count)
+        seconds[count] = time.perf_counter() - start
+    return (seconds[LONG] - seconds[SHORT]) / (LONG - SHORT) * 1e6
+
+
+def _stop() -> None:
+    _at_end.close()
+
+
+def _prepare(name: str, folder: Path) -> None:
+    """Writes the config, with the dtypes of the published one, and the plug-in's plan on an idle GPU."""
+    config = load_config(name)
+    model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    config.update({"architectures": [model.__name__], "dtype": "bfloat16", "mamba_ssm_dtype": "float32"})
+    config.save_pretrained(folder)
+    plan = ["plan", name, "--host", "vllm", "--tokens", "1,2,4,8", "--output", str(folder / "plan.json")]
+    subprocess.run([sys.executable, "-m", "specialized_decode", *plan], check=True, stdout=sys.stderr)
+
+
+def measure(names: list[str], engines: list[str], root: Path) -> dict[str, list[dict[str, Any]]]:
+    with contextlib.ExitStack() as stack:
+        spawn, workers = multiprocessing.get_context("spawn"), {}
+        for key in ((name, engine) for name in names for engine in engines):
+            workers[key] = stack.enter_context(ProcessPoolExecutor(1, spawn))
+            workers[key].submit(int)  # it imports while the plans are made
+            stack.callback(workers[key].submit, _stop)
+        for name in names:
+            _prepare(name, root / name)
+        starts = {key: each.submit(_start, key[1], key[0], root / key[0]) for key, each in workers.items()}
+        for key, start in starts.items():
+            if error := start.exception():
+                print(f"{key[1]} is left out for {key[0]}: {error!r}", file=sys.stderr)
+                del workers[key]
+        times = {(*key, batch): list[float]() for key in workers for batch in BATCHES}
+        for (name, engine, batch), own in [*times.items()] * ROUNDS:
+            own.append(round(workers[name, engine].submit(_us_a_token, batch).result(), 1))
+    found: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    for (name, engine, batch), own in times.items():
+        row = {"engine": engine, "batch": batch, "us": round(statistics.median(own), 1), "each_us": own}
+        found[name].append(harness.shown(row))
+    return found
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("models", nargs="*", default=["qwen3.5-0.8b", "qwen3.5-4b"], metavar="PRESET")
+    options, version = parser.parse_args(), importlib.metadata.version("vllm")
+    with tempfile.TemporaryDirectory() as root:
+        models = measure(options.models, [*ENGINES], Path(root))
+    harness.write({"installed_vllm": version, "models": models}, options.output)
+
+
+if __name__ == "__main__":
+    main()
