@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .errors import UnsupportedError
 from .formats import Format, Packed12, Weight
+from .matrices import Matrix, format_of, rows_of, tensors_of
 from .spec import ExpertsSpec
 from .tactics import Shape
 
@@ -33,7 +35,7 @@ class Projection:
     after.
     """
 
-    weights: tuple[Tensor, ...]
+    weights: tuple[Matrix, ...]
     biases: tuple[Tensor | None, ...]
     norm: Norm | None = None
     gated: bool = False
@@ -42,6 +44,14 @@ class Projection:
 
     @cached_property
     def shape(self) -> Shape:
+        """Raises `UnsupportedError` for a mix of formats that no launch takes."""
+        first, *others = formats = [*map(format_of, self.weights)]
+        plain_parts = formats.count(None) if first else 0
+        if any(each != first for each in others[: len(others) - plain_parts]):
+            raise UnsupportedError(
+                "one launch takes weights of one quantized format, and then plain ones, not "
+                + ", ".join(str(each or "plain") for each in formats)
+            )
         return Shape(
             outputs=tuple(weight.shape[0] for weight in self.weights),
             inputs=self.weights[0].shape[1],
@@ -51,20 +61,27 @@ class Projection:
             residual=self.residual,
             dtype=str(self.weights[0].dtype).removeprefix("torch."),
             packed_rows=self.packed.format.rows if self.packed else None,
+            quantized=first,
+            plain_parts=plain_parts,
         )
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Those of all the weights."""
+        return tuple(each for weight in self.weights for each in tensors_of(weight))
 
     def weight_in(self, stored_as: Format) -> Weight[Format]:
         """The weights themselves or their copy, whichever has this format."""
         if self.packed and self.packed.format == stored_as:
             return self.packed
         assert stored_as == self.shape.format, f"there are no weights in {stored_as}"
-        return Weight(stored_as, self.weights)
+        return Weight(stored_as, self.tensors)
 
 
 class SharedExpert(NamedTuple):
-    gate: Tensor
-    up: Tensor
-    down: Tensor
+    gate: Matrix  # in the same format as `up`
+    up: Matrix
+    down: Matrix
     router: Tensor  # [1, hidden]; the sigmoid of its product scales the expert's output
 
 
@@ -72,8 +89,8 @@ class SharedExpert(NamedTuple):
 class ExpertWeights:
     norm: Norm
     router: Tensor  # [experts, hidden]
-    gate_up: Tensor  # [experts, 2 * inner, hidden]
-    down: Tensor  # [experts, hidden, inner]
+    gate_up: Matrix  # [experts, 2 * inner, hidden]; the first two axes are one if it is quantized
+    down: Matrix  # [experts, hidden, inner]
     shared: SharedExpert | None
     top_k: int
     normalizes: bool  # the chosen experts' shares add up to 1
@@ -81,7 +98,15 @@ class ExpertWeights:
     @cached_property
     def spec(self) -> ExpertsSpec:
         return ExpertsSpec(
-            len(self.router), self.top_k, self.down.shape[2], len(self.shared.gate) if self.shared else 0
+            len(self.router), self.top_k, self.down.shape[-1], len(self.shared.gate) if self.shared else 0
+        )
+
+    def of_expert(self, index: int) -> tuple[Matrix, Matrix]:
+        """Its gate and up rows, and its down rows."""
+        both, hidden = 2 * self.spec.inner, self.router.shape[1]
+        return (
+            rows_of(self.gate_up, index * both, (index + 1) * both),
+            rows_of(self.down, index * hidden, (index + 1) * hidden),
         )
 
 

@@ -35,6 +35,10 @@ def can_pack(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def _is_packable(site: FusedLinear) -> bool:
+    return not site.projection.shape.quantized and site.projection.shape.dtype != "float16"
+
+
 def _free_bytes(device: torch.device) -> int:
     return jit.free_bytes(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
@@ -70,9 +74,9 @@ class Packs:
         self._versions: list[int] | None = None
         self.model = self._plain = model
         self._device = model.embedding.device
-        self._linears = {self._key(site): site for site in model.linears()}
+        self._linears = {self._key(site): site for site in model.linears() if _is_packable(site)}
         self._entries = {key: self._entries.get(key, _Entry()) for key in self._linears}
-        weights = [site.projection.weights for site in self._linears.values()]
+        weights = [site.projection.tensors for site in self._linears.values()]
         self._versioned = [weight for group in weights for weight in group if not weight.is_inference()]
         self._checksums = packing.Checksums(weights)
 
@@ -85,9 +89,7 @@ class Packs:
         left = [(self._linears[key], entry.reason) for key, entry in self._entries.items() if entry.reason]
         if not left:
             return (
-                None
-                if self._linears
-                else "no weights are packed: the step reads none of the model's projections itself"
+                None if self._linears else "no weights are packed: the step reads no BF16 projection itself"
             )
         site, reason = left[0]
         if len(left) == len(self._linears):
@@ -120,7 +122,7 @@ class Packs:
             copies = (entry.copy for entry in self._entries.values())
             if any(
                 site.projection.packed is not copy
-                for site, copy in zip(self.model.linears(), copies, strict=True)
+                for site, copy in zip(filter(_is_packable, self.model.linears()), copies, strict=True)
             ):
                 self.model = self._with_copies()
             self._versions = [weight._version for weight in self._versioned]
@@ -136,7 +138,11 @@ class Packs:
         apart = self._plain.calls or self._plain.spec.experts  # other weights are read between two sites
         following = {} if apart else dict(zip(own, list(own.values())[1:], strict=False))
         return self._plain.with_linears(
-            lambda site: replace(site, projection=own[key := self._key(site)], following=following.get(key))
+            lambda site: replace(
+                site,
+                projection=own.get(key := self._key(site), site.projection),
+                following=following.get(key),
+            )
         )
 
     def _repack(self, sums: Mapping[Hashable, int]) -> None:

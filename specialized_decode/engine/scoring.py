@@ -58,6 +58,7 @@ def label_probabilities(
     # Over the labels alone, the rest of the vocabulary cancels.
     if (
         isinstance(head, FusedLinear)
+        and not head.projection.shape.quantized
         and 0 < len(labels) <= _FEW_LABELS
         and all(each.apply_softmax for each in requests)
     ):
@@ -113,7 +114,7 @@ def _queries(
 
 
 def _cut(head: FusedLinear, labels: Tensor) -> FusedLinear:
-    (weight,), (bias,) = head.projection.weights, head.projection.biases
+    (weight,), (bias,) = head.projection.tensors, head.projection.biases
     cut = replace(
         head.projection, weights=(weight[labels],), biases=(None if bias is None else bias[labels],)
     )

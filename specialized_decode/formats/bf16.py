@@ -22,7 +22,7 @@ class Bf16(Format):
 
     def tensors(self, shape: "Shape") -> tuple[Stored, ...]:
         return tuple(
-            Stored(f"weight {index}", (outputs, shape.inputs), "bfloat16")
+            Stored(f"weight {index}", (outputs, shape.inputs), shape.dtype)
             for index, outputs in enumerate(shape.outputs)
         )
 

@@ -66,7 +66,9 @@ class Packed12(Format):
         (tiles,), rows = tensors, self.rows
         shifts = torch.arange(0, 32, 8, device=tiles.device)
         bases, listed, panels = tiles.long().split(self._sections(shape), dim=1)
-        lows, codes = panels.unflatten(1, (-1, self.panel_bytes(rows))).split([rows * 64, rows * 32], dim=2)
+        lows, codes = panels.unflatten(1, (-1, self.panel_bytes(rows, shape.inputs))).split(
+            [rows * 64, rows * 32], dim=2
+        )
 
         # The axes are tile, panel, row, lane, word and byte.
         joined = (codes.unflatten(2, (rows, 4, 2, 4)) << shifts).sum(-1)
@@ -87,5 +89,5 @@ class Packed12(Format):
 
     def _sections(self, shape: "Shape") -> list[int]:
         """The bytes of a tile's bases, outliers and panels."""
-        panels = ceil_div(shape.inputs, PANEL_K) * self.panel_bytes(self.rows)
+        panels = ceil_div(shape.inputs, PANEL_K) * self.panel_bytes(self.rows, shape.inputs)
         return [_BASES_BYTES, 4 * self.capacity(shape), panels]

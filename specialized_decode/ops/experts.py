@@ -23,7 +23,7 @@ def experts(hidden: Tensor, weights: ExpertWeights, batch: DecodeMetadata | Pref
 def read_bytes(weights: ExpertWeights, chosen: float) -> int:
     """The bytes of the router, the shared expert and so many others."""
     always = weights.router.nbytes + sum(matrix.nbytes for matrix in weights.shared or ())
-    return always + round(chosen * (weights.gate_up[0].nbytes + weights.down[0].nbytes))
+    return always + round(chosen * (weights.gate_up.nbytes + weights.down.nbytes) / weights.spec.count)
 
 
 def expert_bytes(weights: ExpertWeights, tokens: int) -> int:

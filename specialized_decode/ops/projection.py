@@ -1,6 +1,7 @@
 """A projection under any tactic."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +11,13 @@ from .. import jit
 from ..errors import unsupported_reason
 from ..kernels import glue as fused_glue
 from ..kernels import projection as kernels
+from ..matrices import Matrix, pieces_of, values_of
 from ..operands import Norm, Projection
 from ..reference import glue as plain_glue
 from ..tactics import Stock, Tactic
 from .tokens import partial_argmax
+
+_PLAIN_WEIGHTS = 2**23  # expanded at once in plain torch
 
 
 def compile_all(uses: Iterable[tuple[Projection, int, Tactic]], gpu: jit.Gpu) -> None:
@@ -70,6 +74,14 @@ def project(
     return (out,) if shape.gated else out.split(list(shape.outputs), dim=1)
 
 
+def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` on a matrix of any format. A quantized one is expanded, a bounded piece at a time."""
+    if isinstance(weight, Tensor):
+        return F.linear(x, weight, bias)
+    products = [F.linear(x, *each) for each in _expanded(weight, bias, x.dtype)]
+    return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
+
+
 def project_unrounded(x: Tensor, projection: Projection) -> Tensor:
     """A norm and one weight on the stock GEMM.
 
@@ -78,7 +90,9 @@ def project_unrounded(x: Tensor, projection: Projection) -> Tensor:
     (weight,), (bias,) = projection.weights, projection.biases
     if not x.is_cuda:
         return plain_glue.widen(_stock(x, projection, None)[0])
-    out = torch.mm(normed(x, projection.norm), weight.T, out_dtype=torch.float32)
+    x = normed(x, projection.norm)
+    products = [torch.mm(x, rows.T, out_dtype=torch.float32) for rows, _ in _expanded(weight, None, x.dtype)]
+    out = products[0] if len(products) == 1 else torch.cat(products, dim=1)
     return out if bias is None else out.add_(bias)
 
 
@@ -86,17 +100,33 @@ def normed(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else (fused_glue if x.is_cuda else plain_glue).rms_norm(x, norm)
 
 
+def _expanded(
+    weight: Matrix, bias: Tensor | None, dtype: torch.dtype
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """The rows of a weight and of its bias, in pieces."""
+    if isinstance(weight, Tensor):
+        yield weight, bias
+        return
+    start = 0
+    for piece in pieces_of(weight, _PLAIN_WEIGHTS):
+        yield values_of(piece).to(dtype), None if bias is None else bias[start : start + len(piece)]
+        start += len(piece)
+
+
 def _stock(
     x: Tensor, projection: Projection, residual: Tensor | None, out: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     glue, x = fused_glue if x.is_cuda else plain_glue, normed(x, projection.norm)
-    if residual is not None:
-        (weight,), (bias,) = projection.weights, projection.biases
-        return (residual.addmm_(x, weight.T) if bias is None else residual.add_(F.linear(x, weight, bias)),)
-    if out is not None:
-        (weight,), (bias,) = projection.weights, projection.biases
-        return (torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out),)
-    parts = tuple(
-        F.linear(x, weight, bias) for weight, bias in zip(projection.weights, projection.biases, strict=True)
-    )
-    return (glue.silu_multiply(*parts),) if projection.gated else parts
+    if residual is None and out is None:
+        parts = tuple(map(partial(linear, x), projection.weights, projection.biases))
+        return (glue.silu_multiply(*parts),) if projection.gated else parts
+    (weight,), (bias,), start = projection.weights, projection.biases, 0
+    target = out if residual is None else residual
+    assert target is not None
+    for rows, own in _expanded(weight, bias, x.dtype):
+        columns, start = target[:, start : start + len(rows)], start + len(rows)
+        if residual is not None:
+            columns.addmm_(x, rows.T) if own is None else columns.add_(F.linear(x, rows, own))
+        else:
+            torch.mm(x, rows.T, out=columns) if own is None else torch.addmm(own, x, rows.T, out=columns)
+    return (target,)

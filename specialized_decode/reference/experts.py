@@ -5,6 +5,7 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..matrices import Matrix, values_of
 from ..operands import ExpertWeights
 from .glue import rms_norm, silu_multiply, widen
 
@@ -22,10 +23,9 @@ def margins(hidden: Tensor, weights: ExpertWeights) -> Tensor:
 def experts(hidden: Tensor, weights: ExpertWeights) -> Tensor:
     x = rms_norm(widen(hidden), weights.norm)
 
-    def feed_forward(rows: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        return F.linear(
-            silu_multiply(F.linear(rows, gate.to(x.dtype)), F.linear(rows, up.to(x.dtype))), down.to(x.dtype)
-        )
+    def feed_forward(rows: Tensor, *matrices: Matrix) -> Tensor:
+        gate, up, down = (values_of(matrix).to(x.dtype) for matrix in matrices)
+        return F.linear(silu_multiply(F.linear(rows, gate), F.linear(rows, up)), down)
 
     shares, chosen = F.linear(x, weights.router.to(x.dtype)).softmax(1).topk(weights.spec.top_k)
     if weights.normalizes:
@@ -35,6 +35,6 @@ def experts(hidden: Tensor, weights: ExpertWeights) -> Tensor:
         total += F.linear(x, shared.router.to(x.dtype)).sigmoid() * feed_forward(x, *shared[:3])
     for expert in chosen.unique().tolist():
         rows, picks = (chosen == expert).nonzero(as_tuple=True)
-        gate, up = weights.gate_up[expert].chunk(2)
-        total[rows] += shares[rows, picks, None] * feed_forward(x[rows], gate, up, weights.down[expert])
+        gate_up, down = weights.of_expert(expert)
+        total[rows] += shares[rows, picks, None] * feed_forward(x[rows], *values_of(gate_up).chunk(2), down)
     return total.to(hidden.dtype)

@@ -134,7 +134,8 @@ class Tiled(Tactic):
         return shape.norm and self.busy_blocks(shape, gpu) <= gpu.sms
 
     def _panel_bytes(self, shape: Shape, tokens: int) -> int:
-        return self.format_for(shape).panel_bytes(self.rows) + (tokens + shape.norm) * ROW_BYTES
+        stored_as = self.format_for(shape)
+        return stored_as.panel_bytes(self.rows, shape.inputs) + (tokens + shape.norm) * 2 * stored_as.panel_k
 
     def _plane_bytes(self, tokens: int) -> int:
         return tokens * (ceil_div(self.rows - 3, 16) * 16 + 4) * 4

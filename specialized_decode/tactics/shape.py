@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError
-from ..formats import Bf16, Format
+from ..formats import Bf16, Format, Quantized
 
 if TYPE_CHECKING:
     from .base import Tactic
@@ -28,6 +28,8 @@ class Shape:
     residual: bool = False
     dtype: str = "bfloat16"
     packed_rows: int | None = None  # of a tile, where there is a packed copy of the weights as well
+    quantized: Quantized | None = None
+    plain_parts: int = 0  # the last so many weights of a quantized projection are not quantized
 
     @property
     def width(self) -> int:
@@ -37,17 +39,33 @@ class Shape:
     @property
     def format(self) -> Format:
         """The format of the weights themselves, as against a copy."""
-        return Bf16()
+        return self.quantized or Bf16()
+
+    @property
+    def quantized_outputs(self) -> tuple[int, ...]:
+        return self.outputs[: len(self.outputs) - self.plain_parts] if self.quantized else ()
+
+    @property
+    def plain_outputs(self) -> tuple[int, ...]:
+        return self.outputs[len(self.quantized_outputs) :]
 
     @property
     def weight_bytes(self) -> int:
         return self.format.nbytes(self)
 
     def bytes_read(self, tactic: "Tactic") -> int:
+        if self.quantized:
+            return self.weight_bytes
         return sum(self.outputs) * self.inputs * tactic.format_for(self).bits // 8
 
     def tiles(self, rows: int) -> int:
-        """The number of tiles, where one may run on from one weight into the next."""
+        """The number of tiles, where one may run on from one weight into the next of the same format.
+
+        Beside quantized weights, a tile of plain ones has as many bytes, and so fewer rows.
+        """
+        if self.quantized and self.plain_parts:
+            plain = ceil_div(sum(self.plain_outputs), rows * self.quantized.bits // 16)
+            return ceil_div(sum(self.quantized_outputs), rows) + plain
         return ceil_div(self.width, rows // 2 if self.gated else rows)
 
     def tiles_by_part(self, rows: int) -> list[int]:
@@ -62,8 +80,20 @@ class Shape:
             raise UnsupportedError("its weight is empty")
         if len(self.outputs) > MAX_PARTS:
             raise UnsupportedError(f"one launch takes at most {MAX_PARTS} weights")
+        if self.quantized:
+            self.quantized.check_inputs(self.inputs)
+            if self.gated and self.plain_parts:
+                raise UnsupportedError("its gate projection is quantized, and its up projection is not")
+            if not self.gated and any(outputs % 8 for outputs in self.quantized_outputs[:-1]):
+                raise UnsupportedError("it is quantized, and its width is not a multiple of 8")
 
     def __str__(self) -> str:
         fused = [name for name in ("norm", "bias", "gated", "residual") if getattr(self, name)]
         fused += ["packed"] if self.packed_rows else []
+        fused += [self.dtype] if self.dtype == "float16" else []
+        fused += (
+            [f"{self.quantized}" + f", {self.plain_parts} plain" * bool(self.plain_parts)]
+            if self.quantized
+            else []
+        )
         return " ".join([f"{'+'.join(map(str, self.outputs))} x {self.inputs}", *fused])

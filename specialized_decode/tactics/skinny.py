@@ -70,7 +70,10 @@ class Skinny(Tiled):
     def upcoming(self, projection: "Projection", gpu: "Gpu") -> "Tensor | None":
         if not (stored_as := self.format_for(projection.shape)).in_tiles:
             return None
-        (tiles,), panel = projection.weight_in(stored_as).tensors, stored_as.panel_bytes(self.rows)
+        (tiles,), panel = (
+            projection.weight_in(stored_as).tensors,
+            stored_as.panel_bytes(self.rows, projection.shape.inputs),
+        )
         body = ceil_div(projection.shape.inputs, PANEL_K) * panel
         wave, spent = divmod(self.warps * self.stages * panel, body)
         if spent and body - spent < _UPCOMING_BYTES // 2:

@@ -60,5 +60,5 @@ class Stream(Piped):
         for deepest in shallow._deepest(shape, tokens, steps, gpu):
             yield (tactic := replace(deepest, slices=min(slices, deepest.stages), window=deepest.stages))
             if tactic.stages == steps:  # with all its weights in the ring, it can ask for them gently
-                window = round(_WINDOW_BYTES / (depth * shape.format.panel_bytes(rows)))
+                window = round(_WINDOW_BYTES / (depth * shape.format.panel_bytes(rows, shape.inputs)))
                 yield replace(tactic, window=min(steps, max(2, window)))

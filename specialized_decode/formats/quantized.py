@@ -1,0 +1,102 @@
+"""What the quantized formats share. Each lies in rows, as compressed-tensors has it, and is read in place."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from .._arithmetic import ceil_div
+from ..errors import UnsupportedError
+from .base import Format, Stored
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..tactics import Shape
+
+SCALE_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}  # with their names in csrc
+
+
+@dataclass(frozen=True)
+class Quantized(Format):
+    """A matrix is its codes, its scales, and in some formats one more tensor.
+
+    A projection may end with matrices that are not quantized.
+    """
+
+    panel_k = 128
+    row_unit = 8
+    input_unit: ClassVar[int]  # of which the kernels take any multiple of inputs
+
+    @abstractmethod
+    def stored(self, outputs: int, inputs: int) -> tuple[Stored, ...]:
+        """The tensors of one matrix."""
+
+    @abstractmethod
+    def rows_of(self) -> tuple[int | None, ...]:
+        """For each tensor, the rows of the matrix that one of its rows serves; None for all."""
+
+    @abstractmethod
+    def values(self, tensors: Sequence["Tensor"]) -> "Tensor":
+        """One matrix in FP32, in plain torch. These are the values that a kernel multiplies."""
+
+    @abstractmethod
+    def struct_for(self, inputs: int) -> str:
+        """Its struct, with the template's arguments."""
+
+    @abstractmethod
+    def scale_bytes(self, rows: int, inputs: int) -> int:
+        """The shared memory for what a panel has beside its codes."""
+
+    def check_inputs(self, inputs: int) -> None:
+        """Raises `UnsupportedError` if the kernels cannot read such a matrix."""
+        if inputs % self.input_unit:
+            raise UnsupportedError(
+                f"its {inputs} input features are not a multiple of {self.input_unit}, as {self.name} needs"
+            )
+
+    def matrix_bytes(self, outputs: int, inputs: int) -> int:
+        return sum(each.nbytes for each in self.stored(outputs, inputs))
+
+    def tensors(self, shape: "Shape") -> tuple[Stored, ...]:
+        quantized = (
+            each for outputs in shape.quantized_outputs for each in self.stored(outputs, shape.inputs)
+        )
+        plain = (Stored("weight", (outputs, shape.inputs), shape.dtype) for outputs in shape.plain_outputs)
+        return *quantized, *plain
+
+    def dequantize(self, shape: "Shape", tensors: Sequence["Tensor"]) -> tuple["Tensor", ...]:
+        each, end = len(self.rows_of()), len(tensors) - shape.plain_parts
+        return *(self.values(tensors[at : at + each]) for at in range(0, end, each)), *tensors[end:]
+
+    def struct_of(self, shape: "Shape") -> str:
+        return self.struct_for(shape.inputs)
+
+    def panel_bytes(self, rows: int, inputs: int) -> int:
+        return super().panel_bytes(rows, inputs) + 16 * ceil_div(self.scale_bytes(rows, inputs), 16)
+
+
+def record_bytes(taken: int, pitch: int) -> int:
+    """Of a row's `Scales` in csrc/formats/scales.cuh, for so many bytes a panel out of so many a row."""
+    return taken if is_in_words(taken, pitch) else 4 * ceil_div(taken + 2, 4) + 4
+
+
+def is_in_words(taken: int, pitch: int) -> bool:
+    return taken % 4 == pitch % 4 == 0
+
+
+def spread(scales: "Tensor", size: Sequence[int], block: Sequence[int | None]) -> "Tensor":
+    """FP32 scales that broadcast against a matrix of `size`, where each serves a `block`. None is all."""
+    scales = scales.float().reshape(-1, ceil_div(size[1], block[1] or size[1]))
+    for axis, (length, step) in enumerate(zip(size, block, strict=True)):
+        if step and step > 1:
+            scales = scales.repeat_interleave(step, axis).narrow(axis, 0, length)
+    return scales
+
+
+def nibbles(words: "Tensor") -> "Tensor":
+    """The 4-bit fields of each element, the lowest first, along the last axis."""
+    import torch
+
+    data = words.contiguous().view(torch.uint8)
+    return torch.stack([data & 15, data >> 4], -1).flatten(-2)
