@@ -30,7 +30,7 @@ def add_outliers(host: Any) -> float:
     of rows.
     """
     generator, outside, seen = torch.Generator(host.device).manual_seed(0), 0.0, 0
-    for weight in (weight for site in bind(host).linears() for weight in site.projection.weights):
+    for weight in (weight for site in bind(host).linears() for weight in site.projection.tensors):
         weight.view(-1)[
             torch.randint(
                 weight.numel(), (weight.numel() // ONE_IN,), generator=generator, device=host.device

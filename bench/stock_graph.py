@@ -190,7 +190,7 @@ class StockModel:
     def __init__(self, host: nn.Module, model: Model) -> None:
         self._model = model
         self.merged = {
-            site.modules: torch.cat(weights) if len(weights := site.projection.weights) > 1 else weights[0]
+            site.modules: torch.cat(weights) if len(weights := site.projection.tensors) > 1 else weights[0]
             for site in model.linears()
         }
         parts = (layer.feed_forward for layer in model.layers)

@@ -193,7 +193,9 @@ def make_plan(
         else [n for site in known.linears() for n in site.modules]
     )
     reasons = {name: unsupported_reason(routing.check_routable, model.get_submodule(name)) for name in names}
-    if not (modules := [model.get_submodule(name) for name, reason in reasons.items() if reason is None]):
+    modules = [model.get_submodule(name) for name, reason in reasons.items() if reason is None]
+    own = [site.projection for site in known.linears()] if known and known.embedding.is_cuda else []
+    if not modules and not own:
         linear = [
             (name, reason)
             for name, reason in reasons.items()
@@ -208,7 +210,7 @@ def make_plan(
             )
         )
 
-    planner = Planner(routing.projection_of(modules[0]).weights[0].device)
+    planner = Planner([*map(routing.projection_of, modules), *own][0].weights[0].device)
     modules = [
         module for module in modules if routing.projection_of(module).weights[0].device == planner.device
     ]
@@ -221,7 +223,6 @@ def make_plan(
     units += sum(2 * len(projections_of(each)) for models in own_steps.values() for each in models)
     choices, steps = list[Choice](), list[Confirmation]()
     with planner.working(units):
-        own = [site.projection for site in known.linears()] if known else []
         compile_candidates([*own, *map(routing.projection_of, modules)], counts, planner.store.gpu)
         for count, models in own_steps.items():
             for part in [

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import jit
 from ..errors import KernelError, first_line, unsupported_reason
 from ..kernels import projection as kernels
+from ..matrices import rows_of, values_of
 from ..operands import Projection
 from ..ops.projection import compile_all, project
 from ..plan import Choice, Plan, Trial
@@ -90,11 +91,12 @@ class Subject:
         generator = torch.Generator(weight.device).manual_seed(0)
 
         def draw(width: int) -> Tensor:
-            return torch.randn(tokens, width, generator=generator, device=weight.device, dtype=torch.bfloat16)
+            return torch.randn(tokens, width, generator=generator, device=weight.device, dtype=weight.dtype)
 
         self.projection, self.x, self._residual = projection, draw(shape.inputs), None
         if shape.residual:  # small enough not to drown the product
-            self._residual = draw(shape.width) * (float(weight[:64].float().std()) * shape.inputs**0.5 / 4)
+            size = float(values_of(rows_of(weight, 0, 64)).float().std())
+            self._residual = draw(shape.width) * (size * shape.inputs**0.5 / 4)
         # A routed projection has one weight and nothing fused; the others only occur in our own chain.
         self._chained = shape.norm or shape.residual
         self._expected = self.x.new_empty(tokens, shape.width, dtype=torch.float32)

@@ -10,6 +10,7 @@ import torch
 from .. import jit
 from .._arithmetic import ceil_div
 from ..engine.graphs import GraphRunner
+from ..matrices import copy_of
 from ..operands import Projection
 
 _MIN_LAUNCHES = 8  # the start of a graph must not count for much
@@ -41,9 +42,7 @@ def rotation(weight_bytes: int, l2_bytes: int) -> tuple[int, int]:
 
 def cloned(projection: Projection) -> Projection:
     packed = projection.packed and projection.packed.clone()
-    return replace(
-        projection, weights=tuple(weight.detach().clone() for weight in projection.weights), packed=packed
-    )
+    return replace(projection, weights=tuple(map(copy_of, projection.weights)), packed=packed)
 
 
 def least_bytes(projection: Projection) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -44,9 +45,6 @@ class QuantizedMatrix:
         named = [each._replace(name=name) for each, name in zip(expected, names, strict=False)]
         check_stored(self.format, named or expected, self.tensors)
 
-    def clone(self) -> "QuantizedMatrix":
-        return replace(self, tensors=tuple(tensor.detach().clone() for tensor in self.tensors))
-
     def dequantize(self) -> Tensor:
         """All of it in FP32, in plain torch."""
         return self.format.values(self.tensors)
@@ -61,6 +59,7 @@ class QuantizedMatrix:
 
 
 Matrix = Tensor | QuantizedMatrix
+M = TypeVar("M", bound=Matrix)
 
 
 def format_of(matrix: Matrix) -> Quantized | None:
@@ -71,17 +70,23 @@ def tensors_of(matrix: Matrix) -> tuple[Tensor, ...]:
     return (matrix,) if isinstance(matrix, Tensor) else matrix.tensors
 
 
+def copy_of(matrix: Matrix) -> Matrix:
+    copies = tuple(tensor.detach().clone() for tensor in tensors_of(matrix))
+    return copies[0] if isinstance(matrix, Tensor) else replace(matrix, tensors=copies)
+
+
 def values_of(matrix: Matrix) -> Tensor:
     """Exactly, so in FP32 if it is quantized."""
     return matrix if isinstance(matrix, Tensor) else matrix.dequantize()
 
 
-def rows_of(matrix: Matrix, start: int, stop: int) -> Matrix:
+def rows_of(matrix: M, start: int, stop: int) -> M:
     """Experts count as one below another."""
-    return matrix.flatten(0, -2)[start:stop] if isinstance(matrix, Tensor) else matrix.rows(start, stop)
+    view = matrix.flatten(0, -2)[start:stop] if isinstance(matrix, Tensor) else matrix.rows(start, stop)
+    return cast(M, view)
 
 
-def pieces_of(matrix: Matrix, weights: int) -> Iterator[Matrix]:
+def pieces_of(matrix: M, weights: int) -> Iterator[M]:
     """Its rows, in views of about so many weights."""
     unit = 1 if isinstance(matrix, Tensor) else math.lcm(16, *filter(None, matrix.format.rows_of()))
     height = max(1, weights // (matrix.shape[1] * unit)) * unit

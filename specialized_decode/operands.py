@@ -62,7 +62,7 @@ class Projection:
             dtype=str(self.weights[0].dtype).removeprefix("torch."),
             packed_rows=self.packed.format.rows if self.packed else None,
             quantized=first,
-            plain_parts=plain_parts,
+            plain_parts=plain_parts or None,
         )
 
     @property

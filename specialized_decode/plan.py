@@ -16,11 +16,22 @@ from typing import Any
 from . import limits
 from ._files import read_at_most, write_atomically
 from .errors import InputError, PlanError
+from .formats import FORMATS, Quantized
 from .tactics import TACTICS, Shape, Tactic
 
 _FORMAT = "specialized-decode-plan"
-_VERSIONS = (1, 2)  # the second adds packed shapes and their tactic, and only a plan that has some takes it
-_NAMES = {kind: name for name, kind in TACTICS.items()}
+# The second adds packed shapes and their tactic, and the third quantized shapes. A plan takes the least.
+_VERSIONS = (1, 2, 3)
+_ADDED_FIELDS = {
+    "packed_rows": None,
+    "quantized": None,
+    "plain_parts": None,
+}  # of a shape; left out at these values
+_KINDS: dict[type, dict[str, type]] = {
+    Tactic: {**TACTICS},
+    Quantized: {kind.name: kind for kind in FORMATS if issubclass(kind, Quantized)},
+}
+_NAMES = {kind: name for kinds in _KINDS.values() for name, kind in kinds.items()}
 
 
 @dataclass(frozen=True)
@@ -91,7 +102,8 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         """What `save` writes."""
         body = _Body(self._environment, tuple(self._choices.values()), tuple(self._steps.values()))
-        version = 2 if any(shape.packed_rows for shape, _ in self._choices) else 1
+        shapes = [shape for shape, _ in self._choices]
+        version = max((3 if each.quantized else 2 if each.packed_rows else 1 for each in shapes), default=1)
         return {"format": _FORMAT, "version": version, **_encode(body)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -173,7 +185,7 @@ def _migrate(data: dict[str, Any]) -> dict[str, Any]:
     choices = data.get("choices")
     for choice in choices if isinstance(choices, list) else ():
         if isinstance(choice, dict) and isinstance(shape := choice.get("shape"), dict):
-            shape.setdefault("packed_rows", None)  # version 1 has none, and version 2 only on packed shapes
+            choice["shape"] = _ADDED_FIELDS | shape
     return data
 
 
@@ -182,9 +194,9 @@ def _encode(value: Any) -> Any:
         return [_encode(item) for item in value]
     if not is_dataclass(value):
         return value
-    name = {"name": _NAMES[type(value)]} if isinstance(value, Tactic) else {}
+    name = {"name": _NAMES[type(value)]} if type(value) in _NAMES else {}
     encoded = name | {field.name: _encode(getattr(value, field.name)) for field in fields(value)}
-    return {key: item for key, item in encoded.items() if key != "packed_rows" or item}
+    return {key: item for key, item in encoded.items() if key not in _ADDED_FIELDS or item}
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
@@ -202,10 +214,12 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         return value
     if not isinstance(value, dict):
         raise PlanError(f"{where} must be an object")
-    if kind is Tactic:
-        if not isinstance(name := value.pop("name", None), str) or name not in TACTICS:
-            raise PlanError(f"{where} names the unknown tactic {name!r:.40}")
-        kind = TACTICS[name]
+    if kinds := _KINDS.get(kind):
+        if not isinstance(name := value.pop("name", None), str) or name not in kinds:
+            raise PlanError(
+                f"{where} names the unknown {'tactic' if kind is Tactic else 'format'} {name!r:.40}"
+            )
+        kind = kinds[name]
     types = {field.name: field.type for field in fields(kind)}
     if odd := sorted(types.keys() ^ value.keys()):
         raise PlanError(

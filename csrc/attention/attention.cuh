@@ -12,14 +12,14 @@
 #include <common/common.cuh>
 
 struct Params {
-  const bf16 *q, *k, *v;  // when kGated, each head of q is followed by its gate
-  const bf16 *q_norm, *k_norm;
+  const Element *q, *k, *v;  // when kGated, each head of q is followed by its gate
+  const Element *q_norm, *k_norm;
   const float* frequencies;
   const int *slots, *positions, *table;
-  bf16 *keys, *values;  // [pages, kv_heads, kPage, kDim]
+  Element *keys, *values;  // [pages, kv_heads, kPage, kDim]
   // [rows, heads, kSplits, kPartialPitch]: a split's normalized output, then its log2 of the softmax sum.
   float* partial;
-  bf16* out;
+  Element* out;
   i64 q_stride, k_stride, v_stride, table_stride;
   int kv_heads;
   float eps, scale, rotary_scale;
@@ -41,8 +41,8 @@ SD_INLINE int busy_splits(int row, int position) {
 
 // Four neighbouring outputs of a head. Their gate is fetched on construction, ahead of its use.
 struct HeadOutput {
-  bf16* to;
-  Vector<bf16, 4> gate;
+  Element* to;
+  Vector<Element, 4> gate;
 
   HeadOutput() = default;
   SD_INLINE HeadOutput(const Params& p, int row, int head, int column)
@@ -51,9 +51,9 @@ struct HeadOutput {
   }
 
   SD_INLINE void write(const Vector<float, 4>& value) const {
-    Vector<bf16, 4> result;
+    Vector<Element, 4> result;
     SD_UNROLL for (int j = 0; j < 4; ++j) result.at[j] =
-        bf16(kGated ? value.at[j] * sigmoid(float(gate.at[j])) : value.at[j]);
+        Element(kGated ? value.at[j] * sigmoid(float(gate.at[j])) : value.at[j]);
     store(to, result);
   }
 };

@@ -12,7 +12,7 @@
 #include <attention/attention.cuh>
 
 constexpr int kHeads = lesser(kGroup, 8), kHeadTiles = ceil_div(kGroup, 8);
-constexpr int kPitch = (kDim + 8) * sizeof(bf16);  // padded against bank conflicts
+constexpr int kPitch = (kDim + 8) * sizeof(Element);  // padded against bank conflicts
 constexpr int kStageBytes = kTile * kPitch, kRingBytes = kStages * kStageBytes;
 // Q heads, new keys, new values.
 constexpr int kKeyRow = kHeads, kValueRow = kKeyRow + kWidth, kVectors = kValueRow + kWidth;
@@ -66,11 +66,11 @@ struct NewToken {
   // negative.
   SD_INLINE void prepare(const Params& p, int row, int kv_head, int first_in_group, char* vectors,
                          i64 cached) const {
-    bf16 x[kRounds][kHeld], partners[kRounds][kTurned];
+    Element x[kRounds][kHeld], partners[kRounds][kTurned];
     SD_UNROLL for (int r = 0; r < kRounds; ++r) {
       const int vector = r * kWarps + warp,
                 head = kv_head * kGroup + lesser(first_in_group + vector, kGroup - 1);
-      const bf16* from = vector < kKeyRow ? p.q + row * p.q_stride + head * kQueryPitch
+      const Element* from = vector < kKeyRow ? p.q + row * p.q_stride + head * kQueryPitch
                          : vector < kValueRow
                              ? p.k + (row - behind(row, vector)) * p.k_stride + kv_head * kDim
                              : p.v + (row - behind(row, vector)) * p.v_stride + kv_head * kDim;
@@ -86,10 +86,10 @@ struct NewToken {
           kNorm && vector < kValueRow ? rsqrtf(lane_sum(squares) * (1.f / kDim) + p.eps) : 1.f;
       SD_UNROLL for (int j = 0; j < kHeld; ++j) {
         const int i = j * 32 + lane;
-        const bf16 value(
+        const Element value(
             (float(x[r][j]) * own[r][j] + (j < kTurned ? float(partners[r][j]) * other[r][j] : 0.f)) * scale);
         if (i >= kDim || vector >= kVectors) continue;
-        reinterpret_cast<bf16*>(vectors + vector * kPitch)[i] = value;
+        reinterpret_cast<Element*>(vectors + vector * kPitch)[i] = value;
         if (cached >= 0 && vector >= kKeyRow && (vector - kKeyRow) % kWidth == row % kWidth)
           (vector == kKeyRow + row % kWidth ? p.keys : p.values)[cached + i] = value;
       }
@@ -129,8 +129,8 @@ struct Softmax {
       peak[h] = top, total[h] = total[h] * shrink + w[h] + w[h + 2];
       SD_UNROLL for (int s = 0; s < kSteps; ++s) sums[s][h] *= shrink, sums[s][h + 2] *= shrink;
     }
-    weights[0] = transpose_matrix(pack_bf16(w[0], w[1])),
-    weights[1] = transpose_matrix(pack_bf16(w[2], w[3]));
+    weights[0] = transpose_matrix(pack_pair(w[0], w[1])),
+    weights[1] = transpose_matrix(pack_pair(w[2], w[3]));
   }
 
   SD_INLINE void gather(const char* values, int last) {
@@ -167,7 +167,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   if (slot < 0 || split >= busy_splits(row, position)) {
     wait_for_producer();
     for (int i = threadIdx.x; kSplits == 1 && i < heads * kDim; i += kThreads)
-      p.out[(i64(row) * p.kv_heads * kGroup + first_head) * kDim + i] = bf16(0.f);
+      p.out[(i64(row) * p.kv_heads * kGroup + first_head) * kDim + i] = Element(0.f);
     return;
   }
   char* const ring = shared_memory() + warp * kRingBytes;
@@ -191,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     if (next_token < old && (!kWindow || seen < old)) {
       if (!values_next && requested % 32 == 0) pages = page_of(next_token + lane * kStride);
       const int page = __shfl_sync(~0u, pages, requested % 32);
-      const bf16* from = (values_next ? p.values : p.keys) + offset_of(page, next_token);
+      const Element* from = (values_next ? p.values : p.keys) + offset_of(page, next_token);
       SD_UNROLL for (int s = 0; s < kSteps; ++s) {
         const int chunk = s * 32 + lane, token = chunk / (kDim / 8);
         copy_async(ring + stage * kStageBytes + token * kPitch + chunk % (kDim / 8) * 16, from + chunk * 8,

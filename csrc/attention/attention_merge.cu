@@ -35,5 +35,5 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_attention_merge(const 
   SD_UNROLL for (int j = 0; j < 4; ++j) sum.at[j] = __fdividef(lane_sum<1, kLanes>(sum.at[j]), total);
   if (lane > 0 || first >= heads * kDim) return;
   if (splits) output.write(sum);
-  else store(output.to, Vector<bf16, 4>{});
+  else store(output.to, Vector<Element, 4>{});
 }

@@ -104,6 +104,12 @@ SD_INLINE void copy_async_if(bool wanted, void* to, const void* from, bool valid
                : "memory");
 }
 
+// Four bytes, of which all but the first `bytes` become zeros. It reads through L1, so it is for weights alone.
+SD_INLINE void copy_word_async(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+               : "memory");
+}
+
 SD_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Returns when at most kPending of this thread's committed groups are still in flight.
@@ -233,22 +239,47 @@ SD_INLINE u32 transpose_matrix(u32 m) {
 // c[16x8] += a[16x16] b[16x8]. Lane l holds rows l / 4 (c[0], c[1]) and l / 4 + 8 of columns 2 (l % 4) and
 // the next.
 SD_INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#define SD_MMA(types)                                                                               \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, " \
+               "{%8,%9}, {%0,%1,%2,%3};"                                                            \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                     \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (config::kFp16) SD_MMA("f16.f16");
+  else SD_MMA("bf16.bf16");
 }
 
-// BF16 arithmetic, rounded to nearest even.
+// 16-bit arithmetic, rounded to nearest even. A *pair* is two elements in a word.
 
-SD_INLINE u32 pack_bf16(float low, float high) {
+template <bool kFp16 = config::kFp16>
+SD_INLINE u32 pack_pair(float low, float high) {
   u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (kFp16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
-SD_INLINE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+SD_INLINE float from_fp16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+SD_INLINE u32 fma_pair(u32 a, u32 b, u32 c) {
+  if constexpr (config::kFp16) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
+}
+
+// Bits.
+
+// a & mask | bits. With two constants the compiler would make it two instructions.
+SD_INLINE u32 and_or(u32 a, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(bits));
+  return a;
+}
+
+// Bytes 2 half and 2 half + 1 of a word, each extended by its sign to 16 bits.
+SD_INLINE u32 widen_bytes(u32 word, int half) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(half ? 0xb3a2 : 0x9180));
+  return word;
 }

@@ -1,10 +1,10 @@
-// BF16 weights, read in rows where the host keeps them. gemm/projection.cuh says what a format provides.
+// 16-bit weights, read in rows where the host keeps them. gemm/projection.cuh says what a format provides.
 #pragma once
 
 #include <gemm/projection.cuh>
 
 struct Bf16 {
-  static constexpr bool kInTiles = false;
+  static constexpr Kind kKind = Kind::kPlain;
   static constexpr int kPanelBytes = kRows * kRowBytes;
 
   // kTeam threads copy a tile's rows, eight threads to a row.
@@ -12,7 +12,7 @@ struct Bf16 {
   struct Loader {
     static constexpr int kRowsAtOnce = kTeam / 8, kCopies = ceil_div(kRows, kRowsAtOnce);
     const int first_row, chunk;
-    const bf16* rows[kCopies];
+    const Element* rows[kCopies];
 
     SD_INLINE explicit Loader(int thread) : first_row(thread / 8), chunk(thread % 8) {}
 

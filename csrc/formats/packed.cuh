@@ -7,7 +7,7 @@
 #include <formats/packing.cuh>
 
 struct Packed {
-  static constexpr bool kInTiles = true;
+  static constexpr Kind kKind = Kind::kInTiles;
   static constexpr int kPanelBytes = kPackedBytes;
   static constexpr int kK = kInputs, kStride = kTileBytes, kHeadingBytes = kPanelsAt;
 

@@ -12,7 +12,7 @@
 #include <common/common.cuh>
 
 struct Operands {
-  const bf16 *qkv, *a, *b, *z;
+  const Element *qkv, *a, *b, *z;
   const ALog* a_log;
   const DtBias* dt_bias;
   const ConvWeight *conv_weight, *conv_bias;  // the bias may be null
@@ -20,7 +20,7 @@ struct Operands {
   const Slot *read_slots, *write_slots;
   State* state;
   History* history;
-  bf16* out;
+  Element* out;
   i64 qkv_stride, a_stride, b_stride, z_stride, out_stride;
   i64 state_slot_stride, state_head_stride, state_row_stride;
   i64 history_slot_stride, history_channel_stride, history_time_stride;
@@ -53,7 +53,7 @@ SD_INLINE int checked(const Operands& p, i64 slot) {
   return slot >= p.first_slot && slot < p.slots ? int(slot) : -1;
 }
 
-SD_INLINE float decay_of(ALog a_log, DtBias dt_bias, bf16 a) {
+SD_INLINE float decay_of(ALog a_log, DtBias dt_bias, Element a) {
   const float dt = float(a) + float(dt_bias);
   return expf(-expf(float(a_log)) * (fmaxf(dt, 0.f) + log1pf(expf(-fabsf(dt)))));
 }
@@ -94,7 +94,7 @@ struct Conv {
   int channel[kRounds];
   ConvWeight taps[kRounds][kTaps], bias[kRounds];
   History window[kRounds][kTaps];
-  bf16 x[kRounds];
+  Element x[kRounds];
 
   SD_INLINE Conv(const Operands& p, int key_head, int first_value) {
     SD_UNROLL for (int r = 0; r < kRounds; ++r) {

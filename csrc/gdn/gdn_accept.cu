@@ -8,13 +8,13 @@
 
 struct Pools {
   float* state;
-  bf16* history;
+  Element* history;
 };
 
 struct Params {
   const Pools* layers;
   const float* steps;  // [layers, rows, kHeads, kStepPitch]
-  const bf16* inputs;  // [layers, rows, kChannels]
+  const Element* inputs;  // [layers, rows, kChannels]
   int rows;
   int slots[kMaxSequences], first_rows[kMaxSequences], counts[kMaxSequences];
 };
@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 5) sd_gdn_accept(const __
   }
   for_each_run([&](int i, int at) { store(state + at, held[i]); });
 
-  bf16* const history = pools.history + i64(slot) * kHistory * kChannels;
+  Element* const history = pools.history + i64(slot) * kHistory * kChannels;
   for (int channel = blockIdx.x * kThreads + threadIdx.x; channel < kChannels;
        channel += gridDim.x * kThreads) {
     SD_UNROLL for (int age = 0; age < kHistory; ++age) {

@@ -65,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1)
     commit_copies();
     ++requested;
   };
-  bf16 a, b;
+  Element a, b;
   const auto read_token = [&](int row) {
     conv.read_token(p, row), a = p.a[row * p.a_stride + gate_of(gated_head)],
                              b = p.b[row * p.b_stride + gate_of(gated_head)];
@@ -83,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1)
     if (write_slot >= 0) conv.write_history(p, write_slot, true);
     const float decays = decay_of(a_log, dt_bias, a), betas = sigmoid(float(b));
     if (const int slot = read_slot_of(i + 1); slot >= 0) conv.read_history(p, slot), read_token(row + stride);
-    bf16 z[kPasses];
+    Element z[kPasses];
     if (warp < kGroup)
       SD_UNROLL for (int j = 0; j < kNorm * kPasses; ++j) z[j] =
           p.z[row * p.z_stride + z_of(first_output) + j * 32];
@@ -132,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kValues <= 256 ? 2 : 1)
     SD_UNROLL for (int j = 0; j < kPasses; ++j) {
       const float result =
           kNorm ? outputs[j] * scale * float(norm_weight[j]) * silu(float(z[j])) : outputs[j];
-      p.out[row * p.out_stride + first_output + j * 32] = bf16(live ? result : 0.f);
+      p.out[row * p.out_stride + first_output + j * 32] = Element(live ? result : 0.f);
     }
   }
 }

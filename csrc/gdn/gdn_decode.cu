@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
   if (kSends) cluster_wait();  // every block has started its barrier
 
-  bf16 a, b, z;
+  Element a, b, z;
   const auto read_gates = [&](int head) {
     a = p.a[row * p.a_stride + gate_of(head)], b = p.b[row * p.b_stride + gate_of(head)];
     if (kNorm) z = p.z[row * p.z_stride + z_of(head * kValueDim) + emitted];
@@ -68,9 +68,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (read_slot >= 0 && read_slot != guess) read_states(read_slot);
   if (kEarly) wait_for_producer(), conv.read_token(p, row), read_gates(first_head);
 
-  bf16* const out = p.out + row * p.out_stride + emitted;
+  Element* const out = p.out + row * p.out_stride + emitted;
   if (read_slot < 0) {
-    for (int h = 0; h < kHeads && emits; ++h) out[(first_head + h) * kValueDim] = bf16(0.f);
+    for (int h = 0; h < kHeads && emits; ++h) out[(first_head + h) * kValueDim] = Element(0.f);
     return;
   }
   conv.apply(shared.mixed);
@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       SD_UNROLL for (int i = 0; i < kSplits * kWarps; ++i) total += shared.squares[h][i];
       result *= rsqrtf(total * (1.f / kValueDim) + p.eps) * float(norm_weight) * silu(float(z));
     }
-    if (emits) out[head * kValueDim] = bf16(result);
+    if (emits) out[head * kValueDim] = Element(result);
   }
 
   if (kCluster > 1 && kConvWidth) cluster_wait();

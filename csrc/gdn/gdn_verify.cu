@@ -11,7 +11,7 @@
 
 struct Params : Operands {
   float* steps;  // [rows, value heads, kStepPitch]: k, the factors of k in the new state, the decay
-  bf16* inputs;  // [rows, channels], as the conv state takes them
+  Element* inputs;  // [rows, channels], as the conv state takes them
 };
 
 constexpr int kWarps = kThreads / 32, kColumns = kValueDim / kSplits, kStepPitch = kKeyDim + kValueDim + 4;
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1)
     SD_UNROLL for (int i = 0; i < kOutputs; ++i)
       if (i * 32 + lane < kColumns) visit(i, i * 32 + lane);
   };
-  const auto out = [&](int t, int column) -> bf16& {
+  const auto out = [&](int t, int column) -> Element& {
     return p.out[(first_row + t) * p.out_stride + head * kValueDim + first_column + column];
   };
 
@@ -67,9 +67,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1)
   wait_for_producer();
   if (slot < 0)
     return for_each_token(
-        [&](int, int t) { for_each_column([&](int, int column) { out(t, column) = bf16(0.f); }); });
+        [&](int, int t) { for_each_column([&](int, int column) { out(t, column) = Element(0.f); }); });
 
-  bf16 inputs[kTokens][OwnConv::kRounds], a[kTurns], b[kTurns], z[kTurns][kOutputs];
+  Element inputs[kTokens][OwnConv::kRounds], a[kTurns], b[kTurns], z[kTurns][kOutputs];
   SD_UNROLL for (int t = 0; t < kTokens; ++t) {
     conv.read_token(p, first_row + t);
     SD_UNROLL for (int r = 0; r < OwnConv::kRounds; ++r) inputs[t][r] = conv.x[r];
@@ -136,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1)
     SD_UNROLL for (int i = 0; i < kSplits; ++i) total += shared.squares[t][i];
     const float scale = rsqrtf(total * (1.f / kValueDim) + p.eps);
     for_each_column([&](int i, int column) {
-      out(t, column) = bf16(shared.mixed[t][2 * kKeyDim + column] *
+      out(t, column) = Element(shared.mixed[t][2 * kKeyDim + column] *
                             (scale * float(norm_weight[i]) * silu(float(z[turn][i]))));
     });
   });

@@ -12,23 +12,28 @@ constexpr int kTokenTiles = ceil_div(kTokens, 8);
 template <int kRowTiles, int kRowWarps>
 struct Accumulator {
   const int row_warp, lane;
+  const Weighting weighting;
   float sums[kRowTiles][kTokenTiles][4] = {};
   float squares[ceil_div(kTokenTiles, kRowWarps)][4] = {};
 
-  SD_INLINE Accumulator(int row_warp, int lane) : row_warp(row_warp), lane(lane) {}
+  SD_INLINE Accumulator(int row_warp, int lane, Weighting weighting = {})
+      : row_warp(row_warp), lane(lane), weighting(weighting) {}
 
-  // The MMA's other operand for token tile t and 32 columns, times `scale` from the norm's weight. Adds up
-  // its squares.
-  template <typename Panel>
-  SD_INLINE void take_tokens(u32 (&x)[4], Panel panel, int t, int chunk, const u32 (&scale)[4]) {
-    load_matrices(x, panel.tokens(t * 8, lesser(lane % 8, kTokens - 8 * t - 1), chunk + lane / 8));
+  // Adds up the squares of 32 columns of token tile t, and multiplies them by `scale` from the norm's weight.
+  SD_INLINE void norm_tokens(u32 (&x)[4], int t, const u32 (&scale)[4]) {
     if (!kNorm) return;
     if (t % kRowWarps == row_warp) {
       mma(squares[t / kRowWarps], {x[0], x[0], x[1], x[1]}, x[0], x[1]);
       mma(squares[t / kRowWarps], {x[2], x[2], x[3], x[3]}, x[2], x[3]);
     }
-    // x w + x rounds once, so an offset too small to show in a BF16 (1 + w) still counts.
-    SD_UNROLL for (int i = 0; i < 4; ++i) x[i] = fma_bf16x2(x[i], scale[i], kNormOffset ? x[i] : 0u);
+    SD_UNROLL for (int i = 0; i < 4; ++i) x[i] = weighting(x[i], scale[i]);
+  }
+
+  // The MMA's other operand for token tile t and 32 columns.
+  template <typename Panel>
+  SD_INLINE void take_tokens(u32 (&x)[4], Panel panel, int t, int chunk, const u32 (&scale)[4]) {
+    load_matrices(x, panel.tokens(t * 8, lesser(lane % 8, kTokens - 8 * t - 1), chunk + lane / 8));
+    norm_tokens(x, t, scale);
   }
 
   template <typename Panel>
@@ -65,7 +70,8 @@ struct Accumulator {
   }
 
   SD_INLINE void write(float* plane) {
-    for_each_sum([&](int token, int, int row, float sum) { plane[token * kPlanePitch + row] = sum; });
+    for_each_sum(
+        [&](int token, int, int row, float sum) { plane[token * kPlanePitch + row] = sum * weighting.undo; });
     SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
       SD_UNROLL for (int i = 0; i < 2; ++i) {
         const int token = t * 8 + lane % 4 * 2 + i;

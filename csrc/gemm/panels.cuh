@@ -53,3 +53,20 @@ struct PanelLoader : Format::template Loader<kTeam> {
     }
   }
 };
+
+// How a kernel goes through a format's tiles and panels. quantized.cuh has that of the quantized formats.
+template <typename Format, Kind = Format::kKind>
+struct Panels {
+  static constexpr int kK = kPanelK, kBytes = Panel<Format>::kBytes;
+
+  template <int kTeam>
+  using Loader = PanelLoader<Format, kTeam>;
+
+  static SD_INLINE int tiles(const Operands& p) { return ceil_div(p.n, kColumns); }
+  static SD_INLINE Span span(const Operands& p, int tile) { return {tile * kColumns, p.n}; }
+
+  template <typename Accumulator>
+  static SD_INLINE void add(Accumulator& accumulator, char* panel, bool = false) {
+    accumulator.add(Panel<Format>{panel});
+  }
+};

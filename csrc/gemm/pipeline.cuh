@@ -34,7 +34,7 @@ static_assert(kBarriersAt >= kStages * kStageBytes && kBarriersAt >= kSlices * k
 // its address.
 struct Panel {
   using Format = Weights;
-  static_assert(!Format::kInTiles && Format::kPanelBytes == kRows * kRowBytes, "boxes hold 16-bit rows");
+  static_assert(Format::kKind == Kind::kPlain, "boxes hold 16-bit rows");
   int stage_at, index;
 
   SD_INLINE char* chunk_of(int box_at, int row, int chunk) const {
@@ -136,13 +136,14 @@ SD_INLINE void project(const Params& p) {
   const Operands& operands = p.operands;
   const int first = operands.first_column[feed.part] + feed.first_row;
   const int end = feed.part + 1 < (kGated ? 1 : kParts) ? operands.first_column[feed.part + 1] : operands.n;
+  const Weighting weighting(operands);
   wait_then_release(operands);
   if (lane == 0)
     SD_NO_UNROLL for (int step = warp; step < lesser(feed.steps, kStages); step += kWorkers / 32)
         feed.request_tokens(step);
   __syncwarp();
-  const Epilogue<kWorkers * kSplits> epilogue(operands, first, end, rank * kWorkers + threadIdx.x);
-  Accumulator accumulator(warp % kGroupWarps, lane);
+  const Epilogue<kWorkers * kSplits> epilogue(operands, {first, end}, rank * kWorkers + threadIdx.x);
+  Accumulator accumulator(warp % kGroupWarps, lane, weighting);
   feed.consume(accumulator, warp / kGroupWarps, lane);
 
   sync_threads<kWorkers>();  // the planes take the ring's place

@@ -9,12 +9,15 @@
 // more MMA, and 1 / rms scales the finished product.
 //
 // A *format* is a struct in formats/ that turns stored words into the MMA's operands. The launcher names one
-// as `Weights`. It has kPanelBytes, of a panel's weights, and kInTiles, which says how they are stored:
+// as `Weights`. Its kKind says what it provides:
 //
-//   in rows, for skinny.cu and split_k.cu (bf16.cuh is the model)
+//   plain, for every tactic (bf16.cuh is the model)
+//     kPanelBytes       of a panel's weights
 //     Loader<kTeam>     seeks a tile, and requests its part of a panel
 //     fragment          16 rows by 16 columns of a panel that has landed
+//   quantized, for skinny.cu, split_k.cu and the experts: see quantized.cuh
 //   in tiles, each in the order in which it is read, for skinny.cu (packed.cuh is the model)
+//     kPanelBytes       of a panel's weights
 //     kK, kStride       the columns, and a tile's bytes: kHeadingBytes, then the panels
 //     Heading           what a lane needs of a tile beside its panels
 //     Decoder<kWarps>   reads a panel into `Words` in registers, which give the fragments
@@ -28,19 +31,22 @@
 
 constexpr int kMaxParts = 4;
 
+enum class Kind { kPlain, kQuantized, kInTiles };
+
 struct Operands {
-  const bf16* weight[kMaxParts];
-  const bf16* bias[kMaxParts];  // null for a part without one
-  const bf16* x;
-  const bf16* norm;
-  const bf16* residual;  // laid out as `out`, which it may be
-  bf16* out;
+  const Element* weight[kMaxParts];
+  const Element* bias[kMaxParts];  // null for a part without one
+  const Element* x;
+  const Element* norm;
+  const Element* residual;  // laid out as `out`, which it may be
+  Element* out;
   u64* candidates;  // [kTokens, kCandidates] or null
   i64 x_stride, out_stride;
   int first_column[kMaxParts];  // where each part's outputs start
   int n, k;
   float eps;
   int chained;
+  const char *scales[kMaxParts], *extra[kMaxParts];  // of quantized parts, whose `weight` is their codes
 };
 
 // In our own chain the next kernel may start at once. A host's kernel may take it that all but its direct
@@ -55,10 +61,38 @@ SD_INLINE void wait_then_release(const Operands& p) {
 
 constexpr int kHalves = kGated ? 2 : 1;
 constexpr int kColumns = kRows / kHalves;  // outputs of a tile, for each token
-constexpr int kPanelK = 64, kRowBytes = kPanelK * sizeof(bf16);
+constexpr int kPanelK = 64, kRowBytes = kPanelK * sizeof(Element);
 // The sums, then the token's squares; no bank conflicts.
 constexpr int kPlanePitch = ceil_div(kRows - 3, 16) * 16 + 4;
 constexpr int kPlaneFloats = kTokens * kPlanePitch;
+
+// Multiplies tokens by the norm's weight. The tokens are not yet divided by their rms, so FP16 could overflow.
+// There the weight is scaled to at most 1 by a power of two, and `undo` scales the sums back.
+struct Weighting {
+  u32 shrink = power_pair(0);
+  float undo = 1;
+
+  Weighting() = default;
+
+  // The whole warp calls it, before the PDL wait.
+  SD_INLINE explicit Weighting(const Operands& p) {
+    if constexpr (kNorm && kFp16) {
+      u32 largest = power_pair(-1) >> 16;
+      for (int column = threadIdx.x % 32 * 8; column < p.k; column += 256) {
+        const auto own = load<8>(p.norm + column);
+        SD_UNROLL for (const Element w : own.at) largest = (w.bits & 0x7fffu) > largest ? w.bits & 0x7fffu : largest;
+      }
+      const int exponent = lesser(int(warp_max(largest) >> 10) - 14 + kNormOffset, 14);
+      shrink = power_pair(-exponent), undo = float(1 << exponent);
+    }
+  }
+
+  // x w + x rounds once, so an offset too small to show in a 16-bit (1 + w) still counts.
+  SD_INLINE u32 operator()(u32 x, u32 w) const {
+    if (kFp16) return fma_pair(x, multiply_pair(w, shrink), kNormOffset ? multiply_pair(x, shrink) : 0u);
+    return fma_pair(x, w, kNormOffset ? x : 0u);
+  }
+};
 
 // The 16-byte chunks of a row are swizzled, so that one chunk of eight neighbouring rows covers all the
 // banks.
@@ -68,21 +102,45 @@ SD_INLINE char* panel_chunk(char* panel, int row, int chunk) {
 
 // Of `parts`, the one behind an output column, advanced to that column's row. Null stays null.
 template <typename Matrices>
-SD_INLINE const bf16* locate(const Matrices& p, const bf16* const (&parts)[kMaxParts], int half, int column,
+SD_INLINE const Element* locate(const Matrices& p, const Element* const (&parts)[kMaxParts], int half, int column,
                              int pitch) {
-  const bf16* base = half ? parts[1] : parts[0];
+  const Element* base = half ? parts[1] : parts[0];
   int row = column;
   SD_UNROLL for (int i = 1; i < (kGated ? 1 : kParts); ++i)
     if (column >= p.first_column[i]) base = parts[i], row = column - p.first_column[i];
   return kBias && !base ? nullptr : base + i64(row) * pitch;
 }
 
+// A weight of any format in rows. A plain one is its own codes.
+struct Matrix {
+  const char *codes, *scales, *extra;
+};
+
+struct MatrixRow {
+  Matrix matrix;
+  int index;
+};
+
+// The row behind an output column.
+SD_INLINE MatrixRow matrix_row(const Operands& p, int half, int column) {
+  int part = half;
+  SD_UNROLL for (int i = 1; i < (kGated ? 1 : kParts); ++i) part += column >= p.first_column[i];
+  return {{reinterpret_cast<const char*>(p.weight[part]), p.scales[part], p.extra[part]},
+          kGated ? column : column - p.first_column[part]};
+}
+
 // Rows past n repeat the last one.
 template <typename Matrices>
-SD_INLINE const bf16* row_of_tile(const Matrices& p, int tile, int row) {
+SD_INLINE const Element* row_of_tile(const Matrices& p, int tile, int row) {
   const int half = kGated && row >= kColumns;
   return locate(p, p.weight, half, lesser(tile * kColumns + row - half * kColumns, p.n - 1), p.k);
 }
+
+// A tile's outputs are `first` and on, as far as `end` allows.
+struct Span {
+  int first, end;
+  bool plain = false;  // its weights are not quantized, though the format is
+};
 
 // kTeam threads finish a tile, kWidth neighbouring outputs at a time. Bias and residual are fetched on
 // construction, before the product, so that their latency is not added to the kernel's.
@@ -90,8 +148,8 @@ template <int kTeam>
 struct Epilogue {
   static constexpr int kPerToken = kColumns / kWidth, kRounds = ceil_div(kTokens * kPerToken, kTeam);
   static_assert(kColumns % kWidth == 0);
-  const int first, end, thread;  // the tile's outputs are `first` and on, as far as `end` allows
-  Vector<bf16, kWidth> residual[kRounds], bias[kRounds][kHalves];
+  const int first, end, thread;
+  Vector<Element, kWidth> residual[kRounds], bias[kRounds][kHalves];
 
   template <typename Visit>
   SD_INLINE void for_each_output(Visit visit) const {
@@ -102,13 +160,13 @@ struct Epilogue {
     }
   }
 
-  SD_INLINE Epilogue(const Operands& p, int first, int end, int thread)
-      : first(first), end(end), thread(thread) {
+  SD_INLINE Epilogue(const Operands& p, Span span, int thread)
+      : first(span.first), end(span.end), thread(thread) {
     for_each_output([&](int round, int token, int, int column) {
       if (kResidual) residual[round] = load<kWidth>(p.residual + token * p.out_stride + column);
       SD_UNROLL for (int half = 0; half < (kBias ? kHalves : 0); ++half) {
-        const bf16* from = locate(p, p.bias, half, column, 1);
-        bias[round][half] = from ? load<kWidth>(from) : Vector<bf16, kWidth>{};
+        const Element* from = locate(p, p.bias, half, column, 1);
+        bias[round][half] = from ? load<kWidth>(from) : Vector<Element, kWidth>{};
       }
     });
   }
@@ -128,13 +186,13 @@ struct Epilogue {
         }
       }
       const float scale = kNorm ? rsqrtf(__fdividef(squares, float(p.k)) + p.eps) : 1.f;
-      Vector<bf16, kWidth> result;
+      Vector<Element, kWidth> result;
       SD_UNROLL for (int j = 0; j < kWidth; ++j) {
         const auto product = [&](int half) {
           return sum[half][j] * scale + (kBias ? float(bias[round][half].at[j]) : 0.f);
         };
         const float value = kGated ? silu(product(0)) * product(kHalves - 1) : product(0);
-        result.at[j] = bf16(kResidual ? value + float(residual[round].at[j]) : value);
+        result.at[j] = Element(kResidual ? value + float(residual[round].at[j]) : value);
         if (kChooses) best[round] = better(best[round], candidate(result.at[j], column + j));
       }
       store(p.out + token * p.out_stride + column, result);

@@ -13,16 +13,16 @@
 constexpr int kRowTiles = ceil_div(kRows, 16);
 using Product = Accumulator<kRowTiles, 1>;
 
-template <typename Format, bool kInTiles = Format::kInTiles>
+template <typename Format, bool kInTiles = Format::kKind == Kind::kInTiles>
 struct Ring;
 
 // In rows. A panel is multiplied where it landed.
 template <typename Format>
 struct Ring<Format, false> {
   using Params = Operands;
-  using Loader = PanelLoader<Format, 32>;
+  using Loader = typename Panels<Format>::template Loader<32>;
   struct Nothing {};
-  static constexpr int kStageBytes = Panel<Format>::kBytes;
+  static constexpr int kStageBytes = Panels<Format>::kBytes;
 
   const Params& p;
   Loader& loader;
@@ -31,7 +31,7 @@ struct Ring<Format, false> {
   int next_tile = blockIdx.x, next_step = 0, filled = 0, oldest = 0;
 
   static SD_INLINE int this_warp() { return threadIdx.x / 32; }
-  static SD_INLINE int steps_of(const Params& p, int) { return ceil_div(p.k, kPanelK * kWarps); }
+  static SD_INLINE int steps_of(const Params& p, int) { return ceil_div(p.k, Panels<Format>::kK * kWarps); }
   static SD_INLINE char* place(char* start) { return start; }
   static SD_INLINE Loader loader_for(const Params&, int, int lane, int) { return Loader(lane); }
 
@@ -46,15 +46,15 @@ struct Ring<Format, false> {
     if (stage < filled) loader.request_tokens(p, start + stage * kStageBytes, step * kWarps + warp);
   }
 
-  SD_INLINE Nothing open(int) const { return {}; }
+  SD_INLINE Span open(int tile) const { return Panels<Format>::span(p, tile); }
   static SD_INLINE int first(int) { return 0; }
   static SD_INLINE int end(int steps) { return steps; }
   SD_INLINE void advance(int& step) const { ++step; }
 
   SD_INLINE char* stage() const { return start + oldest * kStageBytes; }
 
-  SD_INLINE Nothing take(char* stage, Nothing, int, Product& product) const {
-    product.add(Panel<Format>{stage});
+  SD_INLINE Nothing take(char* stage, Span span, int, Product& product) const {
+    Panels<Format>::add(product, stage, span.plain);
     return {};
   }
 

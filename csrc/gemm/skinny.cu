@@ -16,13 +16,14 @@ SD_INLINE void project(const typename Ring<Format>::Params& p) {
                 kSharedBytes == kWarps * (kRingBytes + kPlaneFloats * sizeof(float)));
   release_if_chained(p);
   const int warp = Ring::this_warp(), lane = threadIdx.x % 32;
-  const int tiles = ceil_div(p.n, kColumns), steps = Ring::steps_of(p, warp);
+  const int tiles = Panels<Format>::tiles(p), steps = Ring::steps_of(p, warp);
   char* const start = Ring::place(shared_memory() + warp * kRingBytes);
   float* const planes = reinterpret_cast<float*>(shared_memory() + kWarps * kRingBytes);
 
   auto loader = Ring::loader_for(p, warp, lane, steps);
   Ring ring(p, loader, start, tiles, steps, warp, lane);
   ring.fill_weights();
+  const Weighting weighting(p);
   wait_then_release(p);
   SD_UNROLL for (int stage = 0, step = 0; stage < kStages; ++stage, step = step + 1 == steps ? 0 : step + 1) {
     ring.fill_inputs(stage, step);
@@ -31,8 +32,8 @@ SD_INLINE void project(const typename Ring<Format>::Params& p) {
   if (int(blockIdx.x) >= tiles) ring.prefetch_upcoming();
 
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const Epilogue<kThreads> epilogue(p, tile * kColumns, p.n, threadIdx.x);
-    Product product(0, lane);
+    const Epilogue<kThreads> epilogue(p, Panels<Format>::span(p, tile), threadIdx.x);
+    Product product(0, lane, weighting);
     auto decoder = ring.open(tile);
     SD_NO_UNROLL for (int panel = Ring::first(warp); panel < Ring::end(steps); ring.advance(panel)) {
       char* const stage = ring.stage();

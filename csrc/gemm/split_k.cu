@@ -12,7 +12,7 @@
 using Params = Operands;
 
 constexpr int kTeam = kThreads / kSlices, kRowWarps = kTeam / 32;
-constexpr int kPanelBytes = Panel<Weights>::kBytes, kStageBytes = kSlices * kPanelBytes;
+constexpr int kPanelBytes = Panels<Weights>::kBytes, kStageBytes = kSlices * kPanelBytes;
 static_assert(kStages >= 2 && kRows % (16 * kRowWarps) == 0);
 static_assert(kSharedBytes >= kStages * kStageBytes &&
               kSharedBytes >= kSlices * kPlaneFloats * sizeof(float));
@@ -21,23 +21,25 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __gri
   release_if_chained(p);
   const int tile = blockIdx.x / kSplits, rank = blockIdx.x % kSplits;
   const int slice = threadIdx.x / kTeam, thread = threadIdx.x % kTeam;
-  const int all_steps = ceil_div(p.k, kPanelK * kSlices);
+  const int all_steps = ceil_div(p.k, Panels<Weights>::kK * kSlices);
   const int first = all_steps * rank / kSplits, steps = all_steps * (rank + 1) / kSplits - first;
   const auto panel = [&](int stage) { return shared_memory() + stage * kStageBytes + slice * kPanelBytes; };
   const auto index = [&](int step) { return (first + step) * kSlices + slice; };
 
-  PanelLoader<Weights, kTeam> loader(thread);
+  Panels<Weights>::Loader<kTeam> loader(thread);
   loader.seek(p, tile);
   SD_NO_UNROLL for (int step = 0; step < lesser(kStages, steps); ++step)
       loader.request_weights(p, panel(step), index(step));
+  const Weighting weighting(p);
   wait_then_release(p);
   SD_NO_UNROLL for (int step = 0; step < kStages; ++step) {
     if (step < steps) loader.request_tokens(p, panel(step), index(step));
     commit_copies();
   }
 
-  const Epilogue<kThreads * kSplits> epilogue(p, tile * kColumns, p.n, rank * kThreads + threadIdx.x);
-  Accumulator<kRows / (16 * kRowWarps), kRowWarps> accumulator(thread / 32, thread % 32);
+  const Span span = Panels<Weights>::span(p, tile);
+  const Epilogue<kThreads * kSplits> epilogue(p, span, rank * kThreads + threadIdx.x);
+  Accumulator<kRows / (16 * kRowWarps), kRowWarps> accumulator(thread / 32, thread % 32, weighting);
   SD_NO_UNROLL for (int step = 0, stage = 0, spent = 0; step < steps; ++step) {
     wait_for_copies<kStages - 2>();
     __syncthreads();  // this stage has landed, and the one before is spent
@@ -48,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __gri
       }
       commit_copies();
     }
-    accumulator.add(Panel<Weights>{panel(stage)});
+    Panels<Weights>::add(accumulator, panel(stage), span.plain);
     spent = stage, stage = stage + 1 == kStages ? 0 : stage + 1;
   }
 

@@ -10,7 +10,7 @@ struct TileLoader {
   static constexpr int kPanels = ceil_div(Format::kK, kPanelK);
   const int lane, steps, first_column, to_next_tile;
   const char* weights;
-  const bf16* inputs[kCopies];
+  const Element* inputs[kCopies];
   int step = 0;  // of the next weights, within their tile
 
   SD_INLINE TileLoader(const Operands& p, const char* tiles, int warp, int lane, int steps)

@@ -7,13 +7,14 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <common/ptx.cuh>
 
-template <int kN>
+template <int kN, bool kFp16 = config::kFp16>
 struct Wgmma;
 
-#define SD_WGMMA(N)                                                                              \
-  template <>                                                                                    \
-  struct Wgmma<N> : cute::SM90::GMMA::MMA_64x##N##x16_F32BF16BF16_RS<cute::SM90::GMMA::Major::K, \
-                                                                     cute::SM90::GMMA::Major::K> {};
+constexpr auto kAlongK = cute::SM90::GMMA::Major::K;
+#define SD_WGMMA_OF(N, kFp16, Types) \
+  template <>                        \
+  struct Wgmma<N, kFp16> : cute::SM90::GMMA::MMA_64x##N##x16_F32##Types##_RS<kAlongK, kAlongK> {};
+#define SD_WGMMA(N) SD_WGMMA_OF(N, false, BF16BF16) SD_WGMMA_OF(N, true, F16F16)
 SD_WGMMA(8) SD_WGMMA(16) SD_WGMMA(32) SD_WGMMA(64) SD_WGMMA(96) SD_WGMMA(128) SD_WGMMA(192) SD_WGMMA(256)
 
 // Covers the columns from kFirst on with the widest instructions. One takes each of its sums as an argument.

@@ -12,9 +12,11 @@ static_assert(kGroupWarps == 4 && kDepth == 1 && kColumns % 8 == 0 && kStageByte
 // A warp holds 16 tokens. Where they run out, lanes read the last one again and drop the result.
 struct WideAccumulator {
   const int first_token, lane;
+  const Weighting weighting;
   float sums[kRows / 2] = {}, squares[2] = {};
 
-  SD_INLINE WideAccumulator(int warp, int lane) : first_token(16 * warp), lane(lane) {}
+  SD_INLINE WideAccumulator(int warp, int lane, Weighting weighting)
+      : first_token(16 * warp), lane(lane), weighting(weighting) {}
 
   SD_INLINE void add(Panel panel) {
     u32 x[4][4], scaled[4][4], scale[2][4];
@@ -22,11 +24,11 @@ struct WideAccumulator {
         load_matrices(x[i], panel.tokens(0, lesser(first_token + lane % 16, kTokens - 1), 2 * i + lane / 16));
     SD_UNROLL for (int i = 0; i < 2 * kNorm; ++i) load_matrices(scale[i], panel.norm(4 * i + lane / 8));
     SD_UNROLL for (int i = 0; i < 4; ++i) SD_UNROLL for (int j = 0; j < 4; ++j) scaled[i][j] =
-        kNorm ? fma_bf16x2(x[i][j], scale[i / 2][i % 2 * 2 + j / 2], kNormOffset ? x[i][j] : 0u) : x[i][j];
+        kNorm ? weighting(x[i][j], scale[i / 2][i % 2 * 2 + j / 2]) : x[i][j];
     start_wgmma<kRows>(sums, scaled, shared_memory() + panel.stage_at);
     SD_UNROLL for (int i = 0; i < 4 * kNorm; ++i) {
       SD_UNROLL for (int j = 0; j < 4; ++j) {
-        const float low = __uint_as_float(x[i][j] << 16), high = __uint_as_float(x[i][j] & 0xffff0000u);
+        const float low = of_pair(x[i][j], 0), high = of_pair(x[i][j], 1);
         squares[j % 2] += low * low + high * high;
       }
     }
@@ -40,7 +42,8 @@ struct WideAccumulator {
       if (token >= kTokens) continue;
       SD_UNROLL for (int i = 0; i < kRows / 8; ++i)
           store(plane + token * kPlanePitch + 8 * i + lane % 4 * 2,
-                Vector<float, 2>{sums[4 * i + 2 * half], sums[4 * i + 2 * half + 1]});
+                Vector<float, 2>{sums[4 * i + 2 * half] * weighting.undo,
+                                 sums[4 * i + 2 * half + 1] * weighting.undo});
       if (kNorm && lane % 4 == 0) plane[token * kPlanePitch + kRows] = total;
     }
   }

@@ -4,37 +4,92 @@
 // Assumes widths that are multiples of 8, and 16-byte alignment.
 #pragma once
 
-// Nothing is fused into these products, so the projections' options are off.
-constexpr bool kNorm = false, kNormOffset = false, kBias = false, kResidual = false, kChooses = false;
-constexpr int kParts = 1, kWidth = 1;
-
-#include <formats/bf16.cuh>
 #include <gemm/accumulator.cuh>
+#include <gemm/quantized.cuh>
 #include <moe/choices.cuh>
-#include <gemm/panels.cuh>
 
+// The launcher names the formats of the routed experts and of the shared one, as `Routed` and `Shared`.
 struct Params {
-  const bf16 *gate_up, *down;  // [kExperts, 2 kInner, kHidden] and [kExperts, kHidden, kInner]
-  const bf16 *shared_gate, *shared_up, *shared_down;
+  Matrix gate_up, down;  // [kExperts 2 kInner, kHidden] and [kExperts kHidden, kInner]
+  Matrix shared_gate, shared_up, shared_down;
   const float* logits;
   const int* slots;
-  const bf16 *normed, *residual;
-  bf16* activated;  // [kPairs, kActivatedPitch]
-  bf16* out;
+  const Element *normed, *residual;
+  Element* activated;  // [kPairs, kActivatedPitch]
+  Element* out;
 };
 
-constexpr int kWarps = kThreads / 32, kPanelBytes = Panel<Bf16>::kBytes, kRingBytes = kStages * kPanelBytes;
+constexpr int kWarps = kThreads / 32, kPanelBytes = -lesser(-Panels<Routed>::kBytes, -Panels<Shared>::kBytes);
+constexpr int kRingBytes = kStages * kPanelBytes;
 constexpr int kActivatedPitch = kInner > kSharedInner ? kInner : kSharedInner;
 using Product = Accumulator<ceil_div(kRows, 16), 1>;
 
 // kColumns rows of one expert's matrix from `first_row` on, for a group. When kGated, as many of a second
 // matrix.
 struct Tile {
-  const bf16* matrix[kHalves];
+  MatrixRow matrix[kHalves];  // the expert's first row
   int first_row, rows, k, group;
-
-  SD_INLINE int steps() const { return ceil_div(k, kPanelK * kWarps); }
 };
+
+// One warp's requests for a tile's panel. Columns past k become zeros, and rows past the last repeat it.
+template <typename Format, Kind = Format::kKind>
+struct Requests {
+  static constexpr int kTokensAtOnce = 4;
+
+  static SD_INLINE void weights(char* to, const Tile& tile, int index, int lane) {
+    const int column = index * kPanelK + lane % 8 * 8;
+    SD_UNROLL for (int i = 0; i < kRows; i += 4) {
+      const MatrixRow& first = tile.matrix[i / kColumns];
+      const int row = lesser(tile.first_row + i % kColumns + lane / 8, tile.rows - 1);
+      const Element* from = reinterpret_cast<const Element*>(first.matrix.codes) + i64(first.index) * tile.k;
+      copy_async(panel_chunk(to, i + lane / 8, lane % 8), from + (row * tile.k + lesser(column, tile.k - 8)),
+                 column < tile.k);
+    }
+  }
+
+  static SD_INLINE void token(char* to, int token, const Element* from, int index, int k, int lane) {
+    const int column = index * kPanelK + lane % 8 * 8;
+    copy_async(panel_chunk(to, kRows + token, lane % 8), from + lesser(column, k - 8), column < k);
+  }
+};
+
+template <typename Format>
+struct Requests<Format, Kind::kQuantized> {
+  static constexpr int kTokensAtOnce = 2;
+
+  static SD_INLINE void weights(char* to, const Tile& tile, int index, int lane) {
+    const auto row_of = [&](int row) {
+      const bool second = kGated && row >= kColumns;
+      MatrixRow found = second ? tile.matrix[kHalves - 1] : tile.matrix[0];
+      found.index += lesser(tile.first_row + row - second * kColumns, tile.rows - 1);
+      return found;
+    };
+    typename Panels<Format>::template WeightLoader<32> loader(lane);
+    loader.seek(row_of, tile.k);
+    loader.request(to, index);
+  }
+
+  static SD_INLINE void token(char* to, int token, const Element* from, int index, int k, int lane) {
+    Panels<Format>::request_token(to, token, from, lane, index, k);
+  }
+};
+
+template <typename A, typename B>
+constexpr bool kSame = false;
+template <typename A>
+constexpr bool kSame<A, A> = true;
+
+// Calls visit(format) with an object of the tile's format.
+template <typename Visit>
+SD_INLINE void in_format_of(const Tile& tile, Visit visit) {
+  if (!kSame<Routed, Shared> && tile.group < kSharedGroups) visit(Shared{});
+  else visit(Routed{});
+}
+
+template <typename Format>
+SD_INLINE int steps_of(const Tile& tile, Format) {
+  return ceil_div(tile.k, Panels<Format>::kK * kWarps);
+}
 
 // tile_of(i) is the block's i-th tile, and input_of(pair) the row that a pair multiplies.
 template <typename TileOf, typename InputOf>
@@ -64,25 +119,27 @@ struct Ring {
   // For each tile in turn.
   SD_INLINE Product multiply(const Tile& tile) {
     Product product(0, lane);
-    SD_NO_UNROLL for (int step = 0; step < tile.steps(); ++step) {
-      wait_for_copies<kStages - 1>();
-      __syncwarp();
-      product.add(Panel<Bf16>{panel(stage)});
-      __syncwarp();
-      request(panel(stage), true);
-      stage = stage + 1 == kStages ? 0 : stage + 1;
-    }
+    in_format_of(tile, [&](auto format) {
+      SD_NO_UNROLL for (int step = 0; step < steps_of(tile, format); ++step) {
+        wait_for_copies<kStages - 1>();
+        __syncwarp();
+        Panels<decltype(format)>::add(product, panel(stage));
+        __syncwarp();
+        request(panel(stage), true);
+        stage = stage + 1 == kStages ? 0 : stage + 1;
+      }
+    });
     return product;
   }
 
  private:
   SD_INLINE char* panel(int index) const { return shared_memory() + warp * kRingBytes + index * kPanelBytes; }
 
-  // The lane's column in the cursor's panel. The cursor moves on.
-  SD_INLINE int take(Cursor& cursor, const Tile& tile) const {
-    const int column = (cursor.step * kWarps + warp) * kPanelK + lane % 8 * 8;
-    if (++cursor.step == tile.steps()) cursor.step = 0, ++cursor.tile;
-    return column;
+  // The index of the cursor's panel in its tile of so many steps. The cursor moves on.
+  SD_INLINE int take(Cursor& cursor, int steps) const {
+    const int index = cursor.step * kWarps + warp;
+    if (++cursor.step == steps) cursor.step = 0, ++cursor.tile;
+    return index;
   }
 
   SD_INLINE void request(char* to, bool with_weights) {
@@ -91,25 +148,24 @@ struct Ring {
     commit_copies();
   }
 
-  // Columns past k become zeros, and rows past the last repeat it.
   SD_INLINE void request_weights(char* to) {
     const Tile tile = tile_of(weights.tile);
-    const int column = take(weights, tile);
-    SD_UNROLL for (int i = 0; i < kRows; i += 4) {
-      const int row = lesser(tile.first_row + i % kColumns + lane / 8, tile.rows - 1);
-      const bf16* from = tile.matrix[i / kColumns] + (row * tile.k + lesser(column, tile.k - 8));
-      copy_async(panel_chunk(to, i + lane / 8, lane % 8), from, column < tile.k);
-    }
+    in_format_of(tile, [&](auto format) {
+      Requests<decltype(format)>::weights(to, tile, take(weights, steps_of(tile, format)), lane);
+    });
   }
 
   // The rows that a group does not fill keep what they held. It only reaches sums that are dropped.
   SD_INLINE void request_inputs(char* to) {
     const Tile tile = tile_of(inputs.tile);
-    const int column = take(inputs, tile), first = choices.first[tile.group],
-              count = choices.count(tile.group);
-    SD_UNROLL for (int i = 0; i < kTokens; i += 4) if (const int row = i + lane / 8; row < count)
-        copy_async(panel_chunk(to, kRows + row, lane % 8), input_of(first + row) + lesser(column, tile.k - 8),
-                   column < tile.k);
+    const int first = choices.first[tile.group], count = choices.count(tile.group);
+    in_format_of(tile, [&](auto format) {
+      using Own = Requests<decltype(format)>;
+      const int index = take(inputs, steps_of(tile, format));
+      SD_UNROLL for (int i = 0; i < kTokens; i += Own::kTokensAtOnce)
+        if (const int row = i + lane / (32 / Own::kTokensAtOnce); row < count)
+          Own::token(to, row, input_of(first + row), index, tile.k, lane);
+    });
   }
 };
 

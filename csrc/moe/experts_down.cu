@@ -17,8 +17,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_down(const 
   auto& scratch = Scratch<kBatch * kPitch>::get();
   Choices& choices = scratch.choices;
   const auto tile_of = [&](int group) -> Tile {
-    if (group < kSharedGroups) return {{p.shared_down}, first_row, kHidden, kSharedInner, group};
-    return {{p.down + i64(choices.expert[group]) * (kHidden * kInner)}, first_row, kHidden, kInner, group};
+    if (group < kSharedGroups) return {{{p.shared_down}}, first_row, kHidden, kSharedInner, group};
+    return {{{p.down, choices.expert[group] * kHidden}}, first_row, kHidden, kInner, group};
   };
   const auto input_of = [&](int pair) { return p.activated + pair * kActivatedPitch; };
   const auto for_each_output = [&](auto visit) {
@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_down(const 
   ring.fill(choices.groups);
   wait_for_producer();
   ring.start(choices.groups);
-  bf16 residual[kRounds];
+  Element residual[kRounds];
   for_each_output([&](int round, int at, int) { residual[round] = p.residual[at]; });
 
   SD_NO_UNROLL for (int group = 0; group < ring.tiles; ++group) {
@@ -59,6 +59,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_down(const 
   }
   __syncthreads();
   for_each_output([&](int round, int at, int in_plane) {
-    p.out[at] = bf16(scratch.total(in_plane) + float(residual[round]));
+    p.out[at] = Element(scratch.total(in_plane) + float(residual[round]));
   });
 }

@@ -17,14 +17,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_up(const __
   const auto tile_of = [&](int own) -> Tile {
     const u32 index = blockIdx.x + own * gridDim.x, routed = index - kSharedTiles;
     if (int(index) < kSharedTiles)
-      return {{p.shared_gate, p.shared_up},
-              int(index % kTilesOfShared) * kColumns,
-              kSharedInner,
-              kHidden,
-              int(index / kTilesOfShared)};
+      return {{{p.shared_gate}, {p.shared_up}},
+              int(index % kTilesOfShared) * kColumns, kSharedInner, kHidden, int(index / kTilesOfShared)};
     const int group = kSharedGroups + routed / kTiles;
-    const bf16* gate = p.gate_up + i64(choices.expert[group]) * (2 * kInner * kHidden);
-    return {{gate, gate + kInner * kHidden}, int(routed % kTiles) * kColumns, kInner, kHidden, group};
+    const int gate = choices.expert[group] * 2 * kInner;
+    return {{{p.gate_up, gate}, {p.gate_up, gate + kInner}},
+            int(routed % kTiles) * kColumns, kInner, kHidden, group};
   };
   const auto input_of = [&](int pair) { return p.normed + choices.token[pair] * kHidden; };
 
@@ -44,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_up(const __
     for (int i = threadIdx.x; i < choices.count(tile.group) * kColumns; i += kThreads) {
       const int row = i / kColumns, at = row * kPlanePitch + i % kColumns,
                 column = tile.first_row + i % kColumns;
-      const bf16 value(silu(scratch.total(at)) * scratch.total(at + kColumns));
+      const Element value(silu(scratch.total(at)) * scratch.total(at + kColumns));
       if (column < tile.rows)
         p.activated[(choices.first[tile.group] + row) * kActivatedPitch + column] = value;
     }

@@ -9,8 +9,8 @@
 #include <common/common.cuh>
 
 struct Params {
-  const bf16 *hidden, *norm, *router, *shared_gate;
-  bf16* normed;
+  const Element *hidden, *norm, *router, *shared_gate;
+  Element* normed;
   float* logits;  // [kBatch, kLogits]; the shared gate's comes last
   float eps;
 };
@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_router(const __grid_co
             tokens = lesser(8, kBatch - first_token);
   // Eight neighbouring columns. Both operands take them in this order, which is not the MMA's own; the sum is
   // the same.
-  const auto held = [&](const bf16* row, int i) {
+  const auto held = [&](const Element* row, int i) {
     const int column = (i * kWarps + warp) * 32 + lane % 4 * 8;
     return column < kHidden ? load<4>(reinterpret_cast<const u32*>(row + column)) : Vector<u32, 4>{};
   };
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_router(const __grid_co
              i);
     const auto scales = held(p.norm, i);
     SD_UNROLL for (int j = 0; j < 4; ++j) weights[i].at[j] =
-        fma_bf16x2(own.at[j], scales.at[j], kNormOffset ? own.at[j] : 0u);
+        fma_pair(own.at[j], scales.at[j], kNormOffset ? own.at[j] : 0u);
   }
   // The normed rows are shared out from the last warp down, since the first two finish the logits.
   const int first_normed = (((kWarps - 1 - warp) * gridDim.x + blockIdx.x) * 32 + lane) * 8;
@@ -77,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_router(const __grid_co
       values = load<8>(p.hidden + first_token * kHidden + at), norm = load<8>(p.norm + at % kHidden);
     const float scale = scale_of(at / kHidden);
     SD_UNROLL for (int j = 0; j < 8; ++j) values.at[j] =
-        bf16(float(values.at[j]) * scale * (float(norm.at[j]) + kNormOffset));
+        Element(float(values.at[j]) * scale * (float(norm.at[j]) + kNormOffset));
     store(p.normed + first_token * kHidden + at, values);
   }
 }

@@ -7,14 +7,14 @@
 
 struct Params {
   const int* tokens;
-  const bf16* table;
-  bf16* out;
+  const Element* table;
+  Element* out;
   int hidden;
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads) sd_embed(const __grid_constant__ Params p) {
   release_dependents();
-  const bf16* from = p.table + i64(p.tokens[blockIdx.x]) * p.hidden;
+  const Element* from = p.table + i64(p.tokens[blockIdx.x]) * p.hidden;
   for (int i = threadIdx.x * 8; i < p.hidden; i += kThreads * 8)
     store(p.out + i64(blockIdx.x) * p.hidden + i, load<8>(from + i));
 }

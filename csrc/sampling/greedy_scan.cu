@@ -4,7 +4,7 @@
 #include <sampling/candidates.cuh>
 
 struct Params {
-  const bf16* logits;
+  const Element* logits;
   u64* candidates;  // [rows, kCandidates]
   i64 stride;
   int vocabulary;
@@ -13,7 +13,7 @@ struct Params {
 extern "C" __global__ void __launch_bounds__(kThreads) sd_greedy_scan(const __grid_constant__ Params p) {
   release_dependents();
   wait_for_producer();
-  const bf16* logits = p.logits + blockIdx.y * p.stride;
+  const Element* logits = p.logits + blockIdx.y * p.stride;
   u64 best = 0;
   _Pragma("unroll 4") for (int i = (blockIdx.x * kThreads + threadIdx.x) * kWidth; i < p.vocabulary;
                            i += kCandidates * kThreads * kWidth) {

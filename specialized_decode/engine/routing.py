@@ -54,7 +54,7 @@ def check_routable(module: nn.Module) -> None:
     if not eligibility.calls_quant_method(module):
         _check_forward(module)
     projection = projection_of(module)
-    (weight,) = projection.weights
+    (weight,) = projection.tensors
     projection.shape.check()
     eligibility.check_alignment(weight, "weight")
     eligibility.check_device(weight.device)

@@ -62,7 +62,7 @@ class Format(ABC):
     def dequantize(self, shape: "Shape", tensors: Sequence["Tensor"]) -> tuple["Tensor", ...]:
         """Each matrix as [outputs, inputs], in plain torch. These are the values that a kernel multiplies."""
 
-    def struct_of(self, shape: "Shape") -> str:
+    def struct_for(self, inputs: int) -> str:
         """Its struct, with any template arguments."""
         return self.struct
 

@@ -41,10 +41,6 @@ class Quantized(Format):
         """One matrix in FP32, in plain torch. These are the values that a kernel multiplies."""
 
     @abstractmethod
-    def struct_for(self, inputs: int) -> str:
-        """Its struct, with the template's arguments."""
-
-    @abstractmethod
     def scale_bytes(self, rows: int, inputs: int) -> int:
         """The shared memory for what a panel has beside its codes."""
 
@@ -66,11 +62,11 @@ class Quantized(Format):
         return *quantized, *plain
 
     def dequantize(self, shape: "Shape", tensors: Sequence["Tensor"]) -> tuple["Tensor", ...]:
-        each, end = len(self.rows_of()), len(tensors) - shape.plain_parts
+        each, end = len(self.rows_of()), len(tensors) - len(shape.plain_outputs)
         return *(self.values(tensors[at : at + each]) for at in range(0, end, each)), *tensors[end:]
 
-    def struct_of(self, shape: "Shape") -> str:
-        return self.struct_for(shape.inputs)
+    def constants(self, shape: "Shape") -> dict[str, int]:
+        return {"kPlainParts": len(shape.plain_outputs)}
 
     def panel_bytes(self, rows: int, inputs: int) -> int:
         return super().panel_bytes(rows, inputs) + 16 * ceil_div(self.scale_bytes(rows, inputs), 16)

@@ -31,7 +31,13 @@ class Struct(NamedTuple):
 
 Constant = int | bool | torch.dtype | Struct
 
-_C_TYPES = {torch.bfloat16: "bf16", torch.float32: "float", torch.int32: "int", torch.int64: "long long"}
+_C_TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.float32: "float",
+    torch.int32: "int",
+    torch.int64: "long long",
+}
 _cubins: dict[str, bytes] = {}
 _failures: dict[str, str] = {}  # failing can take as long as compiling
 _KERNELS_A_HELPER = 4  # fewer are not worth its start
@@ -67,7 +73,7 @@ class Kernel:
                 config.append(f"[[maybe_unused]] constexpr {kind} {name} = {value:d};")
         return "\n".join(
             [
-                "struct bf16;",
+                "struct bf16; struct f16;",
                 "namespace config {",
                 *config,
                 "}",
@@ -126,7 +132,8 @@ def cutlass_fault() -> str | None:
     if cutlass.version() is None:
         return "it needs the cutlass extra"
     try:
-        _compile("CUTLASS", "#include <gemm/wgmma.cuh>", "sm_90", with_cutlass=True)
+        source = "namespace config { constexpr bool kFp16 = false; }\n#include <gemm/wgmma.cuh>"
+        _compile("CUTLASS", source, "sm_90", with_cutlass=True)
     except KernelError as error:
         warn(f"the wide tactic is left out: {first_line(error)}")
         return first_line(error)

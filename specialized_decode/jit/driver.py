@@ -90,7 +90,7 @@ def context(device: torch.device) -> Iterator[None]:
 
 
 def tensor_map(matrix: torch.Tensor, rows: int, panels: int) -> bytes:
-    """Describes a BF16 matrix to the copy engine, in swizzled boxes of `panels` times `rows`
+    """Describes a 16-bit matrix to the copy engine, in swizzled boxes of `panels` times `rows`
     by 64 columns.
     """
     sizes, strides = (

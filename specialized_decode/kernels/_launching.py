@@ -3,6 +3,7 @@
 import ctypes
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..jit import Kernel
@@ -35,8 +36,11 @@ def describe(
     shared_bytes: int = 0,
     cluster: int = 1,
     cutlass: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
     **constants: Constant,
 ) -> Kernel:
+    """`dtype` is that of the activations."""
+    constants |= {"Element": dtype, "kFp16": dtype == torch.float16}
     return Kernel(
         stem, threads, shared_bytes, ctypes.sizeof(params), tuple(constants.items()), cluster, cutlass
     )

@@ -47,12 +47,13 @@ def _merge_lanes(splits: int) -> int:
 
 
 def kernels_for(
-    group: int, dim: int, splits: int, width: int, weights: AttentionWeights, gpu: jit.Gpu
+    group: int, dim: int, splits: int, width: int, weights: AttentionWeights, dtype: torch.dtype, gpu: jit.Gpu
 ) -> tuple[jit.Kernel, jit.Kernel]:
     pitch, warps = (dim + 8) * 2, 4 if dim > 128 else 8
     vectors = (min(group, 8) + 2 * width) * pitch
     stages = max(2, min(6, (footprints.room(gpu, large=False) - vectors) // (warps * 16 * pitch)))
     common: dict[str, Any] = {
+        "dtype": dtype,
         "kDim": dim,
         "kGroup": group,
         "kGated": weights.gated,
@@ -89,7 +90,7 @@ def attention_decode(
     heads = q.shape[1] // (2 * dim if weights.gated else dim)
     head_tiles = kv_heads * ceil_div(heads // kv_heads, 8)
     splits = _splits(len(q) * head_tiles, gpu)
-    decode, merge = kernels_for(heads // kv_heads, dim, splits, rows.width, weights, gpu)
+    decode, merge = kernels_for(heads // kv_heads, dim, splits, rows.width, weights, q.dtype, gpu)
     out = q.new_empty(len(q), heads * dim)
     partial = q.new_empty(len(q), heads, splits, dim + 4, dtype=torch.float32) if splits > 1 else None
     params = _Params(

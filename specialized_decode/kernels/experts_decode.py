@@ -8,12 +8,11 @@ from torch import Tensor
 from .. import jit
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError
-from ..formats import PANEL_K
 from ..operands import ExpertWeights
 from ..spec import ExpertsSpec
 from ..tactics import footprints
-from ..tactics.base import ROW_BYTES
 from ._launching import address, describe, fields
+from ._matrices import UNFUSED, Pointers, pointers, stored_as, struct_of
 
 _GROUP = 8  # tokens that one read of an expert serves: the columns of an MMA
 _UP_ROWS = 16
@@ -28,9 +27,9 @@ class _RouterParams(ctypes.Structure):
 
 
 class _Params(ctypes.Structure):
-    _fields_ = fields(
-        ctypes.c_void_p,
-        "gate_up down shared_gate shared_up shared_down logits slots normed residual activated out",
+    _fields_ = (
+        *fields(Pointers, "gate_up down shared_gate shared_up shared_down"),
+        *fields(ctypes.c_void_p, "logits slots normed residual activated out"),
     )
 
 
@@ -52,6 +51,7 @@ def _router(weights: ExpertWeights, batch: int) -> jit.Kernel:
         _RouterParams,
         threads=32 * warps,
         shared_bytes=warps * 9 * 8 * 4,
+        dtype=weights.router.dtype,
         kBatch=batch,
         kHidden=weights.router.shape[1],
         kExperts=spec.count,
@@ -60,17 +60,21 @@ def _router(weights: ExpertWeights, batch: int) -> jit.Kernel:
     )
 
 
-def _warps(k: int, *choices: int) -> int:
+def _warps(panels: int, *choices: int) -> int:
     """The first of those that leave the fewest idle in a tile's last step."""
-    return min(choices, key=lambda warps: -ceil_div(k, PANEL_K) % warps)
+    return min(choices, key=lambda warps: -panels % warps)
 
 
 def _projection(weights: ExpertWeights, batch: int, rows: int, gpu: jit.Gpu, *, up: bool) -> jit.Kernel:
     spec, hidden, tokens = weights.spec, weights.router.shape[1], min(batch, _GROUP)
-    warps, panel = (
-        _warps(hidden, 16, 8, 6, 4) if up else _warps(spec.inner, 8, 6, 4),
-        (rows + tokens) * ROW_BYTES,
+    routed = weights.gate_up if up else weights.down
+    shared = (weights.shared.gate if up else weights.shared.down) if weights.shared else routed
+    formats = [(stored_as(matrix), matrix.shape[-1]) for matrix in (routed, shared)]
+    panels = ceil_div(routed.shape[-1], stored_as(routed).panel_k)
+    warps = _warps(
+        panels, *((16, 8, 6, 4) if up and rows == _UP_ROWS and stored_as(routed).bits == 16 else (8, 6, 4))
     )
+    panel = max(own.panel_bytes(rows, k) + tokens * 2 * own.panel_k for own, k in formats)
     plane = 4 * (tokens * (rows + 4) if up else batch * (rows + 1))
     choices = 20 * batch * (spec.top_k + 1) + 64
     # With many tokens a stage is long, and a deep ring counts for more than sharing the SM with the next one.
@@ -83,6 +87,9 @@ def _projection(weights: ExpertWeights, batch: int, rows: int, gpu: jit.Gpu, *, 
         _Params,
         threads=32 * warps,
         shared_bytes=choices + warps * (plane + stages * panel),
+        dtype=weights.router.dtype,
+        Routed=struct_of(*formats[0]),
+        Shared=struct_of(*formats[1]),
         kBatch=batch,
         kTokens=tokens,
         kRows=rows,
@@ -94,6 +101,7 @@ def _projection(weights: ExpertWeights, batch: int, rows: int, gpu: jit.Gpu, *, 
         kExperts=spec.count,
         kTop=spec.top_k,
         kNormalizes=weights.normalizes,
+        **UNFUSED,
     )
 
 
@@ -112,10 +120,12 @@ def experts_decode(hidden: Tensor, weights: ExpertWeights, slots: Tensor) -> Ten
     jit.launch(_router(weights, batch), _RouterParams(*map(address, tensors), weights.norm.eps), grid, device)
 
     matrices = (weights.gate_up, weights.down, *(shared[:3] if shared else [None] * 3))
-    params = _Params(*map(address, (*matrices, logits, slots, normed, hidden, activated, out)))
-    rows = min(64, 4 * ceil_div(width, 4 * gpu.sms))
+    params = _Params(*map(pointers, matrices), *map(address, (logits, slots, normed, hidden, activated, out)))
+    is_quantized = any(matrix is not None and stored_as(matrix).bits < 16 for matrix in matrices)
+    unit = 8 if is_quantized else 4
+    rows = min(64, unit * ceil_div(width, unit * gpu.sms))
     up, down = (
-        _projection(weights, batch, _UP_ROWS, gpu, up=True),
+        _projection(weights, batch, _UP_ROWS * (2 if is_quantized and batch > 2 else 1), gpu, up=True),
         _projection(weights, batch, rows, gpu, up=False),
     )
     jit.launch(up, params, (gpu.sms,), device, footprint=footprints.least(gpu, large=True))

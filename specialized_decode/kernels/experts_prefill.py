@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..matrices import Matrix
 from ..operands import ExpertWeights
-from . import glue
+from . import experts_grouped, glue
 from ._triton import tl, triton
 from .ahead import launch
+from .expanding import expand
 
 _BLOCK_M, _BLOCK_K = 64, 64
 
@@ -79,7 +81,9 @@ def _combine(
     tl.store(hidden + token * WIDTH + columns, total, inside)
 
 
-def _multiply(x: Tensor, matrices: Tensor, order: Tensor, bounds: Tensor, *, gated: bool) -> Tensor:
+def _multiply(x: Tensor, matrices: Matrix, order: Tensor, bounds: Tensor, *, gated: bool) -> Tensor:
+    if not isinstance(matrices, Tensor):
+        return experts_grouped.multiply(x, matrices, order, bounds, gated=gated)
     count, n, k = len(matrices), matrices.shape[1] // (1 + gated), matrices.shape[2]
     out, block_n = x.new_empty(len(order), n), 64 if gated else 128
     tiles = min(len(order), (len(order) + (_BLOCK_M - 1) * count) // _BLOCK_M)
@@ -109,7 +113,8 @@ def experts_prefill(hidden: Tensor, weights: ExpertWeights) -> Tensor:
     outputs = _multiply(activated, weights.down, order, bounds, gated=False)
     own = gates = None
     if shared := weights.shared:
-        own = F.linear(glue.silu_multiply(F.linear(x, shared.gate), F.linear(x, shared.up)), shared.down)
+        gate, up, down = (each if isinstance(each, Tensor) else expand(each, x.dtype) for each in shared[:3])
+        own = F.linear(glue.silu_multiply(F.linear(x, gate), F.linear(x, up)), down)
         gates = _unrounded(x, shared.router)
     launch(
         _combine,

@@ -49,7 +49,7 @@ def splits_of(heads: int, group: int, value_dim: int, gpu: jit.Gpu) -> int:
 
 
 def shared_constants(
-    weights: GdnWeights, state: GdnState, slot_dtype: torch.dtype, chained: bool
+    weights: GdnWeights, state: GdnState, dtype: torch.dtype, slot_dtype: torch.dtype, chained: bool
 ) -> dict[str, Any]:
     conv_weight, norm = weights.conv_weight, weights.norm
     return {
@@ -60,13 +60,14 @@ def shared_constants(
         "kNorm": norm is not None,
         "kEarly": chained,
         "kInterleaved": weights.interleaved,
+        "dtype": dtype,
         "State": state.recurrent.dtype,
-        "History": torch.bfloat16 if state.conv is None else state.conv.dtype,
+        "History": dtype if state.conv is None else state.conv.dtype,
         "Slot": slot_dtype,
         "ALog": weights.a_log.dtype,
         "DtBias": weights.dt_bias.dtype,
-        "ConvWeight": torch.bfloat16 if conv_weight is None else conv_weight.dtype,
-        "NormWeight": torch.bfloat16 if norm is None else norm.weight.dtype,
+        "ConvWeight": dtype if conv_weight is None else conv_weight.dtype,
+        "NormWeight": dtype if norm is None else norm.weight.dtype,
     }
 
 
@@ -195,7 +196,7 @@ def gdn_decode(
     params.first_slot, key_heads = first_slot, params.key_heads
     streams, shared = (
         _streams(len(qkv), key_heads, recurrent, gpu, chained),
-        shared_constants(weights, state, read_slots.dtype, chained),
+        shared_constants(weights, state, qkv.dtype, read_slots.dtype, chained),
     )
     kernel, blocks = (_streamed if streams else _in_registers)(len(qkv), key_heads, recurrent, gpu, shared)
     jit.launch(

@@ -59,7 +59,7 @@ def gdn_verify(
         kWidth=width,
         kRun=width,
         kKeyMajor=False,
-        **gdn_decode.shared_constants(weights, state, rows.slots.dtype, True),
+        **gdn_decode.shared_constants(weights, state, out.dtype, rows.slots.dtype, True),
     )
     jit.launch(kernel, _VerifyParams(operands, *map(address, pending)), (blocks * splits,), out.device)
 
@@ -93,6 +93,7 @@ def gdn_accept(
         shared_bytes=4 * MAX_WIDTH * (key_dim + rows + 4),
         cluster=1,
         cutlass=False,
+        dtype=conv.dtype,
         kRows=rows,
         kMaxSequences=_MAX_SEQUENCES,
         **sizes,

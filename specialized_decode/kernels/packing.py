@@ -65,7 +65,7 @@ def pack(projection: Projection, overflowed: Tensor) -> None:
     copy.format.check(shape, copy.tensors)
     (tiles,) = copy.tensors
     params = _PackParams(
-        weight=tuple(map(address, projection.weights)),
+        weight=tuple(map(address, projection.tensors)),
         first_column=tuple(itertools.accumulate(shape.outputs[:-1], initial=0)),
         n=shape.width,
         k=shape.inputs,

@@ -11,6 +11,7 @@ from ..operands import Projection
 from ..tactics import Shape, Tactic, Tiled, footprints
 from ..tactics.launch import Call, Operands
 from ._launching import address, describe, is_aligned
+from ._matrices import pointers, struct_of
 
 
 def _is_head(shape: Shape) -> bool:
@@ -36,7 +37,8 @@ def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor 
         shared_bytes=tiled.shared_bytes(shape, tokens),
         cluster=variant.cluster,
         cutlass=tiled.needs_cutlass,
-        Weights=jit.Struct(stored_as.header(), stored_as.struct),
+        dtype=projection.weights[0].dtype,
+        Weights=struct_of(stored_as, shape.inputs),
         kTokens=tokens,
         kRows=tiled.rows,
         kStages=tiled.stages,
@@ -69,8 +71,11 @@ def project(
     """
     shape, norm, gpu, tiled = projection.shape, projection.norm, jit.gpu_of(x.device), cast(Tiled, tactic)
     assert candidates is None or _is_head(shape)
+    matrices = [*map(pointers, projection.weights)]
     operands = Operands(
-        weight=tuple(map(address, projection.weights)),
+        weight=tuple(each.codes for each in matrices),
+        scales=tuple(each.scales for each in matrices),
+        extra=tuple(each.extra for each in matrices),
         bias=tuple(map(address, projection.biases)),
         x=address(x),
         norm=address(norm.weight) if norm else None,

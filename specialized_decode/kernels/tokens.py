@@ -46,7 +46,6 @@ class _SampleParams(ctypes.Structure):
 
 
 EMBED = describe("embed", _EmbedParams, threads=_THREADS)
-SCANS = {width: describe("greedy_scan", _ScanParams, threads=_THREADS, kWidth=width) for width in (1, 8)}
 ADVANCE = describe("greedy_advance", _AdvanceParams, threads=32)
 
 
@@ -61,11 +60,16 @@ def _load_width(logits: Tensor) -> int:
     return 8 if logits.shape[1] % 8 == 0 and is_aligned(logits, 8) else 1
 
 
+@functools.cache
+def scan_kernel(dtype: torch.dtype, width: int) -> jit.Kernel:
+    return describe("greedy_scan", _ScanParams, threads=_THREADS, dtype=dtype, kWidth=width)
+
+
 def partial_argmax(logits: Tensor, candidates: Tensor) -> None:
     """Raises each row's `candidates`, which start as zeros, so that the best of them is its argmax."""
     rows, vocabulary = logits.shape
     params = _ScanParams(address(logits), address(candidates), logits.stride(0), vocabulary)
-    jit.launch(SCANS[_load_width(logits)], params, (CANDIDATES, rows), logits.device)
+    jit.launch(scan_kernel(logits.dtype, _load_width(logits)), params, (CANDIDATES, rows), logits.device)
 
 
 def advance_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, output_ring: Tensor) -> None:

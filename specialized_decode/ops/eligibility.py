@@ -73,9 +73,9 @@ def check_placement(modules: Mapping[str, nn.Module], like: Tensor) -> None:
                 )
     if like.device.type == "cpu":
         return
-    if like.dtype != torch.bfloat16:
+    if like.dtype not in (torch.bfloat16, torch.float16):
         check_device(like.device)
-        raise UnsupportedError(f"its weights are {name_of(like.dtype)}, not bfloat16")
+        raise UnsupportedError(f"its weights are {name_of(like.dtype)}, not bfloat16 or float16")
     check_step_device(like.device)
 
 

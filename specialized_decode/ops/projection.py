@@ -11,13 +11,15 @@ from .. import jit
 from ..errors import unsupported_reason
 from ..kernels import glue as fused_glue
 from ..kernels import projection as kernels
-from ..matrices import Matrix, pieces_of, values_of
+from ..kernels.expanding import expand
+from ..matrices import Matrix, QuantizedMatrix, pieces_of
 from ..operands import Norm, Projection
 from ..reference import glue as plain_glue
 from ..tactics import Stock, Tactic
+from .eligibility import check_device
 from .tokens import partial_argmax
 
-_PLAIN_WEIGHTS = 2**23  # expanded at once in plain torch
+_SCRATCH_WEIGHTS, _PLAIN_WEIGHTS = 90 * 2**20, 2**23  # expanded at once: by our kernel, and in plain torch
 
 
 def compile_all(uses: Iterable[tuple[Projection, int, Tactic]], gpu: jit.Gpu) -> None:
@@ -107,10 +109,19 @@ def _expanded(
     if isinstance(weight, Tensor):
         yield weight, bias
         return
-    start = 0
-    for piece in pieces_of(weight, _PLAIN_WEIGHTS):
-        yield values_of(piece).to(dtype), None if bias is None else bias[start : start + len(piece)]
+    start, in_kernel = 0, weight.device.type == "cuda" and dtype.itemsize == 2 and _can_expand(weight)
+    for piece in pieces_of(weight, _SCRATCH_WEIGHTS if in_kernel else _PLAIN_WEIGHTS):
+        rows = expand(piece, dtype) if in_kernel else piece.dequantize().to(dtype)
+        yield rows, None if bias is None else bias[start : start + len(piece)]
         start += len(piece)
+
+
+def _can_expand(weight: QuantizedMatrix) -> bool:
+    reasons = (
+        unsupported_reason(weight.format.check_inputs, weight.shape[1]),
+        unsupported_reason(check_device, weight.device),
+    )
+    return not any(reasons) and weight.tensors[0].data_ptr() % 16 == 0
 
 
 def _stock(

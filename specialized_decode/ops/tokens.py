@@ -14,8 +14,9 @@ def embed(tokens: Tensor, table: Tensor) -> Tensor:
 
 
 def _taken(logits: Tensor) -> Tensor:
-    """The greedy kernels choose among BF16 logits, whatever a head of the host's gives."""
-    return logits.to(torch.bfloat16).contiguous() if logits.is_cuda else logits
+    """The greedy kernels choose among 16-bit logits, whatever a head of the host's gives."""
+    dtype = logits.dtype if logits.element_size() == 2 else torch.bfloat16
+    return logits.to(dtype).contiguous() if logits.is_cuda else logits
 
 
 def partial_argmax(logits: Tensor, candidates: Tensor) -> None:
@@ -29,5 +30,5 @@ def advance_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, output
 def advance_sampled(
     logits: Tensor, sampler: Sampler, tokens: Tensor, rows: DecodeMetadata, ring: OutputRing
 ) -> None:
-    taken = logits if logits.dtype == torch.bfloat16 else logits.float()
+    taken = logits if logits.element_size() == 2 else logits.float()
     (fused if tokens.is_cuda else plain).advance_sampled(taken.contiguous(), sampler, tokens, rows, ring)

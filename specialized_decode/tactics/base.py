@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError
-from ..formats import PANEL_K, Format
+from ..formats import Format
 from . import footprints
 from .launch import Call, Variant
 from .shape import Shape
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 MAX_TOKENS = 64
 MAX_SKINNY_TOKENS = 16  # and so of packed weights
-ROW_BYTES = 2 * PANEL_K  # of a token in a panel
 
 _MAX_STAGES = 32
 _MAX_CANDIDATE_STAGES = 16
@@ -117,7 +116,7 @@ class Tiled(Tactic):
         return self.kernel, self.format_for(shape).name
 
     def check(self, shape: Shape, tokens: int, gpu: "Gpu") -> None:
-        if self.stages > _MAX_STAGES or self.rows % 4 or not self._exists(shape):
+        if self.stages > _MAX_STAGES or self.rows % row_unit(shape) or not self._exists(shape):
             raise UnsupportedError("the kernel has no such variant")
         self._check_needs(shape, gpu)
         if tokens > self.max_tokens:
@@ -154,10 +153,16 @@ class Tiled(Tactic):
         return []
 
 
+def row_unit(shape: Shape) -> int:
+    """A tile has a multiple of so many rows."""
+    return max(4, shape.format.row_unit * (1 + shape.gated))
+
+
 def rough_cost(shape: Shape, tokens: int, rows: int, splits: int, gpu: "Gpu") -> float:
     """The rows of weights that the busiest SM reads. It ranks tilings, so that few have to be compiled.
 
     Tokens come from L2 and count a third; each tile has an overhead.
     """
     waves = ceil_div(shape.tiles(rows) * splits, gpu.sms)
-    return waves * ((rows + tokens / 3) / splits + 512 / shape.inputs)
+    lighter = 16 / shape.format.bits
+    return waves * ((rows + lighter * tokens / 3) / splits + lighter * 512 / shape.inputs)

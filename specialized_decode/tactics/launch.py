@@ -25,6 +25,7 @@ class Operands(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("n", "k")),
         ("eps", ctypes.c_float),
         ("chained", ctypes.c_int),
+        *((name, ctypes.c_void_p * MAX_PARTS) for name in ("scales", "extra")),
     )
 
 

@@ -56,7 +56,7 @@ class Piped(Split):
         return _Params(
             call.operands,
             tuple(itertools.accumulate(counts, initial=0)),
-            weight=tuple(boxes(weight, self.rows // (1 + shape.gated)) for weight in projection.weights),
+            weight=tuple(boxes(weight, self.rows // (1 + shape.gated)) for weight in projection.tensors),
             norm=boxes(projection.norm.weight[None], 1) if projection.norm else (),
             x=boxes(call.x, len(call.x)),
         )
@@ -78,12 +78,14 @@ class Piped(Split):
         super()._check_needs(shape, gpu)
         if not gpu.tma:
             raise UnsupportedError(f"{gpu.name} is not a Hopper GPU")
+        if shape.quantized:
+            raise UnsupportedError("it takes no quantized weights")
         if shape.inputs % PANEL_K:
             raise UnsupportedError(f"it takes input features in multiples of {PANEL_K}")
 
 
 def can_pipe(shape: Shape, gpu: "Gpu") -> bool:
-    return gpu.tma and shape.inputs % PANEL_K == 0
+    return gpu.tma and not shape.quantized and shape.inputs % PANEL_K == 0
 
 
 def tilings(shape: Shape, tokens: int, unit: int, gpu: "Gpu") -> list[tuple[int, int]]:

@@ -29,7 +29,7 @@ class Shape:
     dtype: str = "bfloat16"
     packed_rows: int | None = None  # of a tile, where there is a packed copy of the weights as well
     quantized: Quantized | None = None
-    plain_parts: int = 0  # the last so many weights of a quantized projection are not quantized
+    plain_parts: int | None = None  # the last so many weights of a quantized projection are not quantized
 
     @property
     def width(self) -> int:
@@ -43,7 +43,7 @@ class Shape:
 
     @property
     def quantized_outputs(self) -> tuple[int, ...]:
-        return self.outputs[: len(self.outputs) - self.plain_parts] if self.quantized else ()
+        return self.outputs[: len(self.outputs) - (self.plain_parts or 0)] if self.quantized else ()
 
     @property
     def plain_outputs(self) -> tuple[int, ...]:

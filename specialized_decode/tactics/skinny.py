@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError
 from ..formats import PANEL_K, Format, Packed12
-from .base import MAX_SKINNY_TOKENS, Tiled, rough_cost
+from .base import MAX_SKINNY_TOKENS, Tiled, rough_cost, row_unit
 from .launch import Call, Operands, Variant
 from .shape import Shape
 
@@ -46,10 +46,28 @@ class Skinny(Tiled):
 
     @classmethod
     def candidates(cls, shape: Shape, tokens: int, gpu: "Gpu") -> Iterator[Self]:
-        for heights in ((8, 12, 16), (20, 24, 28, 32)) if tokens <= cls.max_tokens else ():
+        if tokens > cls.max_tokens:
+            return
+        if shape.quantized:
+            yield from cls._quantized_candidates(shape, tokens, gpu)
+            return
+        for heights in ((8, 12, 16), (20, 24, 28, 32)):
             rows = min(heights, key=lambda rows: rough_cost(shape, tokens, rows, 1, gpu))
             for warps in (4, 8) if shape.inputs >= 8 * PANEL_K else (4,):
                 yield from cls._fitting(shape, tokens, rows, warps, gpu)
+
+    @classmethod
+    def _quantized_candidates(cls, shape: Shape, tokens: int, gpu: "Gpu") -> Iterator[Self]:
+        """Expanding takes many instructions, and a row has few panels, which the warps must share evenly."""
+        panels, unit = ceil_div(shape.inputs, shape.format.panel_k), row_unit(shape)
+        heights = sorted(range(unit, 49, unit), key=lambda rows: rough_cost(shape, tokens, rows, 1, gpu))
+        for rows in heights[:3]:
+            # Taller tiles and more tokens leave registers for fewer warps.
+            most = 8 if rows > 32 or tokens > 8 else 10 if rows > 16 else 12
+            for counts in (range(3, 7), range(7, most + 1)):
+                warps = min(counts, key=lambda warps: (ceil_div(panels, warps) * warps, warps % 4, -warps))
+                if warps <= max(panels, 3):
+                    yield from cls._fitting(shape, tokens, rows, warps, gpu)
 
     def variant(self, shape: Shape, tokens: int, *, aligned: bool) -> Variant:
         params = _TileParams if self.format_for(shape).in_tiles else Operands
@@ -92,7 +110,7 @@ class Skinny(Tiled):
 
     @classmethod
     def _fitting(cls, shape: Shape, tokens: int, rows: int, warps: int, gpu: "Gpu") -> list[Self]:
-        panels = ceil_div(shape.inputs, PANEL_K * warps) * ceil_div(shape.tiles(rows), gpu.sms)
+        panels = ceil_div(shape.inputs, shape.format.panel_k * warps) * ceil_div(shape.tiles(rows), gpu.sms)
         return cls(rows, warps, min(2, panels))._deepest(shape, tokens, panels, gpu)
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from .._arithmetic import ceil_div
-from ..formats import PANEL_K
 from .base import rough_cost
 from .piped import can_pipe
 from .shape import Shape
@@ -30,23 +29,29 @@ class SplitK(Split):
 
     @classmethod
     def candidates(cls, shape: Shape, tokens: int, gpu: "Gpu") -> Iterator[Self]:
+        panel_k = shape.format.panel_k
         tilings = [
             (rows, splits)
             for rows in range(16, 129, 16)
             for splits in ((1, 2, 3, 4, 6, 8) if gpu.clusters else (1,))
             if splits == 1
-            or (shape.tiles(rows) * splits <= 2 * gpu.sms and 2 * splits * PANEL_K <= shape.inputs)
+            or (shape.tiles(rows) * splits <= 2 * gpu.sms and 2 * splits * panel_k <= shape.inputs)
         ]
         tilings.sort(key=lambda each: rough_cost(shape, tokens, each[0], each[1], gpu) + (each[1] > 1))
         # In our own chain the piped kernels mostly beat this one, but `route` without a plan takes only this.
         piped = can_pipe(shape, gpu)
         count = 2 if tokens < 4 or (piped and (shape.norm or shape.residual)) else 4 if piped else 6
-        for rows, splits in tilings[:count]:
-            # With many tokens, a warp that takes 32 rows halves the reads of shared memory.
-            for warps in sorted({rows // 16, rows // 32 if tokens > 16 and rows % 32 == 0 else rows // 16}):
-                slices = max(1, (8 if warps * 16 == rows and tokens <= 16 else 4) // warps)
-                steps = ceil_div(shape.inputs, PANEL_K * slices * splits)
-                yield from cls(rows, warps, slices, splits, 2)._deepest(shape, tokens, steps, gpu)
+        for rows, splits in tilings[: 5 if shape.quantized else count]:
+            # A warp that takes 32 rows halves the reads of the tokens, and the work on them.
+            is_worth_it = rows % 32 == 0 and (tokens > 16 or shape.quantized)
+            for warps in sorted({rows // 16, rows // 32 if is_worth_it else rows // 16}):
+                has_many = tokens <= (16 if warps * 16 == rows or shape.quantized else 0)
+                slices = max(1, (8 if has_many else 4) // warps)
+                steps = ceil_div(shape.inputs, panel_k * slices * splits)
+                found = cls(rows, warps, slices, splits, 2)._deepest(shape, tokens, steps, gpu)
+                if not found and shape.quantized and slices > 1:
+                    found = cls(rows, warps, slices // 2, splits, 2)._deepest(shape, tokens, 2 * steps, gpu)
+                yield from found
 
     def busy_blocks(self, shape: Shape, gpu: "Gpu") -> int:
         return shape.tiles(self.rows) * self.splits
@@ -55,4 +60,9 @@ class SplitK(Split):
         return self.slices * max(self.stages * self._panel_bytes(shape, tokens), self._plane_bytes(tokens))
 
     def _exists(self, shape: Shape) -> bool:
-        return super()._exists(shape) and self.rows % (16 * self.warps) == 0 and self.stages >= 2
+        return (
+            super()._exists(shape)
+            and self.rows % (16 * self.warps) == 0
+            and self.stages >= 2
+            and self.rows <= 64 * self.warps
+        )

@@ -80,7 +80,7 @@ def one_layer(preset: dict[str, Any], kind: str, vocabulary: int, device: torch.
     experts = feed_forward.weights.spec if isinstance(feed_forward, Experts) else None
     return Model(
         ModelSpec(family.name, hidden, vocabulary, (spec,), experts),
-        head.projection.weights[0],
+        head.projection.tensors[0],
         (layer,),
         head,
         vocabulary,

@@ -52,7 +52,7 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
     """
     config, found = (
         load_config(preset),
-        {tokens.EMBED, tokens.SCANS[8], tokens.ADVANCE},
+        {tokens.EMBED, tokens.scan_kernel(torch.bfloat16, 8), tokens.ADVANCE},
     )
     for dtype, draft in ((torch.bfloat16, 1), (torch.bfloat16, 8), (torch.float32, 1)):
         found.add(tokens.sample_kernel(248320, dtype, 8, draft, gpu))

@@ -36,7 +36,7 @@ def shape_of(layer: nn.Module) -> Shape:
 
 
 def attach(layer: nn.Module, tactics: Mapping[int, Tactic]) -> None:
-    weight = routing.projection_of(layer).weights[0]
+    (weight,) = routing.projection_of(layer).tensors
     route = _routes.setdefault((weight.device, weight.shape), routing.Route(shape_of(layer), {}, eager=True))
     route.tactics = {**route.tactics, **tactics}
     routing.attach(layer, route)

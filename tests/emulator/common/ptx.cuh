@@ -32,7 +32,7 @@ using i64 = long long;
 namespace emulator {
 
 struct Dim { unsigned x, y, z; };
-struct Copy { void* to; const void* from; };
+struct Copy { void* to; const void* from; int bytes = 16, read = 16; };
 struct Meeting { int members = 0, arrived = 0; long phase = 0; };
 struct Warp { Meeting barrier; alignas(8) char posted[2][32][32]; };
 using BoxCopies = std::vector<std::function<int()>>;
@@ -94,7 +94,23 @@ auto exchange(const T& value) {
   return [posted](int from) { T got; memcpy(&got, posted[from], sizeof got); return got; };
 }
 
+inline float from_fp16(u16 bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float magnitude = exponent == 31 ? (fraction ? NAN : INFINITY)
+                                         : ldexpf(exponent ? 1024 + fraction : 2 * fraction, exponent - 25);
+  return bits >> 15 ? -magnitude : magnitude;
+}
+
+inline u32 to_fp16(float value) {
+  const float magnitude = fabsf(value);
+  const u32 sign = std::signbit(value) << 15;
+  if (!(magnitude < 65520)) return value != value ? 0x7fff : sign | 0x7c00;
+  const int exponent = magnitude < 0x1p-14f ? -14 : ilogbf(magnitude);
+  return sign | ((exponent + 14 << 10) + u32(nearbyintf(ldexpf(magnitude, 10 - exponent))));
+}
+
 inline float half(u32 pair, int index) {
+  if (config::kFp16) return from_fp16(pair >> 16 * index);
   const u32 bits = index ? pair & 0xffff0000u : pair << 16;
   float value;
   memcpy(&value, &bits, 4);
@@ -233,13 +249,21 @@ inline void copy_async_if(bool wanted, void* to, const void* from, bool valid = 
   if (wanted) copy_async(to, from, valid);
 }
 
+inline void copy_word_async(void* to, const void* from, int bytes) {
+  emulator::misaligned |= (uintptr_t(to) | uintptr_t(from)) % 4 != 0 || bytes < 0 || bytes > 4;
+  memset(to, 0xff, 4);
+  emulator::self->groups.back().push_back({to, from, 4, bytes});
+}
+
 inline void commit_copies() { emulator::self->groups.emplace_back(); }
 
 template <int kPending>
 void wait_for_copies() {
   for (auto& groups = emulator::self->groups; groups.size() > kPending + 1; groups.pop_front())
-    for (const auto& copy : groups.front())
-      copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
+    for (const auto& copy : groups.front()) {
+      memset(copy.to, 0, copy.bytes);
+      if (copy.from) memcpy(copy.to, copy.from, copy.read);
+    }
 }
 
 inline void prefetch_to_l2(const void*) {}
@@ -339,8 +363,12 @@ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   }
 }
 
-inline u32 pack_bf16(float low, float high) {
-  const auto round = [](float value) {
+using emulator::from_fp16;
+
+template <bool kFp16 = config::kFp16>
+u32 pack_pair(float low, float high) {
+  const auto round = [](float value) -> u32 {
+    if (kFp16) return emulator::to_fp16(value);
     u32 bits;
     memcpy(&bits, &value, 4);
     return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -348,9 +376,16 @@ inline u32 pack_bf16(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
-inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+inline u32 fma_pair(u32 a, u32 b, u32 c) {
   const auto one = [&](int i) {
     return fmaf(emulator::half(a, i), emulator::half(b, i), emulator::half(c, i));
   };
-  return pack_bf16(one(0), one(1));
+  return pack_pair(one(0), one(1));
+}
+
+inline u32 and_or(u32 a, u32 mask, u32 bits) { return a & mask | bits; }
+
+inline u32 widen_bytes(u32 word, int half) {
+  const auto one = [&](int i) { return u32(u16(int8_t(word >> 8 * i))); };
+  return one(2 * half) | one(2 * half + 1) << 16;
 }

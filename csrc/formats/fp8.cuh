@@ -1,0 +1,46 @@
+// FP8 weights. gemm/quantized.cuh says what a format provides.
+//
+// A scale serves kScaleRows rows, or all if that is 0; when kByBlock, of one panel. A lane reads 16 columns at
+// once. A pair takes a permutation, a shift, a mask and a product.
+#pragma once
+
+#include <formats/e4m3.cuh>
+#include <formats/scales.cuh>
+
+template <typename Scale, int kScaleRows, bool kByBlock>
+struct Fp8 {
+  using Scales = ::Scales<sizeof(Scale), sizeof(Scale) == 4>;
+  static constexpr Kind kKind = Kind::kQuantized;
+  static constexpr int kBits = 8, kScaleBytes = Scales::kBytes, kStepsAFactor = kSteps;
+  static constexpr bool kInterleaved = false;
+
+  static SD_INLINE int chunk_of(int step, int lane) { return step / 2 * 8 + 2 * lane + step % 2; }
+
+  template <int kTeam>
+  struct ScaleLoader {
+    typename Scales::template Loader<kTeam> scales;
+
+    template <typename RowOf>
+    SD_INLINE void seek(RowOf row_of, int thread, int k) {
+      scales.template seek<kScaleRows>(row_of, thread, (kByBlock ? ceil_div(k, kQuantizedK) : 1) * sizeof(Scale));
+    }
+    SD_INLINE void request(char* to, int thread, int index) const {
+      scales.request(to, thread, kByBlock ? index : 0);
+    }
+  };
+
+  struct Eight {
+    u32 codes[2][4];
+    Scale scale;
+
+    SD_INLINE void read(const char* panel, int first, int lane) {
+      SD_UNROLL for (int i = 0; i < 2; ++i)
+        load_pairs(codes[i], Codes<kBits>::at(panel, first, lane / 4, 4 * i + lane % 4));
+      scale = *Scales::template of_row<Scale>(panel + Codes<kBits>::kBytes, first + lane / 4);
+    }
+    SD_INLINE void expand(u32 (&w)[4], int step) const {
+      SD_UNROLL for (int j = 0; j < 4; ++j) w[j] = from_e4m3(codes[step / 2][step % 2 * 2 + j / 2], j % 2);
+    }
+    SD_INLINE float factor(int) const { return float(scale); }
+  };
+};
