@@ -104,9 +104,11 @@ SD_INLINE void copy_async_if(bool wanted, void* to, const void* from, bool valid
                : "memory");
 }
 
-// Four bytes, of which all but the first `bytes` become zeros. It reads through L1, so it is for weights alone.
-SD_INLINE void copy_word_async(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+// Four bytes, of which all but the first `bytes` become zeros. It reads through L1, so it is for weights
+// alone.
+SD_INLINE void copy_word_async_if(bool wanted, void* to, const void* from, int bytes) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.ca.shared.global [%0], [%1], 4, %2;}"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(int(wanted))
                : "memory");
 }
 
@@ -246,6 +248,17 @@ SD_INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (config::kFp16) SD_MMA("f16.f16");
   else SD_MMA("bf16.bf16");
+}
+
+// The same for a[16x8] b[8x8].
+SD_INLINE void mma_of_eight(float (&c)[4], u32 a0, u32 a1, u32 b) {
+#define SD_MMA_OF_EIGHT(types)                                                                           \
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." types ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, " \
+               "{%0,%1,%2,%3};"                                                                          \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                          \
+               : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (config::kFp16) SD_MMA_OF_EIGHT("f16.f16");
+  else SD_MMA_OF_EIGHT("bf16.bf16");
 }
 
 // 16-bit arithmetic, rounded to nearest even. A *pair* is two elements in a word.

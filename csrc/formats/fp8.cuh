@@ -7,9 +7,9 @@
 #include <formats/e4m3.cuh>
 #include <formats/scales.cuh>
 
-template <typename Scale, int kScaleRows, bool kByBlock>
+template <typename Scale, int kScaleRows, bool kByBlock, bool kInWords>
 struct Fp8 {
-  using Scales = ::Scales<sizeof(Scale), sizeof(Scale) == 4>;
+  using Scales = ::Scales<sizeof(Scale), kInWords>;
   static constexpr Kind kKind = Kind::kQuantized;
   static constexpr int kBits = 8, kScaleBytes = Scales::kBytes, kStepsAFactor = kSteps;
   static constexpr bool kInterleaved = false;
@@ -24,8 +24,8 @@ struct Fp8 {
     SD_INLINE void seek(RowOf row_of, int thread, int k) {
       scales.template seek<kScaleRows>(row_of, thread, (kByBlock ? ceil_div(k, kQuantizedK) : 1) * sizeof(Scale));
     }
-    SD_INLINE void request(char* to, int thread, int index) const {
-      scales.request(to, thread, kByBlock ? index : 0);
+    SD_INLINE void request(bool wanted, char* to, int thread, int index) const {
+      scales.request(wanted, to, thread, kByBlock ? index : 0);
     }
   };
 
@@ -33,10 +33,10 @@ struct Fp8 {
     u32 codes[2][4];
     Scale scale;
 
-    SD_INLINE void read(const char* panel, int first, int lane) {
+    SD_INLINE void read(const char* panel, int index, int first, int lane) {
       SD_UNROLL for (int i = 0; i < 2; ++i)
         load_pairs(codes[i], Codes<kBits>::at(panel, first, lane / 4, 4 * i + lane % 4));
-      scale = *Scales::template of_row<Scale>(panel + Codes<kBits>::kBytes, first + lane / 4);
+      scale = *Scales::template of_row<Scale>(panel + Codes<kBits>::kBytes, kByBlock * index, first + lane / 4);
     }
     SD_INLINE void expand(u32 (&w)[4], int step) const {
       SD_UNROLL for (int j = 0; j < 4; ++j) w[j] = from_e4m3(codes[step / 2][step % 2 * 2 + j / 2], j % 2);

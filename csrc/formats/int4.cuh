@@ -12,7 +12,7 @@ struct Int4 {
   using Scales = ::Scales<kGroups * sizeof(Scale), kInWords>;
   static constexpr Kind kKind = Kind::kQuantized;
   static constexpr int kBits = 4, kScaleBytes = Scales::kBytes + 4 * kZeroWords, kStepsAFactor = kGroup / 32;
-  static constexpr bool kInterleaved = true;
+  static constexpr bool kInterleaved = kNibblesInterleaved;
 
   static SD_INLINE int chunk_of(int step, int lane) { return 4 * step + lane; }
 
@@ -33,11 +33,11 @@ struct Int4 {
         groups_left = groups - thread % kGroups;
       }
     }
-    SD_INLINE void request(char* to, int thread, int index) const {
-      scales.request(to, thread, index);
-      if (kZeros && thread < kZeroWords)
-        copy_word_async(to + Scales::kBytes + 4 * thread, zeros + 4 * kGroups * index,
-                        kGroups * index < groups_left ? 4 : 0);
+    SD_INLINE void request(bool wanted, char* to, int thread, int index) const {
+      scales.request(wanted, to, thread, index);
+      if (kZeros)
+        copy_word_async_if(wanted & (thread < kZeroWords), to + Scales::kBytes + 4 * thread,
+                           zeros + u32(4 * kGroups * index), kGroups * index < groups_left ? 4 : 0);
     }
   };
 
@@ -46,17 +46,17 @@ struct Int4 {
     u32 codes[kSteps], offsets[kGroups];  // the latter are -(kBase + the zero point)
     const Scale* scales;
 
-    SD_INLINE void read(const char* panel, int first, int lane) {
+    SD_INLINE void read(const char* panel, int index, int first, int lane) {
       const char* const rest = panel + Codes<kBits>::kBytes;
       load_matrices(codes, Codes<kBits>::at(panel, first, lane % 8, lane / 8));
-      scales = Scales::template of_row<Scale>(rest, first + lane / 4);
+      scales = Scales::template of_row<Scale>(rest, index, first + lane / 4);
       const u32* zeros = reinterpret_cast<const u32*>(rest + Scales::kBytes) + first / 8 * kGroups;
       SD_UNROLL for (int i = 0; i < kGroups; ++i)
         offsets[i] = (kZeros ? zeros[i] >> (lane & 28) & 15 : 8) * 0x10001 + (kBase | 0x80008000);
     }
     SD_INLINE void expand(u32 (&w)[4], int step) const {
       SD_UNROLL for (int j = 0; j < 4; ++j)
-        w[j] = fma_pair(and_or(codes[step] >> 4 * j, 0x000f000f, kBase), power_pair(0),
+        w[j] = fma_pair(and_or(nibble_pair(codes[step], j), 0x000f000f, kBase), power_pair(0),
                         offsets[step / kStepsAFactor]);
     }
     SD_INLINE float factor(int group) const { return float(scales[group]); }

@@ -11,18 +11,19 @@ SD_INLINE u32 serving(u32 row) {
 }
 
 // A panel takes kTaken bytes of each row's scales, into a *record* of that row. The least that can be copied is
-// an aligned word. So unless all lie kInWords, the record has a spare half word, and ends with the offset of the
-// first scale. kMore bytes follow, for the format's own use.
+// an aligned word. So unless the rows lie kInWords, a record has a spare half word, and ends with the offset of
+// the first scale. kMore bytes follow, for the format's own use.
 template <int kTaken, bool kInWords, int kMore = 0>
 struct Scales {
-  static constexpr int kWords = kInWords ? kTaken / 4 : ceil_div(kTaken + 2, 4);
+  static constexpr int kWords = ceil_div(kTaken + 2 * !kInWords, 4);
   static constexpr int kMoreAt = 4 * (kWords + !kInWords), kRecordBytes = kMoreAt + kMore;
   static constexpr int kBytes = kRows * kRecordBytes;
 
   template <typename T>
-  static SD_INLINE const T* of_row(const char* scales, int row) {
+  static SD_INLINE const T* of_row(const char* scales, int index, int row) {
     const char* record = scales + row * kRecordBytes;
-    return reinterpret_cast<const T*>(record + (kInWords ? 0 : reinterpret_cast<const int*>(record)[kWords]));
+    const int offset = kInWords ? index * kTaken & 2 : reinterpret_cast<const int*>(record)[kWords];
+    return reinterpret_cast<const T*>(record + offset);
   }
 
   // A thread takes rows `thread`, `thread + kTeam` and so on.
@@ -32,36 +33,33 @@ struct Scales {
     const char* from[kOwn];
     int pitch;
 
-    // Calls visit(i, row) for the thread's i-th row.
-    template <typename Visit>
-    static SD_INLINE void for_each_row(int thread, Visit visit) {
-      SD_UNROLL for (int i = 0; i < kOwn; ++i)
-        if ((i + 1) * kTeam <= kRows || thread + i * kTeam < kRows) visit(i, thread + i * kTeam);
+    static SD_INLINE bool has_row(int thread, int i) {
+      return (i + 1) * kTeam <= kRows || thread + i * kTeam < kRows;
     }
 
     // A row of scales has so many bytes, and serves kServed rows, or all if that is 0.
     template <int kServed, typename RowOf>
     SD_INLINE void seek(RowOf row_of, int thread, int bytes) {
       pitch = bytes;
-      for_each_row(thread, [&](int i, int own) {
-        const MatrixRow row = row_of(own);
-        from[i] = row.matrix.scales + i64(serving<kServed>(row.index)) * pitch;
-      });
+      SD_UNROLL for (int i = 0; i < kOwn; ++i) {
+        const MatrixRow row = row_of(lesser(thread + i * kTeam, kRows - 1));
+        from[i] = row.matrix.scales + u64(serving<kServed>(row.index)) * u32(pitch);
+      }
     }
 
     // Scales past the row's end become zeros.
-    SD_INLINE void request(char* scales, int thread, int index) const {
-      for_each_row(thread, [&](int i, int row) {
-        char* const record = scales + row * kRecordBytes;
-        const char* first = from[i] + u32(index * kTaken);
-        const int skew = kInWords ? 0 : int(reinterpret_cast<u64>(first) & 2);
+    SD_INLINE void request(bool wanted, char* scales, int thread, int index) const {
+      SD_UNROLL for (int i = 0; i < kOwn; ++i) {
+        char* const record = scales + (thread + i * kTeam) * kRecordBytes;
+        const u32 at = index * kTaken, skew = (kInWords ? at : at + u32(reinterpret_cast<u64>(from[i]))) & 2;
+        const char* first = kInWords ? from[i] + (at - skew) : from[i] + at - skew;
         SD_UNROLL for (int word = 0; word < kWords; ++word) {
-          const int left = pitch - index * kTaken + skew - 4 * word;
-          copy_word_async(record + 4 * word, first - skew + 4 * word,
-                          left <= 0 ? 0 : kInWords ? 4 : lesser(left, 4));
+          const int left = pitch - int(at - skew) - 4 * word;
+          copy_word_async_if(wanted & has_row(thread, i), record + 4 * word, first + 4 * word,
+                             left <= 0 ? 0 : kInWords ? 4 : lesser(left, 4));
         }
-        if (!kInWords) reinterpret_cast<int*>(record)[kWords] = skew;
-      });
+        if (!kInWords && has_row(thread, i)) reinterpret_cast<int*>(record)[kWords] = skew;
+      }
     }
   };
 };

@@ -19,21 +19,20 @@ struct Accumulator {
   SD_INLINE Accumulator(int row_warp, int lane, Weighting weighting = {})
       : row_warp(row_warp), lane(lane), weighting(weighting) {}
 
-  // Adds up the squares of 32 columns of token tile t, and multiplies them by `scale` from the norm's weight.
-  SD_INLINE void norm_tokens(u32 (&x)[4], int t, const u32 (&scale)[4]) {
+  // Whether this warp adds up the squares of token tile t.
+  SD_INLINE bool has_squares(int t) const { return kNorm && t % kRowWarps == row_warp; }
+
+  // The MMA's other operand for token tile t and 32 columns, times `scale` from the norm's weight. Adds up
+  // its squares.
+  template <typename Panel>
+  SD_INLINE void take_tokens(u32 (&x)[4], Panel panel, int t, int chunk, const u32 (&scale)[4]) {
+    load_matrices(x, panel.tokens(t * 8, lesser(lane % 8, kTokens - 8 * t - 1), chunk + lane / 8));
     if (!kNorm) return;
-    if (t % kRowWarps == row_warp) {
+    if (has_squares(t)) {
       mma(squares[t / kRowWarps], {x[0], x[0], x[1], x[1]}, x[0], x[1]);
       mma(squares[t / kRowWarps], {x[2], x[2], x[3], x[3]}, x[2], x[3]);
     }
     SD_UNROLL for (int i = 0; i < 4; ++i) x[i] = weighting(x[i], scale[i]);
-  }
-
-  // The MMA's other operand for token tile t and 32 columns.
-  template <typename Panel>
-  SD_INLINE void take_tokens(u32 (&x)[4], Panel panel, int t, int chunk, const u32 (&scale)[4]) {
-    load_matrices(x, panel.tokens(t * 8, lesser(lane % 8, kTokens - 8 * t - 1), chunk + lane / 8));
-    norm_tokens(x, t, scale);
   }
 
   template <typename Panel>
@@ -76,7 +75,7 @@ struct Accumulator {
       SD_UNROLL for (int i = 0; i < 2; ++i) {
         const int token = t * 8 + lane % 4 * 2 + i;
         const bool on_diagonal = token == t * 8 + lane / 4;
-        if (kNorm && t % kRowWarps == row_warp && on_diagonal && token < kTokens)
+        if (has_squares(t) && on_diagonal && token < kTokens)
           plane[token * kPlanePitch + kRows] = squares[t / kRowWarps][i];
       }
     }

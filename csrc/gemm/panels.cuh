@@ -62,11 +62,12 @@ struct Panels {
   template <int kTeam>
   using Loader = PanelLoader<Format, kTeam>;
 
+  static SD_INLINE char* place(char* ring) { return ring; }
   static SD_INLINE int tiles(const Operands& p) { return ceil_div(p.n, kColumns); }
   static SD_INLINE Span span(const Operands& p, int tile) { return {tile * kColumns, p.n}; }
 
   template <typename Accumulator>
-  static SD_INLINE void add(Accumulator& accumulator, char* panel, bool = false) {
+  static SD_INLINE void add(Accumulator& accumulator, char* panel, int, bool = false) {
     accumulator.add(Panel<Format>{panel});
   }
 };

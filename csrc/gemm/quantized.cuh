@@ -36,6 +36,15 @@ struct Codes {
   }
 };
 
+// Four bits a code make a pair most cheaply of columns j and j + 4. But then each tile of tokens must be put in
+// that order, which costs more if there are many.
+constexpr bool kNibblesInterleaved = kTokenTiles <= 2;
+
+// A word whose halves begin with the codes of a chunk's pair j.
+SD_INLINE u32 nibble_pair(u32 codes, int j) {
+  return kNibblesInterleaved ? codes >> 4 * j : __byte_perm(codes, codes >> 4, 0x0400 + 0x0101 * j);
+}
+
 // Between the columns' own order and that of an interleaved format's pairs.
 SD_INLINE void interleave(u32 (&x)[4]) {
   const u32 a = x[0], b = x[1], c = x[2], d = x[3];
@@ -51,6 +60,8 @@ struct Panels<Format, Kind::kQuantized> {
   static constexpr int kNormAt = kTokensAt + kTokens * kInputBytes, kBytes = kNormAt + kNorm * kInputBytes;
   static_assert(kColumns % 8 == 0 && !(kGated && kPlainParts));
 
+  static SD_INLINE char* place(char* ring) { return pinned(ring); }
+
   static SD_INLINE int first_plain(const Operands& p) {
     return kPlainParts ? p.first_column[(kParts - kPlainParts) % kMaxParts] : p.n;
   }
@@ -63,13 +74,15 @@ struct Panels<Format, Kind::kQuantized> {
     return {tile * kColumns, first_plain(p)};
   }
 
-  // Sixteen threads copy one row of inputs. Columns past k become zeros.
-  static SD_INLINE void request_row(char* to, int swizzle, const Element* from, int thread, int index, int k) {
-    const int column = index * kK + 8 * Format::chunk_of(thread % 16 / 4, thread % 4);
-    copy_async(to + (thread % 16 ^ swizzle) * 16, from + column, column < k);
+  // Sixteen threads copy one row of inputs, each from this column of a panel. Columns past k become zeros.
+  static SD_INLINE int input_column(int thread) { return 8 * Format::chunk_of(thread % 16 / 4, thread % 4); }
+  static SD_INLINE char* token_chunk(char* panel, int token, int chunk) {
+    return panel + kTokensAt + token * kInputBytes + (chunk ^ token % 2 * 4) * 16;
   }
-  static SD_INLINE void request_token(char* panel, int token, const Element* from, int thread, int index, int k) {
-    request_row(panel + kTokensAt + token * kInputBytes, token % 2 * 4, from, thread, index, k);
+  static SD_INLINE void request_token(char* panel, int token, const Element* from, int thread, int index,
+                                      int k) {
+    const int column = index * kK + input_column(thread);
+    copy_async(token_chunk(panel, token, thread % 16), from + u32(column), column < k);
   }
 
   // kTeam threads copy a tile's codes and scales. Columns past k become zeros.
@@ -90,24 +103,27 @@ struct Panels<Format, Kind::kQuantized> {
       chunks = 1 << shift, columns_left = k - (chunk << (7 - shift));
       SD_UNROLL for (int i = 0; i < kCopies; ++i) {
         const MatrixRow row = row_of(lesser(thread + i * kTeam, kAll - 1) >> shift);
-        from[i] = row.matrix.codes + i64(row.index) * (k / 8 << shift) + chunk * 16;
+        from[i] = row.matrix.codes + u64(u32(row.index)) * (u32(k) / 8 << shift) + chunk * 16;
       }
-      if (!plain) scales.seek(row_of, thread, k);
+      scales.seek(row_of, thread, k);
     }
 
     SD_INLINE void request(char* panel, int index) const {
       const int width = kPlainParts ? chunks : Codes::kChunks;
       SD_UNROLL for (int i = 0; i < kCopies; ++i)
-        if ((i + 1) * kTeam <= kAll || thread + i * kTeam < kAll)
-          copy_async(panel + Codes::swizzled(thread) + i * kTeam * 16, from[i] + u32(index * width * 16),
-                     index * kK < columns_left);
-      if (width == Codes::kChunks) scales.request(panel + Codes::kBytes, thread, index);
+        copy_async_if((i + 1) * kTeam <= kAll || thread + i * kTeam < kAll,
+                      panel + Codes::swizzled(thread) + i * kTeam * 16, from[i] + u32(index) * u64(width * 16),
+                      index * kK < columns_left);
+      scales.request(width == Codes::kChunks, panel + Codes::kBytes, thread, index);
     }
   };
 
   template <int kTeam>
   struct Loader : WeightLoader<kTeam> {
     using WeightLoader<kTeam>::thread;
+    const Element *tokens, *norm;
+    int inputs_left;
+
     SD_INLINE explicit Loader(int thread) : WeightLoader<kTeam>(thread) {}
 
     // Rows past the end repeat the last one.
@@ -118,24 +134,30 @@ struct Panels<Format, Kind::kQuantized> {
         return matrix_row(p, half, lesser(own.first + row - half * kColumns, own.end - 1));
       };
       WeightLoader<kTeam>::seek(row_of, p.k, own.plain);
+      const int column = input_column(thread);
+      tokens = p.x + thread / 16 * p.x_stride + column, norm = p.norm + column, inputs_left = p.k - column;
     }
 
     SD_INLINE void request_weights(const Operands& p, char* panel, int index) const {
       this->request(panel, index);
-      if (kNorm && thread < 16) request_row(panel + kNormAt, 0, p.norm, thread, index, p.k);
+      if (kNorm)
+        copy_async_if(thread < 16, panel + kNormAt + thread * 16, norm + u32(index) * u64(kK),
+                      index * kK < inputs_left);
     }
 
     SD_INLINE void request_tokens(const Operands& p, char* panel, int index) const {
+      char* const to = token_chunk(panel, thread / 16, thread % 16);
       SD_UNROLL for (int first = 0; first < kTokens; first += kTeam / 16)
-        if (const int token = first + thread / 16; first + kTeam / 16 <= kTokens || token < kTokens)
-          request_token(panel, token, p.x + token * p.x_stride, thread, index, p.k);
+        copy_async_if(first + kTeam / 16 <= kTokens || first + thread / 16 < kTokens, to + first * kInputBytes,
+                      tokens + u32(index) * u64(kK) + first * p.x_stride, index * kK < inputs_left);
     }
   };
 
   template <int kRowTiles, int kRowWarps>
-  static SD_INLINE void add(Accumulator<kRowTiles, kRowWarps>& accumulator, char* panel, bool plain = false) {
-    if (kPlainParts && plain) multiply<PlainEight, kSteps>(accumulator, panel);
-    else multiply<typename Format::Eight, Format::kStepsAFactor>(accumulator, panel);
+  static SD_INLINE void add(Accumulator<kRowTiles, kRowWarps>& accumulator, char* panel, int index,
+                            bool plain = false) {
+    if (kPlainParts && plain) multiply<PlainEight, kSteps>(accumulator, panel, index);
+    else multiply<typename Format::Eight, Format::kStepsAFactor>(accumulator, panel, index);
   }
 
  private:
@@ -144,7 +166,7 @@ struct Panels<Format, Kind::kQuantized> {
     const char* panel;
     int first_chunk, lane;
 
-    SD_INLINE void read(const char* start, int first, int own_lane) {
+    SD_INLINE void read(const char* start, int, int first, int own_lane) {
       panel = start, lane = own_lane, first_chunk = lesser(first + lane / 4, kPlainRows - 1) * 16;
     }
     SD_INLINE void expand(u32 (&w)[4], int step) const {
@@ -154,13 +176,42 @@ struct Panels<Format, Kind::kQuantized> {
     SD_INLINE float factor(int) const { return 1; }
   };
 
+  // The squares of even pairs come to lie on the diagonal of the upper rows of one product, and those of odd
+  // pairs on that of the lower rows of another. In this form no operand has to be moved.
+  static SD_INLINE void square(float (&products)[2][4], const u32 (&x)[4]) {
+    SD_UNROLL for (int j = 0; j < 4; ++j) mma_of_eight(products[j % 2], x[j & 2], x[j | 1], x[j]);
+  }
+  static SD_INLINE void keep_squares(float (&squares)[4], const float (&products)[2][4]) {
+    SD_UNROLL for (int i = 0; i < 2; ++i) squares[i] += products[0][i] + products[1][2 + i];
+  }
+
+  // Where warps share out the squares, each reads its own tokens once more, and the main loop has no branch.
+  template <int kRowTiles, int kRowWarps, typename Load>
+  static SD_INLINE void add_squares(Accumulator<kRowTiles, kRowWarps>& accumulator, Load load_tokens) {
+    SD_UNROLL for (int own = 0; own < ceil_div(kTokenTiles, kRowWarps); ++own) {
+      const int t = own * kRowWarps + accumulator.row_warp;
+      if (t >= kTokenTiles) return;
+      float products[2][4] = {};
+      SD_UNROLL for (int step = 0; step < kSteps; ++step) {
+        u32 x[4];
+        load_tokens(x, t, step), square(products, x);
+      }
+      keep_squares(accumulator.squares[own], products);
+    }
+  }
+
   template <typename Eight, int kStepsAFactor, int kRowTiles, int kRowWarps>
-  static SD_INLINE void multiply(Accumulator<kRowTiles, kRowWarps>& accumulator, const char* panel) {
+  static SD_INLINE void multiply(Accumulator<kRowTiles, kRowWarps>& accumulator, char* panel, int index) {
     constexpr int kEights = lesser(2 * kRowTiles, kRows / 8);
     const int lane = accumulator.lane;
+    const auto load_tokens = [&](u32 (&x)[4], int t, int step) {
+      load_pairs(x, token_chunk(panel, lesser(8 * t + lane / 4, kTokens - 1), 4 * step + lane % 4));
+    };
+    if constexpr (kNorm && kRowWarps > 1) add_squares(accumulator, load_tokens);
+    float squares[kTokenTiles][2][4] = {};
     Eight eights[kEights];
     SD_UNROLL for (int i = 0; i < kEights; ++i)
-      eights[i].read(panel, (accumulator.row_warp * kEights + i) * 8, lane);
+      eights[i].read(panel, index, (accumulator.row_warp * kEights + i) * 8, lane);
     SD_UNROLL for (int first = 0; first < kSteps; first += kStepsAFactor) {
       float sums[kRowTiles][kTokenTiles][4] = {};
       SD_UNROLL for (int step = first; step < first + kStepsAFactor; ++step) {
@@ -168,10 +219,10 @@ struct Panels<Format, Kind::kQuantized> {
         SD_UNROLL for (int i = 0; i < kEights; ++i) eights[i].expand(w[i], step);
         if (kNorm) load_pairs(scale, panel + kNormAt + (4 * step + lane % 4) * 16);
         SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
-          const int token = 8 * t + lesser(lane / 4, kTokens - 8 * t - 1);
           u32 x[4];
-          load_pairs(x, panel + kTokensAt + token * kInputBytes + ((step ^ token % 2) * 4 + lane % 4) * 16);
-          accumulator.norm_tokens(x, t, scale);
+          load_tokens(x, t, step);
+          if (kNorm && kRowWarps == 1) square(squares[t], x);
+          SD_UNROLL for (int j = 0; j < 4 * kNorm; ++j) x[j] = accumulator.weighting(x[j], scale[j]);
           if (Format::kInterleaved) interleave(x);
           SD_UNROLL for (int j = 0; j < 4; j += 2)
             SD_UNROLL for (int r = 0; r < kRowTiles; ++r)
@@ -186,5 +237,7 @@ struct Panels<Format, Kind::kQuantized> {
             accumulator.sums[i / 2][t][j] += factor * sums[i / 2][t][j];
       }
     }
+    if constexpr (kNorm && kRowWarps == 1)
+      SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) keep_squares(accumulator.squares[t], squares[t]);
   }
 };

@@ -32,7 +32,7 @@ struct Ring<Format, false> {
 
   static SD_INLINE int this_warp() { return threadIdx.x / 32; }
   static SD_INLINE int steps_of(const Params& p, int) { return ceil_div(p.k, Panels<Format>::kK * kWarps); }
-  static SD_INLINE char* place(char* start) { return start; }
+  static SD_INLINE char* place(char* start) { return Panels<Format>::place(start); }
   static SD_INLINE Loader loader_for(const Params&, int, int lane, int) { return Loader(lane); }
 
   SD_INLINE Ring(const Params& p, Loader& loader, char* start, int tiles, int steps, int warp, int)
@@ -53,8 +53,8 @@ struct Ring<Format, false> {
 
   SD_INLINE char* stage() const { return start + oldest * kStageBytes; }
 
-  SD_INLINE Nothing take(char* stage, Span span, int, Product& product) const {
-    Panels<Format>::add(product, stage, span.plain);
+  SD_INLINE Nothing take(char* stage, Span span, int step, Product& product) const {
+    Panels<Format>::add(product, stage, step * kWarps + warp, span.plain);
     return {};
   }
 

@@ -23,7 +23,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __gri
   const int slice = threadIdx.x / kTeam, thread = threadIdx.x % kTeam;
   const int all_steps = ceil_div(p.k, Panels<Weights>::kK * kSlices);
   const int first = all_steps * rank / kSplits, steps = all_steps * (rank + 1) / kSplits - first;
-  const auto panel = [&](int stage) { return shared_memory() + stage * kStageBytes + slice * kPanelBytes; };
+  char* const ring = Panels<Weights>::place(shared_memory() + slice * kPanelBytes);
+  const auto panel = [&](int stage) { return ring + stage * kStageBytes; };
   const auto index = [&](int step) { return (first + step) * kSlices + slice; };
 
   Panels<Weights>::Loader<kTeam> loader(thread);
@@ -50,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __gri
       }
       commit_copies();
     }
-    Panels<Weights>::add(accumulator, panel(stage), span.plain);
+    Panels<Weights>::add(accumulator, panel(stage), index(step), span.plain);
     spent = stage, stage = stage + 1 == kStages ? 0 : stage + 1;
   }
 

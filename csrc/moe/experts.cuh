@@ -123,7 +123,7 @@ struct Ring {
       SD_NO_UNROLL for (int step = 0; step < steps_of(tile, format); ++step) {
         wait_for_copies<kStages - 1>();
         __syncwarp();
-        Panels<decltype(format)>::add(product, panel(stage));
+        Panels<decltype(format)>::add(product, panel(stage), step * kWarps + warp);
         __syncwarp();
         request(panel(stage), true);
         stage = stage + 1 == kStages ? 0 : stage + 1;

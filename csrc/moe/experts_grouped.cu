@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_grouped(con
     wait_for_copies<kStages - 2>();
     __syncthreads();  // this stage has landed, and the one before is spent
     request(step + kStages - 1);
-    Own::add(accumulator, panel(step));
+    Own::add(accumulator, panel(step), step);
   }
 
   __syncthreads();  // the plane takes the ring's place

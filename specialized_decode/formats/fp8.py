@@ -37,10 +37,15 @@ class Fp8(Quantized):
         return codes.float() * spread(scales, codes.shape, (self.scale_rows, 128 if self.by_block else None))
 
     def struct_for(self, inputs: int) -> str:
-        return f"{self.struct}<{SCALE_TYPES[self.scale_dtype]}, {self.scale_rows or 0:d}, {self.by_block:d}>"
+        scale, in_words = SCALE_TYPES[self.scale_dtype], self._pitch(inputs) % 4 == 0
+        return f"{self.struct}<{scale}, {self.scale_rows or 0:d}, {self.by_block:d}, {in_words:d}>"
 
     def scale_bytes(self, rows: int, inputs: int) -> int:
-        return rows * record_bytes(DTYPE_BYTES[self.scale_dtype], 0)
+        return rows * record_bytes(DTYPE_BYTES[self.scale_dtype], self._pitch(inputs))
+
+    def _pitch(self, inputs: int) -> int:
+        """The bytes of a row of scales."""
+        return self.stored(1, inputs)[1].nbytes
 
     def __str__(self) -> str:
         kind = "block" if self.by_block else "channel" if self.scale_rows == 1 else "tensor"

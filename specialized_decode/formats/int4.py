@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError
 from .base import DTYPE_BYTES, Stored
-from .quantized import SCALE_TYPES, Quantized, is_in_words, nibbles, record_bytes, spread
+from .quantized import SCALE_TYPES, Quantized, nibbles, record_bytes, spread
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,7 +54,7 @@ class Int4(Quantized):
             raise UnsupportedError(f"its groups have {self.group} weights, not 32, 64 or 128")
 
     def struct_for(self, inputs: int) -> str:
-        scale, in_words = SCALE_TYPES[self.scale_dtype], is_in_words(*self._scale_bytes(inputs))
+        scale, in_words = SCALE_TYPES[self.scale_dtype], self._scale_bytes(inputs)[1] % 4 == 0
         return f"{self.struct}<{scale}, {self.group:d}, {self.zeros:d}, {in_words:d}>"
 
     def scale_bytes(self, rows: int, inputs: int) -> int:

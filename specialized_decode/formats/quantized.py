@@ -74,11 +74,7 @@ class Quantized(Format):
 
 def record_bytes(taken: int, pitch: int) -> int:
     """Of a row's `Scales` in csrc/formats/scales.cuh, for so many bytes a panel out of so many a row."""
-    return taken if is_in_words(taken, pitch) else 4 * ceil_div(taken + 2, 4) + 4
-
-
-def is_in_words(taken: int, pitch: int) -> bool:
-    return taken % 4 == pitch % 4 == 0
+    return 4 * (ceil_div(taken, 4) if pitch % 4 == 0 else ceil_div(taken + 2, 4) + 1)
 
 
 def spread(scales: "Tensor", size: Sequence[int], block: Sequence[int | None]) -> "Tensor":

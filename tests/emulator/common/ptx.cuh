@@ -249,7 +249,8 @@ inline void copy_async_if(bool wanted, void* to, const void* from, bool valid = 
   if (wanted) copy_async(to, from, valid);
 }
 
-inline void copy_word_async(void* to, const void* from, int bytes) {
+inline void copy_word_async_if(bool wanted, void* to, const void* from, int bytes) {
+  if (!wanted) return;
   emulator::misaligned |= (uintptr_t(to) | uintptr_t(from)) % 4 != 0 || bytes < 0 || bytes > 4;
   memset(to, 0xff, 4);
   emulator::self->groups.back().push_back({to, from, 4, bytes});
@@ -362,6 +363,8 @@ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
               emulator::half(of(column * 4 + k % 8 / 2).b[k / 8], k % 2);
   }
 }
+
+inline void mma_of_eight(float (&c)[4], u32 a0, u32 a1, u32 b) { mma(c, {a0, a1, 0, 0}, b, 0); }
 
 using emulator::from_fp16;
 
