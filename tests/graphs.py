@@ -65,7 +65,7 @@ class Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if types:  # a subclass takes the operator apart first
+        if {*types} - {torch.Tensor}:  # a subclass takes the operator apart first
             return NotImplemented
         masks = any(each.dtype == torch.bool for each in tensors_in(args[1:]))
         if READS_BACK.intersection(operator.tags) and (operator not in INDEXING or masks):
