@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from ..errors import UnsupportedError, unsupported_reason
 from ..kernels import experts_decode
+from ..matrices import Matrix, format_of
 from ..operands import AttentionWeights, ExpertWeights, GdnWeights, Norm, Projection, SharedExpert
 from ..ops import eligibility
 from ..spec import AttentionSpec, GdnSpec
 from .families import Family
 from .proof.judge import Judge
 from .proof.source import identity_of
+from .quantized.matrices import expert_matrices, is_quantized, linear_matrix
 from .rope import Rope
 
 P = ParamSpec("P")
@@ -63,10 +65,14 @@ class Reader:
 
     def proven(self, name: str, *classes: str) -> Any:
         """The module of that name, which is noted unless it computes what one of those classes does."""
+        self.check(name, self.judge.check_stand_in, module := self.reached(name), *classes)
+        return module
+
+    def reached(self, name: str) -> Any:
+        """The module of that name, whose parent is noted if it would call another."""
         module, (parent, _, child) = self.modules[name], name.rpartition(".")
         if getattr(self.modules[parent], child, module) is not module:
             self.note(parent, f"its {child} is hidden by an attribute of that name")
-        self.check(name, self.judge.check_stand_in, module, *classes)
         return module
 
     def own(self, name: str, role: str) -> Any:
@@ -158,13 +164,9 @@ class Reader:
         own, shared, hidden = f"{name}.experts", None, self.hidden
         self.own(name, "SparseMoeBlock")
         gate, experts = self.own(f"{name}.gate", "TopKRouter"), self.modules[own]
-        self.check(own, eligibility.check_experts, experts)
-        self.own(own, "Experts")
-        if own not in self.unsupported:
-            self.experts_function(own, experts)
         router = self.tensor(f"{name}.gate", "weight", (None, hidden), aligned=True)
-        down = self.tensor(own, "down_proj", (len(router) or None, hidden, None), aligned=True)
-        gate_up = self.tensor(own, "gate_up_proj", (len(down), 2 * down.shape[-1], hidden), aligned=True)
+        read = self.quantized_experts if is_quantized(experts) else self.plain_experts
+        gate_up, down = read(own, len(router))
         if self.family.hybrid:
             shared = self.shared_expert(name)
         normalizes = "norm_topk_prob" not in self.judge.proof(type(gate)).called or bool(gate.norm_topk_prob)
@@ -178,6 +180,25 @@ class Reader:
                 self.check(own, experts_decode.check_sizes, weights.spec, hidden)
         return weights
 
+    def plain_experts(self, name: str, count: int) -> tuple[Matrix, Matrix]:
+        self.check(name, eligibility.check_experts, self.modules[name])
+        module = self.own(name, "Experts")
+        if name not in self.unsupported:
+            self.experts_function(name, module)
+        down = self.tensor(name, "down_proj", (count or None, self.hidden, None), aligned=True)
+        size = len(down), 2 * down.shape[-1], self.hidden
+        return self.tensor(name, "gate_up_proj", size, aligned=True), down
+
+    def quantized_experts(self, name: str, count: int) -> tuple[Matrix, Matrix]:
+        found = self.check(name, expert_matrices, self.reached(name), self.like, self.judge)
+        if found is None:
+            return self.like, self.like
+        self.silu(name)
+        gate_up, down = found
+        if gate_up.shape != (2 * count * down.shape[1], self.hidden) or len(down) != count * self.hidden:
+            self.note(name, "its matrices do not fit its router")
+        return found
+
     def experts_function(self, name: str, module: Any) -> None:
         if self.chosen(name, module) not in _EXPERTS:
             self.note(name, "its experts_implementation is not one of transformers' own")
@@ -190,12 +211,17 @@ class Reader:
         name, hidden = f"{block}.shared_expert", self.hidden
         self.mlp(name)
         gate = self.linear(f"{name}.gate_proj", None, hidden, with_bias=False)
-        return SharedExpert(
-            gate,
-            self.linear(f"{name}.up_proj", len(gate) or None, hidden, with_bias=False),
-            self.linear(f"{name}.down_proj", hidden, len(gate) or None, with_bias=False),
-            self.linear(f"{block}.shared_expert_gate", 1, hidden, with_bias=False),
-        )
+        up = self.linear(f"{name}.up_proj", len(gate) or None, hidden, with_bias=False)
+        down = self.linear(f"{name}.down_proj", hidden, len(gate) or None, with_bias=False)
+        router = self.linear(f"{block}.shared_expert_gate", 1, hidden, with_bias=False)
+        if not self.unsupported and format_of(gate) != format_of(up):
+            self.note(name, "its gate and up projections are not in one format")
+        if not isinstance(router, Tensor):
+            self.note(
+                f"{block}.shared_expert_gate", "it is quantized, and the experts' kernels read it plain"
+            )
+            router = self.like
+        return SharedExpert(gate, up, down, router)
 
     def mlp(self, name: str) -> None:
         self.own(name, "MLP")
@@ -243,8 +269,10 @@ class Reader:
         )
         if not self.unsupported and gated and len(weights[0]) != len(weights[1]):
             self.note(next(iter(outputs)), "it is not as wide as the up projection")
-        if not self.unsupported and self.on_gpu and (reason := unsupported_reason(projection.shape.check)):
-            self.note(next(iter(outputs)), reason)
+        if not self.unsupported:
+            shape = self.check(next(iter(outputs)), lambda: projection.shape)
+            if shape and self.on_gpu:
+                self.check(next(iter(outputs)), shape.check)
         return projection
 
     def width(self, name: str, usual: int) -> int:
@@ -255,15 +283,22 @@ class Reader:
         plain = unsupported_reason(eligibility.check_linear, module, self.like.dtype) is None
         return len(module.weight) if plain else getattr(module, "out_features", usual)
 
-    def linear(self, name: str, outputs: int | None, inputs: int | None, *, with_bias: bool = True) -> Tensor:
-        module = self.modules[name]
-        self.check(name, eligibility.check_linear, module, self.like.dtype)
-        self.proven(name, "Linear")
+    def linear(self, name: str, outputs: int | None, inputs: int | None, *, with_bias: bool = True) -> Matrix:
+        module, matrix = self.modules[name], None
+        if is_quantized(module):
+            matrix = self.check(name, linear_matrix, self.reached(name), self.like, self.judge)
+        else:
+            self.check(name, eligibility.check_linear, module, self.like.dtype)
+            self.proven(name, "Linear")
         if name not in self.unsupported and module.bias is not None:
             if not with_bias:
                 self.note(name, "it has a bias")
-            self.tensor(name, "bias", (None,))
-        return self.tensor(name, "weight", (outputs, inputs), aligned=True)
+            self.tensor(name, "bias", (len(matrix) if matrix else None,))
+        if matrix is None:
+            return self.tensor(name, "weight", (outputs, inputs), aligned=True)
+        if not _fits(matrix, (outputs, inputs)):
+            self.note(name, f"its weight is {list(matrix.shape)}, which does not fit its neighbours")
+        return self.like if name in self.unsupported else matrix
 
     def norm(self, name: str, size: int) -> Norm:
         self.own(name, "RMSNorm")
@@ -306,7 +341,7 @@ class Reader:
         return self.like if name in self.unsupported else tensor
 
 
-def _fits(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:
-    return tensor.dim() == len(shape) and all(
+def _fits(tensor: Matrix, shape: tuple[int | None, ...]) -> bool:
+    return len(tensor.shape) == len(shape) and all(
         size in (None, found) for size, found in zip(shape, tensor.shape, strict=True)
     )

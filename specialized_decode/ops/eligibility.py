@@ -105,6 +105,8 @@ def check_unquantized(module: nn.Module) -> None:
     for attribute, kind in _PACKED.items():
         if getattr(module, attribute, None) is not None:
             raise UnsupportedError(f"it is {kind} (it has {attribute})")
+    if hasattr(module, "codes") and hasattr(module, "format"):
+        raise UnsupportedError(f"it is quantized ({module.format})")
     if scale := next((name for name in _SCALES if getattr(module, name, None) is not None), None):
         raise UnsupportedError(f"it is quantized (it has {scale})")
     if hasattr(module, "base_layer"):

@@ -19,6 +19,7 @@ from ..errors import Error, InputError, UnsupportedError, first_line
 from ..models.families import FAMILIES, KNOWN
 from .config_sizes import check_sizes
 from .presets import PRESETS
+from .random_weights import fill_outline, quantize_outline
 
 # What transformers parses in a checkpoint's folder, beside the config and the weights.
 _PARSED_FILES = (
@@ -189,7 +190,11 @@ def _check_memory(config: Any, device: torch.device, trust_remote_code: bool) ->
         outline = transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(config), trust_remote_code=trust_remote_code
         )
-    needed = 2 * sum(tensor.numel() for tensor in itertools.chain(outline.parameters(), outline.buffers()))
+    tensors = itertools.chain(outline.parameters(), outline.buffers())
+    _check_fits(2 * sum(tensor.numel() for tensor in tensors), device)
+
+
+def _check_fits(needed: int, device: torch.device) -> None:
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
@@ -201,27 +206,47 @@ def _check_memory(config: Any, device: torch.device, trust_remote_code: bool) ->
         )
 
 
-def random_model(config: Any, device: torch.device, *, trust_remote_code: bool = False) -> Any:
-    """The text model in BF16, initialized as transformers does for training, the same each time."""
+def random_model(
+    config: Any, device: torch.device, *, weight_format: str | None = None, trust_remote_code: bool = False
+) -> Any:
+    """The text model in BF16, initialized as transformers does for training, the same each time.
+
+    With a `weight_format`, the matrices that published checkpoints quantize have random codes instead.
+    """
     with (
         _loading(f"a {config.model_type} model"),
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         device,
     ):
         text = config.get_text_config(decoder=True)
-        _check_memory(text, device, trust_remote_code)
+        if weight_format is None:
+            _check_memory(text, device, trust_remote_code)
         torch.manual_seed(0)
-        return transformers.AutoModelForCausalLM.from_config(
-            text, dtype=torch.bfloat16, trust_remote_code=trust_remote_code
-        ).eval()
+        with torch.device("meta") if weight_format else device:
+            model = transformers.AutoModelForCausalLM.from_config(
+                text, dtype=torch.bfloat16, trust_remote_code=trust_remote_code
+            )
+        if weight_format:
+            quantize_outline(model, weight_format)
+            if device.type != "meta":
+                _check_fits(model.get_memory_footprint(), device)
+                fill_outline(model, device)
+        return model.eval()
 
 
 def load_model(
-    name: str, device: torch.device, *, random_weights: bool = False, trust_remote_code: bool = False
+    name: str,
+    device: torch.device,
+    *,
+    random_weights: bool = False,
+    weight_format: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Any:
     config = load_config(name, trust_remote_code=trust_remote_code)
     if random_weights:
-        return random_model(config, device, trust_remote_code=trust_remote_code)
+        return random_model(config, device, weight_format=weight_format, trust_remote_code=trust_remote_code)
+    if weight_format:
+        raise InputError("a weight format is for random weights; a checkpoint has its own")
     if is_shapes_only(name):
         raise InputError(f"{name} gives only shapes; add --random-weights, or name a checkpoint")
     with _loading(f"the weights of {name}"):

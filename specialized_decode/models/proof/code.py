@@ -28,6 +28,7 @@ LIBRARIES = (
     "torchao",
     "bitsandbytes",
 )  # transformers depends on the third
+_OWN_MODULES = f"{package_of(__name__)}.models.quantized.modules"
 _KERNEL_PACKAGES = (
     "fla",
     "causal_conv1d",
@@ -100,6 +101,11 @@ def is_restored(value: object, name: str) -> bool:
     return is_the_classes and getattr(method.__self__, "__dict__", None) is vars(value)
 
 
+def is_known(module: str | None) -> bool:
+    """Whether a Python module is a known library's, or the one that has our quantized layers."""
+    return package_of(module) in LIBRARIES or module == _OWN_MODULES
+
+
 def is_training_only(name: str) -> bool:
     return any(word in name for word in _TRAINING_ONLY)
 
@@ -163,7 +169,7 @@ class _Walk:
         else:
             self.reads.attribute(holder, name)
         codes = self.callable(held, place, descend=holder is not nn.Module)
-        if package_of(holder.__module__) in LIBRARIES:
+        if is_known(holder.__module__):
             self.require(codes, holder.__module__, f"{holder.__qualname__}.{name}", held, place)
         return codes
 
@@ -210,7 +216,7 @@ class _Walk:
         if package == "torch" and not descend:
             known = code.co_filename.startswith(_TORCH)
         else:
-            known = package in (*LIBRARIES, "contextlib") and home_of(function) is not None
+            known = (is_known(home := home_of(function)) or package == "contextlib") and home is not None
         if not known:
             raise UnprovenError(f"{place} is {described(function)}")
         codes |= self.wrapped_by(function, place, descend)

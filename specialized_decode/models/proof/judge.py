@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ...errors import UnsupportedError
 from ...ops.eligibility import Transparent
-from .code import LIBRARIES, Proof, is_restored, is_training_only, prove
-from .source import described, identity_of, package_of
+from .code import Proof, is_known, is_restored, is_training_only, prove
+from .source import described, identity_of
 from .state import read_state
 from .watch import DeviceUse, Reads, Watch
 from .wrappers import active_hooks
@@ -121,8 +121,8 @@ class Judge:
 
     def check_known_code(self, module: nn.Module, *, wrapped: bool = False) -> None:
         """Checks that a call of this one module runs only known libraries' code, apart from its hooks."""
-        is_known = identity_of(vars(module).get("forward"), "trl") == _FP32_HEAD
-        self._check_code(module, wrapped or is_known)
+        is_fp32_head = identity_of(vars(module).get("forward"), "trl") == _FP32_HEAD
+        self._check_code(module, wrapped or is_fp32_head)
         if vars(module).get("_compiled_call_impl") is not None and not wrapped:
             raise UnsupportedError("it is compiled")
         for registry in self.proof(type(module)).registries:
@@ -232,7 +232,7 @@ class Judge:
         self._modules[module] = None
         if (proof := self.proof(kind := type(module))).reason is None:
             self._check_instance(module, proof, wrapped)
-        elif package_of(kind.__module__) in LIBRARIES:
+        elif is_known(kind.__module__):
             raise UnsupportedError(unproven(proof.reason))
         else:
             raise UnsupportedError(

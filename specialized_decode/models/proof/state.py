@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...formats import Format
 from .code import LIBRARIES, is_training_only, prove
 from .source import package_of
 from .watch import Reads
@@ -36,7 +37,7 @@ def read_state(module: nn.Module, reads: Reads, seen: set[int]) -> dict[str, str
 
 def _follow(value: Any, reads: Reads, seen: set[int]) -> str | None:
     kind = type(value)
-    if id(value) in seen or isinstance(value, nn.Module | Enum | type):
+    if id(value) in seen or isinstance(value, nn.Module | Enum | Format | type):
         return None
     if isinstance(value, Tensor):
         reads.layout(value)
