@@ -20,6 +20,7 @@ from .proof.code import UnprovenError
 from .proof.judge import HOOKED, Judge, check_global_hooks, mixes_tokens, unless_pure
 from .proof.watch import Watch
 from .proof.wrappers import active_hooks, autocast_of
+from .quantized.matrices import is_quantized
 from .reading import WHOLE, Reader
 
 T = TypeVar("T")
@@ -253,14 +254,19 @@ class _Binder:
     ) -> FusedLinear | ModuleFallback:
         """The projection's modules, whose names start with `prefix`: read if they can be, and else called."""
         outputs = {f"{prefix}{name}": width or None for name, width in spec.outputs.items()}
+        names = [*outputs]
+        if not spec.gated:  # a launch has its quantized weights first
+            names.sort(key=lambda name: not is_quantized(self.read.modules[name]))
+        widths = {name: outputs[name] for name in names}
         found = self.attempt(
             lambda: self.read.projection(
-                outputs, spec.inputs or None, norm, gated=spec.gated, residual=spec.residual
+                widths, spec.inputs or None, norm, gated=spec.gated, residual=spec.residual
             )
         )
         if found is None:
             return self.call(spec.operation, outputs, norm, gated=spec.gated)
-        return FusedLinear(spec.operation, tuple(outputs), found)
+        order = () if names == [*outputs] else tuple(map(names.index, outputs))
+        return FusedLinear(spec.operation, tuple(names), found, order=order)
 
     def call(
         self, operation: str, outputs: dict[str, Any], norm: str | None, *, gated: bool = False

@@ -36,6 +36,8 @@ class FusedLinear:
     following: Projection | None = field(
         default=None, kw_only=True
     )  # the next to run, where that helps to prefetch
+    # The weight of each output, where the launch has them in another order.
+    order: tuple[int, ...] = field(default=(), kw_only=True)
 
     def __call__(
         self,
@@ -51,7 +53,7 @@ class FusedLinear:
         tactic = tactics.get(shape, Stock())
         following = (self.following, tactics.get(self.following.shape, Stock())) if self.following else None
         with stage(lambda _: Stage(self.operation, self.modules, str(tactic), shape.bytes_read(tactic))):
-            return project(
+            outputs = project(
                 x,
                 self.projection,
                 tactic,
@@ -61,6 +63,7 @@ class FusedLinear:
                 chained=True,
                 following=following,
             )
+            return tuple(outputs[index] for index in self.order) or outputs
 
 
 @dataclass(frozen=True)
