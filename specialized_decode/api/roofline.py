@@ -12,9 +12,9 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrained
 from ..cost.audit import Stored, audit
 from ..cost.families import unknown_family
 from ..cost.gpus import checked_amount, find_gpu
+from ..cost.methods.uniform import SEPARATE_EXPERTS
 from ..cost.result import Roofline
 from ..cost.step import Step, stages
-from ..cost.storage import SEPARATE_EXPERTS
 from ..errors import InputError, first_line
 from ..tools.checkpoint import stored_tensors, weight_files
 from ..tools.config_sizes import check_sizes
@@ -68,6 +68,15 @@ def _source(config: Any) -> str | None:
     )
 
 
+def _quantization(configs: list[Mapping[str, Any]], source: str | None) -> Any:
+    """The `quantization_config`. ModelOpt may list a mix's modules in its own file alone."""
+    described = find_quantization(configs, source)
+    is_mixed = isinstance(described, dict) and described.get("quant_algo") == "MIXED_PRECISION"
+    if is_mixed and not described.get("quantized_layers"):
+        return find_quantization([], source) or described
+    return described
+
+
 def _text_fields(config: Any, source: str | None = None) -> dict[str, Any]:
     try:
         text = config.get_text_config(decoder=True)
@@ -79,7 +88,7 @@ def _text_fields(config: Any, source: str | None = None) -> dict[str, Any]:
     for key in ("layer_types", "num_hidden_layers"):  # properties in some families
         fields[key] = getattr(text, key, None)
     fields["dtype"] = fields.get("dtype") or outer.get("dtype")
-    fields["quantization_config"] = find_quantization([fields, outer], source)
+    fields["quantization_config"] = _quantization([fields, outer], source)
     check_sizes(fields)
     return fields | {"tie_word_embeddings": _tied(config, text)}
 
@@ -113,6 +122,7 @@ def roofline(
     prefill: int = 0,
     verify: int = 0,
     pack_weights: bool = False,
+    format: str | None = None,
     kv_dtype: Any = None,
     state_dtype: Any = None,
     conv_dtype: Any = None,
@@ -126,13 +136,14 @@ def roofline(
     one, or `prefill`, or has `verify` of them verified. `pack_weights` is as in `accelerate`. With `pp`, the
     GPU is one of the stage that moves the most bytes.
 
+    `format`, "fp8", "int4" or "nvfp4", counts a model that is not quantized as if it were.
+
     The dtypes, as names or torch dtypes, replace the config's. `gpu`, a name or (GB/s, TFLOP/s), gives the
     least time that the step can take, and with `measured_us` the MBU and MFU.
     """
-    step, peaks = (
-        Step(batch, context, prefill, tp, pp, kv_dtype, state_dtype, conv_dtype, verify, bool(pack_weights)),
-        find_gpu(gpu),
-    )
+    dtypes = kv_dtype, state_dtype, conv_dtype
+    step = Step(batch, context, prefill, tp, pp, *dtypes, verify, bool(pack_weights), format)
+    peaks = find_gpu(gpu)
     if measured_us is not None:
         measured_us = checked_amount(measured_us, "measured_us")
     fields = _text_fields(_parsed(config), _source(config))

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ..cost.gpus import NAMES
+from ..cost.methods.assumed import FORMATS
 from ..errors import InputError
 from .options import Json, Model, PackWeights
 from .terminal import say
@@ -35,6 +36,9 @@ def roofline(
         int, typer.Option(min=0, help="Verify this many tokens of each sequence, instead of decoding one.")
     ] = 0,
     pack_weights: PackWeights = False,
+    format: Annotated[
+        str | None, typer.Option(help=f"Count an unquantized model as one of {', '.join(FORMATS)}.")
+    ] = None,
     tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel size.")] = 1,
     pp: Annotated[int, typer.Option(min=1, help="Pipeline-parallel size. The busiest stage is shown.")] = 1,
     kv_dtype: Annotated[
@@ -63,6 +67,7 @@ def roofline(
         prefill=prefill,
         verify=verify,
         pack_weights=pack_weights,
+        format=format,
         kv_dtype=kv_dtype,
         state_dtype=state_dtype,
         conv_dtype=conv_dtype,

@@ -30,12 +30,13 @@ def audit(fields: Mapping[str, object], tensors: Iterable[Stored]) -> None:
     """Compares a config with a checkpoint layer by layer: parameters exactly, or bytes if the weights are
     quantized, since packing hides their number.
     """
-    model, storage = read_model(fields), Storage(fields)
+    model = read_model(fields)
+    storage = Storage(fields, model)
     quantized = storage.quantized
     expected, found = Counter[int | None](), Counter[int | None]()
     for layer, blocks in [*enumerate(model.layers), (None, (model.head,))]:
         expected[layer] = sum(
-            storage.held_bytes(block, layer) if quantized else block.parameters for block in blocks
+            sum(storage.bytes(block, layer)) if quantized else block.parameters for block in blocks
         )
     if not model.tied:
         expected[None] += model.embedding * (storage.element_bytes if quantized else 1)

@@ -13,7 +13,7 @@ from ..spec import AttentionSpec, GdnSpec, MlpSpec, ProjectionSpec, TensorParall
 class Weight:
     """One tensor of a block. A token is multiplied by it if it has `columns`; a norm or a bias has none.
 
-    `module` is the name, within its block, of a projection that a checkpoint may quantize.
+    `module` is the name, within its block or expert, of a projection that a checkpoint may quantize.
     """
 
     rows: int
@@ -178,7 +178,7 @@ def experts(
     """The router and the routed experts, which work at the width `latent` if there is one."""
     if active > count:
         raise InputError(f"the config sends each token to {active} of {count} experts")
-    expert = feed_forward(latent or hidden, intermediate, tp, gated=gated, bias=bias, within="experts.0.")
+    expert = feed_forward(latent or hidden, intermediate, tp, gated=gated, bias=bias)
     return Block("experts", linear(None, count, hidden, bias), expert, count, active)
 
 

@@ -1,14 +1,12 @@
 """Which modules a `quantization_config` leaves unquantized."""
 
 import fnmatch
-import time
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
 
-import regex  # type: ignore[import-untyped]  # unlike re, it can give up on an expression that backtracks
-
-from .. import limits
-from ..errors import InputError
 from .fields import Fields
+from .matching import Expressions, Matcher, Names
+from .modules import Module
 
 _KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "llm_int8_skip_modules")
 _GLOB, _EXPRESSION = frozenset("*?["), frozenset("\\(|^$+")
@@ -18,29 +16,7 @@ def _entries(config: Fields) -> Iterator[str]:
     """The modules that a quantization config leaves out. Each method has its own key for them."""
     for key in _KEYS:
         yield from config.listed(key, str)
-    if not isinstance(rules := config.get("dynamic", {}), Mapping):
-        raise InputError(f"cannot count the stored size of weights with the dynamic rules {rules!r:.40}")
-    for rule, changes in rules.items():
-        if rule.startswith("-:"):
-            yield f"re:{rule[2:]}"
-        elif changes:
-            raise InputError(f"cannot count the stored size of weights with the dynamic rule {rule:.60}")
-
-
-def _runs_of_parts(name: str) -> Iterator[str]:
-    """Each run of a dotted name's parts. For a.b: a, a.b and b."""
-    parts = name.split(".")
-    for start in range(len(parts)):
-        yield from (".".join(parts[start:end]) for end in range(start + 1, len(parts) + 1))
-
-
-def _written_out(expression: str) -> int:
-    """Bounds an expression's length once its counted repeats are unrolled, as compiling it does."""
-    length = len(expression)
-    for count in regex.findall(r"\{\s*0*([1-9]\d{0,17})", expression):
-        if (length := length * int(count)) > limits.SKIP_TEXT.most:
-            break
-    return length
+    yield from (f"re:{rule[2:]}" for rule in config.named("dynamic") if rule.startswith("-:"))
 
 
 class Exclusions:
@@ -49,8 +25,9 @@ class Exclusions:
     It takes a module and all below it, by whole parts of its name: `mlp.gate` is not `mlp.gate_proj`.
     """
 
-    def __init__(self, config: Fields) -> None:
-        self._names, expressions = set[str](), set[str]()
+    def __init__(self, config: Fields, matcher: Matcher) -> None:
+        names, expressions = set[str](), set[str]()
+        required: dict[str, str] = {}
         for entry in _entries(config):
             name = entry.strip(".").removesuffix(".weight")
             if entry.startswith("re:"):
@@ -58,27 +35,14 @@ class Exclusions:
             elif _EXPRESSION.intersection(entry):  # transformers takes one without a prefix
                 expressions.add(rf"(?:{entry})(?:(?<=\.)|\.|$)")
             elif _GLOB.intersection(name):
-                expressions.add(rf"(?:.*\.)?(?:{fnmatch.translate(name)}|{fnmatch.translate(f'{name}.*')})")
+                expression = rf"(?:.*\.|)(?:{fnmatch.translate(name)}|{fnmatch.translate(f'{name}.*')})"
+                expressions.add(expression)
+                required[expression] = max(re.split(r"[*?]", name.partition("[")[0]), key=len)
+                matcher.tells_experts_apart |= "?" in name  # which may stand for one digit
             else:
-                self._names.add(name)
-        limits.SKIP_PATTERNS.check(len(expressions), "the quantization_config's list of skipped modules")
-        limits.SKIP_TEXT.check(sum(map(_written_out, expressions)), "the text of the skipped modules")
-        self._seconds_left = float(limits.SKIP_MATCHING.most)
-        try:
-            self._patterns = [*map(regex.compile, expressions)]
-        except (regex.error, RecursionError, OverflowError) as error:
-            raise InputError(f"the quantization_config has a broken expression: {error}") from None
+                names.add(name)
+        self._names = Names(dict.fromkeys(names, True), matcher)
+        self._expressions = Expressions(dict.fromkeys(expressions, True), matcher, required=required)
 
-    def __contains__(self, name: str) -> bool:
-        if not self._names.isdisjoint(_runs_of_parts(name)):
-            return True
-        start = time.process_time()
-        try:
-            return any(pattern.match(name, timeout=self._time_left(start)) for pattern in self._patterns)
-        except TimeoutError:
-            raise limits.SKIP_MATCHING.error("the time to match the skipped modules") from None
-        finally:
-            self._seconds_left = self._time_left(start)
-
-    def _time_left(self, start: float) -> float:
-        return max(0.0, self._seconds_left - (time.process_time() - start))
+    def __contains__(self, module: Module) -> bool:
+        return bool(self._names.find(module) or self._expressions.find(module))

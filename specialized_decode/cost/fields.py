@@ -62,3 +62,14 @@ class Fields:
         if not isinstance(value, list | tuple) or not all(isinstance(item, kind) for item in value):
             raise InputError(f"{self._name}'s {key} must be a list of {kind.__name__}, not {value!r:.40}")
         return list(value)
+
+    def named(self, key: str) -> Mapping[str, Any]:
+        value = self.get(key, {})
+        if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+            raise InputError(f"{self._name}'s {key} must be an object, not {value!r:.40}")
+        return value
+
+    def changed(self, changes: object, name: str) -> "Fields":
+        """These fields with `changes`, which errors call `name`."""
+        given = Fields(changes, name)._values
+        return Fields({**self._values, **{key: new for key, new in given.items() if new is not None}}, name)

@@ -56,7 +56,8 @@ class Roofline:
         step, layers = self._step, self._stage.layers
         what = f"prefill of {step.prefill:,} tokens a sequence" if step.prefill else "decode step"
         what = f"verify step of {step.verify:,} tokens a sequence" if step.verify else what
-        what += " on packed weights" if step.packed else ""
+        weights = [*filter(None, (step.format, "packed" if step.packed else None))]
+        what += f" on {' and '.join(weights)} weights" if weights else ""
         title = f"{self._family}: {what}, batch {step.batch:,}, context {step.context:,}"
         if step.tp * step.pp > 1:
             title += f", one GPU of tp={step.tp} x pp={step.pp}"

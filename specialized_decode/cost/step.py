@@ -22,7 +22,7 @@ _PACKED = ("attention", "linear_attention", "mlp", "lm_head")
 class Step:
     """`batch` sequences hold `context` tokens each, and gain `prefill` or `verify` more, or one.
 
-    A dtype of None is the config's.
+    A dtype or a `format` of None is the config's.
     """
 
     batch: int
@@ -35,6 +35,7 @@ class Step:
     conv_dtype: object = None
     verify: int = 0
     pack_weights: bool = False
+    format: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in {"batch": 1, "context": 0, "prefill": 0, "verify": 0, "tp": 1, "pp": 1}.items():
@@ -136,10 +137,10 @@ def _products(weights: Iterable[Weight]) -> int:
 def _cost(block: Block, layer: int | None, step: Step, storage: Storage, sizes: _ElementBytes) -> Cost:
     # In a prefill, the head takes only each sequence's last token.
     tokens = step.batch * (1 if layer is None and step.prefill else step.new_tokens)
-    common, expert = storage.bytes(block, layer)
+    common, experts = storage.bytes(block, layer)
     if step.packed and block.component in _PACKED:
         common -= storage.saved_by_packing(block, layer)
-    weights = common + round(_distinct_experts(block, tokens) * expert)
+    weights = common + round(_distinct_experts(block, tokens) * (experts / max(block.experts, 1)))
     state = step.batch * (block.state * sizes.state + block.conv_state * sizes.conv)
     kv = step.batch * block.kv * sizes.kv
     old, new = (min(count, block.window or count) for count in (step.context, step.new_tokens))
@@ -174,7 +175,8 @@ def _stage(model: Model, index: int, step: Step, storage: Storage, sizes: _Eleme
 
 
 def stages(fields: Mapping[str, object], step: Step) -> list[Stage]:
-    model, storage = read_model(fields, step.tp), Storage(fields)
+    model = read_model(fields, step.tp)
+    storage = Storage(fields, model, step.format)
     if step.pp > len(model.layers):
         raise InputError(f"pp={step.pp} is more than the {len(model.layers)} layers")
     sizes = _element_bytes(Fields(fields), step, storage.element_bytes)

@@ -116,6 +116,8 @@ def test_stop_ids_of_the_generation_config_alone_are_heeded(tmp_path):
         (json.dumps(QWEN), ["--batch", "0"], "--batch"),
         (json.dumps(QWEN), ["--gpu", "1,2,3"], "--gpu takes"),
         (json.dumps(QWEN), ["--state-dtype", "wide"], "must be one of"),
+        (json.dumps(QWEN), ["--format", "int3"], "fp8, int4, nvfp4"),
+        (json.dumps(QWEN | {"quantization_config": {"quant_method": "fp8"}}), ["--format", "fp8"], "already"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -123,3 +125,9 @@ def test_a_mistake_gets_one_line(command, tmp_path, content, flags, message):
     (tmp_path / "config.json").write_text(content, "latin-1")
     status, out, err = command("roofline", tmp_path / "config.json", *flags)
     assert status and not out and err.count("\n") == 1 and err.startswith("error: ") and message in err
+
+
+def test_a_preset_takes_a_format(command):
+    status, out, _ = command("roofline", "qwen3.5-4b", "--format", "int4")
+    assert (status, out) == (0, f"{sd.roofline(QWEN, format='int4')}\n")
+    assert out.startswith("qwen3_5_text: decode step on int4 weights,")

@@ -43,7 +43,7 @@ def compressed(ignore=("lm_head",), **weights):
         ),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, lambda n, k: n * k // 2 + 4 * n * k // 64),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, lambda n, k: n * k + 4 * n),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, lambda n, k: n * k // 2 + n * k // 16),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, lambda n, k: n * k // 2 + n * k // 16 + 4),
         (
             compressed(num_bits=4, group_size=128, strategy="group"),
             lambda n, k: n * k // 2 + 2 * n * (k // 128),
@@ -98,7 +98,7 @@ def test_a_nested_model_is_quantized_by_the_outer_config():
         ({"quant_method": "aqlm"}, "aqlm"),
         ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "weight_block_size"),
         ({"quant_method": "fp8", "ignore": ["re:("]}, "broken expression"),
-        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*mlp": {"bits": 8}}}, "dynamic rule"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*mlp": {"bits": "8"}}}, "dynamic rule"),
         ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "MIXED_PRECISION"),
         ({"quant_method": "compressed-tensors"}, "config_groups"),
     ],
