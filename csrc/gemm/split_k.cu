@@ -17,7 +17,10 @@ static_assert(kStages >= 2 && kRows % (16 * kRowWarps) == 0);
 static_assert(kSharedBytes >= kStages * kStageBytes &&
               kSharedBytes >= kSlices * kPlaneFloats * sizeof(float));
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_split_k(const __grid_constant__ Params p) {
+constexpr int kBlocksPerSm = Weights::kKind == Kind::kQuantized && kTokens > 32 ? 1 : 2;  // for registers
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    sd_split_k(const __grid_constant__ Params p) {
   release_if_chained(p);
   const int tile = blockIdx.x / kSplits, rank = blockIdx.x % kSplits;
   const int slice = threadIdx.x / kTeam, thread = threadIdx.x % kTeam;

@@ -27,7 +27,7 @@ def multiply(x: Tensor, matrix: QuantizedMatrix, order: Tensor, bounds: Tensor, 
     own, count, k, pairs = matrix.format, len(bounds) - 1, matrix.shape[1], len(order)
     n, tokens = (
         len(matrix) // count // (1 + gated),
-        16 if pairs <= 12 * count else 32 if pairs <= 40 * count else 64,
+        16 if pairs <= 12 * count else 32 if pairs <= 24 * count else 40,
     )
     stretches = min(pairs, (pairs + (tokens - 1) * count) // tokens)
     ends = ((bounds.diff() + (tokens - 1)) // tokens).cumsum(0, dtype=torch.int32)

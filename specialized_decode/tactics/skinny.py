@@ -63,8 +63,8 @@ class Skinny(Tiled):
         heights = sorted(range(unit, 49, unit), key=lambda rows: rough_cost(shape, tokens, rows, 1, gpu))
         for rows in heights[:3]:
             # Taller tiles and more tokens leave registers for fewer warps.
-            most = 8 if rows > 32 or tokens > 8 else 10 if rows > 16 else 12
-            for counts in (range(3, 7), range(7, most + 1)):
+            most = 6 if tokens > (2 if rows > 32 else 8) else 8 if rows > 32 else 10 if rows > 16 else 12
+            for counts in filter(None, (range(3, 7), range(7, most + 1))):
                 warps = min(counts, key=lambda warps: (ceil_div(panels, warps) * warps, warps % 4, -warps))
                 if warps <= max(panels, 3):
                     yield from cls._fitting(shape, tokens, rows, warps, gpu)

@@ -179,6 +179,14 @@ def check_scores(model, text, queries):
 
 
 @pytest.mark.gpu
+def test_fp16_steps_verify_steps_and_scores_are_as_exact_as_transformers_in_fp16(subject):
+    model, text = copy.deepcopy(subject[0]).half(), subject[1]
+    assert_planned(check_teacher_forced(model, text, 3), 4, STEPS)
+    check_verify_steps(model, text, 4, 64)
+    check_scores(model, text, [1, 65, 200])
+
+
+@pytest.mark.gpu
 def test_scores_are_as_exact_as_transformers_in_bf16(subject):
     model, text = subject
     check_scores(model, text, [1, 63, 64, 65, 200])

@@ -98,18 +98,12 @@ def test_experts_that_cannot_be_captured_run_uncaptured_and_say_so(place):
 
 
 @pytest.mark.gpu
-def test_with_fp16_activations_the_gptq_mix_generates_what_it_did():
-    model, inputs = (
-        as_gptq(make_model("experts", device="cuda", dtype=torch.float16)),
-        batch_of(7, 3, device="cuda"),
-    )
-    expected = model.generate(**inputs, max_new_tokens=12)
-    with pytest.warns(sd.SlowPathWarning, match="float16, not bfloat16"):
-        sd.accelerate(model)
-    assert (
-        torch.equal(model.generate(**inputs, max_new_tokens=12), expected)
-        and last_call(model)["path"] == "stock"
-    )
+@pytest.mark.parametrize(("kind", "path"), [("experts", "planned"), ("gemma", "routed")])
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 1}], ids=str)
+def test_an_fp16_model_takes_our_step(kind, path, options):
+    pair = Pair({"device": "cuda", "dtype": torch.float16}, kind)
+    pair.check(**batch_of(7, 3, device="cuda"), max_new_tokens=12, **options)
+    assert last_call(pair.ours)["path"] == path
 
 
 def test_each_kind_of_module_gives_its_own_output_and_a_reason(place):

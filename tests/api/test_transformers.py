@@ -172,8 +172,8 @@ def test_strict_raises_for_a_call_that_would_be_stock():
         sd.accelerate(make_model(**GPU), strict=True).generate(
             **batch_of(3, device="cuda"), num_beams=2, max_new_tokens=2
         )
-    with pytest.raises(sd.UnsupportedError, match="float16, not bfloat16"):
-        sd.accelerate(make_model(device="cuda", dtype=torch.float16), strict=True)
+    with pytest.raises(sd.UnsupportedError, match="float32, not bfloat16 or float16"):
+        sd.accelerate(make_model(device="cuda", dtype=torch.float32), strict=True)
 
 
 @pytest.mark.parametrize(

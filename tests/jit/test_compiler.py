@@ -1,6 +1,7 @@
 """NVRTC needs no GPU, so every template is compiled here, for every architecture."""
 
 import dataclasses
+import functools
 import os
 import re
 import subprocess
@@ -13,15 +14,24 @@ import torch
 import specialized_decode as sd
 from specialized_decode import jit
 from specialized_decode.cache.manager import CacheManager
-from specialized_decode.formats import Packed12
+from specialized_decode.formats import Fp8, Int4, Nvfp4, Packed12
 from specialized_decode.jit import compiler
-from specialized_decode.kernels import packing, probe, projection, tokens
+from specialized_decode.kernels import experts_grouped, packing, probe, projection, tokens
 from specialized_decode.kernels.attention_decode import attention_decode
+from specialized_decode.kernels.expanding import expand
 from specialized_decode.kernels.experts_decode import experts_decode
 from specialized_decode.kernels.gdn_decode import gdn_decode
 from specialized_decode.kernels.gdn_verify import gdn_accept, gdn_verify
+from specialized_decode.matrices import QuantizedMatrix
 from specialized_decode.models.binding import bind
-from specialized_decode.operands import Accepted, DecodeMetadata
+from specialized_decode.operands import (
+    Accepted,
+    DecodeMetadata,
+    ExpertWeights,
+    Norm,
+    Projection,
+    SharedExpert,
+)
 from specialized_decode.planner.candidates import candidates
 from specialized_decode.tools.loading import load_config, random_model
 
@@ -92,6 +102,47 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
     return list(found)
 
 
+def quantized_kernels(stored_as, counts, gpu, monkeypatch, *, every_tactic, dtype=torch.bfloat16):
+    """For the projections of Qwen3.5-4B's GDN layers, and for experts of the 35B's sizes."""
+
+    def matrix(outputs, inputs):
+        return QuantizedMatrix(
+            stored_as,
+            tuple(
+                empty(*each[1], dtype=getattr(torch, each.dtype))
+                for each in stored_as.stored(outputs, inputs)
+            ),
+            dtype,
+        )
+
+    found, empty = set(), functools.partial(torch.empty, device="meta", dtype=dtype)
+    monkeypatch.setattr(jit, "gpu_of", lambda device: gpu)
+    monkeypatch.setattr(jit, "launch", lambda kernel, *_, **__: found.add(kernel))
+    norm, shared = (
+        Norm(empty(2560), 1e-6, True),
+        SharedExpert(*empty(2, 512, 2048), empty(2048, 512), empty(1, 2048)),
+    )
+    experts = ExpertWeights(
+        Norm(empty(2048), 1e-6), empty(256, 2048), matrix(2**18, 2048), matrix(2**19, 512), shared, 8, True
+    )
+    sites = [
+        Projection((matrix(8192, 2560), matrix(4096, 2560), *empty(2, 32, 2560)), (None,) * 4, norm),
+        Projection((matrix(9216, 2560),) * 2, (None,) * 2, norm, gated=True),
+        Projection((matrix(2560, 9216),), (None,), residual=True),
+    ]
+    expand(sites[2].weights[0], dtype)
+    order, bounds = empty(2**15, dtype=torch.int64), empty(257, dtype=torch.int32)
+    experts_grouped.multiply(empty(2**12, 2048), experts.gate_up, order, bounds, gated=True)
+    for count in counts:
+        experts_decode(empty(count, 2048), experts, empty(count, dtype=torch.int32))
+        for site in sites:
+            chosen = candidates(site.shape, count, gpu)[1:]
+            assert chosen, f"{site.shape} has no tactic at {count} tokens"
+            chosen = chosen if every_tactic else {type(tactic): tactic for tactic in chosen}.values()
+            found |= {projection.kernel_for(site, count, tactic) for tactic in chosen}
+    return list(found)
+
+
 def compile_each(kernels, gpu):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return [
@@ -103,6 +154,12 @@ def compile_each(kernels, gpu):
 def test_every_template_compiles_and_fits(gpu, monkeypatch):
     kernels = kernels_of_a_step("qwen3.5-4b", [1, 64], gpu, monkeypatch, every_tactic=False)
     kernels += kernels_of_a_step("qwen3.5-35b-a3b", [1, 16, 64], gpu, monkeypatch, every_tactic=False)
+    for stored_as, count, dtype in (
+        (Fp8(), 64, torch.bfloat16),
+        (Int4(32, True), 16, torch.float16),
+        (Nvfp4(), 1, torch.bfloat16),
+    ):
+        kernels += quantized_kernels(stored_as, [count], gpu, monkeypatch, every_tactic=False, dtype=dtype)
     stems = {path.stem for path in compiler.source_folder().rglob("*.cu")}
     assert {kernel.stem for kernel in kernels} == (stems if gpu.tma else stems - {"stream", "wide"})
     assert all(
@@ -124,7 +181,17 @@ def test_every_template_compiles_and_fits(gpu, monkeypatch):
     ],
 )
 def test_no_candidate_spills_on_sm_90(preset, counts, monkeypatch):
-    kernels = kernels_of_a_step(preset, counts, H100, monkeypatch, every_tactic=True)
+    assert_no_spills(kernels_of_a_step(preset, counts, H100, monkeypatch, every_tactic=True))
+
+
+@pytest.mark.parametrize(
+    ("stored_as", "counts"), [(Fp8(), [1, 32]), (Int4(), [8, 64]), (Nvfp4(), [16])], ids=str
+)
+def test_no_quantized_candidate_spills_on_sm_90(stored_as, counts, monkeypatch):
+    assert_no_spills(quantized_kernels(stored_as, counts, H100, monkeypatch, every_tactic=True))
+
+
+def assert_no_spills(kernels):
     local = [
         re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups()
         for log in compile_each(kernels, H100)

@@ -101,8 +101,8 @@ def forget(pages, lengths, window):
 
 @families
 @pytest.mark.parametrize("lengths", [[0], [700], [64, 15], [1, 16, 63, 129, 17, 200, 5, 48]], ids=str)
-def test_decode(device, family, lengths, window=0):
-    qkv, weights, pages = make(family, len(lengths), lengths, device)
+def test_decode(device, family, lengths, window=0, dtype=torch.bfloat16):
+    qkv, weights, pages = make(family, len(lengths), lengths, device, dtype)
     weights = dataclasses.replace(weights, window=window)
     slots = list(reversed(range(len(lengths))))
     rows = DecodeMetadata(
@@ -164,6 +164,11 @@ def test_verify(device, family, width, lengths, window):
         width,
     )
     check(attention_decode(*qkv, weights, pages, rows)[:-1], torch.cat(stock), exact[:-1], pages, exact_pages)
+
+
+@families
+def test_decode_in_fp16(device, family):
+    test_decode(device, family, [700, 15], dtype=torch.float16)
 
 
 def test_decode_with_more_tiles_a_warp_than_it_looks_up_at_once(device):

@@ -53,6 +53,7 @@ def check_against_transformers(case, slots, **options):
         (UNEQUAL, [1], {"state_dtype": torch.bfloat16, "history": 4}),
         (GdnSpec(2, 2, 48, 32, 2), [1, 0], {"history": 1}),
         (SHIPPED, [2], {}),
+        (UNEQUAL, [2, 1], {"dtype": torch.float16}),
         (SHIPPED, [2, 1], {}),
         (SHIPPED, [2, 1, 3], {"state_dtype": torch.bfloat16}),
     ],

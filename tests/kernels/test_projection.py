@@ -10,7 +10,7 @@ from specialized_decode.kernels.tokens import advance_greedy
 from specialized_decode.operands import CANDIDATES, Norm, Projection
 from specialized_decode.tactics import Skinny, SplitK, Stream, Wide
 
-from ..tensors import NAN, error, in_fp64, random, same_bits
+from ..tensors import NAN, error, in_fp64, mapped, random, same_bits
 
 TACTICS = [Skinny(20, 4, 3), Skinny(8, 8, 1), SplitK(32, 2, 2, 1, 2), SplitK(64, 2, 1, 4, 3)]
 TACTICS += [
@@ -147,6 +147,19 @@ def test_a_nan_stays_in_its_token(device, tactic):
     x[1, 5] = NAN
     out = run(x, projection, tactic)
     assert out[1].isnan().all() and same_bits(out[::2], clean[::2])
+
+
+@each_kernel
+@pytest.mark.parametrize("offset", [False, True])
+def test_fp16_is_as_exact_as_torch_where_a_token_times_the_norms_weight_would_overflow(
+    device, tactic, offset
+):
+    projection = mapped(torch.Tensor.half, make((100, 100), 576, device, norm=offset, gated=True, bias=True))
+    x = random(3, 576, device=device, dtype=torch.float16)
+    x[0, 7], x[1], projection.norm.weight[7] = 6e4, x[1] / 50, 5
+    out, stock = run(x, projection, tactic), with_torch(x, projection, None)
+    exact = with_torch(*in_fp64((x, projection, None)))
+    assert all(error(out[row], exact[row]) <= 1.5 * error(stock[row], exact[row]) for row in range(3))
 
 
 @each_kernel

@@ -15,9 +15,10 @@ def test_embed(device):
     assert same_bits(embed(tokens, table), table[tokens])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("vocabulary", [77, 9001, 70000])
-def test_greedy_choice_is_torchs_argmax_and_feeds_the_next_step(device, vocabulary):
-    logits = random(6, vocabulary, device=device)
+def test_greedy_choice_is_torchs_argmax_and_feeds_the_next_step(device, vocabulary, dtype):
+    logits = random(6, vocabulary, device=device, dtype=dtype)
     logits[1, [70, 5, -1]] = 9
     logits[2, -1] = 9
     logits[3] = -torch.inf
