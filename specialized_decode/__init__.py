@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .api.accelerate import accelerate, restore
     from .api.capture import capture
     from .api.decoder import Decoder
+    from .api.load import load
     from .api.report import report
     from .api.roofline import roofline
     from .api.route import route
@@ -51,6 +52,7 @@ __all__ = [
     "accelerate",
     "capture",
     "gdn_decode",
+    "load",
     "loglikelihood",
     "make_plan",
     "planned",
@@ -70,6 +72,7 @@ _HOMES = {
     "accelerate": "api.accelerate",
     "capture": "api.capture",
     "gdn_decode": "ops.host_gdn",
+    "load": "api.load",
     "loglikelihood": "api.scoring",
     "make_plan": "planner.making",
     "planned": "engine.routing",

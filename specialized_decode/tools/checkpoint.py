@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from .. import limits
 from ..cost.audit import Stored
 from ..errors import InputError, first_line
-from .loading import read_json
+from .model_files import find_file, read_json
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -37,6 +37,15 @@ def weight_files(folder: Path) -> list[Path]:
                 for number in range(1, int(match[1]) + 1)
             ]
     return []
+
+
+def fetch_weights(name: str) -> list[Path]:
+    """The weight files of a folder, or of a model on the hub, which are downloaded."""
+    if Path(name).is_dir():
+        return weight_files(Path(name))
+    first = find_file(name, "model.safetensors") or find_file(name, "model.safetensors.index.json")
+    paths = weight_files(first.parent) if first else []
+    return [find_file(name, path.name) or path for path in paths]
 
 
 def stored_tensors(path: Path) -> Iterator[Stored]:

@@ -2,12 +2,10 @@
 tokenizer.
 """
 
-import contextlib
 import copy
 import itertools
-import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +13,18 @@ import torch
 import transformers  # its names load on first use, which takes seconds
 
 from .. import limits
-from ..errors import Error, InputError, UnsupportedError, first_line
+from ..checkpoints.schemes import is_own_method, read_schemes
+from ..checkpoints.shards import opened
+from ..checkpoints.survey import check_unquantized
+from ..errors import InputError, UnsupportedError, first_line
 from ..models.families import FAMILIES, KNOWN
+from .checkpoint import fetch_weights
 from .config_sizes import check_sizes
+from .model_files import find_file, library_errors, read_json
+from .model_files import is_preset as is_preset
+from .model_files import is_shapes_only as is_shapes_only
 from .presets import PRESETS
+from .quantization import find_quantization
 from .random_weights import fill_outline, quantize_outline
 
 # What transformers parses in a checkpoint's folder, beside the config and the weights.
@@ -42,64 +48,6 @@ def default_device() -> torch.device:
     )
 
 
-def is_preset(name: str) -> bool:
-    return name.lower() in PRESETS and not Path(name).exists()
-
-
-def is_shapes_only(name: str) -> bool:
-    return is_preset(name) or Path(name).is_file()
-
-
-@contextlib.contextmanager
-def _loading(what: str) -> Iterator[None]:
-    """Turns a library's failure to load a model into an error of ours.
-
-    transformers, the hub client and safetensors each have errors of their own for a bad name or file.
-    """
-    try:
-        yield
-    except (Error, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        raise InputError(f"cannot load {what}: {first_line(error)}") from error
-
-
-def read_json(path: Path, limit: limits.Limit) -> Any:
-    if not path.is_file():
-        raise InputError(
-            f"{path.parent} has no {path.name}" if not path.exists() else f"{path} is not a regular file"
-        )
-    try:
-        limit.check(path.stat().st_size, str(path))
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    try:
-        return json.loads(content)  # takes a byte-order mark and UTF-16, as transformers does not
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not whole JSON: {error}" if content.strip() else f"{path} is empty"
-        ) from None
-
-
-def find_file(name: str, file: str) -> Path | None:
-    """One of a model's files, from its folder or the hub; None if it has no such file."""
-    path = Path(name)
-    if is_preset(name) or (path.is_file() and path.name != "config.json"):
-        return None
-    if path.exists():
-        path = (path if path.is_dir() else path.parent) / file
-        return path if path.exists() else None
-    with _loading(f"the {file} of {name}"):
-        found = transformers.utils.cached_file(
-            name,
-            file,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-    return None if found is None else Path(found)
-
-
 def _hub_config(name: str) -> Any:
     try:
         if path := transformers.utils.cached_file(name, "config.json"):
@@ -121,7 +69,7 @@ def _check_files(name: str) -> None:
 def read_config(name: str) -> dict[str, Any]:
     """A config's fields as they were saved, once they are known to be within the limits."""
     path = Path(name)
-    with _loading(f"the config of {name}"):
+    with library_errors(f"the config of {name}"):
         if is_preset(name):
             return copy.deepcopy(PRESETS[name.lower()])
         if path.exists():
@@ -168,7 +116,7 @@ def load_config(name: str, *, trust_remote_code: bool = False) -> Any:
     )
     if not remote_code and (is_preset(name) or Path(name).exists()):
         return parse_config(fields)
-    with _loading(f"the config of {name}"):
+    with library_errors(f"the config of {name}"):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
@@ -214,7 +162,7 @@ def random_model(
     With a `weight_format`, the matrices that published checkpoints quantize have random codes instead.
     """
     with (
-        _loading(f"a {config.model_type} model"),
+        library_errors(f"a {config.model_type} model"),
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         device,
     ):
@@ -240,8 +188,11 @@ def load_model(
     *,
     random_weights: bool = False,
     weight_format: str | None = None,
+    dtype: torch.dtype | None = None,
+    other_methods: bool = True,
     trust_remote_code: bool = False,
 ) -> Any:
+    """With `other_methods`, transformers loads a quantization that is not ours, such as bitsandbytes'."""
     config = load_config(name, trust_remote_code=trust_remote_code)
     if random_weights:
         return random_model(config, device, weight_format=weight_format, trust_remote_code=trust_remote_code)
@@ -249,21 +200,66 @@ def load_model(
         raise InputError("a weight format is for random weights; a checkpoint has its own")
     if is_shapes_only(name):
         raise InputError(f"{name} gives only shapes; add --random-weights, or name a checkpoint")
-    with _loading(f"the weights of {name}"):
+    with library_errors(f"the weights of {name}"):
         _check_files(name)
-        if not getattr(config, "quantization_config", None):
-            _check_memory(config, device, trust_remote_code)
-        model, info = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            config=config,
-            dtype="auto",
-            use_safetensors=True,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
-        )
+        fields = read_config(name)
+        described = find_quantization([fields, fields.get("text_config") or {}], name)
+        if described is None or (other_methods and _is_for_transformers(described)):
+            return _load_by_transformers(name, config, device, dtype, trust_remote_code, described is None)
+        return _load_quantized(name, config, described, device, dtype, trust_remote_code)
+
+
+def _is_for_transformers(described: Any) -> bool:
+    """Whether a quantization is not ours but transformers'. One that neither knows it would load unscaled."""
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+    if is_own_method(described):
+        return False
+    return (
+        method := str(described.get("quant_method"))
+    ) == "bitsandbytes" or method in AUTO_QUANTIZER_MAPPING
+
+
+def _load_by_transformers(
+    name: str, config: Any, device: torch.device, dtype: torch.dtype | None, remote_code: bool, plain: bool
+) -> Any:
+    if plain:
+        _check_memory(config, device, remote_code)
+        with opened(fetch_weights(name)) as shards:
+            check_unquantized(shards.headers)
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        name,
+        config=config,
+        dtype=dtype or "auto",
+        use_safetensors=True,
+        trust_remote_code=remote_code,
+        output_loading_info=True,
+    )
     if missing := sorted(info["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} weights, the first being {missing[0]}")
     return model.to(device).eval()
+
+
+def _load_quantized(
+    name: str, config: Any, described: Any, device: torch.device, dtype: torch.dtype | None, remote_code: bool
+) -> Any:
+    from ..checkpoints.building import Blueprint  # it imports transformers' quantizers, which takes seconds
+
+    read_schemes(described)  # a refusal should not cost a download
+    if find_file(name, "adapter_config.json"):
+        raise UnsupportedError(
+            f"{name} has an adapter_config.json; move the adapter out, and load it with peft"
+        )
+    if not (paths := fetch_weights(name)):
+        raise InputError(f"{name} has no model.safetensors, and no index of shards")
+    generation = find_file(name, "generation_config.json")
+    defaults = generation and transformers.GenerationConfig.from_pretrained(generation.parent)
+    with opened(paths) as shards:
+        blueprint = Blueprint(config, described, shards, dtype, trust_remote_code=remote_code)
+        _check_fits(blueprint.nbytes, device)
+        model = blueprint.build(device, defaults)
+    model.name_or_path = model.config.name_or_path = name
+    return model
 
 
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
@@ -274,7 +270,7 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
         Path(name).is_dir() and not any(Path(name).glob("*tokeniz*")) and not any(Path(name).glob("vocab*"))
     ):
         return None
-    with _loading(f"the tokenizer of {name}"):
+    with library_errors(f"the tokenizer of {name}"):
         _check_files(name)
         config = load_config(name, trust_remote_code=trust_remote_code)
         return transformers.AutoTokenizer.from_pretrained(

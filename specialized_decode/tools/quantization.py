@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import limits
 from ..errors import InputError
-from .loading import find_file, read_json
+from .model_files import find_file, read_json
 
 # Files beside config.json, and the method that each stands for.
 _FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}

@@ -6,12 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints.layouts import Layout, Origin
+from ..checkpoints.reading import empty_matrix
+from ..checkpoints.schemes import read_schemes
+from ..checkpoints.survey import has_experts
 from ..errors import InputError
-from ..formats import Fp8, Int4, Nvfp4, Quantized
 from ..matrices import QuantizedMatrix
 from ..models.quantized.modules import QuantizedExperts, QuantizedLinear
 
-FORMATS = ("fp8", "int4", "nvfp4")
+_WEIGHTS = {  # in compressed-tensors' words
+    "fp8": (
+        "float-quantized",
+        {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]},
+    ),
+    "int4": ("pack-quantized", {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}),
+    "nvfp4": (
+        "nvfp4-pack-quantized",
+        {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16},
+    ),
+}
+FORMATS = tuple(_WEIGHTS)
 
 _PLAIN = ("lm_head", "in_proj_a", "in_proj_b", "in_proj_ba", "gate", "shared_expert_gate")
 _DEVIATION = 0.02  # of the weights
@@ -19,18 +33,33 @@ _PIECE = 2**24  # codes that are drawn at once
 
 
 def quantize_outline(model: Any, weight_format: str) -> None:
-    """Gives quantized modules, still without memory, to a model on the meta device."""
+    """Gives quantized modules, still without memory, to a model on the meta device.
+
+    The model is saved as compressed-tensors.
+    """
+    from ..checkpoints.saving import attach_saver  # it imports transformers' quantizers, which takes seconds
+
     if weight_format not in FORMATS:
         raise InputError(f"the weight format must be one of {', '.join(FORMATS)}, not {weight_format!r:.40}")
+    stored_as, weights = _WEIGHTS[weight_format]
+    described: dict[str, Any] = {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": stored_as,
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": [name for name, _ in model.named_modules() if name.rpartition(".")[2] in _PLAIN],
+    }
+    layout = read_schemes(described)[0].layout
     for name, module in [*model.named_modules()]:
-        if (role := name.rpartition(".")[2]) == "experts" and hasattr(module, "gate_up_proj"):
+        if has_experts(module):
             count, hidden, inner = module.down_proj.shape
-            gate_up = _outline(weight_format, 2 * count * inner, hidden, inner, model.dtype)
-            down = _outline(weight_format, count * hidden, inner, hidden, model.dtype)
+            gate_up, down = _outline(layout, inner, hidden, 2 * count), _outline(layout, hidden, inner, count)
             model.set_submodule(name, QuantizedExperts(gate_up, down, count, module.act_fn))
-        elif type(module) is nn.Linear and role not in _PLAIN:
-            matrix = _outline(weight_format, module.out_features, module.in_features, None, model.dtype)
-            model.set_submodule(name, QuantizedLinear(matrix, module.bias))
+        elif type(module) is nn.Linear and name not in described["ignore"]:
+            model.set_submodule(
+                name, _outline(layout, module.out_features, module.in_features, bias=module.bias)
+            )
+    attach_saver(model, described, {})
 
 
 @torch.no_grad()
@@ -47,18 +76,21 @@ def fill_outline(model: Any, device: torch.device) -> None:
     model.initialize_weights()
 
 
-def _outline(name: str, outputs: int, inputs: int, part: int | None, dtype: torch.dtype) -> QuantizedMatrix:
-    """`part` is the rows of each matrix, where several lie one below another."""
-    formats: dict[str, Quantized] = {
-        "fp8": Fp8(1 if part and part % 128 else 128),
-        "int4": Int4(),
-        "nvfp4": Nvfp4(part, divides=True),
-    }
-    if inputs % (unit := {"fp8": 1, "int4": 8, "nvfp4": 16}[name]):
-        raise InputError(f"{name} needs a multiple of {unit} input features, and a layer has {inputs}")
-    stored = formats[name].stored(outputs, inputs)
-    tensors = (torch.empty(each.size, dtype=getattr(torch, each.dtype), device="meta") for each in stored)
-    return QuantizedMatrix(formats[name], tuple(tensors), dtype)
+def _outline(
+    layout: Layout, outputs: int, inputs: int, count: int | None = None, bias: nn.Parameter | None = None
+) -> QuantizedLinear:
+    """One matrix, or so many of them one below another."""
+    layout.check_size(outputs, inputs)
+    stored_as, rows = (layout.stacked(outputs), count * outputs) if count else (layout.format, outputs)
+    sizes = {each.name: each.size for each in layout.stored(outputs, inputs)}
+    origins = [
+        Origin(layout, sizes, {"weight_shape": torch.tensor([outputs, inputs], device="cpu")})
+        if layout.format.name == "int4"
+        else Origin(layout, sizes, {})
+        for _ in range(count or 1)
+    ]
+    matrix = empty_matrix(stored_as, rows, inputs, torch.device("meta"), torch.bfloat16)
+    return QuantizedLinear(matrix, bias, tuple(origins))
 
 
 def _draw(matrix: QuantizedMatrix) -> None:
@@ -73,7 +105,10 @@ def _draw(matrix: QuantizedMatrix) -> None:
         _fill(codes, lambda piece: _bytes(piece, 0, 256))
         scale = 128
         overall[0].fill_(scale * 2.93 / _DEVIATION)
-    _fill(scales, lambda piece: _floats(piece).uniform_(0.75 * scale, 1.25 * scale))
+    if matrix.format.name == "fp8" and matrix.format.rows_of()[1] == 1:  # a block's rows share their scales
+        scales.copy_(_floats(scales[0]).uniform_(0.75 * scale, 1.25 * scale))
+    else:
+        _fill(scales, lambda piece: _floats(piece).uniform_(0.75 * scale, 1.25 * scale))
 
 
 def _fill(tensor: Tensor, draw: Callable[[Tensor], Tensor]) -> None:

@@ -289,5 +289,6 @@ def _note_config(value: Any, reads: Reads, seen: set[int]) -> None:
     ):
         seen.add(id(value))
         reads.members(members)
-        for each in members.values() if isinstance(members, dict) else members:
-            _note_config(each, reads, seen)
+        for name, each in members.items() if isinstance(members, dict) else enumerate(members):
+            if name != "quantization_config":  # no step reads it, and it may name every module
+                _note_config(each, reads, seen)

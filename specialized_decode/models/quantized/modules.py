@@ -18,10 +18,13 @@ class QuantizedLinear(nn.Linear):
     A cast changes its bias alone: the codes and the scales move between devices, and keep their bits.
     """
 
-    def __init__(self, matrix: QuantizedMatrix, bias: nn.Parameter | None = None) -> None:
+    def __init__(
+        self, matrix: QuantizedMatrix, bias: nn.Parameter | None = None, origins: tuple[Any, ...] = ()
+    ) -> None:
+        """`origins` tell how to save it: one for each of the checkpoint's matrices that it holds."""
         nn.Module.__init__(self)
         self.out_features, self.in_features = matrix.shape
-        self.format = matrix.format
+        self.format, self.origins = matrix.format, origins
         for name, tensor in zip(_TENSORS, matrix.tensors, strict=False):
             self.register_buffer(name, tensor)
         self.register_parameter("bias", bias)
@@ -50,10 +53,10 @@ class QuantizedLinear(nn.Linear):
 class QuantizedExperts(nn.Module):
     """A layer's routed experts, one below another in two matrices. Gate rows come before up rows."""
 
-    def __init__(self, gate_up: QuantizedMatrix, down: QuantizedMatrix, count: int, act_fn: Any) -> None:
+    def __init__(self, gate_up: QuantizedLinear, down: QuantizedLinear, count: int, act_fn: Any) -> None:
         super().__init__()
         self.num_experts, self.act_fn = count, act_fn
-        self.gate_up_proj, self.down_proj = QuantizedLinear(gate_up), QuantizedLinear(down)
+        self.gate_up_proj, self.down_proj = gate_up, down
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x = _autocast(hidden_states)

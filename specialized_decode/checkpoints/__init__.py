@@ -1,0 +1,1 @@
+"""Loads and saves quantized checkpoints, with no quantization library."""
