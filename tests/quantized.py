@@ -1,4 +1,7 @@
-"""Working modules in the layouts of quantized checkpoints, in plain torch."""
+"""Quantized modules of a library that we do not know, which our step has to call.
+
+They stand for no checkpoint: loading/checkpoints.py has the files that real libraries write.
+"""
 
 import torch
 import torch.nn.functional as F

@@ -5,10 +5,11 @@ from typing import TypeVar
 from torch import nn
 
 from ..engine import routing
-from ..errors import InputError
+from ..errors import InputError, warn
 from ..integrations.transformers.generate import Generate, generate_of
 from ..models.families import unwrapped
 from ..models.proof.code import is_restored
+from ..ops.eligibility import LOAD
 from ..planner.step_planning import PlanArgument, StepPlanning
 
 M = TypeVar("M")
@@ -39,6 +40,7 @@ def accelerate(
         raise InputError(
             f"{type(model).__name__} is not a model that generates; for its linear layers, see route"
         )
+    _warn_if_unscaled(inner)
     previous = generate_of(inner)
     replaced = previous.replaced if previous else vars(inner).get("generate")
     if replaced is not None and not previous and is_restored(inner, "generate"):
@@ -51,6 +53,13 @@ def accelerate(
     generate.check()
     generate.install()
     return model
+
+
+def _warn_if_unscaled(model: nn.Module) -> None:
+    """transformers passes over a quantization that it does not know, and takes the codes for weights."""
+    described = getattr(getattr(model, "config", None), "quantization_config", None)
+    if isinstance(described, dict) and described.get("quant_algo") and not hasattr(model, "hf_quantizer"):
+        warn(f"transformers loads ModelOpt's weights without their scales, so its answers are wrong; {LOAD}")
 
 
 def restore(model: M) -> M:

@@ -113,7 +113,6 @@ def _auto_round(keys: Keys) -> Iterator[Scheme]:
     layouts = {
         "auto_round:auto_gptq": Gptq(Int4(), less_one="wrapping"),
         "auto_round:auto_awq": Awq(Int4()),
-        "auto_round": Gptq(Int4()),
     }
     layout = layouts[keys.one_of("packing_format", layouts)]
     return (Scheme(replace(layout, format=each)) for each in _int4_formats(keys, "extra_config"))

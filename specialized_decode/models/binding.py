@@ -20,6 +20,7 @@ from .proof.code import UnprovenError
 from .proof.judge import HOOKED, Judge, check_global_hooks, mixes_tokens, unless_pure
 from .proof.watch import Watch
 from .proof.wrappers import active_hooks, autocast_of
+from .quantized import compressed
 from .quantized.matrices import is_quantized
 from .reading import WHOLE, Reader
 
@@ -110,7 +111,8 @@ class _Binder:
         modules = dict(stack.named_modules(prefix=prefix)) | dict(
             self.host.lm_head.named_modules(prefix="lm_head")
         )
-        if reason := unsupported_reason(eligibility.check_placement, modules, self.like):
+        reason = unsupported_reason(compressed.check_unexpanded, modules.values())
+        if reason := reason or unsupported_reason(eligibility.check_placement, modules, self.like):
             raise BindingError.of({WHOLE: reason})  # every module would only repeat it
         self.around_layers(class_name)
         self.rope = self.rotary_embedding(f"{prefix}.rotary_emb")
@@ -157,7 +159,8 @@ class _Binder:
         read, prefix = self.read, self.family.stack
         self.autocast = bool(read.check(WHOLE, checked_autocast, self.host, self.like, self.judge))
         read.check(WHOLE, check_global_hooks, self.judge.reads)
-        read.check(WHOLE, self.judge.check_stand_in, self.host, class_name, wrapped=True)
+        idle = compressed.only_expands(self.host)
+        read.check(WHOLE, self.judge.check_stand_in, self.host, class_name, wrapped=True, hooks_run=idle)
         if outer := prefix.rpartition(".")[0]:
             read.proven(outer, f"{self.family.prefix}Model")
         read.own(prefix, "Model")
@@ -298,6 +301,10 @@ class _Binder:
         inside = {
             name: module for prefix, parent in parents for name, module in parent.named_modules(prefix=prefix)
         }
+        if uncallable := compressed.uncallable(inside):
+            raise BindingError.of(
+                self.reasons | {name: self.reasons.get(name, why) for name, why in uncallable.items()}
+            )
         unknown = {
             name: found
             for name, module in inside.items()

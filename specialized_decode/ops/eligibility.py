@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError
+from ..formats.quantized import SCALE_TYPES
 from ..kernels._launching import is_aligned
 from . import toolchain
+
+LOAD = "load the checkpoint with sd.load"
 
 _PACKED = {"qweight": "GPTQ- or AWQ-quantized", "weight_packed": "quantized with packed weights"}
 _SCALES = (
@@ -93,6 +96,13 @@ def check_tensor(tensor: object, role: str, dtypes: tuple[torch.dtype, ...]) -> 
         raise UnsupportedError(f"its {role} is not contiguous")
 
 
+def scale_dtype(tensor: object, role: str) -> str:
+    """The name of the dtype of some scales, which must be one that the kernels read."""
+    check_tensor(tensor, role, tuple(getattr(torch, name) for name in SCALE_TYPES))
+    assert isinstance(tensor, Tensor)
+    return name_of(tensor.dtype)
+
+
 def check_alignment(tensor: Tensor, role: str) -> None:
     if not is_aligned(tensor.view(-1), 8):
         raise UnsupportedError(f"its {role} does not start on a 16-byte boundary")
@@ -102,19 +112,24 @@ def check_unquantized(module: nn.Module) -> None:
     """Checks that a module is neither quantized nor an adapter's wrapper, whose `weight` is
     its base layer's.
     """
+    remedy = "" if calls_quant_method(module) else f"; {LOAD}"  # a serving engine has its own loader
     for attribute, kind in _PACKED.items():
         if getattr(module, attribute, None) is not None:
-            raise UnsupportedError(f"it is {kind} (it has {attribute})")
+            raise UnsupportedError(f"it is {kind} (it has {attribute}){remedy}")
     if hasattr(module, "codes") and hasattr(module, "format"):
         raise UnsupportedError(f"it is quantized ({module.format})")
     if scale := next((name for name in _SCALES if getattr(module, name, None) is not None), None):
-        raise UnsupportedError(f"it is quantized (it has {scale})")
+        raise UnsupportedError(f"it is quantized (it has {scale}){remedy}")
     if hasattr(module, "base_layer"):
         raise UnsupportedError("it is wrapped by an adapter (it has base_layer)")
 
 
 def check_experts(module: nn.Module) -> None:
     check_unquantized(module)
+    check_expert_layout(module)
+
+
+def check_expert_layout(module: nn.Module) -> None:
     for name, usual in _EXPERT_LAYOUT.items():
         if (found := getattr(module, name, usual)) != usual:
             raise UnsupportedError(f"its {name} is {found}")

@@ -53,8 +53,8 @@ def with_lora(model, targets="all-linear", name="default", **options):
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "experts"])
-def test_the_gptq_mix_is_decided_before_the_first_request(place, kind, launches):
-    with pytest.warns(sd.SlowPathWarning, match="in_proj_qkv: it is GPTQ- or AWQ-quantized"):
+def test_another_librarys_modules_are_decided_before_the_first_request(place, kind, launches):
+    with pytest.warns(sd.SlowPathWarning, match=r"in_proj_qkv: it is GPTQ- or AWQ-quantized.*sd\.load"):
         pair = Pair(place, kind, as_gptq, pure=True)
     quantized = [
         f"{index}.linear_attn.{name}" for index in (0, 2) for name in ("in_proj_qkv", "in_proj_z", "out_proj")
@@ -95,21 +95,6 @@ def test_experts_that_cannot_be_captured_run_uncaptured_and_say_so(place):
         check(pair, 6, path="uncaptured", do_sample=True, top_k=1)
     assert ("run uncaptured" in str(sd.report(pair.ours))) == (pair.device == "cuda")
     assert sum("uncaptured" in str(each.message) for each in caught) == 1
-
-
-@pytest.mark.gpu
-def test_with_fp16_activations_the_gptq_mix_generates_what_it_did():
-    model, inputs = (
-        as_gptq(make_model("experts", device="cuda", dtype=torch.float16)),
-        batch_of(7, 3, device="cuda"),
-    )
-    expected = model.generate(**inputs, max_new_tokens=12)
-    with pytest.warns(sd.SlowPathWarning, match="float16, not bfloat16"):
-        sd.accelerate(model)
-    assert (
-        torch.equal(model.generate(**inputs, max_new_tokens=12), expected)
-        and last_call(model)["path"] == "stock"
-    )
 
 
 def test_each_kind_of_module_gives_its_own_output_and_a_reason(place):

@@ -13,10 +13,12 @@ _TENSORS = ("codes", "scales", "extra")  # the third has zero points or global s
 
 
 class QuantizedLinear(nn.Linear):
-    """A linear layer without a `weight`. It is an `nn.Linear` so that adapters can wrap it.
+    """A linear layer on a quantized matrix. It is an `nn.Linear` so that adapters can wrap it.
 
     A cast changes its bias alone: the codes and the scales move between devices, and keep their bits.
     """
+
+    _is_hf_initialized = True  # transformers has no weight to draw here
 
     def __init__(
         self, matrix: QuantizedMatrix, bias: nn.Parameter | None = None, origins: tuple[Any, ...] = ()
@@ -28,6 +30,11 @@ class QuantizedLinear(nn.Linear):
         for name, tensor in zip(_TENSORS, matrix.tensors, strict=False):
             self.register_buffer(name, tensor)
         self.register_parameter("bias", bias)
+
+    @property
+    def weight(self) -> QuantizedMatrix:  # type: ignore[override]
+        """Has a shape and a device, and can `dequantize`. It is no tensor, so no write to it gets lost."""
+        return self.matrix(torch.float32)
 
     def tensor_names(self) -> tuple[str, ...]:
         return _TENSORS[: len(self.format.rows_of())]
