@@ -53,8 +53,8 @@ def with_lora(model, targets="all-linear", name="default", **options):
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "experts"])
-def test_the_gptq_mix_is_decided_before_the_first_request(place, kind, launches):
-    with pytest.warns(sd.SlowPathWarning, match="in_proj_qkv: it is GPTQ- or AWQ-quantized"):
+def test_another_librarys_modules_are_decided_before_the_first_request(place, kind, launches):
+    with pytest.warns(sd.SlowPathWarning, match=r"in_proj_qkv: it is GPTQ- or AWQ-quantized.*sd\.load"):
         pair = Pair(place, kind, as_gptq, pure=True)
     quantized = [
         f"{index}.linear_attn.{name}" for index in (0, 2) for name in ("in_proj_qkv", "in_proj_z", "out_proj")

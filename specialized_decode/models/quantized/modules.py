@@ -13,18 +13,28 @@ _TENSORS = ("codes", "scales", "extra")  # the third has zero points or global s
 
 
 class QuantizedLinear(nn.Linear):
-    """A linear layer without a `weight`. It is an `nn.Linear` so that adapters can wrap it.
+    """A linear layer on a quantized matrix. It is an `nn.Linear` so that adapters can wrap it.
 
     A cast changes its bias alone: the codes and the scales move between devices, and keep their bits.
     """
 
-    def __init__(self, matrix: QuantizedMatrix, bias: nn.Parameter | None = None) -> None:
+    _is_hf_initialized = True  # transformers has no weight to draw here
+
+    def __init__(
+        self, matrix: QuantizedMatrix, bias: nn.Parameter | None = None, origins: tuple[Any, ...] = ()
+    ) -> None:
+        """`origins` tell how to save it: one for each of the checkpoint's matrices that it holds."""
         nn.Module.__init__(self)
         self.out_features, self.in_features = matrix.shape
-        self.format = matrix.format
+        self.format, self.origins = matrix.format, origins
         for name, tensor in zip(_TENSORS, matrix.tensors, strict=False):
             self.register_buffer(name, tensor)
         self.register_parameter("bias", bias)
+
+    @property
+    def weight(self) -> QuantizedMatrix:  # type: ignore[override]
+        """Has a shape and a device, and can `dequantize`. It is no tensor, so no write to it gets lost."""
+        return self.matrix(torch.float32)
 
     def tensor_names(self) -> tuple[str, ...]:
         return _TENSORS[: len(self.format.rows_of())]
@@ -50,10 +60,10 @@ class QuantizedLinear(nn.Linear):
 class QuantizedExperts(nn.Module):
     """A layer's routed experts, one below another in two matrices. Gate rows come before up rows."""
 
-    def __init__(self, gate_up: QuantizedMatrix, down: QuantizedMatrix, count: int, act_fn: Any) -> None:
+    def __init__(self, gate_up: QuantizedLinear, down: QuantizedLinear, count: int, act_fn: Any) -> None:
         super().__init__()
         self.num_experts, self.act_fn = count, act_fn
-        self.gate_up_proj, self.down_proj = QuantizedLinear(gate_up), QuantizedLinear(down)
+        self.gate_up_proj, self.down_proj = gate_up, down
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x = _autocast(hidden_states)
