@@ -105,7 +105,7 @@ class Planner:
         key = (model.spec, list(subjects), tokens)
         if (stored := self.store.get(key, subjects, tokens)) is not None:
             return stored
-        if take_shipped and (shipped := shipped_plan(subjects, tokens, self.store.gpu)) is not None:
+        if take_shipped and (shipped := shipped_plan(subjects, tokens, self.store)) is not None:
             return shipped
         with self.working(2 * len(subjects)) as stopwatch:
             choices = self.choose(subjects.values(), tokens)

@@ -50,8 +50,14 @@ def accelerate(
     generate = Generate(
         inner, StepPlanning(plan, strict=strict), strict, replaced, bool(pack_weights), bool(pure)
     )
-    generate.check()
-    generate.install()
+    generate.install()  # first, since it would count as a change to the model that has been bound
+    try:
+        generate.check()
+    except BaseException:
+        generate.uninstall()
+        if previous:
+            previous.install()
+        raise
     return model
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import UnsupportedError, unsupported_reason
 from ..operands import AttentionWeights, GdnWeights
-from ..ops import eligibility, mixers
+from ..ops import eligibility, mixers, toolchain
 from ..spec import AttentionSpec, GdnSpec, MlpSpec, ModelSpec, ProjectionSpec, head_projection
 from . import rope
 from .families import FAMILIES, KNOWN, Family, known_class
@@ -111,6 +111,9 @@ class _Binder:
         modules = dict(stack.named_modules(prefix=prefix)) | dict(
             self.host.lm_head.named_modules(prefix="lm_head")
         )
+        with toolchain.trying_meanwhile(self.like.device):
+            for kind in {*map(type, modules.values())}:
+                self.judge.prepare(kind)
         reason = unsupported_reason(compressed.check_unexpanded, modules.values())
         if reason := reason or unsupported_reason(eligibility.check_placement, modules, self.like):
             raise BindingError.of({WHOLE: reason})  # every module would only repeat it

@@ -3,13 +3,15 @@
 A cache can hold the kernel that is tried and lack the next, so both compilers are run whatever is cached.
 """
 
+import contextlib
 import os
 import re
 import shutil
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -60,6 +62,26 @@ def check_triton(device: torch.device) -> None:
     """Checks that our Triton kernels run on this GPU."""
     _once(_check_triton_build)
     _check_launch(_try_triton, device)
+
+
+@contextlib.contextmanager
+def trying_meanwhile(device: torch.device) -> Iterator[None]:
+    """Does the slow parts of the checks in other threads while the block runs; the checks find them done.
+
+    Each part takes some tenths of a second outside Python, as does loading cuBLAS.
+    """
+    if device.type != "cuda" or _verdicts or torch.cuda.is_current_stream_capturing():
+        yield
+        return
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: check_nvrtc(jit.gpu_of(device).arch))
+        pool.submit(_once, _check_triton_build)
+        pool.submit(lambda: _triton.triton.runtime.cache.triton_key())  # it hashes the whole compiler, once
+        pool.submit(lambda: _triton.triton.runtime.driver.active)  # it builds or loads a module in C
+        yield
+        with contextlib.suppress(RuntimeError):
+            x = torch.empty(64, 64, dtype=torch.bfloat16, device=device)
+            x @ x.T
 
 
 def check_nvrtc(arch: str) -> None:

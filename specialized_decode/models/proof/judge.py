@@ -97,6 +97,11 @@ class Judge:
             self._proofs[key] = prove(kind, *(roots or _ROOTS))
         return self._proofs[key]
 
+    def prepare(self, kind: type) -> None:
+        """Proves a library's class ahead of need, without watching it. Such a proof is kept."""
+        if is_known(kind.__module__):
+            prove(kind, *_ROOTS)
+
     def is_a(self, module: nn.Module, *classes: str) -> bool:
         """Whether the module's class runs the `forward` of one of these, with no autocast around it."""
         names = {code.co_qualname for code in self.proof(type(module)).forward}
