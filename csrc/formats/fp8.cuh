@@ -7,14 +7,15 @@
 #include <formats/e4m3.cuh>
 #include <formats/scales.cuh>
 
-template <typename Scale, int kScaleRows, bool kByBlock, bool kInWords>
+template <typename Scale, int kScaleRows, bool kByBlock, int kUnit>
 struct Fp8 {
-  using Scales = ::Scales<sizeof(Scale), kInWords>;
+  using Scales = ::Scales<sizeof(Scale), kUnit, kScaleRows>;
   static constexpr Kind kKind = Kind::kQuantized;
   static constexpr int kBits = 8, kScaleBytes = Scales::kBytes, kStepsAFactor = kSteps;
   static constexpr bool kInterleaved = false;
 
   static SD_INLINE int chunk_of(int step, int lane) { return step / 2 * 8 + 2 * lane + step % 2; }
+  static SD_INLINE int swizzled(int chunk, int odd) { return chunk ^ odd; }
 
   template <int kTeam>
   struct ScaleLoader {
@@ -22,7 +23,8 @@ struct Fp8 {
 
     template <typename RowOf>
     SD_INLINE void seek(RowOf row_of, int thread, int k) {
-      scales.template seek<kScaleRows>(row_of, thread, (kByBlock ? ceil_div(k, kQuantizedK) : 1) * sizeof(Scale));
+      const int blocks = kByBlock ? ceil_div(k, kQuantizedK) : 1;
+      scales.seek(row_of, &Matrix::scales, thread, blocks * sizeof(Scale));
     }
     SD_INLINE void request(bool wanted, char* to, int thread, int index) const {
       scales.request(wanted, to, thread, kByBlock ? index : 0);
@@ -36,7 +38,7 @@ struct Fp8 {
     SD_INLINE void read(const char* panel, int index, int first, int lane) {
       SD_UNROLL for (int i = 0; i < 2; ++i)
         load_pairs(codes[i], Codes<kBits>::at(panel, first, lane / 4, 4 * i + lane % 4));
-      scale = *Scales::template of_row<Scale>(panel + Codes<kBits>::kBytes, kByBlock * index, first + lane / 4);
+      scale = *Scales::template of_row<Scale>(panel + Codes<kBits>::kBytes, kByBlock * index, first, lane / 4);
     }
     SD_INLINE void expand(u32 (&w)[4], int step) const {
       SD_UNROLL for (int j = 0; j < 4; ++j) w[j] = from_e4m3(codes[step / 2][step % 2 * 2 + j / 2], j % 2);

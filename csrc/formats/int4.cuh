@@ -6,38 +6,31 @@
 
 #include <formats/scales.cuh>
 
-template <typename Scale, int kGroup, bool kZeros, bool kInWords>
+template <typename Scale, int kGroup, bool kZeros, int kUnit>
 struct Int4 {
-  static constexpr int kGroups = kQuantizedK / kGroup, kZeroWords = kZeros * kRows / 8 * kGroups;
-  using Scales = ::Scales<kGroups * sizeof(Scale), kInWords>;
+  static constexpr int kGroups = kQuantizedK / kGroup;
+  using Scales = ::Scales<kGroups * sizeof(Scale), kUnit, 1>;
+  using Zeros = ::Scales<4 * kGroups, 4, 8>;
   static constexpr Kind kKind = Kind::kQuantized;
-  static constexpr int kBits = 4, kScaleBytes = Scales::kBytes + 4 * kZeroWords, kStepsAFactor = kGroup / 32;
+  static constexpr int kBits = 4, kScaleBytes = Scales::kBytes + kZeros * Zeros::kBytes, kStepsAFactor = kGroup / 32;
   static constexpr bool kInterleaved = kNibblesInterleaved;
 
   static SD_INLINE int chunk_of(int step, int lane) { return 4 * step + lane; }
+  static SD_INLINE int swizzled(int chunk, int odd) { return chunk ^ 4 * odd; }
 
   template <int kTeam>
   struct ScaleLoader {
-    static_assert(kZeroWords <= kTeam);
     typename Scales::template Loader<kTeam> scales;
-    const char* zeros;
-    int groups_left;  // from the thread's on
+    typename Zeros::template Loader<kTeam> zeros;
 
     template <typename RowOf>
     SD_INLINE void seek(RowOf row_of, int thread, int k) {
-      const int groups = ceil_div(k, kGroup);
-      scales.template seek<1>(row_of, thread, groups * sizeof(Scale));
-      if (kZeros) {
-        const MatrixRow row = row_of(lesser(thread / kGroups * 8, kRows - 8));
-        zeros = row.matrix.extra + 4 * (i64(row.index / 8) * groups + thread % kGroups);
-        groups_left = groups - thread % kGroups;
-      }
+      scales.seek(row_of, &Matrix::scales, thread, ceil_div(k, kGroup) * sizeof(Scale));
+      if (kZeros) zeros.seek(row_of, &Matrix::extra, thread, ceil_div(k, kGroup) * 4);
     }
     SD_INLINE void request(bool wanted, char* to, int thread, int index) const {
       scales.request(wanted, to, thread, index);
-      if (kZeros)
-        copy_word_async_if(wanted & (thread < kZeroWords), to + Scales::kBytes + 4 * thread,
-                           zeros + u32(4 * kGroups * index), kGroups * index < groups_left ? 4 : 0);
+      if (kZeros) zeros.request(wanted, to + Scales::kBytes, thread, index);
     }
   };
 
@@ -49,8 +42,8 @@ struct Int4 {
     SD_INLINE void read(const char* panel, int index, int first, int lane) {
       const char* const rest = panel + Codes<kBits>::kBytes;
       load_matrices(codes, Codes<kBits>::at(panel, first, lane % 8, lane / 8));
-      scales = Scales::template of_row<Scale>(rest, index, first + lane / 4);
-      const u32* zeros = reinterpret_cast<const u32*>(rest + Scales::kBytes) + first / 8 * kGroups;
+      scales = Scales::template of_row<Scale>(rest, index, first, lane / 4);
+      const u32* zeros = Zeros::template of_row<u32>(rest + Scales::kBytes, index, first, 0);
       SD_UNROLL for (int i = 0; i < kGroups; ++i)
         offsets[i] = (kZeros ? zeros[i] >> (lane & 28) & 15 : 8) * 0x10001 + (kBase | 0x80008000);
     }

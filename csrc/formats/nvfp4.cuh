@@ -2,40 +2,36 @@
 //
 // An MMA spans several groups of 16, so their scales multiply the codes; the product has six bits, and is exact.
 // A lane takes 32 neighbouring columns, and so needs two scales. The global scale serves kGlobalRows rows, or
-// all if that is 0, and ends each row's record. Assumes k % 64 == 0.
+// all if that is 0. Assumes k % 64 == 0.
 #pragma once
 
 #include <formats/e4m3.cuh>
 #include <formats/scales.cuh>
 
-template <int kGlobalRows, bool kDivides>
+template <int kGlobalRows, bool kDivides, int kUnit>
 struct Nvfp4 {
-  using Scales = ::Scales<kQuantizedK / 16, true, sizeof(float)>;
+  using Scales = ::Scales<kQuantizedK / 16, kUnit, 1>;
+  using Globals = ::Scales<sizeof(float), 4, kGlobalRows>;
   static constexpr Kind kKind = Kind::kQuantized;
-  static constexpr int kBits = 4, kScaleBytes = Scales::kBytes, kStepsAFactor = kSteps;
+  static constexpr int kBits = 4, kScaleBytes = Scales::kBytes + Globals::kBytes, kStepsAFactor = kSteps;
   static constexpr bool kInterleaved = kNibblesInterleaved;
 
   static SD_INLINE int chunk_of(int step, int lane) { return 4 * lane + step; }
+  static SD_INLINE int swizzled(int chunk, int odd) { return chunk ^ (chunk >> 2 & 2) ^ odd; }
 
   template <int kTeam>
   struct ScaleLoader {
-    using Rows = typename Scales::template Loader<kTeam>;
-    Rows scales;
-    const char* globals[Rows::kOwn];
+    typename Scales::template Loader<kTeam> scales;
+    typename Globals::template Loader<kTeam> globals;
 
     template <typename RowOf>
     SD_INLINE void seek(RowOf row_of, int thread, int k) {
-      scales.template seek<1>(row_of, thread, k / 16);
-      SD_UNROLL for (int i = 0; i < Rows::kOwn; ++i) {
-        const MatrixRow row = row_of(lesser(thread + i * kTeam, kRows - 1));
-        globals[i] = row.matrix.extra + sizeof(float) * serving<kGlobalRows>(row.index);
-      }
+      scales.seek(row_of, &Matrix::scales, thread, k / 16);
+      globals.seek(row_of, &Matrix::extra, thread, sizeof(float));
     }
     SD_INLINE void request(bool wanted, char* to, int thread, int index) const {
       scales.request(wanted, to, thread, index);
-      SD_UNROLL for (int i = 0; i < Rows::kOwn; ++i)
-        copy_word_async_if(wanted & Rows::has_row(thread, i),
-                           to + (thread + i * kTeam) * Scales::kRecordBytes + Scales::kMoreAt, globals[i], 4);
+      globals.request(wanted, to + Scales::kBytes, thread, 0);
     }
   };
 
@@ -48,9 +44,10 @@ struct Nvfp4 {
 
     SD_INLINE void read(const char* panel, int index, int first, int lane) {
       load_pairs(codes, Codes<kBits>::at(panel, first, lane / 4, lane % 4));
-      const char* record = Scales::template of_row<char>(panel + Codes<kBits>::kBytes, index, first + lane / 4);
-      scales = multiply_pair(from_e4m3(reinterpret_cast<const u16*>(record)[lane % 4], 0), kLift);
-      global = *reinterpret_cast<const float*>(record + Scales::kMoreAt);
+      const char* const rest = panel + Codes<kBits>::kBytes;
+      const u16 own = Scales::template of_row<u16>(rest, index, first, lane / 4)[lane % 4];
+      scales = multiply_pair(from_e4m3(own, 0), kLift);
+      global = *Globals::template of_row<float>(rest + Scales::kBytes, 0, first, lane / 4);
     }
     SD_INLINE void expand(u32 (&w)[4], int step) const {
       const u32 scale = __byte_perm(scales, 0, step < 2 ? 0x1010 : 0x3232);

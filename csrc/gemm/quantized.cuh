@@ -2,7 +2,7 @@
 // FP32 factors scale its sums, so the answer is that of the dequantized weights.
 //
 // A panel has 128 columns, in four *steps* of 32. In a step each of a row's four lanes takes eight neighbouring
-// columns, a *chunk*. Which ones is the format's choice: the tokens are put in the same order, so the sum is the
+// columns, a *chunk*. Which ones is the format's choice: the tokens are read in the same order, so the sum is the
 // same. In shared memory a panel is the codes, the scales, the tokens and the norm's weight.
 //
 // A quantized format provides (int4.cuh is the model):
@@ -11,8 +11,11 @@
 //   kStepsAFactor          the steps whose sums share a factor
 //   kInterleaved           whether pair j of a chunk is columns j and j + 4, and not 2 j and 2 j + 1
 //   chunk_of(step, lane)   the chunk that one of the four lanes takes
+//   swizzled(chunk, odd)   its place in an even or odd token's row, so that a step's cover all the banks
 //   ScaleLoader<kTeam>     seeks a tile's rows, and requests their scales for a panel
 //   Eight                  a lane's share of eight rows of a panel that has landed: `expand` and `factor`
+//
+// Fetching a block's next stretch of codes to L2 ahead of its ring measures slower.
 //
 // The last kPlainParts of a projection are not quantized. Their tiles have fewer rows and the same bytes, so
 // they go through the same rings.
@@ -74,14 +77,17 @@ struct Panels<Format, Kind::kQuantized> {
     return {tile * kColumns, first_plain(p)};
   }
 
-  // Sixteen threads copy one row of inputs, each from this column of a panel. Columns past k become zeros.
-  static SD_INLINE int input_column(int thread) { return 8 * Format::chunk_of(thread % 16 / 4, thread % 4); }
+  // Sixteen threads copy one row of inputs, in its own order: a copy whose neighbouring lanes do not share a
+  // sector of 32 bytes asks L2 for each chunk by itself. Columns past k become zeros.
   static SD_INLINE char* token_chunk(char* panel, int token, int chunk) {
-    return panel + kTokensAt + token * kInputBytes + (chunk ^ token % 2 * 4) * 16;
+    return panel + kTokensAt + token * kInputBytes + Format::swizzled(chunk, token % 2) * 16;
+  }
+  static SD_INLINE char* norm_chunk(char* panel, int chunk) {
+    return panel + kNormAt + Format::swizzled(chunk, 0) * 16;
   }
   static SD_INLINE void request_token(char* panel, int token, const Element* from, int thread, int index,
                                       int k) {
-    const int column = index * kK + input_column(thread);
+    const int column = index * kK + thread % 16 * 8;
     copy_async(token_chunk(panel, token, thread % 16), from + u32(column), column < k);
   }
 
@@ -134,14 +140,14 @@ struct Panels<Format, Kind::kQuantized> {
         return matrix_row(p, half, lesser(own.first + row - half * kColumns, own.end - 1));
       };
       WeightLoader<kTeam>::seek(row_of, p.k, own.plain);
-      const int column = input_column(thread);
+      const int column = thread % 16 * 8;
       tokens = p.x + thread / 16 * p.x_stride + column, norm = p.norm + column, inputs_left = p.k - column;
     }
 
     SD_INLINE void request_weights(const Operands& p, char* panel, int index) const {
       this->request(panel, index);
       if (kNorm)
-        copy_async_if(thread < 16, panel + kNormAt + thread * 16, norm + u32(index) * u64(kK),
+        copy_async_if(thread < 16, norm_chunk(panel, thread), norm + u32(index) * u64(kK),
                       index * kK < inputs_left);
     }
 
@@ -205,7 +211,7 @@ struct Panels<Format, Kind::kQuantized> {
     constexpr int kEights = lesser(2 * kRowTiles, kRows / 8);
     const int lane = accumulator.lane;
     const auto load_tokens = [&](u32 (&x)[4], int t, int step) {
-      load_pairs(x, token_chunk(panel, lesser(8 * t + lane / 4, kTokens - 1), 4 * step + lane % 4));
+      load_pairs(x, token_chunk(panel, lesser(8 * t + lane / 4, kTokens - 1), Format::chunk_of(step, lane % 4)));
     };
     if constexpr (kNorm && kRowWarps > 1) add_squares(accumulator, load_tokens);
     float squares[kTokenTiles][2][4] = {};
@@ -217,7 +223,7 @@ struct Panels<Format, Kind::kQuantized> {
       SD_UNROLL for (int step = first; step < first + kStepsAFactor; ++step) {
         u32 w[2 * kRowTiles][4] = {}, scale[4];
         SD_UNROLL for (int i = 0; i < kEights; ++i) eights[i].expand(w[i], step);
-        if (kNorm) load_pairs(scale, panel + kNormAt + (4 * step + lane % 4) * 16);
+        if (kNorm) load_pairs(scale, norm_chunk(panel, Format::chunk_of(step, lane % 4)));
         SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
           u32 x[4];
           load_tokens(x, t, step);

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from .._arithmetic import ceil_div
 from .base import DTYPE_BYTES, Stored
-from .quantized import SCALE_TYPES, Quantized, record_bytes, spread
+from .quantized import SCALE_TYPES, Quantized, Scales, spread
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,15 +37,14 @@ class Fp8(Quantized):
         return codes.float() * spread(scales, codes.shape, (self.scale_rows, 128 if self.by_block else None))
 
     def struct_for(self, inputs: int) -> str:
-        scale, in_words = SCALE_TYPES[self.scale_dtype], self._pitch(inputs) % 4 == 0
-        return f"{self.struct}<{scale}, {self.scale_rows or 0:d}, {self.by_block:d}, {in_words:d}>"
+        scale, unit = SCALE_TYPES[self.scale_dtype], self._scales(inputs).unit
+        return f"{self.struct}<{scale}, {self.scale_rows or 0:d}, {self.by_block:d}, {unit}>"
 
     def scale_bytes(self, rows: int, inputs: int) -> int:
-        return rows * record_bytes(DTYPE_BYTES[self.scale_dtype], self._pitch(inputs))
+        return self._scales(inputs).shared_bytes(rows)
 
-    def _pitch(self, inputs: int) -> int:
-        """The bytes of a row of scales."""
-        return self.stored(1, inputs)[1].nbytes
+    def _scales(self, inputs: int) -> Scales:
+        return Scales(DTYPE_BYTES[self.scale_dtype], self.stored(1, inputs)[1].nbytes, self.scale_rows)
 
     def __str__(self) -> str:
         kind = "block" if self.by_block else "channel" if self.scale_rows == 1 else "tensor"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError
 from .base import DTYPE_BYTES, Stored
-from .quantized import SCALE_TYPES, Quantized, nibbles, record_bytes, spread
+from .quantized import SCALE_TYPES, Quantized, Scales, nibbles, spread
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,17 +54,16 @@ class Int4(Quantized):
             raise UnsupportedError(f"its groups have {self.group} weights, not 32, 64 or 128")
 
     def struct_for(self, inputs: int) -> str:
-        scale, in_words = SCALE_TYPES[self.scale_dtype], self._scale_bytes(inputs)[1] % 4 == 0
-        return f"{self.struct}<{scale}, {self.group:d}, {self.zeros:d}, {in_words:d}>"
+        scale, unit = SCALE_TYPES[self.scale_dtype], self._scales(inputs).unit
+        return f"{self.struct}<{scale}, {self.group:d}, {self.zeros:d}, {unit}>"
 
     def scale_bytes(self, rows: int, inputs: int) -> int:
-        zeros = ceil_div(rows, 8) * 4 * self.panel_k // self.group
-        return rows * record_bytes(*self._scale_bytes(inputs)) + zeros * self.zeros
+        zeros = Scales(4 * self.panel_k // self.group, 4, served=8)
+        return self._scales(inputs).shared_bytes(rows) + self.zeros * zeros.shared_bytes(rows)
 
-    def _scale_bytes(self, inputs: int) -> tuple[int, int]:
-        """Of a row: in a panel, and in all."""
+    def _scales(self, inputs: int) -> Scales:
         size = DTYPE_BYTES[self.scale_dtype]
-        return size * self.panel_k // self.group, size * ceil_div(inputs, self.group)
+        return Scales(size * self.panel_k // self.group, size * ceil_div(inputs, self.group))
 
     def __str__(self) -> str:
         return f"int4 in groups of {self.group}" + " with zero points" * self.zeros

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from .._arithmetic import ceil_div
 from .base import Stored
-from .quantized import Quantized, nibbles, spread
+from .quantized import Quantized, Scales, nibbles, spread
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,10 +48,13 @@ class Nvfp4(Quantized):
         return values / overall if self.divides else values * overall
 
     def struct_for(self, inputs: int) -> str:
-        return f"{self.struct}<{self.global_rows or 0:d}, {self.divides:d}>"
+        return f"{self.struct}<{self.global_rows or 0:d}, {self.divides:d}, {self._scales(inputs).unit}>"
 
     def scale_bytes(self, rows: int, inputs: int) -> int:
-        return rows * (self.panel_k // 16 + 4)
+        return self._scales(inputs).shared_bytes(rows) + Scales(4, 4, self.global_rows).shared_bytes(rows)
+
+    def _scales(self, inputs: int) -> Scales:
+        return Scales(self.panel_k // 16, inputs // 16)
 
     def __str__(self) -> str:
         return self.name

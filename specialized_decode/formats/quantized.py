@@ -1,9 +1,10 @@
 """What the quantized formats share. Each lies in rows, as compressed-tensors has it, and is read in place."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError
@@ -72,9 +73,21 @@ class Quantized(Format):
         return super().panel_bytes(rows, inputs) + 16 * ceil_div(self.scale_bytes(rows, inputs), 16)
 
 
-def record_bytes(taken: int, pitch: int) -> int:
-    """Of a row's `Scales` in csrc/formats/scales.cuh, for so many bytes a panel out of so many a row."""
-    return 4 * (ceil_div(taken, 4) if pitch % 4 == 0 else ceil_div(taken + 2, 4) + 1)
+class Scales(NamedTuple):
+    """`Scales` of csrc/formats/scales.cuh. A panel has `taken` bytes of each row of `pitch` bytes."""
+
+    taken: int
+    pitch: int
+    served: int | None = 1  # the rows of weights that a row of them serves; None for all
+
+    @property
+    def unit(self) -> int:
+        """The widest copy that every row allows."""
+        return math.gcd(self.pitch, max(self.taken, 4))
+
+    def shared_bytes(self, rows: int) -> int:
+        words = ceil_div(self.taken, 4) if self.unit >= 4 else ceil_div(self.taken + 2, 4) + 1
+        return 4 * words * (rows if (self.served or 0) % 8 else rows // 8)
 
 
 def spread(scales: "Tensor", size: Sequence[int], block: Sequence[int | None]) -> "Tensor":

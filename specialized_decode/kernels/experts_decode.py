@@ -81,7 +81,8 @@ def _projection(weights: ExpertWeights, batch: int, rows: int, gpu: jit.Gpu, *, 
     room = footprints.room(gpu, large=up) if batch <= 16 else gpu.shared_per_block
     while warps > 1 and choices + warps * (plane + 2 * panel) > room:
         warps //= 2
-    stages = min(_UP_STAGES if up else _DOWN_STAGES, (room - choices - warps * plane) // (warps * panel))
+    most = _UP_STAGES if up else _DOWN_STAGES * (1 if stored_as(routed).bits == 16 else 2)  # of fewer warps
+    stages = min(most, (room - choices - warps * plane) // (warps * panel))
     return describe(
         "experts_up" if up else "experts_down",
         _Params,

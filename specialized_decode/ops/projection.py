@@ -121,7 +121,7 @@ def _can_expand(weight: QuantizedMatrix) -> bool:
         unsupported_reason(weight.format.check_inputs, weight.shape[1]),
         unsupported_reason(check_device, weight.device),
     )
-    return not any(reasons) and weight.tensors[0].data_ptr() % 16 == 0
+    return not any(reasons) and all(tensor.data_ptr() % 16 == 0 for tensor in weight.tensors[:2])
 
 
 def _stock(

@@ -63,7 +63,8 @@ class Skinny(Tiled):
         heights = sorted(range(unit, 49, unit), key=lambda rows: rough_cost(shape, tokens, rows, 1, gpu))
         for rows in heights[:3]:
             # Taller tiles and more tokens leave registers for fewer warps.
-            most = 6 if tokens > (2 if rows > 32 else 8) else 8 if rows > 32 else 10 if rows > 16 else 12
+            is_tall = rows > (40 if shape.plain_parts else 48) and tokens > 2
+            most = 6 if tokens > 8 or is_tall else 8 if rows > 32 else 10 if rows > 16 else 12
             for counts in filter(None, (range(3, 7), range(7, most + 1))):
                 warps = min(counts, key=lambda warps: (ceil_div(panels, warps) * warps, warps % 4, -warps))
                 if warps <= max(panels, 3):

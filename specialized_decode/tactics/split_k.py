@@ -42,8 +42,8 @@ class SplitK(Split):
         piped = can_pipe(shape, gpu)
         count = 2 if tokens < 4 or (piped and (shape.norm or shape.residual)) else 4 if piped else 6
         for rows, splits in tilings[: 5 if shape.quantized else count]:
-            # A warp that takes 32 rows halves the reads of the tokens, and the work on them. Quantized weights
-            # have two sums for each, of which it could not hold so many.
+            # A warp that takes 32 rows halves the reads of the tokens, and the work on them. On quantized
+            # weights it has twice the sums, and no registers for those of so many tokens.
             is_worth_it = rows % 32 == 0 and (tokens <= 32 if shape.quantized else tokens > 16)
             for warps in sorted({rows // 16, rows // 32 if is_worth_it else rows // 16}):
                 has_many = tokens <= (16 if warps * 16 == rows or shape.quantized else 0)

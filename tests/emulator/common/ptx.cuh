@@ -249,11 +249,12 @@ inline void copy_async_if(bool wanted, void* to, const void* from, bool valid = 
   if (wanted) copy_async(to, from, valid);
 }
 
-inline void copy_word_async_if(bool wanted, void* to, const void* from, int bytes) {
+template <int kBytes>
+void copy_few_async_if(bool wanted, void* to, const void* from, int bytes) {
   if (!wanted) return;
-  emulator::misaligned |= (uintptr_t(to) | uintptr_t(from)) % 4 != 0 || bytes < 0 || bytes > 4;
-  memset(to, 0xff, 4);
-  emulator::self->groups.back().push_back({to, from, 4, bytes});
+  emulator::misaligned |= (uintptr_t(to) | uintptr_t(from)) % kBytes != 0 || bytes < 0 || bytes > kBytes;
+  memset(to, 0xff, kBytes);
+  emulator::self->groups.back().push_back({to, from, kBytes, bytes});
 }
 
 inline void commit_copies() { emulator::self->groups.emplace_back(); }
