@@ -87,7 +87,7 @@ def survey(outline: Any, headers: Mapping[str, Header], schemes: Sequence[Scheme
                 gate_up = [part(each, inner, hidden) for three in names for each in three[:2]]
                 down = [part(three[2], hidden, inner) for three in names]
                 found.experts[name] = _alike(gate_up), _alike(down)
-    _sort_the_rest(found, left)
+    _sort_the_rest(found, left, {*map(found.in_file, outline.state_dict())})
     return found
 
 
@@ -177,12 +177,17 @@ def _alike(parts: list[Part]) -> list[Part]:
     return parts
 
 
-def _sort_the_rest(found: Survey, left: Mapping[str, Mapping[str, Header]]) -> None:
+def _sort_the_rest(
+    found: Survey, left: Mapping[str, Mapping[str, Header]], expected: Collection[str]
+) -> None:
+    """`expected` has the names of the model's own tensors, some of which may sound like scales."""
     quantized = {part.name for part in found.linears.values()}
     for module, tensors in left.items():
         for role, header in tensors.items():
             name = f"{module}.{role}" if module else role
-            if _UNUSED.fullmatch(role):
+            if name in expected and header.dtype in _WIDE:
+                found.plain.append(name)
+            elif _UNUSED.fullmatch(role):
                 found.unused.append(name)
             elif _is_quantized({role: header}) or header.dtype.startswith(("float8", "f8")):
                 raise UnsupportedError(

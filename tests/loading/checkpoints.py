@@ -2,13 +2,16 @@
 
 import copy
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ..models import make_model, word_tokenizer
 
@@ -23,13 +26,16 @@ SIZES = {  # the kernels take multiples of 64 inputs, and auto-round wants whole
     "shared_expert_intermediate_size": 128,
 }
 PLAIN = ("in_proj_a", "in_proj_b", "in_proj_ba", "shared_expert_gate", "lm_head")
-AUTO_ROUND = {  # its scheme, its format and its options
-    "gptq": ("W4A16", "auto_gptq", {}),
-    "gptq with zeros": ("W4A16", "auto_gptq", {"sym": False, "group_size": 32}),
-    "awq": ("W4A16", "auto_awq", {"sym": False}),
-    "auto-round": ("W4A16", "auto_round", {"sym": False, "group_size": 64, "disable_model_free": True}),
-    "auto-round as compressed": ("W4A16", "llm_compressor", {}),
-    "fp8": ("FP8_BLOCK", "fp8", {}),
+DEQUANTIZED = "dequantized.tensors"
+_INT4 = {"scheme": "W4A16"}
+IN_A_PROCESS = {  # the options of writers.py
+    "gptq": _INT4 | {"layout": "auto_gptq"},
+    "gptq with zeros": _INT4 | {"layout": "auto_gptq", "sym": False, "group_size": 32},
+    "awq": _INT4 | {"layout": "auto_awq", "sym": False},
+    "auto-round": _INT4 | {"layout": "auto_round", "group_size": 64, "disable_model_free": True},
+    "auto-round as compressed": _INT4 | {"layout": "llm_compressor"},
+    "fp8": {"scheme": "FP8_BLOCK", "layout": "fp8"},
+    "modelopt": {},
 }
 COMPRESSED = {  # compressed-tensors' preset, and changes to its weights
     "int4": ("W4A16", {}),
@@ -68,27 +74,17 @@ def write(folder, tensors, config):
 
 
 def quantize(source, folder, how, **options):
-    return (by_auto_round if how in [*AUTO_ROUND] else by_compressed_tensors)(source, folder, how, **options)
-
-
-def by_auto_round(source, folder, how, **changes):
-    """It rounds to nearest, so it needs no data."""
-    from auto_round import AutoRound
-
-    scheme, layout, options = AUTO_ROUND[how]
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
-    with torch.random.fork_rng([]):
-        AutoRound(
-            model,
-            AutoTokenizer.from_pretrained(source),
-            scheme=scheme,
-            iters=0,
-            disable_opt_rtn=True,
-            device_map="cpu",
-            enable_torch_compile=False,
-            ignore_layers=",".join(PLAIN),
-            **options | changes,
-        ).quantize_and_save(str(folder), format=layout)
+    if how not in [*IN_A_PROCESS]:
+        return by_compressed_tensors(source, folder, how, **options)
+    arguments = [Path(source).resolve(), folder, json.dumps(IN_A_PROCESS[how] | options)]
+    done = subprocess.run(
+        [sys.executable, "-m", f"{__package__}.writers", *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
     return next(folder.rglob("config.json")).parent
 
 
@@ -176,31 +172,18 @@ def dequantized(folder):
     """The model in FP32, with the weights that the libraries' own dequantizers give."""
     tensors, config = tensors_in(folder), config_in(folder)
     described = config.pop("quantization_config")
+    ready = load_file(path) if (path := folder / DEQUANTIZED).exists() else {}
     ends = (".scales", ".weight_scale", ".weight_scale_inv")
     for module in [name.rpartition(".")[0] for name in tensors if name.endswith(ends)]:
         names = [name for name in tensors if name.startswith(f"{module}.") and not name.endswith(".bias")]
         own = {name.rpartition(".")[2]: tensors.pop(name) for name in names}
-        tensors[f"{module}.weight"] = _values(own, module, described).contiguous()
+        values = ready[module] if module in ready else _by_compressed_tensors(own, module, described)
+        tensors[f"{module}.weight"] = values.contiguous()
     config = AutoConfig.for_model(**config).get_text_config()
     config.tie_word_embeddings &= "lm_head.weight" not in tensors
     with torch.device("meta"):
         kind = type(AutoModelForCausalLM.from_config(copy.deepcopy(config)))
     return kind.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
-
-
-def _values(own, module, described):
-    if "qweight" not in own:
-        return _by_compressed_tensors(own, module, described)
-    from auto_round.export.export_to_awq.utils import dequantize_gemm
-    from auto_round_extension.torch import qlinear_torch_zp
-
-    layout, group = described.get("packing_format", described["quant_method"]), described["group_size"]
-    if layout.endswith("awq"):
-        return dequantize_gemm(own["qweight"], own["qzeros"], own["scales"].float(), 4, group).T
-    inputs, outputs = 8 * len(own["qweight"]), own["qweight"].shape[1]
-    layer = qlinear_torch_zp.QuantLinear(4, group, inputs, outputs, False)
-    layer.qweight, layer.qzeros, layer.scales = own["qweight"], own["qzeros"], own["scales"].float()
-    return layer(torch.eye(inputs)).T
 
 
 def _by_compressed_tensors(own, module, described):

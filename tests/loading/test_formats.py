@@ -13,11 +13,11 @@ from specialized_decode.models.quantized.modules import QuantizedLinear
 
 from ..api.test_accuracy import text_for
 from ..cut_smollm2 import save_cut
-from ..models import forward, random_tokens, separately
+from ..models import forward, random_tokens, separately, word_tokenizer
 from ..tensors import error
 from .checkpoints import (
-    AUTO_ROUND,
     COMPRESSED,
+    IN_A_PROCESS,
     PLAIN,
     as_modelopt,
     config_in,
@@ -29,7 +29,7 @@ from .checkpoints import (
 )
 from .decoding import assert_close, assert_generates, assert_on_our_step, reasons_of, take_our_tactics
 
-LOADED = [how for how in (*AUTO_ROUND, *COMPRESSED) if how != "int8"]
+LOADED = [how for how in (*IN_A_PROCESS, *COMPRESSED) if how != "int8"]
 THE_CUT = "the cut of SmolLM2"
 
 
@@ -61,7 +61,7 @@ def assert_same_weights(model, exact):
     for name, module in quantized.items():
         theirs = exact.get_parameter(name if ".experts." in name else f"{name}.weight").flatten(0, -2)
         ours = module.matrix(torch.float32).dequantize()
-        # compressed-tensors divides NVFP4's two scales first, which rounds once more.
+        # The libraries combine NVFP4's two scales first, which rounds once more.
         torch.testing.assert_close(ours, theirs, atol=0, rtol=3e-7 if module.format.name == "nvfp4" else 0)
 
 
@@ -193,17 +193,18 @@ def test_a_plain_checkpoint_loads_with_its_dtype_and_its_defaults(plain, written
         assert "not accelerated" not in str(sd.report(model))
 
 
-def test_the_command_line_loads_with_no_quantization_library(written):
+def test_the_command_line_loads_with_no_quantization_library(written, tmp_path):
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["auto_round", "compressed_tensors", "accelerate"]))
 from specialized_decode.cli import main
 main()
 """
-    folder = written("experts", "awq")
+    source = written("llama", "int4")
+    word_tokenizer().save_pretrained(folder := write(tmp_path, tensors_in(source), config_in(source)))
     arguments = ["generate", folder, "--prompt", "w5. w6. w7.", "--raw", "--max-new-tokens", "4", "--json"]
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     model = sd.load(folder)
     expected = model.generate(torch.tensor([[5, 6, 7]], device=model.device), max_new_tokens=4)[0, 3:]
-    assert all(f"w{token}." in json.loads(done.stdout)["text"] for token in expected.tolist())
+    assert json.loads(done.stdout)["tokens"] == expected.tolist()

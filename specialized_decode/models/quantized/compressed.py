@@ -28,7 +28,7 @@ def is_compressed(module: nn.Module) -> bool:
 def check_unexpanded(modules: Iterable[nn.Module]) -> None:
     if any(vars(module).get("quantization_status") == "decompressed" for module in modules):
         raise UnsupportedError(
-            f"compressed-tensors has expanded its weights, as it does in the model's forward; {eligibility.LOAD}"
+            f"compressed-tensors expanded its weights when the model's forward ran; {eligibility.LOAD}"
         )
 
 
