@@ -158,7 +158,8 @@ def test_strict_gives_every_reason_and_leaves_the_model_alone():
         sd.accelerate(model, strict=True)
     assert sorted(caught.value.reasons) == [
         "model.layers.0.linear_attn.in_proj_z stays stock: its weight is float16, not float32",
-        "model.layers.0.linear_attn.out_proj stays stock: it is GPTQ- or AWQ-quantized (it has qweight)",
+        "model.layers.0.linear_attn.out_proj stays stock: it is GPTQ- or AWQ-quantized (it has qweight); "
+        "load the checkpoint with sd.load",
         "model.layers.1.mlp.up_proj stays stock: it has no weight",
     ]
     assert "generate" not in vars(model)

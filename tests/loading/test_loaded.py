@@ -150,7 +150,7 @@ def test_a_patch_of_our_own_module_is_noticed(written, monkeypatch):
 def test_an_adapter_trains_on_quantized_layers_and_is_called(written, place, tmp_path):
     model, exact = sd.load(folder := written("hybrid", "int4"), **place), dequantized(folder)
     config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    peft.get_peft_model(exact, config).save_pretrained(tmp_path)
+    peft.get_peft_model(exact, config).save_pretrained(tmp_path, save_embedding_layers=False)
     model = peft.PeftModel.from_pretrained(model, tmp_path, is_trainable=True).eval()
     assert assert_generates(model, exact) in ("planned", "references")
     ids, name = torch.tensor([random_tokens(12)]), "model.layers.0.mlp.down_proj.lora_A.default.weight"
