@@ -97,6 +97,15 @@ def test_experts_that_cannot_be_captured_run_uncaptured_and_say_so(place):
     assert sum("uncaptured" in str(each.message) for each in caught) == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "path"), [("experts", "planned"), ("gemma", "routed")])
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 1}], ids=str)
+def test_an_fp16_model_takes_our_step(kind, path, options):
+    pair = Pair({"device": "cuda", "dtype": torch.float16}, kind)
+    pair.check(**batch_of(7, 3, device="cuda"), max_new_tokens=12, **options)
+    assert last_call(pair.ours)["path"] == path
+
+
 def test_each_kind_of_module_gives_its_own_output_and_a_reason(place):
     def change(model):
         first, second = model.model.layers
