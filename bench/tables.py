@@ -1,4 +1,4 @@
-"""Writes the tables of the README and the performance page from bench/results: python -m bench.tables.
+"""Writes the tables of the README and the docs from bench/results: python -m bench.tables.
 
 To add a table, write a function with `@table`, and put `<!-- table: ITS_NAME -->` and `<!-- end -->` on two
 lines of a page. A time stands in one table; another run of the same thing gives ratios within that run.
@@ -7,13 +7,14 @@ lines of a page. A time stands in one table; another run of the same thing gives
 import json
 import math
 import re
+import statistics
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "bench/results"
-PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
+PAGES = (ROOT / "README.md", *(ROOT / f"docs/{page}.md" for page in ("performance", "engines", "quantized")))
 
 Run = dict[str, Any]  # one result file
 Rows = Iterable[dict[str, object]]  # cells by heading; a row may lack some
@@ -94,17 +95,66 @@ def _steps(run: Run) -> list[tuple[str, dict[str, Any]]]:
     return [(_title(name), step) for name, model in run["models"].items() for step in model["steps"]]
 
 
-@table("step")
+def _by_engine(run: Run) -> Iterable[tuple[str, int, dict[str, list[float]]]]:
+    """Each model and batch, with each engine's times."""
+    for name, cases in run["models"].items():
+        for batch in dict.fromkeys(case["batch"] for case in cases):
+            yield (
+                _title(name),
+                batch,
+                {each["engine"]: each["each_us"] for each in cases if each["batch"] == batch},
+            )
+
+
+@table("engines")
 def tokens_per_second(run: Run) -> Rows:
-    for model, step in _steps(run):
-        if step["context"] == 1024:
-            yield {
-                "Model": model,
-                "Batch": step["batch"],
-                "Stock graph, tokens/s": step["batch"] * 1e6 / step["stock_us"],
-                "specialized-decode, tokens/s": step["batch"] * 1e6 / step["us"],
-                "Gain": _ratio(step["stock_us"], step["us"]),
-            }
+    names = {"transformers": "transformers, compiled", "vllm": "vLLM", "ours": "specialized-decode"}
+    for model, batch, times in _by_engine(run):
+        rates = {name: batch * 1e6 / min(times[engine]) for engine, name in names.items()}
+        yield {"Model": model, "Batch": batch, **rates}
+
+
+@table("engines")
+def in_vllm(run: Run) -> Rows:
+    def with_range(us: list[float]) -> str:
+        return f"{statistics.median(us) / 1e3:.2f} ({min(us) / 1e3:.2f} to {max(us) / 1e3:.2f})"
+
+    for model, batch, times in _by_engine(run):
+        stock, plugged = times["vllm"], times["vllm with the plug-in"]
+        yield {
+            "Model": model,
+            "Batch": batch,
+            "vLLM, ms a token": with_range(stock),
+            "With the plug-in": with_range(plugged),
+            "Gain": _ratio(statistics.median(stock), statistics.median(plugged)),
+        }
+
+
+@table("quantized")
+def quantized_steps(run: Run) -> Rows:
+    steps = [(own["model"], own["format"], step) for own in run["runs"] for step in own["steps"]]
+    plain = {(model, step["batch"]): step["us"] for model, kind, step in steps if kind == "bf16"}
+    cells = (
+        (
+            f"{_title(model)}, batch {step['batch']}",
+            kind.upper(),
+            f"{_ratio(plain[model, step['batch']], step['us'])} ({step['share']:.0%})",
+        )
+        for model, kind, step in steps
+        if kind != "bf16"
+    )
+    return _pivot("Step", cells)
+
+
+@table("quantized")
+def quantized_prefill(run: Run) -> Rows:
+    plain = {own["model"]: own["prefill_ms"] for own in run["runs"] if own["format"] == "bf16"}
+    cells = (
+        (_title(own["model"]), own["format"].upper(), _ratio(own["prefill_ms"], plain[own["model"]]))
+        for own in run["runs"]
+        if own["format"] != "bf16"
+    )
+    return _pivot("Model", cells)
 
 
 @table("step")

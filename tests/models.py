@@ -38,6 +38,7 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+WHOLE_PANELS = {"hidden_size": 256, "intermediate_size": 384, "linear_value_head_dim": 64}  # for quantizing
 CONFIGS = {
     "hybrid": _DENSE
     | {

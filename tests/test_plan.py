@@ -7,7 +7,7 @@ import pytest
 
 import specialized_decode as sd
 
-from .planner.plans import make_up, make_up_packed
+from .planner.plans import make_up, make_up_packed, make_up_quantized
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -19,7 +19,7 @@ def test_a_plan_comes_back_whole_however_it_was_saved_again(tmp_path, encoding):
     assert plan == make_up() and plan.tokens == (1,) and plan.confirmed
 
 
-@pytest.mark.parametrize(("version", "make"), [(1, make_up), (2, make_up_packed)])
+@pytest.mark.parametrize(("version", "make"), [(1, make_up), (2, make_up_packed), (3, make_up_quantized)])
 def test_each_format_version_still_opens_whole(version, make):
     path = Path(__file__).with_name(f"plan-v{version}.json")
     assert make().to_dict()["version"] == version
@@ -29,7 +29,7 @@ def test_each_format_version_still_opens_whole(version, make):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "format version is 3"),
+        ('"version": 1', '"version": 4', "format version is 4"),
         ('"specialized-decode-plan"', '"other"', 'lacks "format"'),
         ('"skinny"', '"warp_drive"', "unknown tactic 'warp_drive'"),
         ('"rows": 8', '"rows": "8; evil()"', r"choices\[0\].tactic.rows must be a positive integer"),

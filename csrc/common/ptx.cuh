@@ -104,8 +104,8 @@ SD_INLINE void copy_async_if(bool wanted, void* to, const void* from, bool valid
                : "memory");
 }
 
-// 4, 8 or 16 bytes, of which all but the first `bytes` become zeros. It reads through L1, so it is for weights
-// alone.
+// 4, 8 or 16 bytes, of which all but the first `bytes` become zeros. It reads through L1, so it is for
+// weights alone.
 template <int kBytes>
 SD_INLINE void copy_few_async_if(bool wanted, void* to, const void* from, int bytes) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.ca.shared.global [%0], [%1], %4, %2;}"

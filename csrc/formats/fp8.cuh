@@ -1,7 +1,7 @@
 // FP8 weights. gemm/quantized.cuh says what a format provides.
 //
-// A scale serves kScaleRows rows, or all if that is 0; when kByBlock, of one panel. A lane reads 16 columns at
-// once. A pair takes a permutation, a shift, a mask and a product.
+// A scale serves kScaleRows rows, or all if that is 0; when kByBlock, of one panel. A lane reads 16 columns
+// at once. A pair takes a permutation, a shift, a mask and a product.
 #pragma once
 
 #include <formats/e4m3.cuh>
@@ -38,7 +38,8 @@ struct Fp8 {
     SD_INLINE void read(const char* panel, int index, int first, int lane) {
       SD_UNROLL for (int i = 0; i < 2; ++i)
         load_pairs(codes[i], Codes<kBits>::at(panel, first, lane / 4, 4 * i + lane % 4));
-      scale = *Scales::template of_row<Scale>(panel + Codes<kBits>::kBytes, kByBlock * index, first, lane / 4);
+      const char* const rest = panel + Codes<kBits>::kBytes;
+      scale = *Scales::template of_row<Scale>(rest, kByBlock * index, first, lane / 4);
     }
     SD_INLINE void expand(u32 (&w)[4], int step) const {
       SD_UNROLL for (int j = 0; j < 4; ++j) w[j] = from_e4m3(codes[step / 2][step % 2 * 2 + j / 2], j % 2);

@@ -1,7 +1,8 @@
 // INT4 weights in groups of kGroup columns. gemm/quantized.cuh says what a format provides.
 //
-// A code in the lowest bits of 128 (of 1024 in FP16) adds to that number. So a pair takes a shift, one logical
-// operation and a difference. When kZeros, a word for each group and eight rows follows the scales' records.
+// A code in the lowest bits of 128 (of 1024 in FP16) adds to that number. So a pair takes a shift, one
+// logical operation and a difference. When kZeros, a word for each group and eight rows follows the scales'
+// records.
 #pragma once
 
 #include <formats/scales.cuh>
@@ -12,7 +13,8 @@ struct Int4 {
   using Scales = ::Scales<kGroups * sizeof(Scale), kUnit, 1>;
   using Zeros = ::Scales<4 * kGroups, 4, 8>;
   static constexpr Kind kKind = Kind::kQuantized;
-  static constexpr int kBits = 4, kScaleBytes = Scales::kBytes + kZeros * Zeros::kBytes, kStepsAFactor = kGroup / 32;
+  static constexpr int kBits = 4, kStepsAFactor = kGroup / 32;
+  static constexpr int kScaleBytes = Scales::kBytes + kZeros * Zeros::kBytes;
   static constexpr bool kInterleaved = kNibblesInterleaved;
 
   static SD_INLINE int chunk_of(int step, int lane) { return 4 * step + lane; }

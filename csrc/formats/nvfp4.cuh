@@ -1,8 +1,8 @@
 // NVFP4 weights. gemm/quantized.cuh says what a format provides.
 //
-// An MMA spans several groups of 16, so their scales multiply the codes; the product has six bits, and is exact.
-// A lane takes 32 neighbouring columns, and so needs two scales. The global scale serves kGlobalRows rows, or
-// all if that is 0. Assumes k % 64 == 0.
+// An MMA spans several groups of 16, so their scales multiply the codes; the product has six bits, and is
+// exact. A lane takes 32 neighbouring columns, and so needs two scales. The global scale serves kGlobalRows
+// rows, or all if that is 0. Assumes k % 64 == 0.
 #pragma once
 
 #include <formats/e4m3.cuh>
@@ -36,8 +36,8 @@ struct Nvfp4 {
   };
 
   struct Eight {
-    // A code's bits in their places stand for 2^-126 times its value, or 2^-14 in FP16. The scale makes up for
-    // all but 2^7 of that, which is as much as the largest one can.
+    // A code's bits in their places stand for 2^-126 times its value, or 2^-14 in FP16. The scale makes up
+    // for all but 2^7 of that, which is as much as the largest one can.
     static constexpr u32 kLift = power_pair(kFp16 ? 7 : 119);
     u32 codes[kSteps], scales;
     float global;
@@ -52,8 +52,9 @@ struct Nvfp4 {
     SD_INLINE void expand(u32 (&w)[4], int step) const {
       const u32 scale = __byte_perm(scales, 0, step < 2 ? 0x1010 : 0x3232);
       SD_UNROLL for (int j = 0; j < 4; ++j) {
-        // One copy of a code brings its sign to the top, and another its three other bits below the exponent's.
-        const int up = kInterleaved ? j % 2 * 4 : 0;  // an odd pair is taken where it lies beside the even one
+        // One copy of a code brings its sign to the top, and another its three other bits below the
+        // exponent's.
+        const int up = kInterleaved ? j % 2 * 4 : 0;  // an odd pair is taken where it lies
         const u32 own = nibble_pair(codes[step], j - up / 4) & 0x000f000f << up;
         const u32 bits = kFp16 ? (own << (12 - up) | own << (9 - up)) & 0x8e008e00
                                : own * (0x1040 >> up) & 0x81c081c0;

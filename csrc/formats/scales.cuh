@@ -5,10 +5,10 @@
 
 #include <gemm/quantized.cuh>
 
-// A row of scales serves kServed rows of weights, or all if that is 0, and starts on a multiple of kUnit bytes.
-// A panel takes kTaken bytes of it, into a *record* for each row, or for each eight that share their scales.
-// The least that can be copied is an aligned word. So where kUnit is 2, a record has a spare half word, and
-// ends with the offset of the first scale.
+// A row of scales serves kServed rows of weights, or all if that is 0, and starts on a multiple of kUnit
+// bytes. A panel takes kTaken bytes of it, into a *record* for each row, or for each eight that share their
+// scales. The least that can be copied is an aligned word. So where kUnit is 2, a record has a spare half
+// word, and ends with the offset of the first scale.
 template <int kTaken, int kUnit, int kServed>
 struct Scales {
   static constexpr bool kInWords = kUnit >= 4;

@@ -66,8 +66,8 @@ constexpr int kPanelK = 64, kRowBytes = kPanelK * sizeof(Element);
 constexpr int kPlanePitch = ceil_div(kRows - 3, 16) * 16 + 4;
 constexpr int kPlaneFloats = kTokens * kPlanePitch;
 
-// Multiplies tokens by the norm's weight. The tokens are not yet divided by their rms, so FP16 could overflow.
-// There the weight is scaled to at most 1 by a power of two, and `undo` scales the sums back.
+// Multiplies tokens by the norm's weight. The tokens are not yet divided by their rms, so FP16 could
+// overflow. There the weight is scaled to at most 1 by a power of two, and `undo` scales the sums back.
 struct Weighting {
   u32 shrink = power_pair(0);
   float undo = 1;
@@ -80,7 +80,8 @@ struct Weighting {
       u32 largest = power_pair(-1) >> 16;
       for (int column = threadIdx.x % 32 * 8; column < p.k; column += 256) {
         const auto own = load<8>(p.norm + column);
-        SD_UNROLL for (const Element w : own.at) largest = (w.bits & 0x7fffu) > largest ? w.bits & 0x7fffu : largest;
+        SD_UNROLL for (const Element w : own.at)
+          largest = (w.bits & 0x7fffu) > largest ? w.bits & 0x7fffu : largest;
       }
       const int exponent = lesser(int(warp_max(largest) >> 10) - 14 + kNormOffset, 14);
       shrink = power_pair(-exponent), undo = float(1 << exponent);
@@ -102,8 +103,8 @@ SD_INLINE char* panel_chunk(char* panel, int row, int chunk) {
 
 // Of `parts`, the one behind an output column, advanced to that column's row. Null stays null.
 template <typename Matrices>
-SD_INLINE const Element* locate(const Matrices& p, const Element* const (&parts)[kMaxParts], int half, int column,
-                             int pitch) {
+SD_INLINE const Element* locate(const Matrices& p, const Element* const (&parts)[kMaxParts], int half,
+                                int column, int pitch) {
   const Element* base = half ? parts[1] : parts[0];
   int row = column;
   SD_UNROLL for (int i = 1; i < (kGated ? 1 : kParts); ++i)

@@ -1,9 +1,10 @@
 // Panels of quantized weights, which are expanded in registers. The MMA multiplies exact small values, and
 // FP32 factors scale its sums, so the answer is that of the dequantized weights.
 //
-// A panel has 128 columns, in four *steps* of 32. In a step each of a row's four lanes takes eight neighbouring
-// columns, a *chunk*. Which ones is the format's choice: the tokens are read in the same order, so the sum is the
-// same. In shared memory a panel is the codes, the scales, the tokens and the norm's weight.
+// A panel has 128 columns, in four *steps* of 32. In a step each of a row's four lanes takes eight
+// neighbouring columns, a *chunk*. Which ones is the format's choice: the tokens are read in the same order,
+// so the sum is the same. In shared memory a panel is the codes, the scales, the tokens and the norm's
+// weight.
 //
 // A quantized format provides (int4.cuh is the model):
 //
@@ -39,8 +40,8 @@ struct Codes {
   }
 };
 
-// Four bits a code make a pair most cheaply of columns j and j + 4. But then each tile of tokens must be put in
-// that order, which costs more if there are many.
+// Four bits a code make a pair most cheaply of columns j and j + 4. But then each tile of tokens must be put
+// in that order, which costs more if there are many.
 constexpr bool kNibblesInterleaved = kTokenTiles <= 2;
 
 // A word whose halves begin with the codes of a chunk's pair j.
@@ -61,7 +62,7 @@ struct Panels<Format, Kind::kQuantized> {
   static constexpr int kK = kQuantizedK, kPlainRows = kRows * Format::kBits / 16;
   static constexpr int kTokensAt = Codes::kBytes + ceil_div(Format::kScaleBytes, 16) * 16;
   static constexpr int kNormAt = kTokensAt + kTokens * kInputBytes, kBytes = kNormAt + kNorm * kInputBytes;
-  static_assert(kColumns % 8 == 0 && !(kGated && kPlainParts));
+  static_assert(Format::kKind == Kind::kQuantized && kColumns % 8 == 0 && !(kGated && kPlainParts));
 
   static SD_INLINE char* place(char* ring) { return pinned(ring); }
 
@@ -72,7 +73,8 @@ struct Panels<Format, Kind::kQuantized> {
     return ceil_div(first_plain(p), kColumns) + ceil_div(p.n - first_plain(p), kPlainRows);
   }
   static SD_INLINE Span span(const Operands& p, int tile) {
-    const int beyond = tile - ceil_div(first_plain(p), kColumns), first = first_plain(p) + beyond * kPlainRows;
+    const int beyond = tile - ceil_div(first_plain(p), kColumns);
+    const int first = first_plain(p) + beyond * kPlainRows;
     if (kPlainParts && beyond >= 0) return {first, lesser(first + kPlainRows, p.n), true};
     return {tile * kColumns, first_plain(p)};
   }
@@ -118,8 +120,8 @@ struct Panels<Format, Kind::kQuantized> {
       const int width = kPlainParts ? chunks : Codes::kChunks;
       SD_UNROLL for (int i = 0; i < kCopies; ++i)
         copy_async_if((i + 1) * kTeam <= kAll || thread + i * kTeam < kAll,
-                      panel + Codes::swizzled(thread) + i * kTeam * 16, from[i] + u32(index) * u64(width * 16),
-                      index * kK < columns_left);
+                      panel + Codes::swizzled(thread) + i * kTeam * 16,
+                      from[i] + u32(index) * u64(width * 16), index * kK < columns_left);
       scales.request(width == Codes::kChunks, panel + Codes::kBytes, thread, index);
     }
   };
@@ -154,8 +156,9 @@ struct Panels<Format, Kind::kQuantized> {
     SD_INLINE void request_tokens(const Operands& p, char* panel, int index) const {
       char* const to = token_chunk(panel, thread / 16, thread % 16);
       SD_UNROLL for (int first = 0; first < kTokens; first += kTeam / 16)
-        copy_async_if(first + kTeam / 16 <= kTokens || first + thread / 16 < kTokens, to + first * kInputBytes,
-                      tokens + u32(index) * u64(kK) + first * p.x_stride, index * kK < inputs_left);
+        copy_async_if(first + kTeam / 16 <= kTokens || first + thread / 16 < kTokens,
+                      to + first * kInputBytes, tokens + u32(index) * u64(kK) + first * p.x_stride,
+                      index * kK < inputs_left);
     }
   };
 
@@ -211,7 +214,8 @@ struct Panels<Format, Kind::kQuantized> {
     constexpr int kEights = lesser(2 * kRowTiles, kRows / 8);
     const int lane = accumulator.lane;
     const auto load_tokens = [&](u32 (&x)[4], int t, int step) {
-      load_pairs(x, token_chunk(panel, lesser(8 * t + lane / 4, kTokens - 1), Format::chunk_of(step, lane % 4)));
+      const int token = lesser(8 * t + lane / 4, kTokens - 1);
+      load_pairs(x, token_chunk(panel, token, Format::chunk_of(step, lane % 4)));
     };
     if constexpr (kNorm && kRowWarps > 1) add_squares(accumulator, load_tokens);
     float squares[kTokenTiles][2][4] = {};

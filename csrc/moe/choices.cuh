@@ -3,7 +3,7 @@
 //
 // A *pair* is a token and one of its experts. Pairs are sorted by expert, then by token, with the shared
 // expert first. A *group* is up to kTokens neighbouring pairs of one expert, which one read of that expert's
-// weights serves.
+// weights serves. With two *teams* of warps, an expert's number says which of them takes its groups.
 #pragma once
 
 #include <common/common.cuh>
@@ -24,7 +24,13 @@ struct Choices {
   short leads[kPairs];  // the expert + 1 of a group's first pair; else -1
   short expert[kPairs];  // from here on by group
   u16 first[kPairs + 1];
-  int groups;
+  int groups, groups_of[kTeams];
+  u16 listed[kTeams][kTeams > 1 ? kPairs : 1];
+
+  // The team's i-th group. Those of the shared expert are the first team's, and are known from the start.
+  SD_INLINE int group_of(int team, int i) const {
+    return kTeams == 1 || (team == 0 && i < kSharedGroups) ? i : listed[team][i];
+  }
 
   SD_INLINE int count(int group) const { return first[group + 1] - first[group]; }
 
@@ -102,14 +108,22 @@ struct Choices {
   }
 
   SD_INLINE void list_groups() {
-    int found = 0, pairs = 0;
+    int found = 0, pairs = 0, of_team[kTeams] = {};
     SD_NO_UNROLL for (int start = 0; start < kPairs; start += 32) {
       const int pair = start + threadIdx.x, lead = pair < kPairs ? leads[pair] : -2;
       const u32 leaders = __ballot_sync(~0u, lead >= 0);
       const int group = found + __popc(leaders & (1u << threadIdx.x) - 1);
       if (lead >= 0) expert[group] = lead - 1, first[group] = pair;
+      SD_UNROLL for (int team = 0; team < kTeams; ++team) {
+        const bool is_its = lead >= 0 && lead % kTeams == team;
+        const u32 its = kTeams == 1 ? leaders : __ballot_sync(~0u, is_its);
+        if (kTeams > 1 && is_its) listed[team][of_team[team] + __popc(its & (1u << threadIdx.x) - 1)] = group;
+        of_team[team] += __popc(its);
+      }
       found += __popc(leaders), pairs += __popc(__ballot_sync(~0u, lead > -2));
     }
-    if (threadIdx.x == 0) groups = found, first[found] = pairs;
+    if (threadIdx.x > 0) return;
+    groups = found, first[found] = pairs;
+    SD_UNROLL for (int team = 0; team < kTeams; ++team) groups_of[team] = of_team[team];
   }
 };

@@ -19,7 +19,8 @@ struct Params {
   Element* out;
 };
 
-constexpr int kWarps = kThreads / 32, kPanelBytes = -lesser(-Panels<Routed>::kBytes, -Panels<Shared>::kBytes);
+constexpr int kWarps = kThreads / 32, kSlices = kWarps / kTeams;
+constexpr int kPanelBytes = -lesser(-Panels<Routed>::kBytes, -Panels<Shared>::kBytes);
 constexpr int kRingBytes = kStages * kPanelBytes;
 constexpr int kActivatedPitch = kInner > kSharedInner ? kInner : kSharedInner;
 using Product = Accumulator<ceil_div(kRows, 16), 1>;
@@ -88,7 +89,7 @@ SD_INLINE void in_format_of(const Tile& tile, Visit visit) {
 
 template <typename Format>
 SD_INLINE int steps_of(const Tile& tile, Format) {
-  return ceil_div(tile.k, Panels<Format>::kK * kWarps);
+  return ceil_div(tile.k, Panels<Format>::kK * kSlices);
 }
 
 // tile_of(i) is the block's i-th tile, and input_of(pair) the row that a pair multiplies.
@@ -123,7 +124,7 @@ struct Ring {
       SD_NO_UNROLL for (int step = 0; step < steps_of(tile, format); ++step) {
         wait_for_copies<kStages - 1>();
         __syncwarp();
-        Panels<decltype(format)>::add(product, panel(stage), step * kWarps + warp);
+        Panels<decltype(format)>::add(product, panel(stage), step * kSlices + warp % kSlices);
         __syncwarp();
         request(panel(stage), true);
         stage = stage + 1 == kStages ? 0 : stage + 1;
@@ -137,7 +138,7 @@ struct Ring {
 
   // The index of the cursor's panel in its tile of so many steps. The cursor moves on.
   SD_INLINE int take(Cursor& cursor, int steps) const {
-    const int index = cursor.step * kWarps + warp;
+    const int index = cursor.step * kSlices + warp % kSlices;
     if (++cursor.step == steps) cursor.step = 0, ++cursor.tile;
     return index;
   }

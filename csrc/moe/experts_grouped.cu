@@ -19,7 +19,8 @@ using Own = Panels<Weights>;
 constexpr int kWarps = kThreads / 32, kTokensAtOnce = kThreads / 16;
 static_assert(kStages >= 2 && kSharedBytes >= kStages * Own::kBytes && kSharedBytes >= 4 * kPlaneFloats);
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_grouped(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
+    sd_experts_grouped(const __grid_constant__ Params p) {
   const int thread = threadIdx.x, first_row = blockIdx.y * kColumns, expert = p.experts[blockIdx.x];
   if (expert >= p.count) return;
   const int first = p.bounds[expert] + (blockIdx.x - (expert ? p.ends[expert - 1] : 0)) * kTokens;
@@ -64,7 +65,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_grouped(con
     const float* from = plane + i / kColumns * kPlanePitch + i % kColumns;
     const auto sums = load<4>(from), ups = load<4>(from + kGated * kColumns);
     Vector<Element, 4> result;
-    SD_UNROLL for (int j = 0; j < 4; ++j) result.at[j] = Element(kGated ? silu(sums.at[j]) * ups.at[j] : sums.at[j]);
+    SD_UNROLL for (int j = 0; j < 4; ++j)
+      result.at[j] = Element(kGated ? silu(sums.at[j]) * ups.at[j] : sums.at[j]);
     if (const int column = first_row + i % kColumns; column < p.n)
       store(p.out + p.order[first + i / kColumns] * p.n + column, result);
   }

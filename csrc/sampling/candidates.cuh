@@ -9,7 +9,8 @@ constexpr u32 kInfinity = kFp16 ? 0x7c00 : 0x7f80;
 
 SD_INLINE u64 candidate(Element logit, int token) {
   const u32 magnitude = logit.bits & 0x7fff;
-  const u32 rank = magnitude > kInfinity ? 0xffff : logit.bits >> 15 ? 0x8000 - magnitude : 0x8000 + magnitude;
+  const u32 rank =
+      magnitude > kInfinity ? 0xffff : logit.bits >> 15 ? 0x8000 - magnitude : 0x8000 + magnitude;
   return u64(rank) << 32 | ~u32(token);
 }
 

@@ -18,6 +18,7 @@ from .options import (
     PlanFile,
     TrustRemoteCode,
     Verify,
+    WeightFormat,
     new_table,
     parse_counts,
     parse_width,
@@ -83,6 +84,7 @@ def bench(
     verify: Verify = 0,
     plan: PlanFile = None,
     pack_weights: PackWeights = False,
+    weight_format: WeightFormat = None,
     plot: Annotated[
         Path | None, typer.Option(help="Draw the result into this PNG, SVG or PDF file as well.")
     ] = None,
@@ -95,9 +97,9 @@ def bench(
         raise InputError("give either MODEL, with --layer if you like, or --shape")
     if as_csv and as_json:
         raise InputError("give either --csv or --json")
-    if shape and (verify or pack_weights):
+    if shape and (verify or pack_weights or weight_format):
         raise InputError(
-            "--verify and --pack-weights are for a MODEL's step, and --shape times a routed projection"
+            "--verify, --format and --pack-weights are for a MODEL's step; --shape times a routed layer"
         )
     width, size = parse_width(verify), None if shape is None else _parse_shape(shape)
     limits.SEQUENCE_TOKENS.check(context, "--context")
@@ -113,7 +115,9 @@ def bench(
     counts = checked_counts((count * width for count in sequences), "--tokens times --verify")
     given, device = named_plan(plan), loading.default_device()
     if model is not None:
-        kind, build = benchmarking.find_layer(model, layer, trust_remote_code=trust_remote_code)
+        kind, build = benchmarking.find_layer(
+            model, layer, weight_format=weight_format, trust_remote_code=trust_remote_code
+        )
     if device.type != "cuda":
         raise UnsupportedError("bench measures on a GPU, and torch finds none; `roofline` needs none")
     subject: Any

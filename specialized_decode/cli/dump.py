@@ -21,6 +21,7 @@ from .options import (
     RandomWeights,
     TrustRemoteCode,
     Verify,
+    WeightFormat,
     new_table,
     parse_width,
     show,
@@ -92,6 +93,7 @@ def dump(
     verify: Verify = 0,
     plan: PlanFile = None,
     pack_weights: PackWeights = False,
+    weight_format: WeightFormat = None,
     random_weights: RandomWeights = False,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -118,7 +120,11 @@ def dump(
         output.mkdir(parents=True, exist_ok=True)
     random_weights = random_weights or loading.is_shapes_only(model)
     host = loading.load_model(
-        model, device, random_weights=random_weights, trust_remote_code=trust_remote_code
+        model,
+        device,
+        random_weights=random_weights,
+        weight_format=weight_format,
+        trust_remote_code=trust_remote_code,
     )
     inspection = Inspection(host, given, tokens, context, width=width, pack_weights=pack_weights)
     compared = compare_and_save(inspection, output) if compare else None

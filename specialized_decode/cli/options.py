@@ -11,8 +11,16 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
+from ..cost.methods.assumed import FORMATS
 from ..errors import InputError, printable
 from .terminal import Output
+
+
+def _known_format(name: str | None) -> str | None:
+    if name not in (None, *FORMATS):
+        raise InputError(f"--format must be one of {', '.join(FORMATS)}, not {name!r:.40}")
+    return name
+
 
 Model = Annotated[
     str,
@@ -30,6 +38,12 @@ PlanFile = Annotated[Path | None, typer.Option("--plan", help="A saved plan.")]
 Context = Annotated[int, typer.Option("--context", min=1, help="The tokens that each sequence holds.")]
 PackWeights = Annotated[
     bool, typer.Option("--pack-weights", help="Decode from a lossless 12-bit copy of the weights.")
+]
+WeightFormat = Annotated[
+    str | None,
+    typer.Option(
+        "--format", help=f"Draw the random weights in one of {', '.join(FORMATS)}.", callback=_known_format
+    ),
 ]
 Verify = Annotated[
     int,

@@ -11,7 +11,17 @@ from .. import limits
 from ..errors import InputError, PlanError
 from ..plan import Plan
 from ..tactics import Stock
-from .options import Json, Model, PackWeights, RandomWeights, TrustRemoteCode, new_table, parse_counts, show
+from .options import (
+    Json,
+    Model,
+    PackWeights,
+    RandomWeights,
+    TrustRemoteCode,
+    WeightFormat,
+    new_table,
+    parse_counts,
+    show,
+)
 from .terminal import say
 
 
@@ -53,6 +63,7 @@ def plan(
         Path | None, typer.Option("--output", "-o", help="Save the plan here, as well as in the cache.")
     ] = None,
     pack_weights: PackWeights = False,
+    weight_format: WeightFormat = None,
     random_weights: RandomWeights = False,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -70,6 +81,8 @@ def plan(
         )
     if host and pack_weights:
         raise InputError("the plug-in packs no weights; give either --host or --pack-weights")
+    if host and weight_format:
+        raise InputError("the plug-in takes no quantized weights; give either --host or --format")
     default, device = shapes.CAPTURE_SIZES[host] if host else DEFAULT_TOKENS, loading.default_device()
     counts = default if tokens is None else checked_counts(parse_counts(tokens, "--tokens"), "--tokens")
     merged = (
@@ -89,7 +102,11 @@ def plan(
     else:
         random_weights = random_weights or loading.is_shapes_only(model)
         loaded = loading.load_model(
-            model, device, random_weights=random_weights, trust_remote_code=trust_remote_code
+            model,
+            device,
+            random_weights=random_weights,
+            weight_format=weight_format,
+            trust_remote_code=trust_remote_code,
         )
         made = make_plan(loaded, counts, pack_weights=pack_weights)
     if output is not None:

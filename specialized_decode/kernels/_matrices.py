@@ -1,6 +1,7 @@
 """How a kernel is told of a weight matrix and its format."""
 
 import ctypes
+from typing import Any
 
 from .. import jit
 from ..formats import Bf16, Format
@@ -8,7 +9,7 @@ from ..matrices import Matrix, format_of, tensors_of
 from ._launching import address, fields
 
 # The options of csrc/gemm/projection.cuh, for a kernel that fuses nothing into its product.
-UNFUSED = {
+UNFUSED: dict[str, Any] = {
     **dict.fromkeys(("kNorm", "kNormOffset", "kBias", "kResidual", "kChooses"), False),
     "kParts": 1,
     "kPlainParts": 0,

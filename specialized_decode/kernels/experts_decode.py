@@ -71,18 +71,18 @@ def _projection(weights: ExpertWeights, batch: int, rows: int, gpu: jit.Gpu, *, 
     shared = (weights.shared.gate if up else weights.shared.down) if weights.shared else routed
     formats = [(stored_as(matrix), matrix.shape[-1]) for matrix in (routed, shared)]
     panels = ceil_div(routed.shape[-1], stored_as(routed).panel_k)
-    warps = _warps(
-        panels, *((16, 8, 6, 4) if up and rows == _UP_ROWS and stored_as(routed).bits == 16 else (8, 6, 4))
-    )
+    is_plain = stored_as(routed).bits == 16
+    warps = _warps(panels, *((16, 8, 6, 4) if up and rows == _UP_ROWS and is_plain else (8, 6, 4)))
+    teams = 1 if up or is_plain or warps > 4 else 2
     panel = max(own.panel_bytes(rows, k) + tokens * 2 * own.panel_k for own, k in formats)
     plane = 4 * (tokens * (rows + 4) if up else batch * (rows + 1))
-    choices = 20 * batch * (spec.top_k + 1) + 64
+    choices = (24 if teams > 1 else 20) * batch * (spec.top_k + 1) + 64
     # With many tokens a stage is long, and a deep ring counts for more than sharing the SM with the next one.
     room = footprints.room(gpu, large=up) if batch <= 16 else gpu.shared_per_block
-    while warps > 1 and choices + warps * (plane + 2 * panel) > room:
+    while warps > 1 and choices + teams * warps * (plane + 2 * panel) > room:
         warps //= 2
-    most = _UP_STAGES if up else _DOWN_STAGES * (1 if stored_as(routed).bits == 16 else 2)  # of fewer warps
-    stages = min(most, (room - choices - warps * plane) // (warps * panel))
+    warps *= teams
+    stages = min(_UP_STAGES if up else _DOWN_STAGES, (room - choices - warps * plane) // (warps * panel))
     return describe(
         "experts_up" if up else "experts_down",
         _Params,
@@ -95,6 +95,7 @@ def _projection(weights: ExpertWeights, batch: int, rows: int, gpu: jit.Gpu, *, 
         kTokens=tokens,
         kRows=rows,
         kStages=stages,
+        kTeams=teams,
         kGated=up,
         kHidden=hidden,
         kInner=spec.inner,

@@ -48,6 +48,7 @@ def pack_kernel(shape: Shape, rows: int) -> jit.Kernel:
         shared_bytes=4 * (_THREADS // 32 * 128 + 65 + packed.capacity(shape)),
         cluster=1,
         cutlass=False,
+        dtype=torch.bfloat16,
         kRows=rows,
         kParts=len(shape.outputs),
         kGated=shape.gated,

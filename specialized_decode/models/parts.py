@@ -63,7 +63,11 @@ class FusedLinear:
                 chained=True,
                 following=following,
             )
-            return tuple(outputs[index] for index in self.order) or outputs
+        return self.in_order(outputs)
+
+    def in_order(self, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Puts a launch's outputs as the mixer takes them."""
+        return tuple(outputs[index] for index in self.order) or outputs
 
 
 @dataclass(frozen=True)

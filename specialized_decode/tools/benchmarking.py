@@ -33,10 +33,10 @@ _ALIASES = {"gdn": "linear_attention", "attention": "full_attention", "head": HE
 
 
 def find_layer(
-    name: str, layer: str | None, *, trust_remote_code: bool = False
+    name: str, layer: str | None, *, weight_format: str | None = None, trust_remote_code: bool = False
 ) -> tuple[str, Callable[[torch.device], Model]]:
     """The layer's kind, and what builds a model of that one layer."""
-    if loading.is_preset(name):
+    if loading.is_preset(name) and weight_format is None:
         preset = loading.read_config(name)
         kinds = layer_kinds(Fields(preset))
         if (kind := _kind(kinds, layer)) == HEAD:
@@ -46,7 +46,9 @@ def find_layer(
     kind = _kind(
         list(getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers), layer
     )
-    return kind, partial(_one_layer, text, kind, trust_remote_code=trust_remote_code)
+    return kind, partial(
+        _one_layer, text, kind, weight_format=weight_format, trust_remote_code=trust_remote_code
+    )
 
 
 def _kind(kinds: list[str], layer: str | None) -> str:
@@ -62,7 +64,14 @@ def _kind(kinds: list[str], layer: str | None) -> str:
     )
 
 
-def _one_layer(config: Any, kind: str, device: torch.device, *, trust_remote_code: bool = False) -> Model:
+def _one_layer(
+    config: Any,
+    kind: str,
+    device: torch.device,
+    *,
+    weight_format: str | None = None,
+    trust_remote_code: bool = False,
+) -> Model:
     text = copy.deepcopy(config)
     text.num_hidden_layers, text.tie_word_embeddings = 1, True
     if getattr(text, "layer_types", None):
@@ -74,7 +83,9 @@ def _one_layer(config: Any, kind: str, device: torch.device, *, trust_remote_cod
             None,
             None,
         )
-    return bind_wholly(loading.random_model(text, device, trust_remote_code=trust_remote_code))
+    return bind_wholly(
+        loading.random_model(text, device, weight_format=weight_format, trust_remote_code=trust_remote_code)
+    )
 
 
 def bare_site(outputs: int, inputs: int, device: torch.device) -> FusedLinear:

@@ -154,6 +154,10 @@ def compare(
         reference.project(
             inputs[0], site.projection, expected := torch.empty_like(output, dtype=torch.float32), *inputs[1:]
         )
+        if site.order:
+            expected = torch.cat(
+                site.in_order(expected.split(list(site.projection.shape.outputs), dim=1)), dim=1
+            )
         return _check(", ".join(site.modules), output, expected, inputs)
 
     yield _check(

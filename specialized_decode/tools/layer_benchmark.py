@@ -15,6 +15,7 @@ from .. import jit
 from .._arithmetic import ceil_div
 from ..cache.manager import CacheManager
 from ..kernels import glue
+from ..matrices import values_of
 from ..models.model import Layer, Model
 from ..models.parts import Experts, FusedLinear, Tactics
 from ..operands import DecodeMetadata, GdnState, PendingState, State, upload
@@ -52,7 +53,7 @@ class Result:
 class _MergedLinear(FusedLinear):
     """A stock projection whose weights are merged.
 
-    `projection` has one weight, whose outputs `parts` divides.
+    `projection` has one 16-bit weight, whose outputs `parts` divides.
     """
 
     parts: tuple[int, ...] = ()
@@ -61,10 +62,9 @@ class _MergedLinear(FusedLinear):
     @classmethod
     def of(cls, site: FusedLinear) -> "_MergedLinear":
         was = site.projection
-        biases = [
-            w.new_zeros(len(w)) if b is None else b for w, b in zip(was.weights, was.biases, strict=True)
-        ]
-        weight = torch.cat(was.weights) if len(was.weights) > 1 else was.weights[0]
+        weights = [values_of(weight).to(weight.dtype) for weight in was.weights]
+        biases = [w.new_zeros(len(w)) if b is None else b for w, b in zip(weights, was.biases, strict=True)]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         merged = replace(
             was,
             weights=(weight,),
@@ -72,7 +72,7 @@ class _MergedLinear(FusedLinear):
             gated=False,
             packed=None,
         )
-        return cls(site.operation, site.modules, merged, was.shape.outputs, was.gated)
+        return cls(site.operation, site.modules, merged, was.shape.outputs, was.gated, order=site.order)
 
     def __call__(
         self,
@@ -83,7 +83,7 @@ class _MergedLinear(FusedLinear):
         out: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         parts = project(x, self.projection, Stock(), residual=residual)[0].split(list(self.parts), dim=1)
-        return (glue.silu_multiply(*parts),) if self.gated else parts
+        return (glue.silu_multiply(*parts),) if self.gated else self.in_order(parts)
 
 
 def _error(output: Tensor, expected: Tensor) -> float:
@@ -94,10 +94,10 @@ def _measure(site: FusedLinear, tokens: int, stopwatch: Stopwatch, forced: Tacti
     """Times every candidate of a projection, and the merged stock GEMM."""
     shape, gpu = site.projection.shape, jit.gpu_of(site.projection.weights[0].device)
     tactics = list(dict.fromkeys([*candidates(shape, tokens, gpu), forced.get(shape, Stock())]))
-    subject, merged = Subject(site.projection, tokens), _MergedLinear.of(site)
+    subject, merged = Subject(site.projection, tokens), _MergedLinear.of(replace(site, order=()))
     trials = subject.try_all(tactics, stopwatch)
     stock = trials[0]
-    if len(merged.parts) > 1:
+    if len(merged.parts) > 1 or shape.quantized:
         copies = [replace(merged, projection=copy) for copy in rotated(merged.projection, gpu.l2_bytes)]
         error = subject.error(torch.cat(merged(subject.x, {}), dim=1))
         timing = stopwatch.time(lambda: [copy(subject.x, {}) and None for copy in copies], per=len(copies))
@@ -187,7 +187,9 @@ class _Chain:
 
         layer, hidden = self.layer, self.hidden.float()
         mixer_in, mixer_out, *dense = layer.linears()
-        inputs = site(mixer_in, hidden).split(list(mixer_in.projection.shape.outputs), dim=1)
+        inputs = mixer_in.in_order(
+            site(mixer_in, hidden).split(list(mixer_in.projection.shape.outputs), dim=1)
+        )
         hidden = site(mixer_out, mix(inputs, layer.mixer, self.state(), self.rows, plain=True), hidden)
         if isinstance(layer.feed_forward, Experts):
             return plain_experts.experts(hidden, layer.feed_forward.weights)

@@ -19,7 +19,7 @@ from specialized_decode.tools import benchmarking, preset_layers
 from specialized_decode.tools.layer_benchmark import Result
 from specialized_decode.tools.presets import PRESETS
 
-from ..models import CONFIGS
+from ..models import CONFIGS, WHOLE_PANELS
 
 OPERATIONS = ["in projection", "GDN", "out projection", "gate and up", "down", "whole layer"]
 STOCK_KEYS = ("stock_us", "stock_spread_us", "stock_error", "speedup")
@@ -37,6 +37,9 @@ def config(tmp_path):
         (["bench"], "either MODEL"),
         (["bench", "qwen3.5-4b", "--shape", "8x8"], "either MODEL"),
         (["bench", "--shape", "4096"], "such as 4096x2560"),
+        (["bench", "qwen3.5-4b", "--format", "int3"], "--format must be one of fp8, int4, nvfp4"),
+        (["bench", "--shape", "8x8", "--format", "fp8"], "are for a MODEL"),
+        (["plan", "qwen3.5-4b", "--host", "vllm", "--format", "fp8"], "either --host or --format"),
         (["bench", "--shape", "0x8"], "such as 4096x2560"),
         (
             ["bench", "qwen3.5-4b", "--layer", "32"],
@@ -218,6 +221,18 @@ def test_dump_shows_a_verify_step_on_packed_weights(command, config, tmp_path, o
     assert {stage["bytes"] for stage in dump["stages"] if stage["operation"] == "down"} == {
         120 * 200 * 3 // 2
     }
+
+
+@pytest.mark.gpu
+def test_bench_plan_and_dump_take_a_format(command, tmp_path):
+    (config := tmp_path / "config.json").write_text(json.dumps(CONFIGS["hybrid"] | WHOLE_PANELS))
+    options = (config, "--format", "int4", "--tokens", 2)
+    rows = json.loads(command("bench", *options, "--json")[1])["rows"]
+    assert [row["operation"] for row in rows] == OPERATIONS and all(row["error"] < 0.02 for row in rows)
+    assert "int4" in rows[0]["shape"] and rows[0]["tactic"] != "Stock" and rows[-1]["stock_error"] < 0.02
+    assert command("plan", *options, "-o", plan := tmp_path / "plan.json")[0] == 0
+    assert json.loads(plan.read_text())["version"] == 3
+    assert command("dump", *options, "--plan", plan, "--context", 70, "--compare", "-o", tmp_path)[0] == 0
 
 
 @pytest.mark.gpu

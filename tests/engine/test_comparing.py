@@ -8,8 +8,9 @@ from specialized_decode.models import model as layer_loop
 from specialized_decode.models import parts
 from specialized_decode.tools.comparing import _check
 from specialized_decode.tools.inspecting import Inspection
+from specialized_decode.tools.loading import random_model
 
-from ..models import make_model
+from ..models import WHOLE_PANELS, make_model
 from ..tensors import NAN, error
 
 
@@ -18,6 +19,13 @@ from ..tensors import NAN, error
 def test_a_sound_step_passes_every_check(place, tmp_path, context, width, kind, in_layers):
     result = compare_and_save(Inspection(make_model(kind, **place), None, 3, context, width=width), tmp_path)
     assert result["fault"] is None and result["passed"] == in_layers + 3 and not list(tmp_path.iterdir())
+
+
+def test_a_step_with_quantized_weights_beside_plain_ones_passes_every_check(place, tmp_path):
+    config = make_model(**WHOLE_PANELS).config
+    model = random_model(config, torch.device(place["device"]), weight_format="fp8").to(place["dtype"])
+    result = compare_and_save(Inspection(model, None, 3, 70), tmp_path)
+    assert result["fault"] is None and result["passed"] == 3 * 7 + 3
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,10 @@ def test_experts_are_as_exact_as_transformers(device, routed, shared, dtype, tok
     hidden = test_experts.clear_rows(tokens, plain)
     expected = test_experts.with_transformers(*in_fp64((hidden, exact)))
     bound = 1.5 * error(test_experts.with_transformers(hidden, rounded), expected)
-    assert error(experts_decode(hidden, ours, test_experts.live(hidden)), expected) <= bound
+    out = experts_decode(hidden, ours, slots := test_experts.live(hidden))
+    assert error(out, expected) <= bound
+    slots[:-1] = -1  # a row's bits depend on no other row's experts
+    assert same_bits(experts_decode(hidden, ours, slots)[-1], out[-1])
 
 
 @pytest.mark.parametrize(

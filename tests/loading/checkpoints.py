@@ -13,13 +13,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ..models import make_model, word_tokenizer
+from ..models import WHOLE_PANELS, make_model, word_tokenizer
 
-SIZES = {  # the kernels take multiples of 64 inputs, and auto-round wants whole groups
-    "hidden_size": 256,
-    "intermediate_size": 384,
+SIZES = WHOLE_PANELS | {  # auto-round wants whole groups
     "num_attention_heads": 4,
-    "linear_value_head_dim": 64,
     "num_experts": 4,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 128,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from specialized_decode.formats import Fp8, Int4, Nvfp4
 from specialized_decode.plan import Choice, Confirmation, Environment, Plan, Trial
 from specialized_decode.tactics import Packed, Shape, Skinny, SplitK, Stock, Stream, Wide
 
@@ -20,6 +21,12 @@ def make_up(shape=SHAPE, tokens=1, environment=ENVIRONMENT):
     return Plan(
         environment, [Choice(shape, tokens, Skinny(8, 8, 2), trials)], [Confirmation(tokens, 700.0, 1100.0)]
     )
+
+
+def make_up_quantized():
+    formats = Fp8(None, False, "bfloat16"), Int4(32, True), Nvfp4(512, divides=True)
+    plans = [make_up(replace(SHAPE, quantized=each, plain_parts=1)) for each in formats]
+    return Plan(ENVIRONMENT, [choice for each in (make_up(), *plans) for choice in each._choices.values()])
 
 
 def make_up_packed():

@@ -93,8 +93,8 @@ def _tensors(module: Any, roles: tuple[str, ...], like: Tensor) -> dict[str, Ten
         eligibility.check_tensor(tensor, role, (getattr(tensor, "dtype", like.dtype),))
         if tensor.device != like.device:
             raise UnsupportedError(f"its {role} is on {tensor.device}")
-        if like.is_cuda and tensor.data_ptr() % (boundary := 16 if role == roles[0] else 4):
-            raise UnsupportedError(f"its {role} does not start on a {boundary}-byte boundary")
+        if like.is_cuda and tensor.data_ptr() % 16:
+            raise UnsupportedError(f"its {role} does not start on a 16-byte boundary")
     return tensors
 
 
