@@ -50,13 +50,13 @@ def accelerate(
     generate = Generate(
         inner, StepPlanning(plan, strict=strict), strict, replaced, bool(pack_weights), bool(pure)
     )
+    before = dict(vars(inner))
     generate.install()  # first, since it would count as a change to the model that has been bound
     try:
         generate.check()
     except BaseException:
         generate.uninstall()
-        if previous:
-            previous.install()
+        vars(inner).update(before)
         raise
     return model
 

@@ -195,3 +195,17 @@ def test_graphs_come_and_go_under_torchs_other_allocators(allocator):
         capture_output=True,
     )
     assert done.returncode == 0, done.stderr.decode()[-3000:]
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_refused_accelerate_leaves_an_accelerated_model_as_it_was(wrapped):
+    model = sd.accelerate(make_model("llama"))
+    if wrapped:
+        inner = model.generate
+        model.generate = lambda *args, **kwargs: inner(*args, **kwargs)
+    model.model.layers[0].self_attn.register_forward_hook(lambda *_: None)
+    before = dict(vars(model))
+    with pytest.raises(sd.UnsupportedError):
+        sd.accelerate(model, strict=True)
+    assert vars(model).keys() == before.keys()
+    assert [name for name, value in before.items() if vars(model)[name] is not value] == []
