@@ -12,15 +12,31 @@ from ..cost.audit import Stored
 from ..errors import InputError, first_line
 from .model_files import find_file, read_json
 
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_NUMBERED = re.compile(r"model-\d{5}-of-(\d{5})\.safetensors")
+
 
 def weight_files(folder: Path) -> list[Path]:
     """The weight files that transformers would load.
 
-    Any other, such as a consolidated copy, is not part of the model.
+    Any other, such as a consolidated copy, is not part of the model. transformers leaves a single file behind
+    when it saves shards, and an index when it saves a single file. The first makes two models of a folder.
     """
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if (index := folder / "model.safetensors.index.json").exists():
+    single, shards = folder / _SINGLE, _shards(folder)
+    if not single.exists():
+        return shards
+    present = [path for path in shards if path.exists()]
+    is_a_model = present == shards or any(_NUMBERED.fullmatch(path.name) for path in present)
+    if present and is_a_model and single not in shards:
+        raise InputError(
+            f"{folder} has both {_SINGLE} and shards such as {present[0].name}, and one of them may be stale: "
+            f"remove {_SINGLE} if the shards were saved later, or else the shards"
+        )
+    return [single]
+
+
+def _shards(folder: Path) -> list[Path]:
+    if (index := folder / _INDEX).exists():
         content = read_json(index, limits.CHECKPOINT_FILE)
         shards = content.get("weight_map") if isinstance(content, dict) else None
         if (
@@ -31,7 +47,7 @@ def weight_files(folder: Path) -> list[Path]:
             raise InputError(f"{index} is not an index of shards: it has no weight_map")
         return [folder / name for name in sorted(set(shards.values()))]
     for path in sorted(folder.glob("model-*.safetensors")):
-        if match := re.fullmatch(r"model-\d{5}-of-(\d{5})", path.stem):
+        if match := _NUMBERED.fullmatch(path.name):
             return [
                 folder / f"model-{number:05}-of-{match[1]}.safetensors"
                 for number in range(1, int(match[1]) + 1)
@@ -43,8 +59,10 @@ def fetch_weights(name: str) -> list[Path]:
     """The weight files of a folder, or of a model on the hub, which are downloaded."""
     if Path(name).is_dir():
         return weight_files(Path(name))
-    first = find_file(name, "model.safetensors") or find_file(name, "model.safetensors.index.json")
-    paths = weight_files(first.parent) if first else []
+    single, index = find_file(name, _SINGLE), find_file(name, _INDEX)
+    if single and index and single not in (shards := _shards(index.parent)):
+        find_file(name, shards[0].name)  # shows whether the index is stale, or there are two models
+    paths = weight_files(first.parent) if (first := single or index) else []
     return [find_file(name, path.name) or path for path in paths]
 
 

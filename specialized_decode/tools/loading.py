@@ -18,7 +18,7 @@ from ..checkpoints.shards import opened
 from ..checkpoints.survey import check_unquantized
 from ..errors import InputError, UnsupportedError, first_line
 from ..models.families import FAMILIES, KNOWN
-from .checkpoint import fetch_weights
+from .checkpoint import fetch_weights, weight_files
 from .config_sizes import check_sizes
 from .model_files import find_file, library_errors, read_json
 from .model_files import is_preset as is_preset
@@ -202,6 +202,8 @@ def load_model(
         raise InputError(f"{name} gives only shapes; add --random-weights, or name a checkpoint")
     with library_errors(f"the weights of {name}"):
         _check_files(name)
+        if Path(name).is_dir():
+            weight_files(Path(name))  # refuses a folder that holds two models, whoever would load it
         fields = read_config(name)
         described = find_quantization([fields, fields.get("text_config") or {}], name)
         if described is None or (other_methods and _is_for_transformers(described)):

@@ -2,12 +2,14 @@
 
 import copy
 import io
+import json
 import subprocess
 import sys
 
 import peft
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig
 
 import specialized_decode as sd
@@ -196,3 +198,25 @@ def test_loading_takes_little_more_memory_than_the_file(written, layout, place, 
     peak = int(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
     size = (tmp_path / "model.safetensors").stat().st_size
     assert size > 3e8 and 0.9 * size < peak < 1.05 * size + 1e8
+
+
+@pytest.mark.parametrize("how", [None, "int4"])
+def test_shards_saved_over_a_single_file_never_load_the_old_weights(plain, written, how, tmp_path):
+    source = written("llama", how) if how else plain("llama")
+    model = sd.load(write(tmp_path, tensors_in(source), config_in(source)), "cpu")
+    model.model.norm.weight.data.add_(1)
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    with pytest.raises(sd.InputError, match=r"both model\.safetensors and shards such as model-00001"):
+        sd.load(tmp_path, "cpu")
+    model.save_pretrained(tmp_path)  # removes the shards, and leaves their index
+    assert torch.equal(sd.load(tmp_path, "cpu").model.norm.weight, model.model.norm.weight)
+
+
+def test_an_index_may_name_the_single_file(plain, tmp_path):
+    tensors = tensors_in(source := plain("llama"))
+    save_file(
+        {"mtp.fc.weight": torch.ones(2)}, write(tmp_path, tensors, config_in(source)) / "mtp.safetensors"
+    )
+    files = dict.fromkeys(tensors, "model.safetensors") | {"mtp.fc.weight": "mtp.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert torch.equal(sd.load(tmp_path, "cpu").model.norm.weight, tensors["model.norm.weight"])
