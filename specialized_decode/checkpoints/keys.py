@@ -17,8 +17,9 @@ _HISTORY = """
     dataset disable_opt_rtn enable_alg_ext enable_full_range enable_minmax_tuning enable_norm_bias_tuning
     enable_quanted_input enable_torch_compile global_compression_ratio gradient_accumulate_steps iters
     low_cpu_mem_usage low_gpu_mem_usage lr meta minmax_lr model_file_base_name model_free model_name_or_path
-    model_seqlen mse nblocks nsamples observer observer_kwargs pad_token_id producer provider quant_library
-    quant_method scale_dtype seed seqlen static_groups tokenizer true_sequential zp_dtype
+    model_seqlen mse nblocks nsamples observer observer_kwargs pack_impl pad_token_id producer provider
+    quant_library quant_method scale_dtype seed seqlen static_groups tokenizer
+    true_sequential zp_dtype
 """
 # Activations and the KV cache, which keep 16 bits here.
 _ACTIVATIONS = """

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import InputError, UnsupportedError
 from ..formats import Int4, Quantized
+from ..formats.quantized import nibbles
 from ..matrices import QuantizedMatrix
 from .layouts import EIGHTS, Gptq, Origin
 from .shards import Shards
@@ -53,6 +54,12 @@ def group_index(stored_as: Quantized, inputs: int) -> Tensor:
     return torch.arange(inputs, dtype=torch.int32, device="cpu") // getattr(stored_as, "group", inputs)
 
 
+def uneven_zero(zeros: Tensor, outputs: int) -> int | None:
+    """The first of a matrix's zero points that is not 8."""
+    values = nibbles(zeros.T.contiguous())[:, :outputs]
+    return int(others[0]) if len(others := values[values != 8]) else None
+
+
 def _tensors(shards: Shards, part: Part, device: torch.device) -> tuple[Tensor, ...]:
     names = [f"{part.name}.{role}" for role in part.layout.roles]
     tensors = [shards.read(name).to(device) for name in names]
@@ -61,7 +68,13 @@ def _tensors(shards: Shards, part: Part, device: torch.device) -> tuple[Tensor, 
             raise InputError(f"{name} holds a NaN or an infinity")
     if getattr(part.layout.format, "divides", False) and not tensors[2].all():
         raise InputError(f"{names[2]} is 0, and the weights are divided by it")
-    return part.layout.to_rows(tensors, part.outputs, part.inputs)
+    rows = part.layout.to_rows(tensors, part.outputs, part.inputs)
+    if part.symmetric and (zero := uneven_zero(rows[2], part.outputs)) is not None:
+        raise InputError(
+            f"{names[2]} gives a zero point of {zero}, but the quantization_config's sym is true, which means 8; "
+            "its checkpoint_format may be wrong, since gptq stores 7 for that and gptq_v2 stores 8"
+        )
+    return rows
 
 
 def _is_finite(tensor: Tensor) -> bool:

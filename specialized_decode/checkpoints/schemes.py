@@ -1,6 +1,6 @@
 """Reads a `quantization_config`: the layouts that its file may hold, or why we cannot run it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +29,7 @@ class Scheme:
 
     layout: Layout
     targets: tuple[str, ...] = ()
+    symmetric: bool = False  # the file has zero points, and the config says that each is 8
 
     def names(self, module: str) -> bool:
         """Whether a target singles the module out, as against naming its class."""
@@ -40,6 +41,18 @@ class Scheme:
             )
         except (regex.error, TimeoutError) as error:
             raise InputError(f"the quantization_config's targets cannot be matched: {error}") from None
+
+
+def is_symmetric(module: str, schemes: Sequence[Scheme]) -> bool:
+    """Whether the config says that each of a module's stored zero points is 8."""
+    if len({scheme.symmetric for scheme in schemes}) > 1:
+        schemes = [scheme for scheme in schemes if scheme.names(module)] or schemes[:1]
+    return all(scheme.symmetric for scheme in schemes)
+
+
+def gptq_version(described: Any) -> str | None:
+    """The version that a GPTQ config states, by either key. The two store their zero points differently."""
+    return _version(Keys(described))
 
 
 def is_own_method(described: Any) -> bool:
@@ -72,10 +85,10 @@ def _fp8(keys: Keys) -> Iterator[Scheme]:
             yield from (Scheme(Layout(each, ("weight", role))) for each in (_BY_TENSOR, _BY_CHANNEL))
 
 
-def _int4_formats(keys: Keys, rules: str) -> Iterator[Int4]:
-    """The format that a config gives, and those of its `rules` for single modules."""
+def _int4_schemes(keys: Keys, rules: str, layout: Gptq) -> Iterator[Scheme]:
+    """The scheme that a config gives, and then those of its `rules` for single modules."""
     usual = keys.get("group_size"), keys.get("bits")
-    for rule in (keys, *keys.members(rules).values()):
+    for pattern, rule in [("", keys), *keys.members(rules).items()]:
         rule.skip("sym", "zero_point")  # the file has the zero points either way
         if rule is not keys and rule.get("bits") in (16, 32):
             rule.skip("data_type", "group_size")
@@ -85,20 +98,32 @@ def _int4_formats(keys: Keys, rules: str) -> Iterator[Int4]:
         rule.one_of("data_type", ["int", "int_sym", "int_asym"], "int")
         if rule.get("desc_act") and not keys.get("static_groups"):  # with those, the columns stay in order
             raise rule.refusal("desc_act", _ACT_ORDER)
-        yield Int4(int(rule.one_of("group_size", Int4.GROUPS, usual[0])), zeros=True)
+        stored_as = Int4(int(rule.one_of("group_size", Int4.GROUPS, usual[0])), zeros=True)
+        targets = () if rule is keys else (pattern, f"re:{pattern.removeprefix('+:')}")
+        # AWQ has one way to store zero points, so nothing in its config decides how they are read.
+        symmetric = bool(rule.get("sym", keys.get("sym"))) and not isinstance(layout, Awq)
+        yield Scheme(replace(layout, format=stored_as), targets, symmetric)
         if rule is not keys:
             rule.finish()
 
 
+def _version(keys: Keys) -> str | None:
+    first, second = (keys.one_of(key, [None, "gptq", "gptq_v2"]) for key in ("checkpoint_format", "format"))
+    if first and second and first != second:
+        raise InputError(
+            f"the quantization_config's checkpoint_format is {first!r}, but its format is {second!r}"
+        )
+    return first or second
+
+
 def _gptq(keys: Keys) -> Iterator[Scheme]:
-    stated = [keys.one_of(key, [None, "gptq", "gptq_v2"]) for key in ("checkpoint_format", "format")]
     keys.one_of("pack_dtype", ["int32"], "int32")
     keys.one_of("method", ["gptq"], "gptq")
     layout = Gptq(Int4())
-    if next(filter(None, stated), "gptq") == "gptq":
+    if _version(keys) != "gptq_v2":
         borrows = "gptqmodel" in str(keys.inner("meta").get("quantizer")).lower()
         layout = replace(layout, less_one="borrowing" if borrows else "wrapping")
-    return (Scheme(replace(layout, format=each)) for each in _int4_formats(keys, "dynamic"))
+    return _int4_schemes(keys, "dynamic", layout)
 
 
 def _awq(keys: Keys) -> Iterator[Scheme]:
@@ -106,7 +131,7 @@ def _awq(keys: Keys) -> Iterator[Scheme]:
         keys.one_of(key, ["gemm"], "gemm")
     keys.one_of("pack_dtype", ["int32"], "int32")
     keys.one_of("method", ["awq"], "awq")
-    return (Scheme(Awq(each)) for each in _int4_formats(keys, "dynamic"))
+    return _int4_schemes(keys, "dynamic", Awq(Int4()))
 
 
 def _auto_round(keys: Keys) -> Iterator[Scheme]:
@@ -115,7 +140,7 @@ def _auto_round(keys: Keys) -> Iterator[Scheme]:
         "auto_round:auto_awq": Awq(Int4()),
     }
     layout = layouts[keys.one_of("packing_format", layouts)]
-    return (Scheme(replace(layout, format=each)) for each in _int4_formats(keys, "extra_config"))
+    return _int4_schemes(keys, "extra_config", layout)
 
 
 def _compressed_tensors(keys: Keys) -> Iterator[Scheme]:

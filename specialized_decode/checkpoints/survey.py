@@ -11,7 +11,7 @@ from torch import nn
 from ..errors import InputError, UnsupportedError
 from ..formats import Int4, Stored
 from .layouts import Layout
-from .schemes import Scheme
+from .schemes import Scheme, is_symmetric
 from .shards import Header
 
 INDEX_ROLES = ("g_idx", "weight_g_idx")
@@ -33,6 +33,7 @@ class Part:
     outputs: int
     inputs: int
     others: tuple[str, ...]  # the roles of its tensors beside the layout's
+    symmetric: bool
 
 
 @dataclass
@@ -72,7 +73,8 @@ def survey(outline: Any, headers: Mapping[str, Header], schemes: Sequence[Scheme
 
     def part(name: str, outputs: int, inputs: int, has_bias: bool = False) -> Part:
         layout = _layout(name, left[name], outputs, inputs, schemes)
-        return Part(name, layout, outputs, inputs, _take(name, left[name], layout, has_bias))
+        others = _take(name, left[name], layout, has_bias)
+        return Part(name, layout, outputs, inputs, others, is_symmetric(name, schemes))
 
     for name, module in modules.items():
         stored = found.in_file(name)

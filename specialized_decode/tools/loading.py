@@ -24,7 +24,7 @@ from .model_files import find_file, library_errors, read_json
 from .model_files import is_preset as is_preset
 from .model_files import is_shapes_only as is_shapes_only
 from .presets import PRESETS
-from .quantization import find_quantization
+from .quantization import check_gptq_version, find_quantization
 from .random_weights import fill_outline, quantize_outline
 
 # What transformers parses in a checkpoint's folder, beside the config and the weights.
@@ -248,6 +248,7 @@ def _load_quantized(
     from ..checkpoints.building import Blueprint  # it imports transformers' quantizers, which takes seconds
 
     read_schemes(described)  # a refusal should not cost a download
+    check_gptq_version(described, name)
     if find_file(name, "adapter_config.json"):
         raise UnsupportedError(
             f"{name} has an adapter_config.json; move the adapter out, and load it with peft"

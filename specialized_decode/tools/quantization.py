@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import limits
+from ..checkpoints.schemes import gptq_version
 from ..errors import InputError
 from .model_files import find_file, read_json
 
@@ -48,3 +49,20 @@ def find_quantization(configs: list[Mapping[str, Any]], model: str | None) -> An
     if model is not None and (described is None or names_only_its_maker):
         described = _in_file(model) or described
     return _flattened(described) if isinstance(described, Mapping) else described
+
+
+def check_gptq_version(described: Mapping[str, Any], model: str) -> None:
+    """Refuses a GPTQ checkpoint whose own config file states another version than is going to be read."""
+    if str(described["quant_method"]).lower() != "gptq":
+        return
+    version = gptq_version(described)
+    for name in ("quantize_config.json", "quantization_config.json"):
+        path = find_file(model, name)
+        if path and (other := gptq_version(read_json(path, limits.CONFIG_FILE))) not in (
+            None,
+            version or "gptq",
+        ):
+            raise InputError(
+                f"the checkpoint_format is {other!r} in {name}, but "
+                f"{repr(version) if version else 'missing'} in the quantization_config; make them agree"
+            )

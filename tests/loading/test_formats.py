@@ -175,7 +175,7 @@ def test_gptqs_zero_points_are_read_as_their_writer_meant_them(written, changes,
     tensors, config = tensors_in(folder := written("experts", "gptq")), config_in(folder)
     name = "model.layers.1.self_attn.o_proj"
     tensors[f"{name}.qzeros"][0, 0], tensors[f"{name}.qweight"][0, :8] = stored, 0
-    config["quantization_config"] |= changes
+    config["quantization_config"] |= changes | {"sym": False}
     model = sd.load(write(tmp_path / "changed", tensors, config), "cpu")
     first_column = model.get_submodule(name).matrix(model.dtype).dequantize()[:8, 0]
     assert (-first_column / tensors[f"{name}.scales"][0, :8]).tolist() == zeros

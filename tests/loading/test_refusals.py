@@ -1,5 +1,6 @@
 """What `load` cannot run, and damaged files. Nothing may load unscaled."""
 
+import json
 import re
 
 import pytest
@@ -79,7 +80,8 @@ def test_a_config_is_refused_by_its_key(written, how, keys, value, words, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("shuffle", None), ("static_groups", True), ("damp_percent", 0.1)]
+    ("key", "value"),
+    [("shuffle", None), ("static_groups", True), ("damp_percent", 0.1), ("pack_impl", "cpu")],
 )
 def test_a_key_that_is_off_or_changes_no_value_is_passed_over(written, key, value, tmp_path):
     assert sd.load(changed(written("experts", "gptq"), tmp_path, None, [key], value), "cpu")
@@ -188,3 +190,38 @@ def test_a_cut_file_and_an_adapter_beside_it_are_named(written, tmp_path):
 def test_bad_arguments_are_named(plain, arguments, words):
     with pytest.raises(sd.InputError, match=words):
         sd.load(**{"name_or_folder": plain("hybrid")} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("how", "name", "word", "changes", "words"),
+    [
+        ("gptq", OUT, -0x77777778, {}, f"{OUT}.qzeros gives a zero point of 9"),
+        ("gptq", EXPERT, 0, {}, f"{EXPERT}.qzeros gives a zero point of 1"),
+        ("auto-round", OUT, 0, {}, f"{OUT}.qzeros gives a zero point of 1"),
+        ("gptq", OUT, 0x77777777, {"checkpoint_format": "gptq_v2"}, "qzeros gives a zero point of 7"),
+        ("gptq", OUT, 0, {"dynamic": {"+:.*up_proj": {"sym": False}}}, f"{OUT}.qzeros"),
+        ("gptq", OUT, 0, {"sym": False, "dynamic": {"+:.*o_proj": {"sym": True}}}, f"{OUT}.qzeros"),
+        ("gptq", OUT, 0, {"checkpoint_format": "gptq", "format": "gptq_v2"}, "its format is 'gptq_v2'"),
+    ],
+)
+def test_zero_points_must_agree_with_the_config(written, how, name, word, changes, words, tmp_path):
+    tensors, config = tensors_in(source := written("experts", how)), config_in(source)
+    tensors[f"{name}.qzeros"][-1, -1] = word
+    config["quantization_config"] |= changes
+    with pytest.raises(sd.InputError, match=words):
+        sd.load(write(tmp_path, tensors, config), "cpu")
+
+
+def test_a_rule_may_give_a_module_zero_points(written, tmp_path):
+    zeroed, rules = {f"{OUT}.qzeros": torch.zeros_like}, {"+:.*o_proj": {"sym": False}}
+    model = sd.load(changed(written("experts", "gptq"), tmp_path, zeroed, ["dynamic"], rules), "cpu")
+    assert model.get_submodule(OUT).format.zeros
+
+
+def test_gptqs_own_config_file_must_state_the_same_version(written, tmp_path):
+    path = changed(written("experts", "gptq"), tmp_path, None, ["sym"], False) / "quantize_config.json"
+    path.write_text(json.dumps({"checkpoint_format": "gptq"}))
+    sd.load(tmp_path, "cpu")
+    path.write_text(json.dumps({"checkpoint_format": "gptq_v2"}))
+    with pytest.raises(sd.InputError, match=r"checkpoint_format is 'gptq_v2' in quantize_config\.json"):
+        sd.load(tmp_path, "cpu")
