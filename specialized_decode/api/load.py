@@ -36,7 +36,7 @@ def load(
         raise InputError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r:.40}")
     if loading.is_shapes_only(name):
         raise InputError(f"{name} is a preset or a single file; name a checkpoint's folder")
-    model = loading.load_model(name, _device(device), dtype=dtype, other_methods=False)
+    model = loading.load_model(name, _device(device), dtype=dtype, lenient=False)
     return accelerate(model, plan, strict, pack_weights=pack_weights, pure=pure)
 
 

@@ -14,8 +14,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..errors import InputError, UnsupportedError
 from ..models.quantized.modules import QuantizedExperts, QuantizedLinear
+from .outcome import REPORTING, check_outcome, naming_odd_experts
 from .reading import read_linear, read_stack
 from .saving import attach_saver
 from .schemes import read_schemes
@@ -85,18 +85,16 @@ class Blueprint:
         outline, found = self._outline, self._found
         if any(outline.get_submodule(name) is outline.get_output_embeddings() for name in found.linears):
             outline.config.tie_word_embeddings = False  # the file has a head of its own
-        model, info = type(outline).from_pretrained(
-            None,
-            config=outline.config,
-            state_dict={name: self._shards.unread(name) for name in found.plain} | self._stand_ins(found),
-            dtype=self._dtype,
-            generation_config=generation_config,
-            output_loading_info=True,
-        )
-        if missing := sorted(info["missing_keys"]):
-            raise InputError(f"the checkpoint lacks {len(missing)} weights, the first being {missing[0]}")
-        if unexpected := sorted(info["unexpected_keys"]):
-            raise UnsupportedError(f"{unexpected[0]} has no place in the model, and may change its values")
+        with naming_odd_experts({name: self._shards.headers[name] for name in found.plain}):
+            model, info = type(outline).from_pretrained(
+                None,
+                config=outline.config,
+                state_dict={name: self._shards.unread(name) for name in found.plain} | self._stand_ins(found),
+                dtype=self._dtype,
+                generation_config=generation_config,
+                **REPORTING,
+            )
+        check_outcome(info, "the checkpoint")
         return model
 
     def _stand_ins(self, found: Survey) -> dict[str, Tensor]:

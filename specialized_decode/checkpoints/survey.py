@@ -19,6 +19,8 @@ EXPERT_ROLES = ("gate_proj", "up_proj", "down_proj")
 # Those of activations and of the KV cache, which keep 16 bits here.
 _UNUSED = re.compile(r"(input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)")
 _QUANTIZED = re.compile(r"qweight|qzeros|scales|g_idx|weight_(packed|g_idx|zero_point)|.*_scale(_inv|_2)?")
+_MATRIX = re.compile(r"(weight|_proj)$")  # masks and positions may be integers
+_NUMBERED = re.compile(r"(.*\.layers\.\d+)\.(?:(.*\.experts)\.\d+\.)?")
 _OUTSIDE_TEXT = re.compile(r"(model\.)?(mtp|visual)\.")
 _WIDE = ("float16", "bfloat16", "float32", "float64")
 _TEXT_PREFIX = "model.language_model."
@@ -54,10 +56,20 @@ def check_unquantized(headers: Mapping[str, Header]) -> None:
     """Checks the files of a checkpoint whose config names no quantization."""
     for name, header in headers.items():
         is_packed = name.endswith((".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv"))
-        if (is_packed or header.dtype.startswith(("float8", "f8"))) and not _OUTSIDE_TEXT.match(name):
+        if (is_packed or _holds_codes(name, header)) and not _OUTSIDE_TEXT.match(name):
             raise InputError(
                 f"{name} ({header}) belongs to a quantized weight, but the config has no quantization_config"
             )
+
+
+def is_unused_scale(name: str) -> bool:
+    return bool(_UNUSED.fullmatch(name.rpartition(".")[2]))
+
+
+def no_place(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} has no place in the model that the config describes, and may change its values"
+    )
 
 
 def survey(outline: Any, headers: Mapping[str, Header], schemes: Sequence[Scheme]) -> Survey:
@@ -102,6 +114,11 @@ def has_experts(module: Any) -> bool:
         and not getattr(module, "is_transposed", False)
         and getattr(module, "is_concatenated", True)
     )
+
+
+def _holds_codes(name: str, header: Header) -> bool:
+    is_matrix = bool(_MATRIX.search(name))
+    return header.dtype.startswith(("float8", "f8")) or (is_matrix and header.dtype not in _WIDE)
 
 
 def _is_quantized(tensors: Mapping[str, Header]) -> bool:
@@ -191,7 +208,9 @@ def _sort_the_rest(
                 found.plain.append(name)
             elif _UNUSED.fullmatch(role):
                 found.unused.append(name)
-            elif _is_quantized({role: header}) or header.dtype.startswith(("float8", "f8")):
+            elif _is_quantized({role: header}) or _holds_codes(name, header):
+                if _is_surplus(name, found, expected):
+                    raise no_place(name)
                 raise UnsupportedError(
                     f"{name} ({header}) is quantized, and only linear layers and experts that are stored one "
                     "by one can be"
@@ -200,3 +219,11 @@ def _sort_the_rest(
                 raise UnsupportedError(f"{name} is no part of a quantized weight, and may change its values")
             else:
                 found.plain.append(name)
+
+
+def _is_surplus(name: str, found: Survey, expected: Collection[str]) -> bool:
+    """Whether a tensor that is left over is of a layer or an expert beyond the config's last."""
+    if not (match := _NUMBERED.match(name)):
+        return False
+    has_layer = any(each.startswith(f"{match[1]}.") for each in expected)
+    return not has_layer or f"{match[1]}.{match[2]}" in map(found.in_file, found.experts)

@@ -13,6 +13,7 @@ import torch
 import transformers  # its names load on first use, which takes seconds
 
 from .. import limits
+from ..checkpoints.outcome import REPORTING, check_outcome, naming_odd_experts
 from ..checkpoints.schemes import is_own_method, read_schemes
 from ..checkpoints.shards import opened
 from ..checkpoints.survey import check_unquantized
@@ -189,10 +190,12 @@ def load_model(
     random_weights: bool = False,
     weight_format: str | None = None,
     dtype: torch.dtype | None = None,
-    other_methods: bool = True,
+    lenient: bool = True,
     trust_remote_code: bool = False,
 ) -> Any:
-    """With `other_methods`, transformers loads a quantization that is not ours, such as bitsandbytes'."""
+    """With `lenient`, transformers loads a quantization that is not ours, such as bitsandbytes', and a plain
+    checkpoint may have tensors for which the model has no place.
+    """
     config = load_config(name, trust_remote_code=trust_remote_code)
     if random_weights:
         return random_model(config, device, weight_format=weight_format, trust_remote_code=trust_remote_code)
@@ -206,8 +209,11 @@ def load_model(
             weight_files(Path(name))  # refuses a folder that holds two models, whoever would load it
         fields = read_config(name)
         described = find_quantization([fields, fields.get("text_config") or {}], name)
-        if described is None or (other_methods and _is_for_transformers(described)):
-            return _load_by_transformers(name, config, device, dtype, trust_remote_code, described is None)
+        if plain := described is None:
+            _check_memory(config, device, trust_remote_code)
+        if plain or (lenient and _is_for_transformers(described)):
+            model = _load_by_transformers(name, config, dtype, trust_remote_code, plain, lenient)
+            return model.to(device).eval()
         return _load_quantized(name, config, described, device, dtype, trust_remote_code)
 
 
@@ -223,23 +229,23 @@ def _is_for_transformers(described: Any) -> bool:
 
 
 def _load_by_transformers(
-    name: str, config: Any, device: torch.device, dtype: torch.dtype | None, remote_code: bool, plain: bool
+    name: str, config: Any, dtype: torch.dtype | None, remote_code: bool, plain: bool, lenient: bool
 ) -> Any:
+    headers = {}
     if plain:
-        _check_memory(config, device, remote_code)
         with opened(fetch_weights(name)) as shards:
-            check_unquantized(shards.headers)
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(
-        name,
-        config=config,
-        dtype=dtype or "auto",
-        use_safetensors=True,
-        trust_remote_code=remote_code,
-        output_loading_info=True,
-    )
-    if missing := sorted(info["missing_keys"]):
-        raise InputError(f"{name} lacks {len(missing)} weights, the first being {missing[0]}")
-    return model.to(device).eval()
+            check_unquantized(headers := shards.headers)
+    with naming_odd_experts(headers):
+        model, info = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=dtype or "auto",
+            use_safetensors=True,
+            trust_remote_code=remote_code,
+            **REPORTING,
+        )
+    check_outcome(info, name, extra_tensors=lenient)
+    return model
 
 
 def _load_quantized(

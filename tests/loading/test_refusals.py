@@ -8,6 +8,7 @@ import torch
 
 import specialized_decode as sd
 from specialized_decode.checkpoints.shards import Shards
+from specialized_decode.tools.loading import load_model
 
 from .checkpoints import as_modelopt, config_in, quantize, tensors_in, write
 
@@ -225,3 +226,38 @@ def test_gptqs_own_config_file_must_state_the_same_version(written, tmp_path):
     path.write_text(json.dumps({"checkpoint_format": "gptq_v2"}))
     with pytest.raises(sd.InputError, match=r"checkpoint_format is 'gptq_v2' in quantize_config\.json"):
         sd.load(tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32])
+def test_integers_are_not_taken_for_plain_weights(plain, dtype, tmp_path):
+    folder = changed(plain("experts"), tmp_path, {f"{EXPERT}.weight": lambda old: old.to(dtype)})
+    with pytest.raises(sd.InputError, match=f"{EXPERT}.weight .* has no quantization_config"):
+        load_model(str(folder), torch.device("cpu"))
+
+
+def test_load_refuses_a_plain_checkpoints_unknown_tensor_and_the_commands_do_not(plain, tmp_path):
+    known = ("mtp.fc.weight", "model.visual.x.weight", f"{OUT}.k_scale", "model.layers.1.rotary_emb.inv_freq")
+    source = changed(plain("hybrid"), tmp_path / "known", dict.fromkeys(known, lambda _: torch.ones(2)))
+    sd.load(source, "cpu")
+    folder = changed(source, tmp_path / "unknown", {f"{OUT}.bias": lambda _: torch.ones(256)})
+    with pytest.raises(sd.UnsupportedError, match=f"{OUT}.bias has no place"):
+        sd.load(folder, "cpu")
+    assert load_model(str(folder), torch.device("cpu")).get_submodule(OUT).bias is None
+
+
+@pytest.mark.parametrize(("how", "surplus"), [(None, "layers"), ("gptq", "layers"), ("gptq", "experts")])
+def test_a_file_with_more_than_its_config_is_named_so(plain, written, how, surplus, tmp_path):
+    config = config_in(source := written("experts", how) if how else plain("experts"))
+    fewer = {"num_hidden_layers": 2, "layer_types": config["layer_types"][:2]}
+    config |= fewer if surplus == "layers" else {"num_experts": 2}
+    with pytest.raises(sd.UnsupportedError, match=rf"{surplus}\.2\..* no place in the model that the config"):
+        sd.load(write(tmp_path, tensors_in(source), config), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("how", "name"), [(None, "model.norm.weight"), ("int4", "model.norm.weight"), (None, f"{EXPERT}.weight")]
+)
+def test_a_misshapen_plain_tensor_is_named(plain, written, how, name, tmp_path):
+    source = written("experts", how) if how else plain("experts")
+    with pytest.raises(sd.InputError, match=rf"{name} must be \[.*not \[5"):
+        sd.load(changed(source, tmp_path, {name: lambda old: old[:5]}), "cpu")
