@@ -14,6 +14,8 @@ _BESIDE = re.compile(
     r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mtp)\.|(inv_freq|e_score_correction_bias)$"
 )
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+# What a loader casts to the config's dtype, if it is stored in floats. Scales keep their own.
+_PLAIN = re.compile(r"\.(weight|\w*bias|\w+_proj|A_log|D|sinks)$")
 _TOLERANCE = (
     0.02  # writers of one quantized format differ in the dtypes of scales, and in small tensors of their own
 )
@@ -24,6 +26,7 @@ class Stored:
     name: str
     elements: int
     bytes: int
+    is_float: bool  # of 16 bits or more
 
 
 def audit(fields: Mapping[str, object], tensors: Iterable[Stored]) -> None:
@@ -43,7 +46,9 @@ def audit(fields: Mapping[str, object], tensors: Iterable[Stored]) -> None:
     for tensor in tensors:
         if not _BESIDE.search(tensor.name) and not (model.tied and tensor.name.endswith("lm_head.weight")):
             match = _LAYER.search(tensor.name)
-            found[int(match[1]) if match else None] += tensor.bytes if quantized else tensor.elements
+            is_cast = tensor.is_float and _PLAIN.search(tensor.name)
+            loaded = tensor.elements * storage.element_bytes if is_cast else tensor.bytes
+            found[int(match[1]) if match else None] += loaded if quantized else tensor.elements
     for layer in expected | found:
         if abs(found[layer] - expected[layer]) > (_TOLERANCE * expected[layer] if quantized else 0):
             where = "outside the layers" if layer is None else f"in layer {layer}"

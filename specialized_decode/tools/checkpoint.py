@@ -77,6 +77,7 @@ def stored_tensors(path: Path) -> Iterator[Stored]:
                     math.prod(header.get_shape()),
                     re.search(r"\d+", header.get_dtype()),
                 )  # as in BF16, F8_E4M3
-                yield Stored(name, elements, elements * (int(bits[0]) if bits else 8) // 8)
+                is_float = header.get_dtype() in ("BF16", "F16", "F32", "F64")
+                yield Stored(name, elements, elements * (int(bits[0]) if bits else 8) // 8, is_float)
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path.name} is not a whole safetensors file ({first_line(error)})") from None

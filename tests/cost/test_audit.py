@@ -81,6 +81,9 @@ def test_quantized_weights_are_checked_by_their_bytes(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     stored = sum(tensor.nbytes for name, tensor in tensors.items() if "embed_tokens" not in name)
     assert sd.roofline(tmp_path, context=0).to_dict()["total"]["read_bytes"] == stored
+    wide = {name: each.float() for name, each in tensors.items() if each.dtype == torch.bfloat16}
+    save_file(tensors | wide, tmp_path / "model.safetensors")  # a loader casts them back
+    assert sd.roofline(tmp_path, context=0).to_dict()["total"]["read_bytes"] == stored
 
 
 def test_experts_that_bitsandbytes_quantized_one_by_one_count_so(tmp_path):
