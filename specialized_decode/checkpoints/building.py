@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from ..models.quantized.guards import attach_guards
 from ..models.quantized.modules import QuantizedExperts, QuantizedLinear
 from .outcome import REPORTING, check_outcome, naming_odd_experts
 from .reading import read_linear, read_stack
@@ -67,12 +68,12 @@ class Blueprint:
             matrix, origins = read_linear(shards, part, device, dtype)
             model.set_submodule(name, QuantizedLinear(matrix, model.get_submodule(name).bias, origins))
         for name, stacks in found.experts.items():
-            read = (read_stack(shards, parts, device, dtype) for parts in stacks)
-            gate_up, down = (QuantizedLinear(matrix, None, origins) for matrix, origins in read)
+            gate_up, down = (read_stack(shards, parts, device, dtype) for parts in stacks)
             activation = model.get_submodule(name).act_fn
             model.set_submodule(name, QuantizedExperts(gate_up, down, len(stacks[1]), activation))
         unused = {name.replace(found.prefix, "model.", 1): shards.read(name) for name in found.unused}
         attach_saver(model, self._described, unused)
+        attach_guards(model)
         return model.to(device).eval()
 
     def _stored_dtype(self) -> torch.dtype:

@@ -10,6 +10,7 @@ from ..errors import InputError, UnsupportedError
 from ..formats import Int4, Quantized
 from ..formats.quantized import nibbles
 from ..matrices import QuantizedMatrix
+from ..models.quantized.pickling import Tensors
 from .layouts import EIGHTS, Gptq, Origin
 from .shards import Shards
 from .survey import INDEX_ROLES, Part
@@ -71,8 +72,8 @@ def _tensors(shards: Shards, part: Part, device: torch.device) -> tuple[Tensor, 
     rows = part.layout.to_rows(tensors, part.outputs, part.inputs)
     if part.symmetric and (zero := uneven_zero(rows[2], part.outputs)) is not None:
         raise InputError(
-            f"{names[2]} gives a zero point of {zero}, but the quantization_config's sym is true, which means 8; "
-            "its checkpoint_format may be wrong, since gptq stores 7 for that and gptq_v2 stores 8"
+            f"{names[2]} gives a zero point of {zero}, but the quantization_config's sym is true, which "
+            "means 8; its checkpoint_format may be wrong, since gptq stores 7 for that and gptq_v2 stores 8"
         )
     return rows
 
@@ -100,7 +101,7 @@ def _origin(shards: Shards, part: Part) -> Origin:
         if role in others and (others[role].dtype == torch.int32 or others[role].float().any()):
             raise InputError(f"{part.name}.{role} is not zero, and by the config there is none")
     sizes = {role: shards.headers[f"{part.name}.{role}"].size for role in part.layout.roles}
-    return Origin(part.layout, sizes, others, index)
+    return Origin(part.layout, sizes, Tensors(others), index)
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

@@ -29,7 +29,7 @@ def weight_files(folder: Path) -> list[Path]:
     is_a_model = present == shards or any(_NUMBERED.fullmatch(path.name) for path in present)
     if present and is_a_model and single not in shards:
         raise InputError(
-            f"{folder} has both {_SINGLE} and shards such as {present[0].name}, and one of them may be stale: "
+            f"{folder} has both {_SINGLE} and shards such as {present[0].name}, and either may be stale: "
             f"remove {_SINGLE} if the shards were saved later, or else the shards"
         )
     return [single]

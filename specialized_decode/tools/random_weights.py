@@ -12,7 +12,8 @@ from ..checkpoints.schemes import read_schemes
 from ..checkpoints.survey import has_experts
 from ..errors import InputError
 from ..matrices import QuantizedMatrix
-from ..models.quantized.modules import QuantizedExperts, QuantizedLinear
+from ..models.quantized.guards import attach_guards
+from ..models.quantized.modules import Loaded, QuantizedExperts, QuantizedLinear, QuantizedModule
 
 _WEIGHTS = {  # in compressed-tensors' words
     "fp8": (
@@ -56,10 +57,10 @@ def quantize_outline(model: Any, weight_format: str) -> None:
             gate_up, down = _outline(layout, inner, hidden, 2 * count), _outline(layout, hidden, inner, count)
             model.set_submodule(name, QuantizedExperts(gate_up, down, count, module.act_fn))
         elif type(module) is nn.Linear and name not in described["ignore"]:
-            model.set_submodule(
-                name, _outline(layout, module.out_features, module.in_features, bias=module.bias)
-            )
+            matrix, origins = _outline(layout, module.out_features, module.in_features)
+            model.set_submodule(name, QuantizedLinear(matrix, module.bias, origins))
     attach_saver(model, described, {})
+    attach_guards(model)
 
 
 @torch.no_grad()
@@ -68,17 +69,16 @@ def fill_outline(model: Any, device: torch.device) -> None:
     model.to_empty(device=device)
     model.tie_weights()
     for module in model.modules():
-        module._is_hf_initialized = isinstance(module, QuantizedLinear)
-        if isinstance(module, QuantizedLinear):
-            _draw(module.matrix(model.dtype))
-            if module.bias is not None:
-                module.bias.zero_()
+        module._is_hf_initialized = isinstance(module, QuantizedModule)
+        if isinstance(module, QuantizedModule):
+            for matrix in module.matrices(model.dtype):
+                _draw(matrix)
+        if isinstance(module, QuantizedLinear) and module.bias is not None:
+            module.bias.zero_()
     model.initialize_weights()
 
 
-def _outline(
-    layout: Layout, outputs: int, inputs: int, count: int | None = None, bias: nn.Parameter | None = None
-) -> QuantizedLinear:
+def _outline(layout: Layout, outputs: int, inputs: int, count: int | None = None) -> Loaded:
     """One matrix, or so many of them one below another."""
     layout.check_size(outputs, inputs)
     stored_as, rows = (layout.stacked(outputs), count * outputs) if count else (layout.format, outputs)
@@ -90,7 +90,7 @@ def _outline(
         for _ in range(count or 1)
     ]
     matrix = empty_matrix(stored_as, rows, inputs, torch.device("meta"), torch.bfloat16)
-    return QuantizedLinear(matrix, bias, tuple(origins))
+    return matrix, tuple(origins)
 
 
 def _draw(matrix: QuantizedMatrix) -> None:

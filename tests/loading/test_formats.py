@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import specialized_decode as sd
-from specialized_decode.models.quantized.modules import QuantizedLinear
+from specialized_decode.models.quantized.modules import QuantizedExperts, QuantizedLinear
 
 from ..api.test_accuracy import text_for
 from ..cut_smollm2 import save_cut
@@ -56,13 +56,17 @@ def _our_tactics(monkeypatch):
 
 def assert_same_weights(model, exact):
     """Every quantized weight is the other library's, bit for bit."""
-    quantized = {name: each for name, each in model.named_modules() if isinstance(each, QuantizedLinear)}
+    roles = {QuantizedLinear: ["weight"], QuantizedExperts: ["gate_up_proj", "down_proj"]}
+    quantized = {
+        f"{name}.{role}": getattr(module, role)
+        for name, module in model.named_modules()
+        for role in roles.get(type(module), [])
+    }
     assert quantized
-    for name, module in quantized.items():
-        theirs = exact.get_parameter(name if ".experts." in name else f"{name}.weight").flatten(0, -2)
-        ours = module.matrix(torch.float32).dequantize()
+    for name, weight in quantized.items():
+        ours, theirs = weight.dequantize(), exact.get_parameter(name).flatten(0, -2)
         # The libraries combine NVFP4's two scales first, which rounds once more.
-        torch.testing.assert_close(ours, theirs, atol=0, rtol=3e-7 if module.format.name == "nvfp4" else 0)
+        torch.testing.assert_close(ours, theirs, atol=0, rtol=3e-7 if weight.format.name == "nvfp4" else 0)
 
 
 @pytest.mark.parametrize("how", LOADED)

@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import pickle
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 import specialized_decode as sd
-from specialized_decode.models.quantized.modules import QuantizedLinear
+from specialized_decode.models.quantized.modules import QuantizedLinear, QuantizedModule
 from specialized_decode.tools.loading import random_model
 
 from ..models import CONFIGS, forward, random_tokens
@@ -103,7 +104,7 @@ def test_casts_moves_and_copies_keep_every_bit_of_codes_and_scales(written, how,
         return [
             tensor
             for each in model.modules()
-            if isinstance(each, QuantizedLinear)
+            if isinstance(each, QuantizedModule)
             for tensor in each.buffers()
         ]
 
@@ -113,6 +114,7 @@ def test_casts_moves_and_copies_keep_every_bit_of_codes_and_scales(written, how,
     copies = [
         copy.deepcopy(model).half().cpu(),
         torch.load(io.BytesIO(pickled.getvalue()), weights_only=False),
+        pickle.loads(pickle.dumps(model)),
     ]
     copies += [copy.deepcopy(model).type(torch.float64), model.float().cpu().to(**place)]
     for each in copies:
@@ -126,11 +128,12 @@ def test_casts_moves_and_copies_keep_every_bit_of_codes_and_scales(written, how,
 def test_changed_scales_are_followed(written, name, way, place):
     model, exact = sd.load(folder := written("experts", "int4"), **place), dequantized(folder)
     assert_generates(model, exact)
-    module = model.get_submodule(name)
+    owner, _, role = (f"{name}_scales" if "experts" in name else f"{name}.scales").rpartition(".")
+    scales = getattr(module := model.get_submodule(owner), role)
     if way == "in place":
-        module.scales.mul_(-2)
+        scales.mul_(-2)
     else:
-        setattr(*(module, "scales") if way == "replaced" else (module.scales, "data"), module.scales * -2)
+        setattr(*(module, role) if way == "replaced" else (scales, "data"), scales * -2)
     exact.get_parameter(name if "experts" in name else f"{name}.weight").data.mul_(-2)
     assert_generates(model, exact)
 
@@ -160,7 +163,7 @@ def test_an_adapter_trains_on_quantized_layers_and_is_called(written, place, tmp
         each(ids.to(each.device), labels=ids.to(each.device)).loss.backward()
     ours, theirs = model.get_base_model().get_parameter(name).grad.cpu(), exact.get_parameter(name).grad
     assert error(ours, theirs) < (1e-4 if place["device"] == "cpu" else 0.2)
-    with pytest.raises(AttributeError, match="QuantizedMatrix"):  # a merge must not be lost in silence
+    with pytest.raises(sd.UnsupportedError, match="merging an adapter"):
         model.merge_and_unload()
 
 
@@ -220,3 +223,71 @@ def test_an_index_may_name_the_single_file(plain, tmp_path):
     files = dict.fromkeys(tensors, "model.safetensors") | {"mtp.fc.weight": "mtp.safetensors"}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     assert torch.equal(sd.load(tmp_path, "cpu").model.norm.weight, tensors["model.norm.weight"])
+
+
+def test_a_given_state_dict_is_what_is_saved(written, tmp_path):
+    model = sd.load(written("experts", "gptq"), "cpu")
+    state = {name: each.clone() for name, each in model.state_dict().items()}
+    for name in ("norm.weight", "layers.1.self_attn.o_proj.scales", "layers.0.mlp.experts.down_proj_scales"):
+        state[f"model.{name}"] *= 2
+    model.save_pretrained(tmp_path, state_dict=state)
+    saved = sd.load(tmp_path, "cpu").state_dict()
+    assert saved.keys() == state.keys() and all(same_bits(saved[name], state[name]) for name in state)
+
+
+@pytest.mark.parametrize(
+    ("role", "value"), [("scales", None), ("codes", torch.ones(2)), ("weight", torch.ones(2))]
+)
+def test_a_state_dict_that_does_not_fit_is_refused_before_a_file_is_written(written, role, value, tmp_path):
+    model, name = sd.load(written("hybrid", "int4"), "cpu"), f"model.layers.0.mlp.up_proj.{role}"
+    state = {key: each for key, each in (model.state_dict() | {name: value}).items() if each is not None}
+    with pytest.raises(sd.InputError, match=name):
+        model.save_pretrained(tmp_path, state_dict=state)
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.filterwarnings("ignore:target_parameters")
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "down_proj"]])
+@pytest.mark.parametrize("kind", ["experts", "qwen3_moe"])
+def test_an_adapter_passes_over_routed_experts(written, kind, targets):
+    model = sd.load(written(kind, "int4"), "cpu", dtype=torch.float32)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets))
+    ids = torch.tensor([random_tokens(12)])
+    model(ids, labels=ids).loss.backward()
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    assert trained and all(
+        each.grad is not None and ".experts." not in name for name, each in trained.items()
+    )
+
+
+@pytest.mark.filterwarnings("ignore:target_parameters", "ignore:Unsupported layer type")
+def test_an_adapter_for_routed_experts_is_refused(written, tmp_path):
+    folder = written("experts", "int4")
+    config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    peft.get_peft_model(dequantized(folder), config).save_pretrained(tmp_path, save_embedding_layers=False)
+    with pytest.raises(sd.UnsupportedError, match=r"experts\.lora_.* adapts routed experts"):
+        peft.PeftModel.from_pretrained(sd.load(folder, "cpu"), tmp_path)
+    with pytest.raises(sd.UnsupportedError, match=r"experts\.lora_.* adapts routed experts"):
+        sd.load(folder, "cpu").load_adapter(str(tmp_path))
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
+def test_an_adapter_that_needs_a_tensor_is_told_why_there_is_none(written, options):
+    model = sd.load(written("llama", "int4"), "cpu")
+    with pytest.raises((sd.UnsupportedError, TypeError), match="a quantized weight is no tensor"):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], **options))
+
+
+def test_a_quantized_head_is_not_resized_and_nor_is_the_embedding(plain, tmp_path):
+    model = sd.load(quantize(plain("llama"), tmp_path, "int4", plain=()), "cpu")
+    before = model.model.embed_tokens.weight.clone()
+    with pytest.raises(sd.UnsupportedError, match="a quantized LM head cannot be resized"):
+        model.resize_token_embeddings(64)
+    assert torch.equal(model.model.embed_tokens.weight, before)
+
+
+def test_zero_points_are_not_saved_under_a_symmetric_config(written, tmp_path):
+    model = sd.load(written("experts", "gptq with zeros"), "cpu")
+    model.config.quantization_config["sym"] = True
+    with pytest.raises(sd.UnsupportedError, match="has zero points, but"):
+        model.save_pretrained(tmp_path)

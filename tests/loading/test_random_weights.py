@@ -6,7 +6,7 @@ from transformers import AutoConfig
 
 import specialized_decode as sd
 from specialized_decode.models.binding import bind_wholly
-from specialized_decode.models.quantized.modules import QuantizedLinear
+from specialized_decode.models.quantized.modules import QuantizedModule
 from specialized_decode.tools.loading import load_model, random_model
 
 from ..models import CONFIGS, assert_as_transformers, random_tokens
@@ -26,7 +26,8 @@ SIZES = {
 def test_a_random_model_is_read_wholly_and_has_plausible_weights(kind, weight_format, place):
     config, device = AutoConfig.for_model(**CONFIGS[kind] | SIZES), torch.device(place["device"])
     model = random_model(config, device, weight_format=weight_format).to(place["dtype"])
-    quantized = [each.matrix(model.dtype) for each in model.modules() if isinstance(each, QuantizedLinear)]
+    modules = [each for each in model.modules() if isinstance(each, QuantizedModule)]
+    quantized = [matrix for each in modules for matrix in each.matrices(model.dtype)]
     assert {each.format.name for each in quantized} == {weight_format}
     for values in (each.dequantize() for each in quantized):
         assert 0.014 < values.std() < 0.026 and values.mean().abs() < 1e-3

@@ -12,7 +12,7 @@ from ...ops import eligibility
 from ..families import is_a
 from ..proof.judge import Judge
 from . import compressed
-from .modules import QuantizedExperts, QuantizedLinear
+from .modules import QuantizedExperts, QuantizedLinear, QuantizedModule
 
 _GATE_OPTIONS = ("swiglu_alpha", "limit", "gate_softcap")  # each makes transformers' FP8 experts no SwiGLU
 _FP8_FUNCTIONS = ("fp8_", "deepgemm_fp8_")
@@ -22,7 +22,7 @@ _BY_CHANNEL = "CompressedTensorsFP8Linear"
 def is_quantized(module: Any) -> bool:
     """Whether a linear module, or a module of experts, is of a quantized kind that we may be able to read."""
     return (
-        isinstance(module, QuantizedLinear | QuantizedExperts)
+        isinstance(module, QuantizedModule)
         or any(is_a(module, "transformers", name) for name in ("FP8Linear", "FP8Experts", _BY_CHANNEL))
         or compressed.is_compressed(module)
     )
@@ -33,8 +33,8 @@ def linear_matrix(module: Any, like: Tensor, judge: Judge) -> QuantizedMatrix:
     stored_as: Quantized
     if isinstance(module, QuantizedLinear):
         judge.check_stand_in(module, "QuantizedLinear")
-        stored_as, tensors = module.format, _tensors(module, module.tensor_names(), like)
-    elif compressed.is_compressed(module):
+        return _own(module, like)[0]
+    if compressed.is_compressed(module):
         stored_as, roles = compressed.format_of(module, judge)
         tensors = _tensors(module, roles, like)
     elif is_a(module, "transformers", _BY_CHANNEL):
@@ -52,7 +52,8 @@ def expert_matrices(module: Any, like: Tensor, judge: Judge) -> tuple[QuantizedM
     """Those of gate and up, and of down."""
     if isinstance(module, QuantizedExperts):
         judge.check_stand_in(module, "QuantizedExperts")
-        return linear_matrix(module.gate_up_proj, like, judge), linear_matrix(module.down_proj, like, judge)
+        gate_up, down = _own(module, like)
+        return gate_up, down
     judge.check_stand_in(module, "FP8Experts")
     eligibility.check_expert_layout(module)
     if option := next((name for name in _GATE_OPTIONS if getattr(module, name, None) is not None), None):
@@ -65,6 +66,12 @@ def expert_matrices(module: Any, like: Tensor, judge: Judge) -> tuple[QuantizedM
         _fp8_stack(module, "gate_up_proj", 2, inner, hidden, like),
         _fp8_stack(module, "down_proj", 1, hidden, inner, like),
     )
+
+
+def _own(module: QuantizedModule, like: Tensor) -> list[QuantizedMatrix]:
+    return [
+        _matrix(each.format, _tensors(module, each.names, like), *each.shape, like) for each in module.held()
+    ]
 
 
 def _fp8_stack(module: Any, role: str, parts: int, rows: int, inputs: int, like: Tensor) -> QuantizedMatrix:
