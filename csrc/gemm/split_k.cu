@@ -17,7 +17,7 @@ static_assert(kStages >= 2 && kRows % (16 * kRowWarps) == 0);
 static_assert(kSharedBytes >= kStages * kStageBytes &&
               kSharedBytes >= kSlices * kPlaneFloats * sizeof(float));
 
-constexpr int kBlocksPerSm = Weights::kKind == Kind::kQuantized && kTokens > 32 ? 1 : 2;  // for registers
+constexpr int kBlocksPerSm = Weights::kKind == Kind::kQuantized && kTokens > 16 ? 1 : 2;  // for registers
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     sd_split_k(const __grid_constant__ Params p) {

@@ -1,5 +1,6 @@
 """The tactic of csrc/gemm/split_k.cu."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
@@ -41,18 +42,26 @@ class SplitK(Split):
         # In our own chain the piped kernels mostly beat this one, but `route` without a plan takes only this.
         piped = can_pipe(shape, gpu)
         count = 2 if tokens < 4 or (piped and (shape.norm or shape.residual)) else 4 if piped else 6
-        for rows, splits in tilings[: 5 if shape.quantized else count]:
-            # A warp that takes 32 rows halves the reads of the tokens, and the work on them. On quantized
-            # weights it has twice the sums, and no registers for those of so many tokens.
-            is_worth_it = rows % 32 == 0 and (tokens <= 32 if shape.quantized else tokens > 16)
-            for warps in sorted({rows // 16, rows // 32 if is_worth_it else rows // 16}):
-                has_many = tokens <= (16 if warps * 16 == rows or shape.quantized else 0)
-                slices = max(1, (8 if has_many else 4) // warps)
-                steps = ceil_div(shape.inputs, panel_k * slices * splits)
-                found = cls(rows, warps, slices, splits, 2)._deepest(shape, tokens, steps, gpu)
-                if not found and shape.quantized and slices > 1:
-                    found = cls(rows, warps, slices // 2, splits, 2)._deepest(shape, tokens, 2 * steps, gpu)
-                yield from found
+        each = ([*cls._with_tiling(shape, tokens, *tiling, gpu)] for tiling in tilings)
+        # Quantized weights have no other tactic for many tokens, so those that do not fit are passed over.
+        for found in (
+            itertools.islice(filter(None, each), 5) if shape.quantized else itertools.islice(each, count)
+        ):
+            yield from found
+
+    @classmethod
+    def _with_tiling(cls, shape: Shape, tokens: int, rows: int, splits: int, gpu: "Gpu") -> Iterator[Self]:
+        # A warp that takes 32 rows halves the reads of the tokens, and the work on them. On quantized weights
+        # it has twice the sums, and no registers for those of so many tokens.
+        is_worth_it = rows % 32 == 0 and (tokens <= 32 if shape.quantized else tokens > 16)
+        for warps in sorted({rows // 16, rows // 32 if is_worth_it else rows // 16}):
+            has_many = tokens <= 16 and (warps * 16 == rows or shape.quantized)
+            slices = max(1, (8 if has_many else 4) // warps)
+            steps = ceil_div(shape.inputs, shape.format.panel_k * slices * splits)
+            found = cls(rows, warps, slices, splits, 2)._deepest(shape, tokens, steps, gpu)
+            if not found and shape.quantized and slices > 1:
+                found = cls(rows, warps, slices // 2, splits, 2)._deepest(shape, tokens, 2 * steps, gpu)
+            yield from found
 
     def busy_blocks(self, shape: Shape, gpu: "Gpu") -> int:
         return shape.tiles(self.rows) * self.splits
