@@ -340,8 +340,8 @@ def reserved():
 
 @pytest.mark.gpu
 def test_batch_sizes_in_any_order_hold_as_much_memory_as_the_largest():
-    def most_held(sizes):
-        model = sd.accelerate(make_model("llama", **GPU, vocab_size=248_320))
+    def most_held(sizes, vocabulary=248_320):
+        model = sd.accelerate(make_model("llama", **GPU, vocab_size=vocabulary))
         before, held = reserved(), []
         for rows in sizes:
             model.generate(**batch_of(*[8] * rows, device="cuda"), max_new_tokens=3, do_sample=True)
@@ -350,9 +350,10 @@ def test_batch_sizes_in_any_order_hold_as_much_memory_as_the_largest():
 
     sizes = [1, 8, *range(66, 301, 18)]
     random.Random(0).shuffle(sizes)
-    most_held([1, 8])  # what a process sets up once
+    most_held(sizes, 499)  # a process keeps a few streams, each with a workspace of cuBLAS's
+    most_held([1, 8])  # plans
     shuffled, largest = most_held(sizes), most_held([300])
-    assert shuffled < largest + 3 * 2**25  # each further stream has a workspace of cuBLAS's
+    assert shuffled < largest + 3 * 2**25
 
 
 def test_an_error_for_want_of_memory_does_not_keep_the_pools(monkeypatch):

@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -74,8 +75,9 @@ def test_a_hosts_graph_is_read_back_whole(dumps, how):
         sd.capture(step, x)
     else:
         first, second = (sd.planned_step(), torch.cuda.graph(graph))[:: 1 if how == "around" else -1]
-        with first, second:
-            step(x)
+        gc.collect()  # of an earlier test's graph, which would break this capture
+    with first, second:
+        step(x)
     (dump,) = dumps()
     nodes = dump["nodes"]
     assert [(node["kernel"], node["modules"]) for node in nodes[:2]] == [

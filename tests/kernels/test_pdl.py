@@ -6,15 +6,17 @@ import pytest
 import torch
 
 from specialized_decode import jit
+from specialized_decode.formats import Int4
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.experts_decode import experts_decode
 from specialized_decode.kernels.gdn_decode import gdn_decode
 from specialized_decode.kernels.gdn_verify import gdn_verify
 from specialized_decode.kernels.projection import project
 from specialized_decode.kernels.tokens import advance_greedy, partial_argmax
-from specialized_decode.operands import CANDIDATES, DecodeMetadata, GdnState, PendingUpdate
+from specialized_decode.operands import CANDIDATES, DecodeMetadata, GdnState, PendingUpdate, Projection
 from specialized_decode.tactics import Packed, Skinny, SplitK, Stream, Wide
 
+from ..matrices import quantized
 from ..tensors import random
 from . import test_attention, test_experts, test_packing, test_projection
 from .gdn_cases import SHIPPED, make_case
@@ -26,7 +28,7 @@ class SlowCopy(jit.Kernel):
     """Releases its dependents, idles for `cycles`, then copies. It never waits for its own producer."""
 
     source = """
-        namespace config {}
+        namespace config { constexpr bool kFp16 = false; }
         #include <common/common.cuh>
         struct Params { const uint4* from; uint4* to; i64 count, cycles; };
         extern "C" __global__ void sd_slow_copy(const __grid_constant__ Params p) {
@@ -188,3 +190,15 @@ def test_greedy_choice():
         return tokens
 
     assert wrong_replays([random(3, 9001, device="cuda")], consume) == 0
+
+
+@pytest.mark.parametrize("tactic", [Skinny(24, 4, 3), SplitK(64, 2, 1, 4, 3)], ids=str)
+def test_quantized_projections(tactic):
+    projection = Projection((quantized(Int4(32, True), 180, 1024, "cuda"),), (None,), residual=True)
+    test_projection.skip_without_hardware(tactic, torch.device("cuda"))
+
+    def consume(x, residual):
+        project(x, projection, out := torch.empty_like(residual), residual, tactic=tactic, chained=True)
+        return out
+
+    assert not wrong_replays([random(4, 1024, device="cuda"), random(4, 180, device="cuda")], consume)
