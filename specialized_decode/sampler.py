@@ -89,8 +89,11 @@ class Sampler:
 
     def __init__(self, slots: int, vocabulary: int, device: torch.device) -> None:
         self.params = torch.zeros(slots, _LAYOUT.size // 4, dtype=torch.int32, device=device)
-        self.marks = torch.empty(slots, vocabulary, dtype=torch.int32, device=device)
-        self.biases = torch.empty(slots, BIASES if vocabulary else 0, dtype=torch.float32, device=device)
+        # One allocation. The biases alone would fit the spare end of a far larger block, and then keep it.
+        widths = vocabulary, BIASES if vocabulary else 0
+        words = torch.empty(slots * sum(widths), dtype=torch.int32, device=device)
+        self.marks = words[: slots * vocabulary].view(slots, vocabulary)
+        self.biases = words[slots * vocabulary :].view(torch.float32).view(slots, widths[1])
 
     def load(
         self,

@@ -141,6 +141,7 @@ class Prefiller:
         largest = (max(size.tokens, self._largest[0]), max(size.segments, self._largest[1]))
         if self._graph_runner is None or largest != self._largest:
             self._captured.clear()
+            self._graph_runner = None  # so that the next takes its stream, and cuBLAS's workspace with it
             self._graph_runner, self._largest = graphs.graph_runner_for(self._device), largest
             free_dropped_pools()
         if self._graph_runner is None:

@@ -76,8 +76,8 @@ def test_a_hosts_graph_is_read_back_whole(dumps, how):
     else:
         first, second = (sd.planned_step(), torch.cuda.graph(graph))[:: 1 if how == "around" else -1]
         gc.collect()  # of an earlier test's graph, which would break this capture
-    with first, second:
-        step(x)
+        with first, second:
+            step(x)
     (dump,) = dumps()
     nodes = dump["nodes"]
     assert [(node["kernel"], node["modules"]) for node in nodes[:2]] == [
