@@ -18,7 +18,7 @@ from specialized_decode.tools.loading import load_model
 from . import harness
 from .step import CONTEXT, REPLAYS, ROUNDS, parse_case, replay_us, step_bytes
 
-DEFAULT_CASES = ["qwen3.5-4b:1,8,16,32,64", "qwen3.5-27b:1,8", "qwen3.5-35b-a3b:1,8"]
+DEFAULT_CASES = ["qwen3.5-4b:1,8,32,64", "qwen3.5-27b:1,8", "qwen3.5-35b-a3b:1,8"]
 FORMATS = ["fp8", "int4", "nvfp4"]
 
 
