@@ -70,6 +70,11 @@ class Projection:
         """Those of all the weights."""
         return tuple(each for weight in self.weights for each in tensors_of(weight))
 
+    @property
+    def codes(self) -> tuple[Tensor, ...]:
+        """Each weight's. A plain weight is its own codes."""
+        return tuple(tensors_of(weight)[0] for weight in self.weights)
+
     def weight_in(self, stored_as: Format) -> Weight[Format]:
         """The weights themselves or their copy, whichever has this format."""
         if self.packed and self.packed.format == stored_as:

@@ -28,6 +28,10 @@ def in_fp64(value):
     return mapped(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor.clone(), value)
 
 
+def on_cpu(value):
+    return mapped(torch.Tensor.cpu, value)
+
+
 def mapped(change, value):
     if isinstance(value, torch.Tensor):
         return change(value)

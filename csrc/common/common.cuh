@@ -33,7 +33,9 @@ SD_INLINE constexpr u32 power_pair(int exponent) {
   return 0x10001u * (kFp16 ? (exponent + 15) << 10 : (exponent + 127) << 7);
 }
 
-SD_INLINE u32 multiply_pair(u32 a, u32 b) { return fma_pair(a, b, 0x80008000u); }
+constexpr u32 kSigns = 0x80008000;  // of a pair
+
+SD_INLINE u32 multiply_pair(u32 a, u32 b) { return fma_pair(a, b, kSigns); }
 
 // kCount neighbours that move in one access.
 template <typename T, int kCount>

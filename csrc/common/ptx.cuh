@@ -34,8 +34,10 @@ SD_INLINE u32 warp_min(u32 value) {
   return value;
 }
 
-// The same pointer, in a register. The assembler would work it out again in each turn of a loop, from slow
-// special registers.
+// The same value, in a register. The assembler would work it out again in each turn of a loop.
+SD_INLINE int pinned(int value) { return __shfl_sync(~0u, value, threadIdx.x); }
+
+// The same for a warp's pointer, which would come from slow special registers.
 SD_INLINE char* pinned(char* shared) {
   return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(shared), 0)));
 }
@@ -155,6 +157,13 @@ SD_INLINE void store_once(float* to, const float (&value)[4]) {
 
 constexpr u64 kEvictFirst = 0x12f0000000000000, kEvictNormal = 0x1000000000000000;  // L2 policies
 
+// True for one lane of the warp. Behind it, a request needs no loop over the lanes.
+SD_INLINE bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -174,6 +183,11 @@ struct Barrier {
   SD_INLINE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
+  }
+
+  // Arrives once the asynchronous copies that this thread has begun have landed.
+  SD_INLINE void arrive_when_copied() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   // Returns when the phase is over. The barrier must be in that phase or the next. After seconds of waiting,
@@ -201,6 +215,9 @@ SD_INLINE void send(int rank, float* to, float value, Barrier& barrier) {
 
 // Shows the copy engine, and the cluster, the barriers that this thread has started.
 SD_INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Orders this thread's writes to shared memory before what the copy engine and wgmma do with it next.
+SD_INLINE void publish_to_engines() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 SD_INLINE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -231,6 +248,13 @@ SD_INLINE void load_matrices_transposed(u32 (&m)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"(shared_address(row))
+               : "memory");
+}
+
+// The reverse of `load_matrices`. It needs sm_90.
+SD_INLINE void store_matrices(void* row, const u32 (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
                : "memory");
 }
 
@@ -286,10 +310,17 @@ SD_INLINE u32 fma_pair(u32 a, u32 b, u32 c) {
 
 // Bits.
 
-// a & mask | bits. With two constants the compiler would make it two instructions.
-SD_INLINE u32 and_or(u32 a, u32 mask, u32 bits) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(bits));
+// The bits of `a` where the mask is set, and else those of `b`.
+SD_INLINE u32 pick_bits(u32 a, u32 b, u32 mask) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(a) : "r"(b), "r"(mask));
   return a;
+}
+
+// One half of a pair, twice. In this form the arithmetic that uses it needs no instruction for it.
+SD_INLINE u32 spread_half(u32 pair, int half) {
+  const u16 own = u16(pair >> 16 * half);
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(own));
+  return pair;
 }
 
 // Bytes 2 half and 2 half + 1 of a word, each extended by its sign to 16 bits.

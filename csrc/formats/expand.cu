@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_expand(const __grid_co
   SD_UNROLL for (int row = 0; row < kRows; row += 8) {
     __syncwarp();
     Weights::Eight eight;
-    eight.read(panel, index, row, lane);
+    eight.read(Own::Landed(panel, index, 0, lane), row / 8);
     SD_UNROLL for (int step = 0; step < kSteps; ++step) {
       u32 w[4];
       eight.expand(w, step);

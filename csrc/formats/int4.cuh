@@ -1,8 +1,8 @@
-// INT4 weights in groups of kGroup columns. gemm/quantized.cuh says what a format provides.
+// INT4 weights in groups of kGroup columns. gemm/expanding.cuh says what a format provides.
 //
-// A code in the lowest bits of 128 (of 1024 in FP16) adds to that number. So a pair takes a shift, one
-// logical operation and a difference. When kZeros, a word for each group and eight rows follows the scales'
-// records.
+// An element's lowest eight bits are a whole number of its least subnormals. So a pair takes a mask and one
+// FMA, which gives (code - zero point) / 2^kShort, and four pairs share a shift. When kZeros, a word for each
+// group and eight rows follows the scales' records.
 #pragma once
 
 #include <formats/scales.cuh>
@@ -15,7 +15,7 @@ struct Int4 {
   static constexpr Kind kKind = Kind::kQuantized;
   static constexpr int kBits = 4, kStepsAFactor = kGroup / 32;
   static constexpr int kScaleBytes = Scales::kBytes + kZeros * Zeros::kBytes;
-  static constexpr bool kInterleaved = kNibblesInterleaved;
+  static constexpr bool kOneFactor = false, kInterleaved = kNibblesInterleaved;
 
   static SD_INLINE int chunk_of(int step, int lane) { return 4 * step + lane; }
   static SD_INLINE int swizzled(int chunk, int odd) { return chunk ^ 4 * odd; }
@@ -30,30 +30,35 @@ struct Int4 {
       scales.seek(row_of, &Matrix::scales, thread, ceil_div(k, kGroup) * sizeof(Scale));
       if (kZeros) zeros.seek(row_of, &Matrix::extra, thread, ceil_div(k, kGroup) * 4);
     }
-    SD_INLINE void request(bool wanted, char* to, int thread, int index) const {
-      scales.request(wanted, to, thread, index);
-      if (kZeros) zeros.request(wanted, to + Scales::kBytes, thread, index);
+    SD_INLINE void request(bool wanted, char* to, int thread, int stage) const {
+      scales.request(wanted, to, thread, stage);
+      if (kZeros) zeros.request(wanted, to + Scales::kBytes, thread, stage);
     }
   };
 
   struct Eight {
-    static constexpr u32 kBase = power_pair(kFp16 ? 10 : 7);
-    u32 codes[kSteps], offsets[kGroups];  // the latter are -(kBase + the zero point)
+    static constexpr int kLift = kFp16 ? 15 : 127, kShort = kFp16 ? 9 : 6;
+    u32 codes[kSteps], offsets[kGroups];  // the latter are -zero point / 2^kShort
     const Scale* scales;
 
-    SD_INLINE void read(const char* panel, int index, int first, int lane) {
-      const char* const rest = panel + Codes<kBits>::kBytes;
-      load_matrices(codes, Codes<kBits>::at(panel, first, lane % 8, lane / 8));
-      scales = Scales::template of_row<Scale>(rest, index, first, lane / 4);
-      const u32* zeros = Zeros::template of_row<u32>(rest + Scales::kBytes, index, first, 0);
-      SD_UNROLL for (int i = 0; i < kGroups; ++i)
-        offsets[i] = (kZeros ? zeros[i] >> (lane & 28) & 15 : 8) * 0x10001 + (kBase | 0x80008000);
+    template <typename Panel>
+    SD_INLINE void read(const Panel& panel, int eight) {
+      panel.words(codes, eight);
+      scales = Scales::template of_row<Scale>(panel, eight);
+      const u32* zeros = Zeros::template of_row<u32>(panel, eight, Scales::kBytes);
+      SD_UNROLL for (int i = 0; i < kGroups; ++i) {
+        const u32 own = kZeros ? (zeros[i] >> (panel.lane & 28) & 15) * 0x10001 : 0;
+        offsets[i] =
+            kZeros ? multiply_pair(own, power_pair(kLift) | kSigns) : power_pair(3 - kShort) | kSigns;
+      }
     }
     SD_INLINE void expand(u32 (&w)[4], int step) const {
-      SD_UNROLL for (int j = 0; j < 4; ++j)
-        w[j] = fma_pair(and_or(nibble_pair(codes[step], j), 0x000f000f, kBase), power_pair(0),
-                        offsets[step / kStepsAFactor]);
+      SD_UNROLL for (int j = 0; j < 4; ++j) {
+        const int up = kInterleaved ? j % 2 * 4 : 0;  // an odd pair is taken where it lies
+        const u32 own = nibble_pair(codes[step], j - up / 4) & 0x000f000f << up;
+        w[j] = fma_pair(own, power_pair(kLift - up), offsets[step / kStepsAFactor]);
+      }
     }
-    SD_INLINE float factor(int group) const { return float(scales[group]); }
+    SD_INLINE float factor(int group) const { return float(scales[group]) * (1 << kShort); }
   };
 };

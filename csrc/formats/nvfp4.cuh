@@ -1,4 +1,4 @@
-// NVFP4 weights. gemm/quantized.cuh says what a format provides.
+// NVFP4 weights. gemm/expanding.cuh says what a format provides.
 //
 // An MMA spans several groups of 16, so their scales multiply the codes; the product has six bits, and is
 // exact. A lane takes 32 neighbouring columns, and so needs two scales. The global scale serves kGlobalRows
@@ -11,10 +11,10 @@
 template <int kGlobalRows, bool kDivides, int kUnit>
 struct Nvfp4 {
   using Scales = ::Scales<kQuantizedK / 16, kUnit, 1>;
-  using Globals = ::Scales<sizeof(float), 4, kGlobalRows>;
+  using Globals = ::Scales<sizeof(float), 4, kGlobalRows, false>;
   static constexpr Kind kKind = Kind::kQuantized;
   static constexpr int kBits = 4, kScaleBytes = Scales::kBytes + Globals::kBytes, kStepsAFactor = kSteps;
-  static constexpr bool kInterleaved = kNibblesInterleaved;
+  static constexpr bool kOneFactor = true, kInterleaved = kNibblesInterleaved;
 
   static SD_INLINE int chunk_of(int step, int lane) { return 4 * lane + step; }
   static SD_INLINE int swizzled(int chunk, int odd) { return chunk ^ (chunk >> 2 & 2) ^ odd; }
@@ -29,9 +29,9 @@ struct Nvfp4 {
       scales.seek(row_of, &Matrix::scales, thread, k / 16);
       globals.seek(row_of, &Matrix::extra, thread, sizeof(float));
     }
-    SD_INLINE void request(bool wanted, char* to, int thread, int index) const {
-      scales.request(wanted, to, thread, index);
-      globals.request(wanted, to + Scales::kBytes, thread, 0);
+    SD_INLINE void request(bool wanted, char* to, int thread, int stage) const {
+      scales.request(wanted, to, thread, stage);
+      globals.request(wanted, to + Scales::kBytes, thread, stage);
     }
   };
 
@@ -42,25 +42,34 @@ struct Nvfp4 {
     u32 codes[kSteps], scales;
     float global;
 
-    SD_INLINE void read(const char* panel, int index, int first, int lane) {
-      load_pairs(codes, Codes<kBits>::at(panel, first, lane / 4, lane % 4));
-      const char* const rest = panel + Codes<kBits>::kBytes;
-      const u16 own = Scales::template of_row<u16>(rest, index, first, lane / 4)[lane % 4];
+    template <typename Panel>
+    SD_INLINE void read(const Panel& panel, int eight) {
+      panel.sixteen(codes, eight, 0);
+      const u16 own = Scales::template of_row<u16>(panel, eight)[panel.lane % 4];
       scales = multiply_pair(from_e4m3(own, 0), kLift);
-      global = *Globals::template of_row<float>(rest + Scales::kBytes, 0, first, lane / 4);
+      global = *Globals::template of_row<float>(panel, eight, Scales::kBytes);
     }
     SD_INLINE void expand(u32 (&w)[4], int step) const {
-      const u32 scale = __byte_perm(scales, 0, step < 2 ? 0x1010 : 0x3232);
-      SD_UNROLL for (int j = 0; j < 4; ++j) {
-        // One copy of a code brings its sign to the top, and another its three other bits below the
-        // exponent's.
-        const int up = kInterleaved ? j % 2 * 4 : 0;  // an odd pair is taken where it lies
-        const u32 own = nibble_pair(codes[step], j - up / 4) & 0x000f000f << up;
-        const u32 bits = kFp16 ? (own << (12 - up) | own << (9 - up)) & 0x8e008e00
-                               : own * (0x1040 >> up) & 0x81c081c0;
-        w[j] = multiply_pair(bits, scale);
-      }
+      const u32 scale = spread_half(scales, step / 2);
+      SD_UNROLL for (int j = 0; j < 4; ++j) w[j] = multiply_pair(placed(codes[step], j) & kKept, scale);
     }
     SD_INLINE float factor(int) const { return kDivides ? __fdividef(128.f, global) : 128.f * global; }
+
+   private:
+    // A code's sign belongs at the top, and its three other bits kGap lower than they would then be.
+    static constexpr int kGap = kFp16 ? 3 : 6;
+    static constexpr u32 kKept = kSigns | 0x70007000 >> kGap;
+
+    // Pair j, among other bits. One merging of two shifted words serves two pairs, kApart codes apart.
+    static SD_INLINE u32 placed(u32 codes, int j) {
+      if (!kInterleaved) {
+        const u32 own = nibble_pair(codes, j) & 0x000f000f;
+        return kFp16 ? own << 12 | own << 9 : own * 0x1040;
+      }
+      constexpr int kApart = kFp16 ? 2 : 1;
+      const int upper = j | kApart, up = 12 - 4 * upper;
+      const u32 rest = up < kGap ? codes >> (kGap - up) : codes << (up - kGap);
+      return pick_bits(codes << up, rest, kSigns | kSigns >> 4 * kApart) << 4 * (upper - j);
+    }
   };
 };

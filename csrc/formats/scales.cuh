@@ -1,4 +1,4 @@
-// The scales of a panel's rows, copied from where a checkpoint has them: each row's side by side.
+// The scales of a stage's rows, copied from where a checkpoint has them: each row's side by side.
 //
 // A lane's small copy costs about a third as much as the codes of a row, so they are as few as can be.
 #pragma once
@@ -6,23 +6,27 @@
 #include <gemm/quantized.cuh>
 
 // A row of scales serves kServed rows of weights, or all if that is 0, and starts on a multiple of kUnit
-// bytes. A panel takes kTaken bytes of it, into a *record* for each row, or for each eight that share their
-// scales. The least that can be copied is an aligned word. So where kUnit is 2, a record has a spare half
-// word, and ends with the offset of the first scale.
-template <int kTaken, int kUnit, int kServed>
+// bytes. A panel has kOfPanel bytes of it; unless kAlongK, all panels have the same. A stage copies its share
+// into a *record* for each row, or for each eight that share their scales. The least that can be copied is an
+// aligned word. So where kUnit is 2, a record has a spare half word, and ends with the first scale's offset.
+template <int kOfPanel, int kUnit, int kServed, bool kAlongK = true>
 struct Scales {
   static constexpr bool kInWords = kUnit >= 4;
+  static constexpr int kTaken = kAlongK ? kDepth * kOfPanel : kOfPanel;
   static constexpr int kSharing = kServed % 8 ? 1 : 8, kRecords = kRows / kSharing;
   static constexpr int kCopyBytes = kInWords && kTaken >= 4 ? lesser(kTaken, kUnit) : 4;
   static constexpr int kCopies = ceil_div(kTaken + 2 * !kInWords, kCopyBytes);
   static constexpr int kRecordBytes = kCopies * kCopyBytes + 4 * !kInWords, kBytes = kRecords * kRecordBytes;
+  static_assert((kDepth & (kDepth - 1)) == 0);
 
-  // `first` is a multiple of 8.
-  template <typename T>
-  static SD_INLINE const T* of_row(const char* scales, int index, int first, int row) {
-    const char* record = scales + (kSharing == 1 ? first + row : first / 8) * kRecordBytes;
-    const int offset = kInWords ? index * kTaken & 2 : reinterpret_cast<const int*>(record)[kCopies];
-    return reinterpret_cast<const T*>(record + offset);
+  // The panel's, for the lane's row among the warp's `eight`.
+  template <typename T, typename Panel>
+  static SD_INLINE const T* of_row(const Panel& panel, int eight, int start = 0) {
+    const int own = kSharing == 1 ? panel.first + 8 * eight + panel.lane / 4 : panel.first / 8 + eight;
+    const char* const record = panel.scales + start + own * kRecordBytes;
+    const int at = kAlongK * panel.index * kOfPanel & ((kInWords && kTaken < 4 ? 4 : kTaken) - 1);
+    const int skew = kInWords ? 0 : reinterpret_cast<const int*>(record)[kCopies];
+    return reinterpret_cast<const T*>(record + at + skew);
   }
 
   // A thread takes records `thread`, `thread + kTeam` and so on.
@@ -44,11 +48,12 @@ struct Scales {
     }
 
     // Scales past the row's end become zeros.
-    SD_INLINE void request(bool wanted, char* scales, int thread, int index) const {
+    SD_INLINE void request(bool wanted, char* scales, int thread, int stage) const {
       SD_UNROLL for (int i = 0; i < kOwn; ++i) {
         const bool exists = (i + 1) * kTeam <= kRecords || thread + i * kTeam < kRecords;
         char* const record = scales + (thread + i * kTeam) * kRecordBytes;
-        const u32 at = index * kTaken, skew = (kInWords ? at : at + u32(reinterpret_cast<u64>(from[i]))) & 2;
+        const u32 at = kAlongK * stage * kTaken;
+        const u32 skew = (kInWords ? at : at + u32(reinterpret_cast<u64>(from[i]))) & 2;
         const char* first = kInWords ? from[i] + (at - skew) : from[i] + at - skew;
         SD_UNROLL for (int done = 0; done < kCopies * kCopyBytes; done += kCopyBytes) {
           const int left = pitch - int(at - skew) - done;

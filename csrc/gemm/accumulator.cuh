@@ -11,6 +11,7 @@ constexpr int kTokenTiles = ceil_div(kTokens, 8);
 // the result.
 template <int kRowTiles, int kRowWarps>
 struct Accumulator {
+  static constexpr int kWarpRows = kRows / kRowWarps;  // on quantized weights, any multiple of 8
   const int row_warp, lane;
   const Weighting weighting;
   float sums[kRowTiles][kTokenTiles][4] = {};
@@ -60,17 +61,21 @@ struct Accumulator {
     SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
       SD_UNROLL for (int i = 0; i < 4; ++i) {
         SD_UNROLL for (int r = 0; r < kRowTiles; ++r) {
-          const int token = t * 8 + lane % 4 * 2 + i % 2,
-                    row = (row_warp * kRowTiles + r) * 16 + i / 2 * 8 + lane / 4;
-          if (token < kTokens && row < kRows) visit(token, i % 2, row, sums[r][t][i]);
+          const int token = t * 8 + lane % 4 * 2 + i % 2, first = r * 16 + i / 2 * 8;
+          const int row = row_warp * kWarpRows + first + lane / 4;
+          if (token < kTokens && first < kWarpRows && row < kRows) visit(token, i % 2, row, sums[r][t][i]);
         }
       }
     }
   }
 
-  SD_INLINE void write(float* plane) {
+  SD_INLINE void write_sums(float* plane) {
     for_each_sum(
         [&](int token, int, int row, float sum) { plane[token * kPlanePitch + row] = sum * weighting.undo; });
+  }
+
+  SD_INLINE void write(float* plane) {
+    write_sums(plane);
     SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
       SD_UNROLL for (int i = 0; i < 2; ++i) {
         const int token = t * 8 + lane % 4 * 2 + i;

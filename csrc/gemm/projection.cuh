@@ -15,7 +15,7 @@
 //     kPanelBytes       of a panel's weights
 //     Loader<kTeam>     seeks a tile, and requests its part of a panel
 //     fragment          16 rows by 16 columns of a panel that has landed
-//   quantized, for skinny.cu, split_k.cu and the experts: see quantized.cuh
+//   quantized, for skinny.cu, split_k.cu, mixed.cuh and the experts: see expanding.cuh
 //   in tiles, each in the order in which it is read, for skinny.cu (packed.cuh is the model)
 //     kPanelBytes       of a panel's weights
 //     kK, kStride       the columns, and a tile's bytes: kHeadingBytes, then the panels

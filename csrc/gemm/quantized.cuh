@@ -1,31 +1,9 @@
-// Panels of quantized weights, which are expanded in registers. The MMA multiplies exact small values, and
-// FP32 factors scale its sums, so the answer is that of the dequantized weights.
-//
-// A panel has 128 columns, in four *steps* of 32. In a step each of a row's four lanes takes eight
-// neighbouring columns, a *chunk*. Which ones is the format's choice: the tokens are read in the same order,
-// so the sum is the same. In shared memory a panel is the codes, the scales, the tokens and the norm's
-// weight.
-//
-// A quantized format provides (int4.cuh is the model):
-//
-//   kBits, kScaleBytes     of a code, and of all of a panel's scales
-//   kStepsAFactor          the steps whose sums share a factor
-//   kInterleaved           whether pair j of a chunk is columns j and j + 4, and not 2 j and 2 j + 1
-//   chunk_of(step, lane)   the chunk that one of the four lanes takes
-//   swizzled(chunk, odd)   its place in an even or odd token's row, so that a step's cover all the banks
-//   ScaleLoader<kTeam>     seeks a tile's rows, and requests their scales for a panel
-//   Eight                  a lane's share of eight rows of a panel that has landed: `expand` and `factor`
-//
-// Fetching a block's next stretch of codes to L2 ahead of its ring measures slower.
-//
-// The last kPlainParts of a projection are not quantized. Their tiles have fewer rows and the same bytes, so
-// they go through the same rings.
+// Panels of quantized weights that the computing warps fill themselves, with cp.async: the codes, the scales,
+// the tokens and the norm's weight.
 #pragma once
 
-#include <gemm/accumulator.cuh>
+#include <gemm/expanding.cuh>
 #include <gemm/panels.cuh>
-
-constexpr int kQuantizedK = 128, kSteps = 4, kInputBytes = kQuantizedK * sizeof(Element);
 
 template <int kBits>
 struct Codes {
@@ -33,51 +11,37 @@ struct Codes {
 
   // The place of a panel's i-th 16 bytes. Neighbouring rows then cover all the banks.
   static SD_INLINE int swizzled(int i) { return 16 * (i ^ (kBits == 4 ? i >> 3 & 3 : i >> 1 & 4)); }
-
-  // `first` is a multiple of 8.
-  static SD_INLINE const char* at(const char* panel, int first, int row, int chunk) {
-    return panel + first * kChunks * 16 + swizzled(row * kChunks + chunk);
-  }
 };
 
-// Four bits a code make a pair most cheaply of columns j and j + 4. But then each tile of tokens must be put
-// in that order, which costs more if there are many.
-constexpr bool kNibblesInterleaved = kTokenTiles <= 2;
-
-// A word whose halves begin with the codes of a chunk's pair j.
-SD_INLINE u32 nibble_pair(u32 codes, int j) {
-  return kNibblesInterleaved ? codes >> 4 * j : __byte_perm(codes, codes >> 4, 0x0400 + 0x0101 * j);
-}
-
-// Between the columns' own order and that of an interleaved format's pairs.
-SD_INLINE void interleave(u32 (&x)[4]) {
-  const u32 a = x[0], b = x[1], c = x[2], d = x[3];
-  x[0] = __byte_perm(a, c, 0x5410), x[1] = __byte_perm(a, c, 0x7632);
-  x[2] = __byte_perm(b, d, 0x5410), x[3] = __byte_perm(b, d, 0x7632);
-}
-
 template <typename Format>
-struct Panels<Format, Kind::kQuantized> {
+struct Panels<Format, Kind::kQuantized> : MixedTiles<Format> {
   using Codes = ::Codes<Format::kBits>;
-  static constexpr int kK = kQuantizedK, kPlainRows = kRows * Format::kBits / 16;
+  static constexpr int kK = kQuantizedK;
   static constexpr int kTokensAt = Codes::kBytes + ceil_div(Format::kScaleBytes, 16) * 16;
   static constexpr int kNormAt = kTokensAt + kTokens * kInputBytes, kBytes = kNormAt + kNorm * kInputBytes;
-  static_assert(Format::kKind == Kind::kQuantized && kColumns % 8 == 0 && !(kGated && kPlainParts));
+  using Tiles = MixedTiles<Format>;
+
+  struct Landed {
+    const char *start, *scales;
+    int index, first, lane;
+
+    SD_INLINE Landed(const char* start, int index, int first, int lane)
+        : start(start), scales(start + Codes::kBytes), index(index), first(first), lane(lane) {}
+    SD_INLINE const char* codes(int eight, int row, int i) const {
+      return start + (first + 8 * eight) * Codes::kChunks * 16 + Codes::swizzled(row * Codes::kChunks + i);
+    }
+    SD_INLINE void words(u32 (&to)[4], int eight) const {
+      load_matrices(to, codes(eight, lane % 8, lane / 8));
+    }
+    SD_INLINE void sixteen(u32 (&to)[4], int eight, int half) const {
+      load_pairs(to, codes(eight, lane / 4, 4 * half + lane % 4));
+    }
+    SD_INLINE const char* plain(int row, int chunk) const {
+      return start + Codes::swizzled(row * 16 + chunk);
+    }
+  };
 
   static SD_INLINE char* place(char* ring) { return pinned(ring); }
-
-  static SD_INLINE int first_plain(const Operands& p) {
-    return kPlainParts ? p.first_column[(kParts - kPlainParts) % kMaxParts] : p.n;
-  }
-  static SD_INLINE int tiles(const Operands& p) {
-    return ceil_div(first_plain(p), kColumns) + ceil_div(p.n - first_plain(p), kPlainRows);
-  }
-  static SD_INLINE Span span(const Operands& p, int tile) {
-    const int beyond = tile - ceil_div(first_plain(p), kColumns);
-    const int first = first_plain(p) + beyond * kPlainRows;
-    if (kPlainParts && beyond >= 0) return {first, lesser(first + kPlainRows, p.n), true};
-    return {tile * kColumns, first_plain(p)};
-  }
 
   // Sixteen threads copy one row of inputs, in its own order: a copy whose neighbouring lanes do not share a
   // sector of 32 bytes asks L2 for each chunk by itself. Columns past k become zeros.
@@ -134,14 +98,9 @@ struct Panels<Format, Kind::kQuantized> {
 
     SD_INLINE explicit Loader(int thread) : WeightLoader<kTeam>(thread) {}
 
-    // Rows past the end repeat the last one.
     SD_INLINE void seek(const Operands& p, int tile) {
-      const Span own = span(p, tile);
-      const auto row_of = [&](int row) {
-        const int half = kGated && row >= kColumns;
-        return matrix_row(p, half, lesser(own.first + row - half * kColumns, own.end - 1));
-      };
-      WeightLoader<kTeam>::seek(row_of, p.k, own.plain);
+      const Span own = Tiles::span(p, tile);
+      WeightLoader<kTeam>::seek([&](int row) { return Tiles::row_of(p, own, row); }, p.k, own.plain);
       const int column = thread % 16 * 8;
       tokens = p.x + thread / 16 * p.x_stride + column, norm = p.norm + column, inputs_left = p.k - column;
     }
@@ -165,26 +124,29 @@ struct Panels<Format, Kind::kQuantized> {
   template <int kRowTiles, int kRowWarps>
   static SD_INLINE void add(Accumulator<kRowTiles, kRowWarps>& accumulator, char* panel, int index,
                             bool plain = false) {
-    if (kPlainParts && plain) multiply<PlainEight, kSteps>(accumulator, panel, index);
-    else multiply<typename Format::Eight, Format::kStepsAFactor>(accumulator, panel, index);
+    const int lane = accumulator.lane;
+    const auto load_tokens = [&](u32 (&x)[4], int t, int step) {
+      const int token = lesser(8 * t + lane / 4, kTokens - 1);
+      load_pairs(x, token_chunk(panel, token, Format::chunk_of(step, lane % 4)));
+    };
+    if constexpr (kNorm && kRowWarps > 1) add_squares(accumulator, load_tokens);
+    float squares[kTokenTiles][2][4] = {};
+    u32 scale[4];
+    const auto take_tokens = [&](u32 (&x)[4], int t, int step) {
+      if (kNorm && t == 0) load_pairs(scale, norm_chunk(panel, Format::chunk_of(step, lane % 4)));
+      load_tokens(x, t, step);
+      if (kNorm && kRowWarps == 1) square(squares[t], x);
+      SD_UNROLL for (int j = 0; j < 4 * kNorm; ++j) x[j] = accumulator.weighting(x[j], scale[j]);
+      if (Format::kInterleaved) interleave(x);
+    };
+    const Landed landed(panel, index, accumulator.kWarpRows * accumulator.row_warp, lane);
+    if (kPlainParts && plain) expand_and_add<PlainEight<Format>, kSteps>(accumulator, landed, take_tokens);
+    else expand_and_add<typename Format::Eight, Format::kStepsAFactor>(accumulator, landed, take_tokens);
+    if constexpr (kNorm && kRowWarps == 1)
+      SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) keep_squares(accumulator.squares[t], squares[t]);
   }
 
  private:
-  // Rows past the tile's last read that again.
-  struct PlainEight {
-    const char* panel;
-    int first_chunk, lane;
-
-    SD_INLINE void read(const char* start, int, int first, int own_lane) {
-      panel = start, lane = own_lane, first_chunk = lesser(first + lane / 4, kPlainRows - 1) * 16;
-    }
-    SD_INLINE void expand(u32 (&w)[4], int step) const {
-      load_pairs(w, panel + Codes::swizzled(first_chunk + Format::chunk_of(step, lane % 4)));
-      if (Format::kInterleaved) interleave(w);
-    }
-    SD_INLINE float factor(int) const { return 1; }
-  };
-
   // The squares of even pairs come to lie on the diagonal of the upper rows of one product, and those of odd
   // pairs on that of the lower rows of another. In this form no operand has to be moved.
   static SD_INLINE void square(float (&products)[2][4], const u32 (&x)[4]) {
@@ -207,47 +169,5 @@ struct Panels<Format, Kind::kQuantized> {
       }
       keep_squares(accumulator.squares[own], products);
     }
-  }
-
-  template <typename Eight, int kStepsAFactor, int kRowTiles, int kRowWarps>
-  static SD_INLINE void multiply(Accumulator<kRowTiles, kRowWarps>& accumulator, char* panel, int index) {
-    constexpr int kEights = lesser(2 * kRowTiles, kRows / 8);
-    const int lane = accumulator.lane;
-    const auto load_tokens = [&](u32 (&x)[4], int t, int step) {
-      const int token = lesser(8 * t + lane / 4, kTokens - 1);
-      load_pairs(x, token_chunk(panel, token, Format::chunk_of(step, lane % 4)));
-    };
-    if constexpr (kNorm && kRowWarps > 1) add_squares(accumulator, load_tokens);
-    float squares[kTokenTiles][2][4] = {};
-    Eight eights[kEights];
-    SD_UNROLL for (int i = 0; i < kEights; ++i)
-      eights[i].read(panel, index, (accumulator.row_warp * kEights + i) * 8, lane);
-    SD_UNROLL for (int first = 0; first < kSteps; first += kStepsAFactor) {
-      float sums[kRowTiles][kTokenTiles][4] = {};
-      SD_UNROLL for (int step = first; step < first + kStepsAFactor; ++step) {
-        u32 w[2 * kRowTiles][4] = {}, scale[4];
-        SD_UNROLL for (int i = 0; i < kEights; ++i) eights[i].expand(w[i], step);
-        if (kNorm) load_pairs(scale, norm_chunk(panel, Format::chunk_of(step, lane % 4)));
-        SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
-          u32 x[4];
-          load_tokens(x, t, step);
-          if (kNorm && kRowWarps == 1) square(squares[t], x);
-          SD_UNROLL for (int j = 0; j < 4 * kNorm; ++j) x[j] = accumulator.weighting(x[j], scale[j]);
-          if (Format::kInterleaved) interleave(x);
-          SD_UNROLL for (int j = 0; j < 4; j += 2)
-            SD_UNROLL for (int r = 0; r < kRowTiles; ++r)
-              mma(sums[r][t], {w[2 * r][j], w[2 * r + 1][j], w[2 * r][j + 1], w[2 * r + 1][j + 1]}, x[j],
-                  x[j + 1]);
-        }
-      }
-      SD_UNROLL for (int i = 0; i < kEights; ++i) {
-        const float factor = eights[i].factor(first / kStepsAFactor);
-        SD_UNROLL for (int t = 0; t < kTokenTiles; ++t)
-          SD_UNROLL for (int j = i % 2 * 2; j < i % 2 * 2 + lesser(2, kTokens); ++j)
-            accumulator.sums[i / 2][t][j] += factor * sums[i / 2][t][j];
-      }
-    }
-    if constexpr (kNorm && kRowWarps == 1)
-      SD_UNROLL for (int t = 0; t < kTokenTiles; ++t) keep_squares(accumulator.squares[t], squares[t]);
   }
 };

@@ -19,22 +19,23 @@ SD_WGMMA(8) SD_WGMMA(16) SD_WGMMA(32) SD_WGMMA(64) SD_WGMMA(96) SD_WGMMA(128) SD
 
 // Covers the columns from kFirst on with the widest instructions. One takes each of its sums as an argument.
 template <int kFirst, int kCount, typename... Listed>
-SD_INLINE void issue_wgmma(const u32 (&a)[4], u64 b, float (&sums)[kCount], Listed&... listed) {
+SD_INLINE void issue_wgmma(const u32 (&a)[4], u64 b, bool adds, float (&sums)[kCount], Listed&... listed) {
   constexpr int kLeft = 2 * kCount - kFirst, kNext = kFirst / 2 + sizeof...(listed);
   constexpr int kN = kLeft >= 128 ? kLeft / 64 * 64 : kLeft >= 32 ? kLeft / 32 * 32 : kLeft >= 16 ? 16 : 8;
   if constexpr (2 * sizeof...(listed) < kN) {
-    issue_wgmma<kFirst>(a, b, sums, listed..., sums[kNext], sums[kNext + 1], sums[kNext + 2],
+    issue_wgmma<kFirst>(a, b, adds, sums, listed..., sums[kNext], sums[kNext + 1], sums[kNext + 2],
                         sums[kNext + 3]);
   } else {
-    Wgmma<kN>::fma(a[0], a[1], a[2], a[3], b + kFirst * 128 / 16, listed...);
-    if constexpr (kN < kLeft) issue_wgmma<kFirst + kN>(a, b, sums);
+    Wgmma<kN>::fma(a[0], a[1], a[2], a[3], b + kFirst * 128 / 16, listed...,
+                   cute::SM90::GMMA::ScaleOut(adds));
+    if constexpr (kN < kLeft) issue_wgmma<kFirst + kN>(a, b, adds, sums);
   }
 }
 
-// Starts sums[64 x kN] += a[64 x 64] b[kN x 64]^T. `a` is four MMA fragments a warp, and `b` is swizzled rows
-// of 128 bytes from a multiple of 1024 on.
-template <int kN>
-SD_INLINE void start_wgmma(float (&sums)[kN / 2], u32 (&a)[4][4], const void* b) {
+// Starts sums[64 x kN] += a[64 x 16 kCount] b[kN x 16 kCount]^T, or = unless it `adds`. `a` is a warp's MMA
+// fragments. `b` is swizzled rows of 128 bytes from a multiple of 1024 on, plus the first column's offset.
+template <int kN, int kCount>
+SD_INLINE void start_wgmma(float (&sums)[kN / 2], u32 (&a)[kCount][4], const void* b, bool adds = true) {
   // In units of 16 bytes: the start, the step along K and the step to the next eight rows. Then the 128-byte
   // swizzle.
   const u64 descriptor =
@@ -43,7 +44,7 @@ SD_INLINE void start_wgmma(float (&sums)[kN / 2], u32 (&a)[4][4], const void* b)
     SD_UNROLL for (u32& pair : fragment) cute::warpgroup_fence_operand(pair);
   SD_UNROLL for (float& sum : sums) cute::warpgroup_fence_operand(sum);
   cute::warpgroup_arrive();
-  SD_UNROLL for (int i = 0; i < 4; ++i) issue_wgmma<0>(a[i], descriptor + 2 * i, sums);
+  SD_UNROLL for (int i = 0; i < kCount; ++i) issue_wgmma<0>(a[i], descriptor + 2 * i, adds || i > 0, sums);
   cute::warpgroup_commit_batch();
 }
 

@@ -3,7 +3,8 @@
 //
 // A *pair* is a token and one of its experts. Pairs are sorted by expert, then by token, with the shared
 // expert first. A *group* is up to kTokens neighbouring pairs of one expert, which one read of that expert's
-// weights serves. With two *teams* of warps, an expert's number says which of them takes its groups.
+// weights serves. With several *teams* of warps, an expert's number says which of them takes its groups, so
+// that the order of a token's sum depends on no other token. A lone token's experts are dealt in turn.
 #pragma once
 
 #include <common/common.cuh>
@@ -115,7 +116,7 @@ struct Choices {
       const int group = found + __popc(leaders & (1u << threadIdx.x) - 1);
       if (lead >= 0) expert[group] = lead - 1, first[group] = pair;
       SD_UNROLL for (int team = 0; team < kTeams; ++team) {
-        const bool is_its = lead >= 0 && lead % kTeams == team;
+        const bool is_its = lead >= 0 && (kBatch == 1 ? group : lead) % kTeams == team;
         const u32 its = kTeams == 1 ? leaders : __ballot_sync(~0u, is_its);
         if (kTeams > 1 && is_its) listed[team][of_team[team] + __popc(its & (1u << threadIdx.x) - 1)] = group;
         of_team[team] += __popc(its);

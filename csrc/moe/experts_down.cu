@@ -2,7 +2,7 @@
 //
 // A block owns kRows outputs of every token, and takes that tile of one group after another. Each warp adds
 // into a plane of its own, in the order of the experts, so a token's result depends neither on timing nor on
-// the other tokens. Where a tile has too few panels to occupy eight warps, two teams take an expert each.
+// the other tokens. Where a tile has too few panels to occupy the warps, several teams take an expert each.
 //
 // Before the PDL wait: slots, the router's logits and the chosen experts' weights. So this kernel must
 // directly follow experts_up.cu, which releases it only once the router has ended.

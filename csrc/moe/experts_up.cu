@@ -3,7 +3,8 @@
 // The groups' tiles form one list, and block b owns tiles b, b + gridDim.x, ... over the whole of K.
 //
 // Before the PDL wait: the shared expert's weights. The release comes only after the wait, so that
-// experts_down.cu finds the router's logits finished from its start.
+// experts_down.cu finds the router's logits finished from its start, and after the ring is filled, so that
+// its requests come second.
 #include <moe/experts.cuh>
 
 constexpr int kTiles = ceil_div(kInner, kColumns),
@@ -29,9 +30,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_up(const __
   Ring<decltype(tile_of), decltype(input_of)> ring(tile_of, input_of, choices);
   ring.fill(own_among(kSharedTiles));
   wait_for_producer();
-  release_dependents();
   choices.make(p.logits, p.slots);
   ring.start(own_among(kSharedTiles + (choices.groups - kSharedGroups) * kTiles));
+  release_dependents();
 
   SD_NO_UNROLL for (int own = 0; own < ring.tiles; ++own) {
     const Tile tile = tile_of(own);

@@ -40,11 +40,12 @@ class Fp8(Quantized):
         scale, unit = SCALE_TYPES[self.scale_dtype], self._scales(inputs).unit
         return f"{self.struct}<{scale}, {self.scale_rows or 0:d}, {self.by_block:d}, {unit}>"
 
-    def scale_bytes(self, rows: int, inputs: int) -> int:
-        return self._scales(inputs).shared_bytes(rows)
+    def scale_bytes(self, rows: int, inputs: int, depth: int) -> int:
+        return self._scales(inputs, depth).shared_bytes(rows)
 
-    def _scales(self, inputs: int) -> Scales:
-        return Scales(DTYPE_BYTES[self.scale_dtype], self.stored(1, inputs)[1].nbytes, self.scale_rows)
+    def _scales(self, inputs: int, depth: int = 1) -> Scales:
+        taken = DTYPE_BYTES[self.scale_dtype] * (depth if self.by_block else 1)
+        return Scales(taken, self.stored(1, inputs)[1].nbytes, self.scale_rows)
 
     def __str__(self) -> str:
         kind = "block" if self.by_block else "channel" if self.scale_rows == 1 else "tensor"

@@ -57,13 +57,13 @@ class Int4(Quantized):
         scale, unit = SCALE_TYPES[self.scale_dtype], self._scales(inputs).unit
         return f"{self.struct}<{scale}, {self.group:d}, {self.zeros:d}, {unit}>"
 
-    def scale_bytes(self, rows: int, inputs: int) -> int:
-        zeros = Scales(4 * self.panel_k // self.group, 4, served=8)
-        return self._scales(inputs).shared_bytes(rows) + self.zeros * zeros.shared_bytes(rows)
+    def scale_bytes(self, rows: int, inputs: int, depth: int) -> int:
+        zeros = Scales(4 * depth * self.panel_k // self.group, 4, served=8)
+        return self._scales(inputs, depth).shared_bytes(rows) + self.zeros * zeros.shared_bytes(rows)
 
-    def _scales(self, inputs: int) -> Scales:
+    def _scales(self, inputs: int, depth: int = 1) -> Scales:
         size = DTYPE_BYTES[self.scale_dtype]
-        return Scales(size * self.panel_k // self.group, size * ceil_div(inputs, self.group))
+        return Scales(size * depth * self.panel_k // self.group, size * ceil_div(inputs, self.group))
 
     def __str__(self) -> str:
         return f"int4 in groups of {self.group}" + " with zero points" * self.zeros

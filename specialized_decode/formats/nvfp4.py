@@ -50,11 +50,12 @@ class Nvfp4(Quantized):
     def struct_for(self, inputs: int) -> str:
         return f"{self.struct}<{self.global_rows or 0:d}, {self.divides:d}, {self._scales(inputs).unit}>"
 
-    def scale_bytes(self, rows: int, inputs: int) -> int:
-        return self._scales(inputs).shared_bytes(rows) + Scales(4, 4, self.global_rows).shared_bytes(rows)
+    def scale_bytes(self, rows: int, inputs: int, depth: int) -> int:
+        overall = Scales(4, 4, self.global_rows)
+        return self._scales(inputs, depth).shared_bytes(rows) + overall.shared_bytes(rows)
 
-    def _scales(self, inputs: int) -> Scales:
-        return Scales(self.panel_k // 16, inputs // 16)
+    def _scales(self, inputs: int, depth: int = 1) -> Scales:
+        return Scales(depth * self.panel_k // 16, inputs // 16)
 
     def __str__(self) -> str:
         return self.name

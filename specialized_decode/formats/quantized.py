@@ -42,8 +42,8 @@ class Quantized(Format):
         """One matrix in FP32, in plain torch. These are the values that a kernel multiplies."""
 
     @abstractmethod
-    def scale_bytes(self, rows: int, inputs: int) -> int:
-        """The shared memory for what a panel has beside its codes."""
+    def scale_bytes(self, rows: int, inputs: int, depth: int) -> int:
+        """The shared memory for what a stage of `depth` panels has beside its codes."""
 
     def check_inputs(self, inputs: int) -> None:
         """Raises `UnsupportedError` if the kernels cannot read such a matrix."""
@@ -67,14 +67,14 @@ class Quantized(Format):
         return *(self.values(tensors[at : at + each]) for at in range(0, end, each)), *tensors[end:]
 
     def constants(self, shape: "Shape") -> dict[str, int]:
-        return {"kPlainParts": len(shape.plain_outputs)}
+        return {"kPlainParts": len(shape.plain_outputs), "kDepth": 1, "kStaged": False}
 
     def panel_bytes(self, rows: int, inputs: int) -> int:
-        return super().panel_bytes(rows, inputs) + 16 * ceil_div(self.scale_bytes(rows, inputs), 16)
+        return super().panel_bytes(rows, inputs) + 16 * ceil_div(self.scale_bytes(rows, inputs, 1), 16)
 
 
 class Scales(NamedTuple):
-    """`Scales` of csrc/formats/scales.cuh. A panel has `taken` bytes of each row of `pitch` bytes."""
+    """`Scales` of csrc/formats/scales.cuh. A stage has `taken` bytes of each row of `pitch` bytes."""
 
     taken: int
     pitch: int
@@ -83,7 +83,7 @@ class Scales(NamedTuple):
     @property
     def unit(self) -> int:
         """The widest copy that every row allows."""
-        return math.gcd(self.pitch, max(self.taken, 4))
+        return math.gcd(self.pitch, 16)
 
     def shared_bytes(self, rows: int) -> int:
         words = ceil_div(self.taken, 4) if self.unit >= 4 else ceil_div(self.taken + 2, 4) + 1

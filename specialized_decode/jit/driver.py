@@ -89,25 +89,22 @@ def context(device: torch.device) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
-def tensor_map(matrix: torch.Tensor, rows: int, panels: int) -> bytes:
-    """Describes a 16-bit matrix to the copy engine, in swizzled boxes of `panels` times `rows`
-    by 64 columns.
-    """
-    sizes, strides = (
-        (64, len(matrix), matrix.shape[1] // 64),
-        (2 * (matrix.stride(0) if len(matrix) > 1 else matrix.shape[1]), 128),
-    )
+def tensor_map(matrix: torch.Tensor, rows: int, panels: int, line_bytes: int = 128) -> bytes:
+    """Describes a matrix to the copy engine, in swizzled boxes of `panels` times `rows` by `line_bytes`."""
+    size, pitch = matrix.shape[1] * matrix.itemsize, matrix.stride(0) * matrix.itemsize
+    sizes = line_bytes, len(matrix), size // line_bytes
+    strides = pitch if len(matrix) > 1 else size, line_bytes
     with context(matrix.device):
         result = driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
             3,
             matrix.data_ptr(),
             [*map(driver.cuuint64_t, sizes)],
             [*map(driver.cuuint64_t, strides)],
-            [*map(driver.cuuint32_t, (64, rows, panels))],
+            [*map(driver.cuuint32_t, (line_bytes, rows, panels))],
             [*map(driver.cuuint32_t, (1, 1, 1))],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{line_bytes}B"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -10,10 +10,11 @@ from ._launching import address, fields
 
 # The options of csrc/gemm/projection.cuh, for a kernel that fuses nothing into its product.
 UNFUSED: dict[str, Any] = {
-    **dict.fromkeys(("kNorm", "kNormOffset", "kBias", "kResidual", "kChooses"), False),
+    **dict.fromkeys(("kNorm", "kNormOffset", "kBias", "kResidual", "kChooses", "kStaged"), False),
     "kParts": 1,
     "kPlainParts": 0,
     "kWidth": 1,
+    "kDepth": 1,
 }
 
 

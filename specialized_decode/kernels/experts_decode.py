@@ -73,10 +73,10 @@ def _projection(weights: ExpertWeights, batch: int, rows: int, gpu: jit.Gpu, *, 
     panels = ceil_div(routed.shape[-1], stored_as(routed).panel_k)
     is_plain = stored_as(routed).bits == 16
     warps = _warps(panels, *((16, 8, 6, 4) if up and rows == _UP_ROWS and is_plain else (8, 6, 4)))
-    teams = 1 if up or is_plain or warps > 4 else 2
+    teams = 1 if up or is_plain or warps > 4 else 3  # each takes an expert of its own
     panel = max(own.panel_bytes(rows, k) + tokens * 2 * own.panel_k for own, k in formats)
     plane = 4 * (tokens * (rows + 4) if up else batch * (rows + 1))
-    choices = (24 if teams > 1 else 20) * batch * (spec.top_k + 1) + 64
+    choices = (20 + 2 * teams * (teams > 1)) * batch * (spec.top_k + 1) + 64
     # With many tokens a stage is long, and a deep ring counts for more than sharing the SM with the next one.
     room = footprints.room(gpu, large=up) if batch <= 16 else gpu.shared_per_block
     while warps > 1 and choices + teams * warps * (plane + 2 * panel) > room:
@@ -127,7 +127,7 @@ def experts_decode(hidden: Tensor, weights: ExpertWeights, slots: Tensor) -> Ten
     unit = 8 if is_quantized else 4
     rows = min(64, unit * ceil_div(width, unit * gpu.sms))
     up, down = (
-        _projection(weights, batch, _UP_ROWS * (2 if is_quantized and batch > 2 else 1), gpu, up=True),
+        _projection(weights, batch, _UP_ROWS * (1 + is_quantized), gpu, up=True),
         _projection(weights, batch, rows, gpu, up=False),
     )
     jit.launch(up, params, (gpu.sms,), device, footprint=footprints.least(gpu, large=True))

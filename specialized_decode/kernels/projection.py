@@ -49,8 +49,7 @@ def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor 
         kGated=shape.gated,
         kResidual=shape.residual,
         kChooses=_is_head(shape),
-        **variant.constants,
-        **stored_as.constants(shape),
+        **stored_as.constants(shape) | variant.constants,
     )
 
 

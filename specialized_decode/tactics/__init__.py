@@ -4,6 +4,7 @@ Plans load without torch, so a tactic describes its launch, and `kernels/project
 """
 
 from .base import MAX_SKINNY_TOKENS, MAX_TOKENS, Stock, Tactic, Tiled
+from .mixed import Mixed, MixedWide
 from .shape import Shape
 from .skinny import Packed, Skinny
 from .split_k import SplitK
@@ -14,6 +15,8 @@ __all__ = [
     "MAX_SKINNY_TOKENS",
     "MAX_TOKENS",
     "TACTICS",
+    "Mixed",
+    "MixedWide",
     "Packed",
     "Shape",
     "Skinny",
@@ -33,4 +36,6 @@ TACTICS: dict[str, type[Tactic]] = {
     "stream": Stream,
     "wide": Wide,
     "packed": Packed,
+    "mixed": Mixed,
+    "mixed_wide": MixedWide,
 }

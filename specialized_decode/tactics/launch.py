@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from .base import Tactic
 
 
+TensorMap = ctypes.c_ubyte * 128
+
+
 class Operands(ctypes.Structure):
     """The parameters that all projection kernels share, as csrc/gemm/projection.cuh has them."""
 
@@ -37,7 +40,13 @@ class Call(NamedTuple):
     projection: "Projection"
     following: "tuple[Projection, Tactic] | None"
     gpu: "Gpu"
-    tensor_map: Callable[["Tensor", int, int], bytes]  # of a matrix, in boxes of so many rows and panels
+    tensor_map: Callable[..., bytes]  # `jit.tensor_map`
+
+    def boxes(
+        self, matrix: "Tensor", rows: int, panels: int, line_bytes: int = 128
+    ) -> ctypes.Array[ctypes.c_ubyte]:
+        """A matrix's map, as a field of the parameters."""
+        return TensorMap.from_buffer_copy(self.tensor_map(matrix, rows, panels, line_bytes))
 
 
 class Variant(NamedTuple):

@@ -2,20 +2,18 @@
 
 import ctypes
 import itertools
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..errors import UnsupportedError
 from ..formats import PANEL_K
-from .launch import Call, Operands, Variant
+from .launch import Call, Operands, TensorMap, Variant
 from .shape import MAX_PARTS, Shape
 from .split import Split
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from ..jit import Gpu
 
-_TensorMap = ctypes.c_ubyte * 128
 _BARRIER_BYTES = 3 * 8  # for each stage
 
 
@@ -24,9 +22,9 @@ class _Params(ctypes.Structure):
         ("operands", Operands),
         ("first_tile", ctypes.c_int * (MAX_PARTS + 1)),
         ("padding", ctypes.c_int * 5),  # maps start on multiples of 64 bytes
-        ("weight", _TensorMap * MAX_PARTS),
-        ("norm", _TensorMap),
-        ("x", _TensorMap),
+        ("weight", TensorMap * MAX_PARTS),
+        ("norm", TensorMap),
+        ("x", TensorMap),
     )
 
 
@@ -48,9 +46,7 @@ class Piped(Split):
         return Variant(_Params, split.warps + 1, split.constants | constants, split.cluster)
 
     def params(self, call: Call) -> ctypes.Structure:
-        def boxes(matrix: "Tensor", rows: int) -> ctypes.Array[ctypes.c_ubyte]:
-            return _TensorMap.from_buffer_copy(call.tensor_map(matrix, rows, self.depth))
-
+        boxes = partial(call.boxes, panels=self.depth)
         projection, shape = call.projection, call.projection.shape
         counts = [*shape.tiles_by_part(self.rows), *[0] * MAX_PARTS][:MAX_PARTS]
         return _Params(

@@ -58,13 +58,14 @@ class Shape:
             return self.weight_bytes
         return sum(self.outputs) * self.inputs * tactic.format_for(self).bits // 8
 
-    def tiles(self, rows: int) -> int:
-        """The number of tiles, where one may run on from one weight into the next of the same format.
+    def plain_rows(self, rows: int) -> int:
+        """Beside quantized weights, a tile of plain ones has as many bytes, and so fewer rows."""
+        return rows * self.format.bits // 16
 
-        Beside quantized weights, a tile of plain ones has as many bytes, and so fewer rows.
-        """
+    def tiles(self, rows: int) -> int:
+        """The number of tiles, where one may run on from one weight into the next of the same format."""
         if self.quantized and self.plain_parts:
-            plain = ceil_div(sum(self.plain_outputs), rows * self.quantized.bits // 16)
+            plain = ceil_div(sum(self.plain_outputs), self.plain_rows(rows))
             return ceil_div(sum(self.quantized_outputs), rows) + plain
         return ceil_div(self.width, rows // 2 if self.gated else rows)
 

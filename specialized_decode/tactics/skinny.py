@@ -10,6 +10,7 @@ from ..errors import UnsupportedError
 from ..formats import PANEL_K, Format, Packed12
 from .base import MAX_SKINNY_TOKENS, Tiled, rough_cost, row_unit
 from .launch import Call, Operands, Variant
+from .mixed import can_mix
 from .shape import Shape
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Skinny(Tiled):
         """Expanding takes many instructions, and a row has few panels, which the warps must share evenly."""
         panels, unit = ceil_div(shape.inputs, shape.format.panel_k), row_unit(shape)
         heights = sorted(range(unit, 49, unit), key=lambda rows: rough_cost(shape, tokens, rows, 1, gpu))
-        for rows in heights[:3]:
+        for rows in heights[: 2 if can_mix(shape, gpu) else 3]:
             # Taller tiles and more tokens leave registers for fewer warps.
             is_tall = rows > (40 if shape.plain_parts else 48) and tokens > 2
             most = 6 if tokens > 8 or is_tall else 8 if rows > 32 else 10 if rows > 16 else 12

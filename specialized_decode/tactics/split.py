@@ -19,7 +19,8 @@ class Split(Tiled):
     splits: int
 
     def variant(self, shape: Shape, tokens: int, *, aligned: bool) -> Variant:
-        in_fours = aligned and all(n % 4 == 0 for n in (*shape.outputs, self.rows // (1 + shape.gated)))
+        widths = self.rows // (1 + shape.gated), *[shape.plain_rows(self.rows)] * bool(shape.plain_parts)
+        in_fours = aligned and all(n % 4 == 0 for n in (*shape.outputs, *widths))
         constants = {"kSlices": self.slices, "kSplits": self.splits, "kWidth": 4 if in_fours else 1}
         return Variant(Operands, self.warps * self.slices, constants, cluster=self.splits)
 

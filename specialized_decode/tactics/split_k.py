@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from .._arithmetic import ceil_div
 from .base import rough_cost
+from .mixed import can_mix
 from .piped import can_pipe
 from .shape import Shape
 from .split import Split
@@ -43,10 +44,9 @@ class SplitK(Split):
         piped = can_pipe(shape, gpu)
         count = 2 if tokens < 4 or (piped and (shape.norm or shape.residual)) else 4 if piped else 6
         each = ([*cls._with_tiling(shape, tokens, *tiling, gpu)] for tiling in tilings)
-        # Quantized weights have no other tactic for many tokens, so those that do not fit are passed over.
-        for found in (
-            itertools.islice(filter(None, each), 5) if shape.quantized else itertools.islice(each, count)
-        ):
+        if shape.quantized:  # they may have no other tactic for many tokens, so misfits are passed over
+            each, count = (found for found in each if found), 1 if can_mix(shape, gpu) else 5
+        for found in itertools.islice(each, count):
             yield from found
 
     @classmethod

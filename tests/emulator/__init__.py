@@ -57,9 +57,10 @@ def _build(kernel):
         return ctypes.CDLL(str(library))
 
 
-def tensor_map(matrix, rows, panels):
+def tensor_map(matrix, rows, panels, line_bytes=128):
+    size, pitch = matrix.shape[1] * matrix.itemsize, matrix.stride(0) * matrix.itemsize
     return struct.pack(
-        "6q80x", matrix.data_ptr(), len(matrix), matrix.shape[1] // 64, 2 * matrix.stride(0), rows, panels
+        "7q72x", matrix.data_ptr(), len(matrix), size // line_bytes, pitch, rows, panels, line_bytes
     )
 
 

@@ -14,7 +14,7 @@ from specialized_decode.kernels.gdn_verify import gdn_verify
 from specialized_decode.kernels.projection import project
 from specialized_decode.kernels.tokens import advance_greedy, partial_argmax
 from specialized_decode.operands import CANDIDATES, DecodeMetadata, GdnState, PendingUpdate, Projection
-from specialized_decode.tactics import Packed, Skinny, SplitK, Stream, Wide
+from specialized_decode.tactics import Mixed, Packed, Skinny, SplitK, Stream, Wide
 
 from ..matrices import quantized
 from ..tensors import random
@@ -192,7 +192,11 @@ def test_greedy_choice():
     assert wrong_replays([random(3, 9001, device="cuda")], consume) == 0
 
 
-@pytest.mark.parametrize("tactic", [Skinny(24, 4, 3), SplitK(64, 2, 1, 4, 3)], ids=str)
+@pytest.mark.parametrize(
+    "tactic",
+    [Skinny(24, 4, 3), SplitK(64, 2, 1, 4, 3), Mixed(32, 2, 2, 1, 2, 2, 1), Mixed(48, 1, 4, 2, 1)],
+    ids=str,
+)
 def test_quantized_projections(tactic):
     projection = Projection((quantized(Int4(32, True), 180, 1024, "cuda"),), (None,), residual=True)
     test_projection.skip_without_hardware(tactic, torch.device("cuda"))

@@ -56,5 +56,5 @@ def assert_on_our_step(model, exact, launches, prompt=None):
     """The step reads every module, and on a GPU our kernels multiply."""
     path, on_gpu = assert_generates(model, exact, prompt), model.device.type == "cuda"
     assert not reasons_of(model) and path == ("planned" if on_gpu else "references")
-    assert bool(launches["skinny"] + launches["split_k"]) == on_gpu
+    assert any(launches[kernel] for kernel in ("skinny", "split_k", "mixed")) == on_gpu
     assert bool(launches["experts_up"]) == (on_gpu and hasattr(model.model.layers[0].mlp, "experts"))

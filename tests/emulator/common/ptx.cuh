@@ -36,7 +36,7 @@ struct Copy { void* to; const void* from; int bytes = 16, read = 16; };
 struct Meeting { int members = 0, arrived = 0; long phase = 0; };
 struct Warp { Meeting barrier; alignas(8) char posted[2][32][32]; };
 using BoxCopies = std::vector<std::function<int()>>;
-struct Mailbox { Meeting meeting; long bytes = 0; BoxCopies copies; };
+struct Mailbox { Meeting meeting; long bytes = 0; int deferred = 0; BoxCopies copies; };
 struct Block {
   Meeting barrier;
   Dim index;
@@ -221,7 +221,8 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(x * M_PI), *cosine = cos(x * M_PI); }
 
 inline char* shared_memory() { return emulator::memory_of(*emulator::self->block); }
-inline char* pinned(char* shared) { return shared; }
+template <typename T>
+T pinned(T value) { return value; }
 template <int kCount>
 void sync_threads() {
   emulator::Meeting& some = emulator::self->block->some;
@@ -259,13 +260,17 @@ void copy_few_async_if(bool wanted, void* to, const void* from, int bytes) {
 
 inline void commit_copies() { emulator::self->groups.emplace_back(); }
 
+inline void land(const std::vector<emulator::Copy>& group) {
+  for (const auto& copy : group) {
+    memset(copy.to, 0, copy.bytes);
+    if (copy.from) memcpy(copy.to, copy.from, copy.read);
+  }
+}
+
 template <int kPending>
 void wait_for_copies() {
   for (auto& groups = emulator::self->groups; groups.size() > kPending + 1; groups.pop_front())
-    for (const auto& copy : groups.front()) {
-      memset(copy.to, 0, copy.bytes);
-      if (copy.from) memcpy(copy.to, copy.from, copy.read);
-    }
+    land(groups.front());
 }
 
 inline void prefetch_to_l2(const void*) {}
@@ -284,10 +289,12 @@ inline void store_once(float* to, const float (&value)[4]) {
   memcpy(to, value, 16);
 }
 
+inline bool is_elected() { return emulator::lane() == 0; }
+
 // As tensor_map in __init__.py packs it.
 struct alignas(64) TensorMap {
   const char* start;
-  i64 rows, panels, stride, box_rows, box_panels, unused[10];
+  i64 rows, panels, stride, box_rows, box_panels, line_bytes, unused[9];
 };
 
 // A phase ends when all have arrived and the bytes are in. Copies land only once somebody waits.
@@ -297,14 +304,19 @@ struct Barrier {
   emulator::Mailbox& box() { return emulator::self->block->mailboxes.at(this); }
   void start(int arrivals) { emulator::self->block->mailboxes[this] = {{arrivals}}; }
   void arrive() { emulator::arrive(box().meeting); }
-  void arrive_expecting(int bytes) { box().bytes += bytes; }
+  void arrive_expecting(int bytes) { box().bytes += bytes, ++box().deferred; }
+  void arrive_when_copied() {
+    box().copies.push_back([group = std::move(emulator::self->groups.back())] { return land(group), 0; });
+    emulator::self->groups.back().clear(), ++box().deferred;
+  }
 
   void wait(int phase) {
     for (emulator::Mailbox& b = box(); b.meeting.phase % 2 == (phase & 1);) {
       const bool due = !b.copies.empty();
       for (const auto& copy : b.copies) b.bytes -= copy();
       b.copies.clear();
-      if (due && !b.bytes) arrive();
+      if (due && !b.bytes)
+        for (; b.deferred; --b.deferred) arrive();
       else emulator::wait(b.meeting, b.meeting.phase, &b.copies);
     }
   }
@@ -318,21 +330,22 @@ inline void send(int rank, float* to, float value, Barrier& barrier) {
 }
 
 inline void publish_barriers() {}
+inline void publish_to_engines() {}
 inline void prefetch_map(const TensorMap&) {}
 
 inline void copy_box(void* to, const TensorMap& map, int row, int panel, Barrier& barrier, bool = false) {
   emulator::misaligned |= uintptr_t(to) % 128 || (uintptr_t(map.start) | map.stride) % 16;
-  const int lines = map.box_rows * map.box_panels;
-  memset(to, 0xff, lines * 128);
+  const int width = map.line_bytes, bytes = map.box_rows * map.box_panels * width;
+  memset(to, 0xff, bytes);
   barrier.box().copies.push_back([=] {
-    for (int i = 0; i < lines * 8; ++i) {
-      const i64 r = row + i / 8 % map.box_rows, p = panel + i / 8 / map.box_rows;
-      const uintptr_t at = uintptr_t(to) + i * 16;
-      char* const chunk = reinterpret_cast<char*>(at ^ (at >> 3 & 0x70));
-      r < map.rows&& p < map.panels ? memcpy(chunk, map.start + r * map.stride + p * 128 + i % 8 * 16, 16)
-                                    : memset(chunk, 0, 16);
+    for (int i = 0; i < bytes; i += 16) {
+      const i64 r = row + i / width % map.box_rows, p = panel + i / width / map.box_rows;
+      const uintptr_t at = uintptr_t(to) + i;
+      char* const chunk = reinterpret_cast<char*>(at ^ (at >> 3 & (width - 16)));
+      if (r >= map.rows || p >= map.panels) memset(chunk, 0, 16);
+      else memcpy(chunk, map.start + r * map.stride + p * width + i % width, 16);
     }
-    return lines * 128;
+    return bytes;
   });
 }
 
@@ -340,6 +353,11 @@ inline void load_matrices(u32 (&m)[4], const void* row) {
   struct Row { u32 pairs[4]; };
   const auto rows = emulator::exchange(*static_cast<const Row*>(row));
   for (int i = 0; i < 4; ++i) m[i] = rows(8 * i + emulator::lane() / 4).pairs[emulator::lane() % 4];
+}
+
+inline void store_matrices(void* row, const u32 (&m)[4]) {
+  const auto rows = emulator::exchange(static_cast<u32*>(row));
+  for (int i = 0; i < 4; ++i) rows(8 * i + emulator::lane() / 4)[emulator::lane() % 4] = m[i];
 }
 
 inline u32 transpose_matrix(u32 m) {
@@ -387,7 +405,8 @@ inline u32 fma_pair(u32 a, u32 b, u32 c) {
   return pack_pair(one(0), one(1));
 }
 
-inline u32 and_or(u32 a, u32 mask, u32 bits) { return a & mask | bits; }
+inline u32 pick_bits(u32 a, u32 b, u32 mask) { return a & mask | b & ~mask; }
+inline u32 spread_half(u32 pair, int half) { return (pair >> 16 * half & 0xffff) * 0x10001; }
 
 inline u32 widen_bytes(u32 word, int half) {
   const auto one = [&](int i) { return u32(u16(int8_t(word >> 8 * i))); };
