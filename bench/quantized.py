@@ -14,12 +14,12 @@ from specialized_decode.models.parts import Experts
 from specialized_decode.ops.experts import expert_bytes
 from specialized_decode.planner.roof import roof_gb_per_s
 from specialized_decode.tools.loading import load_model
+from specialized_decode.tools.random_weights import FORMATS
 
 from . import harness
-from .step import CONTEXT, REPLAYS, ROUNDS, parse_case, replay_us, step_bytes
+from .step import CONTEXT, REPLAYS, ROUNDS, parse_case, randomize, replay_us, step_bytes
 
-DEFAULT_CASES = ["qwen3.5-4b:1,8,32,64", "qwen3.5-27b:1,8", "qwen3.5-35b-a3b:1,8"]
-FORMATS = ["fp8", "int4", "nvfp4"]
+DEFAULT_CASES = ["qwen3.5-4b:1,8,16,32,64", "qwen3.5-27b:1,8,64", "qwen3.5-35b-a3b:1,8,64"]
 
 
 def step_time(host: Any, batch: int, context: int, roof: float) -> dict[str, Any]:
@@ -28,8 +28,7 @@ def step_time(host: Any, batch: int, context: int, roof: float) -> dict[str, Any
     runner, slots = decoder._runner, [decoder.open() for _ in range(batch)]
     runner.cache.reserve(dict.fromkeys(slots, context + REPLAYS + 1))
     runner.cache.lengths.update(dict.fromkeys(slots, context - 1))
-    for pool in (pool for state in runner.cache.states() for pool in state[:2] if pool is not None):
-        pool.normal_(std=0.1)
+    randomize(runner.cache)
     step, times = runner.prepare(batch), []
     for _ in range(ROUNDS):
         step.load(slots, range(batch))

@@ -65,11 +65,15 @@ def captured(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
     return graph
 
 
+def randomize(sequences: CacheManager) -> None:
+    for pool in (pool for state in sequences.states() for pool in state[:2] if pool is not None):
+        pool.normal_(std=0.1)
+
+
 def random_states(model: Model, batch: int, context: int) -> tuple[list[Pages | GdnState], list[int]]:
     sequences = CacheManager(model.spec, model.embedding, batch, batch * context)
     sequences.reserve(dict.fromkeys(slots := sequences.open(batch), context))
-    for pool in (pool for state in sequences.states() for pool in state[:2] if pool is not None):
-        pool.normal_(std=0.1)
+    randomize(sequences)
     return sequences.states(), slots
 
 

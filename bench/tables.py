@@ -157,6 +157,31 @@ def quantized_prefill(run: Run) -> Rows:
     return _pivot("Model", cells)
 
 
+@table("humming")
+def humming(run: Run) -> Rows:
+    ratios: dict[tuple[str, str], list[float]] = {}
+    for row in run["rows"]:
+        for case in (f"{_title(row['model'])}, {row['tokens']} token{'s' * (row['tokens'] > 1)}", "All"):
+            ratios.setdefault((case, row["format"].upper()), []).append(row["humming_us"] / row["ours_us"])
+    cells = (
+        (*key, f"{statistics.geometric_mean(each):.2f}x ({min(each):.2f}x)")
+        for key, each in sorted(ratios.items(), key=lambda item: item[0][0] == "All")
+    )
+    return _pivot("Shapes", cells)
+
+
+@table("loading")
+def loading(run: Run) -> Rows:
+    for own in run["runs"]:
+        yield {
+            "Checkpoint": f"{_title(own['model'])}, {own['format'].upper()}",
+            "File, MB": own["file_mb"],
+            "Loading": own["loading_mb"],
+            "First call": own["first_call_mb"],
+            "Later calls": own["later_call_mb"],
+        }
+
+
 @table("step")
 def steps(run: Run) -> Rows:
     for model, step in _steps(run):

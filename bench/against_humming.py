@@ -1,4 +1,4 @@
-"""Quantized projections against Humming's, with a cold L2: python -m bench.quantized_kernels --output FILE.
+"""Quantized projections against Humming's, with a cold L2: python -m bench.against_humming --output FILE.
 
 Both sides multiply BF16 activations by the same weights, with nothing fused, in a graph that chains launches
 over copies of them. Ours is the fastest of the planner's candidates, and Humming's the fastest of its own
