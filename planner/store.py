@@ -15,7 +15,7 @@ from ..formats import FORMATS
 from ..kernels._triton import triton
 from ..kernels.projection import check_tactic
 from ..plan import Environment, Plan
-from ..tactics import MAX_SKINNY_TOKENS, TACTICS, Shape
+from ..tactics import LEAST_WIDE_TOKENS, TACTICS, Shape
 
 
 def _projection_digests() -> str:
@@ -68,6 +68,6 @@ class Store:
         write_cached(self._name(key, max(plan.tokens)), plan._to_bytes())
 
     def _name(self, key: object, tokens: int) -> str:
-        has_wide = self.gpu.tma and tokens > MAX_SKINNY_TOKENS and not jit.cutlass_fault()
+        has_wide = self.gpu.tma and tokens >= LEAST_WIDE_TOKENS and not jit.cutlass_fault()
         identity = repr((self.environment, self.gpu, has_wide, key))
         return f"plans/{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"

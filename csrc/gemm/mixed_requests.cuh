@@ -58,6 +58,7 @@ SD_INLINE void request_scales(Walk& walk, int lane) {
     scales.seek([&](int row) { return Tiles::row_of(walk.p, span, row); }, lane, walk.p.k);
     walk.for_each_stage([&](int along_k) {
       Barrier& landed = walk.signals.ready[walk.slot];
+      if (walk.phase == 1 && walk.slot == 0) wait_for_producer();  // or it would spin for as long
       if (walk.phase > 0) walk.signals.spent[walk.slot].wait(walk.phase - 1);
       scales.request(!span.plain, walk.stage() + kScalesAt, lane, along_k);
       landed.arrive_when_copied();

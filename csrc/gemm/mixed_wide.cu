@@ -1,4 +1,4 @@
-// The wide mixed-input projection, for 8 to 64 tokens on sm_90a: mixed.cuh with wgmma.
+// The wide mixed-input projection, for 9 to 64 tokens on sm_90a: mixed.cuh with wgmma.
 //
 // The expanded weights are the 64-row operand, in registers. A warpgroup reads the tokens where they were
 // prepared, once for its four warps. Its sums lie as those of warp-level MMA do.

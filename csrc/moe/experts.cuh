@@ -178,6 +178,7 @@ struct Scratch {
 
   static SD_INLINE Scratch& get() {
     static_assert(kWarps * kRingBytes + sizeof(Scratch) <= kSharedBytes && kColumns % 4 == 0 && kTokens <= 8);
+    static_assert(kStages >= 1);
     return *reinterpret_cast<Scratch*>(shared_memory() + kWarps * kRingBytes);
   }
 

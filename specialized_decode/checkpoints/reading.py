@@ -57,7 +57,7 @@ def group_index(stored_as: Quantized, inputs: int) -> Tensor:
 
 def uneven_zero(zeros: Tensor, outputs: int) -> int | None:
     """The first of a matrix's zero points that is not 8."""
-    values = nibbles(zeros.T.contiguous())[:, :outputs]
+    values = nibbles(zeros.T)[:, :outputs]
     return int(others[0]) if len(others := values[values != 8]) else None
 
 

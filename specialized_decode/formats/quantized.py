@@ -103,5 +103,5 @@ def nibbles(words: "Tensor") -> "Tensor":
     """The 4-bit fields of each element, the lowest first, along the last axis."""
     import torch
 
-    data = words.contiguous().view(torch.uint8)
+    data = words.unsqueeze(-1).view(torch.uint8).flatten(-2)
     return torch.stack([data & 15, data >> 4], -1).flatten(-2)

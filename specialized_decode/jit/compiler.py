@@ -135,7 +135,7 @@ def cutlass_fault() -> str | None:
         source = "namespace config { constexpr bool kFp16 = false; }\n#include <gemm/wgmma.cuh>"
         _compile("CUTLASS", source, "sm_90", with_cutlass=True)
     except KernelError as error:
-        warn(f"the wide tactic is left out: {first_line(error)}")
+        warn(f"the wide tactics are left out: {first_line(error)}")
         return first_line(error)
     return None
 

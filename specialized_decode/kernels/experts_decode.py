@@ -73,16 +73,18 @@ def _projection(weights: ExpertWeights, batch: int, rows: int, gpu: jit.Gpu, *, 
     panels = ceil_div(routed.shape[-1], stored_as(routed).panel_k)
     is_plain = stored_as(routed).bits == 16
     warps = _warps(panels, *((16, 8, 6, 4) if up and rows == _UP_ROWS and is_plain else (8, 6, 4)))
-    teams = 1 if up or is_plain or warps > 4 else 3  # each takes an expert of its own
     panel = max(own.panel_bytes(rows, k) + tokens * 2 * own.panel_k for own, k in formats)
     plane = 4 * (tokens * (rows + 4) if up else batch * (rows + 1))
-    choices = (20 + 2 * teams * (teams > 1)) * batch * (spec.top_k + 1) + 64
     # With many tokens a stage is long, and a deep ring counts for more than sharing the SM with the next one.
     room = footprints.room(gpu, large=up) if batch <= 16 else gpu.shared_per_block
-    while warps > 1 and choices + teams * warps * (plane + 2 * panel) > room:
-        warps //= 2
+    teams = 1 if up or is_plain or warps > 4 else 3  # each takes an expert of its own
+    while True:
+        choices = (20 + 2 * teams * (teams > 1)) * batch * (spec.top_k + 1) + 64
+        if teams * warps == 1 or choices + teams * warps * (plane + 2 * panel) <= room:
+            break
+        teams, warps = (teams - 1, warps) if teams > 1 else (1, warps // 2)
     warps *= teams
-    stages = min(_UP_STAGES if up else _DOWN_STAGES, (room - choices - warps * plane) // (warps * panel))
+    stages = max(1, min(_UP_STAGES if up else _DOWN_STAGES, ((room - choices) // warps - plane) // panel))
     return describe(
         "experts_up" if up else "experts_down",
         _Params,

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MAX_TOKENS = 64
 MAX_SKINNY_TOKENS = 16  # and so of packed weights
+LEAST_WIDE_TOKENS = 9  # at which any tactic that needs CUTLASS is a candidate
 
 _MAX_STAGES = 32
 _MAX_CANDIDATE_STAGES = 16

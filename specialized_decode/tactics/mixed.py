@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError, unsupported_reason
 from . import footprints
-from .base import MAX_SKINNY_TOKENS
+from .base import LEAST_WIDE_TOKENS, MAX_SKINNY_TOKENS
 from .launch import Call, Operands, TensorMap, Variant
 from .shape import MAX_PARTS, Shape
 from .split import Split
@@ -74,7 +74,7 @@ class Mixed(Split):
 
     @classmethod
     def _heights(cls, tokens: int) -> Iterator[tuple[int, int]]:
-        """The rows of a tile and its warps, as far as their registers allow."""
+        """The rows of a tile and its warps. The tallest put a few registers aside, and often win even so."""
         tallest = 56 if tokens <= 8 else 32 if tokens <= 32 else 16
         return ((warps * rows, warps) for warps in range(1, 13) for rows in range(16, tallest + 1, 8))
 
@@ -195,12 +195,13 @@ class MixedWide(Mixed):
 
     @classmethod
     def _heights(cls, tokens: int) -> Iterator[tuple[int, int]]:
-        return ((16 * warps, warps) for warps in (4, 8, 12) if tokens > 8)
+        counts = (4, 8) if _shares_sm(tokens) else (4, 8, 12)
+        return ((16 * warps, warps) for warps in counts if tokens >= LEAST_WIDE_TOKENS)
 
     def check(self, shape: Shape, tokens: int, gpu: "Gpu") -> None:
         super().check(shape, tokens, gpu)
-        if tokens < 8:
-            raise UnsupportedError("it takes at least 8 tokens")
+        if tokens < LEAST_WIDE_TOKENS:
+            raise UnsupportedError(f"it takes at least {LEAST_WIDE_TOKENS} tokens")
 
     def _exists(self, shape: Shape) -> bool:
         return super()._exists(shape) and self.warps % 4 == 0 and self.rows == 16 * self.warps

@@ -43,8 +43,8 @@ def assert_as_exact_as_torch(out, x, projection, residual=None):
 @each_format
 def test_every_code_expands_exactly(device, stored_as, dtype):
     """The sizes fill no tile, and leave a short last group and an odd number of scales in a row."""
-    for inputs in {512, 320, 256 + stored_as.input_unit}:
-        matrix = quantized(stored_as, 141, inputs, device, dtype)
+    for rows, inputs in {(141, 512), (141, 320), (141, 256 + stored_as.input_unit), (5, 256)}:
+        matrix = quantized(stored_as, rows, inputs, device, dtype)
         found, expected = expand(matrix, dtype), matrix.dequantize().to(dtype)
         if getattr(stored_as, "divides", False):  # a reciprocal may round the other way
             assert (found != expected).float().mean() < 1e-3 and error(found, expected) < 1e-4

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import random as draws
 from unittest import mock
 
@@ -9,10 +10,13 @@ import pytest
 import torch
 
 from specialized_decode import jit
-from specialized_decode.formats import Packed12
+from specialized_decode.checkpoints.reading import empty_matrix
+from specialized_decode.formats import Fp8, Int4, Nvfp4, Packed12
 from specialized_decode.jit import compiler
+from specialized_decode.kernels.experts_decode import experts_decode
 from specialized_decode.kernels.projection import kernel_for
 from specialized_decode.models.binding import bind
+from specialized_decode.operands import ExpertWeights, Norm, SharedExpert
 from specialized_decode.planner.candidates import candidates
 from specialized_decode.tactics import MAX_SKINNY_TOKENS, Packed, Shape, Skinny, footprints
 from specialized_decode.tools.loading import load_config, random_model
@@ -98,3 +102,20 @@ def test_the_tactics_with_few_warps_give_the_bits_of_bf16(device, monkeypatch, t
         assert same_bits(
             run(x, packed(projection, tactic.rows), tactic, residual=residual, chained=True), expected
         )
+
+
+@pytest.mark.parametrize("gpu", [RTX_5070, RTX_5080, SPARK], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("stored_as", [Fp8(), Int4(32, True), Nvfp4()], ids=str)
+def test_quantized_experts_keep_a_ring_that_overlaps(gpu, stored_as, monkeypatch):
+    found, empty = [], functools.partial(torch.empty, device="meta", dtype=torch.bfloat16)
+    matrix = functools.partial(empty_matrix, stored_as, device=torch.device("meta"), dtype=torch.bfloat16)
+    monkeypatch.setattr(jit, "gpu_of", lambda device: gpu)
+    monkeypatch.setattr(jit, "launch", lambda kernel, *_, **__: found.append(kernel))
+    for hidden, batch in itertools.product((2048, 3584, 6144), (1, 4, 12, 16, 64)):
+        shared = SharedExpert(*empty(2, 512, hidden), empty(hidden, 512), empty(1, hidden))
+        routed = matrix(64 * 1024, hidden), matrix(64 * hidden, 512)
+        weights = ExpertWeights(Norm(empty(hidden), 1e-6), empty(64, hidden), *routed, shared, 8, True)
+        experts_decode(empty(batch, hidden), weights, empty(batch, dtype=torch.int32))
+    rings = [kernel for kernel in found if kernel.stem != "router"]
+    assert min(dict(kernel.constants)["kStages"] for kernel in rings) >= 2
+    assert max(kernel.shared_bytes for kernel in rings) <= gpu.shared_per_block

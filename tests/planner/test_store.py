@@ -8,10 +8,12 @@ import pytest
 
 import specialized_decode as sd
 from specialized_decode import jit
+from specialized_decode.formats import Int4
 from specialized_decode.plan import Choice
 from specialized_decode.planner import step_planning
+from specialized_decode.planner.candidates import candidates
 from specialized_decode.planner.store import Store
-from specialized_decode.tactics import SplitK, Wide
+from specialized_decode.tactics import Shape, SplitK, Wide
 
 from ..emulator import GPU
 from .plans import ENVIRONMENT, SHAPE, make_up
@@ -99,6 +101,17 @@ def test_a_choice_made_without_the_wide_tactic_is_a_miss_once_it_can_be_built(em
         store.put("many", with_tactic(SplitK(16, 1, 1, 1, 2)))
         assert store.get("many", [SHAPE], 32) is not None
     assert store.get("many", [SHAPE], 32) is None and store.get("few", [SHAPE], 1) is not None
+
+
+@pytest.mark.parametrize("tokens", range(1, 18))
+def test_the_cache_tells_cutlass_apart_wherever_a_candidate_needs_it(tokens, monkeypatch):
+    store, names = Store(ENVIRONMENT, GPU), set()
+    for fault in (None, "no headers"):
+        monkeypatch.setattr(jit, "cutlass_fault", lambda fault=fault: fault)
+        names.add(store._name("key", tokens))
+    shapes = Shape((2560,), 4096), Shape((2560,), 4096, quantized=Int4())
+    found = [tactic for shape in shapes for tactic in candidates(shape, tokens, GPU)]
+    assert (len(names) == 2) == any(tactic.needs_cutlass for tactic in found)
 
 
 def test_a_named_plan_whose_wide_tactic_cannot_be_built_is_planned_again(monkeypatch):
