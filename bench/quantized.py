@@ -19,7 +19,12 @@ from specialized_decode.tools.random_weights import FORMATS
 from . import harness
 from .step import CONTEXT, REPLAYS, ROUNDS, parse_case, randomize, replay_us, step_bytes
 
-DEFAULT_CASES = ["qwen3.5-4b:1,8,16,32,64", "qwen3.5-27b:1,8,64", "qwen3.5-35b-a3b:1,8,64"]
+DEFAULT_CASES = [
+    "qwen3.5-0.8b:1,64",
+    "qwen3.5-4b:1,8,16,32,64",
+    "qwen3.5-27b:1,8,64",
+    "qwen3.5-35b-a3b:1,8,64",
+]
 
 
 def step_time(host: Any, batch: int, context: int, roof: float) -> dict[str, Any]:

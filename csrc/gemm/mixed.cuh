@@ -105,7 +105,14 @@ SD_INLINE void work(Walk& walk, int warp, int lane, Weighting weighting) {
 template <typename Multiply>
 SD_INLINE void project(const Params& p) {
   Walk walk{p.operands};
-  if (int(blockIdx.x) / kSplits >= walk.owners) return release_if_chained(p.operands), wait_for_producer();
+  const bool is_spare = int(blockIdx.x) / kSplits >= walk.owners;
+  if (is_spare || walk.all_stages() - kStages <= p.lead) release_if_chained(p.operands);
+  if (is_spare) {
+    // The next kernel's blocks find their places about now. On an SM that is free, two would, and be slow.
+    wait_for_producer();
+    if (kTurns > 1) __nanosleep(1000 * (kTurns - 1));
+    return;
+  }
   const int lane = threadIdx.x % 32;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
   if (Signals& signals = walk.signals; warp == 0) {

@@ -24,9 +24,7 @@ SD_INLINE void request_boxes(const Params& p, Span span, char* stage, int along_
 // The first tokens are left to a stager, so that this thread fills the ring before it waits for the producer.
 SD_INLINE void request_lines(const Params& p, Walk& walk) {
   Signals& signals = walk.signals;
-  int left = 0;
-  walk.for_each_tile([&](Span, int) { left += walk.end - walk.first; });
-  if (left - kStages <= p.lead) release_if_chained(p.operands);
+  int left = walk.all_stages();
   walk.for_each_tile([&](Span span, int) {
     walk.for_each_stage([&](int along_k) {
       const int slot = walk.slot;

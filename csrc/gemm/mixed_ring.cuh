@@ -64,6 +64,10 @@ struct Walk {
         visit(Tiles::span(p, tile), turn);
   }
 
+  SD_INLINE int all_stages() const {
+    return (kTurns == 1 ? 1 : ceil_div(Tiles::tiles(p) - int(blockIdx.x), owners)) * (end - first);
+  }
+
   // Calls visit(its place along K) for each stage of one tile.
   template <typename Visit>
   SD_INLINE void for_each_stage(Visit visit) {

@@ -216,8 +216,8 @@ def test_the_prefill_of_experts_multiplies_each_pair(device, stored_as, gated, t
     chosen = torch.tensor([0, 1, 1, 1, 4], device=device)[torch.randint(5, (2 * tokens,))]
     experts, order = chosen.sort()
     bounds = torch.searchsorted(experts, torch.arange(6, device=device), out_int32=True)
-    own = matrix.dequantize().view(5, 144, 192)[chosen].double()
-    expected = (own @ x.double().repeat_interleave(2, 0)[..., None])[..., 0]
+    own = matrix.dequantize().view(5, 144, 192)[chosen].double().cpu()
+    expected = (own @ x.double().cpu().repeat_interleave(2, 0)[..., None])[..., 0]
     if gated:
         expected = torch.nn.functional.silu(expected[:, :72]) * expected[:, 72:]
     assert error(multiply(x, matrix, order, bounds, gated=gated), expected) < 2**-8

@@ -191,6 +191,7 @@ inline int __syncthreads_count(bool counts) {
 template <typename T>
 T atomicAdd(T* to, T value) { return (*to += value) - value; }
 inline u32 __float_as_uint(float value) { u32 bits; memcpy(&bits, &value, 4); return bits; }
+inline void __nanosleep(u32) {}
 inline void __syncwarp() { emulator::exchange(0); }
 template <typename T>
 T __shfl_xor_sync(u32, T value, int bit) { return emulator::exchange(value)(emulator::lane() ^ bit); }
