@@ -25,6 +25,12 @@ def finite_e4m3(size):
     return (codes + codes // 127).byte().view(torch.float8_e4m3fn)
 
 
+def in_whole_words(tensor, device):
+    """Where a kernel copies two bytes of a word and fills the rest with zeros, memcheck counts all four."""
+    room = torch.empty(-tensor.nbytes % 4 + tensor.nbytes, dtype=torch.uint8, device=device)
+    return room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
 def quantized(stored_as, outputs, inputs, device="cpu", dtype=torch.bfloat16):
     """Every code occurs, and half of the scales are negative. A row has a length of about 1."""
 
@@ -38,5 +44,5 @@ def quantized(stored_as, outputs, inputs, device="cpu", dtype=torch.bfloat16):
             return (scales * size).pow(-1 if getattr(stored_as, "divides", False) else 1).to(kind)
         return torch.randint(torch.iinfo(kind).min, torch.iinfo(kind).max + 1, stored.size, dtype=kind)
 
-    tensors = tuple(draw(each).to(device) for each in stored_as.stored(outputs, inputs))
+    tensors = tuple(in_whole_words(draw(each), device) for each in stored_as.stored(outputs, inputs))
     return QuantizedMatrix(stored_as, tensors, dtype)

@@ -52,7 +52,7 @@ SD_INLINE void interleave(u32 (&x)[4]) {
 template <typename Format>
 struct MixedTiles {
   static constexpr int kPlainRows = kRows * Format::kBits / 16;
-  static_assert(kColumns % 8 == 0 && !(kGated && kPlainParts));
+  static_assert(Format::kKind == Kind::kQuantized && kColumns % 8 == 0 && !(kGated && kPlainParts));
 
   static SD_INLINE int first_plain(const Operands& p) {
     return kPlainParts ? p.first_column[(kParts - kPlainParts) % kMaxParts] : p.n;
