@@ -225,7 +225,7 @@ class Race:
             name: {
                 "spread_us": timing.spread_us,
                 "error": round(error, 5),
-                "trials": [{"us": us, "config": contender.config} for us, contender in trials],
+                "tried": len(trials),
             },
         }
 
