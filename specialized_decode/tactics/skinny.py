@@ -65,7 +65,8 @@ class Skinny(Tiled):
         for rows in heights[: 2 if can_mix(shape, gpu) else 3]:
             # Taller tiles and more tokens leave registers for fewer warps.
             is_tall = rows > (40 if shape.plain_parts else 48) and tokens > 2
-            most = 6 if tokens > 8 or is_tall else 8 if rows > 32 else 10 if rows > 16 else 12
+            is_heavy = rows > (24 if shape.format.bits == 8 else 32)
+            most = 6 if tokens > 8 or is_tall else 8 if is_heavy else 10 if rows > 16 else 12
             for counts in filter(None, (range(3, 7), range(7, most + 1))):
                 warps = min(counts, key=lambda warps: (ceil_div(panels, warps) * warps, warps % 4, -warps))
                 if warps <= max(panels, 3):
