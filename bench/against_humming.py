@@ -35,7 +35,7 @@ from specialized_decode.planner.timing import Stopwatch, Timing, rotated, rotati
 from specialized_decode.spec import AttentionSpec, GdnSpec, MlpSpec
 from specialized_decode.tactics import Stock
 from specialized_decode.tools.presets import PRESETS
-from specialized_decode.tools.random_weights import _WEIGHTS, FORMATS, _draw
+from specialized_decode.tools.random_weights import FORMATS, fill_matrix, quantization_config
 
 from . import harness
 
@@ -86,18 +86,16 @@ def sizes_of(model: str) -> dict[tuple[int, int], str]:
 
 
 def layout_of(weight_format: str) -> Layout:
-    stored_as, weights = _WEIGHTS[weight_format]
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    described = {"quant_method": "compressed-tensors", "format": stored_as, "config_groups": groups}
-    return read_schemes(described | {"quantization_status": "compressed"})[0].layout
+    return read_schemes(quantization_config(weight_format))[0].layout
 
 
 class Peer:
     """A matrix as Humming loads and repacks it from compressed-tensors, with the tunings that are timed."""
 
     def __init__(self, weight_format: str, matrix: QuantizedMatrix) -> None:
-        stored_as, weights = _WEIGHTS[weight_format]
-        config = {"quant_method": "compressed-tensors", "format": stored_as, **weights}
+        described = quantization_config(weight_format)
+        config = {key: described[key] for key in ("quant_method", "format")}
+        config |= described["config_groups"]["group_0"]["weights"]
         with matrix.device:
             self.layer = humming("layer").HummingLayer(*matrix.shape, config, torch_dtype=matrix.dtype)
         for role, tensor in zip(layout_of(weight_format).roles, matrix.tensors, strict=True):
@@ -150,7 +148,7 @@ class Case:
     def __init__(self, weight_format: str, model: str, name: str, size: tuple[int, int]) -> None:
         self.label = {"format": weight_format, "model": model, "projection": name, "n": size[0], "k": size[1]}
         self.matrix = empty_matrix(layout_of(weight_format).format, *size, harness.gpu(), torch.bfloat16)
-        _draw(self.matrix)
+        fill_matrix(self.matrix)
         scales = self.matrix.tensors[1]
         scales.copy_(scales.bfloat16())  # Humming keeps FP8's scales in BF16
         self.projection, self.peer = Projection((self.matrix,), (None,)), Peer(weight_format, self.matrix)

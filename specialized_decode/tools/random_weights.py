@@ -33,6 +33,19 @@ _DEVIATION = 0.02  # of the weights
 _PIECE = 2**24  # codes that are drawn at once
 
 
+def quantization_config(weight_format: str) -> dict[str, Any]:
+    """compressed-tensors' config for every linear layer in one of `FORMATS`."""
+    if weight_format not in FORMATS:
+        raise InputError(f"the weight format must be one of {', '.join(FORMATS)}, not {weight_format!r:.40}")
+    stored_as, weights = _WEIGHTS[weight_format]
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": stored_as,
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+    }
+
+
 def quantize_outline(model: Any, weight_format: str) -> None:
     """Gives quantized modules, still without memory, to a model on the meta device.
 
@@ -40,23 +53,15 @@ def quantize_outline(model: Any, weight_format: str) -> None:
     """
     from ..checkpoints.saving import attach_saver  # it imports transformers' quantizers, which takes seconds
 
-    if weight_format not in FORMATS:
-        raise InputError(f"the weight format must be one of {', '.join(FORMATS)}, not {weight_format!r:.40}")
-    stored_as, weights = _WEIGHTS[weight_format]
-    described: dict[str, Any] = {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": stored_as,
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-        "ignore": [name for name, _ in model.named_modules() if name.rpartition(".")[2] in _PLAIN],
-    }
+    ignored = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in _PLAIN]
+    described = quantization_config(weight_format) | {"ignore": ignored}
     layout = read_schemes(described)[0].layout
     for name, module in [*model.named_modules()]:
         if has_experts(module):
             count, hidden, inner = module.down_proj.shape
             gate_up, down = _outline(layout, inner, hidden, 2 * count), _outline(layout, hidden, inner, count)
             model.set_submodule(name, QuantizedExperts(gate_up, down, count, module.act_fn))
-        elif type(module) is nn.Linear and name not in described["ignore"]:
+        elif type(module) is nn.Linear and name not in ignored:
             matrix, origins = _outline(layout, module.out_features, module.in_features)
             model.set_submodule(name, QuantizedLinear(matrix, module.bias, origins))
     attach_saver(model, described, {})
@@ -72,7 +77,7 @@ def fill_outline(model: Any, device: torch.device) -> None:
         module._is_hf_initialized = isinstance(module, QuantizedModule)
         if isinstance(module, QuantizedModule):
             for matrix in module.matrices(model.dtype):
-                _draw(matrix)
+                fill_matrix(matrix)
         if isinstance(module, QuantizedLinear) and module.bias is not None:
             module.bias.zero_()
     model.initialize_weights()
@@ -93,7 +98,8 @@ def _outline(layout: Layout, outputs: int, inputs: int, count: int | None = None
     return matrix, tuple(origins)
 
 
-def _draw(matrix: QuantizedMatrix) -> None:
+def fill_matrix(matrix: QuantizedMatrix) -> None:
+    """Draws its codes and scales."""
     codes, scales, *overall = matrix.tensors
     if matrix.format.name == "fp8":
         _fill(codes, lambda piece: _floats(piece).normal_(0, 100).clamp_(-448, 448))
