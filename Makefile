@@ -62,5 +62,5 @@ bench: peers $(READY)
 
 $(VENV)/.ready: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install --quiet --editable ".[dev,cutlass]"
+	$(RUN) -m pip install --quiet --editable ".[dev]"
 	touch $@

@@ -25,7 +25,6 @@ from specialized_decode.checkpoints.reading import empty_matrix
 from specialized_decode.checkpoints.schemes import read_schemes
 from specialized_decode.cost.fields import Fields
 from specialized_decode.errors import KernelError, first_line, unsupported_reason
-from specialized_decode.kernels.projection import check_tactic
 from specialized_decode.matrices import QuantizedMatrix
 from specialized_decode.operands import Projection
 from specialized_decode.ops.projection import project
@@ -157,7 +156,7 @@ class Case:
     def contenders(self, tokens: int, gpu: jit.Gpu) -> Iterator[Contender]:
         shape, copies = self.projection.shape, rotated(self.projection, gpu.l2_bytes)
         for tactic in candidates(shape, tokens, gpu):
-            if tactic == Stock() or not unsupported_reason(check_tactic, shape, tokens, tactic, gpu):
+            if tactic == Stock() or not unsupported_reason(tactic.check, shape, tokens, gpu):
                 launch = partial(project, tactic=tactic, chained=True)
                 chain = [lambda x, out, copy=copy, run=launch: run(x, copy, out=out) for copy in copies]
                 yield Contender(str(tactic), chain)

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import transformers
 
-from specialized_decode.jit import cutlass
 from specialized_decode.planner.store import environment_of
 
 from .peers import FLA, VLLM
@@ -73,12 +72,7 @@ def shown(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def write(results: dict[str, Any], output: Path | None) -> None:
-    versions = {
-        "transformers": transformers.__version__,
-        "cutlass": cutlass.version(),
-        "vllm": VLLM,
-        "fla": FLA,
-    }
+    versions = {"transformers": transformers.__version__, "vllm": VLLM, "fla": FLA}
     where = {
         "date": datetime.date.today().isoformat(),
         "environment": asdict(environment_of(gpu())) | versions,

@@ -138,7 +138,7 @@ class Subject:
         if tactic == Stock():
             return Trial(tactic, error=self._stock_error if self._stock_error < 1 else None)
         shape, gpu = self.projection.shape, jit.gpu_of(self.x.device)
-        if reason := unsupported_reason(kernels.check_tactic, shape, len(self.x), tactic, gpu):
+        if reason := unsupported_reason(tactic.check, shape, len(self.x), gpu):
             return Trial(tactic, rejected=reason)
         out = self.x.new_full(
             self._expected.shape, torch.nan

@@ -38,10 +38,6 @@ def is_current(plan: Plan, device: torch.device, *, strict: bool = False) -> boo
     again.
     """
     differences = plan._differences(environment_of(device))
-    if any(choice.tactic.needs_cutlass for choice in plan._choices.values()) and (
-        fault := jit.cutlass_fault()
-    ):
-        differences.append(f"its wide tactics cannot run here: {fault}")
     if differences:
         message = f"the plan was measured elsewhere ({'; '.join(differences)})"
         if strict:

@@ -13,9 +13,8 @@ from .._files import read_cached, write_cached
 from ..errors import PlanError, unsupported_reason
 from ..formats import FORMATS
 from ..kernels._triton import triton
-from ..kernels.projection import check_tactic
 from ..plan import Environment, Plan
-from ..tactics import LEAST_WIDE_TOKENS, TACTICS, Shape
+from ..tactics import TACTICS, Shape
 
 
 def _projection_digests() -> str:
@@ -46,7 +45,7 @@ def check_covers(plan: Plan, shapes: Iterable[Shape], tokens: int, gpu: jit.Gpu)
                 "for another model, or without packed weights" if shape.packed_rows else "for another model"
             )
             raise PlanError(f"the plan has no {shape} projection at {tokens} tokens; was it made {hint}?")
-        if reason := unsupported_reason(check_tactic, shape, tokens, choice.tactic, gpu):
+        if reason := unsupported_reason(choice.tactic.check, shape, tokens, gpu):
             raise PlanError(f"the plan's {choice.tactic} cannot run {shape} at {tokens} tokens: {reason}")
 
 
@@ -58,16 +57,15 @@ class Store:
 
     def get(self, key: object, shapes: Iterable[Shape], tokens: int) -> Plan | None:
         try:
-            plan = Plan._from_bytes(read_cached(self._name(key, tokens)) or b"")
+            plan = Plan._from_bytes(read_cached(self._name(key)) or b"")
             check_covers(plan, shapes, tokens, self.gpu)
         except PlanError:
             return None
         return plan if plan._environment == self.environment else None
 
     def put(self, key: object, plan: Plan) -> None:
-        write_cached(self._name(key, max(plan.tokens)), plan._to_bytes())
+        write_cached(self._name(key), plan._to_bytes())
 
-    def _name(self, key: object, tokens: int) -> str:
-        has_wide = self.gpu.tma and tokens >= LEAST_WIDE_TOKENS and not jit.cutlass_fault()
-        identity = repr((self.environment, self.gpu, has_wide, key))
+    def _name(self, key: object) -> str:
+        identity = repr((self.environment, self.gpu, key))
         return f"plans/{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"

@@ -1,5 +1,5 @@
-// Every line of inline PTX, behind named functions. Below sm_90 the PDL calls do nothing and clusters do not
-// exist.
+// Inline PTX behind named functions; gemm/wgmma.cuh has the rest. Below sm_90 the PDL calls do nothing and
+// clusters do not exist.
 #pragma once
 
 #define SD_INLINE __device__ __forceinline__

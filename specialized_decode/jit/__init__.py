@@ -4,7 +4,7 @@ cuda-core has a launch configuration, tensor maps and a program cache, but its r
 beside cuda-bindings older than 12.9.8 or 13.5. torch 2.10 pins 12.9.4, and installing must replace neither.
 """
 
-from .compiler import Kernel, Struct, compile_all, cutlass_fault, nvrtc_version, source_digest, source_of
+from .compiler import Kernel, Struct, compile_all, nvrtc_version, source_digest, source_of
 from .driver import Gpu, create_stream, driver_version, gpu_of, launch, load, tensor_map
 from .memory import free_bytes
 
@@ -14,7 +14,6 @@ __all__ = [
     "Struct",
     "compile_all",
     "create_stream",
-    "cutlass_fault",
     "driver_version",
     "free_bytes",
     "gpu_of",

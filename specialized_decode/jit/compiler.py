@@ -18,8 +18,8 @@ from typing import NamedTuple
 import torch
 
 from .._files import read_cached, write_cached
-from ..errors import KernelError, first_line, warn
-from . import cutlass, nvrtc
+from ..errors import KernelError, first_line
+from . import nvrtc
 
 
 class Struct(NamedTuple):
@@ -53,7 +53,7 @@ class Kernel:
     params_bytes: int
     constants: tuple[tuple[str, Constant], ...]
     cluster: int = 1
-    cutlass: bool = False  # it includes CUTLASS, and is built for one architecture alone
+    arch_specific: bool = False  # built for sm_90a, say, whose instructions later GPUs lack
 
     @property
     def entry(self) -> str:
@@ -121,49 +121,23 @@ def nvrtc_version() -> str:
         raise KernelError(f"NVRTC cannot be loaded ({first_line(error)})") from error
 
 
+def _job(kernel: Kernel, arch: str) -> nvrtc.Job:
+    return nvrtc.Job(kernel.source, f"{arch}a" if kernel.arch_specific else arch, [str(source_folder())])
+
+
 def compile_with_log(kernel: Kernel, arch: str) -> tuple[bytes, str]:
     """The cubin, and the assembler's report of registers and spills."""
-    return _compile(f"{kernel.stem}.cu", kernel.source, arch, kernel.cutlass)
-
-
-@functools.cache
-def cutlass_fault() -> str | None:
-    """Why kernels that need CUTLASS cannot be built here, if they cannot."""
-    if cutlass.version() is None:
-        return "it needs the cutlass extra"
     try:
-        source = "namespace config { constexpr bool kFp16 = false; }\n#include <gemm/wgmma.cuh>"
-        _compile("CUTLASS", source, "sm_90", with_cutlass=True)
-    except KernelError as error:
-        warn(f"the wide tactics are left out: {first_line(error)}")
-        return first_line(error)
-    return None
-
-
-def _job(source: str, arch: str, with_cutlass: bool) -> nvrtc.Job:
-    folders = [str(source_folder()), *(cutlass.include_folders() if with_cutlass else ())]
-    return nvrtc.Job(source, f"{arch}a" if with_cutlass else arch, folders)
-
-
-def _compile(name: str, source: str, arch: str, with_cutlass: bool) -> tuple[bytes, str]:
-    job = _job(source, arch, with_cutlass)
-    try:
-        return nvrtc.build(job)
+        return nvrtc.build(_job(kernel, arch))
     except (ImportError, RuntimeError) as error:
         cause = next(
             (line.strip() for line in str(error).splitlines() if "error:" in line), first_line(error)
         )
-        raise KernelError(f"{name} does not compile for {arch}: {cause}\n{error}") from error
+        raise KernelError(f"{kernel.stem}.cu does not compile for {arch}: {cause}\n{error}") from error
 
 
 def _name(kernel: Kernel, arch: str) -> str:
-    inputs = [
-        kernel.source,
-        arch,
-        source_digest(*_includes(kernel.source)),
-        nvrtc_version(),
-        cutlass.version() if kernel.cutlass else None,
-    ]
+    inputs = [kernel.source, arch, source_digest(*_includes(kernel.source)), nvrtc_version()]
     return f"cubins/{kernel.stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
 
 
@@ -199,9 +173,7 @@ def compile_all(kernels: Iterable[Kernel], arch: str) -> None:
     """Fills the cache on every core. A kernel that fails here raises when it is loaded."""
     names = {kernel: _name(kernel, arch) for kernel in set(kernels)}
     missing = [kernel for kernel, name in names.items() if name not in _failures and not _recall(name)]
-    waiting = deque(
-        sorted(missing, key=lambda kernel: kernel.cutlass)
-    )  # taken from the end, where the slowest are
+    waiting = deque(missing)
     workers = min(16, os.cpu_count() or 1, len(missing))
     helpers = min(workers - 1, len(missing) // _KERNELS_A_HELPER)
 
@@ -212,7 +184,7 @@ def compile_all(kernels: Iterable[Kernel], arch: str) -> None:
         ):
             while kernel := waiting.pop():
                 with contextlib.suppress(KernelError):
-                    if ask and (cubin := ask(_job(kernel.source, arch, kernel.cutlass))):
+                    if ask and (cubin := ask(_job(kernel, arch))):
                         _keep(names[kernel], cubin)
                     else:
                         cubin_of(kernel, arch)

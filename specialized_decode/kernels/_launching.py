@@ -35,12 +35,12 @@ def describe(
     threads: int,
     shared_bytes: int = 0,
     cluster: int = 1,
-    cutlass: bool = False,
+    arch_specific: bool = False,
     dtype: torch.dtype = torch.bfloat16,
     **constants: Constant,
 ) -> Kernel:
     """`dtype` is that of the activations."""
     constants |= {"Element": dtype, "kFp16": dtype == torch.float16}
     return Kernel(
-        stem, threads, shared_bytes, ctypes.sizeof(params), tuple(constants.items()), cluster, cutlass
+        stem, threads, shared_bytes, ctypes.sizeof(params), tuple(constants.items()), cluster, arch_specific
     )

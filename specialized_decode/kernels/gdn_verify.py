@@ -92,7 +92,7 @@ def gdn_accept(
         threads=256,
         shared_bytes=4 * MAX_WIDTH * (key_dim + rows + 4),
         cluster=1,
-        cutlass=False,
+        arch_specific=False,
         dtype=conv.dtype,
         kRows=rows,
         kMaxSequences=_MAX_SEQUENCES,

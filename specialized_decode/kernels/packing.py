@@ -47,7 +47,7 @@ def pack_kernel(shape: Shape, rows: int) -> jit.Kernel:
         threads=_THREADS,
         shared_bytes=4 * (_THREADS // 32 * 128 + 65 + packed.capacity(shape)),
         cluster=1,
-        cutlass=False,
+        arch_specific=False,
         dtype=torch.bfloat16,
         kRows=rows,
         kParts=len(shape.outputs),

@@ -6,7 +6,6 @@ from typing import cast
 from torch import Tensor
 
 from .. import jit
-from ..errors import UnsupportedError
 from ..operands import Projection
 from ..tactics import Shape, Tactic, Tiled, footprints
 from ..tactics.launch import Call, Operands
@@ -16,13 +15,6 @@ from ._matrices import pointers, struct_of
 
 def _is_head(shape: Shape) -> bool:
     return shape.norm and len(shape.outputs) == 1
-
-
-def check_tactic(shape: Shape, tokens: int, tactic: Tactic, gpu: jit.Gpu) -> None:
-    """Raises `UnsupportedError` if the tactic cannot run, or cannot be built here."""
-    tactic.check(shape, tokens, gpu)
-    if tactic.needs_cutlass and (fault := jit.cutlass_fault()):
-        raise UnsupportedError(fault)
 
 
 def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor | None = None) -> jit.Kernel:
@@ -36,7 +28,7 @@ def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor 
         threads=32 * variant.warps,
         shared_bytes=tiled.shared_bytes(shape, tokens),
         cluster=variant.cluster,
-        cutlass=tiled.needs_cutlass,
+        arch_specific=tiled.on_wgmma,
         dtype=projection.weights[0].dtype,
         Weights=struct_of(stored_as, shape.inputs),
         kTokens=tokens,

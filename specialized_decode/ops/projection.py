@@ -27,7 +27,7 @@ def compile_all(uses: Iterable[tuple[Projection, int, Tactic]], gpu: jit.Gpu) ->
     ours = (
         use
         for use in uses
-        if use[2] != Stock() and not unsupported_reason(kernels.check_tactic, use[0].shape, *use[1:], gpu)
+        if use[2] != Stock() and not unsupported_reason(use[2].check, use[0].shape, use[1], gpu)
     )
     jit.compile_all((kernels.kernel_for(*use) for use in ours), gpu.arch)
 

@@ -3,7 +3,7 @@
 Plans load without torch, so a tactic describes its launch, and `kernels/projection.py` carries it out.
 """
 
-from .base import LEAST_WIDE_TOKENS, MAX_SKINNY_TOKENS, MAX_TOKENS, Stock, Tactic, Tiled
+from .base import MAX_SKINNY_TOKENS, MAX_TOKENS, Stock, Tactic, Tiled
 from .mixed import Mixed, MixedWide
 from .shape import Shape
 from .skinny import Packed, Skinny
@@ -12,7 +12,6 @@ from .stream import Stream
 from .wide import Wide
 
 __all__ = [
-    "LEAST_WIDE_TOKENS",
     "MAX_SKINNY_TOKENS",
     "MAX_TOKENS",
     "TACTICS",

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 MAX_TOKENS = 64
 MAX_SKINNY_TOKENS = 16  # and so of packed weights
-LEAST_WIDE_TOKENS = 9  # at which any tactic that needs CUTLASS is a candidate
 
 _MAX_STAGES = 32
 _MAX_CANDIDATE_STAGES = 16
@@ -32,7 +31,7 @@ class Tactic(ABC):
     """A schedule for a projection. Its fields are positive integers, and are what a plan stores."""
 
     kernel: ClassVar[str]  # its file in csrc/gemm; empty without one
-    needs_cutlass: ClassVar[bool] = False
+    on_wgmma: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError, unsupported_reason
 from . import footprints
-from .base import LEAST_WIDE_TOKENS, MAX_SKINNY_TOKENS
+from .base import MAX_SKINNY_TOKENS
 from .launch import Call, Operands, TensorMap, Variant
 from .shape import MAX_PARTS, Shape
 from .split import Split
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ..jit import Gpu
 
 _SLICES = 1, 2, 4, 8
+_LEAST_WIDE_TOKENS = 9
 _LATE = 3  # stages, which last about as long as the next kernel takes to start
 _BARRIER_BYTES = 3 * 8  # for each stage
 
@@ -187,7 +188,7 @@ class MixedWide(Mixed):
     """`Mixed` on wgmma. Each warp has 16 rows."""
 
     kernel = "mixed_wide"
-    needs_cutlass = True
+    on_wgmma = True
 
     @classmethod
     def _count(cls, tokens: int) -> int:
@@ -196,12 +197,12 @@ class MixedWide(Mixed):
     @classmethod
     def _heights(cls, tokens: int) -> Iterator[tuple[int, int]]:
         counts = (4, 8) if _shares_sm(tokens) else (4, 8, 12)
-        return ((16 * warps, warps) for warps in counts if tokens >= LEAST_WIDE_TOKENS)
+        return ((16 * warps, warps) for warps in counts if tokens >= _LEAST_WIDE_TOKENS)
 
     def check(self, shape: Shape, tokens: int, gpu: "Gpu") -> None:
         super().check(shape, tokens, gpu)
-        if tokens < LEAST_WIDE_TOKENS:
-            raise UnsupportedError(f"it takes at least {LEAST_WIDE_TOKENS} tokens")
+        if tokens < _LEAST_WIDE_TOKENS:
+            raise UnsupportedError(f"it takes at least {_LEAST_WIDE_TOKENS} tokens")
 
     def _exists(self, shape: Shape) -> bool:
         return super()._exists(shape) and self.warps % 4 == 0 and self.rows == 16 * self.warps

@@ -23,7 +23,7 @@ class Wide(Piped):
     stages: int
 
     kernel = "wide"
-    needs_cutlass = True
+    on_wgmma = True
     warps = 4
     slices = 1
     depth = 1

@@ -4,7 +4,6 @@ import importlib.metadata
 import os
 import platform
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from .. import __version__
 from .._files import cache_folder
-from ..errors import KernelError, ToolchainError, first_line
+from ..errors import ToolchainError, first_line
 from ..plan import Plan
 
 if TYPE_CHECKING:
@@ -61,12 +60,6 @@ def examine() -> Iterator[Finding]:
         )
     yield (gpu := _attempt("GPU", _gpu, "Reinstall torch."))
     yield _attempt("compile", lambda: _compile(gpu.status == "ok"), _GET_TORCH)
-    if _is_installed("nvidia-cutlass"):
-        yield _attempt(
-            "CUTLASS", _cutlass, "Install the cutlass extra, beside a torch for CUDA 12.8 or 13.0."
-        )
-    else:
-        yield Finding("CUTLASS", "skipped", "the cutlass extra speeds up batches of 17 to 64 on Hopper")
     for check, probe in (("CUDA kernels", _run_cuda), ("Triton kernels", _run_triton)):
         yield (
             _attempt(check, probe, _GET_TORCH)
@@ -133,19 +126,6 @@ def _compile(has_gpu: bool) -> str:
     arch = jit.gpu_of(_device()).arch if has_gpu else "sm_90"
     toolchain.check_nvrtc(arch)
     return f"NVRTC {jit.nvrtc_version()} builds for {arch}"
-
-
-def _is_installed(name: str) -> bool:
-    return any(importlib.metadata.distributions(name=name))
-
-
-def _cutlass() -> str:
-    from .. import jit
-
-    with warnings.catch_warnings(action="ignore"):
-        if fault := jit.cutlass_fault():
-            raise KernelError(fault)
-    return f"{importlib.metadata.version('nvidia-cutlass')} compiles"
 
 
 def _run_cuda() -> str:

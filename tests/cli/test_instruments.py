@@ -290,11 +290,10 @@ def test_doctor_says_what_to_do_about_each_problem(command, empty_cache, monkeyp
     assert status == 1 and all(text in out for text in advice)
 
 
-def test_doctor_passes_a_machine_without_the_optional_extra(command, monkeypatch):
+def test_doctor_passes_a_machine_where_all_works(command, monkeypatch):
     for probe in ("_gpu", "_compile", "_run_cuda", "_run_triton"):
         monkeypatch.setattr(f"specialized_decode.tools.doctor.{probe}", lambda *_: "fine")
-    monkeypatch.setattr("specialized_decode.tools.doctor._is_installed", lambda name: False)
     status, out, _ = command("doctor", "--json")
     result = json.loads(out)
-    assert [check["check"] for check in result["checks"] if check["status"] != "ok"] == ["CUTLASS"]
+    assert {check["status"] for check in result["checks"]} == {"ok"}
     assert status == 0 and result["ok"]

@@ -261,11 +261,3 @@ def test_helper_processes_give_the_same_cubins_or_are_done_without(
 def test_params_that_the_launcher_lays_out_differently_do_not_compile():
     with pytest.raises(sd.KernelError, match="lays Params out differently"):
         compiler.compile_with_log(jit.Kernel("embed", 256, 0, 8, ()), "sm_90")
-
-
-@pytest.mark.parametrize("broken", [False, True])
-def test_cutlass_compiles_or_its_fault_is_named(tmp_path, monkeypatch, recwarn, broken):
-    if broken:
-        monkeypatch.setattr(compiler.cutlass, "include_folders", lambda: (str(tmp_path),))
-    fault = compiler.cutlass_fault.__wrapped__()
-    assert ("cannot open source file" in fault and len(recwarn) == 1) if broken else fault is None

@@ -1,5 +1,4 @@
 import dataclasses
-from importlib import metadata
 
 import pytest
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from specialized_decode.kernels.projection import project
 from specialized_decode.kernels.tokens import advance_greedy
 from specialized_decode.operands import CANDIDATES, Norm, Projection
-from specialized_decode.tactics import Mixed, MixedWide, Skinny, SplitK, Stream, Wide
+from specialized_decode.tactics import Mixed, Skinny, SplitK, Stream, Wide
 
 from ..tensors import NAN, error, in_fp64, mapped, random, same_bits
 
@@ -46,14 +45,12 @@ def with_torch(x, projection, residual):
 
 
 def skip_without_hardware(tactic, device):
-    """Skips by what torch and pip report, so that a tactic that the product wrongly declines still runs."""
+    """Skips by what torch reports, so that a tactic that the product wrongly declines still runs."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
     if isinstance(tactic, Stream | Wide | Mixed) and capability != (9, 0):
         pytest.skip("needs a Hopper GPU")
     if getattr(tactic, "splits", 1) > 1 and capability < (9, 0):
         pytest.skip("needs clusters")
-    if isinstance(tactic, Wide | MixedWide) and not any(metadata.distributions(name="nvidia-cutlass")):
-        pytest.skip("needs the cutlass extra")
 
 
 def run(x, projection, tactic, out=None, **options):

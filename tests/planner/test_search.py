@@ -91,4 +91,4 @@ def test_every_shape_has_stock_and_each_kernel_among_its_candidates(gpu):
         assert {type(tactic) for tactic in found} >= {SplitK, Skinny if tokens <= 8 else SplitK}
         assert all(tactic.shared_bytes(shape, tokens) <= footprints.most(gpu) for tactic in found[1:])
         for tactic in found:
-            kernels.check_tactic(shape, tokens, tactic, gpu)
+            tactic.check(shape, tokens, gpu)

@@ -7,20 +7,10 @@ import sys
 import pytest
 
 import specialized_decode as sd
-from specialized_decode import jit
-from specialized_decode.formats import Int4
-from specialized_decode.plan import Choice
-from specialized_decode.planner import step_planning
-from specialized_decode.planner.candidates import candidates
 from specialized_decode.planner.store import Store
-from specialized_decode.tactics import Shape, SplitK, Wide
 
 from ..emulator import GPU
 from .plans import ENVIRONMENT, SHAPE, make_up
-
-
-def with_tactic(tactic):
-    return sd.Plan(ENVIRONMENT, [Choice(SHAPE, 32, tactic, ())])
 
 
 @pytest.fixture
@@ -91,32 +81,3 @@ def test_a_cache_that_cannot_be_written_warns_once(empty_cache, monkeypatch, fau
     with pytest.warns(sd.SlowPathWarning, match="cannot write to the cache") as caught:
         store.put(1, make_up()), store.put(2, make_up())
     assert len(caught) == 1 and store.get(1, [SHAPE], 1) is None
-
-
-def test_a_choice_made_without_the_wide_tactic_is_a_miss_once_it_can_be_built(empty_cache, monkeypatch):
-    store = Store(ENVIRONMENT, GPU)
-    with monkeypatch.context() as patch:
-        patch.setattr(jit, "cutlass_fault", lambda: "no headers")
-        store.put("few", make_up())
-        store.put("many", with_tactic(SplitK(16, 1, 1, 1, 2)))
-        assert store.get("many", [SHAPE], 32) is not None
-    assert store.get("many", [SHAPE], 32) is None and store.get("few", [SHAPE], 1) is not None
-
-
-@pytest.mark.parametrize("tokens", range(1, 18))
-def test_the_cache_tells_cutlass_apart_wherever_a_candidate_needs_it(tokens, monkeypatch):
-    store, names = Store(ENVIRONMENT, GPU), set()
-    for fault in (None, "no headers"):
-        monkeypatch.setattr(jit, "cutlass_fault", lambda fault=fault: fault)
-        names.add(store._name("key", tokens))
-    shapes = Shape((2560,), 4096), Shape((2560,), 4096, quantized=Int4())
-    found = [tactic for shape in shapes for tactic in candidates(shape, tokens, GPU)]
-    assert (len(names) == 2) == any(tactic.needs_cutlass for tactic in found)
-
-
-def test_a_named_plan_whose_wide_tactic_cannot_be_built_is_planned_again(monkeypatch):
-    monkeypatch.setattr(step_planning, "environment_of", lambda device: ENVIRONMENT)
-    assert step_planning.is_current(plan := with_tactic(Wide(16, 1, 2)), None)
-    monkeypatch.setattr(jit, "cutlass_fault", lambda: "no headers")
-    with pytest.warns(sd.SlowPathWarning, match="no headers"):
-        assert not step_planning.is_current(plan, None)
