@@ -93,11 +93,7 @@ SD_INLINE void work(Walk& walk, int warp, int lane, Weighting weighting) {
     SD_UNROLL for (int first = 0; first < kNorm * kTokens; first += 32 * kRowWarps)
       if (const int token = first + 32 * row_warp + lane; token < kTokens)
         plane[token * kPlanePitch + kRows] = walk.first < walk.end ? walk.signals.squares[group][token] : 0;
-    if (kSplits > 1) publish_shared(), cluster_arrive(), cluster_wait();
-    else sync_threads<kWorkers>();
-    epilogue.template finish<kSplits * kDepth>(walk.p, [&](int i) {
-      return (kSplits > 1 ? in_block(i / kDepth, planes) : planes) + i % kDepth * kPlaneFloats;
-    });
+    epilogue.template finish_in_cluster<kSplits, kDepth>(walk.p, planes, [] { sync_threads<kWorkers>(); });
   });
   if (kSplits > 1) cluster_arrive(), cluster_wait();  // no block leaves while its planes may be read
 }

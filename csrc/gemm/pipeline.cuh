@@ -149,10 +149,6 @@ SD_INLINE void project(const Params& p) {
   sync_threads<kWorkers>();  // the planes take the ring's place
   float* const planes = reinterpret_cast<float*>(shared_memory());
   accumulator.write(planes + warp / kGroupWarps * kPlaneFloats);
-  if (kSplits > 1) publish_shared(), cluster_arrive(), cluster_wait();
-  else sync_threads<kWorkers>();
-  epilogue.template finish<kSplits * kSlices>(operands, [&](int i) {
-    return (kSplits > 1 ? in_block(i / kSlices, planes) : planes) + i % kSlices * kPlaneFloats;
-  });
+  epilogue.template finish_in_cluster<kSplits, kSlices>(operands, planes, [] { sync_threads<kWorkers>(); });
   if (kSplits > 1) cluster_arrive(), cluster_wait();  // no block leaves while its planes may be read
 }

@@ -202,4 +202,15 @@ struct Epilogue {
       SD_UNROLL for (int round = 0; round < kRounds; ++round)
           partial_argmax(p.candidates, (round * kTeam + thread) / kPerToken, best[round]);
   }
+
+  // The same once each of a cluster's kBlocks has written its kPlanes. `sync` is a barrier for the threads of
+  // one block. No block may leave before the cluster has met again, as its planes may still be read.
+  template <int kBlocks, int kPlanes, typename Sync>
+  SD_INLINE void finish_in_cluster(const Operands& p, float* planes, Sync sync) const {
+    if (kBlocks > 1) publish_shared(), cluster_arrive(), cluster_wait();
+    else sync();
+    finish<kBlocks * kPlanes>(p, [&](int i) {
+      return (kBlocks > 1 ? in_block(i / kPlanes, planes) : planes) + i % kPlanes * kPlaneFloats;
+    });
+  }
 };

@@ -61,10 +61,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   __syncthreads();  // the planes take the ring's place
   float* const planes = reinterpret_cast<float*>(shared_memory());
   accumulator.write(planes + slice * kPlaneFloats);
-  if (kSplits > 1) publish_shared(), cluster_arrive(), cluster_wait();
-  else __syncthreads();
-  epilogue.finish<kSplits * kSlices>(p, [&](int i) {
-    return (kSplits > 1 ? in_block(i / kSlices, planes) : planes) + i % kSlices * kPlaneFloats;
-  });
+  epilogue.finish_in_cluster<kSplits, kSlices>(p, planes, [] { __syncthreads(); });
   if (kSplits > 1) cluster_arrive(), cluster_wait();  // no block leaves while its planes may be read
 }
