@@ -28,27 +28,26 @@ def folder_for(gpu: Gpu) -> Path:
 
 
 def shipped_plan(projections: Mapping[Shape, Projection], tokens: int, store: Store) -> Plan | None:
-    gpu = store.gpu
-    for path in sorted(folder_for(gpu).glob("*.json")):
+    for path in sorted(folder_for(store.gpu).glob("*.json")):
         try:
             plan = Plan.load(path)
         except PlanError:
             continue
-        if plan._environment.sms == gpu.sms and {
-            shape for shape, count in plan._choices if count == tokens
-        } == set(projections):
-            uses = [
-                (projection, tokens, plan._choices[shape, tokens].tactic)
-                for shape, projection in projections.items()
-            ]
-            key = "checked", [(projection.shape, tactic) for projection, _, tactic in uses], tokens
-            if store.get(key, projections, tokens) is None:
-                compile_all(uses, gpu)
-                ours = (use for use in uses if use[2] != Stock())
-                if any(Subject(projection, tokens).check(tactic).rejected for projection, _, tactic in ours):
-                    return None
-                store.put(
-                    key, Plan(store.environment, [plan._choices[shape, tokens] for shape in projections])
-                )
-            return plan
+        shapes = {shape for shape, count in plan._choices if count == tokens}
+        if plan._environment.sms == store.gpu.sms and shapes == set(projections):
+            return plan if _passes_check(plan, projections, tokens, store) else None
     return None
+
+
+def _passes_check(plan: Plan, projections: Mapping[Shape, Projection], tokens: int, store: Store) -> bool:
+    """The store remembers a pass."""
+    choices = [plan._choices[shape, tokens] for shape in projections]
+    key = "checked", [(choice.shape, choice.tactic) for choice in choices], tokens
+    if store.get(key, projections, tokens) is not None:
+        return True
+    uses = [(projections[each.shape], tokens, each.tactic) for each in choices if each.tactic != Stock()]
+    compile_all(uses, store.gpu)
+    if any(Subject(projection, tokens).check(tactic).rejected for projection, _, tactic in uses):
+        return False
+    store.put(key, Plan(store.environment, choices))
+    return True
