@@ -1,6 +1,6 @@
 """A projection under any tactic."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -80,8 +80,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     """`F.linear` on a matrix of any format. A quantized one is expanded, a bounded piece at a time."""
     if isinstance(weight, Tensor):
         return F.linear(x, weight, bias)
-    products = [F.linear(x, *each) for each in _expanded(weight, bias, x.dtype)]
-    return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
+    return _joined(_by_piece(weight, bias, x.dtype, lambda rows, own, _: F.linear(x, rows, own)))
 
 
 def project_unrounded(x: Tensor, projection: Projection) -> Tensor:
@@ -93,8 +92,8 @@ def project_unrounded(x: Tensor, projection: Projection) -> Tensor:
     if not x.is_cuda:
         return plain_glue.widen(_stock(x, projection, None)[0])
     x = normed(x, projection.norm)
-    products = [torch.mm(x, rows.T, out_dtype=torch.float32) for rows, _ in _expanded(weight, None, x.dtype)]
-    out = products[0] if len(products) == 1 else torch.cat(products, dim=1)
+    products = _by_piece(weight, None, x.dtype, lambda rows, *_: torch.mm(x, rows.T, out_dtype=torch.float32))
+    out = _joined(products)
     return out if bias is None else out.add_(bias)
 
 
@@ -102,18 +101,30 @@ def normed(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else (fused_glue if x.is_cuda else plain_glue).rms_norm(x, norm)
 
 
-def _expanded(
-    weight: Matrix, bias: Tensor | None, dtype: torch.dtype
-) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """The rows of a weight and of its bias, in pieces."""
+def _by_piece(
+    weight: Matrix,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    multiply: Callable[[Tensor, Tensor | None, slice], Tensor],
+) -> list[Tensor]:
+    """Calls `multiply` with each piece of a weight's rows, their bias and their place in the weight.
+
+    A generator would not do: its caller would hold one piece while the next is expanded.
+    """
     if isinstance(weight, Tensor):
-        yield weight, bias
-        return
-    start, in_kernel = 0, weight.device.type == "cuda" and dtype.itemsize == 2 and _can_expand(weight)
+        return [multiply(weight, bias, slice(0, len(weight)))]
+    in_kernel = weight.device.type == "cuda" and dtype.itemsize == 2 and _can_expand(weight)
+    products, place = [], slice(0, 0)
     for piece in pieces_of(weight, _SCRATCH_WEIGHTS if in_kernel else _PLAIN_WEIGHTS):
+        place = slice(place.stop, place.stop + len(piece))
         rows = expand(piece, dtype) if in_kernel else piece.dequantize().to(dtype)
-        yield rows, None if bias is None else bias[start : start + len(piece)]
-        start += len(piece)
+        products.append(multiply(rows, None if bias is None else bias[place], place))
+        del rows
+    return products
+
+
+def _joined(products: list[Tensor]) -> Tensor:
+    return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
 
 
 def _can_expand(weight: QuantizedMatrix) -> bool:
@@ -131,13 +142,15 @@ def _stock(
     if residual is None and out is None:
         parts = tuple(map(partial(linear, x), projection.weights, projection.biases))
         return (glue.silu_multiply(*parts),) if projection.gated else parts
-    (weight,), (bias,), start = projection.weights, projection.biases, 0
+    (weight,), (bias,) = projection.weights, projection.biases
     target = out if residual is None else residual
     assert target is not None
-    for rows, own in _expanded(weight, bias, x.dtype):
-        columns, start = target[:, start : start + len(rows)], start + len(rows)
+
+    def multiply(rows: Tensor, own: Tensor | None, place: slice) -> Tensor:
+        columns = target[:, place]
         if residual is not None:
-            columns.addmm_(x, rows.T) if own is None else columns.add_(F.linear(x, rows, own))
-        else:
-            torch.mm(x, rows.T, out=columns) if own is None else torch.addmm(own, x, rows.T, out=columns)
+            return columns.addmm_(x, rows.T) if own is None else columns.add_(F.linear(x, rows, own))
+        return torch.mm(x, rows.T, out=columns) if own is None else torch.addmm(own, x, rows.T, out=columns)
+
+    _by_piece(weight, bias, x.dtype, multiply)
     return (target,)
