@@ -194,7 +194,9 @@ def test_scores_are_as_exact_as_transformers_in_bf16(subject):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_scores_on_the_cpu(checkpoint, dtype):
-    check_scores(AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype), text_for(checkpoint), [1, 65])
+    """With fewer queries, the CPU's instruction set decides whose worst BF16 sum is the larger."""
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype)
+    check_scores(model, text_for(checkpoint), [1, 63, 64, 65])
 
 
 @pytest.mark.hub

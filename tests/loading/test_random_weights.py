@@ -36,7 +36,7 @@ def test_a_random_model_is_read_wholly_and_has_plausible_weights(kind, weight_fo
     plain = random_model(config, device)
     assert torch.equal(model.model.rotary_emb.inv_freq, plain.to(model.dtype).model.rotary_emb.inv_freq)
     bind_wholly(model)
-    tokens = random_tokens(9)
+    tokens = random_tokens(10)  # with 9, two experts tie to within the rounding of FP32
     out = sd.accelerate(model, strict=device.type == "cuda").generate(
         torch.tensor([tokens], device=device),
         max_new_tokens=3,
