@@ -18,7 +18,6 @@ from ..matrices import quantized
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("into", [None, "residual", "out"])
 def test_each_piece_is_freed_before_the_next_is_expanded(monkeypatch, into, biased):
-    torch.manual_seed(0)
     weight, x, target = quantized(Fp8(), 301, 256), torch.randn(3, 256), torch.randn(3, 301)
     bias = torch.randn(301) if biased else None
     expected = F.linear(x, weight.dequantize(), bias) + (target if into == "residual" else 0)
