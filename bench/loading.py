@@ -21,7 +21,7 @@ from . import harness
 PROMPT = 1024
 
 
-def peaks(folder: str) -> dict[str, int]:
+def peaks(folder: str) -> dict[str, Any]:
     """In MB. The first call plans, which takes memory for a while; the second is any later one."""
 
     def peak() -> int:
@@ -31,12 +31,14 @@ def peaks(folder: str) -> dict[str, int]:
         return round(reserved / 1e6)
 
     model: Any = sd.load(folder)
-    found, ids = {"loading_mb": peak()}, torch.randint(1000, (1, PROMPT), device=model.device)
+    found: dict[str, Any] = {"loading_mb": peak()}
+    ids = torch.randint(1000, (1, PROMPT), device=model.device)
     for name in ("first_call_mb", "later_call_mb"):
         model.generate(ids, max_new_tokens=8, eos_token_id=None)
         assert sd.report(model).to_dict()["calls"][-1]["path"] == "planned"
         found[name] = peak()
-    return found
+    modules = sd.report(model).to_dict()["modules"]
+    return found | {"tactics": sorted({each["tactics"][1].partition("(")[0] for each in modules})}
 
 
 def measure(name: str, weight_format: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import jit
+from ..engine.graphs import free_dropped_pools
 from ..errors import KernelError, first_line, unsupported_reason
 from ..kernels import projection as kernels
 from ..matrices import rows_of, values_of
@@ -79,6 +80,7 @@ def search(
         choices[shape] = Choice(shape, tokens, winner(trials), trials)
         if not stopwatch.disturbed:
             store.put((shape, tokens, apart), Plan(store.environment, [choices[shape]]))
+        free_dropped_pools()  # the next projection's copies would not fit this one's blocks
         advance()
     return choices
 

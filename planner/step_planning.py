@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .. import jit
+from ..engine.graphs import free_dropped_pools
 from ..engine.routing import projection_of
 from ..errors import InputError, PlanError, warn
 from ..models.model import Model
@@ -110,6 +111,7 @@ class StepPlanning:
                 or any((shape, tokens) not in plan._choices for shape in projections)
             ):
                 plan = measure()
+                free_dropped_pools()  # or the prefill's memory would come on top of planning's
         except torch.OutOfMemoryError:
             if self._strict:
                 raise

@@ -157,9 +157,9 @@ class DecodeMetadata(NamedTuple):
     slots: Tensor
     positions: Tensor
     width: int = 1
-    state_slots: Tensor | None = (
-        None  # [2, rows]: where GDN state is read and written, if not both in `slots`
-    )
+    # [2, rows]: where GDN state is read and written, if not both in `slots`.
+    state_slots: Tensor | None = None
+    starts_late: bool = False  # the projection before fills its SMs; see `footprints`
 
 
 class PendingUpdate(NamedTuple):

@@ -115,8 +115,9 @@ def attention_decode(
         scale=weights.scale,
         rotary_scale=weights.rotary_scale,
     )
+    large = rows.starts_late and splits * head_tiles * len(q) <= gpu.sms
     jit.launch(
-        decode, params, (splits, head_tiles, len(q)), q.device, footprint=footprints.least(gpu, large=False)
+        decode, params, (splits, head_tiles, len(q)), q.device, footprint=footprints.least(gpu, large=large)
     )
     if splits > 1:
         jit.launch(

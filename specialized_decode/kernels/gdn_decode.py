@@ -16,6 +16,7 @@ from ._launching import address, describe, fields, is_aligned
 _MAX_CLUSTER = 8
 _MAX_THREADS = 512
 _MAX_ROWS_A_BLOCK = 32
+_LONG_STREAM = 7  # heads for each SM
 
 
 class Operands(ctypes.Structure):
@@ -119,7 +120,7 @@ def _streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, chained
 
 
 def _streamed(
-    rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared: dict[str, Any]
+    rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared: dict[str, Any], starts_late: bool
 ) -> tuple[jit.Kernel, int]:
     """csrc/gdn/gdn_batch.cu, and its blocks."""
     _, value_heads, value_dim, key_dim = recurrent.shape
@@ -127,7 +128,7 @@ def _streamed(
     mixed = 2 * 4 * (2 * key_dim + group * value_dim)
     # Two blocks an SM stream faster than one. In a chain they keep the next projection from loading early,
     # which only a long stream makes up for.
-    per_sm = 2 if not shared["kEarly"] or rows * value_heads > 12 * gpu.sms else 1
+    per_sm = 2 if starts_late or not shared["kEarly"] or rows * value_heads > _LONG_STREAM * gpu.sms else 1
     stages = min(3 * per_sm, (footprints.room(gpu, large=False) - mixed) // stage)
     kernel = describe(
         "gdn_batch",
@@ -183,6 +184,7 @@ def gdn_decode(
     *,
     first_slot: int = 0,
     chained: bool = False,
+    starts_late: bool = False,
 ) -> None:
     """One token a row, into `out` [rows, value heads * V].
 
@@ -194,11 +196,11 @@ def gdn_decode(
     recurrent, gpu = state.recurrent, jit.gpu_of(qkv.device)
     params = operands_of(qkv, a, b, z, weights, state, read_slots, write_slots, out)
     params.first_slot, key_heads = first_slot, params.key_heads
-    streams, shared = (
-        _streams(len(qkv), key_heads, recurrent, gpu, chained),
-        shared_constants(weights, state, qkv.dtype, read_slots.dtype, chained),
-    )
-    kernel, blocks = (_streamed if streams else _in_registers)(len(qkv), key_heads, recurrent, gpu, shared)
+    shared = shared_constants(weights, state, qkv.dtype, read_slots.dtype, chained)
+    if streams := _streams(len(qkv), key_heads, recurrent, gpu, chained):
+        kernel, blocks = _streamed(len(qkv), key_heads, recurrent, gpu, shared, starts_late)
+    else:
+        kernel, blocks = _in_registers(len(qkv), key_heads, recurrent, gpu, shared)
     jit.launch(
         kernel,
         params,

@@ -38,6 +38,8 @@ class Layer:
         """Runs the layer on the residual stream. Norms and residual sums are fused into the parts."""
         inputs = self.mixer_in(hidden, tactics)
         self._look()
+        if isinstance(batch, DecodeMetadata) and isinstance(self.mixer_in, FusedLinear):
+            batch = batch._replace(starts_late=self.mixer_in.tactic_in(tactics).fills_sm(len(hidden)))
         mixed = self.mix(inputs, state, batch)
         (hidden,) = self.mixer_out(mixed, tactics, residual=hidden)
         if isinstance(self.feed_forward, ModuleFallback):

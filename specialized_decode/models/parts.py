@@ -50,7 +50,7 @@ class FusedLinear:
         shape = self.projection.shape
         if x.shape[1] != shape.inputs:
             raise UnsupportedError(f"{self.modules[0]} takes {shape.inputs} features, not {x.shape[1]}")
-        tactic = tactics.get(shape, Stock())
+        tactic = self.tactic_in(tactics)
         following = (self.following, tactics.get(self.following.shape, Stock())) if self.following else None
         with stage(lambda _: Stage(self.operation, self.modules, str(tactic), shape.bytes_read(tactic))):
             outputs = project(
@@ -64,6 +64,9 @@ class FusedLinear:
                 following=following,
             )
         return self.in_order(outputs)
+
+    def tactic_in(self, tactics: Tactics) -> Tactic:
+        return tactics.get(self.projection.shape, Stock())
 
     def in_order(self, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Puts a launch's outputs as the mixer takes them."""

@@ -123,7 +123,9 @@ def _gdn(
             inputs, weights, state, held.pending, batch, out
         )
     elif fused:
-        gdn_decode.gdn_decode(qkv, a, b, z, weights, state, read, written, out, chained=True)
+        gdn_decode.gdn_decode(
+            qkv, a, b, z, weights, state, read, written, out, chained=True, starts_late=batch.starts_late
+        )
     else:
         plain_gdn_decode.gdn_decode(qkv, a, b, z, weights, state, read, written, out)
     return out

@@ -50,6 +50,10 @@ class Tactic(ABC):
         """The format in which it reads the weights."""
         return shape.format
 
+    def fills_sm(self, tokens: int) -> bool:
+        """Whether a block leaves too few registers for one of the next kernel."""
+        return False
+
     def upcoming(self, projection: "Projection", gpu: "Gpu") -> "Tensor | None":
         """The bytes that each block asks for once it has spent its ring, if they are one stretch."""
         return None

@@ -4,6 +4,9 @@ With PDL two stages are resident: one runs while the next loads its weights. Eac
 SM, or the SMs that got two hold the stage up. With equal halves that does not last: two blocks that once
 share an SM end together, and are replaced by two of the next stage. So large and small stages alternate. Two
 large blocks do not fit an SM, and nor do three small ones.
+
+A block that takes most of the registers has no neighbour. The mixer after it starts late, and each SM that
+comes free would take two of its small blocks. So such a mixer is large, or has two blocks for every SM.
 """
 
 from typing import TYPE_CHECKING

@@ -137,6 +137,9 @@ class Mixed(Split):
             x=call.boxes(call.x, _token_rows(len(call.x)), 2 * self.slices),
         )
 
+    def fills_sm(self, tokens: int) -> bool:
+        return not _shares_sm(tokens)
+
     def busy_blocks(self, shape: Shape, gpu: "Gpu") -> int:
         return ceil_div(shape.tiles(self.rows), self.turns) * self.splits
 
