@@ -16,7 +16,7 @@ from .tactics import Shape
 
 PAGE = 64  # tokens in a page of keys and values
 CHUNK = 64  # tokens that a prefill kernel takes at once
-MAX_WIDTH = 8  # tokens of one sequence in a verify step
+MAX_WIDTH = 16  # tokens of one sequence in a verify step
 CANDIDATES = 32  # int64 a row, from which the greedy choice is made
 
 
@@ -140,6 +140,8 @@ class AttentionWeights:
     k_norm: Norm | None = None
     gated: bool = False  # each head of q is followed by its output gate
     window: int = 0  # if not 0, a token sees so many, itself among them
+    first_seen: int = 0  # no token sees those before this position
+    causal: bool = True  # else the rows of a verify step all see each other
 
 
 class Pages(NamedTuple):

@@ -27,6 +27,7 @@ from specialized_decode.reference import (
 )
 
 KERNELS = [
+    (attention_decode, "attention_append"),
     (attention_decode, "attention_decode"),
     (attention_prefill, "attention_prefill"),
     (experts, "experts"),

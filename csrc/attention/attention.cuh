@@ -1,12 +1,8 @@
-// What decode attention and its merge share.
+// What the attention kernels of decode and verify steps share.
 //
-// A sequence at `position` has that many old tokens, in tiles of 16, and then one more tile that holds the
-// new token alone. Tile i belongs to warp i % kWarps of split i / kWarps % kSplits, so a short context leaves
-// the later splits idle and one graph serves every length. With kWindow, the tiles that lie wholly before the
-// window do not count.
-//
-// In a verify step a sequence has kWidth rows. Each is on its own, and its last tile holds the new tokens up
-// to its own.
+// A sequence's tokens come in tiles of 16, from the first that is seen. The splits take kRun tiles each, in
+// turn, so a short context leaves the later splits idle and one graph serves every length. In a decode step
+// the new token has a tile to itself. In a verify step a sequence has kWidth neighbouring rows.
 #pragma once
 
 #include <common/common.cuh>
@@ -17,6 +13,7 @@ struct Params {
   const float* frequencies;
   const int *slots, *positions, *table;
   Element *keys, *values;  // [pages, kv_heads, kPage, kDim]
+  Element* queries;        // of a verify step, after norm and rotary: [rows, heads, kDim]
   // [rows, heads, kSplits, kPartialPitch]: a split's normalized output, then its log2 of the softmax sum.
   float* partial;
   Element* out;
@@ -26,17 +23,37 @@ struct Params {
 };
 
 constexpr int kTile = 16, kPartialPitch = kDim + 4, kQueryPitch = kGated ? 2 * kDim : kDim;
+constexpr bool kHides = kWindow || kFirstSeen;  // some old tokens
 
 static_assert(kWindow != 1, "the first tile must hold a token that is seen");
 
-SD_INLINE int first_seen(int position) { return kWindow && position >= kWindow ? position - kWindow + 1 : 0; }
-SD_INLINE int old_tokens(int row, int position) { return position - row % kWidth; }
-SD_INLINE int old_tiles(int row, int position) {
-  const int old = old_tokens(row, position);
-  return kWindow && first_seen(position) >= old ? 0 : ceil_div(old, kTile) - first_seen(position) / kTile;
+SD_INLINE int first_seen(int position) {
+  return kWindow && position - kWindow >= kFirstSeen ? position - kWindow + 1 : kFirstSeen;
 }
-SD_INLINE int busy_splits(int row, int position) {
-  return lesser(kSplits, ceil_div(old_tiles(row, position) + 1, kWarps));
+
+SD_INLINE int old_tiles(int position) {
+  const int seen = first_seen(position);
+  return kHides && seen >= position ? 0 : ceil_div(position, kTile) - seen / kTile;
+}
+
+// `position` is that of the sequence's first row.
+SD_INLINE int all_tiles(int position) {
+  if (kWidth == 1) return old_tiles(position) + 1;
+  return ceil_div(position + kWidth, kTile) - first_seen(position) / kTile;
+}
+
+SD_INLINE int busy_splits(int position) { return lesser(kSplits, ceil_div(all_tiles(position), kRun)); }
+
+SD_INLINE int page_of(const Params& p, int slot, int token) {
+  return p.table[slot * p.table_stride + token / kPage];
+}
+
+SD_INLINE i64 offset_of(const Params& p, int page, int kv_head, int token) {
+  return ((i64(page) * p.kv_heads + kv_head) * kPage + token % kPage) * kDim;
+}
+
+SD_INLINE float* partial_of(const Params& p, int row, int head, int split) {
+  return p.partial + ((i64(row) * p.kv_heads * kGroup + head) * kSplits + split) * kPartialPitch;
 }
 
 // Four neighbouring outputs of a head. Their gate is fetched on construction, ahead of its use.
@@ -56,4 +73,6 @@ struct HeadOutput {
         Element(kGated ? value.at[j] * sigmoid(float(gate.at[j])) : value.at[j]);
     store(to, result);
   }
+
+  SD_INLINE void clear() const { store(to, Vector<Element, 4>{}); }
 };

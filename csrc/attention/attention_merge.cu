@@ -1,4 +1,5 @@
-// Joins the splits of attention_decode.cu in a fixed order and applies the output gate.
+// Joins the splits of attention_decode.cu or attention_verify.cu in a fixed order, and applies the output
+// gate.
 //
 // kLanes neighbouring threads own four outputs and share out the splits, so all loads are in flight at once.
 //
@@ -12,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_attention_merge(const 
   const int heads = p.kv_heads * kGroup, thread = blockIdx.x * kThreads + threadIdx.x, lane = thread % kLanes,
             row = blockIdx.y;
   const int first = thread / kLanes * 4, head = lesser(first / kDim, heads - 1), column = first % kDim;
-  const int splits = p.slots[row] < 0 ? 0 : busy_splits(row, p.positions[row]);
+  const int splits = p.slots[row] < 0 ? 0 : busy_splits(p.positions[row] - row % kWidth);
   wait_for_producer();
 
   const HeadOutput output(p, row, head, column);
@@ -20,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_attention_merge(const 
   float logs[kHeld], peak = negative_infinity(), total = 0;
   SD_UNROLL for (int i = 0; i < kHeld; ++i) {
     const int split = i * kLanes + lane;
-    const float* from = p.partial + ((i64(row) * heads + head) * kSplits + split) * kPartialPitch;
+    const float* from = partial_of(p, row, head, split);
     logs[i] = split < splits ? from[kDim] : negative_infinity();
     if (split < splits) parts[i] = load<4>(from + column);
   }
@@ -35,5 +36,5 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_attention_merge(const 
   SD_UNROLL for (int j = 0; j < 4; ++j) sum.at[j] = __fdividef(lane_sum<1, kLanes>(sum.at[j]), total);
   if (lane > 0 || first >= heads * kDim) return;
   if (splits) output.write(sum);
-  else store(output.to, Vector<Element, 4>{});
+  else output.clear();
 }

@@ -1,6 +1,4 @@
-"""Launches csrc/attention/attention_decode.cu and, where the context is split,
-csrc/attention/attention_merge.cu.
-"""
+"""Launches the kernels of csrc/attention, for decode and verify steps."""
 
 import ctypes
 from typing import Any
@@ -16,14 +14,14 @@ from ..tactics import footprints
 from ._launching import address, describe, fields
 
 _MAX_SPLITS = 72
-_MERGE_THREADS = 128
+_THREADS = 128  # of the kernels before and after
+_VERIFY_WARPS, _VERIFY_RUN = 8, 4
 
 
 class _Params(ctypes.Structure):
     _fields_ = (
-        *fields(
-            ctypes.c_void_p, "q k v q_norm k_norm frequencies slots positions table keys values partial out"
-        ),
+        *fields(ctypes.c_void_p, "q k v q_norm k_norm frequencies slots positions table keys values"),
+        *fields(ctypes.c_void_p, "queries partial out"),
         *fields(ctypes.c_int64, "q_stride k_stride v_stride table_stride"),
         *fields(ctypes.c_int, "kv_heads"),
         *fields(ctypes.c_float, "eps scale rotary_scale"),
@@ -37,47 +35,6 @@ def check_head_dim(head_dim: int) -> None:
         )
 
 
-def _splits(blocks: int, gpu: jit.Gpu) -> int:
-    """Splits of the context, given the blocks that one split takes: as many as give each SM one."""
-    return max(1, min(_MAX_SPLITS, gpu.sms // blocks))
-
-
-def _merge_lanes(splits: int) -> int:
-    return next((lanes for lanes in (1, 2, 4) if splits <= 4 * lanes), 8)
-
-
-def kernels_for(
-    group: int, dim: int, splits: int, width: int, weights: AttentionWeights, dtype: torch.dtype, gpu: jit.Gpu
-) -> tuple[jit.Kernel, jit.Kernel]:
-    pitch, warps = (dim + 8) * 2, 4 if dim > 128 else 8
-    vectors = (min(group, 8) + 2 * width) * pitch
-    stages = max(2, min(6, (footprints.room(gpu, large=False) - vectors) // (warps * 16 * pitch)))
-    common: dict[str, Any] = {
-        "dtype": dtype,
-        "kDim": dim,
-        "kGroup": group,
-        "kGated": weights.gated,
-        "kWarps": warps,
-        "kSplits": splits,
-    }
-    common |= {"kWindow": weights.window, "kWidth": width}
-    decode = describe(
-        "attention_decode",
-        _Params,
-        threads=32 * warps,
-        shared_bytes=warps * stages * 16 * pitch + vectors,
-        kStages=stages,
-        kPage=PAGE,
-        kRotary=2 * len(weights.frequencies),
-        kNorm=weights.q_norm is not None,
-        kNormOffset=weights.q_norm is not None and weights.q_norm.offset,
-        **common,
-    )
-    return decode, describe(
-        "attention_merge", _Params, threads=_MERGE_THREADS, kLanes=_merge_lanes(splits), **common
-    )
-
-
 def attention_decode(
     q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, rows: DecodeMetadata
 ) -> Tensor:
@@ -87,43 +44,122 @@ def attention_decode(
     run.
     """
     gpu, (_, kv_heads, _, dim) = jit.gpu_of(q.device), pages.keys.shape
-    heads = q.shape[1] // (2 * dim if weights.gated else dim)
-    head_tiles = kv_heads * ceil_div(heads // kv_heads, 8)
-    splits = _splits(len(q) * head_tiles, gpu)
-    decode, merge = kernels_for(heads // kv_heads, dim, splits, rows.width, weights, q.dtype, gpu)
+    heads, sequences = q.shape[1] // (2 * dim if weights.gated else dim), len(q) // rows.width
+    group, params = heads // kv_heads, _params(q, k, v, weights, pages, rows)
+    blocks = kv_heads * ceil_div(group * rows.width, 8 if rows.width == 1 else 8 * _VERIFY_WARPS)
+    splits = max(1, min(_MAX_SPLITS, gpu.sms // (sequences * blocks)))  # as many as give each SM a block
+    run = _VERIFY_RUN if rows.width > 1 else 4 if dim > 128 else 8
+    constants = _constants(weights, pages, group, rows.width, splits, run)
+
     out = q.new_empty(len(q), heads * dim)
     partial = q.new_empty(len(q), heads, splits, dim + 4, dtype=torch.float32) if splits > 1 else None
-    params = _Params(
+    queries = q.new_empty(out.shape) if rows.width > 1 else None
+    params.queries, params.partial, params.out = map(address, (queries, partial, out))
+    if rows.width > 1:
+        _append(params, k, heads + kv_heads, weights, _constants(weights, pages, group) | {"kQueries": True})
+        kernel = _verify_kernel(weights, gpu, constants)
+    else:
+        kernel = _decode_kernel(weights, gpu, constants)
+    large = rows.starts_late and splits * blocks * sequences <= gpu.sms
+    footprint = footprints.least(gpu, large=large)
+    jit.launch(kernel, params, (splits, blocks, sequences), q.device, footprint=footprint)
+    if splits > 1:
+        lanes = next((each for each in (1, 2, 4) if splits <= 4 * each), 8)
+        merge = describe("attention_merge", _Params, threads=_THREADS, kLanes=lanes, **constants)
+        jit.launch(merge, params, (ceil_div(heads * dim // 4 * lanes, _THREADS), len(q)), q.device)
+    return out
+
+
+def attention_append(
+    k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, rows: DecodeMetadata
+) -> None:
+    """Writes each row's k and v to its pages, and attends to nothing. `rows` may be any tokens."""
+    constants = _constants(weights, pages, 1) | {"kQueries": False}
+    _append(_params(k, k, v, weights, pages, rows), k, pages.keys.shape[1], weights, constants)
+
+
+def _params(
+    q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, rows: DecodeMetadata
+) -> _Params:
+    return _Params(
         *map(address, (q, k, v)),
         *(address(norm.weight) if norm else None for norm in (weights.q_norm, weights.k_norm)),
-        *map(
-            address,
-            (
-                weights.frequencies,
-                rows.slots,
-                rows.positions,
-                pages.table,
-                pages.keys,
-                pages.values,
-                partial,
-                out,
-            ),
-        ),
-        *(tensor.stride(0) for tensor in (q, k, v, pages.table)),
-        kv_heads=kv_heads,
+        *map(address, (weights.frequencies, rows.slots, rows.positions, pages.table)),
+        *map(address, (pages.keys, pages.values)),
+        q_stride=q.stride(0),
+        k_stride=k.stride(0),
+        v_stride=v.stride(0),
+        table_stride=pages.table.stride(0),
+        kv_heads=pages.keys.shape[1],
         eps=weights.q_norm.eps if weights.q_norm else 0,
         scale=weights.scale,
         rotary_scale=weights.rotary_scale,
     )
-    large = rows.starts_late and splits * head_tiles * len(q) <= gpu.sms
-    jit.launch(
-        decode, params, (splits, head_tiles, len(q)), q.device, footprint=footprints.least(gpu, large=large)
+
+
+def _constants(
+    weights: AttentionWeights, pages: Pages, group: int, width: int = 1, splits: int = 1, run: int = 1
+) -> dict[str, Any]:
+    """Those of attention.cuh."""
+    return {
+        "dtype": pages.keys.dtype,
+        "kDim": pages.keys.shape[3],
+        "kPage": PAGE,
+        "kGroup": group,
+        "kGated": weights.gated,
+        "kWindow": weights.window,
+        "kFirstSeen": weights.first_seen,
+        "kWidth": width,
+        "kSplits": splits,
+        "kRun": run,
+    }
+
+
+def _rotary_constants(weights: AttentionWeights) -> dict[str, Any]:
+    norm = weights.q_norm
+    return {
+        "kRotary": 2 * len(weights.frequencies),
+        "kNorm": norm is not None,
+        "kNormOffset": norm is not None and norm.offset,
+    }
+
+
+def _append(
+    params: _Params, k: Tensor, warps: int, weights: AttentionWeights, constants: dict[str, Any]
+) -> None:
+    kernel = describe(
+        "attention_append", _Params, threads=_THREADS, **constants, **_rotary_constants(weights)
     )
-    if splits > 1:
-        jit.launch(
-            merge,
-            params,
-            (ceil_div(heads * dim // 4 * _merge_lanes(splits), _MERGE_THREADS), len(q)),
-            q.device,
-        )
-    return out
+    jit.launch(kernel, params, (len(k), ceil_div(32 * warps, _THREADS)), k.device)
+
+
+def _decode_kernel(weights: AttentionWeights, gpu: jit.Gpu, constants: dict[str, Any]) -> jit.Kernel:
+    pitch, warps = (constants["kDim"] + 8) * 2, constants["kRun"]
+    vectors = (min(constants["kGroup"], 8) + 2) * pitch
+    stages = max(2, min(6, (footprints.room(gpu, large=False) - vectors) // (warps * 16 * pitch)))
+    return describe(
+        "attention_decode",
+        _Params,
+        threads=32 * warps,
+        shared_bytes=warps * stages * 16 * pitch + vectors,
+        kStages=stages,
+        **constants | _rotary_constants(weights),
+    )
+
+
+def _verify_kernel(weights: AttentionWeights, gpu: jit.Gpu, constants: dict[str, Any]) -> jit.Kernel:
+    dim, eights = constants["kDim"], ceil_div(constants["kGroup"] * constants["kWidth"], 8)
+    team_warps = ceil_div(eights, ceil_div(eights, _VERIFY_WARPS))
+    teams = next(each for each in (4, 2, 1) if each * team_warps <= _VERIFY_WARPS)
+    stage, queries = (rows * (dim + 8) * 2 for rows in (16 * teams, 8 * team_warps))
+    stages = max(2, min(8, (footprints.room(gpu, large=False) - queries) // stage))
+    return describe(
+        "attention_verify",
+        _Params,
+        threads=32 * teams * team_warps,
+        shared_bytes=max(stages * stage + queries, teams * team_warps * 8 * (dim + 4) * 4),
+        kTeamWarps=team_warps,
+        kStages=stages,
+        kCausal=weights.causal,
+        **constants,
+    )

@@ -14,6 +14,22 @@ def _turn(x: Tensor, norm: Norm | None, positions: Tensor, weights: AttentionWei
     return rotate(x, angles.cos() * weights.rotary_scale, angles.sin() * weights.rotary_scale)
 
 
+def append(
+    k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, slots: Tensor, positions: Tensor
+) -> None:
+    """Writes each token's key and value to its page."""
+    page = pages.table[slots, positions // PAGE].long()
+    for pool, own in zip(pages, _new_entries(k, v, weights, pages, positions), strict=False):
+        pool[page, :, positions % PAGE] = own
+
+
+def _new_entries(
+    k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, positions: Tensor
+) -> tuple[Tensor, Tensor]:
+    keys, values = (each.unflatten(1, (-1, pages.keys.shape[3])) for each in (k, v))
+    return _turn(keys, weights.k_norm, positions, weights).to(pages.keys.dtype), values.to(pages.values.dtype)
+
+
 def run_sequence(
     q: Tensor,
     k: Tensor,
@@ -27,22 +43,20 @@ def run_sequence(
 ) -> Tensor:
     dim = pages.keys.shape[3]
     window = weights.window or position + len(q)
-    context = torch.arange(max(0, position - window + 1), position + len(q), device=q.device)
+    first = max(min(weights.first_seen, position), position - window + 1)
+    context = torch.arange(first, position + len(q), device=q.device)
     old, new = context[: -len(q)], context[-len(q) :]
     heads = q.unflatten(1, (-1, 2 * dim if weights.gated else dim))
     query = _turn(heads[..., :dim], weights.q_norm, new, weights)
-    key = _turn(k.unflatten(1, (-1, dim)), weights.k_norm, new, weights)
 
     def extended(pool: Tensor, own: Tensor) -> Tensor:
-        own = own.to(pool.dtype)
         if write:
             pool[pages.table[slot, new // PAGE].long(), :, new % PAGE] = own
-        return widen(torch.cat([pool[pages.table[slot, old // PAGE].long(), :, old % PAGE], own])).transpose(
-            0, 1
-        )[None]
+        held = pool[pages.table[slot, old // PAGE].long(), :, old % PAGE]
+        return widen(torch.cat([held, own])).transpose(0, 1)[None]
 
-    keys, values = extended(pages.keys, key), extended(pages.values, v.unflatten(1, (-1, dim)))
-    visible = (context <= new[:, None]) & (context > new[:, None] - window)
+    keys, values = map(extended, pages[:2], _new_entries(k, v, weights, pages, new))
+    visible = (context <= (new[:, None] if weights.causal else new[-1])) & (context > new[:, None] - window)
     out = F.scaled_dot_product_attention(
         query.transpose(0, 1)[None], keys, values, visible, scale=weights.scale, enable_gqa=True
     )

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
 
 from specialized_decode import jit
-from specialized_decode.kernels.attention_decode import attention_decode
+from specialized_decode.kernels.attention_decode import attention_append, attention_decode
 from specialized_decode.kernels.attention_prefill import attention_prefill
 from specialized_decode.operands import (
     PAGE,
@@ -79,7 +79,8 @@ def as_transformers(qkv, weights, pages, slot, position):
     ]
     k, v = torch.cat([old[0], k], 2), torch.cat([old[1], v], 2)
     behind = context[position:, None] - context
-    visible = (behind >= 0) & (behind < (weights.window or len(context)))
+    visible = ((behind >= 0) | (not weights.causal)) & (behind < (weights.window or len(context)))
+    visible &= context >= weights.first_seen
     out = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
     return (out * gate)[0].transpose(0, 1).flatten(1)
 
@@ -87,6 +88,10 @@ def as_transformers(qkv, weights, pages, slot, position):
 def check(out, stock, exact, pages, exact_pages):
     assert error(stock, exact) < 0.03, "the reference and transformers disagree"
     assert error(out, exact) <= max(1e-5, 1.5 * error(stock, exact))
+    assert_same_pages(pages, exact_pages)
+
+
+def assert_same_pages(pages, exact_pages):
     for pool, expected in zip(pages[:2], exact_pages[:2], strict=True):
         assert torch.allclose(pool.double(), expected, rtol=8e-3, atol=1e-4, equal_nan=True)
 
@@ -101,9 +106,9 @@ def forget(pages, lengths, window):
 
 @families
 @pytest.mark.parametrize("lengths", [[0], [700], [64, 15], [1, 16, 63, 129, 17, 200, 5, 48]], ids=str)
-def test_decode(device, family, lengths, window=0, dtype=torch.bfloat16):
+def test_decode(device, family, lengths, window=0, dtype=torch.bfloat16, first_seen=0):
     qkv, weights, pages = make(family, len(lengths), lengths, device, dtype)
-    weights = dataclasses.replace(weights, window=window)
+    weights = dataclasses.replace(weights, window=window, first_seen=first_seen)
     slots = list(reversed(range(len(lengths))))
     rows = DecodeMetadata(
         *torch.tensor([slots, [lengths[slot] for slot in slots]], device=device, dtype=torch.int32)
@@ -115,6 +120,8 @@ def test_decode(device, family, lengths, window=0, dtype=torch.bfloat16):
         ]
     )
     forget(pages, lengths, window)
+    for pool in pages[:2]:
+        pool[pages.table[:, 0].long(), :, :first_seen] = NAN
     exact_pages = in_fp64(pages)
     exact = decode_reference.attention_decode(*in_fp64(qkv), in_fp64(weights), exact_pages, rows)
     check(attention_decode(*qkv, weights, pages, rows), stock, exact, pages, exact_pages)
@@ -135,13 +142,18 @@ def test_decode_in_a_window(device, window, lengths):
         (ODD, 2, [15, 16, 3], 0),
         (SMOLLM2, 8, [1, 30], 5),
         (QWEN3, 4, [45], 20),
+        (QWEN3_5, 16, [250], 0),
+        (QWEN3_5, 2, [63, 127, 0, 5, 300], 0),
+        (ODD, 16, [60], 0),
+        (QWEN3, 16, [120], 3),
     ],
     ids=str,
 )
-def test_verify(device, family, width, lengths, window):
+def test_verify(device, family, width, lengths, window, dtype=torch.bfloat16, **changes):
     """The last sequence's last row is padding, and holds NaN."""
-    qkv, weights, pages = make(family, width * len(lengths), lengths, device)
-    weights, counts = dataclasses.replace(weights, window=window), [width] * (len(lengths) - 1) + [width - 1]
+    qkv, weights, pages = make(family, width * len(lengths), lengths, device, dtype)
+    weights = dataclasses.replace(weights, window=window, **changes)
+    counts = [width] * (len(lengths) - 1) + [width - 1]
     segments = [
         Segment(slot * width, counts[slot], length, slot, slot) for slot, length in enumerate(lengths)
     ]
@@ -163,7 +175,60 @@ def test_verify(device, family, width, lengths, window):
         ),
         width,
     )
-    check(attention_decode(*qkv, weights, pages, rows)[:-1], torch.cat(stock), exact[:-1], pages, exact_pages)
+    out = attention_decode(*qkv, weights, pages, rows)
+    check(out[:-1], torch.cat(stock), exact[:-1], pages, exact_pages)
+    assert not out[-1].any()
+
+
+@pytest.mark.parametrize(("lengths", "window"), [([70], 0), ([3, 140], 24)], ids=str)
+def test_a_block_whose_rows_all_see_each_other(device, lengths, window):
+    test_verify(device, QWEN3, 16, lengths, window, causal=False)
+
+
+def test_verify_in_fp16(device):
+    test_verify(device, QWEN3_5, 4, [200, 15], 0, torch.float16)
+
+
+def test_verify_with_more_tiles_than_a_warp_looks_up_at_once(device):
+    lengths = [1300, *[3] * (jit.gpu_of(device).sms // 2)]
+    test_verify(device, (2, 2, 32, 32, False, False), 4, lengths, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 24])
+@pytest.mark.parametrize(
+    ("width", "lengths"), [(8, [33000]), (16, [900] * 4), (2, [*range(80, 112)])], ids=str
+)
+def test_verify_at_full_size(heads, width, lengths):
+    test_verify(torch.device("cuda", 0), (heads, 4, 256, 64, True, True), width, lengths, 0)
+
+
+@pytest.mark.parametrize("value", [NAN, torch.inf])
+def test_a_value_that_is_not_finite_reaches_no_earlier_row(device, value):
+    qkv, weights, pages = make(QWEN3_5, 4, [20], device)
+    rows = DecodeMetadata(*torch.tensor([[0] * 4, range(20, 24)], device=device, dtype=torch.int32), 4)
+    clean = attention_decode(*qkv, weights, pages, rows)
+    qkv[2][2, 7] = value
+    out = attention_decode(*qkv, weights, pages, rows)
+    assert same_bits(out[:2], clean[:2]) and out[2:].isnan().all()
+
+
+@families
+def test_appending_writes_what_a_step_would(device, family):
+    qkv, weights, pages = make(family, 5, [63, 0], device)
+    rows = DecodeMetadata(
+        *torch.tensor([[0, 0, -1, 1, 1], [63, 64, 9, 0, 1]], device=device, dtype=torch.int32)
+    )
+    stepped, plain = in_fp64(pages), in_fp64(pages)
+    decode_reference.attention_decode(*in_fp64(qkv), in_fp64(weights), stepped, rows)
+    decode_reference.attention_append(*in_fp64(qkv[1:]), in_fp64(weights), plain, rows)
+    attention_append(*qkv[1:], weights, pages, rows)
+    assert_same_pages(pages, stepped)
+    assert_same_pages(plain, stepped)
+
+
+def test_decode_that_passes_over_the_first_token(device):
+    test_decode(device, QWEN3_5, [1, 2, 16, 17, 90], first_seen=1)
 
 
 @families
@@ -182,9 +247,11 @@ def test_decode_at_full_size(lengths):
 
 
 @pytest.mark.parametrize("count", [2, 8, pytest.param(140, marks=pytest.mark.gpu)])
-def test_padding_rows_give_zeros_and_write_nothing(device, count):
+@pytest.mark.parametrize("width", [1, 2])
+def test_padding_rows_give_zeros_and_write_nothing(device, count, width):
     qkv, weights, pages = make(QWEN3_5, count, [40], device)
-    rows = DecodeMetadata(*torch.tensor([[-1] * count, [77777] * count], device=device, dtype=torch.int32))
+    inputs = torch.tensor([[-1] * count, [77777] * count], device=device, dtype=torch.int32)
+    rows = DecodeMetadata(*inputs, width)
     before = [pool.clone() for pool in pages]
     assert not attention_decode(*qkv, weights, pages, rows).any()
     assert all(map(same_bits, pages, before))

@@ -160,9 +160,11 @@ def test_gdn_verify():
     assert wrong_replays(case.inputs, consume) == 0
 
 
-def test_attention_and_its_merge():
-    qkv, weights, pages = test_attention.make(test_attention.QWEN3_5, 1, [700], "cuda")
-    rows = DecodeMetadata(*torch.tensor([[0], [700]], device="cuda", dtype=torch.int32))
+@pytest.mark.parametrize("width", [1, 8])
+def test_attention_and_its_merge(width):
+    qkv, weights, pages = test_attention.make(test_attention.QWEN3_5, width, [700], "cuda")
+    inputs = torch.tensor([[0] * width, range(700, 700 + width)], device="cuda", dtype=torch.int32)
+    rows = DecodeMetadata(*inputs, width)
     assert wrong_replays(qkv, lambda q, k, v: attention_decode(q, k, v, weights, pages, rows)) == 0
 
 
