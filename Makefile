@@ -60,7 +60,9 @@ peers: $(READY)
 bench: peers $(READY)
 	$(RUN) -m bench.step $(ARGS)
 
+# dflash is the tests' oracle for DFlash drafters. Its pins conflict with the others', and serve only its commands.
 $(VENV)/.ready: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(RUN) -m pip install --quiet --editable ".[dev]"
+	$(RUN) -m pip install --quiet --no-deps dflash==0.1.0
 	touch $@

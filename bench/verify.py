@@ -15,22 +15,22 @@ import specialized_decode as sd
 from specialized_decode.tools.loading import load_model, load_tokenizer
 
 from . import harness
-from .step import CONTEXT, ROUNDS, replay_us
+from .step import CONTEXT, ROUNDS, randomize, replay_us
 
 GENERATED = 256
+WIDTHS, CONTEXTS = (2, 4, 8, 16), (CONTEXT, 32768)
 _CODE = inspect.getsource(textwrap.indent)
 PROMPTS = {"repeats": _CODE * 3 + _CODE[:60], "does not repeat": _CODE[:400]}
 
 
-def step_costs(name: str, device: torch.device) -> dict[str, Any]:
+def step_costs(host: Any, context: int) -> dict[str, Any]:
     """At batch 1, with the inputs' upload, and for a verify step with accepting all its tokens."""
-    engine = sd.Decoder(
-        load_model(name, device, random_weights=True), max_sequences=1, max_tokens=2 * CONTEXT
-    )._runner
+    engine = sd.Decoder(host, max_sequences=1, max_tokens=context + 2 * max(WIDTHS))._runner
     with engine.session():
         slots = engine.cache.open()
-        engine.prefill(slots, [list(range(CONTEXT - 1))])
-        engine.cache.reserve({slots[0]: 8})
+        engine.cache.reserve({slots[0]: context + max(WIDTHS)})
+        engine.cache.lengths[slots[0]] = context - 1
+        randomize(engine.cache)
         plain = engine.prepare(1)
 
         def one() -> None:
@@ -42,16 +42,17 @@ def step_costs(name: str, device: torch.device) -> dict[str, Any]:
             engine.accept(slots, [count])
             engine.cache.lengths[slots[0]] -= count
 
-        steps = {1: one} | {count: partial(several, count) for count in (2, 4, 8)}
+        steps = {1: one} | {count: partial(several, count) for count in WIDTHS}
         rounds = [[replay_us(step) for step in steps.values()] for _ in range(ROUNDS)]
-    times = dict(zip(steps, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    return {f"us_at_{n}": round(us, 1) for n, us in times.items()} | {
-        f"cost_at_{n}": round(times[n] / times[1], 3) for n in (2, 4, 8)
-    }
+    times = zip(steps, map(statistics.median, zip(*rounds, strict=True)), strict=True)
+    return {"context": context} | {f"us_at_{count}": round(us, 1) for count, us in times}
 
 
 def lookup_gains(folder: str, device: torch.device) -> Iterator[dict[str, Any]]:
-    model, tokenizer = sd.accelerate(load_model(folder, device), strict=True), load_tokenizer(folder)
+    model, tokenizer = (
+        sd.accelerate(load_model(folder, device), strict=True, draft=None),
+        load_tokenizer(folder),
+    )
 
     def tokens_per_s(ids: torch.Tensor, seed: int, **options: Any) -> float:
         torch.manual_seed(seed)
@@ -90,9 +91,10 @@ def main() -> None:
     parser.add_argument("--model", default="qwen3.5-4b")
     parser.add_argument("--checkpoint", help="a trained model that can continue Python")
     options, device = parser.parse_args(), harness.gpu()
-    costs = harness.shown({"model": options.model} | step_costs(options.model, device))
+    host = load_model(options.model, device, random_weights=True)
+    costs = [harness.shown({"model": options.model} | step_costs(host, context)) for context in CONTEXTS]
     gains = [*map(harness.shown, lookup_gains(options.checkpoint, device))] if options.checkpoint else []
-    harness.write({"step": costs, "lookup": gains}, options.output)
+    harness.write({"steps": costs, "lookup": gains}, options.output)
 
 
 if __name__ == "__main__":

@@ -12,19 +12,20 @@ from torch import Tensor, nn
 
 from .. import jit, limits
 from ..engine import routing
+from ..engine.model_runner import ScratchRuns
 from ..engine.packs import HOST_READS, packed_model
 from ..errors import InputError, PlanError, UnsupportedError, unsupported_reason, warn
 from ..models.binding import bind
 from ..models.families import unwrapped
 from ..models.model import Model
 from ..operands import Projection
-from ..plan import Choice, Confirmation, Plan
+from ..plan import Choice, Confirmation, Plan, RoundTime
 from ..tactics import MAX_SKINNY_TOKENS, MAX_TOKENS, Shape
 from .confirmation import confirm, host_step, own_step
 from .search import compile_candidates, recall, search
 from .shipped import shipped_plan
 from .store import Store, environment_of
-from .timing import Stopwatch
+from .timing import MAX_REPLAYS, Stopwatch
 
 DEFAULT_TOKENS = (1, 2, 4, 8, 16, 32, 64)
 
@@ -118,6 +119,19 @@ class Planner:
         plan = Plan(self.store.environment, confirmed, [step])
         if not stopwatch.disturbed:
             self.store.put(key, plan)
+        return plan
+
+    def for_rounds(self, key: object, sequences: int, runs: ScratchRuns) -> Plan:
+        """Times whole rounds of a drafter."""
+        if (stored := self.store.get(("rounds", key), (), sequences)) is not None and stored._rounds:
+            return stored
+        with self.working(1) as stopwatch:
+            timed = runs(stopwatch.graph_runner, MAX_REPLAYS)
+            times = {depth: stopwatch.time_replays(run).us for depth, run in timed}
+        rounds = [RoundTime(sequences, depth, us, times[0]) for depth, us in times.items() if depth]
+        plan = Plan(self.store.environment, (), (), rounds)
+        if not stopwatch.disturbed:
+            self.store.put(("rounds", key), plan)
         return plan
 
     def for_routing(

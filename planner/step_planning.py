@@ -3,13 +3,14 @@ demand.
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
 
 from .. import jit
 from ..engine.graphs import free_dropped_pools
+from ..engine.model_runner import ScratchRuns
 from ..engine.routing import projection_of
 from ..errors import InputError, PlanError, warn
 from ..models.model import Model
@@ -56,6 +57,14 @@ class NoPlanning:
     def tactics(self, model: Model, tokens: int) -> Tactics:
         return {}
 
+    def alone(self, projections: Iterable[Projection], tokens: int) -> Tactics:
+        return {}
+
+    def round_costs(
+        self, key: object, device: torch.device, sequences: int, runs: ScratchRuns
+    ) -> Mapping[int, float]:
+        return {}
+
 
 class StepPlanning:
     """The tactics for the steps that we capture."""
@@ -81,6 +90,20 @@ class StepPlanning:
             tokens,
             lambda: Planner(device).for_own_step(model, tokens, take_shipped=True),
         )
+
+    def alone(self, projections: Iterable[Projection], tokens: int) -> Tactics:
+        def measure() -> Plan:
+            planner = Planner(next(iter(own.values())).weights[0].device)
+            return Plan(planner.store.environment, planner.choose(own.values(), tokens).values())
+
+        return self._prepared(own := distinct(projections), tokens, measure)
+
+    def round_costs(
+        self, key: object, device: torch.device, sequences: int, runs: ScratchRuns
+    ) -> Mapping[int, float]:
+        times = Planner(device).for_rounds(key, sequences, runs)._rounds
+        free_dropped_pools()
+        return {each.drafts: each.us / each.plain_us for each in times if each.us and each.plain_us}
 
     def routed_tactics(
         self, modules: list[nn.Module], tokens: int, step: Callable[[int], object], key: object

@@ -17,6 +17,8 @@ from .tactics import Shape
 PAGE = 64  # tokens in a page of keys and values
 CHUNK = 64  # tokens that a prefill kernel takes at once
 MAX_WIDTH = 16  # tokens of one sequence in a verify step
+RECENT = MAX_WIDTH + 1  # states that a drafter keeps of a sequence, so that a whole draft can be taken back
+ROUND_STOPS = 16  # stop tokens of a sequence that a round heeds
 CANDIDATES = 32  # int64 a row, from which the greedy choice is made
 
 
@@ -164,6 +166,33 @@ class DecodeMetadata(NamedTuple):
     starts_late: bool = False  # the projection before fills its SMs; see `footprints`
 
 
+class RoundMetadata(NamedTuple):
+    """A round's sequences, and the rows of its verify step, on the device."""
+
+    sequences: Tensor  # [4, sequences]: the last token, the slot, the position, the place in the output ring
+    limits: Tensor  # [sequences, 3 + ROUND_STOPS]: `Limits` of csrc/drafting/round.cuh
+    rows: Tensor  # [3, sequences * width]: tokens, slots and positions
+
+    @property
+    def width(self) -> int:
+        return self.rows.shape[1] // len(self.limits)
+
+
+class MtpNorms(NamedTuple):
+    """Each scales by 1 + weight."""
+
+    embedding: Norm
+    final: Norm  # of the layers that made a state
+    state: Norm
+
+
+class DraftState(NamedTuple):
+    """A drafter's part of the cache."""
+
+    pages: list[Pages]  # of each of its layers
+    recent: Tensor  # [slots, RECENT, features]: the model's latest states, by position
+
+
 class PendingUpdate(NamedTuple):
     """What each token of a verify step would do to a GDN layer's state."""
 
@@ -259,7 +288,7 @@ class PrefillMetadata:
         chunks += [0, len(slots)] * (len(self.chunks) - len(chunks) // 2)
         values = list[int]()
         for part, size in zip(([len(slots)], table, chunks, slots, positions), self._sizes, strict=True):
-            values += part + [0] * (size - len(part))
+            values += part + [-1 if part is slots else 0] * (size - len(part))
         self.all, self.length = tuple(segments), len(slots)
         upload_to(self._tables, values)
 

@@ -20,7 +20,8 @@ from .formats import FORMATS, Quantized
 from .tactics import TACTICS, Shape, Tactic
 
 _FORMAT = "specialized-decode-plan"
-# The second adds packed shapes and their tactic, and the third quantized shapes. A plan takes the least.
+# The second adds packed shapes and their tactic, and the third quantized shapes and the times of rounds. A
+# plan takes the least.
 _VERSIONS = (1, 2, 3)
 _ADDED_FIELDS = {
     "packed_rows": None,
@@ -79,15 +80,30 @@ class Confirmation:
     stock_us: float
 
 
+@dataclass(frozen=True)
+class RoundTime:
+    """A whole round of so many drafts, and the plain step of the same batch."""
+
+    sequences: int
+    drafts: int
+    us: float
+    plain_us: float
+
+
 class Plan:
     """Made by `make_plan` or read by `Plan.load`."""
 
     def __init__(
-        self, environment: Environment, choices: Iterable[Choice], steps: Iterable[Confirmation] = ()
+        self,
+        environment: Environment,
+        choices: Iterable[Choice],
+        steps: Iterable[Confirmation] = (),
+        rounds: Iterable[RoundTime] = (),
     ) -> None:
         self._environment = environment
         self._choices = {(choice.shape, choice.tokens): choice for choice in choices}
         self._steps = {step.tokens: step for step in steps}
+        self._rounds = tuple(rounds)
 
     @property
     def tokens(self) -> tuple[int, ...]:
@@ -101,10 +117,12 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """What `save` writes."""
-        body = _Body(self._environment, tuple(self._choices.values()), tuple(self._steps.values()))
+        body = _Body(
+            self._environment, tuple(self._choices.values()), tuple(self._steps.values()), self._rounds
+        )
         shapes = [shape for shape, _ in self._choices]
         version = max((3 if each.quantized else 2 if each.packed_rows else 1 for each in shapes), default=1)
-        return {"format": _FORMAT, "version": version, **_encode(body)}
+        return {"format": _FORMAT, "version": 3 if self._rounds else version, **_encode(body)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plan as JSON. A write that fails leaves the file as it was."""
@@ -166,7 +184,7 @@ class Plan:
             tokens := max((choice.tokens for choice in body.choices), default=0)
         ) > limits.PLANNED_TOKENS.most:
             raise PlanError(str(limits.PLANNED_TOKENS.error("a choice's token count", tokens)))
-        return cls(body.environment, body.choices, body.steps)
+        return cls(body.environment, body.choices, body.steps, body.rounds)
 
 
 @dataclass(frozen=True)
@@ -174,6 +192,7 @@ class _Body:
     environment: Environment
     choices: tuple[Choice, ...]
     steps: tuple[Confirmation, ...]
+    rounds: tuple[RoundTime, ...]
 
 
 def _migrate(data: dict[str, Any]) -> dict[str, Any]:
@@ -186,7 +205,7 @@ def _migrate(data: dict[str, Any]) -> dict[str, Any]:
     for choice in choices if isinstance(choices, list) else ():
         if isinstance(choice, dict) and isinstance(shape := choice.get("shape"), dict):
             choice["shape"] = _ADDED_FIELDS | shape
-    return data
+    return {"rounds": []} | data
 
 
 def _encode(value: Any) -> Any:
@@ -196,7 +215,7 @@ def _encode(value: Any) -> Any:
         return value
     name = {"name": _NAMES[type(value)]} if type(value) in _NAMES else {}
     encoded = name | {field.name: _encode(getattr(value, field.name)) for field in fields(value)}
-    return {key: item for key, item in encoded.items() if key not in _ADDED_FIELDS or item}
+    return {key: item for key, item in encoded.items() if item or key not in (*_ADDED_FIELDS, "rounds")}
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:

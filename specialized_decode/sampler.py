@@ -17,6 +17,7 @@ from .operands import upload, upload_to
 from .sampling_params import SamplingParams
 
 NO_TOKEN = -1  # what the kernel reports for logits that give no distribution
+NOT_TAKEN = -2  # what a round reports for the rows of a draft that its sequence has not taken
 RING_DEPTH = 4  # steps whose choices can be read
 BIASES = limits.BIAS_VALUES.most + 1  # the first is 0
 
@@ -61,12 +62,14 @@ class OutputRing(NamedTuple):
     logprobs: Tensor  # [RING_DEPTH, rows, 1 + 2 * the most]: the choice's, then pairs of token and value
 
     @classmethod
-    def empty(cls, rows: int, device: torch.device, *, pinned: bool = False) -> "OutputRing":
+    def empty(
+        cls, rows: int, device: torch.device, *, pinned: bool = False, depth: int = RING_DEPTH
+    ) -> "OutputRing":
         """A `pinned` one lies on the CPU, so that reading it waits for no later step."""
 
         def empty(dtype: torch.dtype, *size: int) -> Tensor:
             place, pin = "cpu" if pinned else device, pinned and device.type == "cuda"
-            return torch.empty(RING_DEPTH, *size, dtype=dtype, device=place, pin_memory=pin)
+            return torch.empty(depth, *size, dtype=dtype, device=place, pin_memory=pin)
 
         return cls(empty(torch.int32, rows), empty(torch.float32, rows, 1 + 2 * limits.TOP_LOGPROBS.most))
 
@@ -77,7 +80,7 @@ class OutputRing(NamedTuple):
         tokens, choices = self.tokens.tolist(), []
         for row, (position, count) in enumerate(zip(positions, logprobs, strict=True)):
             choice = Choice(tokens[position % RING_DEPTH][row])
-            if count is not None and choice.token != NO_TOKEN:
+            if count is not None and choice.token >= 0:
                 own, *pairs = self.logprobs[position % RING_DEPTH, row, : 1 + 2 * count].tolist()
                 choice = Choice(choice.token, own, dict(zip(map(int, pairs[::2]), pairs[1::2], strict=True)))
             choices.append(choice)
@@ -94,6 +97,11 @@ class Sampler:
         words = torch.empty(slots * sum(widths), dtype=torch.int32, device=device)
         self.marks = words[: slots * vocabulary].view(slots, vocabulary)
         self.biases = words[slots * vocabulary :].view(torch.float32).view(slots, widths[1])
+
+    @property
+    def marked(self) -> Tensor:
+        """Whether each slot's marks are in use."""
+        return self.params[:, SlotParams._fields.index("marked") + 1]  # the seed takes two words
 
     def load(
         self,

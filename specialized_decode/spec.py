@@ -159,6 +159,15 @@ class ExpertsSpec:
 
 
 @dataclass(frozen=True)
+class DrafterSpec:
+    """What a drafter reads of the model, and keeps in the cache."""
+
+    mixers: tuple[AttentionSpec, ...] = ()
+    remembered: int = 0  # features of the model's latest states
+    taps: tuple[int, ...] = ()  # the model's layers whose outputs it reads, side by side; none for the last
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     family: str
     hidden: int

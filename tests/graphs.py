@@ -19,6 +19,7 @@ from specialized_decode.engine import graphs
 from specialized_decode.reference import (
     attention_decode,
     attention_prefill,
+    drafting,
     experts,
     gdn_decode,
     gdn_prefill,
@@ -30,9 +31,13 @@ KERNELS = [
     (attention_decode, "attention_append"),
     (attention_decode, "attention_decode"),
     (attention_prefill, "attention_prefill"),
+    (drafting, "accept"),
+    (drafting, "remember"),
+    (drafting, "spread"),
     (experts, "experts"),
     (gdn_decode, "gdn_decode"),
     (gdn_prefill, "gdn_prefill"),
+    (gdn_verify, "gdn_accept"),
     (gdn_verify, "gdn_verify"),
     (tokens, "advance_sampled"),
 ]

@@ -15,8 +15,8 @@ struct Params {
   const Pools* layers;
   const float* steps;  // [layers, rows, kHeads, kStepPitch]
   const Element* inputs;  // [layers, rows, kChannels]
+  const int* accepted;  // [sequences, 3]: the slot, its first row, and the count, which may be 0
   int rows;
-  int slots[kMaxSequences], first_rows[kMaxSequences], counts[kMaxSequences];
 };
 
 constexpr int kStepPitch = kKeyDim + kValueDim + 4, kRuns = kRows * kKeyDim / 4,
@@ -24,9 +24,10 @@ constexpr int kStepPitch = kKeyDim + kValueDim + 4, kRuns = kRows * kKeyDim / 4,
 
 extern "C" __global__ void __launch_bounds__(kThreads, 5) sd_gdn_accept(const __grid_constant__ Params p) {
   const int head = blockIdx.x / (kValueDim / kRows), first = blockIdx.x % (kValueDim / kRows) * kRows;
-  const int slot = p.slots[blockIdx.z], count = p.counts[blockIdx.z];
-  const i64 first_row = i64(blockIdx.y) * p.rows + p.first_rows[blockIdx.z];
+  const int *const accepted = p.accepted + 3 * blockIdx.z, slot = accepted[0], count = accepted[2];
+  const i64 first_row = i64(blockIdx.y) * p.rows + accepted[1];
   const Pools pools = p.layers[blockIdx.y];
+  if (count == 0) return;
   const auto for_each_run = [&](auto visit) {
     SD_UNROLL for (int i = 0; i < kHeld; ++i)
       if (const int at = (i * kThreads + threadIdx.x) * 4; at < 4 * kRuns) visit(i, at);

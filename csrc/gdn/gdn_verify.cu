@@ -28,7 +28,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-extern "C" __global__ void __launch_bounds__(kThreads, kHeld == 1 ? 3 : 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kHeld > 1 ? 1 : kTokens > 8 ? 2 : 3)
     sd_gdn_verify(const __grid_constant__ Params p) {
   release_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());

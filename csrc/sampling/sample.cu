@@ -9,7 +9,8 @@
 // A NaN counts as infinity. A row that samples and has no finite maximum reports kNoToken.
 //
 // With kDraft above 1, so many neighbouring rows are one sequence's draft. Each counts the inputs up to its
-// own as generated, and only the output ring is written.
+// own as generated, and only the output ring is written. With kGuesses the logits are a drafter's: the draw
+// takes the model's noise, but is not counted as generated, and has no log-probabilities.
 //
 // Before the PDL wait: the slots, positions and parameters. Assumes rows that start and end on multiples of
 // kWidth logits.
@@ -115,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   float* const logprobs = p.logprob_ring + place * (1 + 2 * kTopLogprobs);
   int turn = 0;
   const Pool raw{{logits, p.vocabulary}, turn};
-  const float total = s.logprobs < 0 ? 0.f : write_top_logprobs(raw, s.logprobs, logprobs + 1);
+  const float total = kGuesses || s.logprobs < 0 ? 0.f : write_top_logprobs(raw, s.logprobs, logprobs + 1);
 
   const int drafted = row % kDraft;
   Pool pool{{logits, p.vocabulary, s.marked ? marks : nullptr, p.biases + slot * kBiases, s,
@@ -138,10 +139,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   if (!pool.listed) sync_cluster();  // no block leaves while another reads it
   if (!is_leader()) return;
   p.output_ring[place] = token;
-  if (token != kNoToken && s.logprobs >= 0) logprobs[0] = float(logits[token]) - total;
+  if (!kGuesses && token != kNoToken && s.logprobs >= 0) logprobs[0] = float(logits[token]) - total;
   if (kDraft > 1) return;
   p.positions[row] = position + 1;
   if (token == kNoToken) return;
   p.tokens[row] = token;
-  if (s.marked) marks[token] = counted(marks[token]);
+  if (!kGuesses && s.marked) marks[token] = counted(marks[token]);
 }

@@ -11,6 +11,7 @@ from ..models.families import unwrapped
 from ..models.proof.code import is_restored
 from ..ops.eligibility import LOAD
 from ..planner.step_planning import PlanArgument, StepPlanning
+from ..tools.drafters import DraftOption, check_drafter, source_of
 
 M = TypeVar("M")
 
@@ -20,6 +21,7 @@ def accelerate(
     plan: PlanArgument = None,
     strict: bool = False,
     *,
+    draft: DraftOption = "auto",
     pack_weights: bool = False,
     pure: bool = False,
 ) -> M:
@@ -27,6 +29,10 @@ def accelerate(
 
     Without a plan, each batch size is planned when it is first met, and remembered on disk. What cannot be
     planned runs as it did before, with one warning; with `strict` it raises `UnsupportedError` instead.
+
+    `draft` names who proposes several tokens for each step to verify. "auto" is the MTP head of the
+    checkpoint that the model came from, if that is on disk and has one. "mtp" insists on it, and None
+    drafts nothing. Anything else is the folder or the hub name of a DFlash drafter.
 
     With `pack_weights`, decode steps read a lossless copy of the weights in 12 bits each, which takes 76%
     more memory.
@@ -41,19 +47,20 @@ def accelerate(
             f"{type(model).__name__} is not a model that generates; for its linear layers, see route"
         )
     _warn_if_unscaled(inner)
-    previous = generate_of(inner)
+    drafts, previous = source_of(draft, inner), generate_of(inner)
     replaced = previous.replaced if previous else vars(inner).get("generate")
     if replaced is not None and not previous and is_restored(inner, "generate"):
         replaced = None
     if previous and pack_weights:
         previous.runners.drop()  # it may hold a copy
     generate = Generate(
-        inner, StepPlanning(plan, strict=strict), strict, replaced, bool(pack_weights), bool(pure)
+        inner, StepPlanning(plan, strict=strict), strict, replaced, bool(pack_weights), bool(pure), drafts
     )
     before = dict(vars(inner))
     generate.install()  # first, since it would count as a change to the model that has been bound
     try:
         generate.check()
+        check_drafter(draft, generate.runners.own)
     except BaseException:
         generate.uninstall()
         vars(inner).update(before)

@@ -8,6 +8,7 @@ import torch
 from ..errors import InputError
 from ..planner.step_planning import PlanArgument
 from ..tools import loading
+from ..tools.drafters import DraftOption, check_option
 from .accelerate import accelerate
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -16,6 +17,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 def load(
     name_or_folder: str | os.PathLike[str],
     device: str | int | torch.device | None = None,
+    draft: DraftOption = "auto",
     *,
     dtype: torch.dtype | None = None,
     plan: PlanArgument = None,
@@ -36,8 +38,9 @@ def load(
         raise InputError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r:.40}")
     if loading.is_shapes_only(name):
         raise InputError(f"{name} is a preset or a single file; name a checkpoint's folder")
+    check_option(draft)
     model = loading.load_model(name, _device(device), dtype=dtype, lenient=False)
-    return accelerate(model, plan, strict, pack_weights=pack_weights, pure=pure)
+    return accelerate(model, plan, strict, draft=draft, pack_weights=pack_weights, pure=pure)
 
 
 def _device(given: str | int | torch.device | None) -> torch.device:

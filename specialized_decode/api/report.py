@@ -61,6 +61,7 @@ class Report:
             sizes = f", batch {call.batch}, {call.new_tokens} new tokens" if call.batch else ""
             sizes += (
                 f", {call.accepted} of {call.drafted} drafted tokens accepted"
+                + (f", {1 + (call.accepted or 0) / call.rounds:.2f} tokens a round" if call.rounds else "")
                 if call.drafted is not None
                 else ""
             )
@@ -129,6 +130,10 @@ def _summary(runner: ModelRunner) -> str:
         how += f"; packed weights take {runner.packs.nbytes / 1e6:,.0f} MB"
     if runner.packs and (shortfall := runner.packs.shortfall()):
         how += f"; {shortfall}"
+    if runner.drafter:
+        how += f"; the {runner.drafter.name} drafts"
+    elif runner.no_drafter:
+        how += f"; nothing is drafted: {runner.no_drafter}"
     return f"{runner.model.spec.family}: {how}"
 
 

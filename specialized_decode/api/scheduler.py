@@ -11,12 +11,15 @@ from torch import nn
 
 from ..errors import CapacityError, InputError
 from ..integrations.token_ids import Integers, checked_tokens
+from ..integrations.transformers.drafting import read_wish
 from ..planner.step_planning import PlanArgument
 from ..sampling_params import SamplingParams
 from ..scheduler import scheduler
 from ..scheduler.background import Background, RequestHandle
 from ..scheduler.request import Request, Sequence
 from ..scheduler.slots import SlotBackend
+from ..speculative.speculation import Speculation
+from ..tools.drafters import DraftOption
 from .standalone import check_callable, standalone_runner
 
 
@@ -24,8 +27,8 @@ class Scheduler:
     """Runs requests from any thread in one batch, each with its own `SamplingParams`.
 
     `max_sequences` limits the requests that run at once, and `max_tokens` the tokens that they hold between
-    them. Beyond those limits, or the GPU's memory, requests wait or are preempted. The other options are as
-    in `Decoder`.
+    them. Beyond those limits, or the GPU's memory, requests wait or are preempted. `draft` is as in
+    `accelerate`, and "auto" follows that call if there was one. The other options are as in `Decoder`.
 
     Leaving its `with` block waits for the requests, or cancels them if the block has raised.
     """
@@ -37,11 +40,14 @@ class Scheduler:
         max_tokens: int | None = None,
         *,
         plan: PlanArgument = None,
+        draft: DraftOption = "auto",
         pack_weights: bool = False,
         pure: bool = False,
     ) -> None:
         self._model, self._max_tokens, self._is_closed = model, max_tokens, False
-        self._runner = runner = standalone_runner(model, plan, max_sequences, max_tokens, pack_weights, pure)
+        self._runner = runner = standalone_runner(
+            model, plan, max_sequences, max_tokens, pack_weights, pure, draft
+        )
 
         def follow(request: Request) -> None:
             (sequence,), bound = request.sequences, runner.model
@@ -60,7 +66,7 @@ class Scheduler:
             raise InputError("the scheduler is closed")
         check_callable(self._model)
         with self._runner.session():
-            bound = self._runner.model
+            bound, wish = self._runner.model, read_wish(self._model, self._runner, {})
         if not (prompt := checked_tokens(prompt_ids, "prompt_ids", bound.spec.vocabulary)):
             raise InputError("prompt_ids is empty")
         checked_tokens([*(params.logit_bias or ())], "logit_bias", bound.scored)
@@ -70,7 +76,8 @@ class Scheduler:
         if self._max_tokens and (total := len(prompt) + params.max_new_tokens - 1) > self._max_tokens:
             raise CapacityError(f"the request may hold {total} tokens and max_tokens is {self._max_tokens}")
         sequence = Sequence(prompt, self._completed(params), prompt, origin=len(prompt) - 1)
-        return self._background.submit(Request(sequences=[sequence], binding=None))
+        request = Request(sequences=[sequence], binding=None, speculation=Speculation(wish) if wish else None)
+        return self._background.submit(request)
 
     def close(self, *, cancel: bool = False) -> None:
         """Takes no more requests, and waits until those that it has have ended."""

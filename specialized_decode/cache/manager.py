@@ -17,7 +17,9 @@ from ..errors import CapacityError
 from ..operands import (
     MAX_WIDTH,
     PAGE,
+    RECENT,
     Accepted,
+    DraftState,
     GdnState,
     Pages,
     PendingState,
@@ -27,11 +29,12 @@ from ..operands import (
     upload_to,
 )
 from ..ops.mixers import accepting
-from ..spec import AttentionSpec, GdnSpec, ModelSpec
+from ..spec import AttentionSpec, DrafterSpec, GdnSpec, ModelSpec
 
 T = TypeVar("T")
 
 KEPT_BYTES = 2**30  # state that grew beyond this is given back after a `generate`, as a stock cache would be
+ROUND_ROOM = 2 * MAX_WIDTH  # tokens that two queued rounds may write beyond a length
 _FIRST_PAGES = 32
 _TABLE_ENTRIES = 2**22  # at first; it is widened if a sequence outgrows its share
 _FREED = -1
@@ -79,7 +82,7 @@ class _AtExit(Generic[T]):
 class Swapped(NamedTuple):
     length: int
     pages: int  # the last so many
-    gdn_state: list[Tensor]
+    slot_state: list[Tensor]
     kv_cache: list[Tensor]
 
 
@@ -91,15 +94,22 @@ class CacheManager:
     """
 
     def __init__(
-        self, spec: ModelSpec, like: Tensor, max_sequences: int | None = None, max_tokens: int | None = None
+        self,
+        spec: ModelSpec,
+        like: Tensor,
+        max_sequences: int | None = None,
+        max_tokens: int | None = None,
+        drafter: DrafterSpec | None = None,
     ) -> None:
+        """A `drafter`'s layers share the page numbers of the model's."""
+        self.drafter, mixers = drafter, (*spec.mixers, *(drafter.mixers if drafter else ()))
         self.device, self.dtype, self.epoch = like.device, like.dtype, 0
         self.mixers, self._torn = spec.mixers, False
         self.lengths: dict[int, int] = {}  # of the open slots
         self.drafted: dict[int, Accepted] = {}  # the latest verify step's slots that have not changed since
         self._max_sequences, self.max_tokens = max_sequences, max_tokens
         self._pages: dict[int, list[int]] = {}  # with `_FREED` for those behind the window
-        windows = [mixer.window or math.inf for mixer in spec.mixers if isinstance(mixer, AttentionSpec)]
+        windows = [mixer.window or math.inf for mixer in mixers if isinstance(mixer, AttentionSpec)]
         self.window = max(windows, default=math.inf)  # layers share their page numbers
         self.pinned: set[int] = set()  # slots that keep the pages behind the window
         self._sharers = Counter[int]()  # of a page: its holders beyond the first
@@ -108,12 +118,13 @@ class CacheManager:
         self.slot_count = self._page_count = 0
         self._table = like.new_zeros(0, _FIRST_PAGES, dtype=torch.int32)
         # It holds the pools' addresses.
-        self._accepting: Callable[[PendingUpdate, Sequence[Accepted]], None] | None = None
+        self._accepting: Callable[[PendingUpdate, Tensor], None] | None = None
         self._pending: list[Tensor] = []  # flat
         self._gdn: dict[int, list[Tensor]] = {}
         self._attention: dict[int, list[Tensor]] = {}
         wide = torch.promote_types(like.dtype, torch.float32)
-        for index, mixer in enumerate(spec.mixers):
+        self._recent = [like.new_zeros(0, RECENT, drafter.remembered)] if drafter else []
+        for index, mixer in enumerate(mixers):
             if isinstance(mixer, GdnSpec):
                 recurrent = like.new_zeros(0, mixer.value_heads, mixer.value_dim, mixer.key_dim, dtype=wide)
                 self._gdn[index] = [
@@ -127,7 +138,7 @@ class CacheManager:
         # Limits are allocated at once, so that nothing moves later. Each sequence keeps the room of a
         # rejected draft, and may leave its last page part empty.
         slots = max_sequences or 1
-        pages = _pages_for(max_tokens + slots * MAX_WIDTH) + slots if max_tokens else _FIRST_PAGES
+        pages = _pages_for(max_tokens + slots * ROUND_ROOM) + slots if max_tokens else _FIRST_PAGES
         self._grow(slots, pages, min(_pages_for(max_tokens or 0), max(_TABLE_ENTRIES, 2 * pages) // slots))
 
     def states(self) -> list[Pages | GdnState]:
@@ -136,7 +147,11 @@ class CacheManager:
             i: GdnState(recurrent, conv.mT) for i, (recurrent, conv) in self._gdn.items()
         }
         found |= {i: Pages(keys, values, self._table) for i, (keys, values) in self._attention.items()}
-        return [found[index] for index in range(len(found))]
+        return [found[index] for index in range(len(self.mixers))]
+
+    def draft_state(self) -> DraftState:
+        own = (pools for index, pools in self._attention.items() if index >= len(self.mixers))
+        return DraftState([Pages(keys, values, self._table) for keys, values in own], self._recent[0])
 
     def pending(self, rows: int) -> PendingUpdate | None:
         """One for each GDN layer, stacked; None if there is no such layer.
@@ -169,11 +184,15 @@ class CacheManager:
     def accept(self, pending: PendingUpdate | None, accepted: Sequence[Accepted]) -> None:
         """Their keys and values are in the pages already."""
         if pending is not None and accepted:
-            if self._accepting is None:
-                self._accepting = accepting([state for state in self.states() if isinstance(state, GdnState)])
-            self._accepting(pending, accepted)
+            self.committing()(pending, upload(accepted, self.device))
         for slot, _, tokens in accepted:
             self.lengths[slot] += tokens
+
+    def committing(self) -> Callable[[PendingUpdate, Tensor], None]:
+        """What applies accepted tokens to the GDN state, until the pools move. It changes no length."""
+        if self._accepting is None:
+            self._accepting = accepting([state for state in self.states() if isinstance(state, GdnState)])
+        return self._accepting
 
     @property
     def has_gdn_state(self) -> bool:
@@ -181,9 +200,7 @@ class CacheManager:
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            pool.nbytes for pools in (*self._gdn.values(), *self._attention.values()) for pool in pools
-        )
+        return sum(pool.nbytes for pool in (*self._slot_pools(), *self._page_pools()))
 
     def open(self, count: int = 1, *, cleared: bool = True) -> list[int]:
         """A slot that is not `cleared` must be written before it is read."""
@@ -228,7 +245,7 @@ class CacheManager:
         self._torn = False
 
     def copy_gdn_state(self, slot: int, target: int) -> None:
-        _copy_all([pool[target] for pool in self._slot_pools()], [pool[slot] for pool in self._slot_pools()])
+        _copy_all([pool[target] for pool in self._gdn_pools()], [pool[slot] for pool in self._gdn_pools()])
 
     def close(self, slot: int) -> None:
         self._begin_change()
@@ -248,15 +265,18 @@ class CacheManager:
         """Even if something still refers to this cache, as a traceback does. No slot may be open."""
         self.epoch, self._accepting, self._pending, self._torn = self.epoch + 1, None, [], True
         self.slot_count = self._page_count = 0
-        for pools in (*self._gdn.values(), *self._attention.values()):
+        for pools in (*self._gdn.values(), *self._attention.values(), self._recent):
             pools[:] = [pool.new_empty(0, *pool.shape[1:]) for pool in pools]
 
     def scratch(self, count: int, *, cleared: bool = True) -> contextlib.AbstractContextManager[list[int]]:
         slots = self.open(count, cleared=cleared)
         return _AtExit(slots, lambda failed: [*map(self.close, slots)])
 
-    def reserve(self, more: Mapping[int, int]) -> None:
-        """Makes room for more tokens in some slots: for all of them, or for none."""
+    def reserve(self, more: Mapping[int, int], spare: int = 0) -> None:
+        """Makes room for more tokens in some slots: for all of them, or for none.
+
+        Each also gets pages for `spare` tokens, which do not count against `max_tokens`.
+        """
         self.check_room(sum(more.values()))
         self._begin_change()
         self.drafted = {slot: draft for slot, draft in self.drafted.items() if not more.get(slot)}
@@ -266,7 +286,7 @@ class CacheManager:
         fresh = [
             (slot, index)
             for slot, count in more.items()
-            for index in range(len(self._pages[slot]), _pages_for(self.lengths[slot] + count))
+            for index in range(len(self._pages[slot]), _pages_for(self.lengths[slot] + count + spare))
         ]
         if shared or fresh:
             self._allocate(shared, fresh)
@@ -301,7 +321,7 @@ class CacheManager:
             pages = upload(self._pages[slot][first:], self.device)
             for pool, saved in zip(self._page_pools(), swapped.kv_cache, strict=True):
                 pool[pages] = saved.to(self.device)
-        for pool, saved in zip(self._slot_pools(), swapped.gdn_state, strict=True):
+        for pool, saved in zip(self._slot_pools(), swapped.slot_state, strict=True):
             pool[slot] = saved
         self.lengths[slot] = swapped.length
         self._torn = False
@@ -388,18 +408,21 @@ class CacheManager:
 
     def tentatively(self, slot: int) -> contextlib.AbstractContextManager[None]:
         """Puts the slot back as it was, in any case."""
-        length, rows = self.lengths[slot], [pool[slot] for pool in self._slot_pools()]
+        length, rows = self.lengths[slot], [pool[slot] for pool in self._gdn_pools()]
         saved = [*map(torch.empty_like, rows)]
         _copy_all(saved, rows)
 
         def undo(failed: bool) -> None:
             self.lengths[slot] = length
-            _copy_all([pool[slot] for pool in self._slot_pools()], saved)
+            _copy_all([pool[slot] for pool in self._gdn_pools()], saved)
 
         return _AtExit(None, undo)
 
-    def _slot_pools(self) -> list[Tensor]:
+    def _gdn_pools(self) -> list[Tensor]:
         return [pool for pools in self._gdn.values() for pool in pools]
+
+    def _slot_pools(self) -> list[Tensor]:
+        return [*self._gdn_pools(), *self._recent]
 
     def _page_pools(self) -> list[Tensor]:
         return [pool for pools in self._attention.values() for pool in pools]
@@ -414,8 +437,8 @@ class CacheManager:
             return
         self.epoch, self._accepting = self.epoch + 1, None
         self._table = _grown(self._table, slots, width)
-        for layers, size in ((self._gdn, slots), (self._attention, pages)):
-            for pools in layers.values():
+        for layers, size in (([*self._gdn.values(), self._recent], slots), (self._attention.values(), pages)):
+            for pools in layers:
                 pools[:] = [_grown(pool, size) for pool in pools]
         self._free_slots += range(self.slot_count, slots)
         self._free_pages += range(self._page_count, pages)

@@ -1,7 +1,7 @@
 """The tensors in a checkpoint's safetensors files."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,8 +35,8 @@ class Header(NamedTuple):
 class Shards:
     """Open files, of which only the headers have been read."""
 
-    def __init__(self, files: Sequence[Any]) -> None:
-        self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
+    def __init__(self, files: Sequence[Any], wanted: Callable[[str], object] = bool) -> None:
+        self._files = {name: file for file in files for name in filter(wanted, file.keys())}
         self.headers = {name: _header(self.unread(name)) for name in self._files}
 
     def read(self, name: str) -> Tensor:
@@ -48,7 +48,7 @@ class Shards:
 
 
 @contextlib.contextmanager
-def opened(paths: Sequence[Path]) -> Iterator[Shards]:
+def opened(paths: Sequence[Path], wanted: Callable[[str], object] = bool) -> Iterator[Shards]:
     """The files are read and not mapped: a mapping would hold each weight twice, and follow a later write."""
     with contextlib.ExitStack() as stack:
         files = []
@@ -61,7 +61,7 @@ def opened(paths: Sequence[Path]) -> Iterator[Shards]:
                 raise InputError(
                     f"{path.name} is not a whole safetensors file ({first_line(error)})"
                 ) from None
-        yield Shards(files)
+        yield Shards(files, wanted)
 
 
 def _header(unread: Any) -> Header:

@@ -22,7 +22,7 @@ _QUANTIZED = re.compile(r"qweight|qzeros|scales|g_idx|weight_(packed|g_idx|zero_
 _MATRIX = re.compile(r"(weight|_proj)$")  # masks and positions may be integers
 _NUMBERED = re.compile(r"(.*\.layers\.\d+)\.(?:(.*\.experts)\.\d+\.)?")
 _OUTSIDE_TEXT = re.compile(r"(model\.)?(mtp|visual)\.")
-_WIDE = ("float16", "bfloat16", "float32", "float64")
+WIDE = ("float16", "bfloat16", "float32", "float64")
 _TEXT_PREFIX = "model.language_model."
 
 
@@ -77,32 +77,49 @@ def survey(outline: Any, headers: Mapping[str, Header], schemes: Sequence[Scheme
     modules = dict(outline.named_modules())
     is_prefixed = _TEXT_PREFIX[:-1] not in modules and any(name.startswith(_TEXT_PREFIX) for name in headers)
     found = Survey(_TEXT_PREFIX if is_prefixed else "model.")
-    left = defaultdict[str, dict[str, Header]](dict)  # by module and role
-    for name, header in headers.items():
-        if not _OUTSIDE_TEXT.match(name):
-            module, _, role = name.rpartition(".")
-            left[module][role] = header
+    left = by_module({name: header for name, header in headers.items() if not _OUTSIDE_TEXT.match(name)})
 
     def part(name: str, outputs: int, inputs: int, has_bias: bool = False) -> Part:
-        layout = _layout(name, left[name], outputs, inputs, schemes)
-        others = _take(name, left[name], layout, has_bias)
-        return Part(name, layout, outputs, inputs, others, is_symmetric(name, schemes))
+        return take_part(name, left[name], outputs, inputs, schemes, has_bias)
 
     for name, module in modules.items():
         stored = found.in_file(name)
-        if type(module) is nn.Linear and _is_quantized(left[stored]):
+        if type(module) is nn.Linear and is_quantized(left[stored]):
             found.linears[name] = part(
                 stored, module.out_features, module.in_features, module.bias is not None
             )
         elif has_experts(module):
             count, hidden, inner = module.down_proj.shape
             names = [[f"{stored}.{index}.{role}" for role in EXPERT_ROLES] for index in range(count)]
-            if any(_is_quantized(left[each]) for three in names for each in three):
+            if any(is_quantized(left[each]) for three in names for each in three):
                 gate_up = [part(each, inner, hidden) for three in names for each in three[:2]]
                 down = [part(three[2], hidden, inner) for three in names]
-                found.experts[name] = _alike(gate_up), _alike(down)
+                found.experts[name] = alike(gate_up), alike(down)
     _sort_the_rest(found, left, {*map(found.in_file, outline.state_dict())})
     return found
+
+
+def by_module(headers: Mapping[str, Header]) -> defaultdict[str, dict[str, Header]]:
+    """The tensors by their module and their role."""
+    found = defaultdict[str, dict[str, Header]](dict)
+    for name, header in headers.items():
+        module, _, role = name.rpartition(".")
+        found[module][role] = header
+    return found
+
+
+def take_part(
+    name: str,
+    tensors: dict[str, Header],
+    outputs: int,
+    inputs: int,
+    schemes: Sequence[Scheme],
+    has_bias: bool = False,
+) -> Part:
+    """Takes a quantized matrix out of its module's `tensors`."""
+    layout = _layout(name, tensors, outputs, inputs, schemes)
+    others = _take(name, tensors, layout, has_bias)
+    return Part(name, layout, outputs, inputs, others, is_symmetric(name, schemes))
 
 
 def has_experts(module: Any) -> bool:
@@ -118,11 +135,11 @@ def has_experts(module: Any) -> bool:
 
 def _holds_codes(name: str, header: Header) -> bool:
     is_matrix = bool(_MATRIX.search(name))
-    return header.dtype.startswith(("float8", "f8")) or (is_matrix and header.dtype not in _WIDE)
+    return header.dtype.startswith(("float8", "f8")) or (is_matrix and header.dtype not in WIDE)
 
 
-def _is_quantized(tensors: Mapping[str, Header]) -> bool:
-    narrow = "weight" in tensors and tensors["weight"].dtype not in _WIDE
+def is_quantized(tensors: Mapping[str, Header]) -> bool:
+    narrow = "weight" in tensors and tensors["weight"].dtype not in WIDE
     return narrow or any(_QUANTIZED.fullmatch(role) and not _UNUSED.fullmatch(role) for role in tensors)
 
 
@@ -183,7 +200,7 @@ def _fault(module: str, stored: Stored, header: Header | None, layout: Layout) -
     return None
 
 
-def _alike(parts: list[Part]) -> list[Part]:
+def alike(parts: list[Part]) -> list[Part]:
     first = parts[0]
     if other := next((part for part in parts if part.layout != first.layout), None):
         raise UnsupportedError(
@@ -204,11 +221,11 @@ def _sort_the_rest(
     for module, tensors in left.items():
         for role, header in tensors.items():
             name = f"{module}.{role}" if module else role
-            if name in expected and header.dtype in _WIDE:
+            if name in expected and header.dtype in WIDE:
                 found.plain.append(name)
             elif _UNUSED.fullmatch(role):
                 found.unused.append(name)
-            elif _is_quantized({role: header}) or _holds_codes(name, header):
+            elif is_quantized({role: header}) or _holds_codes(name, header):
                 if _is_surplus(name, found, expected):
                     raise no_place(name)
                 raise UnsupportedError(

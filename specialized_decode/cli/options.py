@@ -48,7 +48,7 @@ WeightFormat = Annotated[
 Verify = Annotated[
     int,
     typer.Option(
-        "--verify", help="Take a verify step, of 2, 4 or 8 tokens for each sequence.", show_default=False
+        "--verify", help="Take a verify step, of 2, 4, 8 or 16 tokens for each sequence.", show_default=False
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Write the result as JSON.")]
@@ -65,8 +65,8 @@ def parse_counts(text: str, option: str) -> list[int]:
 
 def parse_width(verify: int) -> int:
     """The tokens of each sequence."""
-    if verify not in (0, 2, 4, 8):
-        raise InputError(f"--verify must be 2, 4 or 8, not {verify}")
+    if verify not in (0, 2, 4, 8, 16):
+        raise InputError(f"--verify must be 2, 4, 8 or 16, not {verify}")
     return verify or 1
 
 

@@ -16,9 +16,10 @@ from ..models.parts import Tactics
 from ..operands import CANDIDATES, DecodeMetadata, upload_to
 from ..ops.stages import stage
 from ..ops.tokens import advance_greedy, advance_sampled
-from ..sampler import RING_DEPTH, OutputRing, Sampler
+from ..sampler import RING_DEPTH, Choice, OutputRing, Sampler
 from . import routing
 from .deferred import Deferred
+from .drafter import Drafter, run_observed
 from .graphs import Graph, GraphRunner
 from .stream_guard import callers_mode
 
@@ -64,6 +65,10 @@ class Step:
         if self._ends:
             self._ends[0].synchronize()
 
+    def read(self, positions: Sequence[int], logprobs: Sequence[int | None]) -> list[list[Choice]]:
+        """Each sequence's tokens from a run that has ended. `positions` are those from before that run."""
+        return [[choice] for choice in self.ring.read(positions, logprobs)]
+
     def _run(self) -> Tensor:
         raise NotImplementedError
 
@@ -73,15 +78,15 @@ class Step:
             self._inputs, [[*tokens, *[0] * padding], [*slots, *[-1] * padding], [*positions, *[0] * padding]]
         )
 
-    def _choose(self, logits: Tensor) -> None:
+    def _choose(self, logits: Tensor, ring: OutputRing) -> None:
         """Without a sampler, the partial argmax must have been taken."""
         tokens, slots, positions = self._inputs
         with stage(lambda _: Stage("sampling" if self.sampler else "greedy choice")):
             if self.sampler:
                 rows = DecodeMetadata(slots, positions, self.width)
-                advance_sampled(logits, self.sampler, tokens, rows, self.ring)
+                advance_sampled(logits, self.sampler, tokens, rows, ring)
             else:
-                advance_greedy(self._candidates, tokens, positions, self.ring.tokens)
+                advance_greedy(self._candidates, tokens, positions, ring.tokens)
 
 
 class DecodeStep(Step):
@@ -97,6 +102,8 @@ class DecodeStep(Step):
 
     One that calls the host's modules is `deferred`: a warm-up would show their hooks tokens that nobody asked
     for.
+
+    A `drafter` observes every step, so that its cache is right whenever it is next asked for a draft.
     """
 
     def __init__(
@@ -110,12 +117,14 @@ class DecodeStep(Step):
         sampler: Sampler | None = None,
         width: int = 1,
         alternating: bool = False,
+        drafter: Drafter | None = None,
         logits: Tensor | None = None,
         around_capture: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
         tell: Callable[[str], None] = warn,
     ) -> None:
         super().__init__(rows, cache.device, sampler, width)
         self.tactics, self._model, self._cache, self._logits = tactics, model, cache, logits
+        self._drafter = drafter
         self.pending = cache.pending(rows) if width > 1 else None
         # The slots that the latest run read, those that it wrote, and the XOR of the two.
         self._state_slots = torch.full_like(self._inputs, -1) if alternating else None
@@ -127,7 +136,7 @@ class DecodeStep(Step):
             launch = weakref.WeakMethod(self._launch)
             self.deferred = Deferred(lambda: launch()(), model.calls, graph_runner, around_capture, tell)  # type: ignore[misc]
         elif graph_runner is not None:
-            self.load([], [])
+            self._load_padding()
             self.run()  # all rows are padding, so this compiles and loads without touching a sequence
             with around_capture():
                 self._graph = graph_runner.record(self._launch)
@@ -156,6 +165,9 @@ class DecodeStep(Step):
         ]
         self._load(*zip(*rows, strict=True))
 
+    def _load_padding(self) -> None:
+        self.load([], [])
+
     def _run(self) -> Tensor:
         if self._graph is None:
             return self.deferred.run() if self.deferred else self._launch()
@@ -174,18 +186,14 @@ class DecodeStep(Step):
             states = (self._cache.pending_states(self.pending) if self.pending else self._cache.states())[
                 : len(model.layers)
             ]
-            hidden = model.run_layers(
-                model.embed(tokens),
-                states,
-                DecodeMetadata(slots, positions, self.width, swapped),
-                self.tactics,
-            )
+            rows = DecodeMetadata(slots, positions, self.width, swapped)
+            hidden = run_observed(model, self._drafter, self._cache, tokens, states, rows, self.tactics)
             logits = model.logits(
                 hidden, self.tactics, None if self.sampler else self._candidates, self._logits
             )
         if logits.shape[1] != model.scored:
             raise UnsupportedError(f"lm_head gave {logits.shape[1]} logits, not {model.scored}")
-        self._choose(logits)
+        self._choose(logits, self.ring)
         return logits
 
 

@@ -3,30 +3,35 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from .._signals import uninterrupted
 from ..cache.manager import KEPT_BYTES, CacheManager
-from ..errors import UnsupportedError, unsupported_reason, warn
+from ..errors import Error, InputError, UnsupportedError, unsupported_reason, warn
 from ..models.binding import BindingError, bind_watched
 from ..models.model import Model
 from ..models.parts import FusedLinear, Tactics
 from ..models.proof import release
 from ..models.proof.watch import Watch
 from ..models.reading import WHOLE
-from ..operands import Accepted, PendingUpdate
+from ..operands import Accepted, PendingUpdate, Projection
 from ..sampler import Sampler
 from ..tactics import MAX_SKINNY_TOKENS, MAX_TOKENS
 from . import dumping, graphs
 from .decode import DecodeStep
+from .drafter import Drafter, DrafterSource, NoDrafterError
 from .packs import Packs, can_pack
 from .prefill import Chunk, Prefiller
 from .stream_guard import StreamGuard
+
+S = TypeVar("S", bound=DecodeStep)
+# For a graph runner and a number of runs: the plain step as depth 0, and a round of each depth.
+ScratchRuns = Callable[[graphs.GraphRunner, int], Iterable[tuple[int, Callable[[], object]]]]
 
 _STOCK_ROWS = 16  # above the plan, batches are padded to a multiple of this, to bound the number of graphs
 _KEPT_BEYOND_PLAN = 2
@@ -38,12 +43,38 @@ def width_for(tokens: int) -> int:
     return max(2, 1 << (tokens - 1).bit_length())
 
 
+class StepKey(NamedTuple):
+    rows: int
+    sampling: bool = False
+    width: int = 1
+    alternating: bool = False
+    drafts: tuple[type, int] | None = None  # the kind of a step that drafts, and its depth
+
+    @property
+    def shares_logits(self) -> bool:
+        """A verify step's may be needed after another step has run."""
+        return self.width == 1 or self.drafts is not None
+
+    def __str__(self) -> str:
+        doing = f", verifying {self.width} tokens" if self.width > 1 else ""
+        doing = f", a round of {self.drafts[1]} drafts" if self.drafts else doing
+        return f"batch {self.rows // self.width}{doing}"
+
+
 class Planning(Protocol):
     """Where tactics come from. Asked once for each count, when it is first needed."""
 
     def counts(self, model: Model) -> Sequence[int]: ...
 
     def tactics(self, model: Model, tokens: int) -> Tactics: ...
+
+    def alone(self, projections: Iterable[Projection], tokens: int) -> Tactics:
+        """For projections that are not the model's."""
+
+    def round_costs(
+        self, key: object, device: torch.device, sequences: int, runs: ScratchRuns
+    ) -> Mapping[int, float]:
+        """What a round of each depth costs, in plain steps."""
 
 
 class ModelRunner:
@@ -59,19 +90,22 @@ class ModelRunner:
         brief: bool = False,
         pack_weights: bool = False,
         pure: bool = False,
+        drafts: DrafterSource | None = None,
     ) -> None:
         """A `brief` engine lasts for one call, so it captures no pass.
 
         With `pure`, steps hold the user's own code.
         """
         self._new_prefiller = partial(Prefiller, capturing=not brief)
-        self._host, self._planning, self._limits = host, planning, (max_sequences, max_tokens)
+        self._host, self.planning, self._limits = host, planning, (max_sequences, max_tokens)
         self._tell = cache(warn)  # once for each message
         self._pack_weights, self._pure = pack_weights, pure
         self.packs: Packs | None = None
         self.lock = threading.RLock()
-        # By rows, sampling, width and alternating.
-        self._steps: dict[tuple[int, bool, int, bool], DecodeStep] = {}
+        self._drafts = drafts
+        self.drafter: Drafter | None = None
+        self.no_drafter: Error | None = None  # why the source gives none
+        self._steps: dict[StepKey, DecodeStep] = {}
         self._pending: PendingUpdate | None = None  # of the latest verify step
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
         self._prefill_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
@@ -146,7 +180,9 @@ class ModelRunner:
                 )
             with uninterrupted():
                 self._adopt(model)
-                if fits:
+                if self.drafter and self.drafter.spec != old.drafter and old.lengths:
+                    self.drafter, self.no_drafter = None, Error("the model changed under running requests")
+                if fits and (not self.drafter or self.drafter.spec == old.drafter):
                     self.prefiller = self._new_prefiller(model, old)
                 else:
                     self.release()
@@ -157,7 +193,8 @@ class ModelRunner:
         self._drop_steps()
         self._pending = self._sampler = None
         with torch.inference_mode(False):
-            self.cache = CacheManager(self.model.spec, self.model.embedding, *self._limits)
+            drafter = self.drafter.spec if self.drafter else None
+            self.cache = CacheManager(self.model.spec, self.model.embedding, *self._limits, drafter)
         self._epoch, self.prefiller = self.cache.epoch, self._new_prefiller(self.model, self.cache)
         self._graph_runner = graphs.graph_runner_for(self.cache.device)
         self._stream_guard = StreamGuard(self.cache.device)
@@ -177,7 +214,7 @@ class ModelRunner:
     def _adopt(self, model: Model) -> None:
         self._no_graphs = unsupported_reason(graphs.check_allocator, model.embedding.device)
         self.counts = (
-            sorted(self._planning.counts(model)) if model.embedding.is_cuda and not self._no_graphs else []
+            sorted(self.planning.counts(model)) if model.embedding.is_cuda and not self._no_graphs else []
         )
         if model.calls.sees_batch:  # a hook would see the padding
             self.counts = [*range(1, max(self.counts, default=0) + 1)]
@@ -189,6 +226,11 @@ class ModelRunner:
         else:
             self.packs = Packs(model)
         self.model, self._signature = model, model.signature()
+        self.drafter = self.no_drafter = None
+        try:
+            self.drafter = self._drafts.bind(model) if self._drafts else None
+        except Error as error:
+            self.no_drafter = type(error)(*error.args)  # without the frames, which hold tensors
 
     def _drop_steps(self) -> None:
         self._steps.clear()
@@ -248,17 +290,19 @@ class ModelRunner:
         size = self.cache.slot_count, self.model.scored
         if self._sampler is None or self._sampler.marks.shape != size:
             self._sampler = None
-            self._make_way(lambda step: step.sampler is not None)
+            self._make_way(lambda key: key.sampling)
             self._sampler = Sampler(*size, self.cache.device)
         return self._sampler
 
     def tactics_for(self, batch: int) -> Tactics:
         rows = self.rows_for(batch)
         if rows not in self.tactics:
-            self.tactics[rows] = (
-                self._planning.tactics(self.model_for(rows), rows) if rows in self.counts else {}
-            )
+            self.tactics[rows] = self._planned(rows) if rows in self.counts else {}
         return self.tactics[rows]
+
+    def _planned(self, rows: int) -> Tactics:
+        own = self.planning.tactics(self.model_for(rows), rows)
+        return {**self.planning.alone(self.drafter.observing(), rows), **own} if self.drafter else own
 
     def planned_for(self, tokens: int) -> tuple[int, Tactics] | None:
         if (rows := self.rows_for(tokens)) not in self.counts or self.model.calls:
@@ -266,37 +310,44 @@ class ModelRunner:
         if self.model_for(rows) is self.model:
             return rows, self.tactics_for(rows)
         if rows not in self._prefill_tactics:
-            self._prefill_tactics[rows] = self._planning.tactics(self.model, rows)
+            self._prefill_tactics[rows] = self.planning.tactics(self.model, rows)
         return rows, self._prefill_tactics[rows]
+
+    def exact_tactics(self, rows: int) -> Tactics:
+        """For a step that is not padded to a planned count."""
+        return self.tactics_for(rows) if rows == self.rows_for(rows) else {}
 
     def prepare(
         self, batch: int, *, sampling: bool = False, width: int = 1, alternating: bool = False
     ) -> DecodeStep:
+        rows = self.rows_for(batch) if width == 1 else self.verify_rows(batch, width)
+        return self.captured(StepKey(rows, sampling, width, alternating), DecodeStep)
+
+    def captured(self, key: StepKey, make: Callable[..., S]) -> S:
+        """The step that is kept under `key`, or else a new one. `make` takes a `DecodeStep`'s arguments."""
         if self._epoch != self.cache.epoch:
             self._steps.clear()
             self._epoch = self.cache.epoch
-        rows = self.rows_for(batch) if width == 1 else self.verify_rows(batch, width)
-        if (key := (rows, sampling, width, alternating)) not in self._steps:
+        if key not in self._steps:
             if self._no_graphs:
                 self._tell(f"the decode step runs uncaptured: {self._no_graphs}")
-            title = f"{self.model.spec.family}, batch {rows // width}" + (
-                f", verifying {width} tokens" if width > 1 else ""
-            )
-            step = DecodeStep(
+            rows, title = key.rows, f"{self.model.spec.family}, {key}"
+            step = make(
                 self.model_for(rows),
                 self.cache,
                 rows,
-                self.tactics_for(rows),
-                self._graph_runner if width > 1 or rows in self.counts else self._own_graph_runner(),
-                sampler=self.sampler() if sampling else None,
-                width=width,
-                alternating=alternating,
-                logits=self._shared_logits(rows) if width == 1 else None,
+                self.exact_tactics(rows),
+                self._graph_runner if key.width > 1 or rows in self.counts else self._own_graph_runner(),
+                sampler=self.sampler() if key.sampling else None,
+                width=key.width,
+                alternating=key.alternating,
+                drafter=self.drafter,
+                logits=self._shared_logits(rows) if key.shares_logits else None,
                 around_capture=partial(dumping.if_asked, title, stock_reason=self.stock_reason(rows)),
                 tell=self._tell,
             )
             self._steps[key] = step
-        return self._steps[key]
+        return cast(S, self._steps[key])
 
     def _shared_logits(self, rows: int) -> Tensor | None:
         """Steps run one at a time, so the tensor of the largest serves all. It is most of a step's memory."""
@@ -304,16 +355,16 @@ class ModelRunner:
             return None
         if self._logits is None or len(self._logits) < rows:
             self._logits = None
-            self._make_way(lambda step: step.width == 1)
+            self._make_way(lambda key: key.shares_logits)
             room = max(rows, self.rows_for(min(self.cache.slot_count, MAX_SKINNY_TOKENS)))
             self._logits = self.model.embedding.new_empty(room, self.model.scored)
         return self._logits[:rows]
 
-    def _make_way(self, holds_it: Callable[[DecodeStep], bool]) -> None:
+    def _make_way(self, holds_it: Callable[[StepKey], bool]) -> None:
         """Frees a tensor that a larger one will replace. A large block goes back to the driver, since any
         small tensor that was cut from it would keep it all.
         """
-        self._steps = {key: step for key, step in self._steps.items() if not holds_it(step)}
+        self._steps = {key: step for key, step in self._steps.items() if not holds_it(key)}
         if self.cache.slot_count > MAX_TOKENS:
             graphs.free_dropped_pools()
 
@@ -331,6 +382,13 @@ class ModelRunner:
             graphs.free_dropped_pools()
         return graphs.graph_runner_for(self.cache.device)
 
+    def drafter_damage(self) -> str | None:
+        """A warning, if there is a drafter and its files or its size keep it from running."""
+        is_faulty = isinstance(self.no_drafter, InputError) and not isinstance(
+            self.no_drafter, NoDrafterError
+        )
+        return f"nothing is drafted: {self.no_drafter}" if is_faulty else None
+
     def uncaptured_reason(self) -> str | None:
         failed = (step.deferred.reason for step in self._steps.values() if step.deferred)
         return self._no_graphs or self.model.calls.uncaptured or next(filter(None, failed), None)
@@ -345,7 +403,8 @@ class ModelRunner:
     def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
         self.cache.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})
         with self.cache.all_or_nothing(slots):
-            return self.model.logits(torch.cat([*self.prefiller.outputs([*map(Chunk, slots, prompts)])]), {})
+            outputs = self.prefiller.outputs([*map(Chunk, slots, prompts)], drafter=self.drafter)
+            return self.model.logits(torch.cat([*outputs]), {})
 
     def step(self, slots: Sequence[int], tokens: Sequence[int]) -> Tensor:
         self.cache.reserve(dict.fromkeys(slots, 1))
@@ -375,18 +434,18 @@ class ModelRunner:
         step.load_drafts(slots, drafts)
         return step
 
-    def run_verify(self, step: DecodeStep, slots: Sequence[int], drafts: Sequence[Sequence[int]]) -> Tensor:
-        """[slots, width, vocabulary], which lasts until the next step."""
+    def run_verify(self, step: DecodeStep, slots: Sequence[int], counts: Sequence[int]) -> Tensor:
+        """[slots, width, vocabulary], which lasts until the next step. `counts` are each slot's tokens."""
         self.model.reach(max(step.positions) + 1)
         logits, self._pending = step.run(), step.pending
         self.cache.drafted = {
-            slot: Accepted(slot, row * step.width, len(drafts[row])) for row, slot in enumerate(slots)
+            slot: Accepted(slot, row * step.width, counts[row]) for row, slot in enumerate(slots)
         }
         self.runs[step.rows] += 1
         return logits.unflatten(0, (-1, step.width))[: len(slots)]
 
     def verify(self, slots: Sequence[int], drafts: Sequence[Sequence[int]], *, width: int = 2) -> Tensor:
-        return self.run_verify(self.prepare_verify(slots, drafts, width=width), slots, drafts)
+        return self.run_verify(self.prepare_verify(slots, drafts, width=width), slots, [*map(len, drafts)])
 
     def accept(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         drafted = self.cache.drafted

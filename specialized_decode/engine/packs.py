@@ -43,13 +43,18 @@ def _free_bytes(device: torch.device) -> int:
     return jit.free_bytes(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
+def has_room(size: int, device: torch.device) -> bool:
+    """For weights that only add speed."""
+    return size + _SPARE_BYTES <= _free_bytes(device)
+
+
 def _new_copies(projections: Sequence[Projection], device: torch.device) -> list[Weight[Packed12]] | None:
     """All or none: a copy that took the last of the memory would only move the failure to the
     first prompt.
     """
     chosen = [(each, Packed12.for_shape(each.shape, jit.gpu_of(device).sms)) for each in projections]
     try:
-        if sum(packed.nbytes(each.shape) for each, packed in chosen) + _SPARE_BYTES > _free_bytes(device):
+        if not has_room(sum(packed.nbytes(each.shape) for each, packed in chosen), device):
             return None
         return [packing.empty_copy(each, packed.rows) for each, packed in chosen]
     except torch.OutOfMemoryError:

@@ -17,6 +17,7 @@ from ..models.model import Model
 from ..models.parts import Tactics, one_sequence
 from ..operands import PrefillMetadata, PrefillSize, Segment, upload, upload_to
 from . import dumping, graphs
+from .drafter import Drafter, run_observed
 from .graphs import Graph, GraphRunner, free_dropped_pools
 from .stream_guard import callers_mode
 
@@ -66,14 +67,15 @@ class Prefiller:
 
     def _start_again(self) -> None:
         self._seen: set[PrefillSize] = set()
-        self._captured: dict[
-            tuple[PrefillSize, bool], _Captured
-        ] = {}  # by size and whether it is planned; the latest last
+        # By size, whether it is planned, and whether a drafter observes it; the latest last.
+        self._captured: dict[tuple[PrefillSize, bool, bool], _Captured] = {}
         self._graph_runner: GraphRunner | None = None
         self._largest = (0, 0)
         self._epoch = self._cache.epoch
 
-    def outputs(self, runs: Sequence[Chunk], planned: Planned | None = None) -> Iterator[Tensor]:
+    def outputs(
+        self, runs: Sequence[Chunk], planned: Planned | None = None, drafter: Drafter | None = None
+    ) -> Iterator[Tensor]:
         """The wanted rows of the residual stream after the last layer, in order, a pass at a time.
 
         Branches come last, and see what the other runs have appended. The slots of those must have room for
@@ -98,11 +100,16 @@ class Prefiller:
                 tokens += run.tokens
                 rows += range(len(tokens) - run.wanted, len(tokens))
                 lengths[run.slot] += 0 if run.branch else len(run.tokens)
-            yield self._run(tokens, segments, planned(len(tokens)) if planned else None)[
-                upload(rows, self._device)
-            ]
+            hidden = self._run(tokens, segments, planned(len(tokens)) if planned else None, drafter)
+            yield hidden[upload(rows, self._device)]
 
-    def _run(self, tokens: list[int], segments: list[Segment], planned: tuple[int, Tactics] | None) -> Tensor:
+    def _run(
+        self,
+        tokens: list[int],
+        segments: list[Segment],
+        planned: tuple[int, Tactics] | None,
+        drafter: Drafter | None,
+    ) -> Tensor:
         if self._epoch != self._cache.epoch:
             self._start_again()
         if not self._compiled:
@@ -114,11 +121,11 @@ class Prefiller:
         count, tactics = (len(tokens), {}) if self._model.calls else (count, tactics)
         padded = tokens + [0] * (count - len(tokens))
         size = PrefillSize(count, 1 << (len(segments) - 1).bit_length(), PrefillSize.of(segments).phases)
-        key = (size, bool(planned))
+        key = (size, bool(planned), bool(drafter))
         captured = self._captured.pop(key) if key in self._captured else None
         if captured is None and self._capturing and (planned or size in self._seen):
             try:
-                captured = self._capture(size, tactics)
+                captured = self._capture(size, tactics, drafter)
             except torch.OutOfMemoryError:
                 self._capturing = False
                 self._start_again()
@@ -127,7 +134,11 @@ class Prefiller:
             if count <= _CAPTURED_TOKENS:
                 self._seen.add(size)
             return self._launch(
-                self._model, upload(padded, self._device), PrefillMetadata(segments, self._device), tactics
+                self._model,
+                upload(padded, self._device),
+                PrefillMetadata(segments, self._device),
+                tactics,
+                drafter,
             )
         self._captured[key] = captured
         upload_to(captured.tokens, padded)
@@ -135,7 +146,7 @@ class Prefiller:
         captured.graph.cuda.replay()
         return captured.graph.output
 
-    def _capture(self, size: PrefillSize, tactics: Tactics) -> _Captured | None:
+    def _capture(self, size: PrefillSize, tactics: Tactics, drafter: Drafter | None) -> _Captured | None:
         # A graph fits into the memory that larger ones have used, but never the reverse: the pool would hold
         # their sum.
         largest = (max(size.tokens, self._largest[0]), max(size.segments, self._largest[1]))
@@ -150,8 +161,8 @@ class Prefiller:
         if len(self._captured) == _KEPT_GRAPHS:
             del self._captured[next(iter(self._captured))]
         tokens, segments = self._padding(size)
-        launch = partial(self._launch, self._model, tokens, segments, tactics)
-        if size not in self._seen or tactics:
+        launch = partial(self._launch, self._model, tokens, segments, tactics, drafter)
+        if size not in self._seen or tactics or drafter:
             launch()  # compiles and loads, and touches no sequence
         with dumping.if_asked(
             f"{self._model.spec.family}, {size.tokens} packed tokens", stock_reason="this pass plans no other"
@@ -167,15 +178,21 @@ class Prefiller:
     def _padding(self, size: PrefillSize) -> tuple[Tensor, PrefillMetadata]:
         return upload([0] * size.tokens, self._device), PrefillMetadata([], self._device, size)
 
-    def _launch(self, model: Model, tokens: Tensor, segments: PrefillMetadata, tactics: Tactics) -> Tensor:
+    def _launch(
+        self,
+        model: Model,
+        tokens: Tensor,
+        segments: PrefillMetadata,
+        tactics: Tactics,
+        drafter: Drafter | None = None,
+    ) -> Tensor:
         with contextlib.ExitStack() as stack:
             if model.calls:
                 stack.enter_context(callers_mode())
             if model.calls.sees_batch:
                 stack.enter_context(one_sequence())
-            return model.run_layers(
-                model.embed(tokens), self._cache.states()[: len(model.layers)], segments, tactics
-            )
+            states = self._cache.states()[: len(model.layers)]
+            return run_observed(model, drafter, self._cache, tokens, states, segments, tactics)
 
 
 def _pieces(runs: Sequence[Chunk]) -> Iterator[list[Chunk]]:

@@ -16,6 +16,7 @@ from ._launching import address, describe, fields
 _MAX_SPLITS = 72
 _THREADS = 128  # of the kernels before and after
 _VERIFY_WARPS, _VERIFY_RUN = 8, 4
+_LEAST = 3  # stages of a verify step, for whose sake it has fewer teams
 
 
 class _Params(ctypes.Structure):
@@ -150,14 +151,17 @@ def _decode_kernel(weights: AttentionWeights, gpu: jit.Gpu, constants: dict[str,
 def _verify_kernel(weights: AttentionWeights, gpu: jit.Gpu, constants: dict[str, Any]) -> jit.Kernel:
     dim, eights = constants["kDim"], ceil_div(constants["kGroup"] * constants["kWidth"], 8)
     team_warps = ceil_div(eights, ceil_div(eights, _VERIFY_WARPS))
-    teams = next(each for each in (4, 2, 1) if each * team_warps <= _VERIFY_WARPS)
-    stage, queries = (rows * (dim + 8) * 2 for rows in (16 * teams, 8 * team_warps))
-    stages = max(2, min(8, (footprints.room(gpu, large=False) - queries) // stage))
+    tile, queries = (rows * (dim + 8) * 2 for rows in (16, 8 * team_warps))
+    tiles = (footprints.room(gpu, large=False) - queries) // tile
+    teams = next(
+        (each for each in (4, 2) if each * team_warps <= _VERIFY_WARPS and tiles >= _LEAST * each), 1
+    )
+    stages = max(2, min(8, tiles // teams))
     return describe(
         "attention_verify",
         _Params,
         threads=32 * teams * team_warps,
-        shared_bytes=max(stages * stage + queries, teams * team_warps * 8 * (dim + 4) * 4),
+        shared_bytes=max(stages * teams * tile + queries, teams * team_warps * 8 * (dim + 4) * 4),
         kTeamWarps=team_warps,
         kStages=stages,
         kCausal=weights.causal,

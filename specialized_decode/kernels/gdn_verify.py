@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import jit
-from ..operands import MAX_WIDTH, Accepted, DecodeMetadata, GdnState, GdnWeights, PendingUpdate
+from ..operands import MAX_WIDTH, DecodeMetadata, GdnState, GdnWeights, PendingUpdate
 from . import gdn_decode
 from ._launching import address, describe, fields
-
-_MAX_SEQUENCES = 32  # of one launch
 
 
 class _VerifyParams(ctypes.Structure):
@@ -20,11 +18,7 @@ class _VerifyParams(ctypes.Structure):
 
 
 class _AcceptParams(ctypes.Structure):
-    _fields_ = (
-        *fields(ctypes.c_void_p, "layers steps inputs"),
-        *fields(ctypes.c_int, "rows"),
-        *fields(ctypes.c_int * _MAX_SEQUENCES, "slots first_rows counts"),
-    )
+    _fields_ = (*fields(ctypes.c_void_p, "layers steps inputs accepted"), *fields(ctypes.c_int, "rows"))
 
 
 def gdn_verify(
@@ -71,10 +65,8 @@ def pools_of(states: Sequence[GdnState]) -> Tensor:
     )
 
 
-def gdn_accept(
-    states: Sequence[GdnState], pools: Tensor, pending: PendingUpdate, accepted: Sequence[Accepted]
-) -> None:
-    """`pending` has one for each of the `states`, stacked."""
+def gdn_accept(states: Sequence[GdnState], pools: Tensor, pending: PendingUpdate, accepted: Tensor) -> None:
+    """`pending` has one for each of the `states`, stacked. Each row of `accepted` is an `Accepted`."""
     recurrent, conv = states[0]
     assert conv is not None
     (_, heads, value_dim, key_dim), (_, channels, history) = recurrent.shape, conv.shape
@@ -95,14 +87,8 @@ def gdn_accept(
         arch_specific=False,
         dtype=conv.dtype,
         kRows=rows,
-        kMaxSequences=_MAX_SEQUENCES,
         **sizes,
     )
-    for start in range(0, len(accepted), _MAX_SEQUENCES):
-        some = accepted[start : start + _MAX_SEQUENCES]
-        params = _AcceptParams(
-            address(pools), *map(address, pending), pending.steps.shape[1], *zip(*some, strict=True)
-        )
-        jit.launch(
-            kernel, params, (heads * value_dim // rows, len(states), len(some)), pools.device, overlap=False
-        )
+    params = _AcceptParams(*map(address, (pools, *pending, accepted)), pending.steps.shape[1])
+    grid = heads * value_dim // rows, len(states), len(accepted)
+    jit.launch(kernel, params, grid, pools.device, overlap=False)

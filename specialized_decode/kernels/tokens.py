@@ -82,7 +82,9 @@ def advance_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, output
 
 
 @functools.cache
-def sample_kernel(vocabulary: int, dtype: torch.dtype, width: int, draft: int, gpu: jit.Gpu) -> jit.Kernel:
+def sample_kernel(
+    vocabulary: int, dtype: torch.dtype, width: int, draft: int, gpu: jit.Gpu, guesses: bool = False
+) -> jit.Kernel:
     cluster = _CLUSTER if gpu.clusters and vocabulary > 8192 else 1
     threads = min(512 if cluster > 1 else 1024, 32 * ceil_div(vocabulary, 256 * cluster))
     return describe(
@@ -95,6 +97,7 @@ def sample_kernel(vocabulary: int, dtype: torch.dtype, width: int, draft: int, g
         kCluster=cluster,
         kWidth=width,
         kDraft=draft,
+        kGuesses=guesses,
         kInPrompt=int(Mark.IN_PROMPT),
         kStops=int(Mark.STOPS),
         kBiased=int(Mark.BIASED),
@@ -106,14 +109,19 @@ def sample_kernel(vocabulary: int, dtype: torch.dtype, width: int, draft: int, g
 
 
 def advance_sampled(
-    logits: Tensor, sampler: Sampler, tokens: Tensor, rows: DecodeMetadata, ring: OutputRing
+    logits: Tensor,
+    sampler: Sampler,
+    tokens: Tensor,
+    rows: DecodeMetadata,
+    ring: OutputRing,
+    guesses: bool = False,
 ) -> None:
     """Draws each row's token by its slot's parameters, and then does as `advance_greedy`.
 
-    Padding is skipped.
+    Padding is skipped. A drafter's `guesses` are not counted as generated.
     """
     vocabulary, gpu = logits.shape[1], jit.gpu_of(logits.device)
-    kernel = sample_kernel(vocabulary, logits.dtype, _load_width(logits), rows.width, gpu)
+    kernel = sample_kernel(vocabulary, logits.dtype, _load_width(logits), rows.width, gpu, guesses)
     tensors = (
         logits,
         sampler.params,

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..dump.records import Stage
-from ..errors import UnsupportedError
+from ..errors import UnsupportedError, unsupported_reason
+from ..matrices import Matrix
 from ..operands import AttentionWeights, DecodeMetadata, GdnWeights, PrefillMetadata, State
 from ..ops.experts import expert_bytes
 from ..ops.mixers import mix, state_bytes
@@ -158,6 +159,14 @@ class Model:
         if len({mixer for mixer in self.spec.mixers if isinstance(mixer, GdnSpec)}) > 1:
             raise UnsupportedError("has GDN layers of different sizes")
 
+    def drafters_lm_head(self) -> Matrix:
+        """Raises `UnsupportedError` unless a drafter can share it and the embedding, and be verified."""
+        if self.embedder is not None or not isinstance(self.head, FusedLinear):
+            raise UnsupportedError("the model's embedding or LM head is called, and a drafter must read it")
+        if reason := unsupported_reason(self.check_verifiable):
+            raise UnsupportedError(f"the model {reason}")
+        return self.head.projection.weights[0]
+
     def signature(self) -> list[Any]:
         """The binding's addresses and scalars: equal for two bindings if the graphs of one serve the other,
         and the first is still alive.
@@ -190,11 +199,17 @@ class Model:
         states: Sequence[State],
         batch: DecodeMetadata | PrefillMetadata,
         tactics: Tactics,
+        tap: Callable[[int, Tensor], None] | None = None,
     ) -> Tensor:
-        """Takes the residual stream `hidden` through every layer, and may overwrite it."""
-        for layer, state in zip(self.layers, states, strict=True):
+        """Takes the residual stream `hidden` through every layer, and may overwrite it.
+
+        `tap` is shown each layer's index and output.
+        """
+        for index, (layer, state) in enumerate(zip(self.layers, states, strict=True)):
             forward = partial(layer, state=state, batch=batch, tactics=tactics)
             hidden = layer.hooks(hidden, forward) if layer.hooks else forward(hidden)
+            if tap:
+                tap(index, hidden)
         if changed := [
             layer.mixer_module for layer in self.layers if layer.watch and layer.watch.has_changed
         ]:

@@ -11,7 +11,6 @@ from torch import Tensor
 from ..errors import InputError
 from ..kernels import attention_decode, attention_prefill, gdn_decode, gdn_prefill, gdn_verify
 from ..operands import (
-    Accepted,
     AttentionWeights,
     DecodeMetadata,
     GdnState,
@@ -131,8 +130,8 @@ def _gdn(
     return out
 
 
-def accepting(states: Sequence[GdnState]) -> Callable[[PendingUpdate, Sequence[Accepted]], None]:
+def accepting(states: Sequence[GdnState]) -> Callable[[PendingUpdate, Tensor], None]:
     """What applies accepted tokens to all these layers, for as long as their pools stay where they are."""
     if states[0].recurrent.is_cuda:
         return partial(gdn_verify.gdn_accept, states, gdn_verify.pools_of(states))
-    return partial(plain_gdn_verify.gdn_accept, states)
+    return lambda pending, accepted: plain_gdn_verify.gdn_accept(states, pending, accepted)

@@ -28,7 +28,13 @@ def advance_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, output
 
 
 def advance_sampled(
-    logits: Tensor, sampler: Sampler, tokens: Tensor, rows: DecodeMetadata, ring: OutputRing
+    logits: Tensor,
+    sampler: Sampler,
+    tokens: Tensor,
+    rows: DecodeMetadata,
+    ring: OutputRing,
+    guesses: bool = False,
 ) -> None:
     taken = logits if logits.element_size() == 2 else logits.float()
-    (fused if tokens.is_cuda else plain).advance_sampled(taken.contiguous(), sampler, tokens, rows, ring)
+    chosen = fused if tokens.is_cuda else plain
+    chosen.advance_sampled(taken.contiguous(), sampler, tokens, rows, ring, guesses)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..operands import Accepted, DecodeMetadata, GdnState, GdnWeights, PendingUpdate
+from ..operands import DecodeMetadata, GdnState, GdnWeights, PendingUpdate
 from .gdn_prefill import run_sequence
 
 
@@ -30,10 +30,10 @@ def gdn_verify(
         )
 
 
-def gdn_accept(states: Sequence[GdnState], pending: PendingUpdate, accepted: Sequence[Accepted]) -> None:
+def gdn_accept(states: Sequence[GdnState], pending: PendingUpdate, accepted: Tensor) -> None:
     for (recurrent, conv), steps, inputs in zip(states, *pending, strict=True):
         assert conv is not None
-        for slot, first, count in accepted:
+        for slot, first, count in (each for each in accepted.tolist() if each[2]):
             for step in steps[first : first + count]:
                 k, delta, decay, _ = step.split([recurrent.shape[3], recurrent.shape[2], 1, 3], dim=1)
                 recurrent[slot] = recurrent[slot] * decay[:, None] + delta[:, :, None] * k[:, None]

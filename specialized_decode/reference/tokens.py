@@ -22,7 +22,12 @@ def advance_greedy(candidates: Tensor, tokens: Tensor, positions: Tensor, output
 
 
 def advance_sampled(
-    logits: Tensor, sampler: Sampler, tokens: Tensor, rows: DecodeMetadata, ring: OutputRing
+    logits: Tensor,
+    sampler: Sampler,
+    tokens: Tensor,
+    rows: DecodeMetadata,
+    ring: OutputRing,
+    guesses: bool = False,
 ) -> None:
     """Draws what the kernel draws, but for near-ties."""
     for row, (slot, position) in enumerate(zip(rows.slots.tolist(), rows.positions.tolist(), strict=True)):
@@ -34,7 +39,7 @@ def advance_sampled(
             draft = tokens[row - row % rows.width + 1 : row + 1]
             scores = _adjusted(scores, params, sampler, slot, draft, index)
         ring.tokens[place] = token = _draw(scores, params, index)
-        if token != NO_TOKEN and params.logprobs >= 0:
+        if token != NO_TOKEN and params.logprobs >= 0 and not guesses:
             ranked, order = (logprobs := logits[row].double().log_softmax(0)).sort(
                 descending=True, stable=True
             )
@@ -44,7 +49,7 @@ def advance_sampled(
             rows.positions[row] += 1
             if token != NO_TOKEN:
                 tokens[row] = token
-                if params.marked:
+                if params.marked and not guesses:
                     sampler.marks[slot, token] += Mark.COUNTED
 
 

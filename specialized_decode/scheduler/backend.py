@@ -1,7 +1,7 @@
 """What the scheduler needs of whatever holds the sequences and runs their steps."""
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Protocol
 
 import torch
@@ -62,14 +62,23 @@ class Backend(Protocol):
     def sampling(self, sequences: list[Sequence]) -> tuple[Sampler, list[int]]:
         """The sampler, loaded with their parameters, and their slots in it."""
 
-    def load(self, requests: list[Request]) -> Step:
-        """The step for their running sequences, with its inputs."""
+    def round_costs(self, requests: list[Request]) -> Mapping[int, float] | None:
+        """What a round of each depth would cost these requests, in plain steps; None if none can run."""
+
+    def load(self, requests: list[Request], depth: int) -> Step:
+        """The step for their running sequences, with its inputs: a round, if it has a `depth` of drafts."""
 
     def advance(self, step: Step) -> Tensor:
         """Launches the step that was loaded last, and gives its logits."""
 
-    def verify(self, request: Request, tokens: list[int]) -> tuple[Step, Tensor]:
-        """Launches a verify step on a sequence's last token and its draft. Gives the logits after each."""
+    def lengthen(self, more: Mapping[Sequence, int]) -> None:
+        """Takes note of the tokens that a round has added, beyond the one that `advance` counted."""
+
+    def verify(self, request: Request, draft: list[int] | int) -> tuple[Step, list[int], Tensor]:
+        """Launches a verify step on a sequence's last token and a draft, or so many of the drafter's tokens.
+
+        Gives those tokens too, and the logits after each.
+        """
 
     def accept(self, request: Request, count: int) -> None:
         """Appends so many tokens of the latest verify step."""

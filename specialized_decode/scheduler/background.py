@@ -16,6 +16,9 @@ class Result:
     finish_reason: str  # "stop", "length" or "cancelled"
     logprobs: list[float] | None  # of each token, under the model's own logits
     top_logprobs: list[dict[int, float]] | None
+    drafted: int = 0  # tokens that were proposed, how many of them were right, and in how many rounds
+    accepted: int = 0
+    rounds: int = 0
 
 
 class RequestHandle:
@@ -42,6 +45,7 @@ class RequestHandle:
             sequence.finish_reason or "cancelled",
             None if count is None else [each.logprob or 0.0 for each in sequence.choices],
             [each.top_logprobs or {} for each in sequence.choices] if count else None,
+            *((each.proposed, each.accepted, each.rounds) if (each := self._request.speculation) else ()),
         )
 
     def __iter__(self) -> Iterator[int]:

@@ -21,20 +21,27 @@ Batch = dict[Request, list[Sequence]]
 class _Launched(NamedTuple):
     step: Step
     batch: Batch
+    depth: int
     positions: list[int]
     end: torch.cuda.Event | None
 
 
-def deliver(request: Request, sequences: list[Sequence], choices: list[Choice]) -> None:
-    """Hands the request one step's tokens."""
-    if any(
-        new.token == NO_TOKEN and not each.finish_reason for each, new in zip(sequences, choices, strict=True)
-    ):
-        request.error = request.error or SamplingError.of_logits()
-    elif request.error is None and not request.is_finished:
-        for each, choice in zip(sequences, choices, strict=True):
-            each.append(choice)
-        request.count_result()
+def deliver(request: Request, sequences: list[Sequence], choices: list[list[Choice]]) -> None:
+    """Hands the request one step's tokens, of which each sequence has its own number."""
+    if request.error is not None or request.is_finished:
+        return
+    has_failed = False
+    for each, own in zip(sequences, choices, strict=True):
+        for choice in own:
+            if choice.token != NO_TOKEN:
+                each.append(choice)
+            has_failed |= choice.token == NO_TOKEN and not each.finish_reason
+    unfinished = [len(each.tokens) for each in request.sequences if not each.finish_reason]
+    reached = min(unfinished) if unfinished else max(len(each.tokens) for each in request.sequences)
+    if reached > request.received or not has_failed:
+        request.count_result(reached - request.received)
+    if has_failed:
+        request.error = SamplingError.of_logits()
 
 
 def deliver_logits(request: Request, sequences: list[Sequence], logits: Tensor) -> None:
@@ -48,12 +55,14 @@ def deliver_logits(request: Request, sequences: list[Sequence], logits: Tensor) 
 class Pipeline:
     """A step leaves the inputs of the next on the device, so the same batch needs no word from the CPU.
 
-    Another batch is loaded only once the queue is empty.
+    Another batch, or another depth of drafts, is loaded only once the queue is empty. Until a round is
+    received, it counts as one token for each sequence.
     """
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._queue = backend, deque[_Launched]()
         self._loaded: tuple[Step, Batch, Hashable] | None = None
+        self.depth = 0  # of the latest step's drafts
 
     def __bool__(self) -> bool:
         return bool(self._queue)
@@ -67,15 +76,18 @@ class Pipeline:
     def is_full(self) -> bool:
         return len(self._queue) >= DEPTH.get(self._backend.device.type, 1)
 
-    def takes(self, batch: Batch) -> bool:
+    def takes(self, batch: Batch, depth: int) -> bool:
         """Whether a step of this batch can be launched now."""
         if not self._queue:
             return True
-        return not self.is_full and self._is_loaded(batch) and self._backend.may_queue(self._queue[-1].step)
+        if self.is_full or not self._is_loaded(batch, depth):
+            return False
+        may_be_idle = all(each.left <= depth for sequences in batch.values() for each in sequences)
+        return not may_be_idle and self._backend.may_queue(self._queue[-1].step)
 
-    def launch(self, batch: Batch) -> None:
-        loaded, self._loaded = self._loaded if self._is_loaded(batch) else None, None
-        step = loaded[0] if loaded else self._backend.load([*batch])
+    def launch(self, batch: Batch, depth: int) -> None:
+        loaded, self._loaded = self._loaded if self._is_loaded(batch, depth) else None, None
+        step = loaded[0] if loaded else self._backend.load([*batch], depth)
         positions, logits, first = step.positions, self._backend.advance(step), 0
         for request, sequences in batch.items():
             request.count_launch(sequences)
@@ -85,8 +97,8 @@ class Pipeline:
                 )
             first += len(sequences)
         if not all(request.owner_chooses for request in batch):
-            self._queue.append(_Launched(step, batch, positions, step.end))
-        self._loaded = step, batch, self._backend.version
+            self._queue.append(_Launched(step, batch, depth, positions, step.end))
+        self._loaded, self.depth = (step, batch, self._backend.version), depth
 
     @property
     def oldest_end(self) -> torch.cuda.Event | None:
@@ -94,16 +106,27 @@ class Pipeline:
 
     def receive(self) -> None:
         """Waits for the oldest step."""
-        step, batch, positions, end = self._queue[0]
+        step, batch, depth, positions, end = self._queue[0]
         if end is not None:
             end.synchronize()
         wanted = [each.params.logprobs for sequences in batch.values() for each in sequences]
-        choices = step.ring.read(positions, wanted)
+        choices = step.read(positions, wanted)
         self._queue.popleft()
         for request, sequences in batch.items():
             own, choices = choices[: len(sequences)], choices[len(sequences) :]
+            if depth:
+                self._count_round(request, dict(zip(sequences, map(len, own), strict=True)), depth)
             if not request.owner_chooses:
                 deliver(request, sequences, own)
+
+    def _count_round(self, request: Request, taken: dict[Sequence, int], depth: int) -> None:
+        """A sequence that had ended on the device has taken no token."""
+        self._backend.lengthen({each: count - 1 for each, count in taken.items()})
+        for each, count in taken.items():
+            each.launched += count - 1
+            if count and not each.finish_reason and request.speculation and (wish := request.wish):
+                left = each.params.max_new_tokens - len(each.tokens)
+                request.speculation.count(min(depth, wish.most, left - 1), count - 1)
 
     def drain(self) -> None:
         while self._queue:
@@ -113,8 +136,8 @@ class Pipeline:
     def forget(self) -> None:
         """Drops the queued steps unread."""
         self._queue.clear()
-        self._loaded = None
+        self._loaded, self.depth = None, 0
 
-    def _is_loaded(self, batch: Batch) -> bool:
+    def _is_loaded(self, batch: Batch, depth: int) -> bool:
         is_same = self._loaded is not None and self._loaded[1:] == (batch, self._backend.version)
-        return is_same and not any(request.owner_chooses for request in batch)
+        return is_same and depth == self.depth and not any(request.owner_chooses for request in batch)

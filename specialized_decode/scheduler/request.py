@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..sampler import Choice
 from ..sampling_params import SamplingParams
-from ..speculative.policy import Speculation
+from ..speculative.policy import Wish
+from ..speculative.speculation import Speculation
 
 
 @dataclass(eq=False)
@@ -25,7 +26,16 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)  # only if `params` asks for log-probabilities
     finish_reason: str | None = None
-    launched: int = 0  # tokens that have been chosen, or that a queued step will choose
+    launched: int = 0  # tokens that have been chosen, or that the queued steps will at least choose
+
+    @property
+    def left(self) -> int:
+        """The most tokens that steps which are yet to be launched may choose."""
+        return self.params.max_new_tokens - self.launched
+
+    @property
+    def wants_steps(self) -> bool:
+        return not self.finish_reason and self.left > 0
 
     def append(self, choice: Choice) -> None:
         """Tokens of a sequence that has finished are dropped."""
@@ -49,6 +59,9 @@ class Request:
     lookahead: float = math.inf
     owner_chooses: bool = False  # each step's `logits` go to the owner, who supplies the tokens
     reversible: bool = False  # its latest step can be taken back without a trace
+    takes_back: bool = (
+        False  # its owner may ask for the state after any token, so it accepts each draft itself
+    )
     keeps_state: bool = False  # its slots stay until it is released, since the owner may read them
     keeps_rows: bool = False  # a finished sequence stays in the batch
     keeps_pages: bool = False  # also those behind a sliding window
@@ -62,7 +75,7 @@ class Request:
     rows: list[int] = field(default_factory=list)
     stream: torch.cuda.Stream | None = None  # on which `logits` are made
     launched: int = 0
-    received: int = 0  # steps whose result has reached the owner's side
+    received: int = 0  # tokens of each unfinished sequence that have reached the owner's side
     acknowledged: int = 0
     error: BaseException | None = None
     received_at: float = 0
@@ -77,8 +90,10 @@ class Request:
             each.launched += 1
         self.launched += 1
 
-    def count_result(self) -> None:
-        self.received, self.received_at = self.received + 1, time.monotonic()
+    def count_result(self, tokens: int = 1) -> None:
+        """A step that was counted as one token has brought the slowest sequence so many further."""
+        self.launched += tokens - 1
+        self.received, self.received_at = self.received + tokens, time.monotonic()
 
     def rewind(self, count: int) -> None:
         """Forgets all but the first so many new tokens."""
@@ -96,13 +111,11 @@ class Request:
     @property
     def running(self) -> list[Sequence]:
         """Those that take part in the next step."""
-        return [each for each in self.sequences if self.keeps_rows or not each.finish_reason]
+        return [each for each in self.sequences if self.keeps_rows or each.wants_steps]
 
     @property
     def wants_steps(self) -> bool:
-        return self.error is None and any(
-            not each.finish_reason and each.launched < each.params.max_new_tokens for each in self.sequences
-        )
+        return self.error is None and any(each.wants_steps for each in self.sequences)
 
     @property
     def awaits_owner(self) -> bool:
@@ -117,6 +130,10 @@ class Request:
     @property
     def has_open_draft(self) -> bool:
         return self.speculation is not None and self.speculation.draft is not None
+
+    @property
+    def wish(self) -> Wish | None:
+        return self.speculation.wish if self.speculation else None
 
     @property
     def needs_sampler(self) -> bool:

@@ -14,9 +14,10 @@ from torch import Tensor
 from .._signals import uninterrupted
 from ..engine.prefill import MAX_PREFILL
 from ..engine.sampling import sample
-from ..errors import SamplingError
+from ..errors import KernelError, SamplingError, first_line
 from ..sampler import Choice
-from . import drafts
+from ..speculative.account import Account
+from . import drafts, rounds
 from .admission import Admission, is_want_of_memory
 from .backend import Backend
 from .pipeline import Pipeline, deliver, deliver_logits
@@ -193,7 +194,7 @@ class Scheduler:
             else:
                 choices = [*map(Choice, logits.argmax(-1).tolist())]
             request.logits = None
-            deliver(request, sequences, choices)
+            deliver(request, sequences, [[each] for each in choices])
         request.count_launch(sequences)
 
     def _decode(self, running: list[Request]) -> float | None:
@@ -209,29 +210,42 @@ class Scheduler:
                 return max(waits) if ready else math.inf
         if self.check(ready):
             return 0
-        if len(running) == 1 and self._may_draft(running[0]):
+        if (
+            len(running) == 1
+            and not self._has_open_draft
+            and (source := drafts.due(running[0], self.backend))
+        ):
             if self._pipeline or not running[0].is_seen:
                 return None if self._pipeline else math.inf
-            return self._attempt(running, self._verify)
+            return self._attempt(running, partial(self._verify, source=source))
         return self._attempt(self._sharing(ready), self._launch_step)
 
+    @property
+    def _has_open_draft(self) -> bool:
+        """Only the latest verify step can be accepted, so no other may be launched meanwhile."""
+        return any(each.has_open_draft for each in self._requests)
+
     def _launch_step(self, requests: list[Request]) -> float | None:
+        pipeline = self._pipeline
         for request in requests:
             self.backend.reserve(request)
-        if not self._pipeline.takes(batch := {each: each.running for each in requests}):
+        depth, why = rounds.depth_for(requests, self.backend, pipeline.depth, is_held=self._has_open_draft)
+        if not pipeline.takes(batch := {each: each.running for each in requests}, depth):
             return None
-        self._pipeline.launch(batch)
-        return None if self._pipeline.is_full else 0
+        if not depth:
+            rounds.count_pause(requests, why)
+        try:
+            pipeline.launch(batch, depth)
+        except (KernelError, torch.OutOfMemoryError) as error:
+            if not depth:
+                raise
+            for speculation in filter(None, (each.speculation for each in requests)):
+                speculation.stop(first_line(error))
+        return None if pipeline.is_full else 0
 
-    def _may_draft(self, request: Request) -> bool:
-        """Only the latest verify step can be accepted, so no other request's draft may be open."""
-        if request.speculation is None or any(each.has_open_draft for each in self._requests):
-            return False
-        return drafts.is_due(request)
-
-    def _verify(self, requests: list[Request]) -> float:
+    def _verify(self, requests: list[Request], source: Account | int) -> float:
         self._pipeline.drain()
-        drafts.verify(requests[0], self.backend)
+        drafts.verify(requests[0], self.backend, source)
         return 0
 
     def _attempt(

@@ -1,19 +1,26 @@
 """The scheduler's backend on our own model runner: each sequence has a slot of its cache."""
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from itertools import starmap
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ..cache.manager import CacheManager, Swapped
+from ..cache.manager import ROUND_ROOM, CacheManager, Swapped
 from ..engine.decode import DecodeStep, Step
 from ..engine.model_runner import ModelRunner
-from ..errors import CapacityError
+from ..engine.round_runner import RoundRunner
+from ..engine.rounds import DraftedStep, Limits, Round
+from ..errors import CapacityError, KernelError, first_line
 from ..sampler import Sampler
+from ..speculative.account import round_trip
 from . import backend
 from .request import Request, Sequence
+
+S = TypeVar("S", bound=DraftedStep)
 
 
 @dataclass
@@ -27,16 +34,24 @@ class _Place:
     reserved: int = 0  # the length that it has room for
 
 
+def _limits(request: Request, sequence: Sequence) -> Limits:
+    params, drafts = sequence.params, request.wish.most if request.wish else 0
+    return Limits(
+        sequence.origin + params.max_new_tokens, drafts, params.logprobs, params.stop_token_ids or ()
+    )
+
+
 class SlotBackend:
     """It owns every slot that is open between two sessions."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self.runner = runner
+        self.runner, self._rounds = runner, RoundRunner(runner)
         self._places: dict[Sequence, _Place] = {}
         # Each one's slots and spares, and its places.
         self._swapped: dict[Request, tuple[list[Swapped], list[_Place]]] = {}
         self._loaded: list[int] = []
-        self._rows = 0  # of the step that was loaded last
+        self._rows = 0  # of the plain step that was loaded last
+        self._waiting: tuple[Hashable, float] | None = None  # the cost of a round trip, at a version
 
     @property
     def device(self) -> torch.device:
@@ -81,7 +96,7 @@ class SlotBackend:
             needed = sum(each.origin + 1 + each.launched for each in sequences)
             if self._places and held + needed > cache.max_tokens:
                 raise CapacityError(f"the running requests leave no room under max_tokens={cache.max_tokens}")
-        self.runner.tactics_for(len(sequences) + (0 if request.exclusive else len(self._places)))
+        self.prepare(request, 0 if request.exclusive else len(self._places))
         opened = cache.open(len(sequences))
         try:
             slots = [*opened]
@@ -102,6 +117,15 @@ class SlotBackend:
         before = self._swapped.pop(request, ([], []))[1]
         settled = [place.settled_at for place in before] or [None] * len(slots)
         self._places.update(zip(sequences, map(_Place, slots, spares, settled), strict=True))
+
+    def prepare(self, request: Request, others: int = 0) -> None:
+        """Plans the request's steps, in a batch with so many other sequences."""
+        self.runner.tactics_for(batch := len(request.sequences) + others)
+        if request.speculation and (wish := request.wish):
+            try:
+                self._rounds.prepare(batch, wish.most * wish.always)
+            except (KernelError, torch.OutOfMemoryError) as error:
+                request.speculation.stop(first_line(error))
 
     def preempt(self, request: Request) -> None:
         """Its spares go along, so its latest step can still be taken back."""
@@ -165,10 +189,10 @@ class SlotBackend:
         cache, more = self._cache, {}
         for each in request.running:
             if (place := self._places[each]).reserved <= cache.lengths[place.slot]:
-                ahead = min(backend.STRETCH, each.params.max_new_tokens - each.launched)
+                ahead = min(backend.STRETCH, each.left)
                 more[place.slot] = max(1, ahead) if cache.max_tokens is None else 1
         if more:
-            cache.reserve(more)
+            cache.reserve(more, ROUND_ROOM if cache.drafter else 0)
             for place in (self._places[each] for each in request.running):
                 place.reserved = max(place.reserved, cache.lengths[place.slot] + more.get(place.slot, 0))
 
@@ -180,7 +204,25 @@ class SlotBackend:
                 place.sampler = sampler
         return sampler, [place.slot for place in places]
 
-    def load(self, requests: list[Request]) -> DecodeStep:
+    def round_costs(self, requests: list[Request]) -> Mapping[int, float] | None:
+        cache, sequences = self._cache, [each for request in requests for each in request.running]
+        if cache.max_tokens is not None:
+            ahead = sum(min(ROUND_ROOM, each.left) for each in self._places)
+            if sum(cache.lengths.values()) + ahead > cache.max_tokens:
+                return None
+        costs = self._rounds.costs(len(sequences))
+        if costs and requests[0].takes_back:
+            return {depth: cost + self._round_trip() for depth, cost in costs.items()}
+        return costs
+
+    def _round_trip(self) -> float:
+        if self._waiting is None or self._waiting[0] != self.runner.version:
+            self._waiting = self.runner.version, round_trip(self.runner.model)
+        return self._waiting[1]
+
+    def load(self, requests: list[Request], depth: int) -> DecodeStep:
+        if depth:
+            return self._load_drafting(Round, requests, depth)
         sequences = [each for request in requests for each in request.running]
         places = [self._places[each] for each in sequences]
         if sampling := any(request.needs_sampler for request in requests):
@@ -193,16 +235,38 @@ class SlotBackend:
         step.load(self._loaded, [each.tokens[-1] for each in sequences], state_slots)
         return step
 
+    def _load_drafting(self, kind: type[S], requests: list[Request], depth: int) -> S:
+        rows = [(request, each) for request in requests for each in request.running]
+        for request in requests:
+            self.settled(request)
+        if sampling := any(request.needs_sampler for request in requests):
+            self.sampling([each for _, each in rows])
+        step = self._rounds.step(kind, len(rows), depth, sampling=sampling)
+        self._loaded = [self._places[each].slot for _, each in rows]
+        step.load_sequences(self._loaded, [each.tokens[-1] for _, each in rows], [*starmap(_limits, rows)])
+        return step
+
+    def lengthen(self, more: Mapping[Sequence, int]) -> None:
+        for each in more.keys() & self._places.keys():
+            self._cache.lengths[self._places[each].slot] += more[each]
+
     def advance(self, step: Step) -> Tensor:
         assert isinstance(step, DecodeStep)
         return self.runner.advance(step, self._loaded)
 
-    def verify(self, request: Request, tokens: list[int]) -> tuple[DecodeStep, Tensor]:
-        slots = self.settled(request)
+    def verify(self, request: Request, draft: list[int] | int) -> tuple[DecodeStep, list[int], Tensor]:
+        slots, (sequence,) = self.settled(request), request.sequences
+        self.reserve(request)
+        if isinstance(draft, int):
+            step = self._load_drafting(DraftedStep, [request], draft)
+            count = min(draft, _limits(request, sequence).drafts, sequence.left - 1)
+            logits = self.runner.run_verify(step, slots, [1 + count])[0]
+            return step, [sequence.tokens[-1], *step.drafts[:count, 0].tolist()], logits
         if request.needs_sampler:
             self.sampling(request.sequences)
-        step = self.runner.prepare_verify(slots, [tokens], sampling=request.needs_sampler)
-        return step, self.runner.run_verify(step, slots, [tokens])[0]
+        tokens = [sequence.tokens[-1], *draft]
+        given = self.runner.prepare_verify(slots, [tokens], sampling=request.needs_sampler)
+        return given, tokens, self.runner.run_verify(given, slots, [len(tokens)])[0]
 
     def accept(self, request: Request, count: int) -> None:
         self.runner.accept(self.settled(request), [count])

@@ -6,8 +6,9 @@ from typing import Protocol
 import torch
 
 from ..engine.model_runner import ModelRunner
-from ..operands import MAX_WIDTH
 from ..sampling_params import SamplingParams
+
+CATCH_UP = 8  # tokens that an assistant takes in a verify step; more go through its prefill
 
 
 class Proposer(Protocol):
@@ -73,10 +74,10 @@ class Assistant:
         runner, slot, cut = self._runner, self._slot, self._prompt_length
         with runner.session(check=False):
             unseen = history[runner.cache.lengths[slot] : -1]
-            if len(unseen) > MAX_WIDTH:
+            if len(unseen) > CATCH_UP:
                 runner.prefill([slot], [unseen])
             elif unseen:
-                runner.verify([slot], [unseen], width=MAX_WIDTH)
+                runner.verify([slot], [unseen], width=CATCH_UP)
                 runner.accept([slot], [len(unseen)])
             runner.cache.reserve({slot: most})
             step = runner.prepare(1, sampling=not self._params.is_argmax)

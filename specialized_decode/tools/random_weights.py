@@ -29,7 +29,7 @@ _WEIGHTS = {  # in compressed-tensors' words
 FORMATS = tuple(_WEIGHTS)
 
 _PLAIN = ("lm_head", "in_proj_a", "in_proj_b", "in_proj_ba", "gate", "shared_expert_gate")
-_DEVIATION = 0.02  # of the weights
+DEVIATION = 0.02  # of the weights
 _PIECE = 2**24  # codes that are drawn at once
 
 
@@ -83,6 +83,18 @@ def fill_outline(model: Any, device: torch.device) -> None:
     model.initialize_weights()
 
 
+def random_matrix(
+    weight_format: str, outputs: int, inputs: int, count: int, device: torch.device
+) -> QuantizedMatrix:
+    """So many matrices, one below another."""
+    layout = read_schemes(quantization_config(weight_format))[0].layout
+    stored_as = layout.stacked(outputs) if count > 1 else layout.format
+    matrix = empty_matrix(stored_as, count * outputs, inputs, device, torch.bfloat16)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        fill_matrix(matrix)
+    return matrix
+
+
 def _outline(layout: Layout, outputs: int, inputs: int, count: int | None = None) -> Loaded:
     """One matrix, or so many of them one below another."""
     layout.check_size(outputs, inputs)
@@ -103,14 +115,14 @@ def fill_matrix(matrix: QuantizedMatrix) -> None:
     codes, scales, *overall = matrix.tensors
     if matrix.format.name == "fp8":
         _fill(codes, lambda piece: _floats(piece).normal_(0, 100).clamp_(-448, 448))
-        scale = _DEVIATION / 100
+        scale = DEVIATION / 100
     elif matrix.format.name == "int4":  # from -7 to 7, whose deviation is 4.32
         _fill(codes.view(torch.uint8), lambda piece: _bytes(piece, 1, 16) << 4 | _bytes(piece, 1, 16))
-        scale = _DEVIATION / 4.32
+        scale = DEVIATION / 4.32
     else:  # the 16 values of E2M1 have a deviation of 2.93
         _fill(codes, lambda piece: _bytes(piece, 0, 256))
         scale = 128
-        overall[0].fill_(scale * 2.93 / _DEVIATION)
+        overall[0].fill_(scale * 2.93 / DEVIATION)
     if matrix.format.name == "fp8" and matrix.format.rows_of()[1] == 1:  # a block's rows share their scales
         scales.copy_(_floats(scales[0]).uniform_(0.75 * scale, 1.25 * scale))
     else:

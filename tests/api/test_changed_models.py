@@ -391,7 +391,7 @@ def test_a_streamer_that_only_watches_changes_no_token_and_costs_no_step(place, 
     inputs["eos_token_id"] = generate()[0][1][11]
     generate()  # now each count that it comes to has been used
     assert generate(streamer=Changing(None, -1)) == generate()
-    assert any(alternating for *_, alternating in engine._steps)
+    assert any(key.alternating for key in engine._steps)
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "gemma"])

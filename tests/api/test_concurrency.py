@@ -240,8 +240,8 @@ def test_a_stalled_call_gives_its_memory_to_others_and_goes_on_whole(place, afte
 
 
 def test_a_model_that_is_bound_again_after_a_streamer_has_answered_costs_no_token(place, monkeypatch):
-    def launch_then_rebind(own, batch):
-        launch(own, batch)
+    def launch_then_rebind(own, batch, depth):
+        launch(own, batch, depth)
         if next(iter(batch)).launched == 6 and runner.model is first:
             runner.rebind()
 

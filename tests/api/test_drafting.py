@@ -111,7 +111,7 @@ def test_a_streamer_finds_the_cache_at_its_token_between_plain_steps_and_drafts(
             )
         theirs = pair.stock.generate(**inputs, max_new_tokens=after)
         assert_same_cache(cache, cache_of(theirs), inputs["attention_mask"], pair.tolerance)
-    assert {width > 1 for _, _, width, _ in pair.ours.generate.runners.own._steps} == {False, True}
+    assert {key.width > 1 for key in pair.ours.generate.runners.own._steps} == {False, True}
 
 
 @pytest.mark.parametrize("way", ["lookup", "assistant"])

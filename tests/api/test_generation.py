@@ -75,7 +75,9 @@ def test_a_seed_repeats_a_run_and_new_settings_need_no_capture(place):
         generate(1, temperature=0.3, top_k=0, top_p=0.8, min_p=0.01, repetition_penalty=1.2),
     ]
     assert torch.equal(generate(1), first) and not any(torch.equal(each, first) for each in others)
-    assert list(steps) == [(2, True, 1, False)] and steps == vars(model)["generate"].runners.own._steps
+    assert [key[:4] for key in steps] == [(2, True, 1, False)] and steps == vars(model)[
+        "generate"
+    ].runners.own._steps
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_bad_drafts_and_counts_change_nothing():
     decoder.verify([b], [[1]])
     decoder.verify([a], [tokens])
     for call, message in [
-        (lambda: decoder.verify([a], [[1] * 9]), "at most 8"),
+        (lambda: decoder.verify([a], [[1] * 17]), "at most 16"),
         (lambda: decoder.verify([a], [[]]), "drafts"),
         (lambda: decoder.verify([a], [[VOCABULARY]]), "outside the vocabulary"),
         (lambda: decoder.verify([a, b], [[1] * 8] * 2), "max_tokens is 14"),

@@ -16,7 +16,7 @@ from specialized_decode import jit
 from specialized_decode.cache.manager import CacheManager
 from specialized_decode.formats import Fp8, Int4, Nvfp4, Packed12
 from specialized_decode.jit import compiler
-from specialized_decode.kernels import experts_grouped, packing, probe, projection, tokens
+from specialized_decode.kernels import drafting, experts_grouped, packing, probe, projection, tokens
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.expanding import expand
 from specialized_decode.kernels.experts_decode import experts_decode
@@ -25,24 +25,42 @@ from specialized_decode.kernels.gdn_verify import gdn_accept, gdn_verify
 from specialized_decode.matrices import QuantizedMatrix
 from specialized_decode.models.binding import bind
 from specialized_decode.operands import (
-    Accepted,
+    RECENT,
     DecodeMetadata,
     ExpertWeights,
+    MtpNorms,
     Norm,
     Projection,
+    RoundMetadata,
     SharedExpert,
 )
 from specialized_decode.planner.candidates import candidates
+from specialized_decode.sampler import OutputRing
 from specialized_decode.tools.loading import load_config, random_model
 
 from ..gpus import GPUS, H100
 
 
-def verify_kernels(model, count):
-    sequences, rows = (
-        CacheManager(model.spec, model.embedding),
-        DecodeMetadata(*torch.empty(2, count, dtype=torch.int32, device="meta"), 8),
+def drafting_kernels(model):
+    numbers = functools.partial(torch.empty, dtype=torch.int32, device="meta")
+    rows, hidden = DecodeMetadata(*numbers(2, 4)), model.embedding[:4]
+    recent, norms = hidden.new_empty(1, RECENT, hidden.shape[1]), MtpNorms(*[Norm(hidden[0], 1e-6)] * 3)
+    for own in (recent, None):
+        drafting.mtp_input(rows.slots, model.embedding, hidden, own, rows, norms)
+    drafting.remember(hidden, recent, rows)
+    drafting.tap(hidden, hidden)
+    drafting.block_conv(hidden, hidden, hidden.new_empty(4, 4, 1), 4, None)
+    own, ring = (
+        RoundMetadata(numbers(4, 1), numbers(1, 19), numbers(3, 4)),
+        OutputRing.empty(4, hidden.device),
     )
+    drafting.spread(own, numbers(3, 1))
+    drafting.accept(own, numbers(3, 1), ring, None, ring)
+
+
+def verify_kernels(model, count, width):
+    sequences = CacheManager(model.spec, model.embedding)
+    rows = DecodeMetadata(*torch.empty(2, count, dtype=torch.int32, device="meta"), width)
     pending = sequences.pending(count)
     for layer, state in zip(
         model.layers, sequences.pending_states(pending) if pending else sequences.states(), strict=True
@@ -52,7 +70,7 @@ def verify_kernels(model, count):
             attention_decode(*inputs, layer.mixer, state, rows)
         else:
             gdn_verify(inputs, layer.mixer, *state, rows, inputs[3])
-            gdn_accept([state.state], rows.slots, pending, [Accepted(0, 0, 1)])
+            gdn_accept([state.state], rows.slots, pending, rows.slots.new_empty(1, 3))
 
 
 def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
@@ -72,10 +90,11 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
     monkeypatch.setattr(jit, "launch", lambda kernel, *_, **__: found.add(kernel))
     model = bind(random_model(config, torch.device("meta")))
     found |= {packing.CHECKSUM, probe.PROBE}
+    drafting_kernels(model)
     states = CacheManager(model.spec, model.embedding).states()
     for count in counts:
-        if count % 8 == 0:
-            verify_kernels(model, count)
+        for width in {min(count, 16), 4} if count % 4 == 0 else {count} - {1}:
+            verify_kernels(model, count, width)
         rows = DecodeMetadata(*torch.empty(2, count, dtype=torch.int32, device="meta"))
         for layer, state in zip(model.layers, states, strict=True):
             inputs = [model.embedding.new_empty(count, n) for n in layer.mixer_in.projection.shape.outputs]

@@ -29,7 +29,9 @@ def verified(spec, width, slots, device):
 
 
 @pytest.mark.parametrize(
-    ("spec", "width", "slots"), [(SHIPPED, 8, [2]), (SHIPPED, 2, [3, -1]), (UNEQUAL, 4, [1, -1, 0])], ids=str
+    ("spec", "width", "slots"),
+    [(SHIPPED, 16, [0]), (SHIPPED, 8, [2]), (SHIPPED, 2, [3, -1]), (UNEQUAL, 4, [1, -1, 0])],
+    ids=str,
 )
 def test_outputs_are_those_of_the_recurrence(device, spec, width, slots):
     (case, _), (out, _), _ = verified(spec, width, slots, device)
@@ -48,10 +50,11 @@ def test_without_clusters(device, before_hopper):
 def test_accepting_leaves_both_states_as_plain_decoding_does(device, spec, counts):
     cases, _, pending = verified(spec, 4, [3, 0, 1], device)
     accepted, plain = (
-        [Accepted(3, 0, counts[0]), Accepted(1, 8, counts[1])],
+        [Accepted(3, 0, counts[0]), Accepted(-1, 4, 0), Accepted(1, 8, counts[1])],
         [GdnState(*(x.clone() for x in c.state)) for c in cases],
     )
-    gdn_accept(states := [case.state for case in cases], pools_of(states), pending, accepted)
+    states = [case.state for case in cases]
+    gdn_accept(states, pools_of(states), pending, torch.tensor(accepted, dtype=torch.int32, device=device))
     for case, state in zip(cases, plain, strict=True):
         for slot, first, count in accepted:
             at = torch.tensor([slot], dtype=torch.int32, device=device)

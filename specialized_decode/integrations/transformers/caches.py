@@ -23,6 +23,8 @@ from ...reference.glue import rotate
 from ...spec import AttentionSpec, GdnSpec
 from .generation_code import check_cache_code
 
+_Places = tuple[Tensor, ...]
+
 
 def check_kind(cache: Any) -> None:
     if type(cache) is not cache_utils.DynamicCache:
@@ -91,7 +93,7 @@ def _turned(keys: Tensor, shifts: Sequence[int], weights: Any) -> Tensor:
     return rotate(keys, angles.cos().to(wide), angles.sin().to(wide)).to(keys.dtype)
 
 
-def _places(pages: Pages, slots: Sequence[int], kept: Tensor, columns: int) -> tuple[Tensor, ...]:
+def _places(pages: Pages, slots: Sequence[int], kept: Tensor, columns: int) -> _Places:
     """For the tokens in the last `columns`: each one's row, column, page and offset."""
     positions = (kept.cumsum(1) - 1)[:, -columns:]
     rows, at = kept[:, -columns:].nonzero(as_tuple=True)
@@ -101,12 +103,28 @@ def _places(pages: Pages, slots: Sequence[int], kept: Tensor, columns: int) -> t
     return found[0], found[1], pages.table[found[2], found[3] // PAGE], found[3] % PAGE
 
 
+def write_pages(
+    pages: Pages, held: Sequence[Tensor], slots: Sequence[int], kept: Tensor, places: _Places | None = None
+) -> None:
+    """`held` are the keys and the values of the last columns, each [batch, heads, columns, head dim]."""
+    rows, columns, page, offset = places or _places(pages, slots, kept, held[0].shape[2])
+    for pool, source in zip(pages[:2], held, strict=True):
+        pool[page, :, offset] = source[rows, :, columns].to(pool.dtype)
+
+
+def read_pages(
+    pages: Pages, slots: Sequence[int], kept: Tensor, count: int, places: _Places | None = None
+) -> tuple[Tensor, Tensor]:
+    """The keys and the values of the last `count` columns. Padding becomes zeros."""
+    rows, columns, page, offset = places or _places(pages, slots, kept, count)
+    keys, values = (pool.new_zeros(len(slots), pool.shape[1], count, pool.shape[3]) for pool in pages[:2])
+    keys[rows, :, columns], values[rows, :, columns] = (pool[page, :, offset] for pool in pages[:2])
+    return keys, values
+
+
 def read(cache: Any, runner: ModelRunner, slots: Sequence[int], kept: Tensor, shifts: Sequence[int]) -> None:
     """Fills empty slots with the cache's rows."""
-    sequences, places = (
-        runner.cache,
-        dict[int, tuple[Tensor, ...]](),
-    )  # by the columns that a layer still has
+    sequences, places = runner.cache, dict[int, _Places]()  # by the columns that a layer still has
     lengths = dict(zip(slots, kept.sum(1).tolist(), strict=True))
     sequences.reserve(lengths)
     index = upload(slots, sequences.device)
@@ -119,17 +137,15 @@ def read(cache: Any, runner: ModelRunner, slots: Sequence[int], kept: Tensor, sh
         else:
             if (count := held.keys.shape[2]) not in places:
                 places[count] = _places(state, slots, kept, count)
-            rows, columns, page, offset = places[count]
             keys = _turned(held.keys, [-shift for shift in shifts], layer.mixer)
-            for pool, source in ((state.keys, keys), (state.values, held.values)):
-                pool[page, :, offset] = source[rows, :, columns].to(pool.dtype)
+            write_pages(state, (keys, held.values), slots, kept, places[count])
     sequences.lengths.update(lengths)
 
 
 def extend(
     cache: Any, runner: ModelRunner, slots: Sequence[int], kept: Tensor, shifts: Sequence[int], count: int
 ) -> None:
-    """Appends the last `count` columns, and replaces the GDN state. Padding becomes zeros."""
+    """Appends the last `count` columns, and replaces the GDN state."""
     index, places = upload(slots, runner.cache.device), None
     for layer, state in zip(runner.model.layers, runner.cache.states(), strict=True):
         number = layer.cache_index
@@ -141,12 +157,6 @@ def extend(
             if (seen := getattr(cache.layers[number], "cumulative_length_linear", None)) is not None:
                 seen.add_(count - inputs.shape[2])
         else:
-            rows, columns, page, offset = places = places or _places(state, slots, kept, count)
-            keys, values = (
-                pool.new_zeros(len(slots), pool.shape[1], count, pool.shape[3]) for pool in state[:2]
-            )
-            keys[rows, :, columns], values[rows, :, columns] = (
-                state.keys[page, :, offset],
-                state.values[page, :, offset],
-            )
+            places = places or _places(state, slots, kept, count)
+            keys, values = read_pages(state, slots, kept, count, places)
             cache.update(_turned(keys, shifts, layer.mixer), values, number)

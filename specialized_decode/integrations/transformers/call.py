@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...operands import ROUND_STOPS
 from ...sampling_params import SamplingParams
 from ...scheduler.request import Request, Sequence
 from .choosing import Choosing, keep_rows_apart
@@ -68,12 +69,15 @@ def request_of(
     may_stop = bool(choosing.params.stop_token_ids or choosing.criteria)
     # A finished row leaves, unless its logits, its cache or its further tokens can reach the result.
     shows_rows = in_python and bool(call.kept or hands_back or not keep_rows_apart(call.processors))
+    # A round ends a sequence at its stop token by itself, but no later step takes back a round.
+    stops_late = bool(choosing.criteria) or len(choosing.params.stop_token_ids or ()) > ROUND_STOPS
     return Request(
         sequences=sequences,
         binding=batch.binding,
         lookahead=lookahead,
         owner_chooses=in_python,
         reversible=lookahead > 1 and (supervised or (hands_back and may_stop)),
+        takes_back=lookahead == 1 or supervised or (hands_back and stops_late),
         keeps_state=lookahead < math.inf or hands_back,
         keeps_rows=batch.keeps_rows or shows_rows,
         keeps_pages=batch.keeps_pages,

@@ -1,4 +1,4 @@
-"""Takes `prompt_lookup_num_tokens` and `assistant_model` out of a call, before transformers checks them."""
+"""Takes the options for drafts out of a call, before transformers checks them."""
 
 import contextlib
 import copy
@@ -16,12 +16,15 @@ from ...models.model import Model
 from ...operands import MAX_WIDTH
 from ...planner.step_planning import StepPlanning
 from ...sampling_params import SamplingParams
-from ...speculative.policy import Speculation
-from ...speculative.proposers import Assistant, Lookup
+from ...speculative.account import Account
+from ...speculative.policy import Wish
+from ...speculative.proposers import CATCH_UP, Assistant, Lookup
 from .runners import twin_of
 
 _LOOKUP, _NGRAM, _ASSISTED = "prompt_lookup_num_tokens", "max_matching_ngram_size", "num_assistant_tokens"
-_DEFAULTS = {_NGRAM: 2, _ASSISTED: 3}
+_MTP, _SCHEDULE = "use_mtp", "num_assistant_tokens_schedule"
+_NGRAM_SIZE, _DEPTH = 2, 3  # by default
+_FILLED_IN = 20  # the length that transformers writes into a pipeline's config, with the constant schedule
 
 
 class DraftModel:
@@ -54,6 +57,8 @@ class DraftModel:
 
 @dataclass(frozen=True)
 class Drafting:
+    """Drafts that are proposed on the CPU."""
+
     most: int
     always: bool  # whatever it costs
     ngram: int = 0
@@ -66,13 +71,13 @@ class Drafting:
         if self.assistant and (small := self.assistant.runner):
             with small.session(check=False):
                 small.tactics_for(1)
-                small.tactics_for(small.verify_rows(1, MAX_WIDTH))
+                small.tactics_for(small.verify_rows(1, CATCH_UP))
 
     @contextlib.contextmanager
-    def speculation(self, model: Model, prompt: list[int], params: SamplingParams) -> Iterator[Speculation]:
+    def account(self, model: Model, prompt: list[int], params: SamplingParams) -> Iterator[Account]:
         """Raises `UnsupportedError` if the assistant is in use."""
         if self.assistant is None:
-            yield Speculation(model, Lookup(self.most, self.ngram), prompt, always=self.always)
+            yield Account(model, Lookup(self.most, self.ngram), prompt, always=self.always)
             return
         with self.assistant.leased():
             if (small := self.assistant.runner) is None:
@@ -81,7 +86,7 @@ class Drafting:
                 (slot,) = small.cache.open()
             try:
                 proposer = Assistant(small, slot, self.most, params, len(prompt))
-                yield Speculation(model, proposer, prompt, always=self.always)
+                yield Account(model, proposer, prompt, always=self.always)
             finally:
                 with small.session(check=False):
                     small.cache.close(slot)
@@ -89,13 +94,37 @@ class Drafting:
 
 
 def _setting(model: Any, arguments: dict[str, Any], name: str, *more_configs: Any) -> Any:
-    configs = (arguments.get("generation_config"), model.generation_config, *more_configs)
+    configs = (arguments.get("generation_config"), getattr(model, "generation_config", None), *more_configs)
     given = [arguments[name]] if name in arguments else [getattr(each, name, None) for each in configs]
-    return next((each for each in given if each is not None), _DEFAULTS.get(name))
+    return next((each for each in given if each is not None), None)
 
 
 def asks_for_drafts(model: Any, arguments: dict[str, Any]) -> bool:
-    return arguments.get("assistant_model") is not None or _setting(model, arguments, _LOOKUP) is not None
+    """Whether the call has an option that transformers must not see."""
+    named = (_setting(model, arguments, name) for name in (_LOOKUP, _MTP))
+    return any(each is not None for each in (arguments.get("assistant_model"), *named))
+
+
+def read_wish(model: Any, runner: ModelRunner, arguments: dict[str, Any]) -> Wish | None:
+    """What a call wants of the runner's drafter."""
+    setting, drafter = partial(_setting, model, arguments), runner.drafter
+    if drafter is None or setting(_MTP) not in (None, True) or arguments.get("assistant_model") is not None:
+        return None
+    length, always = setting(_ASSISTED), setting(_SCHEDULE) == "constant"
+    if length == _FILLED_IN and _ASSISTED not in arguments:
+        length, always = None, arguments.get(_SCHEDULE) == "constant"
+    if length is None:
+        return Wish(min(_DEPTH, drafter.most) if always else drafter.usual, always)
+    return Wish(min(_count(length, _ASSISTED), drafter.most), always) if length != 0 else None
+
+
+def _check_drafter(runner: ModelRunner | None) -> None:
+    """For a call that asks for it. Where the fault is not the head's, transformers may have a way."""
+    if runner is not None and isinstance(runner.no_drafter, InputError):
+        raise InputError(f"{_MTP} is on, but {runner.no_drafter}")
+    if runner is None or runner.drafter is None:
+        why = runner.no_drafter if runner else None
+        raise UnsupportedError(f"it uses {_MTP}, and {why or 'the model was accelerated without a drafter'}")
 
 
 def read_drafting(
@@ -103,19 +132,23 @@ def read_drafting(
     runner: ModelRunner | None,
     arguments: dict[str, Any],
     draft_model_of: Callable[[Any], DraftModel],
-) -> Drafting:
-    """The drafts that a call asks for. Raises `UnsupportedError` if it must stay stock for their sake."""
+) -> Drafting | None:
+    """The proposer that a call asks for. Raises `UnsupportedError` if it must stay stock for their sake."""
     setting = partial(_setting, model, arguments)
     assistant, lookup = arguments.get("assistant_model"), setting(_LOOKUP)
+    if setting(_MTP):
+        _check_drafter(runner)
+    if assistant is None and lookup is None:
+        return None
     assistants_config = getattr(assistant, "generation_config", None)
-    always = setting("num_assistant_tokens_schedule", assistants_config) == "constant"
+    always = setting(_SCHEDULE, assistants_config) == "constant"
     try:
         _check_drafts(runner, "the model")
         assert runner is not None
         if lookup is not None:
             if runner.model.spec.vocabulary > sys.maxunicode:  # `Lookup` writes each token as a character
                 raise UnsupportedError(f"the model has more than {sys.maxunicode} tokens")
-            return Drafting(_count(lookup, _LOOKUP), always, _count(setting(_NGRAM), _NGRAM))
+            return Drafting(_count(lookup, _LOOKUP), always, _count(setting(_NGRAM), _NGRAM, _NGRAM_SIZE))
         if arguments.get("assistant_tokenizer") is not None:
             raise UnsupportedError("the assistant has a tokenizer of its own")
         _check_assistant((draft_model := draft_model_of(assistant)).runner, runner)
@@ -123,16 +156,16 @@ def read_drafting(
         raise UnsupportedError(
             f"it uses {'assistant_model' if lookup is None else _LOOKUP}, and {error}"
         ) from None
-    return Drafting(_count(setting(_ASSISTED, assistants_config), _ASSISTED), always, assistant=draft_model)
+    return Drafting(_count(setting(_ASSISTED, assistants_config), _ASSISTED, _DEPTH), always, 0, draft_model)
 
 
 def without_drafting(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    arguments = {name: value for name, value in arguments.items() if name not in ("assistant_model", _LOOKUP)}
-    if getattr(model.generation_config, _LOOKUP, None) is not None:
-        arguments[_LOOKUP] = None
+    names = _LOOKUP, _MTP
+    arguments = {name: value for name, value in arguments.items() if name not in ("assistant_model", *names)}
+    arguments |= {name: None for name in names if getattr(model.generation_config, name, None) is not None}
     if (config := arguments.get("generation_config")) is not None:
         arguments["generation_config"] = copy.copy(config)
-        setattr(arguments["generation_config"], _LOOKUP, None)
+        vars(arguments["generation_config"]).update({name: None for name in names if hasattr(config, name)})
     return arguments
 
 
@@ -152,7 +185,8 @@ def _check_assistant(assistant: ModelRunner | None, target: ModelRunner) -> None
         raise UnsupportedError("the assistant is on another device")
 
 
-def _count(value: Any, name: str) -> int:
+def _count(value: Any, name: str, default: int | None = None) -> int:
+    value = default if value is None else value
     if not isinstance(value, numbers.Real) or not float(value) >= 1:
         raise InputError(f"{name} must be 1 or more, not {value!r}")
     return int(min(float(value), MAX_WIDTH - 1))

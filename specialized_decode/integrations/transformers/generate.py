@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...engine.drafter import DrafterSource
 from ...engine.model_runner import ModelRunner
 from ...engine.reasons import UNDER_AUTOCAST
 from ...errors import KernelError, UnsupportedError, first_line, unsupported_reason, warn
@@ -20,7 +21,7 @@ from ...scheduler.drivers import Drivers
 from . import choosing
 from .arguments import planned_arguments
 from .call import Prepared
-from .drafting import Drafting, DraftModel, asks_for_drafts, read_drafting, without_drafting
+from .drafting import Drafting, DraftModel, asks_for_drafts, read_drafting, read_wish, without_drafting
 from .fallback.batch import FallbackBatch
 from .generation import Generation
 from .generation_code import check_loop
@@ -43,6 +44,7 @@ class Call:
     reason: str | None = None
     drafted: int | None = None  # tokens that were proposed, and how many of them were right
     accepted: int | None = None
+    rounds: int | None = None  # verify steps, for each sequence
 
 
 class _WarnOnce:
@@ -70,12 +72,13 @@ class Generate:
         replaced: Any,
         pack_weights: bool = False,
         pure: bool = False,
+        drafts: DrafterSource | None = None,
     ) -> None:
         """`replaced` is a `generate` that the instance had before.
 
         Pickled models hold these arguments, in this order.
         """
-        self.options, self.replaced = Options(planning, strict, pack_weights, pure), replaced
+        self.options, self.replaced = Options(planning, strict, pack_weights, pure, drafts), replaced
         self.warn_once = _WarnOnce()
         self.runners = Runners(model, self.options, self.warn_once)
         self.calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
@@ -105,8 +108,8 @@ class Generate:
         return type(self), (self._model, *self._settings())
 
     def _settings(self) -> tuple[Any, ...]:
-        planning, strict, pack_weights, pure = self.options
-        return planning, strict, self.replaced, pack_weights, pure
+        planning, strict, *others = self.options
+        return planning, strict, self.replaced, *others
 
     def _take_off(self, attributes: dict[str, Any]) -> bool:
         """Gives whether we were the model's `generate`, and not something that had been put over us."""
@@ -178,7 +181,7 @@ class Generate:
             )
             try:
                 generation = self._prepare(
-                    Prepared(model, input_ids, inputs, *rules, streamer), planned, drafting
+                    Prepared(model, input_ids, inputs, *rules, streamer), planned, drafting, arguments
                 )
             except StaysStockError as error:
                 self._stay_stock(str(error))
@@ -224,8 +227,13 @@ class Generate:
         if reason := reason or (release.verdict_on(self._model).generate if self.runners.own else None):
             raise StaysStockError(reason)
 
-    def _prepare(self, call: Prepared, given: dict[str, Any], drafting: Drafting | None) -> Generation:
-        """Plans before the first token is streamed, while stock can still take over."""
+    def _prepare(
+        self, call: Prepared, given: dict[str, Any], drafting: Drafting | None, arguments: dict[str, Any]
+    ) -> Generation:
+        """Plans before the first token is streamed, while stock can still take over.
+
+        `given` is what transformers has got of the call's `arguments`.
+        """
         runner, ids = self.runners.update(type(self._model)), call.ids
         count = choosing.max_length(call.criteria) - ids.shape[1]
         try:
@@ -241,7 +249,8 @@ class Generate:
             if batch.calls_modules and torch.is_autocast_enabled(ids.device.type):
                 raise UnsupportedError(UNDER_AUTOCAST)
             generation = Generation(call, batch, self.tell_stock)
-            generation.prepare(drafting)
+            wish = read_wish(self._model, batch.runner, arguments) if isinstance(batch, OwnBatch) else None
+            generation.prepare(drafting, wish)
         except (KernelError, UnsupportedError) as error:
             raise StaysStockError(first_line(error)) from None
         except torch.OutOfMemoryError:
@@ -256,7 +265,7 @@ class Generate:
         path, reason = ("stock", generation.stock_reason) if generation.stock_reason else (path, reason)
         reason = "; ".join(filter(None, (reason, *generation.reasons))) or None
         request = generation.request
-        drafts = (each.proposed, each.accepted) if (each := request.speculation) else ()
+        drafts = (each.proposed, each.accepted, each.rounds) if (each := request.speculation) else ()
         self.calls.append(
             Call(path, len(request.sequences), rows, generation.transcript.new_tokens, reason, *drafts)
         )

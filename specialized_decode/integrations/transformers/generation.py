@@ -11,10 +11,12 @@ import transformers
 from torch import Tensor
 
 from ...engine import graphs
-from ...errors import KernelError, UnsupportedError, first_line
+from ...errors import KernelError, UnsupportedError, first_line, unsupported_reason
 from ...jit.driver import current_stream
 from ...sampler import Choice
 from ...sampling_params import SamplingParams
+from ...speculative.policy import Wish
+from ...speculative.speculation import Speculation
 from ..token_ids import checked_tokens
 from . import choosing
 from .arguments import CACHE_NAMES
@@ -55,6 +57,7 @@ class Generation:
         )
         self._supervisor = Supervisor(batch, call.processors, call.criteria, call.streamer, self._choosing)
         self._handed = batch.prompt.past  # the columns that transformers' cache has been given
+        self._lacking = 0  # and those that it must run itself, if its steps take over
         self._logits: Tensor | None = None  # of transformers' prefill, and then the latest
         self._in_users_code = False
         self._drafting: Drafting | None = None
@@ -66,9 +69,9 @@ class Generation:
         """For anything slower than it could be."""
         in_python, speculation = self._choosing.reason, self.request.speculation
         on_host = in_python and f"tokens are chosen on the host, for {in_python}"
-        return [each for each in (on_host, speculation.reason if speculation else self._undrafted) if each]
+        return [each for each in (on_host, self._undrafted, speculation and speculation.reason) if each]
 
-    def prepare(self, drafting: Drafting | None) -> None:
+    def prepare(self, drafting: Drafting | None, wish: Wish | None) -> None:
         """Plans, while stock can still take over. Raises `UnsupportedError` or `KernelError` if it must."""
         with self.batch.backend.session():
             rows = len(self._call.ids)
@@ -81,20 +84,32 @@ class Generation:
             self.request = request_of(
                 self._call, self.batch, self._choosing, self._params, supervised=self._supervisor.active
             )
+            if isinstance(self.batch, OwnBatch):
+                self._ask_drafter(self.batch, wish)
             self.batch.prepare(self.request)
             if drafting:
                 self._plan_drafts(drafting)
 
+    def _ask_drafter(self, batch: OwnBatch, wish: Wish | None) -> None:
+        reason = unsupported_reason(batch.check_drafter) if wish else batch.runner.no_drafter
+        if wish and self.request.takes_back and len(self.request.sequences) > 1:
+            reason = reason or "it is a batch, and code of its own may take a token back"
+        if reason:
+            self._undrafted = f"nothing is drafted: {reason}"
+        elif wish:
+            self.request.speculation = Speculation(wish)
+
     def _plan_drafts(self, drafting: Drafting) -> None:
         if self._prompt.lengths != [self.transcript.prompt_length] or self._prompt.by_host:
-            self._undrafted = "nothing is drafted for a batch, padding, embeddings or images"
+            who = "nothing but the drafter's tokens" if self.request.speculation else "nothing"
+            self._undrafted = f"{who} is drafted for a batch, padding, embeddings or images"
         elif not isinstance(self.batch, OwnBatch) or self.batch.rows_interact:
             self._undrafted = "nothing is drafted: the model changed during the call"
         else:
             checked_tokens(self._call.ids[0], "input_ids", self.batch.vocabulary)  # the cached ones too
             try:
                 drafting.plan(self.batch.runner)
-                self._drafting = drafting
+                self._drafting, self._undrafted = drafting, None
             except KernelError as error:
                 self._undrafted = f"nothing is drafted: {first_line(error)}"
 
@@ -120,10 +135,11 @@ class Generation:
         with contextlib.ExitStack() as stack:
             if self._drafting and isinstance(self.batch, OwnBatch):
                 try:
-                    speculation = self._drafting.speculation(
-                        self.batch.binding, self._call.ids[0].tolist(), self._params[0]
-                    )
-                    self.request.speculation = stack.enter_context(speculation)
+                    prompt = self._call.ids[0].tolist()
+                    account = self._drafting.account(self.batch.binding, prompt, self._params[0])
+                    speculation = self.request.speculation or Speculation()
+                    speculation.account = stack.enter_context(account)
+                    self.request.speculation = speculation
                 except UnsupportedError as error:
                     self._undrafted = f"nothing is drafted: {error}"
             yield
@@ -243,12 +259,18 @@ class Generation:
 
     def _follow(self) -> None:
         """Takes up a change of the model, from the last token that the caller has seen."""
-        with self.batch.drivers.scheduler.rewound(self.request, self.transcript.new_tokens):
+        with self.batch.drivers.scheduler.rewound(self.request, self._kept(self.transcript.new_tokens)):
             try:
                 self.batch.follow()
             except UnsupportedError as error:
                 raise UnsupportedError(f"the model changed during the call: {error.reasons[0]}") from None
             self.request.binding = self.batch.binding
+
+    def _kept(self, chosen: int) -> int:
+        """The most tokens that a row keeps when the caller has seen so many. A round cannot be taken back."""
+        request = self.request
+        is_uneven = len(request.sequences) > 1 and request.speculation is not None
+        return max(chosen, *(len(each.tokens) for each in request.sequences)) if is_uneven else chosen
 
     def _leave(self, reason: str) -> None:
         self.stock_reason = f"from new token {self.transcript.new_tokens + 1} on: {reason}"
@@ -256,9 +278,14 @@ class Generation:
         self._on_stock(reason)
 
     def _hand_back(self, chosen: int) -> None:
-        """Brings transformers' cache up to where so many new tokens have been chosen."""
+        """Brings transformers' cache up to where so many new tokens have been chosen.
+
+        If some rows are beyond that, transformers runs those tokens itself.
+        """
         prompt = self._prompt
-        if prompt.cache is not None:
+        if self._kept(chosen) > chosen:
+            self._lacking = prompt.width + chosen - 1 - self._handed
+        elif prompt.cache is not None:
             with self.batch.drivers.scheduler.rewound(self.request, chosen):
                 # A cache that is not the caller's may have been emptied.
                 held = self._handed if prompt.hands_back else int(prompt.cache.get_seq_length())
@@ -288,7 +315,7 @@ class Generation:
             choose(self._logits)
         else:
             transcript.judge_again()
-        count, fed = transcript.new_tokens, 1 if inputs["use_cache"] else None
+        count, fed = transcript.new_tokens, 1 + self._lacking if inputs["use_cache"] else None
         while any(transcript.running):
             inputs, count = (
                 call.model._update_model_kwargs_for_generation({}, inputs, num_new_tokens=count),
@@ -298,3 +325,4 @@ class Generation:
                 transcript.ids, next_sequence_length=fed, **inputs
             )
             choose(call.model(**step, return_dict=True).logits[:, -1])
+            fed = fed and 1

@@ -13,7 +13,7 @@ from ...scheduler.drivers import Drivers
 from ...scheduler.request import Request
 from ...scheduler.slots import SlotBackend
 from ..token_ids import checked_tokens
-from . import caches
+from . import caches, draft_cache
 from .prompts import Prompt
 
 
@@ -31,6 +31,17 @@ class OwnBatch:
         self.keeps_rows = self.rows_interact or (
             model.rope is not None and prompt.longest > model.rope.fixed_until
         )
+        manager = self.runner.cache
+        self._has_draft_cache = bool(self.runner.drafter) and not prompt.by_host
+        if self._has_draft_cache and prompt.past:
+            self._has_draft_cache = draft_cache.is_whole(prompt.cache, manager, len(prompt.kept), prompt.past)
+
+    def check_drafter(self) -> None:
+        """Checks that the runner's drafter will have seen all of the prompt."""
+        if self.prompt.by_host:
+            raise UnsupportedError("transformers runs the prefill, for images, embeddings or padding")
+        if not self._has_draft_cache:
+            raise UnsupportedError("its cache was filled or cut by something other than this generate")
 
     @property
     def keeps_pages(self) -> bool:
@@ -62,12 +73,14 @@ class OwnBatch:
                 runner.model.rope.refresh()
             kept = prompt.kept if prompt.by_host else prompt.kept[:, : prompt.past]
             caches.read(prompt.cache, runner, slots, kept, prompt.shifts)
+            if self._has_draft_cache and runner.drafter:
+                draft_cache.restore(prompt.cache, runner.cache, slots, kept)
 
         return restore if prompt.by_host or prompt.past else None
 
     def prepare(self, request: Request) -> None:
         self.runner.refresh_packs()
-        self.runner.tactics_for(len(request.sequences))
+        self.backend.prepare(request)
 
     def release(self, request: Request) -> None:
         try:
@@ -104,6 +117,8 @@ class OwnBatch:
         held = torch.tensor([self.runner.cache.lengths[slot] for slot in slots], device="cpu")
         kept &= kept.cumsum(1) <= held[:, None]  # a row may have left the batch
         caches.extend(prompt.cache, self.runner, slots, kept, prompt.shifts, count)
+        if self._has_draft_cache and self.runner.drafter:
+            draft_cache.keep(prompt.cache, self.runner.cache, slots, kept)
 
     def outcome(self) -> tuple[str, int, str | None]:
         """The path, the rows of the graph, and the reason for a path that is slower."""

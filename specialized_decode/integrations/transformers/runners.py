@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ...engine.drafter import DrafterSource
 from ...engine.model_runner import ModelRunner
 from ...engine.packs import HOST_READS
 from ...engine.reasons import ON_CPU, called_message, first_of
@@ -27,6 +28,7 @@ class Options(NamedTuple):
     strict: bool
     pack_weights: bool
     pure: bool
+    drafts: DrafterSource | None
 
 
 class StaysStockError(Exception):
@@ -110,8 +112,8 @@ class Runners:
                 raise
             except UnsupportedError:  # its cache no longer fits, and running calls still use it
                 self.drop()
-        planning, _, pack_weights, pure = self._options
-        self.own = ModelRunner(self.twin, planning, pack_weights=pack_weights, pure=pure)
+        planning, _, pack_weights, pure, drafts = self._options
+        self.own = ModelRunner(self.twin, planning, pack_weights=pack_weights, pure=pure, drafts=drafts)
         self.drivers = Drivers(Scheduler(SlotBackend(self.own)))
 
     def _tell_slower(self) -> None:
@@ -131,5 +133,7 @@ class Runners:
             self._tell(called_message(runner.model.calls))
         elif slower:
             self._tell(f"generate captures the model's own step: {first_of(slower)}")
+        if isinstance(runner, ModelRunner) and (damage := runner.drafter_damage()):
+            self._tell(damage)
         if self._options.pack_weights and not is_own:
             self._tell(HOST_READS)

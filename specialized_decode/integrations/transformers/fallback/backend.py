@@ -1,7 +1,7 @@
 """The scheduler's backend for one call on a static cache, which transformers has prefilled."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -79,7 +79,13 @@ class StaticCacheBackend:
     def prefill(self, requests: list[Request], budget: float) -> NoReturn:
         raise AssertionError("transformers has run the prefill")
 
-    def verify(self, request: Request, tokens: list[int]) -> NoReturn:
+    def round_costs(self, requests: list[Request]) -> None:
+        return None
+
+    def lengthen(self, more: Mapping[Sequence, int]) -> NoReturn:
+        raise AssertionError("a call with drafts stays stock")
+
+    def verify(self, request: Request, draft: list[int] | int) -> NoReturn:
         raise AssertionError("a call with drafts stays stock")
 
     def accept(self, request: Request, count: int) -> NoReturn:
@@ -100,7 +106,7 @@ class StaticCacheBackend:
             self.step.sampler.load(row, each.params, each.origin, each.context, each.tokens)
         return self.step.sampler, [*range(len(sequences))]
 
-    def load(self, requests: list[Request]) -> FallbackStep:
+    def load(self, requests: list[Request], depth: int) -> FallbackStep:
         while len(self._borrowed) > 1:
             self._runner.give_back(self._borrowed.pop(0))
         sequences = requests[0].sequences

@@ -104,7 +104,7 @@ class FallbackStep(Step):
         logits = self._forward(self._inputs[0], self._inputs[2])
         if not self.sampler:
             partial_argmax(logits, self._candidates)
-        self._choose(logits)
+        self._choose(logits, self.ring)
         return logits
 
     def _forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
