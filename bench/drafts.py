@@ -17,7 +17,7 @@ import transformers
 import specialized_decode as sd
 from specialized_decode.cache.manager import ROUND_ROOM
 from specialized_decode.engine.model_runner import ModelRunner
-from specialized_decode.engine.round_runner import RoundRunner
+from specialized_decode.engine.round_runner import Pace, RoundRunner
 from specialized_decode.engine.rounds import Limits, Round
 from specialized_decode.planner.step_planning import StepPlanning
 from specialized_decode.tools.loading import load_model, load_tokenizer
@@ -58,21 +58,13 @@ def round_cost(host: Any, weights: str, way: str, batch: int) -> dict[str, Any]:
         randomize(runner.cache)
         step = runner.prepare(batch)
         steps[name] = step, partial(step.load, slots, range(batch))
-    (rounds := RoundRunner(runner)).prepare(batch, depth)
+    (rounds := RoundRunner(runner)).prepare(batch, Pace.QUEUED, depth, always=True)
     step = rounds.step(Round, batch, depth, sampling=False)
     steps["round"] = step, partial(step.load_sequences, slots, range(batch), [Limits(end, depth)] * batch)
     times = [[load() or replay_us(each.run) for each, load in steps.values()] for _ in range(ROUNDS)]
     medians = (round(statistics.median(each), 1) for each in zip(*times, strict=True))
     found = {f"{name}_us": us for name, us in zip(steps, medians, strict=True)}
-    costs = {depth: round(cost, 3) for depth, cost in (rounds.costs(batch) or {}).items()}
-    return {
-        "weights": weights,
-        "drafter": way,
-        "batch": batch,
-        "depth": depth,
-        **found,
-        "planned_costs": costs,
-    }
+    return {"weights": weights, "drafter": way, "batch": batch, "depth": depth, **found}
 
 
 def round_costs(case: str) -> Iterator[dict[str, Any]]:

@@ -25,7 +25,7 @@ _CONTEXT = 512
 _MARGIN = 0.002
 _RIVALS = (8, 2)  # for each shape, in each sweep
 _RIVAL_WITHIN = 1.5  # of the best time alone
-_SHORT_LAYERS = 8
+_SHORT_LAYERS, _SHORT_BYTES = 8, 1e9  # at least; the gains of a shorter chain drown in its noise
 
 
 def confirm(
@@ -55,7 +55,8 @@ def confirm(
             for rival in [tactic for tactic in rivals[shape] if tactic != tactics[shape]][:count]:
                 timings[rival] = time_part(tactics | {shape: rival})
             rivals[shape] = sorted(timings, key=timings.__getitem__)
-            if timings[fastest := rivals[shape][0]].beats(best, _MARGIN):
+            # Rivals are so close that a wrong pick costs nothing, so their spread is not held against them.
+            if timings[fastest := rivals[shape][0]].us < (1 - _MARGIN) * best.us:
                 tactics[shape], best = fastest, timings[fastest]
             if not sweep:
                 advance()
@@ -81,7 +82,11 @@ def own_step(model: Model, tokens: int, stopwatch: Stopwatch) -> tuple[TimeStep,
         step.load(slots, [slot % model.spec.vocabulary for slot in slots])
         return stopwatch.time_replays(step.run)
 
-    return partial(time_step, model), partial(time_step, model.shortened(_SHORT_LAYERS))
+    layer_bytes = max(
+        1, replace(model, layers=model.layers[:1]).step_bytes() - replace(model, layers=()).step_bytes()
+    )
+    short = model.shortened(max(_SHORT_LAYERS, int(_SHORT_BYTES / layer_bytes)))
+    return partial(time_step, model), partial(time_step, short)
 
 
 def host_step(

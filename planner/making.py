@@ -121,17 +121,17 @@ class Planner:
             self.store.put(key, plan)
         return plan
 
-    def for_rounds(self, key: object, sequences: int, runs: ScratchRuns) -> Plan:
-        """Times whole rounds of a drafter."""
-        if (stored := self.store.get(("rounds", key), (), sequences)) is not None and stored._rounds:
+    def for_rounds(self, subject: str, sequences: int, depths: Sequence[int], runs: ScratchRuns) -> Plan:
+        """Times whole rounds."""
+        if (stored := self.store.get(key := (subject, sequences, [*depths]), (), sequences)) is not None:
             return stored
         with self.working(1) as stopwatch:
             timed = runs(stopwatch.graph_runner, MAX_REPLAYS)
             times = {depth: stopwatch.time_replays(run).us for depth, run in timed}
-        rounds = [RoundTime(sequences, depth, us, times[0]) for depth, us in times.items() if depth]
+        rounds = [RoundTime(subject, sequences, depth, times[depth], times[0]) for depth in depths]
         plan = Plan(self.store.environment, (), (), rounds)
         if not stopwatch.disturbed:
-            self.store.put(("rounds", key), plan)
+            self.store.put(key, plan)
         return plan
 
     def for_routing(
@@ -176,22 +176,10 @@ class Planner:
         return Plan(self.store.environment, choices)
 
 
-def make_plan(
-    model: nn.Module,
-    tokens: Iterable[int] = DEFAULT_TOKENS,
-    step: Callable[[int], object] | None = None,
-    *,
-    pack_weights: bool = False,
+def plan_model(
+    model: nn.Module, tokens: Iterable[int], step: Callable[[int], object] | None, *, pack_weights: bool
 ) -> Plan:
-    """Measures the tactics for a model's linear layers at each token count, for `accelerate`, `Decoder` and
-    `route`.
-
-    The choices are confirmed on our own step for a known family, and on `step(count)` if one is given. That
-    function is run and captured many times, so it must work on scratch state. With neither, the plan is
-    unconfirmed.
-
-    With `pack_weights`, it also holds the tactics for a model that is accelerated with that option.
-    """
+    """`make_plan`, without a drafter."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch module, not {type(model).__name__}")
     if not (counts := checked_counts(tokens, "tokens")):

@@ -2,6 +2,7 @@
 demand.
 """
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -17,7 +18,7 @@ from ..models.model import Model
 from ..models.parts import Tactics
 from ..operands import Projection
 from ..ops.projection import compile_all, prepare
-from ..plan import Plan
+from ..plan import Plan, RoundTime
 from ..tactics import Shape
 from .making import DEFAULT_TOKENS, Planner, distinct, projections_of
 from .store import check_covers, environment_of
@@ -60,14 +61,16 @@ class NoPlanning:
     def alone(self, projections: Iterable[Projection], tokens: int) -> Tactics:
         return {}
 
-    def round_costs(
-        self, key: object, device: torch.device, sequences: int, runs: ScratchRuns
-    ) -> Mapping[int, float]:
-        return {}
+    def round_times(
+        self, subject: object, sequences: int, depths: Sequence[int], runs: ScratchRuns, device: torch.device
+    ) -> Sequence[RoundTime]:
+        return ()
 
 
 class StepPlanning:
     """The tactics for the steps that we capture."""
+
+    measured: list[Plan] | None = None  # collects what the given plan lacked, if it is set
 
     def __init__(self, plan: PlanArgument, *, strict: bool = False, from_environment: bool = True) -> None:
         self._plan, self._strict, self._usable = named_plan(plan) if from_environment else None, strict, False
@@ -98,12 +101,29 @@ class StepPlanning:
 
         return self._prepared(own := distinct(projections), tokens, measure)
 
-    def round_costs(
-        self, key: object, device: torch.device, sequences: int, runs: ScratchRuns
-    ) -> Mapping[int, float]:
-        times = Planner(device).for_rounds(key, sequences, runs)._rounds
-        free_dropped_pools()
-        return {each.drafts: each.us / each.plain_us for each in times if each.us and each.plain_us}
+    def round_times(
+        self, subject: object, sequences: int, depths: Sequence[int], runs: ScratchRuns, device: torch.device
+    ) -> Sequence[RoundTime]:
+        digest = hashlib.sha256(repr(subject).encode()).hexdigest()[:16]
+
+        def found_in(plan: Plan) -> list[RoundTime]:
+            own = (each for each in plan._rounds if (each.subject, each.sequences) == (digest, sequences))
+            return [
+                *{
+                    each.drafts: each for each in own if each.drafts in depths and each.us and each.plain_us
+                }.values()
+            ]
+
+        if self._plan and self._usable and len(saved := found_in(self._plan)) == len(depths):
+            return saved
+        return found_in(self._measured(lambda: Planner(device).for_rounds(digest, sequences, depths, runs)))
+
+    def _measured(self, measure: Callable[[], Plan]) -> Plan:
+        plan = measure()
+        free_dropped_pools()  # or the prefill's memory would come on top of planning's
+        if self.measured is not None:
+            self.measured.append(plan)
+        return plan
 
     def routed_tactics(
         self, modules: list[nn.Module], tokens: int, step: Callable[[int], object], key: object
@@ -133,8 +153,7 @@ class StepPlanning:
                 or not self._usable
                 or any((shape, tokens) not in plan._choices for shape in projections)
             ):
-                plan = measure()
-                free_dropped_pools()  # or the prefill's memory would come on top of planning's
+                plan = self._measured(measure)
         except torch.OutOfMemoryError:
             if self._strict:
                 raise

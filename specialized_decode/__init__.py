@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .api.capture import capture
     from .api.decoder import Decoder
     from .api.load import load
+    from .api.planning import make_plan
     from .api.report import report
     from .api.roofline import roofline
     from .api.route import route
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from .engine.routing import planned
     from .ops.host_gdn import gdn_decode
     from .plan import Plan
-    from .planner.making import make_plan
     from .sampling_params import SamplingParams
 
 __version__ = "0.1.0"
@@ -74,7 +74,7 @@ _HOMES = {
     "gdn_decode": "ops.host_gdn",
     "load": "api.load",
     "loglikelihood": "api.scoring",
-    "make_plan": "planner.making",
+    "make_plan": "api.planning",
     "planned": "engine.routing",
     "planned_step": "engine.planned",
     "report": "api.report",

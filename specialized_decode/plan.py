@@ -84,6 +84,7 @@ class Confirmation:
 class RoundTime:
     """A whole round of so many drafts, and the plain step of the same batch."""
 
+    subject: str  # a digest of the model's and the drafter's shapes, and of how the round is run
     sequences: int
     drafts: int
     us: float
@@ -154,6 +155,13 @@ class Plan:
             f"<Plan for {self._environment.gpu}: {len(self._choices)} choices at {self.tokens} "
             f"tokens, {state}>"
         )
+
+    def _with(self, others: Iterable["Plan"]) -> "Plan":
+        """With the choices and the rounds of other plans that it lacks."""
+        choices, rounds = dict(self._choices), [*self._rounds]
+        for other in others:
+            choices, rounds = other._choices | choices, [*rounds, *other._rounds]
+        return Plan(self._environment, choices.values(), self._steps.values(), rounds)
 
     def _differences(self, now: Environment) -> list[str]:
         """What has changed since it was measured. Of the source, only what its tactics use counts."""

@@ -71,8 +71,9 @@ def plan(
     """Measure the tactics for a model on this GPU."""
     limits.RANKS.check(tp, "--tp")
 
+    from ..api.planning import make_plan
     from ..integrations.plugin import shapes
-    from ..planner.making import DEFAULT_TOKENS, Planner, checked_counts, make_plan
+    from ..planner.making import DEFAULT_TOKENS, Planner, checked_counts
     from ..tools import loading
 
     if host not in (None, *shapes.CAPTURE_SIZES) or (host is None and tp != 1):

@@ -110,5 +110,7 @@ class NoDrafterError(InputError):
 
 
 class DrafterSource(Protocol):
+    is_default: bool  # nobody has asked for it by name, so its faults are warnings
+
     def bind(self, model: Model) -> Drafter:
         """Raises an `Error` that says why the model cannot have it."""

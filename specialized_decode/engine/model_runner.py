@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple, Protocol, TypeVar, cast
 
@@ -20,6 +20,7 @@ from ..models.proof import release
 from ..models.proof.watch import Watch
 from ..models.reading import WHOLE
 from ..operands import Accepted, PendingUpdate, Projection
+from ..plan import RoundTime
 from ..sampler import Sampler
 from ..tactics import MAX_SKINNY_TOKENS, MAX_TOKENS
 from . import dumping, graphs
@@ -48,7 +49,7 @@ class StepKey(NamedTuple):
     sampling: bool = False
     width: int = 1
     alternating: bool = False
-    drafts: tuple[type, int] | None = None  # the kind of a step that drafts, and its depth
+    drafts: tuple[type, int, bool] | None = None  # the kind of round, its depth, and whether they are given
 
     @property
     def shares_logits(self) -> bool:
@@ -71,10 +72,10 @@ class Planning(Protocol):
     def alone(self, projections: Iterable[Projection], tokens: int) -> Tactics:
         """For projections that are not the model's."""
 
-    def round_costs(
-        self, key: object, device: torch.device, sequences: int, runs: ScratchRuns
-    ) -> Mapping[int, float]:
-        """What a round of each depth costs, in plain steps."""
+    def round_times(
+        self, subject: object, sequences: int, depths: Sequence[int], runs: ScratchRuns, device: torch.device
+    ) -> Sequence[RoundTime]:
+        """`subject` is plain data that tells these rounds from others."""
 
 
 class ModelRunner:
@@ -111,7 +112,7 @@ class ModelRunner:
         self._prefill_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
         self._sampler: Sampler | None = None
         self._logits: Tensor | None = None
-        self._drops = 0
+        self._drops = self.adoptions = 0  # of the steps, and of the tactics with them
         self.runs = Counter[int]()  # decode steps, by their rows
         with torch.inference_mode(False):
             model, self._watch = self._bind()
@@ -239,6 +240,7 @@ class ModelRunner:
 
     def _forget_steps(self) -> None:
         self._drop_steps()
+        self.adoptions += 1
         self.tactics.clear()
         self._prefill_tactics.clear()
 
@@ -383,11 +385,10 @@ class ModelRunner:
         return graphs.graph_runner_for(self.cache.device)
 
     def drafter_damage(self) -> str | None:
-        """A warning, if there is a drafter and its files or its size keep it from running."""
-        is_faulty = isinstance(self.no_drafter, InputError) and not isinstance(
-            self.no_drafter, NoDrafterError
-        )
-        return f"nothing is drafted: {self.no_drafter}" if is_faulty else None
+        """A warning, if the files or the size of the default drafter keep it from running."""
+        if not (self._drafts and self._drafts.is_default) or isinstance(self.no_drafter, NoDrafterError):
+            return None
+        return f"nothing is drafted: {self.no_drafter}" if isinstance(self.no_drafter, InputError) else None
 
     def uncaptured_reason(self) -> str | None:
         failed = (step.deferred.reason for step in self._steps.values() if step.deferred)
@@ -425,12 +426,12 @@ class ModelRunner:
         return logits
 
     def prepare_verify(
-        self, slots: Sequence[int], drafts: Sequence[Sequence[int]], *, sampling: bool = False, width: int = 2
+        self, slots: Sequence[int], drafts: Sequence[Sequence[int]], *, width: int = 2
     ) -> DecodeStep:
         """Loaded, and at least so wide. Earlier drafts can no longer be accepted."""
         self.cache.reserve({slot: len(draft) for slot, draft in zip(slots, drafts, strict=True)})
         self.cache.drafted.clear()
-        step = self.prepare(len(slots), sampling=sampling, width=width_for(max(width, *map(len, drafts))))
+        step = self.prepare(len(slots), width=width_for(max(width, *map(len, drafts))))
         step.load_drafts(slots, drafts)
         return step
 

@@ -1,66 +1,106 @@
-"""Plans, prices and captures the rounds of a model runner's drafter."""
+"""Plans, prices and captures a model runner's rounds."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
 from functools import partial
 from typing import TypeVar
 
 from ..cache.manager import ROUND_ROOM, CacheManager
+from ..models.model import Model
 from ..models.parts import Tactics
 from ..tactics import MAX_TOKENS, Shape, Tactic
 from .decode import DecodeStep
-from .drafter import Drafter
 from .graphs import GraphRunner
 from .model_runner import ModelRunner, StepKey, width_for
 from .rounds import DraftedStep, Limits, Round
 
 S = TypeVar("S", bound=DraftedStep)
 
-WIDER = 0.15  # what a verify step costs beyond a plain one, where that cannot be measured
-_DEPTHS = (1, 2, 3, 5, 7, 15)  # among which the policy chooses
+_WIDER = 0.15  # what a verify step costs beyond a plain one, where that cannot be measured
 _CONTEXT = 512  # of the sequences that are timed
+
+
+class Pace(Enum):
+    """How a round is run."""
+
+    QUEUED = "queued"  # the drafter's, behind the one before
+    AWAITED = "awaited"  # the drafter's, and the CPU waits for it
+    GIVEN = "given"  # its drafts come from the CPU, which must wait for the one before
+
+    def depths(self, most: int) -> list[int]:
+        """Among which the policy chooses. Given drafts cost nothing here, so they fill their step."""
+        if self is Pace.GIVEN:
+            return [depth for depth in (1, 3, 7, 15) if depth < width_for(most + 1)]
+        return [depth for depth in (1, 2, 3, 5, 7, 15) if depth <= most]
+
+
+@dataclass
+class Costs:
+    rounds: dict[int, float] = field(default_factory=dict)  # by depth, in plain steps
+    plain_us: float | None = None  # None where they are estimated from bytes
+    most: int = 0  # the wish that they have been priced for
 
 
 class RoundRunner:
     """Every call is made inside the runner's `session`."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._runner, self._drafter = runner, runner.drafter
-        self._costs: dict[int, Mapping[int, float]] = {}  # by sequences
-        self._tactics: dict[tuple[int, int], Tactics] = {}  # of the drafts, by sequences and depth
+        self._runner = runner
+        self._start_again()
 
-    def prepare(self, batch: int, always: int = 0) -> None:
-        """Plans and prices each depth for a batch, and plans that of `always`, so no call stops halfway."""
-        if self._current() is None:
-            return
-        if (sequences := self._runner.rows_for(batch)) not in self._costs:
-            self._costs[sequences] = self._priced(sequences)
+    def _start_again(self) -> None:
+        self._binding = self._runner.adoptions
+        self._costs = defaultdict[bool, dict[int, dict[Pace, Costs]]](dict)  # by `given`, and by sequences
+        self._tactics: dict[tuple[int, int], Tactics] = {}  # of the drafter, by sequences and depth
+
+    def prepare(self, batch: int, pace: Pace, most: int, *, always: bool = False) -> Costs:
+        """Plans the rounds of up to `most` drafts, so that no call stops halfway, and prices them.
+
+        For a request that `always` wants so many, it plans that one alone.
+        """
+        sequences, given = self._runner.rows_for(batch), pace is Pace.GIVEN
+        prepared = self._prepared(given)
+        if not given and self._runner.drafter is None:
+            return Costs()
+        costs = prepared.get(sequences, {}).get(pace, Costs())
         if always:
-            self._plan(sequences, always)
+            self._plan(sequences, most, given)
+        elif most > costs.most:
+            costs = self._priced(sequences, pace, most)
+        prepared.setdefault(sequences, {})[pace] = costs
+        return costs
 
-    def costs(self, batch: int) -> Mapping[int, float] | None:
+    def costs(self, batch: int, pace: Pace) -> Mapping[int, float] | None:
         """What a round of each depth costs in plain steps; None if no round of this batch is prepared."""
-        return self._costs.get(self._sequences_for(batch)) if self._current() else None
+        given = pace is Pace.GIVEN
+        prepared = self._prepared(given).get(self._sequences_for(batch, given))
+        return prepared.get(pace, Costs()).rounds if prepared else None
 
-    def step(self, kind: type[S], batch: int, depth: int, *, sampling: bool) -> S:
-        sequences, width = self._sequences_for(batch), width_for(depth + 1)
-        make = partial(kind, depth=depth, draft_tactics=self._plan(sequences, depth))
-        return self._runner.captured(StepKey(sequences * width, sampling, width, drafts=(kind, depth)), make)
+    def step(self, kind: type[S], batch: int, depth: int, *, sampling: bool, given: bool = False) -> S:
+        sequences, width = self._sequences_for(batch, given), width_for(depth + 1)
+        make = partial(kind, depth=depth, draft_tactics=self._plan(sequences, depth, given))
+        return self._runner.captured(
+            StepKey(sequences * width, sampling, width, False, (kind, depth, given)), make
+        )
 
-    def _current(self) -> Drafter | None:
-        if self._drafter is not self._runner.drafter:
-            self._drafter, self._costs, self._tactics = self._runner.drafter, {}, {}
-        return self._drafter
+    def _prepared(self, given: bool) -> dict[int, dict[Pace, Costs]]:
+        if self._binding != self._runner.adoptions:
+            self._start_again()
+        return self._costs[given]
 
-    def _sequences_for(self, batch: int) -> int:
-        return min((count for count in self._costs if count >= batch), default=0)
+    def _sequences_for(self, batch: int, given: bool) -> int:
+        return min((count for count in self._prepared(given) if count >= batch), default=0)
 
-    def _plan(self, sequences: int, depth: int) -> Tactics:
-        """Plans a round, and gives the tactics of its drafts. Shapes that the model has keep its tactics."""
+    def _plan(self, sequences: int, depth: int, given: bool) -> Tactics | None:
+        """Plans a round, and gives its drafter's tactics. Shapes that the model has keep the model's."""
         runner = self._runner
+        runner.exact_tactics(sequences * width_for(depth + 1))
+        if given or runner.drafter is None:
+            return None
         if (sequences, depth) not in self._tactics:
-            assert self._drafter is not None
-            runner.exact_tactics(sequences * width_for(depth + 1))
-            uses, tactics = [*self._drafter.drafting(sequences, depth)], dict[Shape, Tactic]()
+            uses, tactics = [*runner.drafter.drafting(sequences, depth)], dict[Shape, Tactic]()
             for count in {tokens for _, tokens in uses if tokens in runner.counts}:
                 own, known = [each for each, tokens in uses if tokens == count], runner.tactics_for(count)
                 tactics |= {each.shape: known[each.shape] for each in own if each.shape in known}
@@ -68,49 +108,63 @@ class RoundRunner:
             self._tactics[sequences, depth] = tactics
         return self._tactics[sequences, depth]
 
-    def _priced(self, sequences: int) -> Mapping[int, float]:
-        runner, drafter = self._runner, self._drafter
-        assert drafter is not None
+    def _priced(self, sequences: int, pace: Pace, most: int) -> Costs:
+        runner, model = self._runner, self._runner.model_for(sequences)
+        drafter = None if pace is Pace.GIVEN else runner.drafter
         counts = runner.counts if runner.on_gpu else range(MAX_TOKENS + 1)
-        depths = [
-            each for each in _DEPTHS if each <= drafter.usual and sequences * width_for(each + 1) in counts
-        ]
+        depths = pace.depths(min(most, drafter.usual) if drafter else most)
+        depths = [each for each in depths if sequences * width_for(each + 1) in counts]
         for depth in depths:
-            self._plan(sequences, depth)
-        model = runner.model_for(sequences)
+            self._plan(sequences, depth, drafter is None)
         if depths and runner.on_gpu and not model.calls:  # the host's code is not run on scratch tokens
-            drafted = [each.shape for each, _ in drafter.drafting(sequences, 1)]
-            key = model.spec, [*runner.tactics_for(sequences)], drafted, sequences, depths
-            return runner.planning.round_costs(
-                key, runner.cache.device, sequences, partial(self._on_scratch, sequences, depths)
-            )
-        read = {
-            depth: model.step_bytes(sequences * (depth + 1)) + drafter.draft_bytes(depth) for depth in depths
-        }
-        return {depth: WIDER + size / model.step_bytes(sequences) for depth, size in read.items()}
+            shapes = [each.shape for each, _ in drafter.drafting(sequences, 1)] if drafter else []
+            subject = [*runner.tactics_for(sequences), *shapes], len(model.layers), pace.value
+            runs = partial(self._on_scratch, sequences, pace, depths)
+            times = runner.planning.round_times(subject, sequences, depths, runs, runner.cache.device)
+            plain_us = next((each.plain_us for each in times), None)
+            return Costs({each.drafts: each.us / each.plain_us for each in times}, plain_us, most)
+        drafted = {each: drafter.draft_bytes(each) if drafter else 0 for each in depths}
+        read = {each: model.step_bytes(sequences * (each + 1)) + size for each, size in drafted.items()}
+        return Costs(
+            {each: _WIDER + size / model.step_bytes(sequences) for each, size in read.items()}, None, most
+        )
 
     def _on_scratch(
-        self, sequences: int, depths: list[int], graph_runner: GraphRunner, runs: int
+        self, sequences: int, pace: Pace, depths: list[int], graph_runner: GraphRunner, runs: int
     ) -> Iterator[tuple[int, Callable[[], object]]]:
         """The plain step, as depth 0, and a round of each depth. Each may be run so many times."""
-        runner, drafter = self._runner, self._drafter
-        assert drafter is not None
-        end, model = _CONTEXT + runs * (max(depths) + 1), runner.model
-        cache = CacheManager(model.spec, model.embedding, sequences, sequences * end, drafter.spec)
+        runner, model, drafter = self._runner, self._runner.model, self._runner.drafter
+        end = _CONTEXT + runs * (max(depths) + 1)
+        cache = CacheManager(
+            model.spec, model.embedding, sequences, sequences * end, drafter.spec if drafter else None
+        )
         slots = cache.open(sequences)
         cache.reserve(dict.fromkeys(slots, end), ROUND_ROOM)
         cache.lengths.update(dict.fromkeys(slots, _CONTEXT))
         tokens = [slot % model.spec.vocabulary for slot in slots]
 
-        def on_scratch(make: Callable[..., DecodeStep], rows: int) -> DecodeStep:
-            own = runner.model_for(rows), cache, rows, runner.tactics_for(rows), graph_runner
-            return make(*own, drafter=drafter, width=rows // sequences)
+        def arguments(rows: int) -> tuple[Model, CacheManager, int, Tactics, GraphRunner]:
+            return runner.model_for(rows), cache, rows, runner.tactics_for(rows), graph_runner
 
-        (plain := on_scratch(DecodeStep, sequences)).load(slots, tokens)
+        (plain := DecodeStep(*arguments(sequences), drafter=drafter)).load(slots, tokens)
         yield 0, plain.run
         for depth in depths:
-            make = partial(Round, depth=depth, draft_tactics=self._plan(sequences, depth))
-            step = on_scratch(make, sequences * width_for(depth + 1))
-            assert isinstance(step, Round)
-            step.load_sequences(slots, tokens, [Limits(end, depth)] * sequences)
-            yield depth, step.run
+            width, tactics = width_for(depth + 1), self._plan(sequences, depth, pace is Pace.GIVEN)
+            step = Round(
+                *arguments(sequences * width),
+                width=width,
+                depth=depth,
+                draft_tactics=tactics,
+                drafter=drafter,
+            )
+            given = [[0] * depth] * sequences if pace is Pace.GIVEN else ()
+            (load := partial(step.load_sequences, slots, tokens, [Limits(end, depth)] * sequences, given))()
+            yield depth, step.run if pace is Pace.QUEUED else partial(_awaited, step, load)
+
+
+def _awaited(step: Round, load: Callable[[], None]) -> None:
+    load()
+    turns = step.positions
+    step.run()
+    step.wait()
+    step.read(turns, [None] * len(turns))

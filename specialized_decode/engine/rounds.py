@@ -1,4 +1,4 @@
-"""Verify steps whose drafts are made in the same graph."""
+"""Verify steps that lay out their rows on the device, and rounds, which accept there too."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -33,7 +33,10 @@ class Limits(NamedTuple):
 
 
 class DraftedStep(DecodeStep):
-    """Drafts `depth` tokens for each sequence into `drafts`, and verifies them. The CPU accepts."""
+    """Drafts `depth` tokens for each sequence into `drafts`, and verifies them. The CPU accepts.
+
+    Without `draft_tactics` no drafter runs, and the drafts are given with the sequences.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class DraftedStep(DecodeStep):
         *args: Any,
         width: int,
         depth: int,
-        draft_tactics: Tactics,
+        draft_tactics: Tactics | None,
         **options: Any,
     ) -> None:
         def zeros(*size: int, dtype: torch.dtype = torch.int32) -> Tensor:
@@ -54,13 +57,22 @@ class DraftedStep(DecodeStep):
         self._sequences, self._limits = zeros(4, count), zeros(count, 3 + ROUND_STOPS)
         super().__init__(model, cache, rows, *args, width=width, **options)
 
-    def load_sequences(self, slots: Sequence[int], tokens: Sequence[int], limits: Sequence[Limits]) -> None:
+    def load_sequences(
+        self,
+        slots: Sequence[int],
+        tokens: Sequence[int],
+        limits: Sequence[Limits],
+        given: Sequence[Sequence[int]] = (),
+    ) -> None:
         padding = len(self._limits) - len(slots)
         rows = [
             (token, slot, self._cache.lengths[slot], 0) for slot, token in zip(slots, tokens, strict=True)
         ]
         upload_to(self._sequences, [*zip(*rows, *[(0, -1, 0, 0)] * padding, strict=True)])
         upload_to(self._limits, [each.words() for each in (*limits, *[Limits(0, 0)] * padding)])
+        if given:
+            columns = ([*each, *[0] * (len(self.drafts) - len(each))] for each in (*given, *[()] * padding))
+            upload_to(self.drafts, [*zip(*columns, strict=True)])
         self.positions = [0] * len(slots)  # the runs since, since only the device knows the positions
 
     def _load_padding(self) -> None:
@@ -71,12 +83,14 @@ class DraftedStep(DecodeStep):
         return RoundMetadata(self._sequences, self._limits, self._inputs)
 
     def _launch(self) -> Tensor:
-        assert self._drafter is not None
-        with stage(lambda _: Stage("draft inputs")):
-            tokens, slots, positions = self._sequences[:3] + 0  # a copy node would end the chain of kernels
-        rows = DecodeMetadata(slots, positions)
-        cursor = Cursor(tokens, rows, self._draft_candidates, self.sampler, self._metadata)
-        self._drafter.draft(cursor, self._cache.draft_state(), self._draft_tactics, self.drafts)
+        if self._drafter and self._draft_tactics is not None:
+            with stage(lambda _: Stage("draft inputs")):
+                tokens, slots, positions = (
+                    self._sequences[:3] + 0
+                )  # a copy node would end the chain of kernels
+            rows = DecodeMetadata(slots, positions)
+            cursor = Cursor(tokens, rows, self._draft_candidates, self.sampler, self._metadata)
+            self._drafter.draft(cursor, self._cache.draft_state(), self._draft_tactics, self.drafts)
         with stage(lambda _: Stage("verify inputs")):
             drafting.spread(self._metadata, self.drafts)
         return super()._launch()

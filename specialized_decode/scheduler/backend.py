@@ -2,16 +2,28 @@
 
 import contextlib
 from collections.abc import Hashable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..engine.decode import Step
+from ..engine.round_runner import Pace
 from ..sampler import Sampler
 from .request import Request, Sequence
 
 STRETCH = 256  # tokens that memory is reserved for at once
+
+
+class Drafts(NamedTuple):
+    depth: int = 0  # 0 is a plain step
+    given: Mapping[Sequence, list[int]] | None = None  # or else the drafter makes them
+
+    def count_for(self, request: Request, sequence: Sequence) -> int:
+        """The most that a sequence takes."""
+        if self.given is not None:
+            return len(self.given.get(sequence, ()))
+        return min(self.depth, request.wish.most) if request.wish else 0
 
 
 class Backend(Protocol):
@@ -62,11 +74,11 @@ class Backend(Protocol):
     def sampling(self, sequences: list[Sequence]) -> tuple[Sampler, list[int]]:
         """The sampler, loaded with their parameters, and their slots in it."""
 
-    def round_costs(self, requests: list[Request]) -> Mapping[int, float] | None:
+    def round_costs(self, requests: list[Request], pace: Pace) -> Mapping[int, float] | None:
         """What a round of each depth would cost these requests, in plain steps; None if none can run."""
 
-    def load(self, requests: list[Request], depth: int) -> Step:
-        """The step for their running sequences, with its inputs: a round, if it has a `depth` of drafts."""
+    def load(self, requests: list[Request], drafts: Drafts) -> Step:
+        """The step for their running sequences, with its inputs: a round, if it has drafts."""
 
     def advance(self, step: Step) -> Tensor:
         """Launches the step that was loaded last, and gives its logits."""
@@ -74,8 +86,8 @@ class Backend(Protocol):
     def lengthen(self, more: Mapping[Sequence, int]) -> None:
         """Takes note of the tokens that a round has added, beyond the one that `advance` counted."""
 
-    def verify(self, request: Request, draft: list[int] | int) -> tuple[Step, list[int], Tensor]:
-        """Launches a verify step on a sequence's last token and a draft, or so many of the drafter's tokens.
+    def verify(self, request: Request, drafts: Drafts) -> tuple[Step, list[int], Tensor]:
+        """Launches a verify step on a sequence's last token and its drafts, which `accept` must close.
 
         Gives those tokens too, and the logits after each.
         """

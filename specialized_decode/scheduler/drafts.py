@@ -1,6 +1,4 @@
-"""Open drafts: verify steps that the CPU accepts, for a request that has the batch to itself.
-
-They serve lookup, assistants, and the drafter where a request's owner may take a token back.
+"""Open drafts: verify steps that the CPU accepts, for a request whose owner may take a token back.
 
 A draft is accepted as far as it equals what the model itself chooses. The sampling kernel's noise depends
 only on the seed and the token's index, so a sampled sequence, too, is the one that plain steps would give.
@@ -8,40 +6,18 @@ only on the seed and the token's index, so a sampled sequence, too, is the one t
 
 import torch
 
-from ..errors import KernelError, first_line
-from ..speculative.account import Account
-from ..speculative.policy import best_depth, speeds
 from ..speculative.speculation import Draft
-from .backend import Backend
+from .backend import Backend, Drafts
 from .pipeline import deliver, deliver_logits
 from .request import Request
 
 
-def due(request: Request, backend: Backend) -> Account | int:
-    """The account whose proposer is to draft next, or else the depth of the drafter's open draft, or 0."""
-    speculation, sequence = request.speculation, request.sequences[0]
-    if speculation is None or len(request.sequences) > 1 or sequence.left < 2:
-        return 0
-    if not speculation.account and not request.takes_back:
-        return 0
-    costs = backend.round_costs([request]) if speculation.wish else None
-    rival = max(speeds(costs or {}, [speculation.wish]).values())
-    if speculation.account and speculation.account.is_due(sequence.tokens, rival):
-        return speculation.account
-    return best_depth(costs, [speculation.wish], -1) if costs is not None and request.takes_back else 0
-
-
-def verify(request: Request, backend: Backend, source: Account | int) -> None:
-    """Drafts, verifies, and hands out the tokens. The sequence takes them in `accept`."""
+def verify(request: Request, backend: Backend, drafts: Drafts) -> None:
+    """Verifies, and hands out the tokens. The sequence takes them in `accept`."""
     (sequence,), speculation = request.sequences, request.speculation
     assert speculation is not None
-    try:
-        draft = source if isinstance(source, int) else source.propose(sequence.tokens, sequence.left - 1)
-        step, tokens, logits = backend.verify(request, draft)
-    except (KernelError, torch.OutOfMemoryError) as error:  # the sequence is as it was
-        speculation.stop(first_line(error))
-        return
-    speculation.draft = Draft(tokens, sequence.launched, None if isinstance(source, int) else source)
+    step, tokens, logits = backend.verify(request, drafts)
+    speculation.draft = Draft(tokens, sequence.launched, drafts.given is not None)
     if request.owner_chooses:
         speculation.draft.logits = logits.to(torch.float32, copy=True)
         _hand_out_logits(request, speculation.draft)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..engine.decode import Step
 from ..errors import SamplingError
 from ..sampler import NO_TOKEN, Choice
-from .backend import Backend
+from .backend import Backend, Drafts
 from .request import Request, Sequence
 
 DEPTH = {"cuda": 2}  # one step runs and one is queued: the GPU never waits, and a stop token wastes one step
@@ -21,7 +21,7 @@ Batch = dict[Request, list[Sequence]]
 class _Launched(NamedTuple):
     step: Step
     batch: Batch
-    depth: int
+    drafts: Drafts
     positions: list[int]
     end: torch.cuda.Event | None
 
@@ -62,7 +62,7 @@ class Pipeline:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._queue = backend, deque[_Launched]()
         self._loaded: tuple[Step, Batch, Hashable] | None = None
-        self.depth = 0  # of the latest step's drafts
+        self._drafts = Drafts()  # of the latest step
 
     def __bool__(self) -> bool:
         return bool(self._queue)
@@ -73,21 +73,26 @@ class Pipeline:
         return [*loaded[1]] if (loaded := self._loaded) else []
 
     @property
+    def depth(self) -> int:
+        """Of the latest step, if it was a round of the drafter's."""
+        return self._drafts.depth if self._drafts.given is None else 0
+
+    @property
     def is_full(self) -> bool:
         return len(self._queue) >= DEPTH.get(self._backend.device.type, 1)
 
-    def takes(self, batch: Batch, depth: int) -> bool:
+    def takes(self, batch: Batch, drafts: Drafts) -> bool:
         """Whether a step of this batch can be launched now."""
         if not self._queue:
             return True
-        if self.is_full or not self._is_loaded(batch, depth):
+        if self.is_full or not self._is_loaded(batch, drafts):
             return False
-        may_be_idle = all(each.left <= depth for sequences in batch.values() for each in sequences)
+        may_be_idle = all(each.left <= drafts.depth for sequences in batch.values() for each in sequences)
         return not may_be_idle and self._backend.may_queue(self._queue[-1].step)
 
-    def launch(self, batch: Batch, depth: int) -> None:
-        loaded, self._loaded = self._loaded if self._is_loaded(batch, depth) else None, None
-        step = loaded[0] if loaded else self._backend.load([*batch], depth)
+    def launch(self, batch: Batch, drafts: Drafts) -> None:
+        loaded, self._loaded = self._loaded if self._is_loaded(batch, drafts) else None, None
+        step = loaded[0] if loaded else self._backend.load([*batch], drafts)
         positions, logits, first = step.positions, self._backend.advance(step), 0
         for request, sequences in batch.items():
             request.count_launch(sequences)
@@ -97,8 +102,8 @@ class Pipeline:
                 )
             first += len(sequences)
         if not all(request.owner_chooses for request in batch):
-            self._queue.append(_Launched(step, batch, depth, positions, step.end))
-        self._loaded, self.depth = (step, batch, self._backend.version), depth
+            self._queue.append(_Launched(step, batch, drafts, positions, step.end))
+        self._loaded, self._drafts = (step, batch, self._backend.version), drafts
 
     @property
     def oldest_end(self) -> torch.cuda.Event | None:
@@ -106,7 +111,7 @@ class Pipeline:
 
     def receive(self) -> None:
         """Waits for the oldest step."""
-        step, batch, depth, positions, end = self._queue[0]
+        step, batch, drafts, positions, end = self._queue[0]
         if end is not None:
             end.synchronize()
         wanted = [each.params.logprobs for sequences in batch.values() for each in sequences]
@@ -114,19 +119,20 @@ class Pipeline:
         self._queue.popleft()
         for request, sequences in batch.items():
             own, choices = choices[: len(sequences)], choices[len(sequences) :]
-            if depth:
-                self._count_round(request, dict(zip(sequences, map(len, own), strict=True)), depth)
+            if drafts.depth:
+                self._count_round(request, dict(zip(sequences, map(len, own), strict=True)), drafts)
             if not request.owner_chooses:
                 deliver(request, sequences, own)
 
-    def _count_round(self, request: Request, taken: dict[Sequence, int], depth: int) -> None:
+    def _count_round(self, request: Request, taken: dict[Sequence, int], drafts: Drafts) -> None:
         """A sequence that had ended on the device has taken no token."""
         self._backend.lengthen({each: count - 1 for each, count in taken.items()})
         for each, count in taken.items():
             each.launched += count - 1
-            if count and not each.finish_reason and request.speculation and (wish := request.wish):
+            if count and not each.finish_reason and request.speculation:
                 left = each.params.max_new_tokens - len(each.tokens)
-                request.speculation.count(min(depth, wish.most, left - 1), count - 1)
+                proposed = min(drafts.count_for(request, each), left - 1)
+                request.speculation.count(proposed, count - 1, is_given=drafts.given is not None)
 
     def drain(self) -> None:
         while self._queue:
@@ -136,8 +142,9 @@ class Pipeline:
     def forget(self) -> None:
         """Drops the queued steps unread."""
         self._queue.clear()
-        self._loaded, self.depth = None, 0
+        self._loaded, self._drafts = None, Drafts()
 
-    def _is_loaded(self, batch: Batch, depth: int) -> bool:
+    def _is_loaded(self, batch: Batch, drafts: Drafts) -> bool:
         is_same = self._loaded is not None and self._loaded[1:] == (batch, self._backend.version)
-        return is_same and depth == self.depth and not any(request.owner_chooses for request in batch)
+        is_same = is_same and drafts == self._drafts and drafts.given is None
+        return is_same and not any(request.owner_chooses for request in batch)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..engine.round_runner import Pace
 from ..sampler import Choice
 from ..sampling_params import SamplingParams
 from ..speculative.policy import Wish
@@ -134,6 +135,11 @@ class Request:
     @property
     def wish(self) -> Wish | None:
         return self.speculation.wish if self.speculation else None
+
+    @property
+    def pace(self) -> Pace:
+        """Of its rounds with the drafter."""
+        return Pace.AWAITED if self.takes_back else Pace.QUEUED
 
     @property
     def needs_sampler(self) -> bool:

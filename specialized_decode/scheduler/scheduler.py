@@ -14,12 +14,11 @@ from torch import Tensor
 from .._signals import uninterrupted
 from ..engine.prefill import MAX_PREFILL
 from ..engine.sampling import sample
-from ..errors import KernelError, SamplingError, first_line
+from ..errors import SamplingError
 from ..sampler import Choice
-from ..speculative.account import Account
 from . import drafts, rounds
 from .admission import Admission, is_want_of_memory
-from .backend import Backend
+from .backend import Backend, Drafts
 from .pipeline import Pipeline, deliver, deliver_logits
 from .request import Request, Sequence
 
@@ -210,43 +209,39 @@ class Scheduler:
                 return max(waits) if ready else math.inf
         if self.check(ready):
             return 0
-        if (
-            len(running) == 1
-            and not self._has_open_draft
-            and (source := drafts.due(running[0], self.backend))
-        ):
-            if self._pipeline or not running[0].is_seen:
-                return None if self._pipeline else math.inf
-            return self._attempt(running, partial(self._verify, source=source))
-        return self._attempt(self._sharing(ready), self._launch_step)
+        # Only the latest verify step can be accepted, and an open draft only by a sequence that is alone.
+        requests, is_alone = self._sharing(ready), len(running) == 1 == len(running[0].sequences)
+        may_draft = is_alone or not any(each.takes_back for each in requests)
+        may_draft = may_draft and not any(each.has_open_draft for each in self._requests)
+        return self._attempt(requests, partial(self._launch_step, may_draft=may_draft))
 
-    @property
-    def _has_open_draft(self) -> bool:
-        """Only the latest verify step can be accepted, so no other may be launched meanwhile."""
-        return any(each.has_open_draft for each in self._requests)
-
-    def _launch_step(self, requests: list[Request]) -> float | None:
-        pipeline = self._pipeline
+    def _launch_step(self, requests: list[Request], may_draft: bool) -> float | None:
         for request in requests:
             self.backend.reserve(request)
-        depth, why = rounds.depth_for(requests, self.backend, pipeline.depth, is_held=self._has_open_draft)
-        if not pipeline.takes(batch := {each: each.running for each in requests}, depth):
+        decision = rounds.decide(requests, self.backend, self._pipeline.depth, may_draft=may_draft)
+        if not decision.depth:
+            return self._queue(requests, Drafts(), decision.why)
+        is_open = requests[0].takes_back
+        if (is_open or decision.offers) and self._pipeline:
             return None
-        if not depth:
-            rounds.count_pause(requests, why)
+        if is_open and not requests[0].is_seen:
+            return math.inf
         try:
-            pipeline.launch(batch, depth)
-        except (KernelError, torch.OutOfMemoryError) as error:
-            if not depth:
-                raise
-            for speculation in filter(None, (each.speculation for each in requests)):
-                speculation.stop(first_line(error))
-        return None if pipeline.is_full else 0
-
-    def _verify(self, requests: list[Request], source: Account | int) -> float:
-        self._pipeline.drain()
-        drafts.verify(requests[0], self.backend, source)
+            if not is_open:
+                return self._queue(requests, rounds.drafts_of(decision))
+            self._pipeline.drain()
+            drafts.verify(requests[0], self.backend, rounds.drafts_of(decision))
+        except rounds.ROUND_FAILURES as error:  # the sequences are as they were
+            rounds.stop(requests, error)
         return 0
+
+    def _queue(self, requests: list[Request], own: Drafts, why_plain: str = "") -> float | None:
+        if not self._pipeline.takes(batch := {each: each.running for each in requests}, own):
+            return None
+        if not own.depth:
+            rounds.count_pause(requests, why_plain)
+        self._pipeline.launch(batch, own)
+        return None if self._pipeline.is_full else 0
 
     def _attempt(
         self, requests: list[Request], launch: Callable[[list[Request]], float | None]

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from itertools import starmap
 from typing import TypeVar
 
 import torch
@@ -12,11 +11,10 @@ from torch import Tensor
 from ..cache.manager import ROUND_ROOM, CacheManager, Swapped
 from ..engine.decode import DecodeStep, Step
 from ..engine.model_runner import ModelRunner
-from ..engine.round_runner import RoundRunner
+from ..engine.round_runner import Pace, RoundRunner
 from ..engine.rounds import DraftedStep, Limits, Round
 from ..errors import CapacityError, KernelError, first_line
 from ..sampler import Sampler
-from ..speculative.account import round_trip
 from . import backend
 from .request import Request, Sequence
 
@@ -34,8 +32,8 @@ class _Place:
     reserved: int = 0  # the length that it has room for
 
 
-def _limits(request: Request, sequence: Sequence) -> Limits:
-    params, drafts = sequence.params, request.wish.most if request.wish else 0
+def _limits(sequence: Sequence, drafts: int) -> Limits:
+    params = sequence.params
     return Limits(
         sequence.origin + params.max_new_tokens, drafts, params.logprobs, params.stop_token_ids or ()
     )
@@ -45,13 +43,12 @@ class SlotBackend:
     """It owns every slot that is open between two sessions."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self.runner, self._rounds = runner, RoundRunner(runner)
+        self.runner, self.rounds = runner, RoundRunner(runner)
         self._places: dict[Sequence, _Place] = {}
         # Each one's slots and spares, and its places.
         self._swapped: dict[Request, tuple[list[Swapped], list[_Place]]] = {}
         self._loaded: list[int] = []
         self._rows = 0  # of the plain step that was loaded last
-        self._waiting: tuple[Hashable, float] | None = None  # the cost of a round trip, at a version
 
     @property
     def device(self) -> torch.device:
@@ -121,11 +118,14 @@ class SlotBackend:
     def prepare(self, request: Request, others: int = 0) -> None:
         """Plans the request's steps, in a batch with so many other sequences."""
         self.runner.tactics_for(batch := len(request.sequences) + others)
-        if request.speculation and (wish := request.wish):
-            try:
-                self._rounds.prepare(batch, wish.most * wish.always)
-            except (KernelError, torch.OutOfMemoryError) as error:
-                request.speculation.stop(first_line(error))
+        if (own := request.speculation) is None:
+            return
+        try:
+            for pace, wish in ((request.pace, own.wish), (Pace.GIVEN, own.given_wish)):
+                if wish:
+                    self.rounds.prepare(batch, pace, wish.most, always=wish.always)
+        except (KernelError, torch.OutOfMemoryError) as error:
+            own.stop(first_line(error))
 
     def preempt(self, request: Request) -> None:
         """Its spares go along, so its latest step can still be taken back."""
@@ -192,7 +192,7 @@ class SlotBackend:
                 ahead = min(backend.STRETCH, each.left)
                 more[place.slot] = max(1, ahead) if cache.max_tokens is None else 1
         if more:
-            cache.reserve(more, ROUND_ROOM if cache.drafter else 0)
+            cache.reserve(more, ROUND_ROOM if cache.drafter or request.speculation else 0)
             for place in (self._places[each] for each in request.running):
                 place.reserved = max(place.reserved, cache.lengths[place.slot] + more.get(place.slot, 0))
 
@@ -204,25 +204,17 @@ class SlotBackend:
                 place.sampler = sampler
         return sampler, [place.slot for place in places]
 
-    def round_costs(self, requests: list[Request]) -> Mapping[int, float] | None:
+    def round_costs(self, requests: list[Request], pace: Pace) -> Mapping[int, float] | None:
         cache, sequences = self._cache, [each for request in requests for each in request.running]
         if cache.max_tokens is not None:
             ahead = sum(min(ROUND_ROOM, each.left) for each in self._places)
             if sum(cache.lengths.values()) + ahead > cache.max_tokens:
                 return None
-        costs = self._rounds.costs(len(sequences))
-        if costs and requests[0].takes_back:
-            return {depth: cost + self._round_trip() for depth, cost in costs.items()}
-        return costs
+        return self.rounds.costs(len(sequences), pace)
 
-    def _round_trip(self) -> float:
-        if self._waiting is None or self._waiting[0] != self.runner.version:
-            self._waiting = self.runner.version, round_trip(self.runner.model)
-        return self._waiting[1]
-
-    def load(self, requests: list[Request], depth: int) -> DecodeStep:
-        if depth:
-            return self._load_drafting(Round, requests, depth)
+    def load(self, requests: list[Request], drafts: backend.Drafts) -> DecodeStep:
+        if drafts.depth:
+            return self._load_drafting(Round, requests, drafts)
         sequences = [each for request in requests for each in request.running]
         places = [self._places[each] for each in sequences]
         if sampling := any(request.needs_sampler for request in requests):
@@ -235,15 +227,19 @@ class SlotBackend:
         step.load(self._loaded, [each.tokens[-1] for each in sequences], state_slots)
         return step
 
-    def _load_drafting(self, kind: type[S], requests: list[Request], depth: int) -> S:
+    def _load_drafting(self, kind: type[S], requests: list[Request], drafts: backend.Drafts) -> S:
         rows = [(request, each) for request in requests for each in request.running]
         for request in requests:
             self.settled(request)
         if sampling := any(request.needs_sampler for request in requests):
             self.sampling([each for _, each in rows])
-        step = self._rounds.step(kind, len(rows), depth, sampling=sampling)
+        step = self.rounds.step(
+            kind, len(rows), drafts.depth, sampling=sampling, given=drafts.given is not None
+        )
         self._loaded = [self._places[each].slot for _, each in rows]
-        step.load_sequences(self._loaded, [each.tokens[-1] for _, each in rows], [*starmap(_limits, rows)])
+        limits = [_limits(each, drafts.count_for(request, each)) for request, each in rows]
+        given = [] if drafts.given is None else [drafts.given.get(each, []) for _, each in rows]
+        step.load_sequences(self._loaded, [each.tokens[-1] for _, each in rows], limits, given)
         return step
 
     def lengthen(self, more: Mapping[Sequence, int]) -> None:
@@ -254,19 +250,11 @@ class SlotBackend:
         assert isinstance(step, DecodeStep)
         return self.runner.advance(step, self._loaded)
 
-    def verify(self, request: Request, draft: list[int] | int) -> tuple[DecodeStep, list[int], Tensor]:
-        slots, (sequence,) = self.settled(request), request.sequences
-        self.reserve(request)
-        if isinstance(draft, int):
-            step = self._load_drafting(DraftedStep, [request], draft)
-            count = min(draft, _limits(request, sequence).drafts, sequence.left - 1)
-            logits = self.runner.run_verify(step, slots, [1 + count])[0]
-            return step, [sequence.tokens[-1], *step.drafts[:count, 0].tolist()], logits
-        if request.needs_sampler:
-            self.sampling(request.sequences)
-        tokens = [sequence.tokens[-1], *draft]
-        given = self.runner.prepare_verify(slots, [tokens], sampling=request.needs_sampler)
-        return given, tokens, self.runner.run_verify(given, slots, [len(tokens)])[0]
+    def verify(self, request: Request, drafts: backend.Drafts) -> tuple[DecodeStep, list[int], Tensor]:
+        (sequence,), step = request.sequences, self._load_drafting(DraftedStep, [request], drafts)
+        count = min(drafts.count_for(request, sequence), sequence.left - 1)
+        logits = self.runner.run_verify(step, self._loaded, [1 + count])[0]
+        return step, [sequence.tokens[-1], *step.drafts[:count, 0].tolist()], logits
 
     def accept(self, request: Request, count: int) -> None:
         self.runner.accept(self.settled(request), [count])

@@ -1,8 +1,9 @@
-"""Picks how many tokens a drafter proposes in a round, from its acceptance so far and the rounds' costs.
+"""Picks how many tokens are drafted in a round, from the acceptance so far and the rounds' costs.
 
 Each request starts from the same guess and no clock is read, so a repeated call takes the same steps.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ _MARGIN = 1.03  # by which another depth must be better, since a change empties 
 
 @dataclass(eq=False)
 class Wish:
-    """What a request wants of the drafter, and how that has done. Its drafts count as equally likely."""
+    """What a request wants of a drafter, and how that has done. Its drafts count as equally likely."""
 
     most: int
     always: bool = False  # so many, whatever they cost
@@ -33,17 +34,13 @@ class Wish:
         return (1 - rate ** (min(depth, self.most) + 1)) / (1 - rate)
 
 
-def speeds(costs: Mapping[int, float], wishes: Sequence[Wish | None]) -> dict[int, float]:
-    """The gain over plain steps at each depth, for sequences with these wishes. Costs are in plain steps."""
-    return {0: 1.0} | {
+def best_depth(costs: Mapping[int, float], wishes: Sequence[Wish | None], current: int) -> tuple[int, float]:
+    """For sequences with these wishes: the depth, and its gain over plain steps. 0 is a plain step."""
+    if insisted := [each.most for each in wishes if each and each.always]:
+        return max(insisted), math.inf
+    gains = {0: 1.0} | {
         depth: sum(each.expected(depth) if each else 1 for each in wishes) / (cost * len(wishes))
         for depth, cost in costs.items()
     }
-
-
-def best_depth(costs: Mapping[int, float], wishes: Sequence[Wish | None], current: int) -> int:
-    """0 is a plain step."""
-    if insisted := [each.most for each in wishes if each and each.always]:
-        return max(insisted)
-    gains = speeds(costs, wishes)
-    return max(gains, key=lambda depth: gains[depth] * (_MARGIN if depth == current else 1))
+    best = max(gains, key=lambda depth: gains[depth] * (_MARGIN if depth == current else 1))
+    return best, gains[best]

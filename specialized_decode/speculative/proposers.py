@@ -1,4 +1,4 @@
-"""Who proposes the tokens that a verify step checks."""
+"""Who proposes drafts on the CPU. A proposer serves one sequence, and is shown its new tokens."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,46 +9,45 @@ from ..engine.model_runner import ModelRunner
 from ..sampling_params import SamplingParams
 
 CATCH_UP = 8  # tokens that an assistant takes in a verify step; more go through its prefill
+_LONG_MATCH = 8  # tokens
 
 
 class Proposer(Protocol):
-    most: int  # tokens in one proposal
+    def cost(self, depth: int) -> float:
+        """Of proposing so many tokens, in the model's plain steps."""
 
-    @property
-    def step_bytes(self) -> int:
-        """What it reads for each token that it proposes."""
+    def offers(self, tokens: Sequence[int], *, has_rival: bool) -> bool:
+        """Whether it has a draft, or beside a rival drafter a likely one. The tokens only grow."""
 
-    def offers(self, history: Sequence[int], least: float) -> bool:
-        """Whether it expects to get more than so many tokens right. Between calls the history only grows."""
-
-    def propose(self, history: Sequence[int], most: int) -> list[int]:
+    def propose(self, tokens: Sequence[int], most: int) -> list[int]:
         """After an offer."""
 
 
 class Lookup:
-    """Proposes what followed the last time that the history ended as it does now.
+    """Proposes what followed the last time that the text ended as it does now.
 
-    A match is taken to go on for half its length. The history is kept as a string, whose search is fast and
-    needs no index.
+    The text is kept as a string, whose search is fast and needs no index.
     """
 
-    step_bytes = 0
+    def __init__(self, prompt: Sequence[int], ngram: int, *, eager: bool) -> None:
+        """An `eager` one settles for a match of one token."""
+        self._text, self._prompt_length, self._following = "".join(map(chr, prompt)), len(prompt), 0
+        self._sizes = sorted({_LONG_MATCH, 2 * ngram, ngram, 1 if eager else ngram}, reverse=True)
 
-    def __init__(self, most: int, ngram: int) -> None:
-        self.most, self._sizes, self._text, self._following = most, (2 * ngram, ngram), "", 0
+    def cost(self, depth: int) -> float:
+        return 0
 
-    def offers(self, history: Sequence[int], least: float) -> bool:
-        self._text += "".join(map(chr, history[len(self._text) :]))
-        shortest = int(2 * least) + 1
-        for size in (*(each for each in self._sizes if each > shortest), shortest):
+    def offers(self, tokens: Sequence[int], *, has_rival: bool) -> bool:
+        self._text += "".join(map(chr, tokens[len(self._text) - self._prompt_length :]))
+        for size in self._sizes[: 1 if has_rival else None]:
             if (start := self._text.rfind(self._text[-size:], 0, -1)) >= 0:
                 self._following = start + size
                 return True
         return False
 
-    def propose(self, history: Sequence[int], most: int) -> list[int]:
-        following = history[self._following : self._following + most]
-        return [following[index % len(following)] for index in range(most)]  # a loop goes on
+    def propose(self, tokens: Sequence[int], most: int) -> list[int]:
+        following = self._text[self._following : self._following + most]
+        return [ord(following[index % len(following)]) for index in range(most)]  # a loop goes on
 
 
 class Assistant:
@@ -58,20 +57,25 @@ class Assistant:
     """
 
     def __init__(
-        self, runner: ModelRunner, slot: int, most: int, params: SamplingParams, prompt_length: int
+        self, runner: ModelRunner, slot: int, prompt: list[int], params: SamplingParams, share: float
     ) -> None:
-        self._runner, self._slot, self.most = runner, slot, most
-        self._params, self._prompt_length = params, prompt_length
+        """`share` is the time of its step, in the model's."""
+        self._runner, self._slot, self._prompt, self._params, self._share = (
+            runner,
+            slot,
+            prompt,
+            params,
+            share,
+        )
 
-    @property
-    def step_bytes(self) -> int:
-        return self._runner.model.step_bytes()
+    def cost(self, depth: int) -> float:
+        return (depth + 1) * self._share  # one step catches up
 
-    def offers(self, history: Sequence[int], least: float) -> bool:
+    def offers(self, tokens: Sequence[int], *, has_rival: bool) -> bool:
         return True
 
-    def propose(self, history: Sequence[int], most: int) -> list[int]:
-        runner, slot, cut = self._runner, self._slot, self._prompt_length
+    def propose(self, tokens: Sequence[int], most: int) -> list[int]:
+        runner, slot, history = self._runner, self._slot, [*self._prompt, *tokens]
         with runner.session(check=False):
             unseen = history[runner.cache.lengths[slot] : -1]
             if len(unseen) > CATCH_UP:
@@ -82,11 +86,11 @@ class Assistant:
             runner.cache.reserve({slot: most})
             step = runner.prepare(1, sampling=not self._params.is_argmax)
             if step.sampler:
-                step.sampler.load(slot, self._params, cut - 1, history[:cut], history[cut:])
+                step.sampler.load(slot, self._params, len(self._prompt) - 1, self._prompt, tokens)
             step.load([slot], history[-1:])
             with runner.cache.tentatively(slot):
-                tokens = []
+                drafts = []
                 for _ in range(most):
                     runner.advance(step, [slot])
-                    tokens.append(step.next_tokens[:1].clone())
-            return torch.cat(tokens).tolist()
+                    drafts.append(step.next_tokens[:1].clone())
+            return torch.cat(drafts).tolist()

@@ -61,7 +61,9 @@ def source_of(draft: "DraftOption | Source[Any]", host: Any) -> DrafterSource | 
         )
     if not is_hybrid or (draft == "auto" and not host.config.name_or_path):
         return None
-    return MtpSource(_folder_of(host), host.config.get_text_config(decoder=True))
+    source = MtpSource(_folder_of(host), host.config.get_text_config(decoder=True))
+    source.is_default = draft == "auto"
+    return source
 
 
 def check_drafter(draft: object, runner: ModelRunner | None) -> None:
@@ -90,6 +92,8 @@ class Source(ABC, Generic[W]):
 
     The drafter and its copy of the LM head may go stale, which costs only speed.
     """
+
+    is_default = False
 
     def __init__(self, *arguments: object) -> None:
         self._arguments = arguments

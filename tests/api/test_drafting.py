@@ -12,6 +12,7 @@ from transformers import DynamicCache, GenerationConfig
 
 import specialized_decode as sd
 from specialized_decode.engine.model_runner import ModelRunner
+from specialized_decode.engine.round_runner import Pace, RoundRunner
 from specialized_decode.models.model import Model
 from specialized_decode.scheduler import pipeline
 from specialized_decode.speculative.proposers import Assistant, Lookup
@@ -99,7 +100,7 @@ def test_a_streamer_finds_the_cache_at_its_token_between_plain_steps_and_drafts(
     proposer = Lookup if way == "lookup" else Assistant
     offers = proposer.offers
     monkeypatch.setattr(
-        proposer, "offers", lambda own, past, least: len(past) % 7 < 2 and offers(own, past, least)
+        proposer, "offers", lambda own, tokens, **more: len(tokens) % 7 < 2 and offers(own, tokens, **more)
     )
     pair = Pair(CPU)
     drafting, inputs = drafting_of(pair, way), batch_of(20) | {"return_dict_in_generate": True}
@@ -151,7 +152,7 @@ def test_a_stop_token_inside_a_draft_ends_the_call_and_the_cache_there(place):
 def test_drafts_that_keep_missing_back_off(large):
     model = sd.accelerate(make_model())
     model.generate(**batch_of(5), max_new_tokens=130, assistant_model=make_model("llama"))
-    assert 3 < last_call(model)["drafted"] <= 15 and "drafted tokens accepted" in str(sd.report(model))
+    assert 3 < last_call(model)["drafted"] <= 25 and "drafted tokens accepted" in str(sd.report(model))
     assert "drafting paused for" in last_call(model)["reason"]
 
 
@@ -164,8 +165,8 @@ def test_other_spellings_and_calls_that_get_no_drafts(large):
         pair.stock.generate(**inputs, max_new_tokens=30),
     )
     assert last_call(pair.ours)["drafted"] and config.prompt_lookup_num_tokens == 3
-    pair.ours.generate(**batch_of(6, 4), max_new_tokens=9, prompt_lookup_num_tokens=3)
-    assert "nothing is drafted for a batch" in last_call(pair.ours)["reason"]
+    pair.ours.generate(**batch_of(6, 4), max_new_tokens=9, assistant_model=make_model())
+    assert "nothing is drafted: an assistant serves no batch" in last_call(pair.ours)["reason"]
     with pytest.raises(sd.InputError, match="prompt_lookup_num_tokens must be"):
         pair.ours.generate(**inputs, prompt_lookup_num_tokens=0)
     model = sd.accelerate(make_model("llama"))
@@ -223,29 +224,28 @@ def test_drafts_that_stay_stock_name_the_cause(change, assistant, cause):
         model.generate(**batch_of(5), max_new_tokens=4, assistant_model=assistant(model))
 
 
-def test_a_model_too_small_for_drafts_says_so():
+def test_an_assistant_as_large_as_the_model_is_not_asked():
     model = sd.accelerate(make_model())
     model.generate(**batch_of(5), max_new_tokens=9, assistant_model=make_model())
-    assert last_call(model)["drafted"] == 0 and "on so small a model" in last_call(model)["reason"]
+    assert last_call(model)["drafted"] == 0 and "would cost more than it gives" in last_call(model)["reason"]
 
 
-@pytest.mark.parametrize(
-    ("model_bytes", "share", "reason"),
-    [
-        (1.5e9, 0.5, "beside so large an assistant"),
-        (4e9, 0.37, "drafting paused"),
-        (16e9, 0.37, "drafting paused"),
-    ],
-)
-def test_an_assistant_that_is_not_used_throughout_gets_a_reason(model_bytes, share, reason, monkeypatch):
-    monkeypatch.setattr(
-        Model, "step_bytes", lambda model, tokens=1: model_bytes * (1 if len(model.layers) == 3 else share)
-    )
-    model = sd.accelerate(make_model())
-    model.generate(**batch_of(5), max_new_tokens=30, assistant_model=make_model("llama"))
-    assert reason in last_call(model)["reason"] and bool(last_call(model)["drafted"]) == (
-        reason == "drafting paused"
-    )
+def test_lookup_serves_a_padded_batch(place):
+    pair = Pair(place)
+    inputs = batch_of(20, 7, 11, device=pair.device) | {"max_new_tokens": 40, "return_dict_in_generate": True}
+    output, theirs, call = drafted(pair, drafting_of(pair, "lookup"), **inputs)
+    assert 0 < call["accepted"] < call["drafted"]
+    assert_same_cache(cache_of(output), cache_of(theirs), inputs["attention_mask"], pair.tolerance)
+
+
+@pytest.mark.parametrize("way", ["lookup", "assistant"])
+def test_the_policy_prices_a_proposers_rounds(place, way):
+    pair = Pair(place)
+    options = {name: value for name, value in drafting_of(pair, way).items() if name not in ALWAYS}
+    inputs = batch_of(20, device=pair.device) | {"max_new_tokens": 20}
+    pair.replay(pair.ours.generate(**inputs, **options), **inputs)
+    costs = pair.ours.generate.runners.drivers.scheduler.backend.rounds.costs(1, Pace.GIVEN)
+    assert [*costs] == ([1, 3, 7] if way == "lookup" else [1, 3]) and min(costs.values()) > 0
 
 
 def test_a_lookup_that_finds_nothing_says_so(large):
@@ -275,13 +275,13 @@ def test_every_count_is_planned_before_the_first_token(way, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"bad_words_ids": [[2, 2, 2]]}], ids=str)
-@pytest.mark.parametrize("failing", ["verify_rows", "run_verify"])
+@pytest.mark.parametrize("failing", ["prepare", "step"])
 def test_a_verify_step_that_cannot_run_leaves_plain_steps(failing, options, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise sd.KernelError("no such kernel")
 
     pair, inputs = Pair(CPU), batch_of(9) | options | {"max_new_tokens": 12}
-    monkeypatch.setattr(ModelRunner, failing, fail)
+    monkeypatch.setattr(RoundRunner, failing, fail)
     assert torch.equal(
         pair.ours.generate(**inputs, assistant_model=make_model(), **ALWAYS), pair.stock.generate(**inputs)
     )

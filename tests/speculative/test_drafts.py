@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import specialized_decode as sd
-from specialized_decode.engine.round_runner import RoundRunner
+from specialized_decode.engine.round_runner import Pace, RoundRunner
 from specialized_decode.engine.rounds import DraftedStep, Limits
 from specialized_decode.speculative.lm_head import in_int4
 
@@ -23,7 +23,7 @@ def assert_drafts_as(oracle, exact, model, depth, lengths=(70,)):
     """Each sequence takes another count in each round, and now and then a plain step comes between."""
     runner, same, texts = model.generate.runners.own, [], [*map(random_tokens, lengths)]
     with runner.session():
-        (rounds := RoundRunner(runner)).prepare(len(texts), depth)
+        (rounds := RoundRunner(runner)).prepare(len(texts), Pace.QUEUED, depth, always=True)
         slots = runner.cache.open(len(texts))
         for part in (slice(0, 1), slice(1, -1)):
             runner.prefill(slots, [text[part] for text in texts])

@@ -2,9 +2,14 @@ import random
 
 import pytest
 
-from specialized_decode.speculative.policy import Wish, best_depth
+from specialized_decode.speculative import policy
+from specialized_decode.speculative.policy import Wish
 
 COSTS = {1: 1.13, 2: 1.24, 3: 1.32, 5: 1.55, 7: 1.7}  # about those of a 4B model
+
+
+def best_depth(*arguments):
+    return policy.best_depth(*arguments)[0]
 
 
 def gain(rate_at, costs=COSTS, tokens=2000, seed=0):

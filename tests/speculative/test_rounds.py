@@ -43,12 +43,12 @@ def pair_with(tmp_path):
 
 @pytest.fixture
 def queued(monkeypatch):
-    """For each round, how many steps were still queued when it was launched."""
+    """For each round of the drafter, how many steps were still queued when it was launched."""
     found, launch = [], pipeline.Pipeline.launch
 
-    def noting(own, batch, depth):
-        found.extend([len(own._queue)] * bool(depth))
-        launch(own, batch, depth)
+    def noting(own, batch, drafts):
+        found.extend([len(own._queue)] * bool(drafts.depth and drafts.given is None))
+        launch(own, batch, drafts)
 
     monkeypatch.setattr(pipeline.Pipeline, "launch", noting)
     return found
@@ -143,7 +143,7 @@ def test_a_stop_token_ends_the_cache_there_though_a_round_is_queued(place, pair_
 
 def test_the_rows_of_a_batch_end_their_cache_at_the_length_whatever_the_depth(place, pair_with, monkeypatch):
     depths = iter(random.Random(0).choices([0, 0, 1, 3, 7], k=999))
-    monkeypatch.setattr("specialized_decode.scheduler.rounds.best_depth", lambda *_: next(depths))
+    monkeypatch.setattr("specialized_decode.scheduler.rounds.best_depth", lambda *_: (next(depths), 1))
     pair = pair_with(place)
     inputs = batch_of(9, 9, 9, device=pair.device) | {"max_new_tokens": 25, "return_dict_in_generate": True}
     ours, theirs, call = drafted(pair, {}, **inputs)
@@ -235,7 +235,7 @@ def test_a_model_that_is_bound_again_while_rows_are_uneven(pair_with, goes_on, m
 
 def test_a_lookup_takes_rounds_from_the_drafter(pair_with, queued):
     pair = pair_with(CPU)
-    *_, call = drafted(pair, ALWAYS | {"prompt_lookup_num_tokens": 9}, **batch_of(5), max_new_tokens=60)
+    *_, call = drafted(pair, ALWAYS | {"prompt_lookup_num_tokens": 9}, **batch_of(5), max_new_tokens=300)
     assert 0 < len(queued) < call["rounds"]
 
 
@@ -282,7 +282,7 @@ def test_requests_join_and_leave_rounds_in_a_pool_that_is_too_small(place, tmp_p
     chance, depths, model = random.Random(seed), random.Random(seed), few_words(make_model(**place))
     monkeypatch.setattr(
         "specialized_decode.scheduler.rounds.best_depth",
-        lambda costs, wishes, current: current if depths.random() < 0.7 else depths.choice([0, 1, 2, 5]),
+        lambda costs, wishes, current: (current if depths.random() < 0.7 else depths.choice([0, 1, 2, 5]), 1),
     )
     requests = [
         (

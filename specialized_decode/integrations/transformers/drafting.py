@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ...engine.model_runner import ModelRunner, width_for
+from ...engine.model_runner import ModelRunner
+from ...engine.round_runner import Pace, RoundRunner
 from ...errors import InputError, UnsupportedError, unsupported_reason
-from ...models.model import Model
 from ...operands import MAX_WIDTH
 from ...planner.step_planning import StepPlanning
 from ...sampling_params import SamplingParams
-from ...speculative.account import Account
+from ...scheduler.slots import SlotBackend
 from ...speculative.policy import Wish
-from ...speculative.proposers import CATCH_UP, Assistant, Lookup
+from ...speculative.proposers import CATCH_UP, Assistant, Lookup, Proposer
 from .runners import twin_of
 
 _LOOKUP, _NGRAM, _ASSISTED = "prompt_lookup_num_tokens", "max_matching_ngram_size", "num_assistant_tokens"
@@ -59,25 +59,32 @@ class DraftModel:
 class Drafting:
     """Drafts that are proposed on the CPU."""
 
-    most: int
-    always: bool  # whatever it costs
+    wish: Wish
     ngram: int = 0
     assistant: DraftModel | None = None
 
-    def plan(self, runner: ModelRunner) -> None:
-        """Every count that the call may come to, so that it never stops halfway to plan."""
-        for width in sorted({width_for(count + 1) for count in range(1, self.most + 1)}):
-            runner.tactics_for(runner.verify_rows(1, width))
-        if self.assistant and (small := self.assistant.runner):
-            with small.session(check=False):
-                small.tactics_for(1)
-                small.tactics_for(small.verify_rows(1, CATCH_UP))
+    def plan(self, backend: SlotBackend) -> float:
+        """Plans the assistant's steps, so that no call stops halfway. Gives their time, in the model's."""
+        if not (self.assistant and (small := self.assistant.runner)):
+            return 0
+        with small.session(check=False):
+            small.tactics_for(1)
+            small.tactics_for(small.verify_rows(1, CATCH_UP))
+            if self.wish.always:
+                return 0
+            own = RoundRunner(small).prepare(1, Pace.GIVEN, 1).plain_us
+        targets = backend.rounds.prepare(1, Pace.GIVEN, self.wish.most).plain_us
+        return (
+            own / targets if own and targets else small.model.step_bytes() / backend.runner.model.step_bytes()
+        )
 
     @contextlib.contextmanager
-    def account(self, model: Model, prompt: list[int], params: SamplingParams) -> Iterator[Account]:
-        """Raises `UnsupportedError` if the assistant is in use."""
+    def proposers(
+        self, prompts: list[list[int]], params: SamplingParams, share: float
+    ) -> Iterator[list[Proposer]]:
+        """One for each prompt. Raises `UnsupportedError` if the assistant is in use."""
         if self.assistant is None:
-            yield Account(model, Lookup(self.most, self.ngram), prompt, always=self.always)
+            yield [Lookup(prompt, self.ngram, eager=self.wish.always) for prompt in prompts]
             return
         with self.assistant.leased():
             if (small := self.assistant.runner) is None:
@@ -85,8 +92,7 @@ class Drafting:
             with small.session(check=False):
                 (slot,) = small.cache.open()
             try:
-                proposer = Assistant(small, slot, self.most, params, len(prompt))
-                yield Account(model, proposer, prompt, always=self.always)
+                yield [Assistant(small, slot, prompts[0], params, share)]
             finally:
                 with small.session(check=False):
                     small.cache.close(slot)
@@ -148,7 +154,9 @@ def read_drafting(
         if lookup is not None:
             if runner.model.spec.vocabulary > sys.maxunicode:  # `Lookup` writes each token as a character
                 raise UnsupportedError(f"the model has more than {sys.maxunicode} tokens")
-            return Drafting(_count(lookup, _LOOKUP), always, _count(setting(_NGRAM), _NGRAM, _NGRAM_SIZE))
+            return Drafting(
+                Wish(_count(lookup, _LOOKUP), always), _count(setting(_NGRAM), _NGRAM, _NGRAM_SIZE)
+            )
         if arguments.get("assistant_tokenizer") is not None:
             raise UnsupportedError("the assistant has a tokenizer of its own")
         _check_assistant((draft_model := draft_model_of(assistant)).runner, runner)
@@ -156,7 +164,8 @@ def read_drafting(
         raise UnsupportedError(
             f"it uses {'assistant_model' if lookup is None else _LOOKUP}, and {error}"
         ) from None
-    return Drafting(_count(setting(_ASSISTED, assistants_config), _ASSISTED, _DEPTH), always, 0, draft_model)
+    most = _count(setting(_ASSISTED, assistants_config), _ASSISTED, _DEPTH)
+    return Drafting(Wish(most, always), assistant=draft_model)
 
 
 def without_drafting(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -11,16 +11,16 @@ import transformers
 from torch import Tensor
 
 from ...engine import graphs
-from ...errors import KernelError, UnsupportedError, first_line, unsupported_reason
+from ...errors import KernelError, UnsupportedError, first_line
 from ...jit.driver import current_stream
 from ...sampler import Choice
 from ...sampling_params import SamplingParams
 from ...speculative.policy import Wish
-from ...speculative.speculation import Speculation
 from ..token_ids import checked_tokens
 from . import choosing
 from .arguments import CACHE_NAMES
 from .call import Prepared, in_python_reason, request_of
+from .call_drafts import CallDrafts
 from .drafting import Drafting
 from .fallback.batch import FallbackBatch
 from .own_batch import OwnBatch
@@ -60,8 +60,7 @@ class Generation:
         self._lacking = 0  # and those that it must run itself, if its steps take over
         self._logits: Tensor | None = None  # of transformers' prefill, and then the latest
         self._in_users_code = False
-        self._drafting: Drafting | None = None
-        self._undrafted: str | None = None  # why
+        self._drafts: CallDrafts | None = None
         self.stock_reason: str | None = None
 
     @property
@@ -69,7 +68,8 @@ class Generation:
         """For anything slower than it could be."""
         in_python, speculation = self._choosing.reason, self.request.speculation
         on_host = in_python and f"tokens are chosen on the host, for {in_python}"
-        return [each for each in (on_host, self._undrafted, speculation and speculation.reason) if each]
+        undrafted = self._drafts and self._drafts.reason and f"nothing is drafted: {self._drafts.reason}"
+        return [each for each in (on_host, undrafted, speculation and speculation.reason) if each]
 
     def prepare(self, drafting: Drafting | None, wish: Wish | None) -> None:
         """Plans, while stock can still take over. Raises `UnsupportedError` or `KernelError` if it must."""
@@ -85,40 +85,15 @@ class Generation:
                 self._call, self.batch, self._choosing, self._params, supervised=self._supervisor.active
             )
             if isinstance(self.batch, OwnBatch):
-                self._ask_drafter(self.batch, wish)
+                self._drafts = CallDrafts(self.batch, self.request, self._call.ids, wish, drafting)
             self.batch.prepare(self.request)
-            if drafting:
-                self._plan_drafts(drafting)
-
-    def _ask_drafter(self, batch: OwnBatch, wish: Wish | None) -> None:
-        reason = unsupported_reason(batch.check_drafter) if wish else batch.runner.no_drafter
-        if wish and self.request.takes_back and len(self.request.sequences) > 1:
-            reason = reason or "it is a batch, and code of its own may take a token back"
-        if reason:
-            self._undrafted = f"nothing is drafted: {reason}"
-        elif wish:
-            self.request.speculation = Speculation(wish)
-
-    def _plan_drafts(self, drafting: Drafting) -> None:
-        if self._prompt.lengths != [self.transcript.prompt_length] or self._prompt.by_host:
-            who = "nothing but the drafter's tokens" if self.request.speculation else "nothing"
-            self._undrafted = f"{who} is drafted for a batch, padding, embeddings or images"
-        elif not isinstance(self.batch, OwnBatch) or self.batch.rows_interact:
-            self._undrafted = "nothing is drafted: the model changed during the call"
-        else:
-            checked_tokens(self._call.ids[0], "input_ids", self.batch.vocabulary)  # the cached ones too
-            try:
-                drafting.plan(self.batch.runner)
-                self._drafting, self._undrafted = drafting, None
-            except KernelError as error:
-                self._undrafted = f"nothing is drafted: {first_line(error)}"
 
     def run(self) -> Any:
         call, transcript = self._call, self.transcript
         if self._prompt.by_host:
             self._prefill_stock()
         if not self.stock_reason:
-            with self._drafts():
+            with self._drafts.proposing(self._params[0]) if self._drafts else contextlib.nullcontext():
                 self._run_our_steps()
         if self.stock_reason:
             self._run_stock_steps()
@@ -129,20 +104,6 @@ class Generation:
         output = transformers.generation.GenerateDecoderOnlyOutput
         name = next(field.name for field in dataclasses.fields(output) if field.name in CACHE_NAMES)
         return output(sequences=transcript.ids, **transcript.kept, **{name: self._prompt.cache})
-
-    @contextlib.contextmanager
-    def _drafts(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if self._drafting and isinstance(self.batch, OwnBatch):
-                try:
-                    prompt = self._call.ids[0].tolist()
-                    account = self._drafting.account(self.batch.binding, prompt, self._params[0])
-                    speculation = self.request.speculation or Speculation()
-                    speculation.account = stack.enter_context(account)
-                    self.request.speculation = speculation
-                except UnsupportedError as error:
-                    self._undrafted = f"nothing is drafted: {error}"
-            yield
 
     def _prefill_stock(self) -> None:
         call, prompt = self._call, self._prompt

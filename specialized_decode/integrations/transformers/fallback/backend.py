@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ....engine.decode import Step
+from ....engine.round_runner import Pace
 from ....sampler import Sampler
 from ....scheduler import backend
 from ....scheduler.request import Request, Sequence
@@ -79,13 +80,13 @@ class StaticCacheBackend:
     def prefill(self, requests: list[Request], budget: float) -> NoReturn:
         raise AssertionError("transformers has run the prefill")
 
-    def round_costs(self, requests: list[Request]) -> None:
+    def round_costs(self, requests: list[Request], pace: Pace) -> None:
         return None
 
     def lengthen(self, more: Mapping[Sequence, int]) -> NoReturn:
         raise AssertionError("a call with drafts stays stock")
 
-    def verify(self, request: Request, draft: list[int] | int) -> NoReturn:
+    def verify(self, request: Request, drafts: backend.Drafts) -> NoReturn:
         raise AssertionError("a call with drafts stays stock")
 
     def accept(self, request: Request, count: int) -> NoReturn:
@@ -106,7 +107,7 @@ class StaticCacheBackend:
             self.step.sampler.load(row, each.params, each.origin, each.context, each.tokens)
         return self.step.sampler, [*range(len(sequences))]
 
-    def load(self, requests: list[Request], depth: int) -> FallbackStep:
+    def load(self, requests: list[Request], drafts: backend.Drafts) -> FallbackStep:
         while len(self._borrowed) > 1:
             self._runner.give_back(self._borrowed.pop(0))
         sequences = requests[0].sequences
