@@ -4,16 +4,19 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
+from ..cost import drafters
 from ..cost.audit import Stored, audit
 from ..cost.families import unknown_family
 from ..cost.gpus import checked_amount, find_gpu
 from ..cost.methods.uniform import SEPARATE_EXPERTS
 from ..cost.result import Roofline
+from ..cost.rounds import round_stage
 from ..cost.step import Step, stages
 from ..errors import InputError, first_line
 from ..tools.checkpoint import stored_tensors, weight_files
@@ -112,6 +115,18 @@ def _stored(config: Any) -> list[Stored] | None:
         return [tensor for file in files for tensor in stored_tensors(file)] if files else None
 
 
+def _drafter(
+    draft: str | os.PathLike[str], depth: int | None, config: Any, fields: Mapping[str, Any], step: Step
+) -> tuple[drafters.Drafter, Step]:
+    from ..tools.draft_choice import choose_draft  # it imports the engine
+
+    choice = choose_draft(draft, depth, config)
+    step = replace(step, drafts=choice.depth)
+    if choice.dflash is None:
+        return drafters.mtp_head(fields, step.format), step
+    return drafters.dflash(_text_fields(choice.dflash, choice.name), fields), step
+
+
 def roofline(
     config: Any,
     batch: int = 1,
@@ -121,6 +136,8 @@ def roofline(
     *,
     prefill: int = 0,
     verify: int = 0,
+    draft: str | os.PathLike[str] | None = None,
+    draft_tokens: int | None = None,
     pack_weights: bool = False,
     format: str | None = None,
     kv_dtype: Any = None,
@@ -136,6 +153,9 @@ def roofline(
     one, or `prefill`, or has `verify` of them verified. `pack_weights` is as in `accelerate`. With `pp`, the
     GPU is one of the stage that moves the most bytes.
 
+    `draft` counts a whole round instead, of `draft_tokens` drafts and their verify step. It is "mtp", or the
+    folder, config.json or hub name of a DFlash drafter. By default there are 3 drafts, or DFlash's block.
+
     `format`, "fp8", "int4" or "nvfp4", counts a model that is not quantized as if it were.
 
     The dtypes, as names or torch dtypes, replace the config's. `gpu`, a name or (GB/s, TFLOP/s), gives the
@@ -143,16 +163,22 @@ def roofline(
     """
     dtypes = kv_dtype, state_dtype, conv_dtype
     step = Step(batch, context, prefill, tp, pp, *dtypes, verify, bool(pack_weights), format)
+    if draft is None and draft_tokens is not None:
+        raise InputError("draft_tokens needs a draft")
     peaks = find_gpu(gpu)
     if measured_us is not None:
         measured_us = checked_amount(measured_us, "measured_us")
-    fields = _text_fields(_parsed(config), _source(config))
+    fields = _text_fields(parsed := _parsed(config), _source(config))
     tensors = _stored(config)
     if isinstance(fields["quantization_config"], dict):
         separate = any(_QUANTIZED_EXPERT.search(tensor.name) for tensor in tensors or ())
         fields["quantization_config"][SEPARATE_EXPERTS] = separate
-    busiest = max(stages(fields, step), key=lambda stage: stage.total.bytes)
+    if draft is None:
+        stage, drafted = max(stages(fields, step), key=lambda each: each.total.bytes), None
+    else:
+        drafter, step = _drafter(draft, draft_tokens, parsed, fields, step)
+        stage, drafted = round_stage(fields, step, drafter)
     if tensors is not None:
         with _checking(config):
             audit(fields, tensors)
-    return Roofline(fields["model_type"], step, busiest, peaks, measured_us)
+    return Roofline(fields["model_type"], step, stage, peaks, measured_us, drafted)

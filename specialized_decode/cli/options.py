@@ -3,7 +3,7 @@
 import contextlib
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -51,6 +51,17 @@ Verify = Annotated[
         "--verify", help="Take a verify step, of 2, 4, 8 or 16 tokens for each sequence.", show_default=False
     ),
 ]
+Draft = Annotated[
+    str,
+    typer.Option(
+        "--draft",
+        metavar="auto|mtp|none|FOLDER_OR_NAME",
+        help="Who drafts tokens: the model's MTP head, nobody, or a DFlash drafter.",
+    ),
+]
+DraftTokens = Annotated[
+    int | None, typer.Option("--draft-tokens", min=1, max=15, help="The drafts of each round.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Write the result as JSON.")]
 
 
@@ -68,6 +79,19 @@ def parse_width(verify: int) -> int:
     if verify not in (0, 2, 4, 8, 16):
         raise InputError(f"--verify must be 2, 4, 8 or 16, not {verify}")
     return verify or 1
+
+
+def parse_draft(draft: str, depth: int | None, beside: Mapping[str, object] | None = None) -> str | None:
+    """None for no drafter. `beside` has the values of the options that cannot go with one."""
+    if not draft:
+        raise InputError("--draft takes auto, mtp, none, or a DFlash drafter's folder or name")
+    if draft == "none":
+        if depth is not None:
+            raise InputError("--draft-tokens needs a drafter: add --draft mtp, or name a DFlash drafter")
+        return None
+    if given := [option for option, value in (beside or {}).items() if value]:
+        raise InputError(f"--draft takes a whole round, which {given[0]} does not apply to")
+    return draft
 
 
 class _TextTable(Table):

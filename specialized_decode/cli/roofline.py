@@ -9,7 +9,7 @@ import typer
 from ..cost.gpus import NAMES
 from ..cost.methods.assumed import FORMATS
 from ..errors import InputError
-from .options import Json, Model, PackWeights
+from .options import Draft, DraftTokens, Json, Model, PackWeights, parse_draft
 from .terminal import say
 
 
@@ -35,6 +35,8 @@ def roofline(
     verify: Annotated[
         int, typer.Option(min=0, help="Verify this many tokens of each sequence, instead of decoding one.")
     ] = 0,
+    draft: Draft = "none",
+    draft_tokens: DraftTokens = None,
     pack_weights: PackWeights = False,
     format: Annotated[
         str | None, typer.Option(help=f"Count an unquantized model as one of {', '.join(FORMATS)}.")
@@ -54,7 +56,7 @@ def roofline(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Count a step's bytes and FLOPs from the config alone."""
+    """Count a step's or a round's bytes and FLOPs from the config alone."""
     from ..api.roofline import roofline
     from ..tools.checkpoint import weight_files
 
@@ -66,6 +68,8 @@ def roofline(
         pp,
         prefill=prefill,
         verify=verify,
+        draft=parse_draft(draft, draft_tokens, {"--prefill": prefill, "--verify": verify}),
+        draft_tokens=draft_tokens,
         pack_weights=pack_weights,
         format=format,
         kv_dtype=kv_dtype,

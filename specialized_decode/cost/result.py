@@ -4,12 +4,18 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from .gpus import NAMES, Gpu
+from .rounds import Round
 from .step import Cost, Stage, Step
 
 
 def _figure(amount: float) -> str:
     """A number as text, in which only zero reads as zero."""
     return f"{amount:.2g}" if amount < 0.01 else f"{amount:,.2f}"
+
+
+def _least_us(cost: Cost, gpu: Gpu) -> tuple[float, float]:
+    """For its bytes, and for its FLOPs."""
+    return cost.bytes / gpu.gbps / 1e3, cost.flops / gpu.tflops / 1e6
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class Roofline:
     _stage: Stage
     _gpu: Gpu | None
     _measured_us: float | None
+    _round: Round | None = None
 
     def to_dict(self) -> dict[str, Any]:
         stage = self._stage
@@ -35,20 +42,27 @@ class Roofline:
             **dict.fromkeys(("floor_us", "bound", "mbu", "mfu")),
         }
         if self._gpu:
-            memory_us, compute_us = (
-                stage.total.bytes / self._gpu.gbps / 1e3,
-                stage.total.flops / self._gpu.tflops / 1e6,
-            )
+            memory_us, compute_us = _least_us(stage.total, self._gpu)
             result |= {
                 "floor_us": max(memory_us, compute_us),
                 "bound": "memory" if memory_us >= compute_us else "compute",
             }
             if self._measured_us:
                 result |= {"mbu": memory_us / self._measured_us, "mfu": compute_us / self._measured_us}
+        if self._round:
+            result["round"] = {
+                "drafter": self._round.drafter,
+                "draft_tokens": self._step.drafts,
+                "plain_steps": self._weighed(stage.total) / self._weighed(self._round.plain),
+            }
         return result
 
+    def _weighed(self, cost: Cost) -> float:
+        return max(_least_us(cost, self._gpu)) if self._gpu else cost.bytes
+
     def __str__(self) -> str:
-        return "\n".join([self._title(), "", *self._table(), "", *self._memory(), *self._limits()])
+        notes = *self._memory(), *self._limits(), *self._break_even()
+        return "\n".join([self._title(), "", *self._table(), "", *notes])
 
     __repr__ = __str__
 
@@ -56,6 +70,8 @@ class Roofline:
         step, layers = self._step, self._stage.layers
         what = f"prefill of {step.prefill:,} tokens a sequence" if step.prefill else "decode step"
         what = f"verify step of {step.verify:,} tokens a sequence" if step.verify else what
+        if self._round:
+            what = f"round of {step.drafts} draft{'s' * (step.drafts > 1)} by the {self._round.drafter}"
         weights = [*filter(None, (step.format, "packed" if step.packed else None))]
         what += f" on {' and '.join(weights)} weights" if weights else ""
         title = f"{self._family}: {what}, batch {step.batch:,}, context {step.context:,}"
@@ -91,6 +107,13 @@ class Roofline:
         if stage.state_bytes_per_sequence:
             lines.append(f"Recurrent state: {stage.state_bytes_per_sequence / 2**20:,.2f} MiB a sequence")
         return lines
+
+    def _break_even(self) -> list[str]:
+        if not self._round:
+            return []
+        cost, most = self.to_dict()["round"]["plain_steps"], self._step.drafts + 1
+        pays = f"breaks even at {cost:.2f} tokens a round" if cost <= most else "never breaks even"
+        return [f"Round: {cost:.2f} plain steps for up to {most} tokens, so it {pays}"]
 
     def _limits(self) -> list[str]:
         gpu, us, total, result = self._gpu, self._measured_us, self._stage.total, self.to_dict()

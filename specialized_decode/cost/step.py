@@ -22,7 +22,8 @@ _PACKED = ("attention", "linear_attention", "mlp", "lm_head")
 class Step:
     """`batch` sequences hold `context` tokens each, and gain `prefill` or `verify` more, or one.
 
-    A dtype or a `format` of None is the config's.
+    With `drafts`, it verifies that many and the token before them. A dtype or a `format` of None is the
+    config's.
     """
 
     batch: int
@@ -36,6 +37,7 @@ class Step:
     verify: int = 0
     pack_weights: bool = False
     format: str | None = None
+    drafts: int = 0
 
     def __post_init__(self) -> None:
         for name, least in {"batch": 1, "context": 0, "prefill": 0, "verify": 0, "tp": 1, "pp": 1}.items():
@@ -43,19 +45,23 @@ class Step:
             object.__setattr__(self, name, checked_count(getattr(self, name), name, least, limit.most))
         if self.prefill and self.verify:
             raise InputError("a step is either a prefill or a verify step")
+        if self.drafts and (self.prefill or self.verify):
+            raise InputError("a round has its own verify step: give a draft without prefill or verify")
+        if self.drafts and self.tp * self.pp > 1:
+            raise InputError("a round runs on one GPU: give a draft without tp or pp")
 
     @property
     def new_tokens(self) -> int:
-        return max(self.prefill, self.verify, 1)
+        return max(self.prefill, self.verify, self.drafts + 1)
 
     @property
     def packed(self) -> bool:
         """Whether our step would read packed weights.
 
-        It runs on one GPU, and pads a draft to 2, 4 or 8 tokens.
+        It runs on one GPU, and pads a draft to a power of two.
         """
         width = 1 << (self.new_tokens - 1).bit_length()
-        is_ours = not self.prefill and self.tp == self.pp == 1 and width <= 8
+        is_ours = not self.prefill and self.tp == self.pp == 1
         return self.pack_weights and is_ours and self.batch * width <= MAX_SKINNY_TOKENS
 
 
@@ -93,13 +99,13 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class _ElementBytes:
+class ElementBytes:
     kv: int
     state: int
     conv: int
 
 
-def _element_bytes(config: Fields, step: Step, model_bytes: int) -> _ElementBytes:
+def element_bytes(config: Fields, step: Step, model_bytes: int) -> ElementBytes:
     def chosen(option: str, default: int, *keys: str) -> int:
         if (dtype := getattr(step, option)) is not None:
             return dtype_bytes(dtype, option)
@@ -110,7 +116,7 @@ def _element_bytes(config: Fields, step: Step, model_bytes: int) -> _ElementByte
         )
         return next(given, default)
 
-    return _ElementBytes(
+    return ElementBytes(
         chosen("kv_dtype", model_bytes),
         chosen("state_dtype", 4, "mamba_ssm_dtype", "mamba_ssm_cache_dtype"),
         chosen("conv_dtype", model_bytes, "mamba_cache_dtype"),
@@ -130,11 +136,11 @@ def _keys_seen(tokens: int, window: int | None) -> int:
     return growing * (growing + 1) // 2 + (tokens - growing) * growing
 
 
-def _products(weights: Iterable[Weight]) -> int:
+def products(weights: Iterable[Weight]) -> int:
     return 2 * sum(weight.rows * weight.columns for weight in weights)
 
 
-def _cost(block: Block, layer: int | None, step: Step, storage: Storage, sizes: _ElementBytes) -> Cost:
+def block_cost(block: Block, layer: int | None, step: Step, storage: Storage, sizes: ElementBytes) -> Cost:
     # In a prefill, the head takes only each sequence's last token.
     tokens = step.batch * (1 if layer is None and step.prefill else step.new_tokens)
     common, experts = storage.bytes(block, layer)
@@ -145,12 +151,12 @@ def _cost(block: Block, layer: int | None, step: Step, storage: Storage, sizes: 
     kv = step.batch * block.kv * sizes.kv
     old, new = (min(count, block.window or count) for count in (step.context, step.new_tokens))
     keys = _keys_seen(step.context + step.new_tokens, block.window) - _keys_seen(step.context, block.window)
-    flops = tokens * (_products(block.weights) + block.active * _products(block.expert) + block.state_flops)
+    flops = tokens * (products(block.weights) + block.active * products(block.expert) + block.state_flops)
     flops += step.batch * keys * block.key_flops
     return Cost(1, block.parameters, weights + state + old * kv, state + new * kv, flops)
 
 
-def _stage(model: Model, index: int, step: Step, storage: Storage, sizes: _ElementBytes) -> Stage:
+def _stage(model: Model, index: int, step: Step, storage: Storage, sizes: ElementBytes) -> Stage:
     # Rounding up gives the spare layers to early stages, since the last also has the head.
     layers = range(*(-(-len(model.layers) * edge // step.pp) for edge in (index, index + 1)))
     placed: list[tuple[Block, int | None]] = [
@@ -160,7 +166,9 @@ def _stage(model: Model, index: int, step: Step, storage: Storage, sizes: _Eleme
         placed.append((model.head, None))
     costs = {
         name: [
-            _cost(block, layer, step, storage, sizes) for block, layer in placed if block.component == name
+            block_cost(block, layer, step, storage, sizes)
+            for block, layer in placed
+            if block.component == name
         ]
         for name in _COMPONENTS
     }
@@ -179,5 +187,5 @@ def stages(fields: Mapping[str, object], step: Step) -> list[Stage]:
     storage = Storage(fields, model, step.format)
     if step.pp > len(model.layers):
         raise InputError(f"pp={step.pp} is more than the {len(model.layers)} layers")
-    sizes = _element_bytes(Fields(fields), step, storage.element_bytes)
+    sizes = element_bytes(Fields(fields), step, storage.element_bytes)
     return [_stage(model, index, step, storage, sizes) for index in range(step.pp)]

@@ -56,11 +56,15 @@ class Storage:
         common, experts = self._sizes[block.module, layer]
         return sum(common), experts
 
+    def each_weight(self, block: Block, layer: int | None) -> list[tuple[Weight, int]]:
+        """Those that every token takes, with their bytes."""
+        return [*zip(block.weights, self._sizes[block.module, layer][0], strict=True)]
+
     def saved_by_packing(self, block: Block, layer: int | None) -> int:
         """The bytes that packing saves: a quarter of each projection that is stored as BF16."""
         sizes = [
             size
-            for weight, size in zip(block.weights, self._sizes[block.module, layer][0], strict=True)
+            for weight, size in self.each_weight(block, layer)
             if weight.columns and (weight.module or layer is None) and size == 2 * weight.size
         ]
         return sum(sizes) // 4 if self._is_bf16 else 0

@@ -174,6 +174,20 @@ class MtpSource(Source[MtpWeights]):
         return MtpHead(weights, model, head)
 
 
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Says of an error which drafter it is about."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"cannot draft with {name}: {error}") from None
+
+
+def dflash_config(name: str) -> Any:
+    DFlashConfig(config := parse_config(read_config(name) | {"model_type": "qwen3"}))
+    return config
+
+
 class DFlashSource(Source[DFlashWeights]):
     def __init__(self, paths: Sequence[Path], config: Any) -> None:
         super().__init__(paths, config)
@@ -182,17 +196,14 @@ class DFlashSource(Source[DFlashWeights]):
     @classmethod
     def named(cls, name: str) -> "DFlashSource":
         """From a folder or the hub. Only its config and its safetensors are fetched, and none of its code."""
-        try:
+        with naming(name):
             if is_preset(name) or Path(name).is_file():
                 raise InputError("it is a preset or a single file; name a drafter's folder")
-            config = parse_config(read_config(name) | {"model_type": "qwen3"})
-            DFlashConfig(config)  # a refusal should not cost a download
+            config = dflash_config(name)  # first, since a refusal should not cost a download
             with library_errors("its weights"):
                 if not (paths := fetch_weights(name)):
                     raise InputError("it has no model.safetensors, and no index of shards")
             return cls([path.absolute() for path in paths], config)
-        except Error as error:
-            raise type(error)(f"cannot draft with {name}: {error}") from None
 
     def _read(self, model: Model) -> DFlashWeights:
         taps = self._config.taps(model)

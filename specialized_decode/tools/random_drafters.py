@@ -48,6 +48,9 @@ class RandomMtp(MtpSource):
         super().__init__(None, config := config.get_text_config(decoder=True))
         self._arguments, self._format = (config, weight_format), weight_format
 
+    def __str__(self) -> str:
+        return "a random MTP head"
+
     def _read(self, model: Model) -> MtpWeights:
         present = ("mlp.gate",) if getattr(self._config, "num_experts", 0) else ()
         tensors = _RandomTensors(model.embedding, "fp8" if self._format == "fp8" else None, present)
@@ -60,6 +63,9 @@ class RandomDFlash(DFlashSource):
     def __init__(self, config: Any) -> None:
         super().__init__((), config)
         self._arguments = (config,)
+
+    def __str__(self) -> str:
+        return "a random DFlash drafter"
 
     def _read(self, model: Model) -> DFlashWeights:
         present = ("attention_conv",) if self._config.count("selector_rank", 0, least=0) else ()
