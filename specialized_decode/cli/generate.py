@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import time
 from typing import Annotated, Any
 
 import typer
@@ -11,26 +10,21 @@ import typer
 from .. import limits
 from .._files import read_at_most
 from ..errors import InputError, first_line
-from .options import Json, Model, PackWeights, PlanFile, RandomWeights, TrustRemoteCode
+from .options import (
+    Draft,
+    DraftTokens,
+    Json,
+    Model,
+    PackWeights,
+    PlanFile,
+    RandomWeights,
+    TrustRemoteCode,
+    parse_draft,
+)
+from .streaming import Arrivals
 from .terminal import say
 
 _DEFAULT_PROMPT = "Explain what a GPU is."
-
-
-class _Stream:
-    """Notes when each token arrives, and passes it on to `printer`."""
-
-    def __init__(self, printer: Any) -> None:
-        self.printer, self.times = printer, list[float]()
-
-    def put(self, tokens: Any) -> None:
-        self.times.append(time.perf_counter())  # the first is the prompt's
-        if self.printer is not None:
-            self.printer.put(tokens)
-
-    def end(self) -> None:
-        if self.printer is not None:
-            self.printer.end()
 
 
 class _Numbers:
@@ -86,6 +80,25 @@ def _within_positions(new_tokens: int, prompt_tokens: int, positions: int | None
     return min(new_tokens, room)
 
 
+def _figures(arrivals: Arrivals, tokens: int, call: dict[str, Any]) -> dict[str, float | None]:
+    accepted, rounds = call["accepted"] or 0, call["rounds"]
+    return {
+        "first_token_seconds": arrivals.first_token_seconds,
+        "tokens_per_second": arrivals.tokens_per_second(tokens, accepted),
+        "tokens_per_round": 1 + accepted / rounds if rounds else None,
+    }
+
+
+def _timing(tokens: int, figures: dict[str, float | None]) -> str:
+    forms = {
+        "first_token_seconds": "the first after {:.2f} s",
+        "tokens_per_second": "then {:.1f} tokens/s",
+        "tokens_per_round": "{:.2f} tokens a round",
+    }
+    known = (forms[key].format(value) for key, value in figures.items() if value is not None)
+    return f"{tokens} new tokens: {', '.join(known)}"
+
+
 def generate(
     model: Model,
     prompt: Annotated[
@@ -93,6 +106,8 @@ def generate(
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    draft: Draft = "auto",
+    draft_tokens: DraftTokens = None,
     plan: PlanFile = None,
     pack_weights: PackWeights = False,
     random_weights: RandomWeights = False,
@@ -101,17 +116,21 @@ def generate(
 ) -> None:
     """Generate text greedily, then give the speed and what ran."""
     limits.SEQUENCE_TOKENS.check(max_new_tokens, "--max-new-tokens")
-    text = _read_prompt(prompt)
+    drafter, text = parse_draft(draft, draft_tokens), _read_prompt(prompt)
 
     import torch
-    from transformers import GenerationConfig, TextStreamer
+    from transformers import GenerationConfig
 
     from ..api.accelerate import accelerate
     from ..api.report import report
     from ..planner.step_planning import named_plan
     from ..tools import loading
+    from ..tools.draft_choice import choose_draft
 
-    given = named_plan(plan)
+    given, choice = named_plan(plan), None
+    if drafter and (drafter != "auto" or draft_tokens):
+        config = loading.load_config(model, trust_remote_code=trust_remote_code)
+        choice = choose_draft(drafter, draft_tokens, config, random_weights=random_weights)
     host = loading.load_model(
         model, loading.default_device(), random_weights=random_weights, trust_remote_code=trust_remote_code
     )
@@ -125,7 +144,6 @@ def generate(
     limits.SEQUENCE_TOKENS.check(len(prompt_ids), "the prompt")
     max_new_tokens = _within_positions(max_new_tokens, len(prompt_ids), loading.position_count(host.config))
     ids, decoder = torch.tensor([prompt_ids], device=host.device), tokenizer or _Numbers()
-    stream = _Stream(None if as_json else TextStreamer(decoder, skip_prompt=True, skip_special_tokens=True))
 
     # Of the checkpoint's defaults, only its special tokens apply.
     special = {
@@ -133,24 +151,29 @@ def generate(
         for name in ("bos_token_id", "eos_token_id", "pad_token_id")
     }
     host.generation_config = GenerationConfig(**special)
-    output = accelerate(host, given, pack_weights=pack_weights).generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, streamer=stream
+    unnamed = None if random_weights else drafter  # a checkpoint's head is of no use to random weights
+    option: Any = choice.option(host) if choice else unnamed
+    accelerate(host, given, draft=option, pack_weights=pack_weights)
+    always = {"num_assistant_tokens": draft_tokens, "num_assistant_tokens_schedule": "constant"}
+    arrivals = Arrivals(None if as_json else decoder)
+    output = host.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=max_new_tokens,
+        streamer=arrivals.streamer,
+        **always if draft_tokens else {},
     )
 
-    tokens, times = output[0, len(prompt_ids) :].tolist(), stream.times
-    # The first token waits for planning and the prefill, and the second for the capture.
-    speed = (len(times) - 3) / (times[-1] - times[2]) if len(times) > 3 else None
+    tokens, ran = output[0, len(prompt_ids) :].tolist(), report(host)
+    figures = _figures(arrivals, len(tokens), ran.to_dict()["calls"][-1])
     if as_json:
         result = {
             "text": decoder.decode(tokens, skip_special_tokens=True),
             "tokens": tokens,
             "prompt_tokens": len(prompt_ids),
-            "first_token_seconds": times[1] - times[0],
-            "tokens_per_second": speed,
-            "report": report(host).to_dict(),
+            **figures,
+            "report": ran.to_dict(),
         }
         print(json.dumps(result))
     else:
-        rate = "" if speed is None else f", then {speed:.1f} tokens/s"
-        timing = f"{len(tokens)} new tokens: the first after {times[1] - times[0]:.2f} s{rate}"
-        say("", timing, *str(report(host)).split("\n"))
+        say("", _timing(len(tokens), figures), *str(ran).split("\n"))
