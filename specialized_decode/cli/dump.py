@@ -14,6 +14,8 @@ from ..dump.records import Dump
 from ..errors import InputError, UnsupportedError
 from .options import (
     Context,
+    Draft,
+    DraftTokens,
     Json,
     Model,
     PackWeights,
@@ -23,6 +25,7 @@ from .options import (
     Verify,
     WeightFormat,
     new_table,
+    parse_draft,
     parse_width,
     show,
     writing,
@@ -91,6 +94,8 @@ def dump(
         bool, typer.Option("--compare", help="Check each stage against its reference.")
     ] = False,
     verify: Verify = 0,
+    draft: Draft = "none",
+    draft_tokens: DraftTokens = None,
     plan: PlanFile = None,
     pack_weights: PackWeights = False,
     weight_format: WeightFormat = None,
@@ -98,19 +103,28 @@ def dump(
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
-    """Read a planned step back from its CUDA graph, time its nodes and write it as a page, JSON, DOT, CSV and
-    a trace.
+    """Read a planned step or a round back from its CUDA graph, time its nodes and write it as a page, JSON,
+    DOT, CSV and a trace.
     """
     limits.SEQUENCES.check(tokens, "--tokens")
     limits.SEQUENCE_TOKENS.check(context, "--context")
     limits.TOTAL_TOKENS.check(tokens * context, "--tokens times --context")
+    drafter = parse_draft(draft, draft_tokens, {"--verify": verify})
+    if drafter and compare:
+        raise InputError("--compare cannot check a round of --draft; --verify checks its verify step")
 
     from ..planner.step_planning import named_plan
     from ..tools import loading
-    from ..tools.inspecting import Inspection
+    from ..tools.draft_choice import choose_draft
+    from ..tools.inspecting import Inspection, RoundInspection
 
     width, given, device = parse_width(verify), named_plan(plan), loading.default_device()
-    loading.load_known_config(model, trust_remote_code=trust_remote_code)
+    config = loading.load_known_config(model, trust_remote_code=trust_remote_code)
+    random_weights, choice = random_weights or loading.is_shapes_only(model), None
+    if drafter:
+        choice = choose_draft(
+            drafter, draft_tokens, config, random_weights=random_weights, weight_format=weight_format
+        )
     with writing(output):
         if output.exists() and not output.is_dir():
             raise InputError(f"{output} is not a folder")
@@ -118,7 +132,6 @@ def dump(
         raise UnsupportedError("a dump is read from a CUDA graph, and torch finds no GPU")
     with writing(output):
         output.mkdir(parents=True, exist_ok=True)
-    random_weights = random_weights or loading.is_shapes_only(model)
     host = loading.load_model(
         model,
         device,
@@ -126,10 +139,19 @@ def dump(
         weight_format=weight_format,
         trust_remote_code=trust_remote_code,
     )
-    inspection = Inspection(host, given, tokens, context, width=width, pack_weights=pack_weights)
+    inspection: Inspection | RoundInspection
+    if choice:
+        inspection = RoundInspection(host, given, tokens, context, choice, pack_weights=pack_weights)
+        doing, stem = (
+            f", a round of {choice.depth} drafted by {choice.name}",
+            f"round-{tokens}x{choice.depth}",
+        )
+    else:
+        inspection = Inspection(host, given, tokens, context, width=width, pack_weights=pack_weights)
+        doing = f", verifying {width} tokens" if verify else ""
+        stem = f"verify-{tokens}x{width}" if verify else f"step-{tokens}"
     compared = compare_and_save(inspection, output) if compare else None
-    title = f"{model}, batch {tokens}, context {context}" + (f", verifying {width} tokens" if verify else "")
-    made, stem = inspection.dump(title), f"verify-{tokens}x{width}" if verify else f"step-{tokens}"
+    made = inspection.dump(f"{model}, batch {tokens}, context {context}{doing}")
     with writing(output):
         files = [*map(str, formats.write(made, output, stem))]
 

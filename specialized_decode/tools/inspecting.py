@@ -1,25 +1,53 @@
-"""What `dump` does with a model: one planned step, read back, timed and compared."""
+"""What `dump` does with a model: one planned step or round, read back, timed and compared."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
+from ..cache.manager import ROUND_ROOM
 from ..dump.records import Dump
 from ..engine import dumping
 from ..engine.decode import DecodeStep
 from ..engine.graphs import GraphRunner
-from ..engine.model_runner import ModelRunner
+from ..engine.model_runner import ModelRunner, width_for
+from ..engine.round_runner import RoundRunner
+from ..engine.rounds import Limits, Round
 from ..errors import UnsupportedError, unsupported_reason
 from ..models.binding import bind_wholly
+from ..operands import MAX_WIDTH
 from ..plan import Plan
 from ..planner.roof import roof_gb_per_s
 from ..planner.step_planning import StepPlanning
 from ..planner.store import environment_of
 from .comparing import Check, compare
-from .tracing import with_times
+from .draft_choice import DraftChoice
+from .tracing import RUNS, with_times
 
-_SPARE_TOKENS = 32  # for the compared step and the timed replays
+S = TypeVar("S", bound=DecodeStep)
+
+_SPARE_TOKENS = 2 * MAX_WIDTH + RUNS  # for the compared step, and the timed one, which each run advances
+
+
+def _random_tokens(runner: ModelRunner, batch: int, count: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(runner.model.spec.vocabulary, (batch, count), generator=generator)
+
+
+def _read_back(
+    runner: ModelRunner, capture: Callable[[], S], title: str, rows: int, batch: int, context: int
+) -> tuple[S, Dump]:
+    dumps, device = list[Dump](), runner.cache.device
+    with dumping.reading(
+        title, dumps.append, stock_reason=runner.stock_reason(rows), context=context, live=batch
+    ):
+        step = capture()
+    if not dumps:
+        raise UnsupportedError("the graph could not be read back")
+    environment, roof = asdict(environment_of(device)), round(roof_gb_per_s(device))
+    return step, replace(dumps[0], environment=environment, roof_gb_per_s=roof)
 
 
 class Inspection:
@@ -46,11 +74,7 @@ class Inspection:
         if width > 1 and (reason := unsupported_reason(runner.model.check_verifiable)):
             raise UnsupportedError(f"drafts cannot be verified: the model {reason}")
         self._context, self._width = context, width
-        ids = torch.randint(
-            runner.model.spec.vocabulary,
-            (batch, context - 1 + width),
-            generator=torch.Generator().manual_seed(0),
-        )
+        ids = _random_tokens(runner, batch, context - 1 + width)
         with runner.session():
             self._slots, self._drafts = runner.cache.open(batch), ids[:, -width:].tolist()
             if context > 1:
@@ -82,30 +106,56 @@ class Inspection:
         return len(errors), max(errors), None
 
     def dump(self, title: str) -> Dump:
-        runner, dumps = self._runner, list[Dump]()
+        runner, rows = self._runner, self._rows
+        capture = partial(
+            DecodeStep, self._model, runner.cache, rows, self._tactics, self._graph_runner, width=self._width
+        )
         with runner.session():
-            with dumping.reading(
-                title,
-                dumps.append,
-                stock_reason=runner.stock_reason(self._rows),
-                context=self._context,
-                live=len(self._slots),
-            ):
-                step = DecodeStep(
-                    self._model,
-                    runner.cache,
-                    self._rows,
-                    self._tactics,
-                    self._graph_runner,
-                    width=self._width,
-                )
-            if not dumps:
-                raise UnsupportedError("the graph could not be read back")
-            device = runner.cache.device
-            dump = replace(
-                dumps[0],
-                environment=asdict(environment_of(device)),
-                roof_gb_per_s=round(roof_gb_per_s(device)),
-            )
+            step, dump = _read_back(runner, capture, title, rows, len(self._slots), self._context)
             step.load_drafts(self._slots, self._drafts)
             return with_times(dump, step.run)
+
+
+class RoundInspection:
+    """A round to dump, as the scheduler would run it for `batch` sequences of `context` random tokens."""
+
+    def __init__(
+        self,
+        host: Any,
+        plan: Plan | None,
+        batch: int,
+        context: int,
+        choice: DraftChoice,
+        *,
+        pack_weights: bool = False,
+    ) -> None:
+        bind_wholly(host)
+        room = RUNS * (choice.depth + 1) + 1  # so that no replay ends a sequence
+        self._runner = runner = choice.runner(host, plan, batch, context + room, pack_weights)
+        self._rounds, self._context = RoundRunner(runner), context
+        self._limits, ids = Limits(context - 1 + room, choice.depth), _random_tokens(runner, batch, context)
+        with runner.session():
+            self._slots, self._tokens = runner.cache.open(batch), ids[:, -1].tolist()
+            if context > 1:
+                runner.prefill(self._slots, ids[:, :-1].tolist())
+            runner.cache.reserve(dict.fromkeys(self._slots, room), ROUND_ROOM)
+            self._rounds.prepare(batch, choice.depth)
+
+    def dump(self, title: str) -> Dump:
+        runner, batch, depth = self._runner, len(self._slots), self._limits.drafts
+        capture = partial(self._rounds.step, Round, batch, depth, sampling=False)
+        rows = runner.rows_for(batch) * width_for(depth + 1)
+        with runner.session():
+            step, dump = _read_back(runner, capture, title, rows, batch, self._context)
+            step.load_sequences(self._slots, self._tokens, [self._limits] * batch)
+            return with_times(_with_drafts_named(dump), step.run)
+
+
+def _with_drafts_named(dump: Dump) -> Dump:
+    """A drafter's layers have the same stages as the model's, and would be folded in with them."""
+    first = next(index for index, stage in enumerate(dump.stages) if stage.operation == "verify inputs")
+    drafts = (
+        replace(stage, operation=f"draft {stage.operation.removeprefix('draft ')}")
+        for stage in dump.stages[:first]
+    )
+    return replace(dump, stages=(*drafts, *dump.stages[first:]))

@@ -14,6 +14,7 @@ from ..dump.records import Dump, Node
 from ..errors import warn
 
 _REPLAYS = 5
+RUNS = 1 + _REPLAYS  # that `with_times` makes
 
 
 class Activity(NamedTuple):
