@@ -13,7 +13,7 @@ from ..engine import dumping
 from ..engine.decode import DecodeStep
 from ..engine.graphs import GraphRunner
 from ..engine.model_runner import ModelRunner, width_for
-from ..engine.round_runner import RoundRunner
+from ..engine.round_runner import Pace, RoundRunner
 from ..engine.rounds import Limits, Round
 from ..errors import UnsupportedError, unsupported_reason
 from ..models.binding import bind_wholly
@@ -139,7 +139,7 @@ class RoundInspection:
             if context > 1:
                 runner.prefill(self._slots, ids[:, :-1].tolist())
             runner.cache.reserve(dict.fromkeys(self._slots, room), ROUND_ROOM)
-            self._rounds.prepare(batch, choice.depth)
+            self._rounds.prepare(batch, Pace.QUEUED, choice.depth, always=True)
 
     def dump(self, title: str) -> Dump:
         runner, batch, depth = self._runner, len(self._slots), self._limits.drafts

@@ -7,7 +7,7 @@ from typing import Any
 from ..cache.manager import ROUND_ROOM
 from ..engine.decode import DecodeStep
 from ..engine.model_runner import ModelRunner
-from ..engine.round_runner import RoundRunner
+from ..engine.round_runner import Pace, RoundRunner
 from ..engine.rounds import Limits, Round
 from ..operands import MAX_WIDTH
 from ..plan import Plan
@@ -36,8 +36,10 @@ def run(
         runner.cache.lengths.update(dict.fromkeys(slots, context - 1))
         for batch in batches:
             runner.tactics_for(batch)
-            rounds.prepare(batch, 0 if every_depth else choice.depth)
-            depths = [*((every_depth and rounds.costs(batch)) or [choice.depth])]
+            priced = rounds.prepare(batch, Pace.QUEUED, MAX_WIDTH - 1).rounds if every_depth else {}
+            if not priced:
+                rounds.prepare(batch, Pace.QUEUED, choice.depth, always=True)
+            depths = [*priced] or [choice.depth]
             with planner.working(len(depths), "Timing") as stopwatch:
                 plain = stopwatch.time_replays(_plain_step(runner, slots[:batch], stopwatch).run)
                 for depth, step in _loaded_rounds(runner, rounds, slots[:batch], depths, end):
