@@ -11,7 +11,7 @@ from ..errors import InputError, UnsupportedError
 from ..matrices import rows_of
 from ..models.model import Layer, Model
 from ..models.parts import Dense, FusedLinear
-from ..models.rope import Rope, check_rope
+from ..models.rope import Rope, check_rope, check_rope_type
 from ..operands import AttentionWeights, Norm
 from ..ops.mixers import check_mixer
 from ..spec import AttentionSpec, DrafterSpec, MlpSpec, ProjectionSpec
@@ -30,6 +30,11 @@ class DFlashConfig:
         if self._settings.get("mask_token_id") is None:
             raise InputError("its config has no mask_token_id, so it is no DFlash drafter")
         self.mask_token, self.block = self.count("mask_token_id", least=0), self.count("block_size", 16, 2)
+        for key in ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"):
+            self.count(key)
+        if odd := set(config.layer_types) - {"full_attention", "sliding_attention"}:
+            raise UnsupportedError(f"its layer_types has {min(odd)!r:.40}")
+        check_rope_type(config.rope_parameters["rope_type"])
         for key, wanted in (("hidden_act", "silu"), ("attention_bias", False)):
             if getattr(config, key) != wanted:
                 raise UnsupportedError(f"its {key} is {getattr(config, key)!r:.40}, not {wanted}")

@@ -13,9 +13,13 @@ from ..errors import UnsupportedError
 _FIXED = ("default", "linear", "llama3", "proportional", "yarn")
 
 
+def check_rope_type(name: object) -> None:
+    if name not in (*_FIXED, "dynamic", "longrope"):
+        raise UnsupportedError(f"its rope type is {name}")
+
+
 def check_rope(module: Any) -> None:
-    if module.rope_type not in (*_FIXED, "dynamic", "longrope"):
-        raise UnsupportedError(f"its rope type is {module.rope_type}")
+    check_rope_type(module.rope_type)
     if type(module.attention_scaling) not in (int, float):
         raise UnsupportedError("its attention_scaling is not a Python number")
     if module.inv_freq.dim() != 1 or not len(module.inv_freq):

@@ -34,7 +34,7 @@ def decide(requests: list[Request], backend: Backend, current: int, *, may_draft
     if not any(each.speculation for each in requests):
         return Decision()
     if not may_draft:
-        return Decision(why="the batch had a call whose own code may take a token back")
+        return Decision(why="the batch had a call with code on the CPU that sees each token")
     if all(sequence.left < 2 for each in requests for sequence in each.running) and not current:
         return Decision()
     own, gain = Decision(), 1.0

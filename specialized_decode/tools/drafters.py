@@ -1,6 +1,7 @@
 """Turns the option `draft` into a drafter. Nothing is downloaded for a checkpoint's own head."""
 
 import contextlib
+import glob
 import os
 import weakref
 from abc import ABC, abstractmethod
@@ -37,11 +38,13 @@ from .quantization import find_quantization
 W = TypeVar("W")
 DraftOption = str | os.PathLike[str] | None
 
+_OWN = "auto", "mtp"  # the options for the checkpoint's head
 _BESIDE_INDEX = ("*mtp*.safetensors", "model_extra_tensors.safetensors")  # as quantizers add the head
 
 
 def check_option(draft: object) -> None:
-    if not isinstance(draft, str | os.PathLike | Source | None) or draft == "":
+    is_bare_word = isinstance(draft, str) and "/" not in draft and not os.path.exists(draft)
+    if not isinstance(draft, str | os.PathLike | Source | None) or (is_bare_word and draft not in _OWN):
         raise InputError(
             f'draft must be "auto", "mtp", None, or a DFlash folder or hub name, not {draft!r:.60}'
         )
@@ -52,7 +55,7 @@ def source_of(draft: "DraftOption | Source[Any]", host: Any) -> DrafterSource | 
     check_option(draft)
     if draft is None or isinstance(draft, Source):
         return draft
-    if draft not in ("auto", "mtp"):
+    if draft not in _OWN:
         return DFlashSource.named(os.fsdecode(draft))
     is_hybrid = (family := family_of(host)) is not None and family.hybrid
     if draft == "mtp" and not is_hybrid:
@@ -156,18 +159,23 @@ def attention_of(model: Model) -> AttentionSpec:
     return specs[-1]
 
 
+def _head_files(folder: Path) -> list[Path]:
+    """Those that may hold it. Hidden ones, such as macOS leaves, do not."""
+    beside = (folder / name for each in _BESIDE_INDEX for name in sorted(glob.glob(each, root_dir=folder)))
+    return [*dict.fromkeys([*beside, *weight_files(folder)])]
+
+
 class MtpSource(Source[MtpWeights]):
     def __init__(self, folder: Path | None, config: Any) -> None:
         super().__init__(folder, config)
         self._folder, self._config = folder, config
 
     def _read(self, model: Model) -> MtpWeights:
-        if (folder := self._folder) is None:
-            raise UnsupportedError("the model's checkpoint, which may have an MTP head, is not on disk")
-        beside = (path for pattern in _BESIDE_INDEX for path in sorted(folder.glob(pattern)))
-        with _tensors(
-            folder, [*dict.fromkeys([*beside, *weight_files(folder)])], model, HEAD.match
-        ) as tensors:
+        if (folder := self._folder) is None or not (paths := _head_files(folder)):
+            raise UnsupportedError(
+                "the model's checkpoint, which may have an MTP head, was not found on disk"
+            )
+        with _tensors(folder, paths, model, HEAD.match) as tensors:
             return read_head(tensors, self._config, attention_of(model))
 
     def _drafter(self, weights: MtpWeights, model: Model, head: Matrix) -> Drafter:

@@ -60,7 +60,7 @@ def test_a_hub_models_head_is_taken_from_the_cache_alone(checkpoint, tmp_path, m
     model.config.name_or_path, model.config._commit_hash = "some/model", "a" * 40
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("it went to the network"))
-    assert "is not on disk" in call_of(sd.accelerate(model))["reason"]
+    assert "was not found on disk" in call_of(sd.accelerate(model))["reason"]
     snapshots.mkdir(parents=True)
     checkpoint.rename(snapshots / ("a" * 40))
     assert call_of(sd.accelerate(model), **ALWAYS)["rounds"]
@@ -101,8 +101,18 @@ def test_a_checkpoint_without_a_head_or_with_more_says_so(checkpoint):
         sd.load(checkpoint, "cpu", draft="mtp")
     with pytest.raises(sd.UnsupportedError, match="LlamaForCausalLM has no MTP head"):
         sd.accelerate(make_model("llama"), draft="mtp")
-    with pytest.raises(sd.InputError, match='draft must be "auto"'):
-        sd.accelerate(make_model(), draft=True)
+    for draft in (True, "", "none", "MTP"):
+        with pytest.raises(sd.InputError, match='draft must be "auto"'):
+            sd.accelerate(make_model(), draft=draft)
+    with pytest.raises(sd.InputError, match=r"use_mtp is on, .*accelerated without a drafter"):
+        call_of(sd.accelerate(make_model(), draft=None), use_mtp=True)
+
+
+def test_hidden_files_are_passed_over_and_a_subfolder_is_not_searched(checkpoint):
+    (checkpoint / "._mtp.safetensors").write_bytes(b"\0\5\26\7")
+    assert call_of(sd.load(checkpoint, "cpu", draft="mtp"), **ALWAYS)["rounds"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.parent, subfolder=checkpoint.name)
+    assert "was not found on disk" in call_of(sd.accelerate(model))["reason"]
 
 
 @pytest.mark.gpu
@@ -157,6 +167,9 @@ def test_copies_draft_for_themselves_and_restore_frees_the_head(checkpoint):
         ({"dflash_config": {}}, "it is no DFlash drafter"),
         ({"block_size": 1}, "its block_size must be an integer of 2 or more"),
         ({"hidden_act": "gelu"}, "its hidden_act is 'gelu'"),
+        ({"num_key_value_heads": 0}, "its num_key_value_heads must be an integer of 1 or more"),
+        ({"layer_types": ["linear_attention"] * 2}, "its layer_types has 'linear_attention'"),
+        ({"rope_parameters": {"rope_type": "new", "rope_theta": 1e4}}, "its rope type is new"),
     ],
     ids=str,
 )
@@ -178,3 +191,15 @@ def test_a_dflash_drafter_whose_files_are_missing_or_cut_short(tmp_path):
         sd.accelerate(model, draft=str(tmp_path))
     with pytest.raises(sd.InputError, match="there is no file or folder"):
         sd.accelerate(model, draft=tmp_path / "nowhere")
+
+
+@pytest.mark.gpu
+def test_a_saved_plan_has_the_drafters_tactics_and_rounds(checkpoint, tmp_path, monkeypatch):
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).cuda()
+    sd.make_plan(model, (1, 2, 4, 8)).save(path := tmp_path / "plan.json")
+    assert sd.Plan.load(path).to_dict()["rounds"]
+    monkeypatch.setattr("specialized_decode.planner.step_planning.Planner", None)  # nothing is measured again
+    sd.accelerate(model, plan=path, strict=True)
+    for options in ({}, ALWAYS):
+        model.generate(**batch_of(5, device="cuda"), max_new_tokens=9, **options)
+    assert last_call(model)["drafted"]

@@ -190,6 +190,23 @@ def test_a_streamers_change_counts_in_the_middle_of_a_round(place, pair_with, af
     assert_same_cache(cache_of(ours), cache_of(theirs), inputs["attention_mask"], pair.tolerance)
 
 
+@pytest.mark.parametrize("after", range(6, 9))
+@pytest.mark.parametrize("who", ["streamer", "stopping_criteria"])
+def test_a_change_that_touches_no_tensor_counts_in_the_middle_of_a_round(place, after, who):
+    def changing(model):
+        norm = model.model.layers[0].post_attention_layernorm
+        own = Changing(lambda: setattr(norm, "eps", 1e3), after)
+        return {who: own if who == "streamer" else [lambda *_: own.tick() or False]}
+
+    pair = Pair(place)
+    inputs = batch_of(20, device=pair.device) | {"max_new_tokens": 12, "return_dict_in_generate": True}
+    always_right = make_model(**place)
+    ours = pair.ours.generate(**inputs, **ALWAYS, assistant_model=always_right, **changing(pair.ours))
+    theirs = pair.replay(ours.sequences, **inputs, **changing(pair.stock))
+    assert last_call(pair.ours)["accepted"]
+    assert_same_cache(cache_of(ours), cache_of(theirs), inputs["attention_mask"], pair.tolerance)
+
+
 def test_processors_criteria_and_a_batch_with_a_streamer(place, pair_with):
     def ends_at_17(ids, scores):
         return torch.full((len(ids),), ids.shape[1] >= 17, device=ids.device)
@@ -201,7 +218,7 @@ def test_processors_criteria_and_a_batch_with_a_streamer(place, pair_with):
         assert_same_cache(cache_of(ours), cache_of(theirs), inputs["attention_mask"], pair.tolerance)
         assert call["rounds"]
     *_, call = drafted(pair, **batch_of(5, 3, device=pair.device), max_new_tokens=9, streamer=Collector())
-    assert "it is a batch, and code of its own" in call["reason"]
+    assert "it is a batch, and code on the CPU" in call["reason"]
 
 
 def test_stop_strings_end_each_row_of_a_batch(place, pair_with):

@@ -24,7 +24,7 @@ class CallDrafts:
         self._request, self._drafting, self._share = request, None, 0.0
         self.reason = None if drafting or not batch.runner.no_drafter else str(batch.runner.no_drafter)
         if (wish or drafting) and request.takes_back and len(request.sequences) > 1:
-            self.reason = "it is a batch, and code of its own may take a token back"
+            self.reason = "it is a batch, and code on the CPU sees each token"
             return
         if wish:
             with self._noting():

@@ -33,6 +33,7 @@ class DraftModel:
     def __init__(self, assistant: Any) -> None:
         self._twin, self._lease = twin_of(assistant), threading.Lock()
         self.runner: ModelRunner | None = None
+        self.rounds: RoundRunner | None = None  # which knows the time of the runner's step
 
     def update(self, kind: type) -> None:
         """Follows the assistant, whose class is `kind`, unless a call is using it."""
@@ -41,9 +42,9 @@ class DraftModel:
             try:
                 runner = self.runner or ModelRunner(self._twin, planning)
                 with runner.session():
-                    self.runner = runner
+                    self.runner, self.rounds = runner, self.rounds or RoundRunner(runner)
             except UnsupportedError:
-                self.runner = None
+                self.runner = self.rounds = None
 
     @contextlib.contextmanager
     def leased(self) -> Iterator[None]:
@@ -65,14 +66,14 @@ class Drafting:
 
     def plan(self, backend: SlotBackend) -> float:
         """Plans the assistant's steps, so that no call stops halfway. Gives their time, in the model's."""
-        if not (self.assistant and (small := self.assistant.runner)):
+        if not (self.assistant and (small := self.assistant.runner) and (rounds := self.assistant.rounds)):
             return 0
         with small.session(check=False):
             small.tactics_for(1)
             small.tactics_for(small.verify_rows(1, CATCH_UP))
             if self.wish.always:
                 return 0
-            own = RoundRunner(small).prepare(1, Pace.GIVEN, 1).plain_us
+            own = rounds.prepare(1, Pace.GIVEN, 1).plain_us
         targets = backend.rounds.prepare(1, Pace.GIVEN, self.wish.most).plain_us
         return (
             own / targets if own and targets else small.model.step_bytes() / backend.runner.model.step_bytes()
@@ -114,7 +115,8 @@ def asks_for_drafts(model: Any, arguments: dict[str, Any]) -> bool:
 def read_wish(model: Any, runner: ModelRunner, arguments: dict[str, Any]) -> Wish | None:
     """What a call wants of the runner's drafter."""
     setting, drafter = partial(_setting, model, arguments), runner.drafter
-    if drafter is None or setting(_MTP) not in (None, True) or arguments.get("assistant_model") is not None:
+    is_off = setting(_MTP) is not None and not setting(_MTP)
+    if drafter is None or is_off or arguments.get("assistant_model") is not None:
         return None
     length, always = setting(_ASSISTED), setting(_SCHEDULE) == "constant"
     if length == _FILLED_IN and _ASSISTED not in arguments:
@@ -124,13 +126,16 @@ def read_wish(model: Any, runner: ModelRunner, arguments: dict[str, Any]) -> Wis
     return Wish(min(_count(length, _ASSISTED), drafter.most), always) if length != 0 else None
 
 
-def _check_drafter(runner: ModelRunner | None) -> None:
-    """For a call that asks for it. Where the fault is not the head's, transformers may have a way."""
-    if runner is not None and isinstance(runner.no_drafter, InputError):
-        raise InputError(f"{_MTP} is on, but {runner.no_drafter}")
-    if runner is None or runner.drafter is None:
-        why = runner.no_drafter if runner else None
-        raise UnsupportedError(f"it uses {_MTP}, and {why or 'the model was accelerated without a drafter'}")
+def _check_use_mtp(model: Any, runner: ModelRunner | None) -> None:
+    """Without our drafter, the call stays stock if transformers has a head of its own for the model."""
+    if runner is not None and runner.drafter is not None:
+        return
+    why = (
+        (runner.no_drafter or "it was accelerated without a drafter") if runner else "it has no planned step"
+    )
+    if getattr(model.config.get_text_config(), "num_mtp_layers", None) is None:
+        raise InputError(f"{_MTP} is on, but the model cannot draft: {why}")
+    raise UnsupportedError(f"it uses {_MTP}, and {why}")
 
 
 def read_drafting(
@@ -143,7 +148,7 @@ def read_drafting(
     setting = partial(_setting, model, arguments)
     assistant, lookup = arguments.get("assistant_model"), setting(_LOOKUP)
     if setting(_MTP):
-        _check_drafter(runner)
+        _check_use_mtp(model, runner)
     if assistant is None and lookup is None:
         return None
     assistants_config = getattr(assistant, "generation_config", None)

@@ -152,9 +152,10 @@ class Generation:
         self.batch.drivers.wait(is_ready, needs_turns=request.runs_owners_code)
         self.batch.drivers.scheduler.check([request])
         # The token that ran beside the caller's code is void if that code may have changed the model. Once a
-        # further one has been launched, it had not.
+        # further one has been launched, it had not. But all of a draft's tokens ran before that code.
         is_paused = request.binding is not backend.binding
-        is_void = is_paused and request.reversible and self._supervisor.active and request.launched <= count
+        ran_beside = request.has_open_draft or (request.reversible and request.launched <= count)
+        is_void = is_paused and self._supervisor.active and ran_beside
         if is_void or request.received < count:
             if request.error is not None and not is_void:
                 raise request.error
