@@ -1,11 +1,6 @@
-"""What a round of drafts costs, and what it gains through `generate`: python -m bench.drafts --output FILE.
+"""What a round of drafts costs, on presets with random weights: python -m bench.drafts --output FILE."""
 
-The costs are those of presets with random weights. The gains need a --checkpoint with an MTP head.
-"""
-
-import argparse
 import gc
-import inspect
 import statistics
 from collections.abc import Iterator
 from functools import partial
@@ -14,13 +9,12 @@ from typing import Any
 import torch
 import transformers
 
-import specialized_decode as sd
 from specialized_decode.cache.manager import ROUND_ROOM
 from specialized_decode.engine.model_runner import ModelRunner
 from specialized_decode.engine.round_runner import Pace, RoundRunner
 from specialized_decode.engine.rounds import Limits, Round
 from specialized_decode.planner.step_planning import StepPlanning
-from specialized_decode.tools.loading import load_model, load_tokenizer
+from specialized_decode.tools.loading import load_model
 from specialized_decode.tools.random_drafters import RandomDFlash, RandomMtp
 
 from . import harness
@@ -32,8 +26,6 @@ DEFAULT_CASES = [
     *(f"qwen3.5-{size}:mtp@1" for size in ("9b", "27b", "35b-a3b")),
 ]
 DEPTHS = {"mtp": 3, "dflash": 15}
-GENERATED, PROMPTS = 256, 6
-SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8}  # Qwen's defaults
 
 
 def source_for(way: str, config: Any, weight_format: str | None = None) -> Any:
@@ -77,49 +69,13 @@ def round_costs(case: str) -> Iterator[dict[str, Any]]:
         yield harness.shown({"model": name} | round_cost(host, weights or "bf16", way, int(batch)))
 
 
-def tokens_per_s(model: Any, prompts: list[torch.Tensor], streams: bool, **options: Any) -> dict[str, Any]:
-    """Of whole calls, less the time of calls for one token."""
-    seconds, calls = 0.0, []
-    for seed, ids in enumerate([prompts[0], *prompts]):  # the first plans and captures
-        streamer = harness.Clock() if streams else None
-        generate = partial(model.generate, ids, eos_token_id=None, streamer=streamer, **options)
-        torch.manual_seed(seed)
-        first, whole = (
-            harness.seconds(partial(generate, max_new_tokens=count)) for count in (1, GENERATED + 1)
-        )
-        if seed:
-            seconds += whole - first
-            calls.append(sd.report(model).to_dict()["calls"][-1])
-    assert all(call["path"] == "planned" for call in calls)
-    counts = {name: sum(call[name] or 0 for call in calls) for name in ("drafted", "accepted", "rounds")}
-    return {"tokens_per_s": round(len(prompts) * GENERATED / seconds, 1)} | counts
-
-
-def python_prompts(folder: str) -> list[torch.Tensor]:
-    ids = load_tokenizer(folder)(inspect.getsource(argparse), return_tensors="pt").input_ids.to(harness.gpu())
-    length = CONTEXT - GENERATED // 2
-    return [ids[:, first : first + length] for first in range(0, 3 * PROMPTS * length, 3 * length)]
-
-
-def gains(folder: str) -> Iterator[dict[str, Any]]:
-    model, prompts = load_model(folder, harness.gpu()), python_prompts(folder)
-    cases = {"greedy": ({}, False), "sampled": (SAMPLED, False), "greedy, with a streamer": ({}, True)}
-    for drafter, draft in (("none", None), ("mtp", "mtp"), ("random", source_for("mtp", model.config))):
-        sd.accelerate(model, strict=True, draft=draft)
-        for case, (options, streams) in cases.items():
-            speed = tokens_per_s(model, prompts, streams, **{"do_sample": False} | options)
-            yield harness.shown({"drafter": drafter, "case": case} | speed)
-
-
 @torch.no_grad()
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, metavar="PRESET/WEIGHTS:DRAFTER@BATCH,...")
-    parser.add_argument("--checkpoint", help="a trained model that can continue Python")
     options = parser.parse_args()
     rounds = [row for case in options.cases for row in round_costs(case)]
-    found = [*gains(options.checkpoint)] if options.checkpoint else []
-    harness.write({"rounds": rounds, "generate": found}, options.output)
+    harness.write({"rounds": rounds}, options.output)
 
 
 if __name__ == "__main__":

@@ -63,22 +63,29 @@ def compiled_transformers(name: str, folder: Path) -> Generate:
     return generate
 
 
-def stock_vllm(name: str, folder: Path) -> Generate:
+def vllm_engine(folder: Path | str, **options: Any) -> Any:
+    """Its process ends with `stop`."""
     # Autotuning its prefill kernels takes minutes, and changes no decode step.
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_TRITON_FORCE_FIRST_CONFIG="1")
     import vllm
 
     engine = vllm.LLM(
         str(folder),
-        load_format="dummy",
         skip_tokenizer_init=True,
         max_model_len=2 * CONTEXT,
         max_num_seqs=max(BATCHES),
         kv_cache_memory_bytes=2**31,
         gpu_memory_utilization=0.01,  # with a size for the cache, this is only held against the free memory
         gdn_prefill_backend="triton",
+        **options,
     )
     _at_end.callback(engine.llm_engine.engine_core.shutdown)
+    return engine
+
+
+def stock_vllm(name: str, folder: Path) -> Generate:
+    engine = vllm_engine(folder, load_format="dummy")
+    import vllm
 
     def generate(ids: torch.Tensor, count: int) -> object:
         params = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
@@ -121,7 +128,7 @@ def _us_a_token(batch: int) -> float:
     return (seconds[LONG] - seconds[SHORT]) / (LONG - SHORT) * 1e6
 
 
-def _stop() -> None:
+def stop() -> None:
     _at_end.close()
 
 
@@ -141,7 +148,7 @@ def measure(names: list[str], engines: list[str], root: Path) -> dict[str, list[
         for key in ((name, engine) for name in names for engine in engines):
             workers[key] = stack.enter_context(ProcessPoolExecutor(1, spawn))
             workers[key].submit(int)  # it imports while the plans are made
-            stack.callback(workers[key].submit, _stop)
+            stack.callback(workers[key].submit, stop)
         for name in names:
             _prepare(name, root / name)
         starts = {key: each.submit(_start, key[1], key[0], root / key[0]) for key, each in workers.items()}
