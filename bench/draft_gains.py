@@ -25,6 +25,7 @@ from .step import CONTEXT
 
 GENERATED, PROMPTS = 256, 6
 CASES = "greedy", "sampled", "streamer"  # the last is greedy, with a streamer that is not transformers'
+DEPTHS = 1, 2, 3, 5, 7  # among which our policy chooses
 SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}  # Qwen's defaults
 
 _engine: Any  # of a vLLM process
@@ -37,7 +38,6 @@ def python_prompts(folder: str) -> list[list[int]]:
 
 def tokens_per_s(generate: Callable[[list[int], int, int], object], prompts: list[list[int]]) -> float:
     """Of whole calls, less the time of calls for one token. `generate` takes a prompt, a count and a seed."""
-    generate(prompts[0], GENERATED, 0)  # plans and captures
     seconds = 0.0
     for seed, ids in enumerate(prompts):
         first, whole = (harness.seconds(partial(generate, ids, count, seed)) for count in (1, GENERATED + 1))
@@ -45,16 +45,23 @@ def tokens_per_s(generate: Callable[[list[int], int, int], object], prompts: lis
     return round(len(prompts) * GENERATED / seconds, 1)
 
 
-def our_speed(model: Any, prompts: list[list[int]], case: str, **options: Any) -> dict[str, Any]:
-    options |= {"do_sample": True} | SAMPLED if case == "sampled" else {"do_sample": False}
+def our_speed(model: Any, prompts: list[list[int]], case: str, *, lookup: bool) -> dict[str, Any]:
+    options = {"do_sample": True} | SAMPLED if case == "sampled" else {"do_sample": False}
+    most = "prompt_lookup_num_tokens" if lookup else "num_assistant_tokens"
 
-    def generate(ids: list[int], count: int, seed: int) -> None:
+    def generate(ids: list[int], count: int, seed: int, **drafts: Any) -> None:
         torch.manual_seed(seed)
         streamer = harness.Clock() if case == "streamer" else None
         prompt = torch.tensor([ids], device=model.device)
-        model.generate(prompt, max_new_tokens=count, eos_token_id=None, streamer=streamer, **options)
+        model.generate(
+            prompt, max_new_tokens=count, eos_token_id=None, streamer=streamer, **options, **drafts
+        )
 
-    speed = tokens_per_s(generate, prompts)
+    timed = partial(generate, prompt_lookup_num_tokens=DEPTHS[-1]) if lookup else partial(generate)
+    timed(prompts[0], GENERATED + 1, 0)  # plans, and grows the pools
+    for depth in DEPTHS:  # captures
+        generate(prompts[0], 10, 0, **{most: depth}, num_assistant_tokens_schedule="constant")
+    speed = tokens_per_s(timed, prompts)
     calls = sd.report(model).to_dict()["calls"][-2 * len(prompts) :]
     assert all(call["path"] == "planned" for call in calls)
     counts = {name: sum(call[name] or 0 for call in calls) for name in ("drafted", "accepted", "rounds")}
@@ -64,17 +71,15 @@ def our_speed(model: Any, prompts: list[list[int]], case: str, **options: Any) -
 def ours(model: Any, prompts: list[list[int]]) -> Iterator[dict[str, Any]]:
     drafters: dict[str, Any] = {
         "none": None,
-        "lookup": None,
         "mtp": "auto",
         "random": RandomMtp(model.config),
+        "lookup": None,
     }
     for drafter, draft in drafters.items():
         sd.accelerate(model, strict=True, draft=draft)
-        options = {"prompt_lookup_num_tokens": 7} if drafter == "lookup" else {}
         for case in CASES:
-            yield harness.shown(
-                {"drafter": drafter, "case": case} | our_speed(model, prompts, case, **options)
-            )
+            speed = our_speed(model, prompts, case, lookup=drafter == "lookup")
+            yield harness.shown({"drafter": drafter, "case": case} | speed)
 
 
 def _start_vllm(folder: str, drafts: int, prompts: list[list[int]]) -> None:

@@ -159,12 +159,17 @@ class RoundRunner:
             )
             given = [[0] * depth] * sequences if pace is Pace.GIVEN else ()
             (load := partial(step.load_sequences, slots, tokens, [Limits(end, depth)] * sequences, given))()
-            yield depth, step.run if pace is Pace.QUEUED else partial(_awaited, step, load)
+            # The model is checked for changes after each token that the caller's code sees, which a plain
+            # step hides and this round does not. One check more stands for the scheduler's own work.
+            checks = [runner.is_stale] * (depth + 2 if pace is Pace.AWAITED else 0)
+            yield depth, step.run if pace is Pace.QUEUED else partial(_awaited, step, load, checks)
 
 
-def _awaited(step: Round, load: Callable[[], None]) -> None:
+def _awaited(step: Round, load: Callable[[], None], checks: list[Callable[[], bool]]) -> None:
     load()
     turns = step.positions
     step.run()
     step.wait()
     step.read(turns, [None] * len(turns))
+    for check in checks:
+        check()

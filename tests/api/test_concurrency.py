@@ -34,7 +34,7 @@ def _queued_ahead(monkeypatch):
 
 @pytest.fixture
 def together(monkeypatch):
-    """Runs calls in threads. No step is launched until all have been submitted."""
+    """Runs calls in threads. No step is launched until all have been submitted, or have ended."""
 
     def run(*calls):
         arrived, submit, step = [], scheduler.Scheduler.submit, scheduler.Scheduler.step
@@ -43,7 +43,10 @@ def together(monkeypatch):
             patch.setattr(
                 scheduler.Scheduler, "step", lambda own: step(own) if len(arrived) >= len(calls) else 0.01
             )
-            return [*map(pool.submit, calls)]
+            futures = [*map(pool.submit, calls)]
+            for each in futures:
+                each.add_done_callback(arrived.append)
+            return futures
 
     return run
 

@@ -205,7 +205,7 @@ def test_bench_times_a_verify_step_on_packed_weights(command, config, launches, 
     assert (
         sizes["Packed"] == 0.75 * sizes["Stock"]
         and launches["packed"]
-        and launches["attention_decode" if layer else "gdn_verify"]
+        and launches["attention_verify" if layer else "gdn_verify"]
     )
 
 

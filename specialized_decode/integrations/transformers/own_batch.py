@@ -1,11 +1,13 @@
 """The sequences of one `generate` call on our own model runner."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
+from ...engine import graphs
 from ...engine.reasons import ON_CPU
 from ...errors import UnsupportedError
 from ...models.model import Model
@@ -80,6 +82,8 @@ class OwnBatch:
 
     def prepare(self, request: Request) -> None:
         self.runner.refresh_packs()
+        if self.prompt.by_host and self.runner.on_gpu and self.runner.cache.has_gdn_state:
+            _load_linalg(self.backend.device)
         self.backend.prepare(request)
 
     def release(self, request: Request) -> None:
@@ -131,6 +135,14 @@ class OwnBatch:
         if rows in runner.counts:
             return "planned", rows, None
         return "stock step", rows, f"{batch} sequences are more than the plan's largest count"
+
+
+@functools.cache
+def _load_linalg(device: torch.device) -> None:
+    """For transformers' GDN prefill. torch loads it at first use, which fails in two threads at once."""
+    with graphs.no_capture:
+        one = torch.ones(1, 1, dtype=torch.float32, device=device)
+        torch.linalg.solve_triangular(one, one, upper=False)
 
 
 def _cache_layout(model: Model) -> object:
