@@ -14,14 +14,16 @@ from typing import Any
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "bench/results"
-PAGES = (ROOT / "README.md", *(ROOT / f"docs/{page}.md" for page in ("performance", "engines", "quantized")))
+_DOCS = "performance", "engines", "quantized", "drafts"
+PAGES = (ROOT / "README.md", *(ROOT / f"docs/{page}.md" for page in _DOCS))
 
 Run = dict[str, Any]  # one result file
 Rows = Iterable[dict[str, object]]  # cells by heading; a row may lack some
 Table = Callable[[Run], Rows]
 
-_TABLES: dict[str, tuple[str, Table]] = {}
+_TABLES: dict[str, tuple[str, Table, bool]] = {}
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_PUBLISHED_TOKENS = {("mtp", 3): 3.26, ("dflash", 15): 5.7}  # a round, on Qwen3.5-4B
 _CAPTION_FACTS = {
     "roof_gb_per_s": "with a memory roof of {:,} GB/s",
     "cpus": "with {} CPU cores",
@@ -29,11 +31,14 @@ _CAPTION_FACTS = {
 }
 
 
-def table(benchmark: str) -> Callable[[Table], Table]:
-    """Registers a table, which is written once for each CARD-BENCHMARK.json and CARD-BENCHMARK-MORE.json."""
+def table(benchmark: str, *, joined: bool = False) -> Callable[[Table], Table]:
+    """Registers a table, which is written once for each CARD-BENCHMARK.json and CARD-BENCHMARK-MORE.json.
+
+    One of ratios alone may be `joined`: a card's files then share it, and so do rows that begin alike.
+    """
 
     def register(rows: Table) -> Table:
-        _TABLES[rows.__name__] = benchmark, rows
+        _TABLES[rows.__name__] = benchmark, rows, joined
         return rows
 
     return register
@@ -45,12 +50,20 @@ def rewritten(page: str, results: Path = RESULTS) -> str:
 
 
 def _tables(name: str, results: Path) -> str:
-    benchmark, rows = _TABLES[name]
+    benchmark, rows, joined = _TABLES[name]
     paths = [path for path in results.glob("*.json") if re.fullmatch(rf"\w+-{benchmark}(-.+)?", path.stem)]
     if not paths:
         raise FileNotFoundError(f"the table {name} needs a CARD-{benchmark}.json in {results}")
     runs = (json.loads(path.read_text()) for path in sorted(paths, key=lambda path: path.stem))
-    return "\n".join(f"{_caption(run)}\n\n{_markdown(rows(run))}" for run in runs)
+    if not joined:
+        return "\n".join(f"{_caption(run)}\n\n{_markdown(rows(run))}" for run in runs)
+    cards: dict[str, dict[object, dict[str, object]]] = {}
+    for run in runs:
+        for row in rows(run):
+            cards.setdefault(run["environment"]["gpu"], {}).setdefault(next(iter(row.values())), {}).update(
+                row
+            )
+    return "\n".join(f"On the {card}:\n\n{_markdown(own.values())}" for card, own in cards.items())
 
 
 def _caption(run: Run) -> str:
@@ -130,7 +143,7 @@ def in_vllm(run: Run) -> Rows:
         }
 
 
-@table("quantized")
+@table("quantized", joined=True)
 def quantized_steps(run: Run) -> Rows:
     steps = [(own["model"], own["format"], step) for own in run["runs"] for step in own["steps"]]
     plain = {(model, step["batch"]): step["us"] for model, kind, step in steps if kind == "bf16"}
@@ -146,12 +159,13 @@ def quantized_steps(run: Run) -> Rows:
     return _pivot("Step", cells)
 
 
-@table("quantized")
+@table("quantized", joined=True)
 def quantized_prefill(run: Run) -> Rows:
-    plain = {own["model"]: own["prefill_ms"] for own in run["runs"] if own["format"] == "bf16"}
+    timed = [own for own in run["runs"] if "prefill_ms" in own]
+    plain = {own["model"]: own["prefill_ms"] for own in timed if own["format"] == "bf16"}
     cells = (
         (_title(own["model"]), own["format"].upper(), _ratio(own["prefill_ms"], plain[own["model"]]))
-        for own in run["runs"]
+        for own in timed
         if own["format"] != "bf16"
     )
     return _pivot("Model", cells)
@@ -252,23 +266,58 @@ def checks(run: Run) -> Rows:
 
 @table("verify")
 def verify(run: Run) -> Rows:
-    step = run["step"]
-    costs = {f"{count} tokens": _ratio(step[f"us_at_{count}"], step["us_at_1"]) for count in (2, 4, 8)}
-    yield {"Model": _title(step["model"]), **costs}
-
-
-@table("verify")
-def lookup(run: Run) -> Rows:
-    for case in run["lookup"]:
-        yield {
-            "Prompt": _sentence(case["prompt"]),
-            "Choice": "Sampled" if case["sampled"] else "Greedy",
-            "Drafted": f"{case['drafted']:g}",
-            "Accepted": f"{case['accepted']:g}",
-            "Plain, tokens/s": case["plain_tokens_per_s"],
-            "With lookup": case["tokens_per_s"],
-            "Gain": _ratio(case["tokens_per_s"], case["plain_tokens_per_s"]),
+    for step in run["steps"]:
+        costs = {
+            f"{count} tokens": _ratio(step[f"us_at_{count}"], step["us_at_1"]) for count in (2, 4, 8, 16)
         }
+        yield {"Model": _title(step["model"]), "Context": step["context"], **costs}
+
+
+def _round_name(case: dict[str, Any]) -> str:
+    weights = {"bf16": "", "packed": " packed"}.get(case["weights"], f" {case['weights'].upper()}")
+    drafter = {"mtp": "MTP", "dflash": "DFlash"}[case["drafter"]]
+    return f"{_title(case['model'])}{weights}, {drafter}, batch {case['batch']}"
+
+
+@table("drafts", joined=True)
+def round_costs(run: Run) -> Rows:
+    for case in run["rounds"]:
+        yield {
+            "Case": _round_name(case),
+            "Drafts": case["depth"],
+            "A round": _ratio(case["round_us"], case["plain_us"]),
+            "A plain step beside the drafter": _ratio(case["observed_us"], case["plain_us"]),
+        }
+
+
+@table("drafts", joined=True)
+def projected_speed(run: Run) -> Rows:
+    for case in run["rounds"]:
+        if case["model"] == "qwen3.5-4b" and case["batch"] == 1:
+            tokens = _PUBLISHED_TOKENS[case["drafter"], case["depth"]]
+            yield {
+                "Case": _round_name(case),
+                "Tokens a round, assumed": f"{tokens:.1f}",
+                "Tokens/s, projected": round(tokens * 1e6 / case["round_us"], -1),
+            }
+
+
+@table("draft-gains")
+def draft_gains(run: Run) -> Rows:
+    names = {
+        "none": "None",
+        "mtp": "The MTP head",
+        "random": "A head that always misses",
+        "lookup": "Lookup of 7",
+    }
+    plain = {case["case"]: case["tokens_per_s"] for case in run["ours"] if case["drafter"] == "none"}
+
+    def speed(case: dict[str, Any]) -> str:
+        return f"{case['tokens_per_s']:,.0f} ({_ratio(case['tokens_per_s'], plain[case['case']])})"
+
+    cases = [(names[case["drafter"]], case) for case in run["ours"]]
+    cases += [(f"vLLM, {case['drafts']} MTP drafts", case) for case in run.get("vllm", ())]
+    return _pivot("Drafter", ((name, _sentence(case["case"]), speed(case)) for name, case in cases))
 
 
 @table("packed")

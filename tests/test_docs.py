@@ -37,6 +37,20 @@ def test_a_table_follows_the_cards_and_cases_of_its_files(tmp_path):
     ]
 
 
+def test_a_joined_table_keeps_each_ratio_within_its_file(tmp_path):
+    def write(name, **times):
+        runs = [
+            {"model": "m", "format": kind, "steps": [{"batch": 1, "us": us, "share": 0.5}]}
+            for kind, us in times.items()
+        ]
+        (tmp_path / name).write_text(json.dumps({"environment": {"gpu": "B"}, "runs": runs}))
+
+    write("a-quantized-1.json", bf16=200, fp8=100)
+    write("a-quantized-2.json", bf16=300, int4=100)
+    page = tables.rewritten("<!-- table: quantized_steps -->\n<!-- end -->", tmp_path)
+    assert page.count("On the B:") == 1 and "| M, batch 1 | 2.00x (50%) | 3.00x (50%) |" in page
+
+
 def test_a_table_without_results_is_an_error(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"CARD-sampling\.json"):
         tables.rewritten("<!-- table: sampling -->\n<!-- end -->", tmp_path)
