@@ -32,7 +32,7 @@ from ..speculative.dflash import DFlash, DFlashWeights
 from ..speculative.mtp import MtpHead, MtpWeights
 from .checkpoint import fetch_weights, weight_files
 from .loading import parse_config, read_config
-from .model_files import is_preset, library_errors
+from .model_files import library_errors
 from .quantization import find_quantization
 
 W = TypeVar("W")
@@ -205,8 +205,8 @@ class DFlashSource(Source[DFlashWeights]):
     def named(cls, name: str) -> "DFlashSource":
         """From a folder or the hub. Only its config and its safetensors are fetched, and none of its code."""
         with naming(name):
-            if is_preset(name) or Path(name).is_file():
-                raise InputError("it is a preset or a single file; name a drafter's folder")
+            if Path(name).is_file():
+                raise InputError("it is a single file; name a drafter's folder")
             config = dflash_config(name)  # first, since a refusal should not cost a download
             with library_errors("its weights"):
                 if not (paths := fetch_weights(name)):

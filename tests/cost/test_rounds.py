@@ -114,6 +114,9 @@ def test_a_dflash_config_alone_gives_its_whole_block(tmp_path):
         counted(host.config, path, 8)
     with pytest.raises(sd.InputError, match="another model: its hidden_size is 120, and the model's 2560"):
         counted("qwen3.5-4b", path, 3)
+    path.write_text(make_model("qwen3").config.to_json_string())
+    with pytest.raises(sd.InputError, match=f"cannot draft with {path}: its config has no mask_token_id"):
+        counted(host.config, path, 3)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +129,7 @@ def test_a_dflash_config_alone_gives_its_whole_block(tmp_path):
         ({"draft": "mtp", "draft_tokens": 0}, "draft_tokens must be"),
         ({"draft_tokens": 3}, "needs a draft"),
         ({"draft": True}, "draft must be"),
-        ({"draft": "qwen3-0.6b"}, "cannot draft with qwen3-0.6b: its config has no mask_token_id"),
+        ({"draft": "qwen3-0.6b"}, "or a DFlash folder or hub name, not 'qwen3-0.6b'"),
     ],
 )
 def test_a_mistake_is_named(options, message):
