@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 import specialized_decode as sd
+from specialized_decode.engine.round_runner import Pace
 from specialized_decode.tools.loading import load_model, load_tokenizer
 from specialized_decode.tools.random_drafters import RandomMtp
 
@@ -25,7 +26,7 @@ from .step import CONTEXT
 
 GENERATED, PROMPTS = 256, 6
 CASES = "greedy", "sampled", "streamer"  # the last is greedy, with a streamer that is not transformers'
-DEPTHS = 1, 2, 3, 5, 7  # among which our policy chooses
+DEPTHS = Pace.QUEUED.depths(7)  # among which our policy chooses
 SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}  # Qwen's defaults
 
 _engine: Any  # of a vLLM process

@@ -4,96 +4,16 @@ To add a table, write a function with `@table`, and put `<!-- table: ITS_NAME --
 lines of a page. A time stands in one table; another run of the same thing gives ratios within that run.
 """
 
-import json
 import math
-import re
 import statistics
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
-ROOT = Path(__file__).parent.parent
-RESULTS = ROOT / "bench/results"
+from .pages import ROOT, Rows, Run, pivot, rewritten, table, title
+
 _DOCS = "performance", "engines", "quantized", "drafts"
 PAGES = (ROOT / "README.md", *(ROOT / f"docs/{page}.md" for page in _DOCS))
-
-Run = dict[str, Any]  # one result file
-Rows = Iterable[dict[str, object]]  # cells by heading; a row may lack some
-Table = Callable[[Run], Rows]
-
-_TABLES: dict[str, tuple[str, Table, bool]] = {}
-_BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _PUBLISHED_TOKENS = {("mtp", 3): 3.26, ("dflash", 15): 5.7}  # a round, on Qwen3.5-4B
-_CAPTION_FACTS = {
-    "roof_gb_per_s": "with a memory roof of {:,} GB/s",
-    "cpus": "with {} CPU cores",
-    "one_look_us": "where one check takes {:,} us of the CPU",
-}
-
-
-def table(benchmark: str, *, joined: bool = False) -> Callable[[Table], Table]:
-    """Registers a table, which is written once for each CARD-BENCHMARK.json and CARD-BENCHMARK-MORE.json.
-
-    One of ratios alone may be `joined`: a card's files then share it, and so do rows that begin alike.
-    """
-
-    def register(rows: Table) -> Table:
-        _TABLES[rows.__name__] = benchmark, rows, joined
-        return rows
-
-    return register
-
-
-def rewritten(page: str, results: Path = RESULTS) -> str:
-    """Gives the text of a page with each of its tables written anew."""
-    return _BLOCK.sub(lambda block: f"{block[1]}{_tables(block[2], results)}\n{block[3]}", page)
-
-
-def _tables(name: str, results: Path) -> str:
-    benchmark, rows, joined = _TABLES[name]
-    paths = [path for path in results.glob("*.json") if re.fullmatch(rf"\w+-{benchmark}(-.+)?", path.stem)]
-    if not paths:
-        raise FileNotFoundError(f"the table {name} needs a CARD-{benchmark}.json in {results}")
-    runs = (json.loads(path.read_text()) for path in sorted(paths, key=lambda path: path.stem))
-    if not joined:
-        return "\n".join(f"{_caption(run)}\n\n{_markdown(rows(run))}" for run in runs)
-    cards: dict[str, dict[object, dict[str, object]]] = {}
-    for run in runs:
-        for row in rows(run):
-            cards.setdefault(run["environment"]["gpu"], {}).setdefault(next(iter(row.values())), {}).update(
-                row
-            )
-    return "\n".join(f"On the {card}:\n\n{_markdown(own.values())}" for card, own in cards.items())
-
-
-def _caption(run: Run) -> str:
-    subject = f"{_title(run['model'])} on" if "model" in run else "On"
-    facts = "".join(f", {text.format(run[key])}" for key, text in _CAPTION_FACTS.items() if key in run)
-    return f"{subject} one {run['environment']['gpu']}{facts}:"
-
-
-def _markdown(rows: Rows) -> str:
-    """Lays rows out as a table. Numbers are rounded to whole ones, so a row formats any other itself."""
-    rows = list(rows)
-    headings = list(dict.fromkeys(heading for row in rows for heading in row))
-    cells = [[_cell(row.get(heading, "")) for heading in headings] for row in rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in (headings, ["---"] * len(headings), *cells))
-
-
-def _cell(value: object) -> str:
-    return f"{value:,.0f}" if isinstance(value, int | float) else str(value)
-
-
-def _pivot(heading: str, cells: Iterable[tuple[object, str, object]]) -> Rows:
-    """Gathers (row, column, value) into rows, whose names stand under `heading`."""
-    rows: dict[object, dict[str, object]] = {}
-    for row, column, value in cells:
-        rows.setdefault(row, {heading: row})[column] = value
-    return rows.values()
-
-
-def _title(preset: str) -> str:
-    return preset.title().replace("Gpt", "GPT-")
 
 
 def _sentence(case: str) -> str:
@@ -105,7 +25,7 @@ def _ratio(numerator: float, denominator: float) -> str:
 
 
 def _steps(run: Run) -> list[tuple[str, dict[str, Any]]]:
-    return [(_title(name), step) for name, model in run["models"].items() for step in model["steps"]]
+    return [(title(name), step) for name, model in run["models"].items() for step in model["steps"]]
 
 
 def _by_engine(run: Run) -> Iterable[tuple[str, int, dict[str, list[float]]]]:
@@ -113,7 +33,7 @@ def _by_engine(run: Run) -> Iterable[tuple[str, int, dict[str, list[float]]]]:
     for name, cases in run["models"].items():
         for batch in dict.fromkeys(case["batch"] for case in cases):
             yield (
-                _title(name),
+                title(name),
                 batch,
                 {each["engine"]: each["each_us"] for each in cases if each["batch"] == batch},
             )
@@ -149,14 +69,14 @@ def quantized_steps(run: Run) -> Rows:
     plain = {(model, step["batch"]): step["us"] for model, kind, step in steps if kind == "bf16"}
     cells = (
         (
-            f"{_title(model)}, batch {step['batch']}",
+            f"{title(model)}, batch {step['batch']}",
             kind.upper(),
             f"{_ratio(plain[model, step['batch']], step['us'])} ({step['share']:.0%})",
         )
         for model, kind, step in steps
         if kind != "bf16"
     )
-    return _pivot("Step", cells)
+    return pivot("Step", cells)
 
 
 @table("quantized", joined=True)
@@ -164,31 +84,31 @@ def quantized_prefill(run: Run) -> Rows:
     timed = [own for own in run["runs"] if "prefill_ms" in own]
     plain = {own["model"]: own["prefill_ms"] for own in timed if own["format"] == "bf16"}
     cells = (
-        (_title(own["model"]), own["format"].upper(), _ratio(own["prefill_ms"], plain[own["model"]]))
+        (title(own["model"]), own["format"].upper(), _ratio(own["prefill_ms"], plain[own["model"]]))
         for own in timed
         if own["format"] != "bf16"
     )
-    return _pivot("Model", cells)
+    return pivot("Model", cells)
 
 
 @table("humming")
 def humming(run: Run) -> Rows:
     ratios: dict[tuple[str, str], list[float]] = {}
     for row in run["rows"]:
-        for case in (f"{_title(row['model'])}, {row['tokens']} token{'s' * (row['tokens'] > 1)}", "All"):
+        for case in (f"{title(row['model'])}, {row['tokens']} token{'s' * (row['tokens'] > 1)}", "All"):
             ratios.setdefault((case, row["format"].upper()), []).append(row["humming_us"] / row["ours_us"])
     cells = (
         (*key, f"{statistics.geometric_mean(each):.2f}x ({min(each):.2f}x)")
         for key, each in sorted(ratios.items(), key=lambda item: item[0][0] == "All")
     )
-    return _pivot("Shapes", cells)
+    return pivot("Shapes", cells)
 
 
 @table("loading")
 def loading(run: Run) -> Rows:
     for own in run["runs"]:
         yield {
-            "Checkpoint": f"{_title(own['model'])}, {own['format'].upper()}",
+            "Checkpoint": f"{title(own['model'])}, {own['format'].upper()}",
             "File, MB": own["file_mb"],
             "Loading": own["loading_mb"],
             "First call": own["first_call_mb"],
@@ -215,7 +135,7 @@ def generate(run: Run) -> Rows:
     for name, model in run["models"].items():
         call = model["generate"]
         yield {
-            "Model": _title(name),
+            "Model": title(name),
             "A token, against the step": f"{call['us_per_token'] / model['steps'][0]['us'] - 1:+.1%}",
             "Weights, MB": call["weights_mb"],
             "State and KV cache, MB": call["state_and_pages_mb"],
@@ -230,7 +150,7 @@ def stock_experts(run: Run) -> Rows:
         for model, step in _steps(run)
         for path, us in step.get("stock_us_by_experts", {}).items()
     )
-    return _pivot("Path", cells)
+    return pivot("Path", cells)
 
 
 @table("sampling")
@@ -240,7 +160,7 @@ def sampling(run: Run) -> Rows:
         (_sentence(way["way"]), f"Batch {way['batch']}", _ratio(way["us"], greedy[way["batch"]]))
         for way in run["ways"]
     )
-    return _pivot("Case", cells)
+    return pivot("Case", cells)
 
 
 @table("concurrency")
@@ -270,13 +190,13 @@ def verify(run: Run) -> Rows:
         costs = {
             f"{count} tokens": _ratio(step[f"us_at_{count}"], step["us_at_1"]) for count in (2, 4, 8, 16)
         }
-        yield {"Model": _title(step["model"]), "Context": step["context"], **costs}
+        yield {"Model": title(step["model"]), "Context": step["context"], **costs}
 
 
 def _round_name(case: dict[str, Any]) -> str:
     weights = {"bf16": "", "packed": " packed"}.get(case["weights"], f" {case['weights'].upper()}")
     drafter = {"mtp": "MTP", "dflash": "DFlash"}[case["drafter"]]
-    return f"{_title(case['model'])}{weights}, {drafter}, batch {case['batch']}"
+    return f"{title(case['model'])}{weights}, {drafter}, batch {case['batch']}"
 
 
 @table("drafts", joined=True)
@@ -317,7 +237,7 @@ def draft_gains(run: Run) -> Rows:
 
     cases = [(names[case["drafter"]], case) for case in run["ours"]]
     cases += [(f"vLLM, {case['drafts']} MTP drafts", case) for case in run.get("vllm", ())]
-    return _pivot("Drafter", ((name, _sentence(case["case"]), speed(case)) for name, case in cases))
+    return pivot("Drafter", ((name, _sentence(case["case"]), speed(case)) for name, case in cases))
 
 
 @table("packed")
@@ -327,7 +247,7 @@ def packed_gains(run: Run) -> Rows:
         for model, step in _steps(run)
         if step["batch"] == 1
     )
-    return _pivot("Batch", cells)
+    return pivot("Batch", cells)
 
 
 @table("packed")
@@ -347,7 +267,7 @@ def packed_costs(run: Run) -> Rows:
     for name, model in run["models"].items():
         saved_us = model["steps"][0]["unpacked_us"] - model["steps"][0]["us"]
         yield {
-            "Model": _title(name),
+            "Model": title(name),
             "Outliers in 10,000": f"{model['outliers_in_10000']:.1f}",
             "The copy, MB": model["packed_mb"],
             "First packing, s": f"{model['first_pack_s']:.1f}",
@@ -364,7 +284,7 @@ def other_families(run: Run) -> Rows:
     for name, cases in run["models"].items():
         for case in cases:
             yield {
-                "Model": _title(name),
+                "Model": title(name),
                 "Batch": case["batch"],
                 "Unrouted, us": case["unrouted_us"],
                 "Routed, us": case["routed_us"],
@@ -375,11 +295,11 @@ def other_families(run: Run) -> Rows:
 @table("plugin")
 def plugin(run: Run) -> Rows:
     cells = (
-        (case["batch"], _title(name), f"{case['speedup']:.3f}x{', with GDN' if case['gdn'] else ''}")
+        (case["batch"], title(name), f"{case['speedup']:.3f}x{', with GDN' if case['gdn'] else ''}")
         for name, cases in run["models"].items()
         for case in cases
     )
-    return _pivot("Batch", cells)
+    return pivot("Batch", cells)
 
 
 def _scoring_call(case: dict[str, Any]) -> dict[str, object]:

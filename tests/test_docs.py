@@ -4,14 +4,14 @@ import re
 
 import pytest
 
-from bench import tables
+from bench import pages, tables
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
 def test_the_tables_are_those_of_the_results(page):
     text = page.read_text()
     assert text.count("<!-- table:") == text.count("<!-- end -->") > 0
-    assert text == tables.rewritten(text), "run python -m bench.tables"
+    assert text == pages.rewritten(text), "run python -m bench.tables"
 
 
 def test_a_table_follows_the_cards_and_cases_of_its_files(tmp_path):
@@ -23,7 +23,7 @@ def test_a_table_follows_the_cards_and_cases_of_its_files(tmp_path):
     write("a-sampling.json", "B", ("greedy", 1, 200), ("greedy", 8, 400), ("with bans", 8, 500))
     write("a-sampling-more.json", "C", ("greedy", 2, 100))
     write("a-other-sampling.json", "D", ("greedy", 1, 100))
-    page = tables.rewritten("Before\n<!-- table: sampling -->\nStale\n<!-- end -->\nAfter", tmp_path)
+    page = pages.rewritten("Before\n<!-- table: sampling -->\nStale\n<!-- end -->\nAfter", tmp_path)
     assert [line for line in page.splitlines() if line and "--" not in line] == [
         "Before",
         "Qwen3.5-4B on one B:",
@@ -47,24 +47,24 @@ def test_a_joined_table_keeps_each_ratio_within_its_file(tmp_path):
 
     write("a-quantized-1.json", bf16=200, fp8=100)
     write("a-quantized-2.json", bf16=300, int4=100)
-    page = tables.rewritten("<!-- table: quantized_steps -->\n<!-- end -->", tmp_path)
+    page = pages.rewritten("<!-- table: quantized_steps -->\n<!-- end -->", tmp_path)
     assert page.count("On the B:") == 1 and "| M, batch 1 | 2.00x (50%) | 3.00x (50%) |" in page
 
 
 def test_a_table_without_results_is_an_error(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"CARD-sampling\.json"):
-        tables.rewritten("<!-- table: sampling -->\n<!-- end -->", tmp_path)
+        pages.rewritten("<!-- table: sampling -->\n<!-- end -->", tmp_path)
 
 
 def test_the_messages_on_the_troubleshooting_page_are_in_the_source():
     strings = "\n".join(
         node.value
         for package in ("specialized_decode", "planner")
-        for path in (tables.ROOT / package).rglob("*.py")
+        for path in (pages.ROOT / package).rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     )
-    page = (tables.ROOT / "docs/troubleshooting.md").read_text()
+    page = (pages.ROOT / "docs/troubleshooting.md").read_text()
     first_cells = " ".join(re.findall(r"^(?:\||##) (`[^|\n]*)", page, re.MULTILINE))
     quotes = re.findall("`(.*?)`", first_cells)
     missing = [quote for quote in quotes if any(part.strip() not in strings for part in quote.split("..."))]

@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..operands import MAX_WIDTH
 from ..plan import Plan
 from ..planner.step_planning import StepPlanning
-from .drafters import Source, check_drafter, check_option, dflash_config, naming, source_of
+from .drafters import HEAD_OPTIONS, Source, check_drafter, check_option, dflash_config, naming, source_of
 from .random_drafters import RandomDFlash, RandomMtp
 
 _MTP_DEPTH = 3
@@ -59,7 +59,7 @@ def choose_draft(
     Without a `depth`, an MTP head makes 3 drafts, and DFlash its whole block.
     """
     check_option(draft)
-    if draft in ("auto", "mtp"):
+    if draft in HEAD_OPTIONS:
         check_has_mtp(config.get_text_config(decoder=True).model_type)
         name, own, most, usual = "mtp", None, MAX_WIDTH - 1, _MTP_DEPTH
     else:

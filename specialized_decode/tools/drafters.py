@@ -38,13 +38,15 @@ from .quantization import find_quantization
 W = TypeVar("W")
 DraftOption = str | os.PathLike[str] | None
 
-_OWN = "auto", "mtp"  # the options for the checkpoint's head
+HEAD_OPTIONS = "auto", "mtp"  # of `draft`, for the checkpoint's own head
 _BESIDE_INDEX = ("*mtp*.safetensors", "model_extra_tensors.safetensors")  # as quantizers add the head
 
 
 def check_option(draft: object) -> None:
     is_bare_word = isinstance(draft, str) and "/" not in draft and not os.path.exists(draft)
-    if not isinstance(draft, str | os.PathLike | Source | None) or (is_bare_word and draft not in _OWN):
+    if not isinstance(draft, str | os.PathLike | Source | None) or (
+        is_bare_word and draft not in HEAD_OPTIONS
+    ):
         raise InputError(
             f'draft must be "auto", "mtp", None, or a DFlash folder or hub name, not {draft!r:.60}'
         )
@@ -55,7 +57,7 @@ def source_of(draft: "DraftOption | Source[Any]", host: Any) -> DrafterSource | 
     check_option(draft)
     if draft is None or isinstance(draft, Source):
         return draft
-    if draft not in _OWN:
+    if draft not in HEAD_OPTIONS:
         return DFlashSource.named(os.fsdecode(draft))
     is_hybrid = (family := family_of(host)) is not None and family.hybrid
     if draft == "mtp" and not is_hybrid:

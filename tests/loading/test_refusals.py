@@ -93,7 +93,7 @@ def test_a_key_that_is_off_or_changes_no_value_is_passed_over(written, key, valu
     [
         ("fp8", f"{OUT}.weight_scale_inv", lambda _: None, "lacks"),
         ("fp8", f"{EXPERT}.weight_scale_inv", lambda _: None, "lacks"),
-        ("fp8", f"{OUT}.weight_scale_inv", lambda old: old.T, r"must be \w+ \[2, 1\]"),
+        ("fp8", f"{OUT}.weight_scale_inv", lambda old: old.float().T, r"must be float32 \[2, 1\]"),
         ("fp8", f"{OUT}.weight", lambda old: old.bfloat16(), "must be float8_e4m3fn"),
         ("gptq", f"{EXPERT}.scales", lambda old: old[:1], r"must be float16 \[2, 128\]"),
         ("gptq", f"{OUT}.qzeros", lambda _: None, "lacks"),
