@@ -5,12 +5,10 @@ process of its own. They start side by side, so all must fit the GPU together, a
 """
 
 import argparse
-import contextlib
+import gc
 import importlib.metadata
 import inspect
-import multiprocessing
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -39,6 +37,7 @@ def python_prompts(folder: str) -> list[list[int]]:
 
 def tokens_per_s(generate: Callable[[list[int], int, int], object], prompts: list[list[int]]) -> float:
     """Of whole calls, less the time of calls for one token. `generate` takes a prompt, a count and a seed."""
+    gc.collect()  # or a full collection of what the start left may fall into one call
     seconds = 0.0
     for seed, ids in enumerate(prompts):
         first, whole = (harness.seconds(partial(generate, ids, count, seed)) for count in (1, GENERATED + 1))
@@ -107,11 +106,7 @@ def _vllm_speed(prompts: list[list[int]], case: str) -> float:
 
 
 def vllms(folder: str, depths: list[int], prompts: list[list[int]]) -> Iterator[dict[str, Any]]:
-    with contextlib.ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        workers = {each: stack.enter_context(ProcessPoolExecutor(1, spawn)) for each in depths}
-        for worker in workers.values():
-            stack.callback(worker.submit, engines.stop)
+    with engines.processes(depths) as workers:
         for start in [each.submit(_start_vllm, folder, drafts, prompts) for drafts, each in workers.items()]:
             start.result()
         for drafts, worker in workers.items():

@@ -13,10 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -31,6 +31,7 @@ SHORT, LONG = 16, 272  # new tokens of the two calls whose difference is timed
 PROMPT = CONTEXT - (SHORT + LONG) // 2
 BATCHES, ROUNDS = (1, 8), 4
 
+K = TypeVar("K")
 Generate = Callable[[torch.Tensor, int], object]  # so many greedy tokens after each prompt
 
 
@@ -64,7 +65,7 @@ def compiled_transformers(name: str, folder: Path) -> Generate:
 
 
 def vllm_engine(folder: Path | str, **options: Any) -> Any:
-    """Its process ends with `stop`."""
+    """For one of `processes`, which shuts it down."""
     # Autotuning its prefill kernels takes minutes, and changes no decode step.
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_TRITON_FORCE_FIRST_CONFIG="1")
     import vllm
@@ -128,8 +129,20 @@ def _us_a_token(batch: int) -> float:
     return (seconds[LONG] - seconds[SHORT]) / (LONG - SHORT) * 1e6
 
 
-def stop() -> None:
+def _stop() -> None:
     _at_end.close()
+
+
+@contextlib.contextmanager
+def processes(keys: Iterable[K]) -> Iterator[dict[K, ProcessPoolExecutor]]:
+    """One for each key's engine. They start their imports at once."""
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        workers = {key: stack.enter_context(ProcessPoolExecutor(1, spawn)) for key in keys}
+        for worker in workers.values():
+            worker.submit(int)
+            stack.callback(worker.submit, _stop)
+        yield workers
 
 
 def _prepare(name: str, folder: Path) -> None:
@@ -143,12 +156,7 @@ def _prepare(name: str, folder: Path) -> None:
 
 
 def measure(names: list[str], engines: list[str], root: Path) -> dict[str, list[dict[str, Any]]]:
-    with contextlib.ExitStack() as stack:
-        spawn, workers = multiprocessing.get_context("spawn"), {}
-        for key in ((name, engine) for name in names for engine in engines):
-            workers[key] = stack.enter_context(ProcessPoolExecutor(1, spawn))
-            workers[key].submit(int)  # it imports while the plans are made
-            stack.callback(workers[key].submit, stop)
+    with processes((name, engine) for name in names for engine in engines) as workers:
         for name in names:
             _prepare(name, root / name)
         starts = {key: each.submit(_start, key[1], key[0], root / key[0]) for key, each in workers.items()}

@@ -19,7 +19,7 @@ def measure_rounds(
     weight_format: str | None,
     trust_remote_code: bool,
 ) -> dict[str, Any]:
-    from ..engine.model_runner import width_for
+    from ..engine.steps import width_for
     from ..planner.making import checked_counts
     from ..tools import loading, round_benchmark
     from ..tools.draft_choice import choose_draft

@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
-from typing import NamedTuple, Protocol, TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,12 +22,13 @@ from ..models.reading import WHOLE
 from ..operands import Accepted, PendingUpdate, Projection
 from ..plan import RoundTime
 from ..sampler import Sampler
-from ..tactics import MAX_SKINNY_TOKENS, MAX_TOKENS
+from ..tactics import MAX_SKINNY_TOKENS
 from . import dumping, graphs
 from .decode import DecodeStep
 from .drafter import Drafter, DrafterSource, NoDrafterError
 from .packs import Packs, can_pack
 from .prefill import Chunk, Prefiller
+from .steps import KeptSteps, StepKey, width_for
 from .stream_guard import StreamGuard
 
 S = TypeVar("S", bound=DecodeStep)
@@ -35,31 +36,7 @@ S = TypeVar("S", bound=DecodeStep)
 ScratchRuns = Callable[[graphs.GraphRunner, int], Iterable[tuple[int, Callable[[], object]]]]
 
 _STOCK_ROWS = 16  # above the plan, batches are padded to a multiple of this, to bound the number of graphs
-_KEPT_BEYOND_PLAN = 2
 _VERIFIED_SEQUENCES = 8  # the same for verify steps, each of which keeps its logits
-
-
-def width_for(tokens: int) -> int:
-    """Of the verify step that takes so many."""
-    return max(2, 1 << (tokens - 1).bit_length())
-
-
-class StepKey(NamedTuple):
-    rows: int
-    sampling: bool = False
-    width: int = 1
-    alternating: bool = False
-    drafts: tuple[type, int, bool] | None = None  # the kind of round, its depth, and whether they are given
-
-    @property
-    def shares_logits(self) -> bool:
-        """A verify step's may be needed after another step has run."""
-        return self.width == 1 or self.drafts is not None
-
-    def __str__(self) -> str:
-        doing = f", verifying {self.width} tokens" if self.width > 1 else ""
-        doing = f", a round of {self.drafts[1]} drafts" if self.drafts else doing
-        return f"batch {self.rows // self.width}{doing}"
 
 
 class Planning(Protocol):
@@ -106,13 +83,11 @@ class ModelRunner:
         self._drafts = drafts
         self.drafter: Drafter | None = None
         self.no_drafter: Error | None = None  # why the source gives none
-        self._steps: dict[StepKey, DecodeStep] = {}
+        self._steps = KeptSteps()
         self._pending: PendingUpdate | None = None  # of the latest verify step
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
         self._prefill_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
-        self._sampler: Sampler | None = None
-        self._logits: Tensor | None = None
-        self._drops = self.adoptions = 0  # of the steps, and of the tactics with them
+        self.adoptions = 0  # how often the tactics have become void
         self.runs = Counter[int]()  # decode steps, by their rows
         with torch.inference_mode(False):
             model, self._watch = self._bind()
@@ -125,7 +100,7 @@ class ModelRunner:
     @property
     def version(self) -> tuple[int, int]:
         """Changes whenever the steps become void."""
-        return self._drops, self.cache.epoch
+        return self._steps.drops, self.cache.epoch
 
     @property
     def on_gpu(self) -> bool:
@@ -191,8 +166,8 @@ class ModelRunner:
 
     def release(self) -> None:
         """Starts again from the smallest pools. No sequence may be open."""
-        self._drop_steps()
-        self._pending = self._sampler = None
+        self._steps.drop(with_sampler=True)
+        self._pending = None
         with torch.inference_mode(False):
             drafter = self.drafter.spec if self.drafter else None
             self.cache = CacheManager(self.model.spec, self.model.embedding, *self._limits, drafter)
@@ -204,9 +179,9 @@ class ModelRunner:
         """Gives back pools that have grown large, or `wholly` all that it can, unless a sequence is open."""
         with self.lock:
             if not self.cache.lengths and (wholly or self.cache.nbytes > KEPT_BYTES):
-                self._drop_steps()
+                self._steps.drop(with_sampler=True)
                 self.cache.free_pools()
-                self._sampler, self.prefiller = None, self._new_prefiller(self.model, self.cache)
+                self.prefiller = self._new_prefiller(self.model, self.cache)
                 if wholly:  # first, or each new pool would hold on to the large block that it is cut from
                     self._graph_runner = None
                     graphs.free_dropped_pools()
@@ -233,13 +208,8 @@ class ModelRunner:
         except Error as error:
             self.no_drafter = type(error)(*error.args)  # without the frames, which hold tensors
 
-    def _drop_steps(self) -> None:
-        self._steps.clear()
-        self._logits = None
-        self._drops += 1
-
     def _forget_steps(self) -> None:
-        self._drop_steps()
+        self._steps.drop()
         self.adoptions += 1
         self.tactics.clear()
         self._prefill_tactics.clear()
@@ -289,12 +259,7 @@ class ModelRunner:
 
     def sampler(self) -> Sampler:
         """It has a slot for each of the cache's, and is another object once those have grown."""
-        size = self.cache.slot_count, self.model.scored
-        if self._sampler is None or self._sampler.marks.shape != size:
-            self._sampler = None
-            self._make_way(lambda key: key.sampling)
-            self._sampler = Sampler(*size, self.cache.device)
-        return self._sampler
+        return self._steps.sampler(self.model, self.cache)
 
     def tactics_for(self, batch: int) -> Tactics:
         rows = self.rows_for(batch)
@@ -352,36 +317,16 @@ class ModelRunner:
         return cast(S, self._steps[key])
 
     def _shared_logits(self, rows: int) -> Tensor | None:
-        """Steps run one at a time, so the tensor of the largest serves all. It is most of a step's memory."""
         if not isinstance(self.model.head, FusedLinear):
             return None
-        if self._logits is None or len(self._logits) < rows:
-            self._logits = None
-            self._make_way(lambda key: key.shares_logits)
-            room = max(rows, self.rows_for(min(self.cache.slot_count, MAX_SKINNY_TOKENS)))
-            self._logits = self.model.embedding.new_empty(room, self.model.scored)
-        return self._logits[:rows]
-
-    def _make_way(self, holds_it: Callable[[StepKey], bool]) -> None:
-        """Frees a tensor that a larger one will replace. A large block goes back to the driver, since any
-        small tensor that was cut from it would keep it all.
-        """
-        self._steps = {key: step for key, step in self._steps.items() if not holds_it(key)}
-        if self.cache.slot_count > MAX_TOKENS:
-            graphs.free_dropped_pools()
+        room = self.rows_for(min(self.cache.slot_count, MAX_SKINNY_TOKENS))
+        return self._steps.logits(self.model, self.cache, rows, room)
 
     def _own_graph_runner(self) -> graphs.GraphRunner | None:
-        """For a step beyond the plan. Few are kept, each with a memory pool of its own, since a graph never
-        fits into the memory that smaller ones have used.
-        """
+        """For a step beyond the plan, since a graph never fits the memory that smaller ones have used."""
         if not self.counts:
             return self._graph_runner
-        beyond = [
-            key for key, step in self._steps.items() if step.width == 1 and step.rows not in self.counts
-        ]
-        if len(beyond) >= _KEPT_BEYOND_PLAN:
-            del self._steps[beyond[0]]
-            graphs.free_dropped_pools()
+        self._steps.make_room_beyond(self.counts)
         return graphs.graph_runner_for(self.cache.device)
 
     def drafter_damage(self) -> str | None:

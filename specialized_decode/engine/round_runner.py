@@ -13,8 +13,9 @@ from ..models.parts import Tactics
 from ..tactics import MAX_TOKENS, Shape, Tactic
 from .decode import DecodeStep
 from .graphs import GraphRunner
-from .model_runner import ModelRunner, StepKey, width_for
+from .model_runner import ModelRunner
 from .rounds import DraftedStep, Limits, Round
+from .steps import StepKey, width_for
 
 S = TypeVar("S", bound=DraftedStep)
 
@@ -47,11 +48,11 @@ class RoundRunner:
     """Every call is made inside the runner's `session`."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._runner = runner
+        self.runner = runner
         self._start_again()
 
     def _start_again(self) -> None:
-        self._binding = self._runner.adoptions
+        self._binding = self.runner.adoptions
         self._costs = defaultdict[bool, dict[int, dict[Pace, Costs]]](dict)  # by `given`, and by sequences
         self._tactics: dict[tuple[int, int], Tactics] = {}  # of the drafter, by sequences and depth
 
@@ -60,9 +61,9 @@ class RoundRunner:
 
         For a request that `always` wants so many, it plans that one alone.
         """
-        sequences, given = self._runner.rows_for(batch), pace is Pace.GIVEN
+        sequences, given = self.runner.rows_for(batch), pace is Pace.GIVEN
         prepared = self._prepared(given)
-        if not given and self._runner.drafter is None:
+        if not given and self.runner.drafter is None:
             return Costs()
         costs = prepared.get(sequences, {}).get(pace, Costs())
         if always:
@@ -81,12 +82,12 @@ class RoundRunner:
     def step(self, kind: type[S], batch: int, depth: int, *, sampling: bool, given: bool = False) -> S:
         sequences, width = self._sequences_for(batch, given), width_for(depth + 1)
         make = partial(kind, depth=depth, draft_tactics=self._plan(sequences, depth, given))
-        return self._runner.captured(
+        return self.runner.captured(
             StepKey(sequences * width, sampling, width, False, (kind, depth, given)), make
         )
 
     def _prepared(self, given: bool) -> dict[int, dict[Pace, Costs]]:
-        if self._binding != self._runner.adoptions:
+        if self._binding != self.runner.adoptions:
             self._start_again()
         return self._costs[given]
 
@@ -95,7 +96,7 @@ class RoundRunner:
 
     def _plan(self, sequences: int, depth: int, given: bool) -> Tactics | None:
         """Plans a round, and gives its drafter's tactics. Shapes that the model has keep the model's."""
-        runner = self._runner
+        runner = self.runner
         runner.exact_tactics(sequences * width_for(depth + 1))
         if given or runner.drafter is None:
             return None
@@ -109,7 +110,7 @@ class RoundRunner:
         return self._tactics[sequences, depth]
 
     def _priced(self, sequences: int, pace: Pace, most: int) -> Costs:
-        runner, model = self._runner, self._runner.model_for(sequences)
+        runner, model = self.runner, self.runner.model_for(sequences)
         drafter = None if pace is Pace.GIVEN else runner.drafter
         counts = runner.counts if runner.on_gpu else range(MAX_TOKENS + 1)
         depths = pace.depths(min(most, drafter.usual) if drafter else most)
@@ -133,7 +134,7 @@ class RoundRunner:
         self, sequences: int, pace: Pace, depths: list[int], graph_runner: GraphRunner, runs: int
     ) -> Iterator[tuple[int, Callable[[], object]]]:
         """The plain step, as depth 0, and a round of each depth. Each may be run so many times."""
-        runner, model, drafter = self._runner, self._runner.model, self._runner.drafter
+        runner, model, drafter = self.runner, self.runner.model, self.runner.drafter
         end = _CONTEXT + runs * (max(depths) + 1)
         cache = CacheManager(
             model.spec, model.embedding, sequences, sequences * end, drafter.spec if drafter else None
@@ -161,15 +162,14 @@ class RoundRunner:
             (load := partial(step.load_sequences, slots, tokens, [Limits(end, depth)] * sequences, given))()
             # The model is checked for changes after each token that the caller's code sees, which a plain
             # step hides and this round does not. One check more stands for the scheduler's own work.
-            checks = [runner.is_stale] * (depth + 2 if pace is Pace.AWAITED else 0)
-            yield depth, step.run if pace is Pace.QUEUED else partial(_awaited, step, load, checks)
+            checks = depth + 2 if pace is Pace.AWAITED else 0
+            yield depth, step.run if pace is Pace.QUEUED else partial(self._awaited, step, load, checks)
 
-
-def _awaited(step: Round, load: Callable[[], None], checks: list[Callable[[], bool]]) -> None:
-    load()
-    turns = step.positions
-    step.run()
-    step.wait()
-    step.read(turns, [None] * len(turns))
-    for check in checks:
-        check()
+    def _awaited(self, step: Round, load: Callable[[], None], checks: int) -> None:
+        load()
+        turns = step.positions
+        step.run()
+        step.wait()
+        step.read(turns, [None] * len(turns))
+        for _ in range(checks):
+            self.runner.is_stale()

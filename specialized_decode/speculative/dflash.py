@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..dump.records import Stage
 from ..engine.drafter import Cursor
-from ..engine.model_runner import width_for
+from ..engine.steps import width_for
 from ..matrices import Matrix
 from ..models.model import Layer, Model
 from ..models.parts import Dense, FusedLinear, Tactics

@@ -12,9 +12,10 @@ from ..dump.records import Dump
 from ..engine import dumping
 from ..engine.decode import DecodeStep
 from ..engine.graphs import GraphRunner
-from ..engine.model_runner import ModelRunner, width_for
+from ..engine.model_runner import ModelRunner
 from ..engine.round_runner import Pace, RoundRunner
 from ..engine.rounds import Limits, Round
+from ..engine.steps import width_for
 from ..errors import UnsupportedError, unsupported_reason
 from ..models.binding import bind_wholly
 from ..operands import MAX_WIDTH

@@ -7,7 +7,7 @@ import torch
 
 import specialized_decode as sd
 from specialized_decode.cache.manager import CacheManager
-from specialized_decode.engine.model_runner import ModelRunner
+from specialized_decode.engine.steps import KeptSteps
 from specialized_decode.models.proof.watch import Watch
 
 from ..api.calls import batch_of
@@ -58,7 +58,7 @@ def test_a_graph_of_pools_that_have_moved_shows(guarded, monkeypatch):
 
     model, real = sd.accelerate(make_model()), CacheManager._grow
     monkeypatch.setattr(CacheManager, "_grow", grow)
-    monkeypatch.setattr(ModelRunner, "_make_way", lambda *_: None)  # larger logits would drop the graph too
+    monkeypatch.setattr(KeptSteps, "_make_way", lambda *_: None)  # larger logits would drop the graph too
     assert not differs(model, batch_of(6)) and not differs(model, batch_of(4, 4))
     assert differs(model, batch_of(7)) != guarded
 

@@ -32,19 +32,22 @@ class DraftModel:
 
     def __init__(self, assistant: Any) -> None:
         self._twin, self._lease = twin_of(assistant), threading.Lock()
-        self.runner: ModelRunner | None = None
         self.rounds: RoundRunner | None = None  # which knows the time of the runner's step
+
+    @property
+    def runner(self) -> ModelRunner | None:
+        return self.rounds.runner if self.rounds else None
 
     def update(self, kind: type) -> None:
         """Follows the assistant, whose class is `kind`, unless a call is using it."""
         with contextlib.suppress(UnsupportedError), self.leased():
             self._twin.__class__, planning = kind, StepPlanning(None, from_environment=False)
             try:
-                runner = self.runner or ModelRunner(self._twin, planning)
-                with runner.session():
-                    self.runner, self.rounds = runner, self.rounds or RoundRunner(runner)
+                rounds = self.rounds or RoundRunner(ModelRunner(self._twin, planning))
+                with rounds.runner.session():
+                    self.rounds = rounds
             except UnsupportedError:
-                self.runner = self.rounds = None
+                self.rounds = None
 
     @contextlib.contextmanager
     def leased(self) -> Iterator[None]:
@@ -66,9 +69,9 @@ class Drafting:
 
     def plan(self, backend: SlotBackend) -> float:
         """Plans the assistant's steps, so that no call stops halfway. Gives their time, in the model's."""
-        if not (self.assistant and (small := self.assistant.runner) and (rounds := self.assistant.rounds)):
+        if not (self.assistant and (rounds := self.assistant.rounds)):
             return 0
-        with small.session(check=False):
+        with (small := rounds.runner).session(check=False):
             small.tactics_for(1)
             small.tactics_for(small.verify_rows(1, CATCH_UP))
             if self.wish.always:

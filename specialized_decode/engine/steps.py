@@ -1,0 +1,91 @@
+"""The steps that a model runner has captured, and the large tensors that they share."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..cache.manager import CacheManager
+from ..models.model import Model
+from ..sampler import Sampler
+from ..tactics import MAX_TOKENS
+from . import graphs
+from .decode import DecodeStep
+
+_KEPT_BEYOND_PLAN = 2
+
+
+def width_for(tokens: int) -> int:
+    """Of the verify step that takes so many."""
+    return max(2, 1 << (tokens - 1).bit_length())
+
+
+class StepKey(NamedTuple):
+    rows: int
+    sampling: bool = False
+    width: int = 1
+    alternating: bool = False
+    drafts: tuple[type, int, bool] | None = None  # the kind of round, its depth, and whether they are given
+
+    @property
+    def shares_logits(self) -> bool:
+        """A verify step's may be needed after another step has run."""
+        return self.width == 1 or self.drafts is not None
+
+    def __str__(self) -> str:
+        doing = f", verifying {self.width} tokens" if self.width > 1 else ""
+        doing = f", a round of {self.drafts[1]} drafts" if self.drafts else doing
+        return f"batch {self.rows // self.width}{doing}"
+
+
+class KeptSteps(dict[StepKey, DecodeStep]):
+    """The oldest first. A graph holds addresses, so a step goes when a tensor of its is replaced."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.drops = 0
+        self._logits: Tensor | None = None
+        self._sampler: Sampler | None = None
+
+    def drop(self, *, with_sampler: bool = False) -> None:
+        """The sampler holds the parameters of running requests, so it can outlast the steps."""
+        self.clear()
+        self._logits = None
+        self.drops += 1
+        if with_sampler:
+            self._sampler = None
+
+    def sampler(self, model: Model, cache: CacheManager) -> Sampler:
+        size = cache.slot_count, model.scored
+        if self._sampler is None or self._sampler.marks.shape != size:
+            self._sampler = None
+            self._make_way(lambda key: key.sampling, cache)
+            self._sampler = Sampler(*size, cache.device)
+        return self._sampler
+
+    def logits(self, model: Model, cache: CacheManager, rows: int, room: int) -> Tensor:
+        """Steps run one at a time, so the tensor of the largest serves all. It is most of a step's memory.
+
+        A new one has at least `room` rows.
+        """
+        if self._logits is None or len(self._logits) < rows:
+            self._logits = None
+            self._make_way(lambda key: key.shares_logits, cache)
+            self._logits = model.embedding.new_empty(max(rows, room), model.scored)
+        return self._logits[:rows]
+
+    def make_room_beyond(self, counts: Sequence[int]) -> None:
+        """For another step beyond these planned counts. Few are kept, since each has a memory pool."""
+        beyond = [key for key in self if key.width == 1 and key.rows not in counts]
+        if len(beyond) >= _KEPT_BEYOND_PLAN:
+            del self[beyond[0]]
+            graphs.free_dropped_pools()
+
+    def _make_way(self, holds_it: Callable[[StepKey], bool], cache: CacheManager) -> None:
+        """Frees a tensor that a larger one will replace. A large block goes back to the driver, since any
+        small tensor that was cut from it would keep it all.
+        """
+        for key in [*filter(holds_it, self)]:
+            del self[key]
+        if cache.slot_count > MAX_TOKENS:
+            graphs.free_dropped_pools()
