@@ -393,6 +393,11 @@ class ModelRunner:
     def verify(self, slots: Sequence[int], drafts: Sequence[Sequence[int]], *, width: int = 2) -> Tensor:
         return self.run_verify(self.prepare_verify(slots, drafts, width=width), slots, [*map(len, drafts)])
 
+    def set_drafts_aside(self) -> None:
+        """Before a round, which would overwrite what the latest verify step has left for `accept`."""
+        if self.cache.drafted and self._pending is not None:
+            self._pending = PendingUpdate(*map(torch.clone, self._pending))
+
     def accept(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         drafted = self.cache.drafted
         accepted = [drafted[slot]._replace(tokens=n) for slot, n in zip(slots, counts, strict=True) if n]

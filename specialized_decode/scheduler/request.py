@@ -120,8 +120,10 @@ class Request:
 
     @property
     def awaits_owner(self) -> bool:
-        """Whether its next step must wait for the owner. All of a draft's tokens must have been seen."""
-        return self.launched - self.acknowledged >= (1 if self.has_open_draft else self.lookahead)
+        """Whether its next step must wait. The owner may answer at any moment, so an open draft counts until
+        it has been accepted, and not only until it has been seen.
+        """
+        return self.has_open_draft or self.launched - self.acknowledged >= self.lookahead
 
     @property
     def is_seen(self) -> bool:

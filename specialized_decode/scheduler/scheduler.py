@@ -209,10 +209,10 @@ class Scheduler:
                 return max(waits) if ready else math.inf
         if self.check(ready):
             return 0
-        # Only the latest verify step can be accepted, and an open draft only by a sequence that is alone.
+        # Only one draft can be open, and only that of a sequence that is alone.
         requests, is_alone = self._sharing(ready), len(running) == 1 == len(running[0].sequences)
-        may_draft = is_alone or not any(each.takes_back for each in requests)
-        may_draft = may_draft and not any(each.has_open_draft for each in self._requests)
+        may_open = is_alone and not any(each.has_open_draft for each in self._requests)
+        may_draft = may_open or not any(each.takes_back for each in requests)
         return self._attempt(requests, partial(self._launch_step, may_draft=may_draft))
 
     def _launch_step(self, requests: list[Request], may_draft: bool) -> float | None:

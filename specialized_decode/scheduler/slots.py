@@ -1,8 +1,9 @@
 """The scheduler's backend on our own model runner: each sequence has a slot of its cache."""
 
 import contextlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -25,6 +26,7 @@ S = TypeVar("S", bound=DraftedStep)
 class _Place:
     """Where a sequence lies. With a `spare` slot, steps write GDN state to the two in turn."""
 
+    request: Request
     slot: int
     spare: int | None
     settled_at: int | None = None  # a length at which its GDN state lay in `slot`; None if it does now
@@ -93,7 +95,7 @@ class SlotBackend:
             needed = sum(each.origin + 1 + each.launched for each in sequences)
             if self._places and held + needed > cache.max_tokens:
                 raise CapacityError(f"the running requests leave no room under max_tokens={cache.max_tokens}")
-        self.prepare(request, 0 if request.exclusive else len(self._places))
+        self.prepare(request, [] if request.exclusive else [each.request for each in self._places.values()])
         opened = cache.open(len(sequences))
         try:
             slots = [*opened]
@@ -113,19 +115,22 @@ class SlotBackend:
         spares: list[int | None] = [*opened[len(slots) :]] or [None] * len(slots)
         before = self._swapped.pop(request, ([], []))[1]
         settled = [place.settled_at for place in before] or [None] * len(slots)
-        self._places.update(zip(sequences, map(_Place, slots, spares, settled), strict=True))
+        self._places.update(
+            zip(sequences, map(partial(_Place, request), slots, spares, settled), strict=True)
+        )
 
-    def prepare(self, request: Request, others: int = 0) -> None:
-        """Plans the request's steps, in a batch with so many other sequences."""
-        self.runner.tactics_for(batch := len(request.sequences) + others)
-        if (own := request.speculation) is None:
-            return
-        try:
-            for pace, wish in ((request.pace, own.wish), (Pace.GIVEN, own.given_wish)):
-                if wish:
-                    self.rounds.prepare(batch, pace, wish.most, always=wish.always)
-        except (KernelError, torch.OutOfMemoryError) as error:
-            own.stop(first_line(error))
+    def prepare(self, request: Request, others: Collection[Request] = ()) -> None:
+        """Plans the steps of the request's batch. `others` has the request of each other sequence in it."""
+        self.runner.tactics_for(batch := len(request.sequences) + len(others))
+        for each in dict.fromkeys([request, *(other for other in others if not other.takes_back)]):
+            if (own := each.speculation) is None:
+                continue
+            try:
+                for pace, wish in ((each.pace, own.wish), (Pace.GIVEN, own.given_wish)):
+                    if wish:
+                        self.rounds.prepare(batch, pace, wish.most, always=wish.always)
+            except (KernelError, torch.OutOfMemoryError) as error:
+                own.stop(first_line(error))
 
     def preempt(self, request: Request) -> None:
         """Its spares go along, so its latest step can still be taken back."""
@@ -214,6 +219,7 @@ class SlotBackend:
 
     def load(self, requests: list[Request], drafts: backend.Drafts) -> DecodeStep:
         if drafts.depth:
+            self.runner.set_drafts_aside()
             return self._load_drafting(Round, requests, drafts)
         sequences = [each for request in requests for each in request.running]
         places = [self._places[each] for each in sequences]

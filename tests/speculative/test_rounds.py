@@ -250,6 +250,19 @@ def test_a_model_that_is_bound_again_while_rows_are_uneven(pair_with, goes_on, m
     assert_same_cache(cache_of(ours), cache_of(theirs), inputs["attention_mask"], pair.tolerance)
 
 
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ({"num_assistant_tokens_schedule": "Constant"}, "must be one of constant, .*, not 'Constant'"),
+        ({"num_assistant_tokens": torch.tensor([1, 2])}, "must be a number, not Tensor"),
+        ({"num_assistant_tokens": -1}, "must be 0 or more, not -1"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(pair_with, option, cause):
+    with pytest.raises(sd.InputError, match=f"{next(iter(option))} {cause}"):
+        pair_with(CPU).ours.generate(**batch_of(5), max_new_tokens=4, **option)
+
+
 def test_a_lookup_takes_rounds_from_the_drafter(pair_with, queued):
     pair = pair_with(CPU)
     *_, call = drafted(pair, ALWAYS | {"prompt_lookup_num_tokens": 9}, **batch_of(5), max_new_tokens=300)

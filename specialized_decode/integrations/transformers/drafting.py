@@ -24,6 +24,7 @@ from .runners import twin_of
 _LOOKUP, _NGRAM, _ASSISTED = "prompt_lookup_num_tokens", "max_matching_ngram_size", "num_assistant_tokens"
 _MTP, _SCHEDULE = "use_mtp", "num_assistant_tokens_schedule"
 _NGRAM_SIZE, _DEPTH = 2, 3  # by default
+_SCHEDULES = "constant", "heuristic", "heuristic_transient"
 _FILLED_IN = 20  # the length that transformers writes into a pipeline's config, with the constant schedule
 
 
@@ -121,12 +122,19 @@ def read_wish(model: Any, runner: ModelRunner, arguments: dict[str, Any]) -> Wis
     is_off = setting(_MTP) is not None and not setting(_MTP)
     if drafter is None or is_off or arguments.get("assistant_model") is not None:
         return None
-    length, always = setting(_ASSISTED), setting(_SCHEDULE) == "constant"
-    if length == _FILLED_IN and _ASSISTED not in arguments:
+    length, always = setting(_ASSISTED), _is_constant(setting(_SCHEDULE))
+    if _ASSISTED not in arguments and length == _FILLED_IN:
         length, always = None, arguments.get(_SCHEDULE) == "constant"
     if length is None:
         return Wish(min(_DEPTH, drafter.most) if always else drafter.usual, always)
-    return Wish(min(_count(length, _ASSISTED), drafter.most), always) if length != 0 else None
+    most = min(_count(length, _ASSISTED, least=0), drafter.most)
+    return Wish(most, always) if most else None
+
+
+def _is_constant(schedule: object) -> bool:
+    if schedule is not None and schedule not in _SCHEDULES:
+        raise InputError(f"{_SCHEDULE} must be one of {', '.join(_SCHEDULES)}, not {schedule!r}")
+    return schedule == "constant"
 
 
 def _check_use_mtp(model: Any, runner: ModelRunner | None) -> None:
@@ -155,7 +163,7 @@ def read_drafting(
     if assistant is None and lookup is None:
         return None
     assistants_config = getattr(assistant, "generation_config", None)
-    always = setting(_SCHEDULE, assistants_config) == "constant"
+    always = _is_constant(setting(_SCHEDULE, assistants_config))
     try:
         _check_drafts(runner, "the model")
         assert runner is not None
@@ -202,8 +210,10 @@ def _check_assistant(assistant: ModelRunner | None, target: ModelRunner) -> None
         raise UnsupportedError("the assistant is on another device")
 
 
-def _count(value: Any, name: str, default: int | None = None) -> int:
+def _count(value: Any, name: str, default: int | None = None, *, least: int = 1) -> int:
     value = default if value is None else value
-    if not isinstance(value, numbers.Real) or not float(value) >= 1:
-        raise InputError(f"{name} must be 1 or more, not {value!r}")
+    if not isinstance(value, numbers.Real):
+        raise InputError(f"{name} must be a number, not {type(value).__name__}")
+    if not float(value) >= least:
+        raise InputError(f"{name} must be {least} or more, not {value!r}")
     return int(min(float(value), MAX_WIDTH - 1))
