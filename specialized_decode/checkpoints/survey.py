@@ -21,7 +21,7 @@ _UNUSED = re.compile(r"(input|output|activation|q|k|v|kv|prob)_(global_)?(scale|
 _QUANTIZED = re.compile(r"qweight|qzeros|scales|g_idx|weight_(packed|g_idx|zero_point)|.*_scale(_inv|_2)?")
 _MATRIX = re.compile(r"(weight|_proj)$")  # masks and positions may be integers
 _NUMBERED = re.compile(r"(.*\.layers\.\d+)\.(?:(.*\.experts)\.\d+\.)?")
-_OUTSIDE_TEXT = re.compile(r"(model\.)?(mtp|visual)\.")
+OUTSIDE_TEXT = re.compile(r"(model\.)?(mtp|visual)\.")
 WIDE = ("float16", "bfloat16", "float32", "float64")
 _TEXT_PREFIX = "model.language_model."
 
@@ -56,7 +56,7 @@ def check_unquantized(headers: Mapping[str, Header]) -> None:
     """Checks the files of a checkpoint whose config names no quantization."""
     for name, header in headers.items():
         is_packed = name.endswith((".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv"))
-        if (is_packed or _holds_codes(name, header)) and not _OUTSIDE_TEXT.match(name):
+        if (is_packed or _holds_codes(name, header)) and not OUTSIDE_TEXT.match(name):
             raise InputError(
                 f"{name} ({header}) belongs to a quantized weight, but the config has no quantization_config"
             )
@@ -77,7 +77,7 @@ def survey(outline: Any, headers: Mapping[str, Header], schemes: Sequence[Scheme
     modules = dict(outline.named_modules())
     is_prefixed = _TEXT_PREFIX[:-1] not in modules and any(name.startswith(_TEXT_PREFIX) for name in headers)
     found = Survey(_TEXT_PREFIX if is_prefixed else "model.")
-    left = by_module({name: header for name, header in headers.items() if not _OUTSIDE_TEXT.match(name)})
+    left = by_module({name: header for name, header in headers.items() if not OUTSIDE_TEXT.match(name)})
 
     def part(name: str, outputs: int, inputs: int, has_bias: bool = False) -> Part:
         return take_part(name, left[name], outputs, inputs, schemes, has_bias)

@@ -203,10 +203,27 @@ def test_loading_takes_little_more_memory_than_the_file(written, layout, place, 
     assert size > 3e8 and 0.9 * size < peak < 1.05 * size + 1e8
 
 
-@pytest.mark.parametrize("how", [None, "int4"])
-def test_shards_saved_over_a_single_file_never_load_the_old_weights(plain, written, how, tmp_path):
-    source = written("llama", how) if how else plain("llama")
-    model = sd.load(write(tmp_path, tensors_in(source), config_in(source)), "cpu")
+@pytest.mark.parametrize(
+    ("extra", "options", "cause"),
+    [
+        ("mtp.fc.weight", {}, r"holds mtp\.fc\.weight, which saving there would lose"),
+        ("model.visual.norm.weight", {}, r"holds model\.visual"),
+        (None, {"max_shard_size": "200KB"}, "would be left beside the new shards"),
+    ],
+)
+def test_saving_that_would_spoil_a_folder_writes_nothing(written, extra, options, cause, tmp_path):
+    tensors = tensors_in(source := written("llama", "int4")) | ({extra: torch.ones(2)} if extra else {})
+    model = sd.load(write(tmp_path, tensors, config_in(source)), "cpu", draft=None)
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    with pytest.raises(sd.InputError, match=cause):
+        model.save_pretrained(tmp_path, **options)
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
+    for _ in range(2):
+        model.save_pretrained(tmp_path / "new", **options)
+
+
+def test_shards_that_transformers_saved_over_a_single_file_never_load_the_old_weights(plain, tmp_path):
+    model = sd.load(write(tmp_path, tensors_in(source := plain("llama")), config_in(source)), "cpu")
     model.model.norm.weight.data.add_(1)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
     with pytest.raises(sd.InputError, match=r"both model\.safetensors and shards such as model-00001"):
