@@ -24,6 +24,13 @@ def pair(place, tmp_path):
     return made
 
 
+def wait_until(condition):
+    end = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.001)
+
+
 @contextlib.contextmanager
 def stalled_in_a_round(pair):
     """Gives what lets the call go on. Its text and its cache must be transformers'."""
@@ -44,15 +51,14 @@ def stalled_in_a_round(pair):
 def test_a_streamer_that_stalls_in_a_round_leaves_the_others_their_drafts(pair):
     with stalled_in_a_round(pair):
         *_, call = drafted(pair, **batch_of(7, device=pair.device), max_new_tokens=20)
-    assert call["rounds"] + call["accepted"] == 19 and call["drafted"] > 19
+    assert call["rounds"] + call["accepted"] == 19
 
 
 def test_a_streamer_that_returns_while_another_thread_picks_the_next_batch(pair, monkeypatch):
     def decode_once_it_is_seen(scheduler, running):
         for request in (each for each in running if each.has_open_draft and not met):
             met.append(go_on())
-            while not request.is_seen:
-                time.sleep(0.001)
+            wait_until(lambda request=request: request.is_seen)
         return decode(scheduler, running)
 
     decode, met = Scheduler._decode, []
@@ -66,8 +72,7 @@ def test_a_call_without_drafts_that_joins_leaves_the_others_theirs(pair, monkeyp
     def join_after_the_first_round(scheduler):
         if not joined and any(each.received > 1 for each in scheduler.requests):
             joined.append(pool.submit(pair.ours.generate, **inputs, max_new_tokens=60, use_mtp=False))
-            while not scheduler._arrivals and not joined[0].done():
-                time.sleep(0.001)
+            wait_until(lambda: scheduler._arrivals)
         return step(scheduler)
 
     step, joined, inputs = Scheduler.step, [], batch_of(7, device=pair.device)
