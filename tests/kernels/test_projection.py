@@ -9,7 +9,7 @@ from specialized_decode.kernels.tokens import advance_greedy
 from specialized_decode.operands import CANDIDATES, Norm, Projection
 from specialized_decode.tactics import Mixed, Skinny, SplitK, Stream, Wide
 
-from ..tensors import NAN, error, in_fp64, mapped, random, same_bits
+from ..tensors import NAN, error, in_fp64, mapped, on_cpu, random, same_bits
 
 TACTICS = [Skinny(20, 4, 3), Skinny(8, 8, 1), SplitK(32, 2, 2, 1, 2), SplitK(64, 2, 1, 4, 3)]
 TACTICS += [
@@ -35,7 +35,11 @@ def make(outputs, k, device, *, bias=False, norm=None, **fused):
 
 
 def with_torch(x, projection, residual):
-    """The same equations in torch's own operations, in the dtype given."""
+    """The same equations in torch's own operations, in the dtype given.
+
+    They run on the CPU, since racecheck aborts in some of cuBLAS's kernels.
+    """
+    x, projection, residual = on_cpu((x, projection, residual))
     if norm := projection.norm:
         wide = torch.promote_types(x.dtype, torch.float32)
         x = F.rms_norm(x.to(wide), x.shape[1:], norm.weight.to(wide) + norm.offset, norm.eps).to(x.dtype)

@@ -33,10 +33,9 @@ def dense(projection, dtype):
 
 
 def assert_as_exact_as_torch(out, x, projection, residual=None):
-    """torch runs on the CPU, since racecheck aborts in some of cuBLAS's kernels."""
-    exact = with_torch(*in_fp64(on_cpu((x, dense(projection, torch.float64), residual))))
-    rounded = with_torch(*on_cpu((x, dense(projection, x.dtype), residual)))
-    assert error(out.cpu(), exact) <= 1.5 * error(rounded, exact)
+    exact = with_torch(*in_fp64((x, dense(projection, torch.float64), residual)))
+    rounded = with_torch(x, dense(projection, x.dtype), residual)
+    assert error(out, exact) <= 1.5 * error(rounded, exact)
 
 
 @each_dtype
