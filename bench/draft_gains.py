@@ -5,7 +5,6 @@ process of its own. They start side by side, so all must fit the GPU together, a
 """
 
 import argparse
-import gc
 import importlib.metadata
 import inspect
 from collections.abc import Callable, Iterator
@@ -37,7 +36,6 @@ def python_prompts(folder: str) -> list[list[int]]:
 
 def tokens_per_s(generate: Callable[[list[int], int, int], object], prompts: list[list[int]]) -> float:
     """Of whole calls, less the time of calls for one token. `generate` takes a prompt, a count and a seed."""
-    gc.collect()  # or a full collection of what the start left may fall into one call
     seconds = 0.0
     for seed, ids in enumerate(prompts):
         first, whole = (harness.seconds(partial(generate, ids, count, seed)) for count in (1, GENERATED + 1))
@@ -58,9 +56,12 @@ def our_speed(model: Any, prompts: list[list[int]], case: str, *, lookup: bool) 
         )
 
     timed = partial(generate, prompt_lookup_num_tokens=DEPTHS[-1]) if lookup else partial(generate)
+    constant = partial(generate, prompts[0], num_assistant_tokens_schedule="constant")
+    constant(10, 0, **{most: DEPTHS[-1]})  # first, since the widest step's logits replace the others' graphs
     timed(prompts[0], GENERATED + 1, 0)  # plans, and grows the pools
     for depth in DEPTHS:  # captures
-        generate(prompts[0], 10, 0, **{most: depth}, num_assistant_tokens_schedule="constant")
+        constant(10, 0, **{most: depth})
+    generate(prompts[0], 10, 0, use_mtp=False)
     speed = tokens_per_s(timed, prompts)
     calls = sd.report(model).to_dict()["calls"][-2 * len(prompts) :]
     assert all(call["path"] == "planned" for call in calls)

@@ -149,7 +149,7 @@ def test_generate_picks_what_transformers_would_but_for_near_ties(subject):
     model, text = subject
     ids = torch.tensor([text[:90]], device="cuda")
     output = (
-        sd.accelerate(model, strict=True)
+        sd.accelerate(model, strict=True, draft=None)
         .generate(ids, max_new_tokens=300, do_sample=False, eos_token_id=None)[0]
         .tolist()
     )
