@@ -81,11 +81,10 @@ def quantized_steps(run: Run) -> Rows:
 
 @table("quantized", joined=True)
 def quantized_prefill(run: Run) -> Rows:
-    timed = [own for own in run["runs"] if "prefill_ms" in own]
-    plain = {own["model"]: own["prefill_ms"] for own in timed if own["format"] == "bf16"}
+    plain = {own["model"]: own["prefill_ms"] for own in run["runs"] if own["format"] == "bf16"}
     cells = (
         (title(own["model"]), own["format"].upper(), _ratio(own["prefill_ms"], plain[own["model"]]))
-        for own in timed
+        for own in run["runs"]
         if own["format"] != "bf16"
     )
     return pivot("Model", cells)
@@ -235,9 +234,18 @@ def draft_gains(run: Run) -> Rows:
     def speed(case: dict[str, Any]) -> str:
         return f"{case['tokens_per_s']:,.0f} ({_ratio(case['tokens_per_s'], plain[case['case']])})"
 
-    cases = [(names[case["drafter"]], case) for case in run["ours"]]
-    cases += [(f"vLLM, {case['drafts']} MTP drafts", case) for case in run.get("vllm", ())]
-    return pivot("Drafter", ((name, _sentence(case["case"]), speed(case)) for name, case in cases))
+    cells = ((names[case["drafter"]], _sentence(case["case"]), speed(case)) for case in run["ours"])
+    return pivot("Drafter", cells)
+
+
+@table("mtp-beside-vllm")
+def mtp_beside_vllm(run: Run) -> Rows:
+    ours = {case["case"]: case["tokens_per_s"] for case in run["ours"] if case["drafter"] == "mtp"}
+    cells = (
+        (case["drafts"], _sentence(case["case"]), _ratio(ours[case["case"]], case["tokens_per_s"]))
+        for case in run["vllm"]
+    )
+    return pivot("vLLM's drafts a round", cells)
 
 
 @table("packed")
