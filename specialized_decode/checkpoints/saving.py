@@ -1,15 +1,10 @@
 """Lets transformers' `save_pretrained` write a loaded model in the layout of its checkpoint."""
 
-import contextlib
-import inspect
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import split_torch_state_dict_into_shards
 from torch import Tensor
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -20,10 +15,11 @@ from ..matrices import QuantizedMatrix
 from ..models.quantized.modules import Held, QuantizedExperts, QuantizedModule
 from ..models.quantized.pickling import Tensors
 from .layouts import EIGHTS, Origin
+from .overwriting import check_target, saving_call
 from .reading import group_index, uneven_zero
 from .schemes import Scheme, read_schemes
-from .shards import Header, opened
-from .survey import EXPERT_ROLES, OUTSIDE_TEXT
+from .shards import Header
+from .survey import EXPERT_ROLES
 
 
 class Saver(HfQuantizer):  # type: ignore[misc]
@@ -42,7 +38,7 @@ class Saver(HfQuantizer):  # type: ignore[misc]
         return True
 
     def get_state_dict_and_metadata(self, model: Any, **_: Any) -> tuple[dict[str, Tensor] | None, Any]:
-        call = _saving_call()
+        call = saving_call()
         given = call.get("state_dict")
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
             return given, {}
@@ -55,7 +51,7 @@ class Saver(HfQuantizer):  # type: ignore[misc]
                 state |= _stored(_take(state, name, held, schemes), held.origins, names)
         state |= {name: each for name, each in self._unused.items() if _has_place(name, modules)}
         if call:
-            _check_target(Path(call["save_directory"]), state, call["max_shard_size"])
+            check_target(call, state)
         return state, {}
 
 
@@ -67,30 +63,6 @@ def attach_saver(model: Any, described: Mapping[str, Any], unused: Mapping[str, 
 def _has_place(name: str, modules: Mapping[str, Any]) -> bool:
     """Whether the model still has a tensor's module, or that module's parent."""
     return name.rsplit(".", 1)[0] in modules or name.rsplit(".", 2)[0] in modules
-
-
-def _saving_call() -> dict[str, Any]:
-    """The arguments that `save_pretrained` was called with.
-
-    transformers does not pass them on, and overwrites `state_dict` with our answer. A wrapper on the model
-    would see them too, but would tie the model in a cycle, and follow it into its copies.
-    """
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == "save_pretrained" and "state_dict" in frame.f_code.co_varnames:
-            return dict(frame.f_locals)
-    return {}
-
-
-def _check_target(folder: Path, state: dict[str, Tensor], shard_size: int | str) -> None:
-    """transformers replaces a folder's weights whatever they held, and leaves a single file beside shards."""
-    single, lost = [*folder.glob("model.safetensors")], list[str]()
-    for path in (*single, *folder.glob("model-*-of-*.safetensors")):
-        with contextlib.suppress(InputError), opened([path], OUTSIDE_TEXT.match) as held:  # or it is damaged
-            lost += [name for name in held.headers if name not in state]
-    if lost:
-        raise InputError(f"{folder} holds {lost[0]}, which saving there would lose; save to a new folder")
-    if single and split_torch_state_dict_into_shards(state, max_shard_size=shard_size).is_sharded:
-        raise InputError(f"{single[0]} would be left beside the new shards; save to a new folder")
 
 
 def _names_in_file(name: str, module: QuantizedModule) -> list[list[str]]:

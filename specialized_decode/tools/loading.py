@@ -14,6 +14,7 @@ import transformers  # its names load on first use, which takes seconds
 
 from .. import limits
 from ..checkpoints.outcome import REPORTING, check_outcome, naming_odd_experts
+from ..checkpoints.overwriting import guard_plain_saving
 from ..checkpoints.schemes import is_own_method, read_schemes
 from ..checkpoints.shards import opened
 from ..checkpoints.survey import check_unquantized
@@ -245,6 +246,8 @@ def _load_by_transformers(
             **REPORTING,
         )
     check_outcome(info, name, extra_tensors=lenient)
+    if plain:
+        guard_plain_saving(model)
     return model
 
 

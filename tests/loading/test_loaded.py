@@ -10,6 +10,7 @@ import sys
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
@@ -211,8 +212,12 @@ def test_loading_takes_little_more_memory_than_the_file(written, layout, place, 
         (None, {"max_shard_size": "200KB"}, "would be left beside the new shards"),
     ],
 )
-def test_saving_that_would_spoil_a_folder_writes_nothing(written, extra, options, cause, tmp_path):
-    tensors = tensors_in(source := written("llama", "int4")) | ({extra: torch.ones(2)} if extra else {})
+@pytest.mark.parametrize("how", [None, "int4"])
+def test_saving_that_would_spoil_a_folder_writes_nothing(
+    plain, written, how, extra, options, cause, tmp_path
+):
+    source = written("hybrid", how) if how else plain("hybrid")
+    tensors = tensors_in(source) | ({extra: torch.ones(2)} if extra else {})
     model = sd.load(write(tmp_path, tensors, config_in(source)), "cpu", draft=None)
     before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
     with pytest.raises(sd.InputError, match=cause):
@@ -223,7 +228,8 @@ def test_saving_that_would_spoil_a_folder_writes_nothing(written, extra, options
 
 
 def test_shards_that_transformers_saved_over_a_single_file_never_load_the_old_weights(plain, tmp_path):
-    model = sd.load(write(tmp_path, tensors_in(source := plain("llama")), config_in(source)), "cpu")
+    folder = write(tmp_path, tensors_in(source := plain("llama")), config_in(source))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     model.model.norm.weight.data.add_(1)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
     with pytest.raises(sd.InputError, match=r"both model\.safetensors and shards such as model-00001"):
