@@ -6,6 +6,7 @@ READY := $(if $(VENV),$(VENV)/.ready)
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 ENGINES := vllm sglang
+ENVIRONMENTS := .engines
 
 .PHONY: demo test test-engines test-cuda12 lint wheel-check sanitize peers bench
 
@@ -18,21 +19,21 @@ test: $(READY)
 	$(RUN) -m pytest -q -m "not gpu" -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # Each engine's own wheel, in an environment of its own (about 7 GB each), without a GPU.
-test-engines: $(ENGINES:%=.engines/%/.ready)
+test-engines: $(ENGINES:%=$(ENVIRONMENTS)/%/.ready)
 	for engine in $(ENGINES); do \
 	  SPECIALIZED_DECODE=1 CUDA_VISIBLE_DEVICES= HF_HUB_OFFLINE=1 GLOO_SOCKET_IFNAME=lo TRITON_INTERPRET=1 \
 	  VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 \
-	    .engines/$$engine/bin/python -m pytest -q tests/real_engines/test_$$engine.py $(ARGS) || exit; \
+	    $(ENVIRONMENTS)/$$engine/bin/python -m pytest -q tests/real_engines/test_$$engine.py $(ARGS) || exit; \
 	done
 
-.engines/%/.ready: tests/real_engines/install.py pyproject.toml
-	$(PYTHON) -m venv .engines/$*
-	.engines/$*/bin/python tests/real_engines/install.py $*
+$(ENVIRONMENTS)/%/.ready: tests/real_engines/install.py pyproject.toml
+	$(PYTHON) -m venv $(ENVIRONMENTS)/$*
+	$(ENVIRONMENTS)/$*/bin/python tests/real_engines/install.py $*
 	touch $@
 
 # Beside a CUDA 12.8 build of torch, in an environment of its own (about 7 GB), without a GPU.
 test-cuda12:
-	bash .ci/check-cuda12 $(PYTHON) .engines/cuda12
+	bash .ci/check-cuda12 $(PYTHON) $(ENVIRONMENTS)/cuda12
 
 lint: $(READY)
 	$(RUN) -m ruff check .
