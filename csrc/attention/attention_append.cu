@@ -17,7 +17,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (head >= 0) {
     wait_for_producer();
     turned.read(p.q + row * p.q_stride + head * kQueryPitch);
-    return turned.finish(p, [&](int i, Element x) { p.queries[(i64(row) * heads + head) * kDim + i] = x; });
+    turned.finish(p);
+    return turned.write(p.queries + (i64(row) * heads + head) * kDim);
   }
   const int kv_head = head + p.kv_heads;
   const i64 cached = offset_of(p, page_of(p, slot, position), kv_head, position);
@@ -29,7 +30,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   SD_UNROLL for (int j = 0; j < kHeld; ++j)
     value[j] = p.v[row * p.v_stride + kv_head * kDim + element_of(j)], poison += 0.f * float(value[j]);
   poison = lane_sum(poison);
-  turned.finish(p, [&](int i, Element key) { p.keys[cached + i] = poison == 0 ? key : Element(poison); });
-  SD_UNROLL for (int j = 0; j < kHeld; ++j)
-    if (holds(j)) p.values[cached + element_of(j)] = poison == 0 ? value[j] : Element(0.f);
+  turned.finish(p);
+  SD_UNROLL for (int j = 0; j < kHeld; ++j) {
+    if (!holds(j)) continue;
+    p.keys[cached + element_of(j)] = poison == 0 ? turned.x[j] : Element(poison);
+    p.values[cached + element_of(j)] = poison == 0 ? value[j] : Element(0.f);
+  }
 }

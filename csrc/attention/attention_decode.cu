@@ -41,13 +41,12 @@ struct NewToken {
                     : vector == kKeyRow ? p.k + row * p.k_stride + kv_head * kDim
                                         : p.v + row * p.v_stride + kv_head * kDim);
     }
+    SD_UNROLL for (int r = 0; r < kRounds; ++r) heads[r].finish(p);
     SD_UNROLL for (int r = 0; r < kRounds; ++r) {
       const int vector = r * kWarps + warp;
-      heads[r].finish(p, [&](int i, Element value) {
-        if (vector >= kVectors) return;
-        reinterpret_cast<Element*>(vectors + vector * kPitch)[i] = value;
-        if (cached >= 0 && vector >= kKeyRow) (vector == kKeyRow ? p.keys : p.values)[cached + i] = value;
-      });
+      if (vector >= kVectors) break;
+      heads[r].write(reinterpret_cast<Element*>(vectors + vector * kPitch));
+      if (cached >= 0 && vector >= kKeyRow) heads[r].write((vector == kKeyRow ? p.keys : p.values) + cached);
     }
   }
 };

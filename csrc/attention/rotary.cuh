@@ -35,18 +35,17 @@ enum class Role { kQuery, kKey, kValue };
 struct NewHead {
   float own[kHeld], other[kTurned];
   Element x[kHeld], partners[kTurned];
-  bool is_normed;
+  bool is_value;
 
   NewHead() = default;
-  SD_INLINE NewHead(const Params& p, const Angles& angles, Role role)
-      : is_normed(kNorm && role != Role::kValue) {
-    const auto weight = [&](int at) {
-      return kNorm ? float((role == Role::kQuery ? p.q_norm : p.k_norm)[at]) + kNormOffset : 1.f;
-    };
-    SD_UNROLL for (int j = 0; j < kHeld; ++j) {
-      const int i = element_of(j);
-      own[j] = role == Role::kValue ? 1.f : weight(i) * (j < kTurned ? angles.cosine[j] : 1.f);
-      if (j < kTurned) other[j] = role == Role::kValue ? 0.f : weight(partner_of(i)) * angles.sine[j];
+  SD_INLINE NewHead(const Params& p, const Angles& angles, Role role) : is_value(role == Role::kValue) {
+    // A value reads the keys' weights too. Behind a branch, each load would wait for the one before.
+    const Element* const weights = role == Role::kQuery ? p.q_norm : p.k_norm;
+    const auto weight = [&](int at) { return kNorm ? float(weights[at]) + kNormOffset : 1.f; };
+    SD_UNROLL for (int j = 0; j < kHeld; ++j) own[j] = weight(element_of(j));
+    SD_UNROLL for (int j = 0; j < kTurned; ++j) {
+      own[j] *= angles.cosine[j];
+      other[j] = weight(partner_of(element_of(j))) * angles.sine[j];
     }
   }
 
@@ -55,15 +54,19 @@ struct NewHead {
     SD_UNROLL for (int j = 0; j < kTurned; ++j) partners[j] = from[partner_of(element_of(j))];
   }
 
-  // Calls write(i, element i).
-  template <typename Write>
-  SD_INLINE void finish(const Params& p, Write write) const {
+  // Replaces `x`.
+  SD_INLINE void finish(const Params& p) {
     float squares = 0;
     SD_UNROLL for (int j = 0; j < kHeld; ++j) squares += holds(j) ? float(x[j]) * float(x[j]) : 0.f;
-    const float scale = is_normed ? rsqrtf(lane_sum(squares) * (1.f / kDim) + p.eps) : 1.f;
+    const float scale = kNorm ? rsqrtf(lane_sum(squares) * (1.f / kDim) + p.eps) : 1.f;
     SD_UNROLL for (int j = 0; j < kHeld; ++j) {
       const float turned = float(x[j]) * own[j] + (j < kTurned ? float(partners[j]) * other[j] : 0.f);
-      if (holds(j)) write(element_of(j), Element(turned * scale));
+      x[j] = Element(is_value ? float(x[j]) : turned * scale);
     }
+  }
+
+  SD_INLINE void write(Element* to) const {
+    SD_UNROLL for (int j = 0; j < kHeld; ++j)
+      if (holds(j)) to[j * 32 + threadIdx.x % 32] = x[j];
   }
 };
