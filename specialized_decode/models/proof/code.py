@@ -146,10 +146,7 @@ class _Walk:
         self.called.add(name)
         holders = [each for each in self.kind.__mro__ if name in vars(each)]
         held = vars(holders[0])[name] if holders else None
-        if getattr(self.kind, name, None) is getattr(
-            self.kind, name, None
-        ):  # a class method or `__dict__` is new each time
-            self.reads.attribute(self.kind, name)
+        self.reads.attribute(self.kind, name)
         if not (callable(held) or isinstance(held, classmethod | property)) or isinstance(held, type):
             return
         self.methods.add(name)
@@ -164,10 +161,9 @@ class _Walk:
         held, place = vars(holder)[name], f"{holder.__name__}.{name}"
         if inspect.ismethoddescriptor(held) and hasattr(held, "__objclass__"):  # written in C
             return set()
+        self.reads.attribute(holder, name)
         if isinstance(held, classmethod | staticmethod | property):
             held = held.fget if isinstance(held, property) else held.__func__
-        else:
-            self.reads.attribute(holder, name)
         codes = self.callable(held, place, descend=holder is not nn.Module)
         if is_known(holder.__module__):
             self.require(codes, holder.__module__, f"{holder.__qualname__}.{name}", held, place)

@@ -1,7 +1,9 @@
 """Remembers what was read from a model, and notices when any of it is no longer the same."""
 
+import gc
 import operator
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, compress, repeat
 from typing import Any, TypeVar
@@ -46,9 +48,15 @@ class Reads:
     def attribute(self, owner: object, name: str) -> Any:
         """`owner.name`, or None.
 
-        Each lookup must give the same object, as that of a bound method does not.
+        A class's attribute is noted in the dicts that it is looked up in. Any other must be the same object
+        at each lookup, as a bound method is not.
         """
-        self.attributes[id(owner), name] = owner
+        self.attributes[id(owner), "__mro__" if isinstance(owner, type) else name] = owner
+        for each in owner.__mro__ if isinstance(owner, type) else ():
+            (table,) = gc.get_referents(vars(each))  # behind the read-only view
+            self.entry(table, name)
+            if name in table:
+                break
         return getattr(owner, name, None)
 
     def kind(self, owner: object) -> None:
@@ -143,6 +151,31 @@ class _Layouts:
         return TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
+class _Writes:
+    """Tells in one look whether any dict has been written to whose version has ever been asked for.
+
+    All versions come from one counter. So if two writes of our own take its next two values, there was no
+    other. In Python 3.11 every dict counts, and there nearly always was.
+    """
+
+    def __init__(self) -> None:
+        self._probes = {0: 0}, {0: 0}
+        self._quiet = 0, 0  # from one version to another; a single attribute, so that threads need no lock
+
+    def epoch(self) -> int:
+        """The same number as before only if there has been no write since."""
+        (since, until), (one, other) = self._quiet, self._probes
+        one[0] += 1
+        other[0] += 1
+        first, last = dict_version(one), dict_version(other)
+        since = since if (first, last) == (until + 1, until + 2) else last
+        self._quiet = since, last
+        return since
+
+
+_writes = _Writes()
+
+
 class Watch:
     """Looks again at the places in a `Reads`, before every call and after each turn of the caller's code.
 
@@ -162,7 +195,8 @@ class Watch:
         ]
         self._versions = [*map(dict_version, self._dicts)]
         self._in_dicts = _Tables(entries, vacancies, [*sized.values()], [*containers.values()])
-        self._vacant = self._in_dicts.vacant()
+        self._note_vacant()
+        self._epoch: int | None = None
         self._elsewhere = _Tables(
             other_entries, other_vacancies, [*other_sized.values()], [*other_containers.values()]
         )
@@ -186,12 +220,25 @@ class Watch:
         return self.has_changed
 
     def _dicts_changed(self) -> bool:
-        if (versions := [*map(dict_version, self._dicts)]) == self._versions:
-            return any(self._vacant)
-        if self._in_dicts.changed():
+        if (epoch := _writes.epoch()) == self._epoch:
+            return any(self._vacant_unversioned)
+        if (versions := [*map(dict_version, self._dicts)]) != self._versions:
+            if self._in_dicts.changed():
+                return True
+            self._note_vacant()
+            self._versions = versions
+        if any(self._vacant):
             return True
-        self._versions, self._vacant = versions, self._in_dicts.vacant()
+        self._epoch = epoch
         return False
+
+    def _note_vacant(self) -> None:
+        """An empty `OrderedDict`, as a table of hooks is, gets a new version with its first member."""
+        self._vacant = vacant = self._in_dicts.vacant()
+        self._vacant_unversioned = [each for each in vacant if type(each) is not OrderedDict]
+        for each in vacant:
+            if type(each) is OrderedDict:
+                dict_version(each)
 
 
 def _by_version(places: dict[K, Any]) -> tuple[dict[K, Any], dict[K, Any]]:
@@ -219,15 +266,14 @@ class DeviceUse(torch.overrides.TorchFunctionMode):
         self._device, self._any_dtype, self.seen = device, any_dtype, False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            not self.seen and getattr(function, "__name__", None) != "__get__"
-        ):  # such as of `device` or `shape`
+        is_getter = getattr(function, "__name__", None) == "__get__"  # such as of `device` or `shape`
+        if not (self.seen or is_getter):
             self.seen = any(map(self._counts, chain(args, (kwargs or {}).values())))
         return function(*args, **kwargs or {})
 
     def _counts(self, value: object) -> bool:
-        if isinstance(value, list | tuple):
-            return any(map(self._counts, value))
-        if not isinstance(value, Tensor) or value.device != self._device:
+        if not isinstance(value, Tensor):
+            return isinstance(value, (list, tuple)) and any(map(self._counts, value))
+        if value.device != self._device:
             return False
         return self._any_dtype or value.is_floating_point() or isinstance(value, torch.nn.Parameter)
