@@ -50,12 +50,16 @@ def ways(vocabulary: int) -> dict[str, dict[str, Any]]:
 
 
 def us_per_token(model: Any, ids: torch.Tensor, options: dict[str, Any]) -> float:
-    """The difference between a long call and a short one, which leaves out the prefill."""
+    """The difference between a long call and a short one, which leaves out the prefill.
+
+    One call comes first, since another way may have left pools of another size, and so no graph.
+    """
 
     def seconds(count: int) -> float:
         inputs = {"attention_mask": torch.ones_like(ids), "max_new_tokens": count, "eos_token_id": None}
         return harness.seconds(lambda: model.generate(ids, **inputs, **options))
 
+    seconds(2 + GENERATED)
     return (seconds(2 + GENERATED) - min(seconds(2), seconds(2))) * 1e6 / GENERATED
 
 
@@ -67,9 +71,7 @@ def main() -> None:
     cases = ways(model.config.vocab_size)
     for batch in (1, 8):
         ids = torch.randint(model.config.vocab_size, (batch, PROMPT), device=model.device)
-        rounds = [
-            {way: us_per_token(model, ids, each) for way, each in cases.items()} for _ in range(1 + ROUNDS)
-        ][1:]
+        rounds = [{way: us_per_token(model, ids, each) for way, each in cases.items()} for _ in range(ROUNDS)]
         us = {way: statistics.median(each[way] for each in rounds) for way in cases}
         for way in cases:
             rows.append(

@@ -20,6 +20,7 @@ MAX_WIDTH = 16  # tokens of one sequence in a verify step
 RECENT = MAX_WIDTH + 1  # states that a drafter keeps of a sequence, so that a whole draft can be taken back
 ROUND_STOPS = 16  # stop tokens of a sequence that a round heeds
 CANDIDATES = 32  # int64 a row, from which the greedy choice is made
+_INLINE_BYTES = 64_000  # up to which a copy to the GPU waits for nothing, even from pageable memory
 
 
 @dataclass(frozen=True)
@@ -298,11 +299,14 @@ def upload_to(target: Tensor, values: Sequence[float] | Sequence[Sequence[int]])
     target.copy_(_staged(values, target.device, target.dtype), non_blocking=True)
 
 
-def upload(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    return _staged(values, device, torch.int32).to(device, non_blocking=True)
+def upload(
+    values: Sequence[int] | Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype = torch.int32
+) -> Tensor:
+    return _staged(values, device, dtype).to(device, non_blocking=True)
 
 
 def _staged(
     values: Sequence[float] | Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype
 ) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    staged = torch.tensor(values, dtype=dtype, device="cpu")
+    return staged.pin_memory() if device.type == "cuda" and staged.nbytes > _INLINE_BYTES else staged

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..cache.manager import CacheManager
 from ..dump.records import Stage
 from ..errors import UnsupportedError, warn
+from ..jit.streams import current_stream
 from ..models.model import Model
 from ..models.parts import Tactics
 from ..operands import CANDIDATES, DecodeMetadata, upload_to
@@ -57,7 +58,7 @@ class Step:
         logits = self._run()
         if self._ends:
             self._ends.rotate()
-            self._ends[0].record(torch.cuda.current_stream(self._inputs.get_device()))
+            self._ends[0].record(current_stream(self._inputs.device))
         self.positions = [position + 1 for position in self.positions]
         return logits
 

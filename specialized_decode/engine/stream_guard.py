@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..jit.driver import current_stream
+from ..jit.streams import current_stream, stream_handle
 
 
 class _Caller(threading.local):
@@ -14,11 +14,12 @@ class _Caller(threading.local):
 
 
 _caller = _Caller()
+_AS_IT_IS = contextlib.nullcontext()
 
 
 def callers_mode() -> contextlib.AbstractContextManager[object]:
     """For the host's own code, which may hold tensors that it made in that mode."""
-    return torch.inference_mode() if _caller.inference else contextlib.nullcontext()
+    return torch.inference_mode() if _caller.inference else _AS_IT_IS
 
 
 class StreamGuard:
@@ -27,22 +28,33 @@ class StreamGuard:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._device, self._kind = device, device.type
+        self._stream = current_stream(device) if device.type == "cuda" else None
 
     @contextlib.contextmanager
     def take(self) -> Iterator[None]:
-        inference = torch.is_inference_mode_enabled()
-        with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
-            if _caller.inference is None:
-                _caller.inference = inference
-                stack.callback(setattr, _caller, "inference", None)
-            if torch.is_autocast_enabled(self._device.type):
-                stack.enter_context(torch.autocast(self._device.type, enabled=False))
-            if self._stream is not None:
-                if torch.cuda.current_device() != self._device.index:
-                    stack.enter_context(torch.cuda.device(self._device))
-                if current_stream(self._device) != self._stream.cuda_stream:
-                    previous, self._stream = self._stream, torch.cuda.current_stream(self._device)
+        inference, is_outermost = torch.is_inference_mode_enabled(), _caller.inference is None
+        try:
+            _caller.inference = inference if is_outermost else _caller.inference
+            # There is a turn for each token, and in `generate` it seldom has a mode to leave.
+            with _AS_IT_IS if self._is_plain() and not inference else self._plain():
+                if self._stream is not None and stream_handle(self._device) != self._stream.cuda_stream:
+                    previous, self._stream = self._stream, current_stream(self._device)
                     self._stream.wait_stream(previous)
+                yield
+        finally:
+            if is_outermost:
+                _caller.inference = None
+
+    def _is_plain(self) -> bool:
+        is_here = self._stream is None or torch.cuda.current_device() == self._device.index
+        return is_here and not torch.is_grad_enabled() and not torch.is_autocast_enabled(self._kind)
+
+    @contextlib.contextmanager
+    def _plain(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+            if torch.is_autocast_enabled(self._kind):
+                stack.enter_context(torch.autocast(self._kind, enabled=False))
+            if self._stream is not None:
+                stack.enter_context(torch.cuda.device(self._device))
             yield

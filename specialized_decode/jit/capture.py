@@ -7,7 +7,8 @@ import weakref
 import torch
 
 from .bindings import driver
-from .driver import check, context, current_stream
+from .driver import Context, check
+from .streams import stream_handle
 
 
 class Executable:
@@ -18,18 +19,18 @@ class Executable:
         weakref.finalize(self, driver.cuGraphExecDestroy, handle).atexit = False
 
     def replay(self) -> None:
-        with context(self._device):
-            check(driver.cuGraphLaunch(self._handle, current_stream(self._device)), "launching a graph")
+        with Context(self._device):
+            check(driver.cuGraphLaunch(self._handle, stream_handle(self._device)), "launching a graph")
 
 
 def begin(stream: torch.cuda.Stream) -> None:
-    with context(stream.device):
+    with Context(stream.device):
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         check(driver.cuStreamBeginCapture(stream.cuda_stream, mode), "beginning a capture")
 
 
 def end(stream: torch.cuda.Stream) -> Executable:
-    with context(stream.device):
+    with Context(stream.device):
         graph = check(driver.cuStreamEndCapture(stream.cuda_stream), "ending a capture")
         try:
             return Executable(

@@ -1,9 +1,7 @@
 """Loads cubins into torch's context and launches them on torch's current stream."""
 
-import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 from ..errors import KernelError
 from .bindings import driver
 from .compiler import Kernel, cubin_of
+from .streams import stream_handle
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def check_all(result: tuple[Any, ...], doing: str) -> list[Any]:
 
 
 def check(result: tuple[Any, ...], doing: str) -> Any:
-    return next(iter(check_all(result, doing)), None)
+    return values[0] if (values := check_all(result, doing)) else None
 
 
 @functools.cache
@@ -79,13 +78,16 @@ def _primary_context(device: torch.device) -> Any:
     return check(driver.cuDevicePrimaryCtxRetain(handle), f"opening {device}")
 
 
-@contextlib.contextmanager
-def context(device: torch.device) -> Iterator[None]:
-    """A new thread has no current context, and the current one may be another GPU's."""
-    check(driver.cuCtxPushCurrent(_primary_context(device)), f"entering {device}")
-    try:
-        yield
-    finally:
+class Context:
+    """Enters a device's. A new thread has no current context, and the current one may be another GPU's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._handle = _primary_context(device)
+
+    def __enter__(self) -> None:
+        check(driver.cuCtxPushCurrent(self._handle), "entering a GPU's context")
+
+    def __exit__(self, *_: object) -> None:
         driver.cuCtxPopCurrent()
 
 
@@ -94,7 +96,7 @@ def tensor_map(matrix: torch.Tensor, rows: int, panels: int, line_bytes: int = 1
     size, pitch = matrix.shape[1] * matrix.itemsize, matrix.stride(0) * matrix.itemsize
     sizes = line_bytes, len(matrix), size // line_bytes
     strides = pitch if len(matrix) > 1 else size, line_bytes
-    with context(matrix.device):
+    with Context(matrix.device):
         result = driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
             3,
@@ -111,16 +113,9 @@ def tensor_map(matrix: torch.Tensor, rows: int, panels: int, line_bytes: int = 1
     return ctypes.string_at(check(result, "describing a matrix to the copy engine").getPtr(), 128)
 
 
-def current_stream(device: torch.device) -> int:
-    """The handle of torch's. `torch.cuda.current_stream` takes as long as a launch."""
-    return torch._C._cuda_getCurrentRawStream(
-        torch.cuda.current_device() if device.index is None else device.index
-    )
-
-
 def create_stream(device: torch.device) -> torch.cuda.Stream:
     """A stream that nobody else has: torch hands out the same 32 in turn. It is never destroyed."""
-    with context(device):
+    with Context(device):
         handle = check(
             driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "creating a stream"
         )
@@ -132,7 +127,7 @@ def load(kernel: Kernel, device: torch.device) -> Any:
     """The kernel's function. Its module is never unloaded, since any graph may hold it."""
     gpu, doing = gpu_of(device), f"loading {kernel.entry}"
     cubin, attribute = cubin_of(kernel, gpu.arch), driver.CUfunction_attribute
-    with context(device):
+    with Context(device):
         module = check(driver.cuModuleLoadData(cubin), doing)
         function = check(driver.cuModuleGetFunction(module, kernel.entry.encode()), doing)
         for name, value in [
@@ -171,10 +166,10 @@ def launch(
     config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
     config.sharedMemBytes = max(kernel.shared_bytes, footprint)
-    config.hStream = driver.CUstream(current_stream(device))
+    config.hStream = driver.CUstream(stream_handle(device))
     config.attrs, config.numAttrs = attributes, len(attributes)
     function, arguments = load(kernel, device), (ctypes.c_void_p * 1)(ctypes.addressof(params))
-    with context(device):
+    with Context(device):
         check(
             driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0),
             f"launching {kernel.entry}",

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..engine.decode import Step
 from ..errors import SamplingError
+from ..jit.streams import current_stream
 from ..sampler import NO_TOKEN, Choice
 from .backend import Backend, Drafts
 from .request import Request, Sequence
@@ -48,7 +49,7 @@ def deliver_logits(request: Request, sequences: list[Sequence], logits: Tensor) 
     """Hands the request one step's logits, which may still be under way on the current stream."""
     own = set(sequences)
     request.logits, request.rows = logits, [row for row, each in enumerate(request.sequences) if each in own]
-    request.stream = torch.cuda.current_stream(logits.get_device()) if logits.is_cuda else None
+    request.stream = current_stream(logits.device) if logits.is_cuda else None
     request.count_result()
 
 

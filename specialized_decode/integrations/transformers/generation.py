@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...engine import graphs
 from ...errors import KernelError, UnsupportedError, first_line
-from ...jit.driver import current_stream
+from ...jit.streams import current_stream
 from ...sampler import Choice
 from ...sampling_params import SamplingParams
 from ...speculative.policy import Wish
@@ -181,8 +181,7 @@ class Generation:
     def _supply(self) -> None:
         request, logits = self.request, self.request.logits
         assert logits is not None
-        if request.stream is not None and request.stream.cuda_stream != current_stream(logits.device):
-            own = torch.cuda.current_stream(logits.device)
+        if request.stream is not None and request.stream is not (own := current_stream(logits.device)):
             own.wait_stream(request.stream)
             logits.record_stream(own)
         if len(request.rows) < len(request.sequences):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from ...errors import SamplingError
+from ...jit.streams import SideStream
 from ...models.proof import release
 from ...operands import DecodeMetadata, upload
 from ...ops import tokens as kernel
@@ -69,10 +69,8 @@ class Transcript:
         own = [each for each in beside_steps if is_transformers_own(each)]
         self._own_criteria, self._cpu_ids = own, ids.cpu() if own else None
         self._users_criteria = [each for each in beside_steps if not is_transformers_own(each)]
-        self._side_stream: torch.cuda.Stream | None = None
-        if self._users_criteria and ids.is_cuda:
-            self._side_stream = torch.cuda.Stream(ids.device)
-            self._side_stream.wait_stream(torch.cuda.current_stream(ids.device))
+        # On the steps' own stream, a criterion would wait for the step that is queued.
+        self._side_stream = SideStream(ids.device) if self._users_criteria and ids.is_cuda else None
         self._has_plain_list = is_transformers_own(choosing.processors)
         self._draws: _Draws | None = None
 
@@ -83,10 +81,8 @@ class Transcript:
     @property
     def ids(self) -> Tensor:
         if self._columns:
-            new = torch.tensor(
-                [*zip(*self._columns, strict=True)], device="cpu", pin_memory=self._ids.is_cuda
-            )
-            self._ids = torch.cat([self._ids, new.to(self._ids.device, non_blocking=True)], dim=1)
+            new = upload([*zip(*self._columns, strict=True)], self._ids.device, torch.int64)
+            self._ids = torch.cat([self._ids, new], dim=1)
             self._columns = []
         return self._ids
 
@@ -113,14 +109,14 @@ class Transcript:
 
     def show_last(self, watching: contextlib.AbstractContextManager[object]) -> None:
         """Shows the token that `append` took to the streamer and the criteria, beside the next step."""
-        tokens = torch.tensor(self._last, device="cpu")
         if self._cpu_ids is not None:
-            self._cpu_ids = torch.cat([self._cpu_ids, tokens[:, None]], dim=1)
-        with self._beside_steps():
+            self._cpu_ids = torch.cat([self._cpu_ids, torch.tensor(self._last, device="cpu")[:, None]], dim=1)
+        with self._side_stream or contextlib.nullcontext():
             ids = self.ids if self._users_criteria else None
             if _streams_last():
                 self._judge_others(ids, watching)
             if self._streamer is not None:
+                tokens = torch.tensor(self._last, device="cpu")
                 with watching:
                     self._streamer.put(tokens)
             if not _streams_last():
@@ -140,19 +136,6 @@ class Transcript:
         if done is not False:
             ended = torch.as_tensor(done).expand(len(self.running)).tolist()
             self.running = [runs and not ends for runs, ends in zip(self.running, ended, strict=True)]
-
-    @contextlib.contextmanager
-    def _beside_steps(self) -> Iterator[None]:
-        """On the steps' own stream, a criterion would wait for the step that is queued."""
-        if self._side_stream is None:
-            yield
-            return
-        main = torch.cuda.current_stream(self._ids.get_device())
-        try:
-            with torch.cuda.stream(self._side_stream):
-                yield
-        finally:
-            main.wait_stream(self._side_stream)
 
     def stay_in_order(self) -> None:
         """From now on, no step runs beside the caller's code."""
