@@ -57,7 +57,6 @@ def our_speed(model: Any, prompts: list[list[int]], case: str, *, lookup: bool) 
 
     timed = partial(generate, prompt_lookup_num_tokens=DEPTHS[-1]) if lookup else partial(generate)
     constant = partial(generate, prompts[0], num_assistant_tokens_schedule="constant")
-    constant(10, 0, **{most: DEPTHS[-1]})  # first, since the widest step's logits replace the others' graphs
     timed(prompts[0], GENERATED + 1, 0)  # plans, and grows the pools
     for depth in DEPTHS:  # captures
         constant(10, 0, **{most: depth})

@@ -22,7 +22,7 @@ from ..models.reading import WHOLE
 from ..operands import Accepted, PendingUpdate, Projection
 from ..plan import RoundTime
 from ..sampler import Sampler
-from ..tactics import MAX_SKINNY_TOKENS
+from ..tactics import MAX_SKINNY_TOKENS, MAX_TOKENS
 from . import dumping, graphs
 from .decode import DecodeStep
 from .drafter import Drafter, DrafterSource, NoDrafterError
@@ -70,21 +70,23 @@ class ModelRunner:
         pure: bool = False,
         drafts: DrafterSource | None = None,
     ) -> None:
-        """A `brief` engine lasts for one call, so it captures no pass.
+        """A `brief` runner lasts for one call, so it captures no prefill and does not watch the model.
 
         With `pure`, steps hold the user's own code.
         """
         self._new_prefiller = partial(Prefiller, capturing=not brief)
         self._host, self.planning, self._limits = host, planning, (max_sequences, max_tokens)
         self._tell = cache(warn)  # once for each message
-        self._pack_weights, self._pure = pack_weights, pure
+        self._pack_weights, self._pure, self._brief = pack_weights, pure, brief
         self.packs: Packs | None = None
         self.lock = threading.RLock()
         self._drafts = drafts
         self.drafter: Drafter | None = None
         self.no_drafter: Error | None = None  # why the source gives none
         self._steps = KeptSteps()
+        self._expected_rows = 0
         self._pending: PendingUpdate | None = None  # of the latest verify step
+        self._is_set_aside = False  # that is a copy
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
         self._prefill_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
         self.adoptions = 0  # how often the tactics have become void
@@ -133,7 +135,7 @@ class ModelRunner:
         return self.model.calls.state is not None and self.model.calls.state.changed()
 
     def _bind(self) -> tuple[Model, Watch]:
-        found = bind_watched(self._host, pure=self._pure)
+        found = bind_watched(self._host, pure=self._pure, watched=not self._brief)
         if reason := release.verdict_on(self._host).step:
             raise BindingError.of({WHOLE: reason})
         return found
@@ -201,7 +203,7 @@ class ModelRunner:
             self.packs.follow(model)
         else:
             self.packs = Packs(model)
-        self.model, self._signature = model, model.signature()
+        self.model, self._signature = model, None if self._brief else model.signature()
         self.drafter = self.no_drafter = None
         try:
             self.drafter = self._drafts.bind(model) if self._drafts else None
@@ -316,11 +318,15 @@ class ModelRunner:
             self._steps[key] = step
         return cast(S, self._steps[key])
 
+    def expect_rows(self, rows: int) -> None:
+        """Of a round that may come, whose larger logits would cost every step a capture."""
+        self._expected_rows = max(self._expected_rows, min(rows, MAX_TOKENS))
+
     def _shared_logits(self, rows: int) -> Tensor | None:
         if not isinstance(self.model.head, FusedLinear):
             return None
         room = self.rows_for(min(self.cache.slot_count, MAX_SKINNY_TOKENS))
-        return self._steps.logits(self.model, self.cache, rows, room)
+        return self._steps.logits(self.model, self.cache, rows, max(room, self._expected_rows))
 
     def _own_graph_runner(self) -> graphs.GraphRunner | None:
         """For a step beyond the plan, since a graph never fits the memory that smaller ones have used."""
@@ -383,7 +389,7 @@ class ModelRunner:
     def run_verify(self, step: DecodeStep, slots: Sequence[int], counts: Sequence[int]) -> Tensor:
         """[slots, width, vocabulary], which lasts until the next step. `counts` are each slot's tokens."""
         self.model.reach(max(step.positions) + 1)
-        logits, self._pending = step.run(), step.pending
+        logits, self._pending, self._is_set_aside = step.run(), step.pending, False
         self.cache.drafted = {
             slot: Accepted(slot, row * step.width, counts[row]) for row, slot in enumerate(slots)
         }
@@ -395,8 +401,8 @@ class ModelRunner:
 
     def set_drafts_aside(self) -> None:
         """Before a round, which would overwrite what the latest verify step has left for `accept`."""
-        if self.cache.drafted and self._pending is not None:
-            self._pending = PendingUpdate(*map(torch.clone, self._pending))
+        if self.cache.drafted and self._pending is not None and not self._is_set_aside:
+            self._pending, self._is_set_aside = PendingUpdate(*map(torch.clone, self._pending)), True
 
     def accept(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         drafted = self.cache.drafted

@@ -30,6 +30,8 @@ Planned = Callable[
     [int], tuple[int, Tactics] | None
 ]  # for some tokens: the planned count that holds them, and its tactics
 
+_compiled = set[object]()
+
 
 class Chunk(NamedTuple):
     """Tokens that continue a slot.
@@ -61,7 +63,6 @@ class Prefiller:
 
     def __init__(self, model: Model, cache: CacheManager, *, capturing: bool = True) -> None:
         self._model, self._cache, self._device = model, cache, cache.device
-        self._compiled = self._device.type != "cuda" or bool(model.calls)
         self._capturing = capturing and not model.calls
         self._start_again()
 
@@ -112,7 +113,7 @@ class Prefiller:
     ) -> Tensor:
         if self._epoch != self._cache.epoch:
             self._start_again()
-        if not self._compiled:
+        if self._device.type == "cuda" and not self._model.calls:
             self._compile()
         count, tactics = planned or (
             len(tokens) + -len(tokens) % (_TILE if len(tokens) > _TILE else _SHORT_TILE),
@@ -170,10 +171,13 @@ class Prefiller:
             return _Captured(tokens, segments, self._graph_runner.record(launch))
 
     def _compile(self) -> None:
+        """Compiles the Triton kernels side by side, once in a process for a kind of model."""
+        if (kind := (self._model.spec, self._cache.dtype, self._device)) in _compiled:
+            return
         with ahead.compiling(self._device):
             for segments in (1, FEW_SEGMENTS + 1):
                 self._launch(self._model.shortened(1), *self._padding(PrefillSize(_SHORT_TILE, segments)), {})
-        self._compiled = True
+        _compiled.add(kind)
 
     def _padding(self, size: PrefillSize) -> tuple[Tensor, PrefillMetadata]:
         return upload([0] * size.tokens, self._device), PrefillMetadata([], self._device, size)

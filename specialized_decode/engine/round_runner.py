@@ -27,12 +27,17 @@ class Pace(Enum):
     """How a round is run."""
 
     QUEUED = "queued"  # the drafter's, behind the one before
-    AWAITED = "awaited"  # the drafter's, and the CPU waits for it
+    AWAITED = "awaited"  # the drafter's, and the caller's code sees each of its tokens before the next
     GIVEN = "given"  # its drafts come from the CPU, which must wait for the one before
+    GIVEN_AWAITED = "given and awaited"
+
+    @property
+    def is_given(self) -> bool:
+        return self in (Pace.GIVEN, Pace.GIVEN_AWAITED)
 
     def depths(self, most: int) -> list[int]:
         """Among which the policy chooses. Given drafts cost nothing here, so they fill their step."""
-        if self is Pace.GIVEN:
+        if self.is_given:
             return [depth for depth in (1, 3, 7, 15) if depth < width_for(most + 1)]
         return [depth for depth in (1, 2, 3, 5, 7, 15) if depth <= most]
 
@@ -61,7 +66,7 @@ class RoundRunner:
 
         For a request that `always` wants so many, it plans that one alone.
         """
-        sequences, given = self.runner.rows_for(batch), pace is Pace.GIVEN
+        sequences, given = self.runner.rows_for(batch), pace.is_given
         prepared = self._prepared(given)
         if not given and self.runner.drafter is None:
             return Costs()
@@ -75,8 +80,7 @@ class RoundRunner:
 
     def costs(self, batch: int, pace: Pace) -> Mapping[int, float] | None:
         """What a round of each depth costs in plain steps; None if no round of this batch is prepared."""
-        given = pace is Pace.GIVEN
-        prepared = self._prepared(given).get(self._sequences_for(batch, given))
+        prepared = self._prepared(pace.is_given).get(self._sequences_for(batch, pace.is_given))
         return prepared.get(pace, Costs()).rounds if prepared else None
 
     def step(self, kind: type[S], batch: int, depth: int, *, sampling: bool, given: bool = False) -> S:
@@ -97,7 +101,8 @@ class RoundRunner:
     def _plan(self, sequences: int, depth: int, given: bool) -> Tactics | None:
         """Plans a round, and gives its drafter's tactics. Shapes that the model has keep the model's."""
         runner = self.runner
-        runner.exact_tactics(sequences * width_for(depth + 1))
+        runner.exact_tactics(rows := sequences * width_for(depth + 1))
+        runner.expect_rows(rows)
         if given or runner.drafter is None:
             return None
         if (sequences, depth) not in self._tactics:
@@ -111,7 +116,7 @@ class RoundRunner:
 
     def _priced(self, sequences: int, pace: Pace, most: int) -> Costs:
         runner, model = self.runner, self.runner.model_for(sequences)
-        drafter = None if pace is Pace.GIVEN else runner.drafter
+        drafter = None if pace.is_given else runner.drafter
         counts = runner.counts if runner.on_gpu else range(MAX_TOKENS + 1)
         depths = pace.depths(min(most, drafter.usual) if drafter else most)
         depths = [each for each in depths if sequences * width_for(each + 1) in counts]
@@ -150,7 +155,7 @@ class RoundRunner:
         (plain := DecodeStep(*arguments(sequences), drafter=drafter)).load(slots, tokens)
         yield 0, plain.run
         for depth in depths:
-            width, tactics = width_for(depth + 1), self._plan(sequences, depth, pace is Pace.GIVEN)
+            width, tactics = width_for(depth + 1), self._plan(sequences, depth, pace.is_given)
             step = Round(
                 *arguments(sequences * width),
                 width=width,
@@ -158,11 +163,11 @@ class RoundRunner:
                 draft_tactics=tactics,
                 drafter=drafter,
             )
-            given = [[0] * depth] * sequences if pace is Pace.GIVEN else ()
+            given = [[0] * depth] * sequences if pace.is_given else ()
             (load := partial(step.load_sequences, slots, tokens, [Limits(end, depth)] * sequences, given))()
             # The model is checked for changes after each token that the caller's code sees, which a plain
             # step hides and this round does not. One check more stands for the scheduler's own work.
-            checks = depth + 2 if pace is Pace.AWAITED else 0
+            checks = depth + 2 if pace in (Pace.AWAITED, Pace.GIVEN_AWAITED) else 0
             yield depth, step.run if pace is Pace.QUEUED else partial(self._awaited, step, load, checks)
 
     def _awaited(self, step: Round, load: Callable[[], None], checks: int) -> None:

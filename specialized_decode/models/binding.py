@@ -18,7 +18,7 @@ from .model import Calls, Layer, Model
 from .parts import Dense, Experts, FusedLinear, Hooks, ModuleFallback
 from .proof.code import UnprovenError
 from .proof.judge import HOOKED, Judge, check_global_hooks, mixes_tokens, unless_pure
-from .proof.watch import Watch
+from .proof.watch import Reads, Watch
 from .proof.wrappers import active_hooks, autocast_of
 from .quantized import compressed
 from .quantized.matrices import is_quantized
@@ -44,10 +44,10 @@ class BindingError(UnsupportedError):
 
 
 def bind(host: nn.Module) -> Model:
-    return bind_watched(host)[0]
+    return bind_watched(host, watched=False)[0]
 
 
-def bind_watched(host: nn.Module, *, pure: bool = False) -> tuple[Model, Watch]:
+def bind_watched(host: nn.Module, *, pure: bool = False, watched: bool = True) -> tuple[Model, Watch]:
     """The model, and a watch on all that was read. With `pure`, a graph may hold the user's own code."""
     if (kind := known_class(host)) is None:
         raise BindingError.of(
@@ -55,7 +55,7 @@ def bind_watched(host: nn.Module, *, pure: bool = False) -> tuple[Model, Watch]:
         )
     family, judge = FAMILIES[kind.__name__], Judge(pure=pure)
     try:
-        return _Binder(host, family, judge).model(kind.__name__), judge.watch()
+        return _Binder(host, family, judge).model(kind.__name__), judge.watch() if watched else Watch(Reads())
     except (AttributeError, LookupError, TypeError, ArithmeticError, ImportError) as error:
         # A module was swapped for another kind, or transformers has moved something.
         raise BindingError.of({WHOLE: f"it is not built as {family.name} models are ({error})"}) from None

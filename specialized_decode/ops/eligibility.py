@@ -4,6 +4,7 @@ No other code may assume that a module has a `.weight`.
 """
 
 from collections.abc import Mapping
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -56,10 +57,9 @@ def activations_of(embedding: nn.Module, model: nn.Module) -> Tensor:
 
     A quantized embedding may not show the dtype.
     """
-    tensors = (*embedding.parameters(), *model.parameters())
-    found = next(
-        (each for each in tensors if each.is_floating_point() and each.element_size() > 1), tensors[0]
-    )
+    tensors = chain(embedding.parameters(), model.parameters())
+    found = next((each for each in tensors if each.is_floating_point() and each.element_size() > 1), None)
+    found = [*embedding.parameters(), *model.parameters()][0] if found is None else found
     return torch.empty(0, device=found.device, dtype=found.dtype)
 
 

@@ -68,7 +68,8 @@ def check_triton(device: torch.device) -> None:
 def trying_meanwhile(device: torch.device) -> Iterator[None]:
     """Does the slow parts of the checks in other threads while the block runs; the checks find them done.
 
-    Each part takes some tenths of a second outside Python, as does loading cuBLAS.
+    Each part takes some tenths of a second outside Python, as does loading cuBLAS, and the kernel
+    with which transformers counts positions.
     """
     if device.type != "cuda" or _verdicts or torch.cuda.is_current_stream_capturing():
         yield
@@ -82,6 +83,7 @@ def trying_meanwhile(device: torch.device) -> Iterator[None]:
         with contextlib.suppress(RuntimeError):
             x = torch.empty(64, 64, dtype=torch.bfloat16, device=device)
             x @ x.T
+            x.long().cumsum(-1)
 
 
 def check_nvrtc(arch: str) -> None:

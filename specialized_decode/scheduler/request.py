@@ -144,5 +144,10 @@ class Request:
         return Pace.AWAITED if self.takes_back else Pace.QUEUED
 
     @property
+    def given_pace(self) -> Pace:
+        """Of its rounds with a proposer."""
+        return Pace.GIVEN_AWAITED if self.takes_back else Pace.GIVEN
+
+    @property
     def needs_sampler(self) -> bool:
         return not self.owner_chooses and not all(each.params.is_argmax for each in self.sequences)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from ..engine.round_runner import Pace
 from ..errors import KernelError, first_line
 from ..speculative.policy import Wish, best_depth
 from ..speculative.proposers import Proposer
@@ -46,7 +45,7 @@ def decide(requests: list[Request], backend: Backend, current: int, *, may_draft
         own = Decision(depth, why=_LOSES)
     if not (offers := dict(_offers(requests, has_rival=own.depth > 0))):
         return own
-    if (costs := backend.round_costs(requests, Pace.GIVEN)) is None:
+    if (costs := backend.round_costs(requests, requests[0].given_pace)) is None:
         return own._replace(why="no round could take the batch")
     whole = {
         each: cost + sum(offer.proposer.cost(each) for offer in offers.values())

@@ -126,7 +126,7 @@ class SlotBackend:
             if (own := each.speculation) is None:
                 continue
             try:
-                for pace, wish in ((each.pace, own.wish), (Pace.GIVEN, own.given_wish)):
+                for pace, wish in ((each.pace, own.wish), (each.given_pace, own.given_wish)):
                     if wish:
                         self.rounds.prepare(batch, pace, wish.most, always=wish.always)
             except (KernelError, torch.OutOfMemoryError) as error:

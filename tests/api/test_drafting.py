@@ -4,6 +4,7 @@ import copy
 import gc
 import threading
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -246,6 +247,27 @@ def test_the_policy_prices_a_proposers_rounds(place, way):
     pair.replay(pair.ours.generate(**inputs, **options), **inputs)
     costs = pair.ours.generate.runners.drivers.scheduler.backend.rounds.costs(1, Pace.GIVEN)
     assert [*costs] == ([1, 3, 7] if way == "lookup" else [1, 3]) and min(costs.values()) > 0
+
+
+def test_lookup_is_priced_with_the_checks_where_the_callers_code_sees_each_token(place):
+    pair = Pair(place)
+    inputs = batch_of(20, device=pair.device) | {"max_new_tokens": 20}
+    options = {"prompt_lookup_num_tokens": 3, "stopping_criteria": [lambda *_, **__: False]}
+    pair.replay(pair.ours.generate(**inputs, **options), **inputs)
+    rounds = pair.ours.generate.runners.drivers.scheduler.backend.rounds
+    assert [*rounds.costs(1, Pace.GIVEN_AWAITED)] == [1, 3] and not rounds.costs(1, Pace.GIVEN)
+
+
+def test_a_wider_round_of_a_call_costs_no_other_step_its_graph(place):
+    pair = Pair(place)
+    ids = torch.arange(pair.ours.config.vocab_size, device=pair.device)[None]  # so any token has a match
+    generate = partial(pair.ours.generate, ids, attention_mask=torch.ones_like(ids), eos_token_id=None)
+    generate(max_new_tokens=2, prompt_lookup_num_tokens=15)
+    runner = pair.ours.generate.runners.own
+    before = dict(runner._steps)
+    assert before and max(key.rows for key in before) < 16
+    generate(max_new_tokens=20, prompt_lookup_num_tokens=15, **ALWAYS)
+    assert max(key.rows for key in runner._steps) == 16 and before.items() <= runner._steps.items()
 
 
 def test_a_lookup_that_finds_nothing_says_so(large):

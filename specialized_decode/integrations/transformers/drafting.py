@@ -124,7 +124,7 @@ def read_wish(model: Any, runner: ModelRunner, arguments: dict[str, Any]) -> Wis
         return None
     length, always = setting(_ASSISTED), _is_constant(setting(_SCHEDULE))
     if _ASSISTED not in arguments and length == _FILLED_IN:
-        length, always = None, arguments.get(_SCHEDULE) == "constant"
+        length, always = None, _is_constant(arguments.get(_SCHEDULE))
     if length is None:
         return Wish(min(_DEPTH, drafter.most) if always else drafter.usual, always)
     most = min(_count(length, _ASSISTED, least=0), drafter.most)
