@@ -139,6 +139,21 @@ def load(kernel: Kernel, device: torch.device) -> Any:
     return function
 
 
+@functools.cache
+def _attributes(overlaps: bool, cluster: int) -> list[Any]:
+    attributes = []
+    if overlaps:
+        attributes.append(attribute := driver.CUlaunchAttribute())
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+    if cluster > 1:
+        attributes.append(attribute := driver.CUlaunchAttribute())
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+    return attributes
+
+
 def launch(
     kernel: Kernel,
     params: ctypes.Structure,
@@ -152,20 +167,11 @@ def launch(
 
     `footprint` pads its shared memory.
     """
-    attributes = []
-    if overlap and gpu_of(device).pdl:
-        attributes.append(attribute := driver.CUlaunchAttribute())
-        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
-    if kernel.cluster > 1:
-        attributes.append(attribute := driver.CUlaunchAttribute())
-        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        size = attribute.value.clusterDim
-        size.x, size.y, size.z = kernel.cluster, 1, 1
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
     config.sharedMemBytes = max(kernel.shared_bytes, footprint)
+    attributes = _attributes(overlap and gpu_of(device).pdl, kernel.cluster)
     config.hStream = driver.CUstream(stream_handle(device))
     config.attrs, config.numAttrs = attributes, len(attributes)
     function, arguments = load(kernel, device), (ctypes.c_void_p * 1)(ctypes.addressof(params))

@@ -76,8 +76,7 @@ def layers_of_wrapping(model: Any) -> list[Any]:
     return [model]
 
 
-def is_a(value: object, package: str, name: str) -> bool:
+def is_a(value: object, package: str, *names: str) -> bool:
     """`isinstance`, without importing the package."""
-    return any(
-        kind.__name__ == name and kind.__module__.startswith(f"{package}.") for kind in type(value).__mro__
-    )
+    named = [kind for kind in type(value).__mro__ if kind.__name__ in names]
+    return any(kind.__module__.startswith(f"{package}.") for kind in named)

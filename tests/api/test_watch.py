@@ -27,6 +27,7 @@ CHANGES = {
     "method overridden": lambda held: setattr(type(held), "method", abs),
     "method deleted": lambda held: delattr(type(held).__base__, "method"),
     "class method replaced": lambda held: setattr(type(held).__base__, "made", classmethod(abs)),
+    "code replaced": lambda held: setattr(held.function, "__code__", (lambda: 2).__code__),
     "method added": lambda held: setattr(type(held).__base__, "missing", abs),
     "base replaced": lambda held: setattr(type(held), "__bases__", (type("Other", (nn.Module,), {}),)),
 }
@@ -39,6 +40,8 @@ def watched():
         reads.attribute(type(held), name)
     held.eps, held.empty, held.ordered = 1e-5, {}, collections.OrderedDict(a=1, b=1)
     held.weight = nn.Parameter(torch.zeros(4, 4, dtype=torch.float16))
+    held.function = lambda: 1
+    reads.code(held.function)
     reads.layout(held.weight)
     reads.entry(vars(held), "eps")
     reads.size(vars(held))
@@ -54,6 +57,7 @@ def test_a_change_is_seen_also_after_a_harmless_one(change, harmless):
     held, watch = watched()
     for _ in range(100 * harmless):  # often enough for Python to specialize the stores
         held.training, held.eps, held._forward_hooks = False, float("1e-5"), collections.OrderedDict()
+        held.function.__doc__ = "Another."
     held.weight.requires_grad_(not harmless)
     with torch.inference_mode(harmless):
         assert not (watch.changed() or watch.changed())

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...errors import UnsupportedError
-from ...models.proof.watch import DeviceUse, Reads, Watch
+from ...models.proof.device_use import DeviceUse
+from ...models.proof.watch import Reads, Watch
 from ...scheduler.request import Request
 from .choosing import Choosing
 from .fallback.batch import FallbackBatch

@@ -5,6 +5,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
@@ -80,10 +81,12 @@ class Transcript:
 
     @property
     def ids(self) -> Tensor:
-        if self._columns:
+        if len(self._columns) == len(self.running) == 1:  # as a criterion asks at each token: no upload
+            self._ids = F.pad(self._ids.long(), (0, 1), value=self._columns[0][0])
+        elif self._columns:
             new = upload([*zip(*self._columns, strict=True)], self._ids.device, torch.int64)
             self._ids = torch.cat([self._ids, new], dim=1)
-            self._columns = []
+        self._columns = []
         return self._ids
 
     @property

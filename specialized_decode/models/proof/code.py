@@ -204,10 +204,7 @@ class _Walk:
     def function(self, function: FunctionType, place: str, descend: bool) -> set[CodeType]:
         if function in self.reached:
             return self.reached[function]
-        code, package = (
-            self.reads.attribute(function, "__code__"),
-            package_of(function.__globals__.get("__name__")),
-        )
+        code, package = self.reads.code(function), package_of(function.__globals__.get("__name__"))
         self.reached[function] = codes = {code}
         if package == "torch" and not descend:
             known = code.co_filename.startswith(_TORCH)

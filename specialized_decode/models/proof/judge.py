@@ -16,9 +16,10 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from ...errors import UnsupportedError
 from ...ops.eligibility import Transparent
 from .code import Proof, is_known, is_restored, is_training_only, prove
+from .device_use import DeviceUse
 from .source import described, identity_of
 from .state import read_state
-from .watch import DeviceUse, Reads, Watch
+from .watch import Reads, Watch
 from .wrappers import active_hooks
 
 HOOKED = "it has a forward hook"

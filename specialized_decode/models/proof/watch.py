@@ -6,6 +6,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, compress, repeat
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +26,7 @@ class Reads:
         self.entries: Places = {}
         self.vacancies: Places = {}
         self.attributes: dict[tuple[int, str], object] = {}
+        self.functions: dict[FunctionType, None] = {}
         self.kinds: dict[int, object] = {}
         self.sizes: dict[int, Any] = {}
         self.containers: dict[int, Any] = {}
@@ -58,6 +60,10 @@ class Reads:
             if name in table:
                 break
         return getattr(owner, name, None)
+
+    def code(self, function: FunctionType) -> CodeType:
+        self.functions[function] = None
+        return function.__code__
 
     def kind(self, owner: object) -> None:
         self.kinds[id(owner)] = owner
@@ -119,6 +125,25 @@ class _Tables:
             or any(map(dict.get, *self._vacancies))
             or self._objects.replaced()
         )
+
+
+class _Codes:
+    """The code of some functions.
+
+    Each read of `__code__` calls the audit hooks, of which torch's dependencies install one. So it is read
+    only if anything that the functions refer to is new.
+    """
+
+    def __init__(self, functions: list[FunctionType]) -> None:
+        self._functions, self._referents = functions, gc.get_referents(*functions)
+        self._codes = _Objects(lambda: (each.__code__ for each in functions))
+
+    def changed(self) -> bool:
+        if (referents := gc.get_referents(*self._functions)) != self._referents:
+            if self._codes.replaced():
+                return True
+            self._referents = referents
+        return False
 
 
 class _Layouts:
@@ -202,6 +227,7 @@ class Watch:
         )
         owners, names = [*reads.attributes.values()], [name for _, name in reads.attributes]
         self._attributes = _Objects(lambda: map(getattr, owners, names, repeat(None)))
+        self._codes = _Codes([*reads.functions])
         self._typed = [*reads.kinds.values()]
         self._types = [*map(type, self._typed)]
         self._layouts = _Layouts([*reads.tensors.values()]) if reads.tensors else None
@@ -214,6 +240,7 @@ class Watch:
             or self._dicts_changed()
             or self._elsewhere.changed()
             or self._attributes.replaced()
+            or self._codes.changed()
             or [*map(type, self._typed)] != self._types
             or (self._layouts is not None and self._layouts.changed())
         )
@@ -251,29 +278,3 @@ def _by_version(places: dict[K, Any]) -> tuple[dict[K, Any], dict[K, Any]]:
         return {}, places
     versioned = {place: each for place, each in places.items() if type(each) is dict and each}
     return versioned, {place: each for place, each in places.items() if place not in versioned}
-
-
-class DeviceUse(torch.overrides.TorchFunctionMode):
-    """Notices whether some code gives a tensor of a device to torch, as any write to one must.
-
-    It changes no result.
-    """
-
-    def __init__(self, device: torch.device, *, any_dtype: bool) -> None:
-        """Without `any_dtype` it passes over integers and booleans, such as token ids, which
-        are no weights.
-        """
-        self._device, self._any_dtype, self.seen = device, any_dtype, False
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_getter = getattr(function, "__name__", None) == "__get__"  # such as of `device` or `shape`
-        if not (self.seen or is_getter):
-            self.seen = any(map(self._counts, chain(args, (kwargs or {}).values())))
-        return function(*args, **kwargs or {})
-
-    def _counts(self, value: object) -> bool:
-        if not isinstance(value, Tensor):
-            return isinstance(value, (list, tuple)) and any(map(self._counts, value))
-        if value.device != self._device:
-            return False
-        return self._any_dtype or value.is_floating_point() or isinstance(value, torch.nn.Parameter)

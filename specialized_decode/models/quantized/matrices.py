@@ -23,7 +23,7 @@ def is_quantized(module: Any) -> bool:
     """Whether a linear module, or a module of experts, is of a quantized kind that we may be able to read."""
     return (
         isinstance(module, QuantizedModule)
-        or any(is_a(module, "transformers", name) for name in ("FP8Linear", "FP8Experts", _BY_CHANNEL))
+        or is_a(module, "transformers", "FP8Linear", "FP8Experts", _BY_CHANNEL)
         or compressed.is_compressed(module)
     )
 
