@@ -28,6 +28,8 @@ CHANGES = {
     "method deleted": lambda held: delattr(type(held).__base__, "method"),
     "class method replaced": lambda held: setattr(type(held).__base__, "made", classmethod(abs)),
     "code replaced": lambda held: setattr(held.function, "__code__", (lambda: 2).__code__),
+    "dict replaced": lambda held: setattr(held, "__dict__", dict(vars(held), eps=0.5)),
+    "class replaced": lambda held: setattr(held, "__class__", type(held).__base__),
     "method added": lambda held: setattr(type(held).__base__, "missing", abs),
     "base replaced": lambda held: setattr(type(held), "__bases__", (type("Other", (nn.Module,), {}),)),
 }
@@ -39,8 +41,9 @@ def watched():
     for name in ("method", "made", "missing"):
         reads.attribute(type(held), name)
     held.eps, held.empty, held.ordered = 1e-5, {}, collections.OrderedDict(a=1, b=1)
-    held.weight = nn.Parameter(torch.zeros(4, 4, dtype=torch.float16))
-    held.function = lambda: 1
+    held.weight = weight = nn.Parameter(torch.zeros(4, 4, dtype=torch.float16))
+    held.function = lambda x=weight: 1
+    reads.kind(held)
     reads.code(held.function)
     reads.layout(held.weight)
     reads.entry(vars(held), "eps")
@@ -57,7 +60,7 @@ def test_a_change_is_seen_also_after_a_harmless_one(change, harmless):
     held, watch = watched()
     for _ in range(100 * harmless):  # often enough for Python to specialize the stores
         held.training, held.eps, held._forward_hooks = False, float("1e-5"), collections.OrderedDict()
-        held.function.__doc__ = "Another."
+        held.function.__defaults__ = (torch.ones(4, 4),)
     held.weight.requires_grad_(not harmless)
     with torch.inference_mode(harmless):
         assert not (watch.changed() or watch.changed())

@@ -33,7 +33,8 @@ class CallDrafts:
         if drafting:
             with self._noting():
                 self._prompts = _prompts(batch, ids, drafting)
-                self._share, self._drafting = drafting.plan(batch.backend), drafting
+                self._share = drafting.plan(batch.backend, request.given_pace)
+                self._drafting = drafting
                 request.speculation = request.speculation or Speculation()
                 request.speculation.given_wish, self.reason = drafting.wish, None
 

@@ -68,7 +68,7 @@ class Drafting:
     ngram: int = 0
     assistant: DraftModel | None = None
 
-    def plan(self, backend: SlotBackend) -> float:
+    def plan(self, backend: SlotBackend, pace: Pace) -> float:
         """Plans the assistant's steps, so that no call stops halfway. Gives their time, in the model's."""
         if not (self.assistant and (rounds := self.assistant.rounds)):
             return 0
@@ -78,7 +78,7 @@ class Drafting:
             if self.wish.always:
                 return 0
             own = rounds.prepare(1, Pace.GIVEN, 1).plain_us
-        targets = backend.rounds.prepare(1, Pace.GIVEN, self.wish.most).plain_us
+        targets = backend.rounds.prepare(1, pace, self.wish.most).plain_us
         return (
             own / targets if own and targets else small.model.step_bytes() / backend.runner.model.step_bytes()
         )

@@ -1,5 +1,6 @@
 """Remembers what was read from a model, and notices when any of it is no longer the same."""
 
+import contextlib
 import gc
 import operator
 import sys
@@ -66,6 +67,7 @@ class Reads:
         return function.__code__
 
     def kind(self, owner: object) -> None:
+        """Notes an object's class, and which dict holds its attributes."""
         self.kinds[id(owner)] = owner
 
     def size(self, container: Any) -> None:
@@ -127,22 +129,27 @@ class _Tables:
         )
 
 
-class _Codes:
-    """The code of some functions.
+class _Parts:
+    """The code of some functions, and the class and the `__dict__` of some objects.
 
-    Each read of `__code__` calls the audit hooks, of which torch's dependencies install one. So it is read
-    only if anything that the functions refer to is new.
+    They are read one by one only if anything that those refer to is new, which one call tells. Each read of
+    `__code__` would call the audit hooks, of which torch's dependencies install one.
     """
 
-    def __init__(self, functions: list[FunctionType]) -> None:
-        self._functions, self._referents = functions, gc.get_referents(*functions)
-        self._codes = _Objects(lambda: (each.__code__ for each in functions))
+    def __init__(self, functions: list[FunctionType], instances: list[object]) -> None:
+        codes = operator.attrgetter("__code__")
+        self._parts = _Objects(lambda: [*map(codes, functions), *map(type, instances), *map(vars, instances)])
+        self._owners = *functions, *instances
+        self._referents = gc.get_referents(*self._owners)
 
     def changed(self) -> bool:
-        if (referents := gc.get_referents(*self._functions)) != self._referents:
-            if self._codes.replaced():
-                return True
-            self._referents = referents
+        found = gc.get_referents(*self._owners)
+        with contextlib.suppress(Exception):  # a new tensor among them cannot be compared
+            if found == self._referents:
+                return False
+        if self._parts.replaced():
+            return True
+        self._referents = found
         return False
 
 
@@ -227,9 +234,7 @@ class Watch:
         )
         owners, names = [*reads.attributes.values()], [name for _, name in reads.attributes]
         self._attributes = _Objects(lambda: map(getattr, owners, names, repeat(None)))
-        self._codes = _Codes([*reads.functions])
-        self._typed = [*reads.kinds.values()]
-        self._types = [*map(type, self._typed)]
+        self._parts = _Parts([*reads.functions], [*reads.kinds.values()])
         self._layouts = _Layouts([*reads.tensors.values()]) if reads.tensors else None
         self.has_changed = False
 
@@ -240,8 +245,7 @@ class Watch:
             or self._dicts_changed()
             or self._elsewhere.changed()
             or self._attributes.replaced()
-            or self._codes.changed()
-            or [*map(type, self._typed)] != self._types
+            or self._parts.changed()
             or (self._layouts is not None and self._layouts.changed())
         )
         return self.has_changed
