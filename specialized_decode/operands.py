@@ -20,6 +20,7 @@ MAX_WIDTH = 16  # tokens of one sequence in a verify step
 RECENT = MAX_WIDTH + 1  # states that a drafter keeps of a sequence, so that a whole draft can be taken back
 ROUND_STOPS = 16  # stop tokens of a sequence that a round heeds
 CANDIDATES = 32  # int64 a row, from which the greedy choice is made
+FIRST_HOST_SLOT = 1  # of `HostGdnState`
 _INLINE_BYTES = 64_000  # up to which a copy to the GPU waits for nothing, even from pageable memory
 
 
@@ -148,8 +149,10 @@ class AttentionWeights:
 
 
 class Pages(NamedTuple):
+    """Prefill takes only our own pools. A step takes any page of a multiple of 16 tokens, and any strides."""
+
     keys: Tensor  # [pages, kv heads, PAGE, head dim]
-    values: Tensor
+    values: Tensor  # with the same strides
     table: Tensor  # int32 [slots, pages a sequence]
 
 
@@ -165,6 +168,21 @@ class DecodeMetadata(NamedTuple):
     # [2, rows]: where GDN state is read and written, if not both in `slots`.
     state_slots: Tensor | None = None
     starts_late: bool = False  # the projection before fills its SMs; see `footprints`
+    cos_sin: Tensor | None = None  # FP32 [rows, rotary dimensions], where a host's table gives the angles
+
+
+class HostBatch(NamedTuple):
+    """A serving engine's description of a step, in which each request has `width` neighbouring rows."""
+
+    lengths: Tensor  # int32 [requests], with this step's tokens
+    places: Tensor  # int64 [rows]: in the engine's cache; negative for padding
+    positions: Tensor  # int64 [axes, rows], for the rotary embedding; after an image they lag behind
+    width: int
+
+
+class RotaryTable(NamedTuple):
+    cos_sin: Tensor  # [positions, rotary dimensions]: cosines, then sines
+    axes: Tensor  # int32 [rotary dimensions / 2]: which of a token's positions each frequency takes
 
 
 class RoundMetadata(NamedTuple):
@@ -208,13 +226,30 @@ class PendingState(NamedTuple):
     pending: PendingUpdate
 
 
+class HostGdnState(NamedTuple):
+    """A GDN layer's state in vLLM, where each layer has slots of its own and slot 0 is padding.
+
+    A verify step writes the state after each token to a slot of its own, and starts from that of the last
+    accepted token. The first slot has the conv state, with a further column for each draft.
+    """
+
+    state: GdnState
+    slots: Tensor  # [rows]; in a verify step [requests, at least its width]
+    accepted: Tensor | None = None  # int32 [requests], in a verify step: tokens of the step before
+
+    def for_one_token(self, weights: GdnWeights) -> GdnState:
+        """Without the conv state's columns for drafts."""
+        assert self.state.conv is not None and weights.conv_weight is not None
+        return self.state._replace(conv=self.state.conv[..., : weights.conv_weight.shape[1] - 1])
+
+
 class Accepted(NamedTuple):
     slot: int
     first_row: int
     tokens: int
 
 
-State = Pages | GdnState | PendingState
+State = Pages | GdnState | PendingState | HostGdnState
 
 
 class Segment(NamedTuple):

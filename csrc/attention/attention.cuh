@@ -11,8 +11,9 @@ struct Params {
   const Element *q, *k, *v;  // when kGated, each head of q is followed by its gate
   const Element *q_norm, *k_norm;
   const float* frequencies;
+  const float* cos_sin;  // [rows, kRotary], in the place of the frequencies if kGivenAngles
   const int *slots, *positions, *table;
-  Element *keys, *values;  // [pages, kv_heads, kPage, kDim]
+  Element *keys, *values;  // [pages, kv_heads, kPage, kDim], by kPagePitch, kHeadPitch and kTokenPitch
   Element* queries;        // of a verify step, after norm and rotary: [rows, heads, kDim]
   // [rows, heads, kSplits, kPartialPitch]: a split's normalized output, then its log2 of the softmax sum.
   float* partial;
@@ -49,8 +50,11 @@ SD_INLINE int page_of(const Params& p, int slot, int token) {
 }
 
 SD_INLINE i64 offset_of(const Params& p, int page, int kv_head, int token) {
-  return ((i64(page) * p.kv_heads + kv_head) * kPage + token % kPage) * kDim;
+  return i64(page) * kPagePitch + kv_head * kHeadPitch + token % kPage * kTokenPitch;
 }
+
+// Of a tile's chunk of eight elements, from the tile's start.
+SD_INLINE int chunk_offset(int chunk) { return chunk * 8 + chunk / (kDim / 8) * (kTokenPitch - kDim); }
 
 SD_INLINE float* partial_of(const Params& p, int row, int head, int split) {
   return p.partial + ((i64(row) * p.kv_heads * kGroup + head) * kSplits + split) * kPartialPitch;

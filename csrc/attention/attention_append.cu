@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int row = blockIdx.x, head = (blockIdx.y * kThreads + threadIdx.x) / 32 - p.kv_heads;
   const int slot = p.slots[row], position = p.positions[row], heads = kQueries * p.kv_heads * kGroup;
   if (slot < 0 || head >= heads) return wait_for_producer();
-  NewHead turned(p, Angles(p, position), head < 0 ? Role::kKey : Role::kQuery);
+  NewHead turned(p, Angles(p, row, position), head < 0 ? Role::kKey : Role::kQuery);
   if (head >= 0) {
     wait_for_producer();
     turned.read(p.q + row * p.q_stride + head * kQueryPitch);

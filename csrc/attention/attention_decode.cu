@@ -22,8 +22,8 @@ struct NewToken {
   const int warp = threadIdx.x / 32;
   NewHead heads[kRounds];
 
-  SD_INLINE NewToken(const Params& p, int position) {
-    const Angles angles(p, position);
+  SD_INLINE NewToken(const Params& p, int row, int position) {
+    const Angles angles(p, row, position);
     SD_UNROLL for (int r = 0; r < kRounds; ++r) {
       const int vector = r * kWarps + warp;
       const Role role = vector < kKeyRow ? Role::kQuery : vector == kKeyRow ? Role::kKey : Role::kValue;
@@ -83,7 +83,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
       const Element* from = (values_next ? p.values : p.keys) + offset_of(p, page, kv_head, next_token);
       SD_UNROLL for (int s = 0; s < kSteps; ++s) {
         const int chunk = s * 32 + lane, token = chunk / (kDim / 8);
-        copy_async(ring + stage * kTileBytes + token * kPitch + chunk % (kDim / 8) * 16, from + chunk * 8,
+        copy_async(ring + stage * kTileBytes + token * kPitch + chunk % (kDim / 8) * 16,
+                   from + chunk_offset(chunk),
                    (!kHides || next_token + token >= seen) && next_token + token < position);
       }
       if (values_next) next_token += kStride, ++requested;
@@ -94,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   SD_NO_UNROLL for (int stage = 0; stage < kStages; ++stage) request(stage);
   const bool caches = first_in_group == 0 && new_tile / kWarps % kSplits == split;
   const i64 cached = caches ? offset_of(p, page_of(p, slot, position), kv_head, position) : -1;
-  NewToken token(p, position);
+  NewToken token(p, row, position);
 
   wait_for_producer();
   constexpr int kRounds = ceil_div(kHeads * kDim / 4, kThreads);

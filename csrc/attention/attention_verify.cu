@@ -45,7 +45,7 @@ struct Stream {
       SD_UNROLL for (int i = 0; i < kTile * kChunks; i += 32 * kTeamWarps) {
         const int chunk = i + threadIdx.x % (32 * kTeamWarps), token = chunk / kChunks;
         if (token < kTile)
-          copy_async(to + token * kPitch + chunk % kChunks * 16, from + chunk * 8,
+          copy_async(to + token * kPitch + chunk % kChunks * 16, from + chunk_offset(chunk),
                      (!kHides || tile + token >= seen) && tile + token < end);
       }
     }

@@ -14,11 +14,16 @@ SD_INLINE int partner_of(int i) {
 struct Angles {
   float sine[kTurned], cosine[kTurned];
 
-  SD_INLINE Angles(const Params& p, int position) {
+  SD_INLINE Angles(const Params& p, int row, int position) {
     SD_UNROLL for (int j = 0; j < kTurned; ++j) {
       const int i = element_of(j);
       sine[j] = 0, cosine[j] = 1;
       if (i >= kRotary) continue;
+      if constexpr (kGivenAngles) {
+        const float* const given = p.cos_sin + row * kRotary + i % (kRotary / 2);
+        cosine[j] = given[0], sine[j] = given[kRotary / 2] * (i < kRotary / 2 ? -1.f : 1.f);
+        continue;
+      }
       // The angle is rounded to FP32 as the host rounds it, then reduced in FP64: sincosf would need local
       // memory.
       const double turns = double(float(position) * p.frequencies[i % (kRotary / 2)]) * 0.15915494309189535;

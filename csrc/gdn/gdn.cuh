@@ -106,15 +106,15 @@ struct Conv {
     }
   }
 
-  // Calls visit(value, place in the conv state) for each old input.
+  // Calls visit(value, place in the conv state) for each old input. They start `skipped` columns on.
   template <typename Visit>
-  SD_INLINE void for_each_old(const Operands& p, int slot, Visit visit) {
+  SD_INLINE void for_each_old(const Operands& p, int slot, Visit visit, int skipped = 0) {
     SD_UNROLL for (int r = 0; r < kRounds; ++r) SD_UNROLL for (int t = 0; t < kConvWidth - 1; ++t)
-        visit(window[r][t], history(p, slot, r, t + kHistory - (kConvWidth - 1)));
+        visit(window[r][t], history(p, slot, r, skipped + t + kHistory - (kConvWidth - 1)));
   }
 
-  SD_INLINE void read_history(const Operands& p, int slot) {
-    for_each_old(p, slot, [](History& value, const History* from) { value = *from; });
+  SD_INLINE void read_history(const Operands& p, int slot, int skipped = 0) {
+    for_each_old(p, slot, [](History& value, const History* from) { value = *from; }, skipped);
   }
 
   SD_INLINE void read_token(const Operands& p, int row) {

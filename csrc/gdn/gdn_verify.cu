@@ -5,6 +5,9 @@
 // neighbouring rows, and its slot is its first row's. All that does not depend on the state is done for all
 // tokens at once, before and after the walk, with a warp for each. The walk itself meets no barrier.
 //
+// With kSnapshots the state is vLLM's, `HostGdnState` of operands.py, and each token writes its own in the
+// place of a pending update. A cluster is then a key head, since all its blocks read one conv state.
+//
 // Before the PDL wait: the small weights, the slots and both states. So this kernel is for our own chain
 // only.
 #include <gdn/gdn_registers.cuh>
@@ -12,9 +15,12 @@
 struct Params : Operands {
   float* steps;  // [rows, value heads, kStepPitch]: k, the factors of k in the new state, the decay
   Element* inputs;  // [rows, channels], as the conv state takes them
+  const int* accepted;
+  i64 slots_stride;
 };
 
 constexpr int kWarps = kThreads / 32, kColumns = kValueDim / kSplits, kStepPitch = kKeyDim + kValueDim + 4;
+constexpr int kCluster = kSnapshots ? kGroup * kSplits : kSplits;
 // A warp's tokens; a lane's columns.
 constexpr int kTurns = ceil_div(kTokens, kWarps), kOutputs = ceil_div(kColumns, 32);
 static_assert(kThreads * kHeld == kColumns * 8 && kNorm);
@@ -42,7 +48,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld > 1 ? 1 : kTokens >
   const int split = blockIdx.x % kSplits, head = blockIdx.x / kSplits % heads,
             first_row = blockIdx.x / kSplits / heads * kTokens;
   const int lane = threadIdx.x % 32, held = threadIdx.x / 8 * kHeld, first_column = split * kColumns;
-  const int slot = checked(p, p.read_slots[first_row]);
+  const int sequence = first_row / kTokens, skipped = kSnapshots ? p.accepted[sequence] - 1 : 0;
+  const Slot* const slots = p.read_slots + (kSnapshots ? sequence * p.slots_stride : first_row);
+  const int conv_slot = checked(p, slots[0]);
+  const int slot = conv_slot < 0 || skipped < 0 ? -1 : checked(p, slots[skipped]);
   const auto for_each_token = [&](auto visit) {
     SD_UNROLL for (int turn = 0; turn < kTurns; ++turn)
       if (const int t = turn * kWarps + threadIdx.x / 32; t < kTokens) visit(turn, t);
@@ -62,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld > 1 ? 1 : kTokens >
   NormWeight norm_weight[kOutputs];
   for_each_column([&](int i, int column) { norm_weight[i] = p.norm_weight[first_column + column]; });
   StateTile state;
-  if (slot >= 0) conv.read_history(p, slot), state.read(p, slot, head, first_column + held);
+  if (slot >= 0) conv.read_history(p, conv_slot, skipped), state.read(p, slot, head, first_column + held);
   if (kSplits > 1) cluster_wait();  // every block has started its barrier
   wait_for_producer();
   if (slot < 0)
@@ -81,16 +90,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld > 1 ? 1 : kTokens >
       z[turn][i] = p.z[(first_row + t) * p.z_stride + z_of(head * kValueDim) + first_column + column];
     });
   });
+  const auto writes = [&](int r) {
+    const int i = r * kThreads + threadIdx.x;
+    return i < OwnConv::kChannels && (i >= 2 * kKeyDim || (head % kGroup == 0 && split == 0));
+  };
+  const OwnConv before = conv;
   SD_UNROLL for (int t = 0; t < kTokens; ++t) {
     SD_UNROLL for (int r = 0; r < OwnConv::kRounds; ++r) {
-      const int i = r * kThreads + threadIdx.x;
       conv.x[r] = inputs[t][r];
-      if (i < OwnConv::kChannels && (i >= 2 * kKeyDim || (head % kGroup == 0 && split == 0)))
-        p.inputs[(first_row + t) * channels + conv.channel[r]] = inputs[t][r];
+      if (!kSnapshots && writes(r)) p.inputs[(first_row + t) * channels + conv.channel[r]] = inputs[t][r];
     }
     conv.apply(shared.mixed[t]), conv.shift();
   }
   __syncthreads();
+  if (kSnapshots && kCluster > 1) cluster_arrive();  // the block has read the conv state, and has used it
   for_each_token([&](int turn, int t) {
     const auto scales = KeyScales::of(p, shared.mixed[t]);
     if (lane == 0)
@@ -98,12 +111,24 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld > 1 ? 1 : kTokens >
       shared.betas[t] = sigmoid(float(b[turn]));
   });
   __syncthreads();
+  if constexpr (kSnapshots) {
+    if (kCluster > 1) cluster_wait();
+    constexpr int kKept = kConvWidth - 2;  // old inputs, which the next step needs if it accepts one token
+    SD_UNROLL for (int r = 0; r < OwnConv::kRounds; ++r) {
+      if (!writes(r)) continue;
+      SD_UNROLL for (int t = 0; t < kKept; ++t) *conv.history(p, conv_slot, r, t) = before.window[r][t + 1];
+      SD_UNROLL for (int t = 0; t < kTokens; ++t)
+        *conv.history(p, conv_slot, r, kKept + t) = History(float(inputs[t][r]));
+    }
+  }
 
   SD_NO_UNROLL for (int t = 0; t < kTokens; ++t) {
+    const int snapshot = kSnapshots ? checked(p, slots[t]) : -1;
     float* const v = shared.mixed[t] + 2 * kKeyDim + held;
     float delta[kHeld], result;
     state.solve(shared.scales[t], shared.mixed[t], v, shared.decays[t], shared.betas[t], delta, result);
     state.update(shared.mixed[t] + kKeyDim, shared.decays[t], delta);
+    if (snapshot >= 0) state.write(p, snapshot, head, first_column + held);
     __syncwarp();
     SD_UNROLL for (int c = 0; c < kHeld; ++c) {
       if (lane % 8 == c) v[c] = result;
@@ -120,9 +145,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kHeld > 1 ? 1 : kTokens >
     });
     squares = lane_sum(squares);
     if (lane < kSplits) {
-      if constexpr (kSplits > 1) send(lane, &shared.squares[t][split], squares, shared.squares_in);
+      if constexpr (kSplits > 1)
+        send(blockIdx.x % kCluster - split + lane, &shared.squares[t][split], squares, shared.squares_in);
       else shared.squares[t][0] = squares;
     }
+    if (kSnapshots) return;
     float* const step = p.steps + ((first_row + t) * heads + head) * kStepPitch;
     for_each_column(
         [&](int, int column) { step[kKeyDim + first_column + column] = shared.deltas[t][column]; });

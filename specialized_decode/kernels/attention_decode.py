@@ -9,9 +9,9 @@ from torch import Tensor
 from .. import jit
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError
-from ..operands import PAGE, AttentionWeights, DecodeMetadata, Pages
+from ..operands import AttentionWeights, DecodeMetadata, Pages
 from ..tactics import footprints
-from ._launching import address, describe, fields
+from ._launching import address, describe, fields, is_aligned
 
 _MAX_SPLITS = 72
 _THREADS = 128  # of the kernels before and after
@@ -21,8 +21,8 @@ _LEAST = 3  # stages of a verify step, for whose sake it has fewer teams
 
 class _Params(ctypes.Structure):
     _fields_ = (
-        *fields(ctypes.c_void_p, "q k v q_norm k_norm frequencies slots positions table keys values"),
-        *fields(ctypes.c_void_p, "queries partial out"),
+        *fields(ctypes.c_void_p, "q k v q_norm k_norm frequencies cos_sin slots positions table"),
+        *fields(ctypes.c_void_p, "keys values queries partial out"),
         *fields(ctypes.c_int64, "q_stride k_stride v_stride table_stride"),
         *fields(ctypes.c_int, "kv_heads"),
         *fields(ctypes.c_float, "eps scale rotary_scale"),
@@ -34,6 +34,18 @@ def check_head_dim(head_dim: int) -> None:
         raise UnsupportedError(
             f"the attention kernel takes head dimensions in multiples of 16 up to 256, not {head_dim}"
         )
+
+
+def check_pages(pages: Pages) -> None:
+    """Checks a host's pools."""
+    keys, values, table = pages
+    if keys.shape[2] % 16:
+        raise UnsupportedError(f"its cache has blocks of {keys.shape[2]} tokens, not of a multiple of 16")
+    fits = keys.stride() == values.stride() and max(keys.stride()) < 2**31 // keys.shape[1]
+    if not (fits and is_aligned(keys, 8) and is_aligned(values, 8)):
+        raise UnsupportedError(f"its cache has the strides {keys.stride()}, which attention does not take")
+    if table.dtype != torch.int32 or table.stride(1) != 1:
+        raise UnsupportedError("its block table is not one of int32 rows")
 
 
 def attention_decode(
@@ -51,16 +63,17 @@ def attention_decode(
     splits = max(1, min(_MAX_SPLITS, gpu.sms // (sequences * blocks)))  # as many as give each SM a block
     run = _VERIFY_RUN if rows.width > 1 else 4 if dim > 128 else 8
     constants = _constants(weights, pages, group, rows.width, splits, run)
+    rotary = _rotary_constants(weights, rows)
 
     out = q.new_empty(len(q), heads * dim)
     partial = q.new_empty(len(q), heads, splits, dim + 4, dtype=torch.float32) if splits > 1 else None
     queries = q.new_empty(out.shape) if rows.width > 1 else None
     params.queries, params.partial, params.out = map(address, (queries, partial, out))
     if rows.width > 1:
-        _append(params, k, heads + kv_heads, weights, _constants(weights, pages, group) | {"kQueries": True})
+        _append(params, k, heads + kv_heads, _constants(weights, pages, group) | rotary | {"kQueries": True})
         kernel = _verify_kernel(weights, gpu, constants)
     else:
-        kernel = _decode_kernel(weights, gpu, constants)
+        kernel = _decode_kernel(gpu, constants | rotary)
     large = rows.starts_late and splits * blocks * sequences <= gpu.sms
     footprint = footprints.least(gpu, large=large)
     jit.launch(kernel, params, (splits, blocks, sequences), q.device, footprint=footprint)
@@ -75,8 +88,8 @@ def attention_append(
     k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, rows: DecodeMetadata
 ) -> None:
     """Writes each row's k and v to its pages, and attends to nothing. `rows` may be any tokens."""
-    constants = _constants(weights, pages, 1) | {"kQueries": False}
-    _append(_params(k, k, v, weights, pages, rows), k, pages.keys.shape[1], weights, constants)
+    constants = _constants(weights, pages, 1) | _rotary_constants(weights, rows) | {"kQueries": False}
+    _append(_params(k, k, v, weights, pages, rows), k, pages.keys.shape[1], constants)
 
 
 def _params(
@@ -85,7 +98,7 @@ def _params(
     return _Params(
         *map(address, (q, k, v)),
         *(address(norm.weight) if norm else None for norm in (weights.q_norm, weights.k_norm)),
-        *map(address, (weights.frequencies, rows.slots, rows.positions, pages.table)),
+        *map(address, (weights.frequencies, rows.cos_sin, rows.slots, rows.positions, pages.table)),
         *map(address, (pages.keys, pages.values)),
         q_stride=q.stride(0),
         k_stride=k.stride(0),
@@ -105,7 +118,8 @@ def _constants(
     return {
         "dtype": pages.keys.dtype,
         "kDim": pages.keys.shape[3],
-        "kPage": PAGE,
+        "kPage": pages.keys.shape[2],
+        **dict(zip(("kPagePitch", "kHeadPitch", "kTokenPitch"), pages.keys.stride(), strict=False)),
         "kGroup": group,
         "kGated": weights.gated,
         "kWindow": weights.window,
@@ -116,25 +130,22 @@ def _constants(
     }
 
 
-def _rotary_constants(weights: AttentionWeights) -> dict[str, Any]:
+def _rotary_constants(weights: AttentionWeights, rows: DecodeMetadata) -> dict[str, Any]:
     norm = weights.q_norm
     return {
         "kRotary": 2 * len(weights.frequencies),
+        "kGivenAngles": rows.cos_sin is not None,
         "kNorm": norm is not None,
         "kNormOffset": norm is not None and norm.offset,
     }
 
 
-def _append(
-    params: _Params, k: Tensor, warps: int, weights: AttentionWeights, constants: dict[str, Any]
-) -> None:
-    kernel = describe(
-        "attention_append", _Params, threads=_THREADS, **constants, **_rotary_constants(weights)
-    )
+def _append(params: _Params, k: Tensor, warps: int, constants: dict[str, Any]) -> None:
+    kernel = describe("attention_append", _Params, threads=_THREADS, **constants)
     jit.launch(kernel, params, (len(k), ceil_div(32 * warps, _THREADS)), k.device)
 
 
-def _decode_kernel(weights: AttentionWeights, gpu: jit.Gpu, constants: dict[str, Any]) -> jit.Kernel:
+def _decode_kernel(gpu: jit.Gpu, constants: dict[str, Any]) -> jit.Kernel:
     pitch, warps = (constants["kDim"] + 8) * 2, constants["kRun"]
     vectors = (min(constants["kGroup"], 8) + 2) * pitch
     stages = max(2, min(6, (footprints.room(gpu, large=False) - vectors) // (warps * 16 * pitch)))
@@ -144,7 +155,7 @@ def _decode_kernel(weights: AttentionWeights, gpu: jit.Gpu, constants: dict[str,
         threads=32 * warps,
         shared_bytes=warps * stages * 16 * pitch + vectors,
         kStages=stages,
-        **constants | _rotary_constants(weights),
+        **constants,
     )
 
 

@@ -13,7 +13,7 @@ from ..operands import GdnState, GdnWeights
 from ..tactics import footprints
 from ._launching import address, describe, fields, is_aligned
 
-_MAX_CLUSTER = 8
+MAX_CLUSTER = 8
 _MAX_THREADS = 512
 _MAX_ROWS_A_BLOCK = 32
 _LONG_STREAM = 7  # heads for each SM
@@ -44,7 +44,7 @@ def splits_of(heads: int, group: int, value_dim: int, gpu: jit.Gpu) -> int:
     ones.
     """
     for splits in (4, 2):
-        if heads * splits <= gpu.sms and group * splits <= _MAX_CLUSTER and value_dim % (32 * splits) == 0:
+        if heads * splits <= gpu.sms and group * splits <= MAX_CLUSTER and value_dim % (32 * splits) == 0:
             return splits
     return 1
 
@@ -78,7 +78,7 @@ def _in_registers(
     """csrc/gdn/gdn_decode.cu, and its blocks."""
     _, value_heads, value_dim, key_dim = recurrent.shape
     group, key_major = value_heads // key_heads, recurrent.stride(3) != 1
-    clustered = gpu.clusters and group <= _MAX_CLUSTER
+    clustered = gpu.clusters and group <= MAX_CLUSTER
     heads = 1 if clustered else group
     splits = splits_of(rows * value_heads, group, value_dim, gpu) if clustered else 1
     columns = value_dim // splits

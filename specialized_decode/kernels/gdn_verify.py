@@ -8,13 +8,26 @@ import torch
 from torch import Tensor
 
 from .. import jit
-from ..operands import MAX_WIDTH, DecodeMetadata, GdnState, GdnWeights, PendingUpdate
+from ..errors import UnsupportedError
+from ..operands import (
+    FIRST_HOST_SLOT,
+    MAX_WIDTH,
+    DecodeMetadata,
+    GdnState,
+    GdnWeights,
+    HostGdnState,
+    PendingUpdate,
+)
 from . import gdn_decode
-from ._launching import address, describe, fields
+from ._launching import address, describe, fields, is_aligned
 
 
 class _VerifyParams(ctypes.Structure):
-    _fields_ = (*fields(gdn_decode.Operands, "operands"), *fields(ctypes.c_void_p, "steps inputs"))
+    _fields_ = (
+        *fields(gdn_decode.Operands, "operands"),
+        *fields(ctypes.c_void_p, "steps inputs accepted"),
+        *fields(ctypes.c_int64, "slots_stride"),
+    )
 
 
 class _AcceptParams(ctypes.Structure):
@@ -30,13 +43,42 @@ def gdn_verify(
     out: Tensor,
 ) -> None:
     """`inputs` are qkv, a, b and z, as `gdn_decode` takes them. The state stays as it is."""
-    gpu, (_, heads, value_dim, key_dim) = jit.gpu_of(out.device), state.recurrent.shape
     qkv, a, b, z = inputs
-    operands, blocks = (
-        gdn_decode.operands_of(qkv, a, b, z, weights, state, rows.slots, rows.slots, out),
-        len(out) // rows.width * heads,
-    )
-    splits = gdn_decode.splits_of(blocks, 1, value_dim, gpu) if gpu.clusters else 1
+    operands = gdn_decode.operands_of(qkv, a, b, z, weights, state, rows.slots, rows.slots, out)
+    _verify(_VerifyParams(operands, *map(address, pending)), weights, state, rows.slots, rows.width, out)
+
+
+def check_snapshots(held: HostGdnState, weights: GdnWeights, width: int, gpu: jit.Gpu) -> None:
+    """Checks that `gdn_snapshots` takes this state."""
+    (recurrent, conv), taps = held.state, weights.conv_weight
+    assert conv is not None and taps is not None
+    _, heads, value_dim, key_dim = recurrent.shape
+    group = heads * 2 * key_dim // (len(taps) - heads * value_dim)
+    if group > (gdn_decode.MAX_CLUSTER if gpu.clusters else 1):
+        raise UnsupportedError(f"its verify step needs clusters of {group} blocks, which this GPU lacks")
+    if not is_aligned(recurrent, 4) or conv.shape[2] < taps.shape[1] - 2 + width:
+        raise UnsupportedError("its GDN state does not lie as a verify step takes it")
+
+
+def gdn_snapshots(
+    inputs: Sequence[Tensor], weights: GdnWeights, held: HostGdnState, width: int, out: Tensor
+) -> None:
+    """A verify step on a host's state, which it leaves as `HostGdnState` says."""
+    (qkv, a, b, z), state, slots = inputs, held.for_one_token(weights), held.slots
+    operands = gdn_decode.operands_of(qkv, a, b, z, weights, state, slots, slots, out)
+    operands.first_slot = FIRST_HOST_SLOT
+    params = _VerifyParams(operands, None, None, address(held.accepted), slots.stride(0))
+    _verify(params, weights, state, slots, width, out)
+
+
+def _verify(
+    params: _VerifyParams, weights: GdnWeights, state: GdnState, slots: Tensor, tokens: int, out: Tensor
+) -> None:
+    gpu, (_, heads, value_dim, key_dim) = jit.gpu_of(out.device), state.recurrent.shape
+    blocks, group = len(out) // tokens * heads, heads // params.operands.key_heads
+    snapshots = params.accepted is not None
+    together = group if snapshots else 1
+    splits = gdn_decode.splits_of(blocks, together, value_dim, gpu) if gpu.clusters else 1
     columns = value_dim // splits
     held = next((n for n in (1, 2) if columns <= 32 * n), 4)
     threads, width = columns // held * 8, 4 if key_dim % 32 == 0 else 1
@@ -44,18 +86,19 @@ def gdn_verify(
         "gdn_verify",
         _VerifyParams,
         threads=threads,
-        shared_bytes=4 * rows.width * (2 * key_dim + 2 * columns + 5 + splits) + 12,
-        cluster=splits,
-        kTokens=rows.width,
-        kGroup=heads // operands.key_heads,
+        shared_bytes=4 * tokens * (2 * key_dim + 2 * columns + 5 + splits) + 12,
+        cluster=together * splits,
+        kTokens=tokens,
+        kSnapshots=snapshots,
+        kGroup=group,
         kSplits=splits,
         kHeld=held,
         kWidth=width,
         kRun=width,
         kKeyMajor=False,
-        **gdn_decode.shared_constants(weights, state, out.dtype, rows.slots.dtype, True),
+        **gdn_decode.shared_constants(weights, state, out.dtype, slots.dtype, True),
     )
-    jit.launch(kernel, _VerifyParams(operands, *map(address, pending)), (blocks * splits,), out.device)
+    jit.launch(kernel, params, (blocks * splits,), out.device)
 
 
 def pools_of(states: Sequence[GdnState]) -> Tensor:

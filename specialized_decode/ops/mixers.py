@@ -9,16 +9,20 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..kernels import attention_decode, attention_prefill, gdn_decode, gdn_prefill, gdn_verify
+from ..kernels import attention_decode, attention_prefill, gdn_decode, gdn_prefill, gdn_verify, host_rows
 from ..operands import (
+    FIRST_HOST_SLOT,
     AttentionWeights,
     DecodeMetadata,
     GdnState,
     GdnWeights,
+    HostBatch,
+    HostGdnState,
     Pages,
     PendingState,
     PendingUpdate,
     PrefillMetadata,
+    RotaryTable,
     State,
 )
 from ..reference import attention_decode as plain_attention_decode
@@ -26,6 +30,7 @@ from ..reference import attention_prefill as plain_attention_prefill
 from ..reference import gdn_decode as plain_gdn_decode
 from ..reference import gdn_prefill as plain_gdn_prefill
 from ..reference import gdn_verify as plain_gdn_verify
+from ..reference import host_rows as plain_host_rows
 from ..spec import AttentionSpec, GdnSpec
 
 
@@ -37,12 +42,19 @@ def check_mixer(spec: AttentionSpec | GdnSpec) -> None:
         attention_decode.check_head_dim(spec.head_dim)
 
 
+def rows_of_host(batch: HostBatch, rotary: RotaryTable) -> DecodeMetadata:
+    return (host_rows if batch.places.is_cuda else plain_host_rows).host_rows(batch, rotary)
+
+
 def state_bytes(state: State, rows: int, context: int | None) -> int | None:
     """What one token a row moves: GDN state in and out, or the keys and values of a context that may be
     unknown.
     """
     if isinstance(state, PendingState):
         return rows * sum(pool[0].nbytes for pool in state.state if pool is not None)
+    if isinstance(state, HostGdnState):
+        written = state.slots.shape[1] if state.slots.dim() > 1 else 1
+        return (1 + written) * rows * state.state.recurrent[0].nbytes
     if isinstance(state, GdnState):
         return 2 * rows * sum(pool[0].nbytes for pool in state if pool is not None)
     return context and rows * context * 2 * state.keys[0, :, 0].nbytes
@@ -103,11 +115,11 @@ def _in_place(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...]:
 def _gdn(
     inputs: tuple[Tensor, ...],
     weights: GdnWeights,
-    held: GdnState | PendingState,
+    held: GdnState | PendingState | HostGdnState,
     batch: DecodeMetadata | PrefillMetadata,
     fused: bool,
 ) -> Tensor:
-    state = held.state if isinstance(held, PendingState) else held
+    state = held if isinstance(held, GdnState) else held.state
     if weights.interleaved:
         inputs = (_in_place if fused and isinstance(batch, DecodeMetadata) else _separated)(
             inputs[0], inputs[1], state
@@ -116,17 +128,18 @@ def _gdn(
     if isinstance(batch, PrefillMetadata):
         return (gdn_prefill if fused else plain_gdn_prefill).gdn_prefill(qkv, a, b, z, weights, state, batch)
     out = z.new_empty(len(z), state.recurrent.shape[1] * state.recurrent.shape[2])
-    read, written = (batch.slots, batch.slots) if batch.state_slots is None else batch.state_slots
+    verifying = gdn_verify if fused else plain_gdn_verify
     if isinstance(held, PendingState):
-        (gdn_verify if fused else plain_gdn_verify).gdn_verify(
-            inputs, weights, state, held.pending, batch, out
-        )
-    elif fused:
-        gdn_decode.gdn_decode(
-            qkv, a, b, z, weights, state, read, written, out, chained=True, starts_late=batch.starts_late
-        )
+        verifying.gdn_verify(inputs, weights, state, held.pending, batch, out)
+    elif isinstance(held, HostGdnState) and held.accepted is not None:
+        verifying.gdn_snapshots(inputs, weights, held, batch.width, out)
     else:
-        plain_gdn_decode.gdn_decode(qkv, a, b, z, weights, state, read, written, out)
+        slots, first = (batch.slots, batch.slots) if batch.state_slots is None else batch.state_slots, 0
+        if isinstance(held, HostGdnState):
+            state, slots, first = held.for_one_token(weights), (held.slots, held.slots), FIRST_HOST_SLOT
+        chained = partial(gdn_decode.gdn_decode, chained=True, starts_late=batch.starts_late)
+        decode = chained if fused else plain_gdn_decode.gdn_decode
+        decode(qkv, a, b, z, weights, state, slots[0], slots[1], out, first_slot=first)
     return out
 
 

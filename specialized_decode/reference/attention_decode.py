@@ -15,7 +15,8 @@ def attention_decode(
         live = [row for row in range(first, first + rows.width) if slots[row] >= 0]
         # Row by row where it can, since a later one may hold NaN.
         for own in [[row] for row in live] if weights.causal else filter(None, [live]):
-            out[own] = run_sequence(q[own], k[own], v[own], weights, pages, slots[first], positions[own[0]])
+            inputs, cos_sin = (q[own], k[own], v[own]), None if rows.cos_sin is None else rows.cos_sin[own]
+            out[own] = run_sequence(*inputs, weights, pages, slots[first], positions[own[0]], cos_sin=cos_sin)
     return out
 
 

@@ -4,12 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..operands import PAGE, AttentionWeights, Norm, Pages, PrefillMetadata
+from ..operands import AttentionWeights, Norm, Pages, PrefillMetadata
 from .glue import rms_norm, rotate, widen
 
 
-def _turn(x: Tensor, norm: Norm | None, positions: Tensor, weights: AttentionWeights) -> Tensor:
+def _turn(
+    x: Tensor, norm: Norm | None, positions: Tensor, weights: AttentionWeights, cos_sin: Tensor | None
+) -> Tensor:
     x = rms_norm(widen(x), norm) if norm else widen(x)
+    if cos_sin is not None:
+        return rotate(x, *cos_sin[:, None].to(x.dtype).chunk(2, dim=-1))
     angles = (positions[:, None, None].float() * weights.frequencies).to(x.dtype)
     return rotate(x, angles.cos() * weights.rotary_scale, angles.sin() * weights.rotary_scale)
 
@@ -18,16 +22,21 @@ def append(
     k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, slots: Tensor, positions: Tensor
 ) -> None:
     """Writes each token's key and value to its page."""
-    page = pages.table[slots, positions // PAGE].long()
-    for pool, own in zip(pages, _new_entries(k, v, weights, pages, positions), strict=False):
-        pool[page, :, positions % PAGE] = own
+    for pool, own in zip(pages, _new_entries(k, v, weights, pages, positions, None), strict=False):
+        pool[_places(pages, slots, positions)] = own
+
+
+def _places(pages: Pages, slots: Tensor | int, positions: Tensor) -> tuple[Tensor, slice, Tensor]:
+    size = pages.keys.shape[2]
+    return pages.table[slots, positions // size].long(), slice(None), positions % size
 
 
 def _new_entries(
-    k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, positions: Tensor
+    k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, positions: Tensor, cos_sin: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     keys, values = (each.unflatten(1, (-1, pages.keys.shape[3])) for each in (k, v))
-    return _turn(keys, weights.k_norm, positions, weights).to(pages.keys.dtype), values.to(pages.values.dtype)
+    keys = _turn(keys, weights.k_norm, positions, weights, cos_sin)
+    return keys.to(pages.keys.dtype), values.to(pages.values.dtype)
 
 
 def run_sequence(
@@ -40,6 +49,7 @@ def run_sequence(
     position: int,
     *,
     write: bool = True,
+    cos_sin: Tensor | None = None,
 ) -> Tensor:
     dim = pages.keys.shape[3]
     window = weights.window or position + len(q)
@@ -47,15 +57,15 @@ def run_sequence(
     context = torch.arange(first, position + len(q), device=q.device)
     old, new = context[: -len(q)], context[-len(q) :]
     heads = q.unflatten(1, (-1, 2 * dim if weights.gated else dim))
-    query = _turn(heads[..., :dim], weights.q_norm, new, weights)
+    query = _turn(heads[..., :dim], weights.q_norm, new, weights, cos_sin)
 
     def extended(pool: Tensor, own: Tensor) -> Tensor:
         if write:
-            pool[pages.table[slot, new // PAGE].long(), :, new % PAGE] = own
-        held = pool[pages.table[slot, old // PAGE].long(), :, old % PAGE]
+            pool[_places(pages, slot, new)] = own
+        held = pool[_places(pages, slot, old)]
         return widen(torch.cat([held, own])).transpose(0, 1)[None]
 
-    keys, values = map(extended, pages[:2], _new_entries(k, v, weights, pages, new))
+    keys, values = map(extended, pages[:2], _new_entries(k, v, weights, pages, new, cos_sin))
     visible = (context <= (new[:, None] if weights.causal else new[-1])) & (context > new[:, None] - window)
     out = F.scaled_dot_product_attention(
         query.transpose(0, 1)[None], keys, values, visible, scale=weights.scale, enable_gqa=True

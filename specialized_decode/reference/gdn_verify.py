@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..operands import DecodeMetadata, GdnState, GdnWeights, PendingUpdate
+from ..operands import FIRST_HOST_SLOT, DecodeMetadata, GdnState, GdnWeights, HostGdnState, PendingUpdate
 from .gdn_prefill import run_sequence
+from .glue import widen
 
 
 def gdn_verify(
@@ -28,6 +29,28 @@ def gdn_verify(
             if slot >= 0
             else 0
         )
+
+
+def gdn_snapshots(
+    inputs: Sequence[Tensor], weights: GdnWeights, held: HostGdnState, width: int, out: Tensor
+) -> None:
+    (qkv, a, b, z), (recurrent, conv) = inputs, held.state
+    assert conv is not None and weights.conv_weight is not None and held.accepted is not None
+    history = weights.conv_weight.shape[1] - 1
+    out.zero_()
+    for first, slots, accepted in zip(
+        range(0, len(out), width), held.slots.tolist(), held.accepted.tolist(), strict=False
+    ):
+        if min(slots[0], slots[accepted - 1]) < FIRST_HOST_SLOT:
+            continue
+        old = conv[slots[0], :, accepted - 1 : accepted - 1 + history].clone()
+        own = GdnState(widen(recurrent[slots[accepted - 1]])[None].clone(), old[None].clone())
+        for row, slot in zip(range(first, first + width), slots, strict=False):
+            one = slice(row, row + 1)
+            out[one] = run_sequence(qkv[one], a[one], b[one], z[one], weights, own, 0, 0)
+            if slot >= FIRST_HOST_SLOT:
+                recurrent[slot] = own.recurrent[0]
+        conv[slots[0], :, : history - 1 + width] = torch.cat([old[:, 1:], qkv[first : first + width].T], 1)
 
 
 def gdn_accept(states: Sequence[GdnState], pending: PendingUpdate, accepted: Tensor) -> None:

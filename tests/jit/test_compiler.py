@@ -21,16 +21,21 @@ from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.expanding import expand
 from specialized_decode.kernels.experts_decode import experts_decode
 from specialized_decode.kernels.gdn_decode import gdn_decode
-from specialized_decode.kernels.gdn_verify import gdn_accept, gdn_verify
+from specialized_decode.kernels.gdn_verify import gdn_accept, gdn_snapshots, gdn_verify
+from specialized_decode.kernels.host_rows import host_rows
 from specialized_decode.matrices import QuantizedMatrix
 from specialized_decode.models.binding import bind
 from specialized_decode.operands import (
     RECENT,
     DecodeMetadata,
     ExpertWeights,
+    HostBatch,
+    HostGdnState,
     MtpNorms,
     Norm,
+    Pages,
     Projection,
+    RotaryTable,
     RoundMetadata,
     SharedExpert,
 )
@@ -73,6 +78,23 @@ def verify_kernels(model, count, width):
             gdn_accept([state.state], rows.slots, pending, rows.slots.new_empty(1, 3))
 
 
+def host_kernels(model, count, gpu):
+    """A step on vLLM's metadata and caches, with three drafts if the count has room for them."""
+    width, like = 1 if count % 4 else 4, model.embedding
+    numbers = torch.empty(3, count, dtype=torch.int64, device="meta")
+    rotary = RotaryTable(like.new_empty(9, 2 * len(model.rope.frequencies)), numbers[0])
+    rows = host_rows(HostBatch(*numbers[:2], numbers, width), rotary)
+    for layer, state in zip(model.layers, CacheManager(model.spec, like).states(), strict=True):
+        inputs = [like.new_empty(count, n) for n in layer.mixer_in.projection.shape.outputs]
+        if len(inputs) == 3:
+            _, heads, _, dim = state.keys.shape
+            pools = like.new_empty(2, 576, heads, 2 * dim).transpose(1, 2).chunk(2, -1)
+            attention_decode(*inputs, layer.mixer, Pages(*pools, state.table), rows)
+        elif gpu.clusters:
+            held = HostGdnState(state, rows.slots.view(-1, width), torch.empty(1))
+            gdn_snapshots(inputs, layer.mixer, held, width, inputs[3])
+
+
 def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
     """What a model of full size launches, with one or all of each kind of a projection's candidates.
 
@@ -93,6 +115,7 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
     drafting_kernels(model)
     states = CacheManager(model.spec, model.embedding).states()
     for count in counts:
+        host_kernels(model, count, gpu)
         for width in {min(count, 16), 4} if count % 4 == 0 else {count} - {1}:
             verify_kernels(model, count, width)
         rows = DecodeMetadata(*torch.empty(2, count, dtype=torch.int32, device="meta"))
