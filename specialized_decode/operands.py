@@ -103,6 +103,8 @@ class ExpertWeights:
     shared: SharedExpert | None
     top_k: int
     normalizes: bool  # the chosen experts' shares add up to 1
+    # For decode steps alone: `gate_up` has so many rows of up and as many of gate in turn, if this is not 0.
+    up_first: int = 0
 
     @cached_property
     def spec(self) -> ExpertsSpec:
@@ -113,10 +115,10 @@ class ExpertWeights:
     def of_expert(self, index: int) -> tuple[Matrix, Matrix]:
         """Its gate and up rows, and its down rows."""
         both, hidden = 2 * self.spec.inner, self.router.shape[1]
-        return (
-            rows_of(self.gate_up, index * both, (index + 1) * both),
-            rows_of(self.down, index * hidden, (index + 1) * hidden),
-        )
+        gate_up = rows_of(self.gate_up, index * both, (index + 1) * both)
+        if self.up_first and isinstance(gate_up, Tensor):
+            gate_up = gate_up.unflatten(0, (-1, 2, self.up_first)).transpose(0, 1).flip(0).flatten(0, 2)
+        return gate_up, rows_of(self.down, index * hidden, (index + 1) * hidden)
 
 
 @dataclass(frozen=True)

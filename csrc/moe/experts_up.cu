@@ -10,6 +10,8 @@
 constexpr int kTiles = ceil_div(kInner, kColumns),
               kTilesOfShared = ceil_div(kHasShared ? kSharedInner : 1, kColumns);
 constexpr int kSharedTiles = kSharedGroups * kTilesOfShared;
+constexpr int kRun = kUpFirst ? kUpFirst : kInner;  // rows of gate, or of up, that lie together
+static_assert(kRun == kInner || kRun % kColumns == 0);
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_up(const __grid_constant__ Params p) {
   auto& scratch = Scratch<kPlaneFloats>::get();
@@ -21,9 +23,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) sd_experts_up(const __
       return {{{p.shared_gate}, {p.shared_up}},
               int(index % kTilesOfShared) * kColumns, kSharedInner, kHidden, int(index / kTilesOfShared)};
     const int group = kSharedGroups + routed / kTiles;
-    const int gate = choices.expert[group] * 2 * kInner;
-    return {{{p.gate_up, gate}, {p.gate_up, gate + kInner}},
-            int(routed % kTiles) * kColumns, kInner, kHidden, group};
+    const int first = routed % kTiles * kColumns;
+    const int start = choices.expert[group] * 2 * kInner + (kRun < kInner ? first / kRun * kRun : 0);
+    return {{{p.gate_up, start + kUpFirst}, {p.gate_up, start + kRun - kUpFirst}},
+            first, kInner, kHidden, group};
   };
   const auto input_of = [&](int pair) { return p.normed + choices.token[pair] * kHidden; };
 

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 from transformers import Qwen3MoeConfig, Qwen3NextConfig
@@ -115,6 +117,15 @@ def test_the_reference_is_transformers_own(sizes):
 def test_decode_is_as_exact_as_transformers(device, sizes, tokens):
     hidden = clear_rows(tokens, weights := make(sizes, device))
     assert_as_exact_as_transformers(experts_decode(hidden, weights, live(hidden)), hidden, weights)
+
+
+@pytest.mark.parametrize(("inner", "run"), [(96, 32), (40, 40)])
+def test_decode_takes_up_before_gate_as_flashinfer_keeps_them(device, inner, run):
+    hidden = clear_rows(3, weights := make((136, 6, 2, inner, 8, True), device))
+    gate, up = (each.unflatten(1, (-1, run)) for each in weights.gate_up.chunk(2, dim=1))
+    theirs = dataclasses.replace(weights, gate_up=torch.stack([up, gate], 2).flatten(1, 3), up_first=run)
+    assert same_bits(*(experts_decode(hidden, each, live(hidden)) for each in (theirs, weights)))
+    assert same_bits(*(reference.experts(hidden, each) for each in (theirs, weights)))
 
 
 def test_decode_without_pdl(device, before_hopper):
