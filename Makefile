@@ -5,7 +5,7 @@ RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
 READY := $(if $(VENV),$(VENV)/.ready)
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-ENGINES := vllm sglang
+ENGINES := vllm vllm-newest sglang
 ENVIRONMENTS := .engines
 
 .PHONY: demo test test-engines test-cuda12 lint wheel-check sanitize peers bench
@@ -20,11 +20,11 @@ test: $(READY)
 
 # Each engine's own wheel, in an environment of its own (about 7 GB each), without a GPU.
 test-engines: $(ENGINES:%=$(ENVIRONMENTS)/%/.ready)
-	for engine in $(ENGINES); do \
+	for engine in $(ENGINES); do for file in tests/real_engines/test_$${engine%-*}*.py; do \
 	  SPECIALIZED_DECODE=1 CUDA_VISIBLE_DEVICES= HF_HUB_OFFLINE=1 GLOO_SOCKET_IFNAME=lo TRITON_INTERPRET=1 \
 	  VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 \
-	    $(ENVIRONMENTS)/$$engine/bin/python -m pytest -q tests/real_engines/test_$$engine.py $(ARGS) || exit; \
-	done
+	    $(ENVIRONMENTS)/$$engine/bin/python -m pytest -q $$file $(ARGS) || exit; \
+	done; done
 
 $(ENVIRONMENTS)/%/.ready: tests/real_engines/install.py pyproject.toml
 	$(PYTHON) -m venv $(ENVIRONMENTS)/$*

@@ -75,11 +75,14 @@ class StepPlanning:
     def __init__(self, plan: PlanArgument, *, strict: bool = False, from_environment: bool = True) -> None:
         self._plan, self._strict, self._usable = named_plan(plan) if from_environment else None, strict, False
 
+    def accept_plan(self, device: torch.device) -> None:
+        """Takes the plan that was named into use, if it was made for this GPU and these versions."""
+        self._usable = self._plan is not None and is_current(self._plan, device, strict=self._strict)
+
     def counts(self, model: Model) -> Sequence[int]:
         if self._plan is None:
             return DEFAULT_TOKENS
-        device = model.embedding.device
-        self._usable = is_current(self._plan, device, strict=self._strict)
+        self.accept_plan(device := model.embedding.device)
         # The plan may be older than an adapter or a hook. What it lacks for those is measured when it is
         # needed.
         for tokens in self._plan.tokens if self._usable and not model.calls else ():
@@ -135,8 +138,7 @@ class StepPlanning:
         if not modules or tokens > max(self._plan.tokens if self._plan else DEFAULT_TOKENS, default=0):
             return {}
         projections = distinct(map(projection_of, modules))
-        device = projection_of(modules[0]).weights[0].device
-        self._usable = self._plan is not None and is_current(self._plan, device, strict=self._strict)
+        self.accept_plan(device := projection_of(modules[0]).weights[0].device)
         return self._prepared(
             projections, tokens, lambda: Planner(device).for_host_step(modules, tokens, step, key)
         )

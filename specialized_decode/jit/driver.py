@@ -1,7 +1,10 @@
 """Loads cubins into torch's context and launches them on torch's current stream."""
 
+import contextlib
 import ctypes
 import functools
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +12,7 @@ import torch
 
 from ..errors import KernelError
 from .bindings import driver
-from .compiler import Kernel, cubin_of
+from .compiler import Kernel, compile_all, cubin_of
 from .streams import stream_handle
 
 
@@ -154,6 +157,24 @@ def _attributes(overlaps: bool, cluster: int) -> list[Any]:
     return attributes
 
 
+class _Gathered(threading.local):
+    kernels: set[Kernel] | None = None
+
+
+_gathered = _Gathered()
+
+
+@contextlib.contextmanager
+def compiling(device: torch.device) -> Iterator[None]:
+    """What this thread launches inside is not run, but compiled on every core at the end."""
+    _gathered.kernels = kernels = set[Kernel]()
+    try:
+        yield
+    finally:
+        _gathered.kernels = None
+    compile_all(kernels, gpu_of(device).arch)
+
+
 def launch(
     kernel: Kernel,
     params: ctypes.Structure,
@@ -167,6 +188,9 @@ def launch(
 
     `footprint` pads its shared memory.
     """
+    if _gathered.kernels is not None:
+        _gathered.kernels.add(kernel)
+        return
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1"}
+VERSIONS = {"vllm": "0.35.0", "vllm-newest": "0.36.0", "sglang": "1.0.1"}
 # Triton 3.9's interpreter rejects a mask in vLLM's conv, and 3.6's needs this NumPy.
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 LAST = ["triton==3.6.0", "numpy<2.4"]
@@ -24,8 +24,8 @@ def pip(*arguments):
 
 
 if __name__ == "__main__":
-    engine = sys.argv[1]
-    pip("--no-deps", f"{engine}=={VERSIONS[engine]}")
+    engine = sys.argv[1].partition("-")[0]
+    pip("--no-deps", f"{engine}=={VERSIONS[sys.argv[1]]}")
     wanted = [each for each in importlib.metadata.requires(engine) if "extra ==" not in each]
     pip(
         *TORCH,

@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import importlib.util
 import json
 import subprocess
 import sys
@@ -14,15 +13,11 @@ from unittest import mock
 
 import pytest
 import torch
-import triton.language as tl
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.config.compilation import decode_cudagraph_capture_grid
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn_layer
-from vllm.model_executor.layers.mamba.ops import causal_conv1d
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
-from vllm.platforms import current_platform
-from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.worker.gpu import cudagraph_utils
 from vllm.v1.worker.gpu.cudagraph_utils import (
@@ -44,9 +39,11 @@ from ..gpus import B200
 from ..planner.plans import ENVIRONMENT
 from ..tensors import NAN, error, random, same_bits
 from .standing_in import logged, routed_shapes, save_config, stand_in
+from .vllm_steps import use_triton_gdn
 from .vllm_worker import Worker, start_rank
 
 FULL, PIECEWISE = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE
+WORKERS = []
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +76,9 @@ def _stock_head(monkeypatch):
 
 
 def loaded(config, *change, drafts=False):
+    """The model of the CPU, which has no whole step. Its worker lasts until the next, as in an engine."""
     (worker := Worker(config, *change, drafts=drafts)).load_model()
+    WORKERS[:] = [worker]
     return worker.model
 
 
@@ -93,6 +92,7 @@ def capture(config, descs, forward, trial=None):
     modes = {mode: [desc for desc in descs if desc.cg_mode == mode] for mode in (PIECEWISE, FULL)}
     unused = dict.fromkeys(["device", "pool", "ubatch_runner", "_capture_mem_samples"])
     vars(manager).update(unused, vllm_config=config, graphs={}, _capture_descs=modes, use_breakable_cg=False)
+    manager.compilation_config, manager.max_num_reqs = config.compilation_config, 128
     manager._capture_stream, manager._max_full_descs_to_capture = lambda desc: None, trial
     fakes = dict.fromkeys(["graph_capture", "capture_pool"], mock.MagicMock())
     with (
@@ -125,6 +125,8 @@ def test_only_planned_counts_in_full_decode_graphs_are_routed(config, launches):
         assert error(out, expected) < 0.01 if count else same_bits(out, expected)
     assert launches.total() == 8  # two graphs, each with its warm-up; nothing since
     assert lines == [
+        "INFO specialized-decode only routes in ModelCudaGraphManager, at sizes 1, 3, 4, 8: "
+        "Qwen3_5ForCausalLM is not of a family whose layers in vLLM we know",
         "INFO specialized-decode routed, by size (projections+GDN), in ModelCudaGraphManager: "
         "1: 2+0, 4: 2+0; 3 other graphs: none",
         "WARNING specialized-decode routed nothing in the 0 full decode graphs of ModelCudaGraphManager",
@@ -298,22 +300,11 @@ def test_the_engine_starts_stock_with_one_warning(config, launches, monkeypatch,
     assert len(lines) == 1 and lines[0].startswith("WARNING") and reason in lines[0]
 
 
-@pytest.fixture
-def triton_kernels(monkeypatch):
-    """On a CPU, vLLM swaps its Triton conv for another, and the interpreter cannot call its `exp`."""
-    spec = importlib.util.spec_from_file_location("conv_for_a_gpu", causal_conv1d.__file__)
-    with mock.patch.object(type(current_platform), "is_cpu", lambda self: False):
-        spec.loader.exec_module(conv := importlib.util.module_from_spec(spec))
-    monkeypatch.setattr(gdn_layer, "causal_conv1d_update", conv.causal_conv1d_update)
-    monkeypatch.setattr(fused_recurrent, "exp", lambda x: tl.exp(x))
-
-
 @pytest.mark.parametrize("dim_first", [False, True])
 @pytest.mark.parametrize("spare", [0, 2])
-def test_the_gdn_layer_gives_vllms_own_output_and_states(
-    config, launches, triton_kernels, monkeypatch, dim_first, spare
-):
+def test_the_gdn_layer_gives_vllms_own_output_and_states(config, launches, monkeypatch, dim_first, spare):
     """In FP32, which the interpreter needs. With speculation, the conv state has `spare` columns."""
+    use_triton_gdn(monkeypatch)
     for module in (gdn_layer, sys.modules["vllm.model_executor.layers.mamba.mamba_utils"]):
         monkeypatch.setattr(module, "is_conv_state_dim_first", lambda: dim_first)
     layer = loaded(config).model.layers[0].linear_attn.float()

@@ -3,11 +3,15 @@
 Without SPECIALIZED_DECODE=1 they import nothing.
 """
 
+import contextlib
 import importlib
 import logging
 import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
 
-from ...errors import first_line
+from ...errors import SlowPathWarning, first_line
 
 
 def _load(engine: str) -> None:
@@ -30,6 +34,24 @@ def load_into_sglang() -> None:
 def log_of(engine: str) -> logging.Logger:
     """Our logger. It lies under the engine's own, so that it has the engine's handlers."""
     return logging.getLogger(f"{engine}.specialized_decode")
+
+
+@contextlib.contextmanager
+def warnings_to_log(engine: str) -> Iterator[None]:
+    """An engine's users read its log. Any other warning is shown as it would be."""
+    others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
+        if issubclass(category, SlowPathWarning):
+            log_of(engine).warning("specialized-decode: %s", message)
+        else:
+            others(message, category, *where)
+
+    warnings.showwarning = show  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.showwarning = others
 
 
 def stay_stock(engine: str, reason: str) -> None:

@@ -18,7 +18,7 @@ from ...engine.planned import planned_step
 from ...errors import Error, first_line
 from ...ops.host_gdn import gdn_decode
 from ...tactics import Shape, Tactic
-from . import log_of
+from . import log_of, warnings_to_log
 
 _HEADS_AN_SM = (
     2  # with more rows, the state's bytes are all that counts, and the engines' kernels move them as fast
@@ -113,7 +113,7 @@ class Graphs:
         counts.
         """
         projections, mixers = _totals()
-        with planned_step():
+        with planned_step(), warnings_to_log(self._engine):
             yield
         now = _totals()
         self.launches[size] = (now[0] - projections, now[1] - mixers)

@@ -2,9 +2,10 @@
 attached on each.
 """
 
+import contextlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from ...planner.making import Planner
 from ...planner.step_planning import is_current, named_plan
 from ...planner.store import check_covers
 from ...tactics import MAX_TOKENS, Shape, Stock, Tactic
-from . import in_graph, log_of, stay_stock
+from . import in_graph, log_of, stay_stock, warnings_to_log
 from .agreement import agree
 from .own_gemms import has_own_gemm
 
@@ -41,16 +42,34 @@ def start(engine: str, group: Callable[[], Any], survey: Callable[[], Survey]) -
     """Plans and routes an engine's layers, or logs why they stay stock. It never raises. `survey` raises
     `UnsupportedError` for a reason to stay stock.
     """
-    rank, reason = _Rank(engine, survey), None
-    try:
+    rank = _Rank(engine, survey)
+    with _or_stock(engine):
         agree(group(), rank.describe, rank.plan, rank.prepare)
         rank.install()
+
+
+def make_routable(engine: str, survey: Callable[[], Survey]) -> bool:
+    """Plans nothing, but lets a later `start` reach layers that have been traced by then.
+
+    Gives whether it could.
+    """
+    rank = _Rank(engine, survey)
+    with _or_stock(engine):
+        rank.describe()
+        rank.install(unplanned=True)
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def _or_stock(engine: str) -> Iterator[None]:
+    try:
+        with warnings_to_log(engine):
+            yield
     except Exception as error:  # nothing may stop the engine from starting
-        reason = first_line(error)
+        stay_stock(engine, first_line(error))
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()  # the engine sizes its caches next
-    if reason is not None:
-        stay_stock(engine, reason)
 
 
 class _Rank:
@@ -116,10 +135,10 @@ class _Rank:
         for use in uses.values():
             projection.prepare(*use)
 
-    def install(self) -> None:
+    def install(self, *, unplanned: bool = False) -> None:
         for layer, shape in self._layers.items():
-            if self._tactics[shape]:
-                in_graph.attach(layer, self._tactics[shape])
+            if unplanned or self._tactics[shape]:
+                in_graph.attach(layer, {} if unplanned else self._tactics[shape])
         self._found.install()
 
     def _routable(self, plan: Plan) -> dict[Shape, dict[int, Tactic]]:

@@ -1,21 +1,29 @@
-"""The patch points of vLLM 0.35.
+"""The patch points of vLLM 0.35 and 0.36.
 
 Its own modules are imported only in a worker that has loaded its weights.
 """
 
 import hashlib
-from collections.abc import Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...errors import UnsupportedError
-from ..plugin import patch_points
+from ...errors import UnsupportedError, first_line
+from ..plugin import patch_points, stay_stock
 from ..plugin.patch_points import Function, PatchPoint
+
+if TYPE_CHECKING:
+    from .depths import Depths
 
 _LAYERS = "vllm.model_executor.layers"
 _GRAPHS = "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager"
 _APPLY = "self layer x bias"
+_TARGETS = "ModelCudaGraphManager"  # any other manager's graphs are a drafter's
+
+_latest: Callable[[], "Depths | None"] = type(None)  # of this process's worker, which holds them
 
 
 def register() -> None:
@@ -29,10 +37,16 @@ def _worker(stock: Function) -> Function:
         stock(worker, *args, **kwargs)
 
         def load_model(*args: Any, **kwargs: Any) -> None:
-            from ..plugin.starting import start
-
+            global _latest
             type(worker).load_model(worker, *args, **kwargs)
-            start("vllm", _group, lambda: _survey(worker))
+            try:
+                from .depths import Depths
+
+                worker.specialized_decode = Depths(worker, partial(_survey, worker), _group)
+            except Exception as error:  # nothing may stop the engine from starting
+                stay_stock("vllm", f"this version is not built as expected ({first_line(error)})")
+            else:
+                _latest = weakref.ref(worker.specialized_decode)
 
         worker.load_model = load_model
 
@@ -45,7 +59,7 @@ def _group() -> Any:
     return get_tp_group().cpu_group
 
 
-def _survey(worker: Any) -> Any:
+def _survey(worker: Any, models: list[nn.Module]) -> Any:
     from vllm import envs
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
     from vllm.model_executor.layers.utils import cuda_unquantized_gemm
@@ -56,7 +70,6 @@ def _survey(worker: Any) -> Any:
     from ..plugin.starting import Survey
 
     config, draft = worker.vllm_config, worker.get_draft_model()
-    models = [each for each in (worker.get_model(), draft) if each is not None]
     if envs.VLLM_BATCH_INVARIANT:
         raise UnsupportedError("VLLM_BATCH_INVARIANT is set")
     if not isinstance(config.additional_config, dict):
@@ -93,7 +106,7 @@ def _survey(worker: Any) -> Any:
         wrap()
         # The compile cache knows nothing of plug-ins. A traced graph holds our op for exactly these layers. A
         # text model inside another, or a draft, has a copy of the config.
-        modules = [each for model in models for each in model.named_modules()]
+        modules = [each for model in (worker.get_model(), draft) if model for each in model.named_modules()]
         mark = hashlib.sha256(
             repr([name for name, module in modules if routing.is_routed(module)]).encode()
         ).hexdigest()[:16]
@@ -132,14 +145,17 @@ def _is_decode(desc: Any) -> bool:
 
 
 def _capture(stock: Function) -> Function:
-    from ..plugin.in_graph import Graphs
+    from .depths import Capture
 
     def capture(manager: Any, create_forward_fn: Function, *args: Any, **kwargs: Any) -> Any:
-        graphs = Graphs("vllm", type(manager).__name__)
+        if (depths := _latest()) is None:
+            return stock(manager, create_forward_fn, *args, **kwargs)
+        is_target = any(each.__name__ == _TARGETS for each in type(manager).__mro__)
+        graphs = Capture(type(manager).__name__, is_target=is_target)
 
         def create(desc: Any) -> Function:
             forward = create_forward_fn(desc)
-            return graphs.running(desc.num_tokens)(forward) if _is_decode(desc) else forward
+            return depths.running(graphs, desc)(forward) if _is_decode(desc) else forward
 
         result = stock(manager, create, *args, **kwargs)
         if (

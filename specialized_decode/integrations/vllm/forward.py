@@ -1,0 +1,55 @@
+"""Our forward in the place of a stack's of vLLM: on its weights, its caches and its metadata."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...models.parts import Tactics
+from ...operands import HostBatch, State
+from ...ops.mixers import rows_of_host
+from ...ops.projection import normed
+from .binding import Backbone
+
+
+class Inputs(NamedTuple):
+    """The arguments of a stack's `forward`."""
+
+    input_ids: Tensor | None
+    positions: Tensor
+    inputs_embeds: Tensor | None = None
+    hidden_states: Tensor | None = None  # the model's, for an MTP head
+
+    def given(self) -> dict[str, Any]:
+        return {name: each for name, each in self._asdict().items() if each is not None}
+
+
+def forward(
+    backbone: Backbone, inputs: Inputs, batch: HostBatch, states: list[State], tactics: Tactics
+) -> Tensor | tuple[Tensor, list[Tensor]]:
+    """The normed hidden states, and with them those of the layers that a drafter reads, if any."""
+    model, tapped = backbone.model, getattr(backbone.stack, "aux_hidden_state_layers", ())
+    rows, taps = rows_of_host(batch, backbone.rotary), []
+
+    def tap(index: int, hidden: Tensor) -> None:
+        if index + 1 in tapped:
+            taps.append(hidden.clone())
+
+    tap(-1, hidden := first_hidden(backbone, inputs, tactics))
+    hidden = normed(model.run_layers(hidden, states, rows, tactics, tap), backbone.norm)
+    return (hidden, taps) if taps else hidden
+
+
+def first_hidden(backbone: Backbone, inputs: Inputs, tactics: Tactics) -> Tensor:
+    """The first layer's input, in a tensor that may be overwritten.
+
+    Its first launch takes no part in PDL, so the chain after it finds all that came before finished.
+    """
+    if (embedded := inputs.inputs_embeds) is None:
+        assert inputs.input_ids is not None
+        embedded = backbone.model.embed(inputs.input_ids.int())
+    if (mtp := backbone.mtp) is None:
+        return embedded.clone() if embedded is inputs.inputs_embeds else embedded
+    assert inputs.hidden_states is not None
+    parts = normed(embedded, mtp.embedding_norm), normed(inputs.hidden_states, mtp.state_norm)
+    return mtp.fc(torch.cat(parts, dim=1), tactics)[0]

@@ -1,0 +1,115 @@
+"""Stands in for a stack of vLLM's layers while a full decode graph is captured."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ... import jit
+from ...errors import UnsupportedError, first_line, unsupported_reason, warn
+from ...models.model import Model
+from ...models.parts import Tactics
+from ...operands import HostBatch, State
+from ...ops import projection
+from ...planner.making import DEFAULT_TOKENS, projections_of
+from ...planner.step_planning import StepPlanning, named_plan
+from ..plugin import log_of
+from . import caches
+from .binding import Backbone
+from .comparison import check_against_vllm
+from .forward import Inputs, forward
+
+
+def plan_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
+    """vLLM captures more sizes than a plan has. Each takes the tactics of the next, where they fit it."""
+    planning, gpu, subjects = StepPlanning(None), jit.gpu_of(model.embedding.device), projections_of(model)
+    planning.accept_plan(model.embedding.device)
+    planning.measured = []
+    planned, tactics = {}, {}
+    for count in sorted(counts):
+        if (above := min(each for each in DEFAULT_TOKENS if each >= count)) not in planned:
+            planned[above] = planning.tactics(model, above)
+        misfits = (unsupported_reason(own.check, shape, count, gpu) for shape, own in planned[above].items())
+        tactics[count] = planning.tactics(model, count) if any(misfits) else planned[above]
+    uses = ((subjects[shape], count, own) for count, each in tactics.items() for shape, own in each.items())
+    projection.compile_all(uses, gpu)
+    if planning.measured and named_plan(None):
+        warn("the named plan lacks some of the whole step; make it with `plan MODEL`, without --host")
+    return tactics
+
+
+class WholeStep:
+    def __init__(self, backbone: Backbone, tactics: dict[int, Tactics], config: Any) -> None:
+        self._backbone, self._tactics, self._config = backbone, tactics, config
+        self._verdicts: dict[int, str | None] = {}  # by width: why ours cannot run
+
+    @contextlib.contextmanager
+    def standing_in(self, width: int, on_call: Callable[[str | None], None]) -> Iterator[None]:
+        """Inside, a call of the stack runs our forward. `on_call` is told None, or else why vLLM's will run.
+
+        The class is patched, since a traced stack's `__call__` never reaches its `forward`.
+        """
+        stack, kind = self._backbone.entry, type(self._backbone.entry)
+        own, stock = vars(kind).get("__call__"), kind.__call__
+
+        def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+            if module is stack:
+                output = self._attempt(
+                    width, inspect.signature(stack.forward).bind(*args, **kwargs).arguments
+                )
+                on_call(self._verdicts[width])
+                if output is not None:
+                    return output
+            return stock(module, *args, **kwargs)
+
+        kind.__call__ = call
+        try:
+            yield
+        finally:
+            setattr(kind, "__call__", own) if own else delattr(kind, "__call__")
+
+    def _attempt(self, width: int, arguments: dict[str, Any]) -> Any:
+        """None, unless ours has run. What fails does so in the warm-up, whose rows are all padding."""
+        from vllm.forward_context import get_forward_context
+
+        if self._verdicts.get(width):
+            return None
+        try:
+            inputs, context = _inputs_of(arguments), get_forward_context()
+            batch = caches.read_batch(self._backbone, context, inputs.positions, width)
+            states = caches.read_states(self._backbone, context, width)
+            if width not in self._verdicts:
+                self._compile_ahead(inputs, batch, states)
+                alone = self._tactics.get(width, {})
+                check_against_vllm(self._backbone, inputs, context, self._config, width, alone)
+            output = forward(self._backbone, inputs, batch, states, self._tactics.get(len(batch.places), {}))
+        except Exception as error:  # nothing may stop the engine from starting
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                raise
+            log_of("vllm").debug("specialized-decode cannot run the whole step", exc_info=True)
+            self._verdicts[width] = first_line(error)
+            return None
+        self._verdicts[width] = None
+        return output
+
+    def _compile_ahead(self, inputs: Inputs, batch: HostBatch, states: list[State]) -> None:
+        """vLLM captures its largest graph first. The kernels of all the others are compiled side by side."""
+        if (device := batch.places.device).type != "cuda":
+            return
+        short, width = replace(self._backbone, model=self._backbone.model.shortened(1)), batch.width
+        with jit.compiling(device):
+            for count in (each for each in self._tactics if each <= len(batch.places) and each % width == 0):
+                few = inputs._replace(**{name: each[:count] for name, each in inputs.given().items()})
+                rows = batch._replace(places=batch.places[:count])
+                forward(short, few, rows, states[: len(short.model.layers)], self._tactics[count])
+
+
+def _inputs_of(arguments: dict[str, Any]) -> Inputs:
+    arguments |= arguments.pop("kwargs", {})
+    for name, value in arguments.items():
+        if name not in (*Inputs._fields, "spec_step_idx") and value is not None:
+            raise UnsupportedError(f"its layers are given {name}")
+    return Inputs(*map(arguments.get, Inputs._fields))  # type: ignore[arg-type]

@@ -1,0 +1,271 @@
+"""The whole step on vLLM's own layers, caches and metadata, against transformers and vLLM's own forward.
+
+`make test-engines` sets the environment. Our forward runs on its references.
+"""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
+from vllm.model_executor.layers.quantization import fp8
+
+from specialized_decode.formats import Fp8
+from specialized_decode.integrations.vllm import depths
+from specialized_decode.integrations.vllm.binding import bind
+from specialized_decode.ops import eligibility
+
+from ..models import VOCABULARY, make_model
+from ..tensors import error
+from .standing_in import logged, stand_in
+from .vllm_steps import Engine, as_on_a_gpu, config_of, loaded, random_head
+from .vllm_worker import start_rank
+
+SIZES = {"hidden_size": 128, "num_attention_heads": 4, "max_position_embeddings": 128}
+HEADS = {"linear_num_value_heads": 4, "linear_value_head_dim": 32}
+KINDS = {
+    "hybrid": SIZES | HEADS,
+    "experts": SIZES | HEADS,
+    "next": SIZES | HEADS,
+    "qwen3": SIZES | {"max_position_embeddings": 4096},
+    "qwen3_moe": SIZES,
+    "mistral": SIZES,
+    "llama": SIZES,
+    "qwen2": SIZES,
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _rank(tmp_path_factory):
+    """With experts, or vLLM makes no group for them."""
+    make_model("experts", **KINDS["experts"]).save_pretrained(folder := tmp_path_factory.mktemp("rank"))
+    start_rank(folder)
+
+
+@pytest.fixture(autouse=True)
+def _on_a_cpu(monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    stand_in(monkeypatch)
+    monkeypatch.setattr(eligibility, "check_step_device", lambda device: None)
+    monkeypatch.setattr(depths, "plan_steps", lambda model, counts: {count: {} for count in counts})
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def started(tmp_path):
+    def start(kind, drafts=0, change=lambda model: None, head=False, rope=None, sizes=(), **options):
+        (theirs := make_model(kind, **KINDS[kind] | dict(sizes))).save_pretrained(tmp_path)
+        config = config_of(tmp_path, **options)
+        if rope:  # vLLM takes the sections away from a model without images
+            config.model_config.hf_text_config.rope_parameters |= rope
+        change(model := loaded(config, tmp_path))
+        return Engine(config, model, drafts, random_head(config) if head else None), theirs.model
+
+    return start
+
+
+def texts(length):
+    return torch.randint(VOCABULARY, (3, length))
+
+
+def is_whole(capture):
+    return [*capture.reasons.values()] == [None]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_requests_join_leave_and_move_between_vllms_steps_and_ours(started, kind):
+    (engine, theirs), ids = started(kind), texts(20)
+    expected = theirs(ids).last_hidden_state
+    for step in range(20):  # across the end of a block
+        requests = [
+            each for each, (first, end) in {2: (0, 20), 0: (3, 20), 1: (5, 9)}.items() if first <= step < end
+        ]
+        at = [engine.lengths[each] for each in requests]
+        tokens = {each: [int(ids[each, index])] for each, index in zip(requests, at, strict=True)}
+        output, capture = engine.step(tokens, ours=step not in (4, 17), padding=4 - len(requests))
+        assert is_whole(capture) or step in (4, 17), capture.reasons
+        assert error(output[: len(requests)], expected[requests, at]) < 1e-4
+
+
+def pools(engine):
+    held = (getattr(layer, "kv_cache", ()) for layer in engine.layers.values())
+    return [pool[1:] for each in held for pool in (each if isinstance(each, tuple) else [each])]
+
+
+def both_ways(engine, tokens, **options):
+    """vLLM's output and ours from one state, which both must leave the same."""
+    before, lengths = [each.clone() for each in pools(engine)], [*engine.lengths]
+    theirs, _ = engine.step(tokens, ours=False, **copy.deepcopy(options))
+    left, engine.lengths = [each.clone() for each in pools(engine)], lengths
+    for pool, old in zip(pools(engine), before, strict=True):
+        pool.copy_(old)
+    ours, capture = engine.step(tokens, ours=True, **options)
+    assert is_whole(capture), capture.reasons
+    assert all(torch.allclose(*each, atol=1e-4) for each in zip(pools(engine), left, strict=True))
+    return theirs, ours
+
+
+@pytest.mark.parametrize(("kind", "drafts"), [("hybrid", 3), ("next", 2), ("mistral", 1)])
+def test_verify_steps_leave_the_states_as_vllms_do(started, kind, drafts):
+    (engine, theirs), ids, width = started(kind, drafts), texts(40), 1 + drafts
+    expected = theirs(ids).last_hidden_state
+    for step in range(7):
+        counts, at = {2: 1 + step % width, 0: width}, [*engine.lengths]
+        tokens = {each: ids[each, at[each] : at[each] + width].tolist() for each in counts}
+        tokens[2][counts[2] :] = [7] * (width - counts[2])
+        _, output = both_ways(engine, tokens, padding=1)
+        for rows, (each, count) in zip(output.split(width), counts.items(), strict=False):
+            assert error(rows[:count], expected[each, at[each] : at[each] + count]) < 1e-4
+            engine.accept(each, count)
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "experts"])
+def test_the_mtp_head_gives_vllms_own_states(started, kind):
+    engine, _ = started(kind, 2, head=True)
+    for width in (3, 1, 1, 3):
+        tokens = dict(enumerate(texts(width).tolist()))
+        theirs, ours = both_ways(engine, tokens, drafting=True, hidden_states=torch.randn(3 * width, 128))
+        assert error(ours, theirs) < 1e-4
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_embeddings_and_an_images_positions_are_taken_as_given(started, interleaved):
+    engine, _ = started("hybrid", rope={"mrope_section": [2, 1, 1], "mrope_interleaved": interleaved})
+    for _ in range(3):
+        given = {
+            "input_ids": None,
+            "inputs_embeds": torch.randn(2, 128),
+            "positions": torch.randint(60, (3, 2)),
+        }
+        before = given["inputs_embeds"].clone()
+        theirs, ours = both_ways(engine, {0: [0], 1: [0]}, **given)
+        assert error(ours, theirs) < 1e-4 and torch.equal(given["inputs_embeds"], before)
+
+
+def test_the_layers_that_a_drafter_reads_come_back_too(started):
+    engine, _ = started("hybrid", change=lambda model: model.set_aux_hidden_state_layers((0, 2)))
+    (theirs, their_taps), (ours, our_taps) = both_ways(engine, {0: [5], 1: [9]})
+    assert len(our_taps) == 2 and error(torch.cat([ours, *our_taps]), torch.cat([theirs, *their_taps])) < 1e-4
+
+
+def test_no_weight_is_copied(started):
+    engine, _ = started("experts")
+    for parameter in engine.model.parameters():
+        parameter.mul_(1.25)
+    theirs, ours = both_ways(engine, {0: [5]})
+    assert error(ours, theirs) < 1e-4
+
+
+def reported(engine, steps=1):
+    with logged("vllm") as lines:
+        for _ in range(steps):
+            output, capture = engine.step({0: [5]}, ours=True, padding=7)
+        capture.report()
+    return output, lines
+
+
+def test_the_log_gives_each_graphs_depth(started):
+    _, lines = reported(started("hybrid")[0])
+    assert lines == ["INFO specialized-decode runs the whole step in a test, at sizes 8"]
+
+
+def swap_gates(patch, layers):
+    stock = (kind := type(layers[0].linear_attn)).split_ba
+    patch.setattr(kind, "split_ba", lambda *args: stock(*args)[::-1])
+
+
+def turn_further(patch, layers):
+    stock = (rotary := layers[1].self_attn.rotary_emb)._forward_method
+    patch.setattr(rotary, "_forward_method", lambda positions, *rest: stock(positions + 1, *rest))
+
+
+def hook(patch, layers):
+    layers[2].mlp.register_forward_hook(lambda *_: None)
+
+
+def cap_softly(patch, layers):
+    layers[1].self_attn.attn.impl.logits_soft_cap = 30
+
+
+def gate_otherwise(patch, layers):
+    layers[0].linear_attn.norm.activation = "sigmoid"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (swap_gates, "of layer 0 is"),
+        (turn_further, "of layer 1 is"),
+        (hook, "layers.2: its Qwen3MoeMLP has a forward hook"),
+        (cap_softly, "logits_soft_cap=30"),
+        (gate_otherwise, "activation=sigmoid"),
+    ],
+)
+def test_a_model_that_computes_something_else_is_routed_with_the_reason(started, monkeypatch, spoil, reason):
+    engine, _ = started("hybrid", change=lambda model: spoil(monkeypatch, model.model.layers))
+    output, (first, *_) = reported(engine, steps=2)
+    assert first.startswith("INFO specialized-decode only routes in a test, at sizes 8: ") and reason in first
+    assert not engine.depths._unrouted
+    engine.lengths[0] = 0
+    for pool in pools(engine):
+        pool.zero_()
+    expected = [engine.step({0: [5]}, ours=False, padding=7)[0] for _ in "ab"][-1]
+    assert error(output[:1], expected[:1]) < 1e-5
+
+
+def test_lora_keeps_routing(started):
+    engine, _ = started("qwen3", enable_lora=True)
+    assert reported(engine)[1][0].endswith("only routes in a test, at sizes 8: LoRA is enabled")
+
+
+@pytest.mark.parametrize("backend", ["FLASHINFER_CUTEDSL", "FLASHINFER_CUTLASS"])
+def test_experts_are_read_as_flashinfers_backends_arrange_them(started, backend):
+    def rearrange(model):
+        for experts in (each.mlp.experts.routed_experts for each in model.model.layers):
+            experts.quant_method.unquantized_backend = kind = oracle.UnquantizedMoeBackend[backend]
+            experts.as_loaded = experts.w13_weight.data.clone()
+            experts.w13_weight.data, _ = oracle.convert_to_unquantized_kernel_format(
+                kind, experts.moe_config, experts.w13_weight.data, experts.w2_weight.data
+            )
+            assert not torch.equal(experts.as_loaded, experts.w13_weight)
+
+    engine, _ = started("qwen3_moe", change=rearrange, sizes={"moe_intermediate_size": 64})
+    theirs, ours = both_ways(engine, {0: [5], 1: [9]})
+    assert error(ours, theirs) < 1e-4
+
+
+class Dequantizing:
+    """In the place of vLLM's FP8 kernels, which need a GPU."""
+
+    def __getattr__(self, name):
+        return lambda *_: None
+
+    def apply_weights(self, layer, x, bias):
+        return torch.nn.functional.linear(x, Fp8().values((layer.weight, layer.weight_scale_inv)), bias)
+
+
+def test_fp8_blocks_are_read_where_vllm_has_loaded_them(tmp_path, monkeypatch):
+    """As in published checkpoints, GDN's gates stay plain."""
+    sizes = {"head_dim": 64, "intermediate_size": 256, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    theirs, plain = make_model(**KINDS["hybrid"] | sizes), ("in_proj_a", "in_proj_b", "lm_head")
+    tensors, kept = {name: each.clone() for name, each in theirs.state_dict().items()}, []
+    for name, module in theirs.named_modules():
+        if name.endswith(plain):
+            kept.append(name)
+        elif isinstance(module, torch.nn.Linear):
+            scales = (1 + torch.rand([size // 128 for size in module.weight.shape])) / 500
+            codes = (module.weight / scales.kron(torch.ones(128, 128))).to(torch.float8_e4m3fn)
+            module.weight.copy_(codes.float() * scales.kron(torch.ones(128, 128)))
+            tensors |= {f"{name}.weight": codes, f"{name}.weight_scale_inv": scales}
+    theirs.save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors")
+    monkeypatch.setattr(fp8, "init_fp8_linear_kernel", lambda **_: Dequantizing())
+    (config := config_of(tmp_path)).quant_config = fp8.Fp8Config(True, "dynamic", kept, [128, 128])
+    engine, ids = Engine(config, loaded(config, tmp_path)), texts(5)
+    for token, expected in zip(ids[0].tolist(), theirs.model(ids[:1]).last_hidden_state[0], strict=True):
+        output, capture = engine.step({0: [token]}, ours=True)
+        assert is_whole(capture), capture.reasons
+        assert error(output[0], expected) < 1e-4
+    assert all(site.projection.shape.quantized for site in bind(engine.model, 64).model.layers[0].linears())

@@ -1,0 +1,133 @@
+"""A whole vLLM on a GPU, without and with the plug-in, against transformers in FP32.
+
+pytest tests/real_engines/test_whole_vllm.py --checkpoint FOLDER, for a hybrid with an MTP head.
+"""
+
+import argparse
+import inspect
+import os
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from bench import engines
+
+pytestmark = pytest.mark.gpu
+
+ENGINES = [(drafts, plugged) for drafts in (0, 3) for plugged in (False, True)]
+TOP = 5
+DRAFTED = "spec_decode_num_drafts", "spec_decode_num_accepted_tokens"
+
+
+def run_engine(folder, text, drafts, plugged):
+    """Each case's requests, each with its prompt, its tokens and their log-probabilities."""
+    os.environ["SPECIALIZED_DECODE"] = str(int(plugged))
+    from vllm import SamplingParams
+
+    options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": drafts}} if drafts else {}
+    engine = engines.vllm_engine(
+        folder,
+        dtype="bfloat16",
+        max_model_len=1024,
+        disable_log_stats=False,
+        enable_prefix_caching=True,
+        num_gpu_blocks_override=32 + 8 * drafts,
+        worker_extension_cls="bench.in_vllm.Profiling",
+        **options,
+    )
+
+    def counted(name):
+        return sum(each.value for each in engine.get_metrics() if each.name == f"vllm:{name}")
+
+    def generate(*requests):
+        prompts = [{"prompt_token_ids": text[first : first + length]} for first, length, _ in requests]
+        params = [
+            SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, logprobs=TOP)
+            for *_, count in requests
+        ]
+        results = engine.generate(prompts, params, use_tqdm=False)
+        found["cached"] += sum(each.num_cached_tokens for each in results)
+        return [
+            (
+                each.prompt_token_ids,
+                [*each.outputs[0].token_ids],
+                [{token: own.logprob for token, own in step.items()} for step in each.outputs[0].logprobs],
+            )
+            for each in results
+        ]
+
+    found = {"cached": 0}
+    found["across blocks"] = generate((0, 150, 500))
+    found["joining and leaving"] = generate(*((700 * i, 1 + 23 * i, 20 + 37 * (i % 5)) for i in range(1, 15)))
+    generate((12000, 800, 2))
+    found["cached"] = 0
+    found["after a prefix hit"], hit = generate((12000, 800, 100), (12000, 790, 100)), found["cached"]
+    before = counted("num_preemptions")
+    found["after a preemption"] = generate(*((13000 + 300 * i, 60, 900) for i in range(8)))
+    found |= {"cached": hit, "preemptions": counted("num_preemptions") - before}
+    engine.collective_rpc("begin_profile")
+    generate((0, 10, 12))
+    found["kernels"] = engine.collective_rpc("end_profile")[0]["ours"]
+    before = [counted(each) for each in DRAFTED]
+    generate(*((100 * i, 40, 24) for i in range(200)))  # short, so that the engines' texts stay the same
+    rounds, accepted = (counted(each) - old for each, old in zip(DRAFTED, before, strict=True))
+    return found | {"tokens a round": rounds and 1 + accepted / rounds}
+
+
+@pytest.fixture(scope="module")
+def folder(pytestconfig):
+    if not (folders := pytestconfig.getoption("checkpoint")):
+        pytest.skip("needs --checkpoint")
+    return folders[0]
+
+
+@pytest.fixture(scope="module")
+def runs(folder):
+    text = AutoTokenizer.from_pretrained(folder)(inspect.getsource(argparse)).input_ids
+    with engines.processes(ENGINES) as workers:
+        started = {key: each.submit(run_engine, folder, text, *key) for key, each in workers.items()}
+        return {key: each.result() for key, each in started.items()}
+
+
+@pytest.fixture(scope="module")
+def exact(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).cuda()
+
+
+@torch.no_grad()
+def distance(exact, requests):
+    """The root mean square, over the likeliest tokens after each request's own text."""
+    gaps = []
+    for prompt, tokens, steps in requests:
+        logits = exact(torch.tensor([prompt + tokens[:-1]], device="cuda")).logits[0, len(prompt) - 1 :]
+        for step, expected in zip(steps, logits.log_softmax(-1).cpu().numpy(), strict=True):
+            gaps += [logprob - float(expected[token]) for token, logprob in step.items()]
+    return float(torch.tensor(gaps).square().mean().sqrt())
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize(
+    "case", ["across blocks", "joining and leaving", "after a prefix hit", "after a preemption"]
+)
+def test_log_probabilities_are_as_close_as_vllms_own(runs, exact, drafts, case):
+    theirs, ours = (distance(exact, runs[drafts, plugged][case]) for plugged in (False, True))
+    print(f"{case}, {drafts} drafts: {ours:.4f} against {theirs:.4f}")
+    assert ours <= 1.5 * theirs
+
+
+@pytest.mark.parametrize("engine", ENGINES, ids=str)
+def test_the_cases_have_happened(runs, engine):
+    assert runs[engine]["cached"] > 0 and runs[engine]["preemptions"] > 0
+
+
+def test_our_kernels_have_run(runs):
+    assert not runs[0, False]["kernels"] and not runs[3, False]["kernels"]
+    assert {"sd_attention_decode", "sd_gdn_decode"} <= {*runs[0, True]["kernels"]}
+    assert {"sd_attention_verify", "sd_gdn_verify", "sd_attention_decode"} <= {*runs[3, True]["kernels"]}
+
+
+def test_as_many_drafts_are_accepted(runs):
+    theirs, ours = (runs[3, plugged]["tokens a round"] for plugged in (False, True))
+    print(f"tokens a round: {ours:.3f} against {theirs:.3f}")
+    assert theirs > 1.2 and ours == pytest.approx(theirs, rel=0.05)
