@@ -9,12 +9,12 @@ import importlib.metadata
 import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -70,40 +70,33 @@ def vllm_engine(folder: Path | str, **options: Any) -> Any:
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_TRITON_FORCE_FIRST_CONFIG="1")
     import vllm
 
-    engine = vllm.LLM(
-        str(folder),
-        skip_tokenizer_init=True,
-        max_model_len=2 * CONTEXT,
-        max_num_seqs=max(BATCHES),
-        kv_cache_memory_bytes=2**31,
-        gpu_memory_utilization=0.01,  # with a size for the cache, this is only held against the free memory
-        gdn_prefill_backend="triton",
-        **options,
-    )
+    usual = {
+        "skip_tokenizer_init": True,
+        "max_model_len": 2 * CONTEXT,
+        "max_num_seqs": max(BATCHES),
+        "kv_cache_memory_bytes": 2**31,
+        "gpu_memory_utilization": 0.01,  # with a size for the cache, it is only held against the free memory
+        "gdn_prefill_backend": "triton",
+    }
+    engine = vllm.LLM(str(folder), **usual | options)
     _at_end.callback(engine.llm_engine.engine_core.shutdown)
     return engine
 
 
-def stock_vllm(name: str, folder: Path) -> Generate:
-    engine = vllm_engine(folder, load_format="dummy")
+def generate_with(engine: Any, ids: torch.Tensor, count: int) -> object:
     import vllm
 
-    def generate(ids: torch.Tensor, count: int) -> object:
-        params = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
-        return engine.generate([{"prompt_token_ids": row} for row in ids.tolist()], params, use_tqdm=False)
-
-    return generate
+    params = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
+    return engine.generate([{"prompt_token_ids": row} for row in ids.tolist()], params, use_tqdm=False)
 
 
-def plugged_vllm(name: str, folder: Path) -> Generate:
-    os.environ.update(SPECIALIZED_DECODE="1", SPECIALIZED_DECODE_PLAN=str(folder / "plan.json"))
-    return stock_vllm(name, folder)
+def stock_vllm(name: str, folder: Path) -> Generate:
+    return partial(generate_with, vllm_engine(folder, load_format="dummy"))
 
 
 ENGINES = {
     "transformers": compiled_transformers,
     "vllm": stock_vllm,
-    "vllm with the plug-in": plugged_vllm,
     "ours": ours,
 }
 
@@ -145,20 +138,19 @@ def processes(keys: Iterable[K]) -> Iterator[dict[K, ProcessPoolExecutor]]:
         yield workers
 
 
-def _prepare(name: str, folder: Path) -> None:
-    """Writes the config, with the dtypes of the published one, and the plug-in's plan on an idle GPU."""
+def write_config(name: str, folder: Path) -> None:
+    """A preset's, with the dtypes and the MTP head of the published one."""
     config = load_config(name)
     model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     config.update({"architectures": [model.__name__], "dtype": "bfloat16", "mamba_ssm_dtype": "float32"})
+    config.update({"mtp_num_hidden_layers": 1})
     config.save_pretrained(folder)
-    plan = ["plan", name, "--host", "vllm", "--tokens", "1,2,4,8", "--output", str(folder / "plan.json")]
-    subprocess.run([sys.executable, "-m", "specialized_decode", *plan], check=True, stdout=sys.stderr)
 
 
 def measure(names: list[str], engines: list[str], root: Path) -> dict[str, list[dict[str, Any]]]:
     with processes((name, engine) for name in names for engine in engines) as workers:
         for name in names:
-            _prepare(name, root / name)
+            write_config(name, root / name)
         starts = {key: each.submit(_start, key[1], key[0], root / key[0]) for key, each in workers.items()}
         for key, start in starts.items():
             if error := start.exception():

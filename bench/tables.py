@@ -47,20 +47,19 @@ def tokens_per_second(run: Run) -> Rows:
         yield {"Model": model, "Batch": batch, **rates}
 
 
-@table("engines")
+@table("in-vllm")
 def in_vllm(run: Run) -> Rows:
-    def with_range(us: list[float]) -> str:
-        return f"{statistics.median(us) / 1e3:.2f} ({min(us) / 1e3:.2f} to {max(us) / 1e3:.2f})"
+    def both(stock: float, ours: float) -> str:
+        return f"{stock / 1e3:.2f} / {ours / 1e3:.2f} ({_ratio(stock, ours)})"
 
-    for model, batch, times in _by_engine(run):
-        stock, plugged = times["vllm"], times["vllm with the plug-in"]
-        yield {
-            "Model": model,
-            "Batch": batch,
-            "vLLM, ms a token": with_range(stock),
-            "With the plug-in": with_range(plugged),
-            "Gain": _ratio(statistics.median(stock), statistics.median(plugged)),
-        }
+    for name, model in run["models"].items():
+        for stock, ours in zip(model["steps"][::2], model["steps"][1::2], strict=True):
+            yield {
+                "Model": title(name).replace("+Mtp", " with MTP"),
+                "Batch": stock["batch"],
+                "GPU busy in a step, ms": both(stock["busy_us"], ours["busy_us"]),
+                "Wall time a token, ms": both(stock["us"], ours["us"]),
+            }
 
 
 @table("quantized", joined=True)

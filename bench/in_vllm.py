@@ -1,0 +1,134 @@
+"""Times your installed vLLM without and with the plug-in: python -m bench.in_vllm [MODEL ...] --output FILE.
+
+A model is a preset, which gets random weights, or a checkpoint's folder. With "+mtp" after it, its head
+drafts three tokens. The two engines start one after the other, must fit the GPU together, and are timed in
+turn.
+"""
+
+import importlib.metadata
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import engines, harness
+from .engines import LONG, PROMPT, SHORT
+
+ROUNDS, PROFILED, DRAFTS = 3, 48, 3
+
+
+class Profiling:
+    """vLLM mixes this into its worker."""
+
+    model_runner: Any
+
+    def begin_profile(self) -> None:
+        stock, self._steps = self.model_runner.execute_model, 0
+
+        def counted(scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+            self._steps += scheduled.total_num_scheduled_tokens > 0
+            return stock(scheduled, *args, **kwargs)
+
+        self.model_runner.execute_model = counted
+        self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        self._profile.start()
+
+    def end_profile(self) -> dict[str, Any]:
+        """The steps, the time in which any kernel ran, and our kernels' names."""
+        torch.cuda.synchronize()
+        self._profile.stop()
+        del self.model_runner.execute_model
+        events: Any = self._profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+        kernels = [each for each in events if each.device_type().name == "CUDA"]
+        busy = until = 0
+        for start, end in sorted((each.start_ns(), each.end_ns()) for each in kernels):
+            busy, until = busy + max(0, end - max(start, until)), max(until, end)
+        ours = sorted({each.name() for each in kernels if each.name().startswith("sd_")})
+        return {"steps": self._steps, "busy_us": busy / 1e3, "ours": ours}
+
+    def bytes_held(self) -> int:
+        """By this process's allocator."""
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+
+_engine: Any  # of this process
+
+
+def start(model: str, scratch: Path, batch: int, plugged: bool) -> dict[str, Any]:
+    global _engine
+    os.environ["SPECIALIZED_DECODE"] = str(int(plugged))
+    name, options = model.removesuffix("+mtp"), dict[str, Any]()
+    if model != name:
+        options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": DRAFTS}
+    if not (folder := Path(name)).is_dir():
+        engines.write_config(name, folder := scratch / f"{model}-{plugged}")
+        options["load_format"] = "dummy"
+    began, size = time.perf_counter(), 2**31 + batch * 2**28
+    options |= {"max_num_seqs": batch, "kv_cache_memory_bytes": size}
+    _engine = engines.vllm_engine(folder, worker_extension_cls="bench.in_vllm.Profiling", **options)
+    seconds, (held,) = time.perf_counter() - began, _engine.collective_rpc("bytes_held")
+    return {"start_s": round(seconds, 1), "mb": round(held / 1e6)}
+
+
+def _seconds(batch: int, count: int) -> float:
+    """Each call has new prompts, which no prefix cache holds."""
+    ids, began = torch.randint(1, 1000, (batch, PROMPT)), time.perf_counter()
+    engines.generate_with(_engine, ids, count)
+    return time.perf_counter() - began
+
+
+def wall_us(batch: int) -> float:
+    """For a token of each request."""
+    _seconds(batch, SHORT)
+    return round((_seconds(batch, LONG) - _seconds(batch, SHORT)) / (LONG - SHORT) * 1e6, 1)
+
+
+def busy(batch: int) -> dict[str, Any]:
+    """For a step."""
+
+    def profiled(count: int) -> dict[str, Any]:
+        _engine.collective_rpc("begin_profile")
+        _seconds(batch, count)
+        return _engine.collective_rpc("end_profile")[0]
+
+    short, long = profiled(SHORT), profiled(SHORT + PROFILED)
+    us = (long["busy_us"] - short["busy_us"]) / (long["steps"] - short["steps"])
+    return {"busy_us": round(us, 1), "our_kernels": long["ours"]}
+
+
+def timed(workers: dict[bool, ProcessPoolExecutor], batches: list[int]) -> Iterator[dict[str, Any]]:
+    """The profiler comes last, since it slows all that follows it."""
+    times = {(batch, plugged): list[float]() for batch in batches for plugged in workers}
+    for (batch, plugged), own in [*times.items()] * ROUNDS:
+        own.append(workers[plugged].submit(wall_us, batch).result())
+    for (batch, plugged), own in times.items():
+        row = {"batch": batch, "plug_in": plugged, "us": statistics.median(own), "each_us": own}
+        yield harness.shown(row | workers[plugged].submit(busy, batch).result())
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("models", nargs="*", default=["qwen3.5-4b", "qwen3.5-4b+mtp"], metavar="MODEL")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
+    options, models = parser.parse_args(), {}
+    for model in options.models:
+        with tempfile.TemporaryDirectory() as scratch, engines.processes([False, True]) as workers:
+            starts = [
+                harness.shown(
+                    each.submit(start, model, Path(scratch), max(options.batches), plugged).result()
+                )
+                for plugged, each in workers.items()
+            ]
+            models[model] = {"starts": starts, "steps": [*timed(workers, options.batches)]}
+    harness.write({"installed_vllm": importlib.metadata.version("vllm"), "models": models}, options.output)
+
+
+if __name__ == "__main__":
+    main()
