@@ -23,7 +23,8 @@ class SideStream:
     """Work in its block waits for none that has been queued since it was made. Later work waits for it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._side, self._end = device, torch.cuda.Stream(device), torch.cuda.Event()
+        self._device, self._side = device, torch.cuda.Stream(device, priority=-1)
+        self._end = torch.cuda.Event()
         self._side.wait_stream(current_stream(device))
 
     def __enter__(self) -> None:

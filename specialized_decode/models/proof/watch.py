@@ -18,6 +18,12 @@ K = TypeVar("K")
 Places = dict[tuple[int, object], dict[Any, Any]]  # each table, by its id and a key in it
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+# Whether some tensors lie at some addresses. A CUDA build has a loop in C for that, for its own graphs.
+_are_at: Callable[[list[Tensor], list[Any], list[int]], bool] = getattr(
+    torch._C,
+    "_tensors_data_ptrs_at_indices_equal",
+    lambda tensors, addresses, _: [*map(Tensor.data_ptr, tensors)] == addresses,
+)
 
 
 class Reads:
@@ -161,16 +167,16 @@ class _Layouts:
     """
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._tensors = tensors
+        self._tensors, self._arguments, self._all = tensors, tuple(tensors), [*range(len(tensors))]
         with torch._C.DisableTorchFunction():
             self._addresses, self._layouts = [*map(Tensor.data_ptr, tensors)], self._read()
             self._guard = self._new_guard()
 
     def changed(self) -> bool:
         with torch._C.DisableTorchFunction():
-            if [*map(Tensor.data_ptr, self._tensors)] != self._addresses:
+            if not _are_at(self._tensors, self._addresses, self._all):
                 return True
-            if not self._guard.check(*self._tensors):
+            if not self._guard.check(*self._arguments):
                 if self._read() != self._layouts:
                     return True
                 self._guard = self._new_guard()
@@ -229,25 +235,23 @@ class Watch:
         self._in_dicts = _Tables(entries, vacancies, [*sized.values()], [*containers.values()])
         self._note_vacant()
         self._epoch: int | None = None
-        self._elsewhere = _Tables(
-            other_entries, other_vacancies, [*other_sized.values()], [*other_containers.values()]
-        )
+        others = other_entries, other_vacancies, [*other_sized.values()], [*other_containers.values()]
         owners, names = [*reads.attributes.values()], [name for _, name in reads.attributes]
-        self._attributes = _Objects(lambda: map(getattr, owners, names, repeat(None)))
-        self._parts = _Parts([*reads.functions], [*reads.kinds.values()])
-        self._layouts = _Layouts([*reads.tensors.values()]) if reads.tensors else None
+        self._looks: list[Callable[[], bool]] = []
+        if any(others):
+            self._looks.append(_Tables(*others).changed)
+        if owners:
+            self._looks.append(_Objects(lambda: map(getattr, owners, names, repeat(None))).replaced)
+        if reads.functions or reads.kinds:
+            self._looks.append(_Parts([*reads.functions], [*reads.kinds.values()]).changed)
+        if reads.tensors:
+            self._looks.append(_Layouts([*reads.tensors.values()]).changed)
         self.has_changed = False
 
     def changed(self) -> bool:
         """Whether anything differs now, or did at an earlier look."""
-        self.has_changed = (
-            self.has_changed
-            or self._dicts_changed()
-            or self._elsewhere.changed()
-            or self._attributes.replaced()
-            or self._parts.changed()
-            or (self._layouts is not None and self._layouts.changed())
-        )
+        if not self.has_changed and (self._dicts_changed() or any(map(operator.call, self._looks))):
+            self.has_changed = True
         return self.has_changed
 
     def _dicts_changed(self) -> bool:
