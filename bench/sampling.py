@@ -52,15 +52,15 @@ def ways(vocabulary: int) -> dict[str, dict[str, Any]]:
 def us_per_token(model: Any, ids: torch.Tensor, options: dict[str, Any]) -> float:
     """The difference between a long call and a short one, which leaves out the prefill.
 
-    One call comes first, since another way may have left pools of another size, and so no graph.
+    Each is the better of two, since another way may have left pools of another size, and so no graph.
     """
 
     def seconds(count: int) -> float:
         inputs = {"attention_mask": torch.ones_like(ids), "max_new_tokens": count, "eos_token_id": None}
         return harness.seconds(lambda: model.generate(ids, **inputs, **options))
 
-    seconds(2 + GENERATED)
-    return (seconds(2 + GENERATED) - min(seconds(2), seconds(2))) * 1e6 / GENERATED
+    long, short = (min(seconds(count), seconds(count)) for count in (2 + GENERATED, 2))
+    return (long - short) * 1e6 / GENERATED
 
 
 def main() -> None:

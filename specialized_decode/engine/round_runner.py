@@ -166,8 +166,9 @@ class RoundRunner:
             given = [[0] * depth] * sequences if pace.is_given else ()
             (load := partial(step.load_sequences, slots, tokens, [Limits(end, depth)] * sequences, given))()
             # The model is checked for changes after each token that the caller's code sees, which a plain
-            # step hides and this round does not. One check more stands for the scheduler's own work.
-            checks = depth + 2 if pace in (Pace.AWAITED, Pace.GIVEN_AWAITED) else 0
+            # step hides and this round does not. The rest of a token's work on the CPU takes about as long,
+            # and the round's own as much as one token's.
+            checks = 2 * (depth + 2) if pace in (Pace.AWAITED, Pace.GIVEN_AWAITED) else 0
             yield depth, step.run if pace is Pace.QUEUED else partial(self._awaited, step, load, checks)
 
     def _awaited(self, step: Round, load: Callable[[], None], checks: int) -> None:
