@@ -158,6 +158,14 @@ class Pages(NamedTuple):
     table: Tensor  # int32 [slots, pages a sequence]
 
 
+class Shares(NamedTuple):
+    """The splits of attention, dealt out among a batch's sequences by their lengths."""
+
+    blocks: Tensor  # int32 [splits in all, 4]: the sequence or -1, its split, and its number of splits
+    splits: Tensor  # int32 [sequences]
+    most: int  # of one sequence
+
+
 class DecodeMetadata(NamedTuple):
     """Tokens of some sequences, described on the device. A negative slot is padding.
 
@@ -171,6 +179,7 @@ class DecodeMetadata(NamedTuple):
     state_slots: Tensor | None = None
     starts_late: bool = False  # the projection before fills its SMs; see `footprints`
     cos_sin: Tensor | None = None  # FP32 [rows, rotary dimensions], where a host's table gives the angles
+    shares: Shares | None = None  # or else each sequence has as many splits
 
 
 class HostBatch(NamedTuple):

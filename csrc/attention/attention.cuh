@@ -3,6 +3,8 @@
 // A sequence's tokens come in tiles of 16, from the first that is seen. The splits take kRun tiles each, in
 // turn, so a short context leaves the later splits idle and one graph serves every length. In a decode step
 // the new token has a tile to itself. In a verify step a sequence has kWidth neighbouring rows.
+//
+// With kByLength, host_rows.cu has dealt the blocks out among the sequences, and kSplits is the most for one.
 #pragma once
 
 #include <common/common.cuh>
@@ -13,6 +15,7 @@ struct Params {
   const float* frequencies;
   const float* cos_sin;  // [rows, kRotary], in the place of the frequencies if kGivenAngles
   const int *slots, *positions, *table;
+  const int *shares, *splits;  // if kByLength: `Shares` of operands.py
   Element *keys, *values;  // [pages, kv_heads, kPage, kDim], by kPagePitch, kHeadPitch and kTokenPitch
   Element* queries;        // of a verify step, after norm and rotary: [rows, heads, kDim]
   // [rows, heads, kSplits, kPartialPitch]: a split's normalized output, then its log2 of the softmax sum.
@@ -43,7 +46,24 @@ SD_INLINE int all_tiles(int position) {
   return ceil_div(position + kWidth, kTile) - first_seen(position) / kTile;
 }
 
-SD_INLINE int busy_splits(int position) { return lesser(kSplits, ceil_div(all_tiles(position), kRun)); }
+SD_INLINE int busy_splits(int position, int splits) {
+  return lesser(splits, ceil_div(all_tiles(position), kRun));
+}
+
+// A block's part of the work. `heads` counts the blocks that take the same tokens.
+struct Share {
+  int sequence = blockIdx.z, split = blockIdx.x, splits = kSplits, heads = blockIdx.y;
+
+  SD_INLINE explicit Share(const Params& p) {
+    if constexpr (kByLength) {
+      const auto own = load<4>(p.shares + 4 * blockIdx.y);
+      sequence = own.at[0], split = own.at[1], splits = own.at[2], heads = blockIdx.x;
+    }
+  }
+
+  // Such a block leaves at once. The first is never spare, and waits for the producer in its place.
+  SD_INLINE bool is_spare() const { return kByLength && sequence < 0; }
+};
 
 SD_INLINE int page_of(const Params& p, int slot, int token) {
   return p.table[slot * p.table_stride + token / kPage];

@@ -55,11 +55,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     sd_attention_decode(const __grid_constant__ Params p) {
   release_dependents();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int split = blockIdx.x, kv_head = blockIdx.y / kHeadTiles,
-            first_in_group = blockIdx.y % kHeadTiles * 8, row = blockIdx.z;
+  const Share share(p);
+  if (share.is_spare()) return;
+  const int split = share.split, splits = share.splits, row = share.sequence;
+  const int kv_head = u32(share.heads) / kHeadTiles, first_in_group = u32(share.heads) % kHeadTiles * 8;
   const int heads = lesser(kHeads, kGroup - first_in_group), first_head = kv_head * kGroup + first_in_group;
   const int slot = p.slots[row], position = p.positions[row];
-  if (slot < 0 || split >= busy_splits(position)) {
+  if (slot < 0 || split >= busy_splits(position, splits)) {
     wait_for_producer();
     for (int i = threadIdx.x; kSplits == 1 && i < heads * kDim; i += kThreads)
       p.out[(i64(row) * p.kv_heads * kGroup + first_head) * kDim + i] = Element(0.f);
@@ -72,13 +74,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 
   // The ring takes a tile's keys, then its values. Each lane looks up the page of one of the next 32 tiles,
   // so that the stream seldom waits for the table. Stale rows, and those that are hidden, become zeros.
-  constexpr int kStride = kSplits * kWarps * kTile;
+  const int stride = splits * kWarps * kTile;
   int next_token = origin + first_tile * kTile, requested = 0, pages = 0;
   bool values_next = false;
   const auto request = [&](int stage) {
     if (next_token < position && (!kHides || seen < position)) {
       if (!values_next && requested % 32 == 0)
-        pages = page_of(p, slot, lesser(next_token + lane * kStride, position));
+        pages = page_of(p, slot, lesser(next_token + lane * stride, position));
       const int page = __shfl_sync(~0u, pages, requested % 32);
       const Element* from = (values_next ? p.values : p.keys) + offset_of(p, page, kv_head, next_token);
       SD_UNROLL for (int s = 0; s < kSteps; ++s) {
@@ -87,13 +89,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
                    from + chunk_offset(chunk),
                    (!kHides || next_token + token >= seen) && next_token + token < position);
       }
-      if (values_next) next_token += kStride, ++requested;
+      if (values_next) next_token += stride, ++requested;
       values_next = !values_next;
     }
     commit_copies();
   };
   SD_NO_UNROLL for (int stage = 0; stage < kStages; ++stage) request(stage);
-  const bool caches = first_in_group == 0 && new_tile / kWarps % kSplits == split;
+  const bool caches = first_in_group == 0 && new_tile / kWarps % splits == split;
   const i64 cached = caches ? offset_of(p, page_of(p, slot, position), kv_head, position) : -1;
   NewToken token(p, row, position);
 
@@ -123,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     request(stage);
     stage = stage + 1 == kStages ? 0 : stage + 1;
   };
-  SD_NO_UNROLL for (int tile = first_tile; tile <= new_tile; tile += kSplits * kWarps) {
+  SD_NO_UNROLL for (int tile = first_tile; tile <= new_tile; tile += splits * kWarps) {
     const bool fresh = tile == new_tile;
     const int start = origin + tile * kTile;
     const int first = fresh ? 0 : seen - start, end = fresh ? 1 : position - start;

@@ -13,7 +13,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) sd_attention_merge(const 
   const int heads = p.kv_heads * kGroup, thread = blockIdx.x * kThreads + threadIdx.x, lane = thread % kLanes,
             row = blockIdx.y;
   const int first = thread / kLanes * 4, head = lesser(first / kDim, heads - 1), column = first % kDim;
-  const int splits = p.slots[row] < 0 ? 0 : busy_splits(p.positions[row] - row % kWidth);
+  const int dealt = kByLength ? p.splits[row / kWidth] : kSplits;
+  const int splits = p.slots[row] < 0 ? 0 : busy_splits(p.positions[row] - row % kWidth, dealt);
   wait_for_producer();
 
   const HeadOutput output(p, row, head, column);

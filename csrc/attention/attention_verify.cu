@@ -20,13 +20,14 @@ static_assert(kSharedBytes >= kTeams * kQueries * kPartialPitch * sizeof(float))
 // The stages of one split. Each thread copies its share of them all.
 struct Stream {
   const Params& p;
+  const Share share;
   const int slot, kv_head, seen, end;  // the tokens that some row sees
-  const int first = seen / kTile * kTile + blockIdx.x * kRun * kTile;
+  const int first = seen / kTile * kTile + share.split * kRun * kTile;
   int requested = 0, pages = 0;
 
   SD_INLINE int token_of(int stage) const {
     constexpr int kInRun = kRun / kTeams;
-    return first + stage / 2 / kInRun * kSplits * kRun * kTile + stage / 2 % kInRun * kStageTokens;
+    return first + stage / 2 / kInRun * share.splits * kRun * kTile + stage / 2 % kInRun * kStageTokens;
   }
 
   static SD_INLINE char* place_of(int stage) { return shared_memory() + stage % kStages * kStageBytes; }
@@ -66,8 +67,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 512 / kThreads)
   release_dependents();
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % kTeamWarps;
   const int team = threadIdx.x / 32 / kTeamWarps;
-  const int kv_head = blockIdx.y / kQueryBlocks, first_query = blockIdx.y % kQueryBlocks * kQueries;
-  const int first_row = blockIdx.z * kWidth, slot = p.slots[first_row], old = p.positions[first_row];
+  const Share share(p);
+  if (share.is_spare()) return;
+  const int kv_head = u32(share.heads) / kQueryBlocks;
+  const int first_query = u32(share.heads) % kQueryBlocks * kQueries;
+  const int first_row = share.sequence * kWidth, slot = p.slots[first_row], old = p.positions[first_row];
   const int live = __popc(__ballot_sync(~0u, lane < kWidth && p.slots[first_row + lane] >= 0));
   // Calls visit(query in the block, row, head, column) for each run of `length` elements.
   const auto for_each_run = [&](int length, auto visit) {
@@ -77,14 +81,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 512 / kThreads)
         visit(i / kDim, first_row + query / kGroup, kv_head * kGroup + query % kGroup, i % kDim);
     }
   };
-  if (slot < 0 || int(blockIdx.x) >= busy_splits(old)) {
+  if (slot < 0 || share.split >= busy_splits(old, share.splits)) {
     wait_for_producer();
     if (kSplits == 1)
       for_each_run(4, [&](int, int row, int head, int column) { HeadOutput(p, row, head, column).clear(); });
     return;
   }
 
-  Stream stream{p, slot, kv_head, first_seen(old), old + live};
+  Stream stream{p, share, slot, kv_head, first_seen(old), old + live};
   while (stream.requested < kStages - 1 && stream.token_of(stream.requested) + kStageTokens <= old)
     stream.request();
   wait_for_producer();
@@ -122,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 512 / kThreads)
 
   for_each_run(4, [&](int query, int row, int head, int column) {
     const Joined<kTeams> joined(sums + query * kPartialPitch, kQueries * kPartialPitch, column);
-    if (kSplits > 1) return joined.write_partial(partial_of(p, row, head, blockIdx.x), column);
+    if (kSplits > 1) return joined.write_partial(partial_of(p, row, head, share.split), column);
     const HeadOutput output(p, row, head, column);
     row < first_row + live ? output.write(joined.sum) : output.clear();
   });

@@ -10,10 +10,12 @@ from .. import jit
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError
 from ..operands import AttentionWeights, DecodeMetadata, Pages
+from ..spec import AttentionSpec
 from ..tactics import footprints
 from ._launching import address, describe, fields, is_aligned
 
 _MAX_SPLITS = 72
+_DEALT_SPLITS = 16  # that a long sequence may have beside others; a thread of the merge holds so many
 _THREADS = 128  # of the kernels before and after
 _VERIFY_WARPS, _VERIFY_RUN = 8, 4
 _LEAST = 3  # stages of a verify step, for whose sake it has fewer teams
@@ -22,7 +24,7 @@ _LEAST = 3  # stages of a verify step, for whose sake it has fewer teams
 class _Params(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_void_p, "q k v q_norm k_norm frequencies cos_sin slots positions table"),
-        *fields(ctypes.c_void_p, "keys values queries partial out"),
+        *fields(ctypes.c_void_p, "shares splits keys values queries partial out"),
         *fields(ctypes.c_int64, "q_stride k_stride v_stride table_stride"),
         *fields(ctypes.c_int, "kv_heads"),
         *fields(ctypes.c_float, "eps scale rotary_scale"),
@@ -48,6 +50,18 @@ def check_pages(pages: Pages) -> None:
         raise UnsupportedError("its block table is not one of int32 rows")
 
 
+def _blocks_a_split(kv_heads: int, group: int, width: int) -> int:
+    return kv_heads * ceil_div(group * width, 8 if width == 1 else 8 * _VERIFY_WARPS)
+
+
+def splits_to_deal(spec: AttentionSpec, sequences: int, width: int, gpu: jit.Gpu) -> tuple[int, int]:
+    """As many as give each SM a block, and the most that one sequence takes of them; or else zeros."""
+    wave = gpu.sms // _blocks_a_split(spec.kv_heads, spec.heads // spec.kv_heads, width)
+    if sequences == 1 or wave < 2:
+        return 0, 0
+    return wave, min(wave, _MAX_SPLITS, max(_DEALT_SPLITS, wave // sequences))
+
+
 def attention_decode(
     q: Tensor, k: Tensor, v: Tensor, weights: AttentionWeights, pages: Pages, rows: DecodeMetadata
 ) -> Tensor:
@@ -59,10 +73,12 @@ def attention_decode(
     gpu, (_, kv_heads, _, dim) = jit.gpu_of(q.device), pages.keys.shape
     heads, sequences = q.shape[1] // (2 * dim if weights.gated else dim), len(q) // rows.width
     group, params = heads // kv_heads, _params(q, k, v, weights, pages, rows)
-    blocks = kv_heads * ceil_div(group * rows.width, 8 if rows.width == 1 else 8 * _VERIFY_WARPS)
-    splits = max(1, min(_MAX_SPLITS, gpu.sms // (sequences * blocks)))  # as many as give each SM a block
+    blocks = _blocks_a_split(kv_heads, group, rows.width)
+    even = max(1, min(_MAX_SPLITS, gpu.sms // (sequences * blocks)))  # as many as give each SM a block
+    splits = rows.shares.most if rows.shares else even
     run = _VERIFY_RUN if rows.width > 1 else 4 if dim > 128 else 8
     constants = _constants(weights, pages, group, rows.width, splits, run)
+    constants["kByLength"] = bool(rows.shares)
     rotary = _rotary_constants(weights, rows)
 
     out = q.new_empty(len(q), heads * dim)
@@ -74,11 +90,12 @@ def attention_decode(
         kernel = _verify_kernel(weights, gpu, constants)
     else:
         kernel = _decode_kernel(gpu, constants | rotary)
-    large = rows.starts_late and splits * blocks * sequences <= gpu.sms
+    large = rows.starts_late and even * blocks * sequences <= gpu.sms
     footprint = footprints.least(gpu, large=large)
-    jit.launch(kernel, params, (splits, blocks, sequences), q.device, footprint=footprint)
+    grid = (blocks, len(rows.shares.blocks)) if rows.shares else (splits, blocks, sequences)
+    jit.launch(kernel, params, grid, q.device, footprint=footprint)
     if splits > 1:
-        lanes = next((each for each in (1, 2, 4) if splits <= 4 * each), 8)
+        lanes = next((each for each in (1, 2, 4) if even <= 4 * each), 8)
         merge = describe("attention_merge", _Params, threads=_THREADS, kLanes=lanes, **constants)
         jit.launch(merge, params, (ceil_div(heads * dim // 4 * lanes, _THREADS), len(q)), q.device)
     return out
@@ -99,7 +116,7 @@ def _params(
         *map(address, (q, k, v)),
         *(address(norm.weight) if norm else None for norm in (weights.q_norm, weights.k_norm)),
         *map(address, (weights.frequencies, rows.cos_sin, rows.slots, rows.positions, pages.table)),
-        *map(address, (pages.keys, pages.values)),
+        *map(address, (*(rows.shares[:2] if rows.shares else (None, None)), pages.keys, pages.values)),
         q_stride=q.stride(0),
         k_stride=k.stride(0),
         v_stride=v.stride(0),
@@ -126,6 +143,7 @@ def _constants(
         "kFirstSeen": weights.first_seen,
         "kWidth": width,
         "kSplits": splits,
+        "kByLength": False,
         "kRun": run,
     }
 

@@ -31,7 +31,7 @@ from ..reference import gdn_decode as plain_gdn_decode
 from ..reference import gdn_prefill as plain_gdn_prefill
 from ..reference import gdn_verify as plain_gdn_verify
 from ..reference import host_rows as plain_host_rows
-from ..spec import AttentionSpec, GdnSpec
+from ..spec import AttentionSpec, GdnSpec, ModelSpec
 
 
 def check_mixer(spec: AttentionSpec | GdnSpec) -> None:
@@ -42,8 +42,11 @@ def check_mixer(spec: AttentionSpec | GdnSpec) -> None:
         attention_decode.check_head_dim(spec.head_dim)
 
 
-def rows_of_host(batch: HostBatch, rotary: RotaryTable) -> DecodeMetadata:
-    return (host_rows if batch.places.is_cuda else plain_host_rows).host_rows(batch, rotary)
+def rows_of_host(batch: HostBatch, rotary: RotaryTable, spec: ModelSpec) -> DecodeMetadata:
+    if not batch.places.is_cuda:
+        return plain_host_rows.host_rows(batch, rotary)
+    attention = next(each for each in spec.mixers if isinstance(each, AttentionSpec))
+    return host_rows.host_rows(batch, rotary, attention)
 
 
 def state_bytes(state: State, rows: int, context: int | None) -> int | None:

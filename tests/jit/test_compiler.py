@@ -83,7 +83,7 @@ def host_kernels(model, count, gpu):
     width, like = 1 if count % 4 else 4, model.embedding
     numbers = torch.empty(3, count, dtype=torch.int64, device="meta")
     rotary = RotaryTable(like.new_empty(9, 2 * len(model.rope.frequencies)), numbers[0])
-    rows = host_rows(HostBatch(*numbers[:2], numbers, width), rotary)
+    rows = host_rows(HostBatch(*numbers[:2], numbers, width), rotary, model.spec.mixers[-1])
     for layer, state in zip(model.layers, CacheManager(model.spec, like).states(), strict=True):
         inputs = [like.new_empty(count, n) for n in layer.mixer_in.projection.shape.outputs]
         if len(inputs) == 3:

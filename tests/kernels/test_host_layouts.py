@@ -1,6 +1,7 @@
 """The kernels of a step on a serving engine's metadata, KV cache and GDN state."""
 
 import dataclasses
+import random as random_module
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from specialized_decode.kernels.host_rows import host_rows
 from specialized_decode.operands import PAGE, DecodeMetadata, HostBatch, HostGdnState, Pages, RotaryTable
 from specialized_decode.reference import gdn_verify as plain_gdn
 from specialized_decode.reference import host_rows as plain_rows
+from specialized_decode.spec import AttentionSpec
 
 from ..tensors import NAN, error, in_fp64, random, same_bits
 from . import test_attention
@@ -29,7 +31,7 @@ def test_an_engines_batch_becomes_rows_with_their_angles(device, dtype):
     places = integers([7, 8, 9, 30, -1, -1, -1, -1, -1], device, torch.int64)
     positions = torch.randint(50, (3, 12), device=device)[:, :9]
     batch = HostBatch(integers([20, 3, 0], device), places, positions, 3)
-    rows = host_rows(batch, RotaryTable(table, axes))
+    rows = host_rows(batch, RotaryTable(table, axes), AttentionSpec(4, 2, 64))
     assert rows.slots.tolist() == [0, 0, 0, 1, *[-1] * 5] and rows.positions.tolist() == [
         17,
         18,
@@ -80,6 +82,49 @@ def test_attention_on_vllms_cache_is_that_on_our_own(device, family, block, widt
             assert error(written, expected[own.table[slot, position // PAGE], :, position % PAGE]) < 2**-8
     held = sum(lengths) + len(places)
     assert all(int(pool[..., 0, :, 0].isfinite().sum()) == held for pool in theirs[:2])
+
+
+def dealt(lengths, width, spec, device):
+    """Rows for requests that hold so many tokens before the step. None is padding."""
+    places = integers([-(each is None) for each in lengths], device, torch.int64).repeat_interleave(width)
+    totals = integers([0 if each is None else each + width for each in lengths], device)
+    rotary = RotaryTable(torch.zeros(1, 2, device=device), integers([0], device))
+    batch = HostBatch(totals, places, places.new_zeros(1, len(places)), width)
+    return host_rows(batch, rotary, spec)._replace(cos_sin=None)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_splits_are_dealt_by_length_and_each_to_one_block(device, seed):
+    draw = random_module.Random(seed)
+    lengths = [draw.choice([None, 0, 100, 3000, 50_000]) for _ in range(draw.choice([2, 5, 64]))]
+    blocks, splits, most = dealt(lengths, 1, AttentionSpec(1, 1, 64), device).shares
+    counts = splits.tolist()
+    expected = [[request, split, count] for request, count in enumerate(counts) for split in range(count)]
+    assert blocks[: len(expected), :3].tolist() == expected and (blocks[len(expected) :, 0] == -1).all()
+    by_length = [count for _, count in sorted(each for each in zip(lengths, counts, strict=True) if each[0])]
+    assert by_length == sorted(by_length) and all(1 <= each <= most for each in by_length) and counts[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "width", "lengths"),
+    [
+        (test_attention.QWEN3_5, 1, [3, 900, None, 70]),
+        (test_attention.QWEN3, 1, [None, 500, 0]),
+        (test_attention.QWEN3_5, 4, [600, 20, None]),
+    ],
+    ids=str,
+)
+def test_attention_with_splits_by_length_is_that_with_equal_ones(device, family, width, lengths):
+    qkv, weights, pages = test_attention.make(
+        family, width * len(lengths), [each or 0 for each in lengths], device
+    )
+    rows, copy = dealt(lengths, width, AttentionSpec(*family[:3]), device), Pages(*map(torch.clone, pages))
+    assert rows.shares.splits.max() == rows.shares.splits[lengths.index(max(filter(None, lengths)))] > 1
+    out, expected = (
+        attention_decode(*qkv, weights, *each) for each in ((pages, rows), (copy, rows._replace(shares=None)))
+    )
+    assert error(out, expected) < 2**-7 and not out[rows.slots < 0].any()
+    assert all(map(same_bits, pages[:2], copy[:2]))
 
 
 def test_a_cache_that_attention_cannot_take_is_refused():

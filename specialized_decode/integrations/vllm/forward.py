@@ -29,7 +29,7 @@ def forward(
 ) -> Tensor | tuple[Tensor, list[Tensor]]:
     """The normed hidden states, and with them those of the layers that a drafter reads, if any."""
     model, tapped = backbone.model, getattr(backbone.stack, "aux_hidden_state_layers", ())
-    rows, taps = rows_of_host(batch, backbone.rotary), []
+    rows, taps = rows_of_host(batch, backbone.rotary, model.spec), []
 
     def tap(index: int, hidden: Tensor) -> None:
         if index + 1 in tapped:
