@@ -4,15 +4,18 @@
 """
 
 import contextlib
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from vllm.compilation.wrapper import remove_bytecode_hooks
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.config.compilation import decode_cudagraph_capture_grid
 from vllm.forward_context import set_forward_context
@@ -131,6 +134,17 @@ def test_only_planned_counts_in_full_decode_graphs_are_routed(config, launches):
         "1: 2+0, 4: 2+0; 3 other graphs: none",
         "WARNING specialized-decode routed nothing in the 0 full decode graphs of ModelCudaGraphManager",
     ]
+
+
+def test_a_worker_that_has_shut_down_keeps_no_weight_for_us(config, launches):
+    (worker := Worker(config)).load_model()
+    weight = weakref.ref(worker.model.model.layers[0].mlp.down_proj.weight)
+    worker.shutdown()
+    remove_bytecode_hooks(worker.model)  # as its own worker does
+    del worker.model
+    config.compilation_config.static_forward_context.clear()
+    gc.collect()
+    assert weight() is None
 
 
 def test_the_shapes_of_a_plan_made_ahead_are_the_engines_own(config, launches):

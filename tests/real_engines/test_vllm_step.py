@@ -48,7 +48,7 @@ def _on_a_cpu(monkeypatch):
     as_on_a_gpu(monkeypatch)
     stand_in(monkeypatch)
     monkeypatch.setattr(eligibility, "check_step_device", lambda device: None)
-    monkeypatch.setattr(depths, "plan_steps", lambda model, counts: {count: {} for count in counts})
+    monkeypatch.setattr(depths, "plan_steps", lambda model, counts: {count: {} for count in range(1, 13)})
     with torch.no_grad():
         yield
 
@@ -269,3 +269,36 @@ def test_fp8_blocks_are_read_where_vllm_has_loaded_them(tmp_path, monkeypatch):
         assert is_whole(capture), capture.reasons
         assert error(output[0], expected) < 1e-4
     assert all(site.projection.shape.quantized for site in bind(engine.model, 64).model.layers[0].linears())
+
+
+@pytest.mark.parametrize("activation", [None, torch.tanh])
+def test_the_comparison_tells_on_dummy_weights_too_and_leaves_them_as_they_were(started, activation):
+    def change(model):
+        for parameter in model.parameters():
+            parameter.uniform_(-1e-3, 1e-3)
+        if activation:
+            model.model.layers[0].mlp.act_fn._forward_method = lambda x: activation(x[:, :200]) * x[:, 200:]
+        before.extend(each.clone() for each in model.parameters())
+
+    before = []
+    engine, _ = started("qwen3", change=change, load_format="dummy")
+    _, (line, *_) = reported(engine)
+    assert ("the output of layer 0" if activation else "runs the whole step") in line
+    assert all(map(torch.equal, engine.model.parameters(), before))
+
+
+def test_offloaded_weights_keep_routing(started):
+    def offload(model):
+        model.model.layers[1].mlp.down_proj.weight._vllm_is_uva_offloaded = True
+
+    assert reported(started("qwen3", change=offload)[0])[1][0].endswith("its weight is offloaded to the CPU")
+
+
+def test_a_size_without_a_plan_and_a_draft_model_are_routed(started):
+    engine, _ = started("qwen3")
+    _, capture = engine.step({0: [5]}, ours=True, padding=15)
+    assert capture.reasons == {16: "its projections have no plan of ours at that size"}
+    _, capture = Engine(engine.config, engine.model, draft=engine.model).step(
+        {0: [5]}, ours=True, drafting=True
+    )
+    assert capture.reasons == {1: "its drafter is no MTP head"}

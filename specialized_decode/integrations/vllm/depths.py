@@ -3,12 +3,13 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from ...engine import graphs
-from ...errors import first_line
+from ...errors import UnsupportedError, first_line, unsupported_reason
 from ...models.parts import Tactics
 from ...ops import eligibility
 from ...tactics import MAX_TOKENS
@@ -17,9 +18,15 @@ from ..plugin.in_graph import Graphs
 from ..plugin.starting import Survey, make_routable, start
 from . import known
 from .binding import bind
+from .placeholders import at_real_scale
 from .whole_step import WholeStep, plan_steps
 
-_UNEVEN = "its requests may have different numbers of tokens"
+
+def _or_reason(make: Callable[[], WholeStep]) -> WholeStep | str:
+    try:
+        return make()
+    except Exception as error:  # nothing may stop the engine from starting
+        return first_line(error)
 
 
 class Depths:
@@ -31,26 +38,35 @@ class Depths:
         self._survey, self._group = survey, group
         self._target, self._draft = worker.get_model(), worker.get_draft_model()
         self._unrouted = [each for each in (self._target, self._draft) if each is not None]
-        self._steps: dict[nn.Module, WholeStep | str] = dict.fromkeys(self._unrouted, "the target has none")
-        tactics: dict[int, Tactics] = {}
-        try:
-            known.check_config(worker.vllm_config)
-            eligibility.check_step_device(worker.device)
-            graphs.check_allocator(worker.device)
-            counts = {count for count in survey(self._unrouted).counts if 0 < count <= MAX_TOKENS}
-            for model in self._unrouted:
-                self._steps[model] = ""
-                backbone = bind(model, worker.vllm_config.model_config.max_model_len)
-                with warnings_to_log("vllm"):
-                    tactics = tactics or plan_steps(backbone.model, counts)  # an MTP head has the same shapes
-                self._steps[model] = WholeStep(backbone, tactics, worker.vllm_config)
-        except Exception as error:  # nothing may stop the engine from starting
-            failed = next((model for model, step in self._steps.items() if not step), self._target)
-            self._steps[failed] = first_line(error)
-        if not isinstance(self._steps[self._target], WholeStep):
+        self._tactics: dict[int, Tactics] = {}
+        target = _or_reason(partial(self._target_step, worker))
+        draft = (
+            "the target has no whole step"
+            if isinstance(target, str)
+            else _or_reason(partial(self._draft_step, worker))
+        )
+        self._steps = {True: target, False: draft}  # by whether it is the target's
+        if isinstance(target, str):
             self._route(*self._unrouted)
         elif not make_routable("vllm", lambda: survey(self._unrouted)):
             self._unrouted = []
+
+    def _target_step(self, worker: Any) -> WholeStep:
+        known.check_config(config := worker.vllm_config)
+        eligibility.check_step_device(worker.device)
+        graphs.check_allocator(worker.device)
+        counts = {count for count in self._survey(self._unrouted).counts if 0 < count <= MAX_TOKENS}
+        backbone = bind(self._target, config.model_config.max_model_len)
+        with warnings_to_log("vllm"), at_real_scale(backbone.stack, config):
+            self._tactics = plan_steps(backbone.model, counts)
+        return WholeStep(backbone, self._tactics, config)
+
+    def _draft_step(self, worker: Any) -> WholeStep:
+        """An MTP head's layer has the target's shapes, and so its tactics."""
+        config = worker.vllm_config
+        if self._draft is None or not (backbone := bind(self._draft, config.model_config.max_model_len)).mtp:
+            raise UnsupportedError("its drafter is no MTP head")
+        return WholeStep(backbone, self._tactics, config)
 
     def _route(self, *models: nn.Module) -> None:
         if new := [each for each in models if each in self._unrouted]:
@@ -61,7 +77,7 @@ class Depths:
     def running(self, capture: "Capture", desc: Any) -> Iterator[None]:
         """Around the warm-up of a graph, and around its capture."""
         model, size = self._target if capture.is_target else self._draft, desc.num_tokens
-        step = self._steps.get(model, "it runs no model that we know")
+        step = self._steps[capture.is_target]
 
         def on_call(reason: str | None) -> None:
             capture.reasons[size] = reason
@@ -69,12 +85,11 @@ class Depths:
                 self._route(model)
 
         with contextlib.ExitStack() as stack:
-            if size > MAX_TOKENS:
-                pass
-            elif isinstance(step, WholeStep) and desc.uniform_token_count:
+            reason = step if isinstance(step, str) else unsupported_reason(step.check_graph, desc)
+            if isinstance(step, WholeStep) and not reason:
                 stack.enter_context(step.standing_in(desc.uniform_token_count, on_call))
-            else:
-                on_call(_UNEVEN if isinstance(step, WholeStep) else step)
+            elif size <= MAX_TOKENS:
+                on_call(reason)
             with capture.routed.running(size):
                 yield
 

@@ -19,6 +19,8 @@ def tensor_of(module: Any, role: str, like: Tensor, *other_dtypes: torch.dtype) 
     eligibility.check_tensor(tensor, role, (like.dtype, *other_dtypes))
     if tensor.device != like.device:
         raise UnsupportedError(f"its {role} is on {tensor.device}")
+    if getattr(tensor, "_vllm_is_uva_offloaded", False):
+        raise UnsupportedError(f"its {role} is offloaded to the CPU")
     eligibility.check_alignment(tensor, role)
     return tensor.data.as_subclass(Tensor)
 

@@ -48,7 +48,11 @@ def _worker(stock: Function) -> Function:
             else:
                 _latest = weakref.ref(worker.specialized_decode)
 
-        worker.load_model = load_model
+        def shutdown() -> None:
+            vars(worker).pop("specialized_decode", None)  # it holds the weights, which vLLM now frees
+            type(worker).shutdown(worker)
+
+        worker.load_model, worker.shutdown = load_model, shutdown
 
     return init
 

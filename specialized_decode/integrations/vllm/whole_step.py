@@ -16,15 +16,20 @@ from ...operands import HostBatch, State
 from ...ops import projection
 from ...planner.making import DEFAULT_TOKENS, projections_of
 from ...planner.step_planning import StepPlanning, named_plan
+from ...tactics import Stock
 from ..plugin import log_of
 from . import caches
 from .binding import Backbone
 from .comparison import check_against_vllm
 from .forward import Inputs, forward
+from .placeholders import at_real_scale
 
 
 def plan_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
-    """vLLM captures more sizes than a plan has. Each takes the tactics of the next, where they fit it."""
+    """vLLM captures more sizes than a plan has. Each takes the tactics of the next, where they fit it.
+
+    A size is left out if it could not be planned.
+    """
     planning, gpu, subjects = StepPlanning(None), jit.gpu_of(model.embedding.device), projections_of(model)
     planning.accept_plan(model.embedding.device)
     planning.measured = []
@@ -38,13 +43,24 @@ def plan_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
     projection.compile_all(uses, gpu)
     if planning.measured and named_plan(None):
         warn("the named plan lacks some of the whole step; make it with `plan MODEL`, without --host")
-    return tactics
+    return {count: own for count, own in tactics.items() if own and not _expands(own)}
+
+
+def _expands(tactics: Tactics) -> bool:
+    """The stock GEMM takes a quantized weight only after it has been expanded, which vLLM's do not need."""
+    return any(shape.quantized and own == Stock() for shape, own in tactics.items())
 
 
 class WholeStep:
     def __init__(self, backbone: Backbone, tactics: dict[int, Tactics], config: Any) -> None:
         self._backbone, self._tactics, self._config = backbone, tactics, config
         self._verdicts: dict[int, str | None] = {}  # by width: why ours cannot run
+
+    def check_graph(self, desc: Any) -> None:
+        if not desc.uniform_token_count:
+            raise UnsupportedError("its requests may have different numbers of tokens")
+        if desc.num_tokens not in self._tactics:
+            raise UnsupportedError("its projections have no plan of ours at that size")
 
     @contextlib.contextmanager
     def standing_in(self, width: int, on_call: Callable[[str | None], None]) -> Iterator[None]:
@@ -57,9 +73,8 @@ class WholeStep:
 
         def call(module: Any, *args: Any, **kwargs: Any) -> Any:
             if module is stack:
-                output = self._attempt(
-                    width, inspect.signature(stack.forward).bind(*args, **kwargs).arguments
-                )
+                bound = inspect.signature(stack.forward).bind(*args, **kwargs)
+                output = self._attempt(width, bound.arguments)
                 on_call(self._verdicts[width])
                 if output is not None:
                     return output
@@ -69,7 +84,10 @@ class WholeStep:
         try:
             yield
         finally:
-            setattr(kind, "__call__", own) if own else delattr(kind, "__call__")
+            if own is None:
+                del kind.__call__
+            else:
+                kind.__call__ = own
 
     def _attempt(self, width: int, arguments: dict[str, Any]) -> Any:
         """None, unless ours has run. What fails does so in the warm-up, whose rows are all padding."""
@@ -84,8 +102,9 @@ class WholeStep:
             if width not in self._verdicts:
                 self._compile_ahead(inputs, batch, states)
                 alone = self._tactics.get(width, {})
-                check_against_vllm(self._backbone, inputs, context, self._config, width, alone)
-            output = forward(self._backbone, inputs, batch, states, self._tactics.get(len(batch.places), {}))
+                with at_real_scale(self._backbone.stack, self._config):
+                    check_against_vllm(self._backbone, inputs, context, self._config, width, alone)
+            output = forward(self._backbone, inputs, batch, states, self._tactics[len(batch.places)])
         except Exception as error:  # nothing may stop the engine from starting
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 raise
