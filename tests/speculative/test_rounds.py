@@ -310,10 +310,14 @@ def test_threads_with_and_without_drafts_share_a_batch(pair_with):
 def test_requests_join_and_leave_rounds_in_a_pool_that_is_too_small(place, tmp_path, seed, way, monkeypatch):
     """Against each request alone, without drafts. In BF16 a near-tie may part the two."""
     chance, depths, model = random.Random(seed), random.Random(seed), few_words(make_model(**place))
-    monkeypatch.setattr(
-        "specialized_decode.scheduler.rounds.best_depth",
-        lambda costs, wishes, current: (current if depths.random() < 0.7 else depths.choice([0, 1, 2, 5]), 1),
-    )
+
+    def any_depth(costs, wishes, current):
+        """A pause lasts one step, since this pool seldom has room for a round."""
+        if not current:
+            return depths.choice([1, 2, 5]), 1
+        return current if depths.random() < 0.7 else depths.choice([0, 1, 2, 5]), 1
+
+    monkeypatch.setattr("specialized_decode.scheduler.rounds.best_depth", any_depth)
     requests = [
         (
             random_tokens(chance.randint(1, 70)),
