@@ -1,8 +1,8 @@
 """Times your installed vLLM without and with the plug-in: python -m bench.in_vllm [MODEL ...] --output FILE.
 
 A model is a preset, which gets random weights, or a checkpoint's folder. With "+mtp" after it, its head
-drafts three tokens. The two engines start one after the other, must fit the GPU together, and are timed in
-turn.
+drafts three tokens. The two engines start one after the other, and are timed in turn. If they do not fit the
+GPU together, pass --apart.
 """
 
 import importlib.metadata
@@ -113,20 +113,26 @@ def timed(workers: dict[bool, ProcessPoolExecutor], batches: list[int]) -> Itera
         yield harness.shown(row | workers[plugged].submit(busy, batch).result())
 
 
+def measure(model: str, batches: list[int], groups: list[list[bool]]) -> dict[str, list[dict[str, Any]]]:
+    """The engines of a group are loaded at the same time."""
+    starts, steps = [], list[dict[str, Any]]()
+    for group in groups:
+        with tempfile.TemporaryDirectory() as scratch, engines.processes(group) as workers:
+            for plugged, each in workers.items():
+                began = each.submit(start, model, Path(scratch), max(batches), plugged)
+                starts.append(harness.shown(began.result()))
+            steps += timed(workers, batches)
+    return {"starts": starts, "steps": sorted(steps, key=lambda row: (row["batch"], row["plug_in"]))}
+
+
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("models", nargs="*", default=["qwen3.5-4b", "qwen3.5-4b+mtp"], metavar="MODEL")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
-    options, models = parser.parse_args(), {}
-    for model in options.models:
-        with tempfile.TemporaryDirectory() as scratch, engines.processes([False, True]) as workers:
-            starts = [
-                harness.shown(
-                    each.submit(start, model, Path(scratch), max(options.batches), plugged).result()
-                )
-                for plugged, each in workers.items()
-            ]
-            models[model] = {"starts": starts, "steps": [*timed(workers, options.batches)]}
+    parser.add_argument("--apart", action="store_true", help="end the first engine before the second starts")
+    options = parser.parse_args()
+    groups = [[False], [True]] if options.apart else [[False, True]]
+    models = {model: measure(model, options.batches, groups) for model in options.models}
     harness.write({"installed_vllm": importlib.metadata.version("vllm"), "models": models}, options.output)
 
 
