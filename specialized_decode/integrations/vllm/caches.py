@@ -71,11 +71,16 @@ def read_state(holder: Any, pools: tuple[Tensor, ...], weights: object, context:
     return pages
 
 
-def _gdn_state(pools: tuple[Tensor, ...], weights: GdnWeights, metadata: Any, width: int) -> HostGdnState:
+def conv_view(pool: Tensor) -> Tensor:
+    """[slots, channels, columns], whichever way vLLM keeps it."""
     from vllm.model_executor.layers.mamba import mamba_utils
 
+    return pool if mamba_utils.is_conv_state_dim_first() else pool.mT
+
+
+def _gdn_state(pools: tuple[Tensor, ...], weights: GdnWeights, metadata: Any, width: int) -> HostGdnState:
     conv, recurrent = pools
-    state = GdnState(recurrent, conv if mamba_utils.is_conv_state_dim_first() else conv.mT)
+    state = GdnState(recurrent, conv_view(conv))
     verifies = metadata.spec_sequence_masks is not None
     if metadata.num_prefills or (metadata.num_decodes if verifies else width > 1):
         raise UnsupportedError("its GDN layers take the batch as a mixed one")

@@ -149,13 +149,13 @@ def _is_decode(desc: Any) -> bool:
 
 
 def _capture(stock: Function) -> Function:
+    from ...models.families import is_a
     from .depths import Capture
 
     def capture(manager: Any, create_forward_fn: Function, *args: Any, **kwargs: Any) -> Any:
         if (depths := _latest()) is None:
             return stock(manager, create_forward_fn, *args, **kwargs)
-        is_target = any(each.__name__ == _TARGETS for each in type(manager).__mro__)
-        graphs = Capture(type(manager).__name__, is_target=is_target)
+        graphs = Capture(type(manager).__name__, is_target=is_a(manager, "vllm", _TARGETS))
 
         def create(desc: Any) -> Function:
             forward = create_forward_fn(desc)
@@ -172,10 +172,10 @@ def _capture(stock: Function) -> Function:
 
 
 def _gdn(stock: Function) -> Function:
-    from vllm.model_executor.layers.mamba import mamba_utils
-
     from ...engine.routing import planned
+    from ...operands import FIRST_HOST_SLOT
     from ..plugin.in_graph import gdn
+    from .caches import conv_view
 
     def decode(
         layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any
@@ -198,10 +198,8 @@ def _gdn(stock: Function) -> Function:
             dt_bias=layer.dt_bias,
             state=state,
             slots=attn_metadata.non_spec_state_indices_tensor[rows],
-            first_slot=1,
-            conv_state=(conv if mamba_utils.is_conv_state_dim_first() else conv.mT)[
-                ..., : taps.shape[-1] - 1
-            ],
+            first_slot=FIRST_HOST_SLOT,
+            conv_state=conv_view(conv)[..., : taps.shape[-1] - 1],
             conv_weight=taps,
             conv_bias=layer.conv1d.bias,
             out=core_attn_out[rows],
