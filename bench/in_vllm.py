@@ -2,7 +2,8 @@
 
 A model is a preset, which gets random weights, or a checkpoint's folder. With "+mtp" after it, its head
 drafts three tokens. The two engines start one after the other, and are timed in turn. If they do not fit the
-GPU together, pass --apart.
+GPU together, pass --apart. With --cold, the plug-in's engine starts twice: on an empty cache, and on what
+that start left.
 """
 
 import importlib.metadata
@@ -61,9 +62,11 @@ class Profiling:
 _engine: Any  # of this process
 
 
-def start(model: str, scratch: Path, batch: int, plugged: bool) -> dict[str, Any]:
+def start(model: str, scratch: Path, batch: int, plugged: bool, own_cache: bool = False) -> dict[str, Any]:
     global _engine
     os.environ["SPECIALIZED_DECODE"] = str(int(plugged))
+    if own_cache:
+        os.environ["SPECIALIZED_DECODE_CACHE"] = str(scratch / "cache")
     name, options = model.removesuffix("+mtp"), dict[str, Any]()
     if model != name:
         options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": DRAFTS}
@@ -74,7 +77,7 @@ def start(model: str, scratch: Path, batch: int, plugged: bool) -> dict[str, Any
     options |= {"max_num_seqs": batch, "kv_cache_memory_bytes": size}
     _engine = engines.vllm_engine(folder, worker_extension_cls="bench.in_vllm.Profiling", **options)
     seconds, (held,) = time.perf_counter() - began, _engine.collective_rpc("bytes_held")
-    return {"start_s": round(seconds, 1), "mb": round(held / 1e6)}
+    return {"plug_in": plugged, "start_s": round(seconds, 1), "mb": round(held / 1e6)}
 
 
 def _seconds(batch: int, count: int) -> float:
@@ -113,14 +116,18 @@ def timed(workers: dict[bool, ProcessPoolExecutor], batches: list[int]) -> Itera
         yield harness.shown(row | workers[plugged].submit(busy, batch).result())
 
 
-def measure(model: str, batches: list[int], groups: list[list[bool]]) -> dict[str, list[dict[str, Any]]]:
+def measure(model: str, batches: list[int], groups: list[list[bool]], *, cold: bool) -> dict[str, Any]:
     """The engines of a group are loaded at the same time."""
     starts, steps = [], list[dict[str, Any]]()
     for group in groups:
         with tempfile.TemporaryDirectory() as scratch, engines.processes(group) as workers:
             for plugged, each in workers.items():
-                began = each.submit(start, model, Path(scratch), max(batches), plugged)
-                starts.append(harness.shown(began.result()))
+                arguments = model, Path(scratch), max(batches), plugged, cold
+                if cold and plugged:
+                    with engines.processes([True]) as first:
+                        began = first[True].submit(start, *arguments)
+                        starts.append(harness.shown(began.result() | {"cold": True}))
+                starts.append(harness.shown(each.submit(start, *arguments).result()))
             steps += timed(workers, batches)
     return {"starts": starts, "steps": sorted(steps, key=lambda row: (row["batch"], row["plug_in"]))}
 
@@ -130,9 +137,10 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=["qwen3.5-4b", "qwen3.5-4b+mtp"], metavar="MODEL")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--apart", action="store_true", help="end the first engine before the second starts")
+    parser.add_argument("--cold", action="store_true", help="also time a start on an empty cache")
     options = parser.parse_args()
     groups = [[False], [True]] if options.apart else [[False, True]]
-    models = {model: measure(model, options.batches, groups) for model in options.models}
+    models = {model: measure(model, options.batches, groups, cold=options.cold) for model in options.models}
     harness.write({"installed_vllm": importlib.metadata.version("vllm"), "models": models}, options.output)
 
 

@@ -9,7 +9,7 @@ from specialized_decode.errors import SlowPathWarning
 from specialized_decode.models.binding import bind
 from specialized_decode.plan import Plan
 from specialized_decode.planner import shipped
-from specialized_decode.planner.making import Planner
+from specialized_decode.planner.making import DEFAULT_TOKENS, Planner
 from specialized_decode.planner.search import compile_candidates
 from specialized_decode.tools.loading import load_model
 from specialized_decode.tools.presets import PRESETS
@@ -21,9 +21,9 @@ def ship(preset: str) -> None:
     """The losers' times are left out, and a choice takes one line."""
     planner = Planner(harness.gpu())
     model = bind(load_model(preset, planner.device, random_weights=True))
-    compile_candidates((site.projection for site in model.linears()), shipped.TOKENS, planner.store.gpu)
+    compile_candidates((site.projection for site in model.linears()), DEFAULT_TOKENS, planner.store.gpu)
     with warnings.catch_warnings(action="error", category=SlowPathWarning):  # noisy or unconfirmed
-        parts = [planner.for_own_step(model, tokens) for tokens in shipped.TOKENS]
+        parts = [planner.for_own_step(model, tokens) for tokens in DEFAULT_TOKENS]
     choices = [replace(choice, trials=()) for part in parts for choice in part._choices.values()]
     plan = Plan(planner.store.environment, choices, [step for part in parts for step in part._steps.values()])
     (folder := shipped.folder_for(planner.store.gpu)).mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,6 @@ from .search import Subject
 from .store import Store
 
 FOLDER = Path(__file__).parent / "plans"
-TOKENS = (1, 2, 4, 8)  # the counts of low-latency use
 
 
 def folder_for(gpu: Gpu) -> Path:

@@ -15,25 +15,60 @@ from bench import engines
 
 pytestmark = pytest.mark.gpu
 
+CROWD = 80  # requests at a time: more than the largest graph of ours takes
 ENGINES = [(drafts, plugged) for drafts in (0, 3) for plugged in (False, True)]
 TOP = 5
 DRAFTED = "spec_decode_num_drafts", "spec_decode_num_accepted_tokens"
 
 
-def run_engine(folder, text, drafts, plugged):
-    """Each case's requests, each with its prompt, its tokens and their log-probabilities."""
+def start_engine(folder, plugged, **options):
     os.environ["SPECIALIZED_DECODE"] = str(int(plugged))
+    return engines.vllm_engine(
+        folder, dtype="bfloat16", worker_extension_cls="bench.in_vllm.Profiling", **options
+    )
+
+
+def outputs(engine, text, requests):
+    """A request is where its prompt begins in the text, that prompt's length, and a count of new tokens."""
     from vllm import SamplingParams
 
+    prompts = [{"prompt_token_ids": text[first : first + length]} for first, length, _ in requests]
+    params = [
+        SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, logprobs=TOP)
+        for *_, count in requests
+    ]
+    return engine.generate(prompts, params, use_tqdm=False)
+
+
+def plain(output):
+    """A request's prompt, its tokens and their log-probabilities."""
+    (own,) = output.outputs
+    steps = [{token: each.logprob for token, each in step.items()} for step in own.logprobs]
+    return output.prompt_token_ids, [*own.token_ids], steps
+
+
+def run_crowd(folder, text, plugged):
+    """The batch shrinks through every size of graph, with a few long requests among short ones.
+
+    The recurrent state is FP32, as in published checkpoints.
+    """
+    engine = start_engine(folder, plugged, max_num_seqs=CROWD, mamba_ssm_cache_dtype="float32")
+    requests = [(100 * i, 1500 if i % 16 == 15 else 1 + 5 * (i % 23), 10 + 2 * i) for i in range(CROWD)]
+    engine.collective_rpc("begin_profile")
+    found = [*map(plain, outputs(engine, text, requests))]
+    return {"requests": found, "kernels": engine.collective_rpc("end_profile")[0]["ours"]}
+
+
+def run_engine(folder, text, drafts, plugged):
+    """Each case's requests."""
     options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": drafts}} if drafts else {}
-    engine = engines.vllm_engine(
+    engine = start_engine(
         folder,
-        dtype="bfloat16",
+        plugged,
         max_model_len=1024,
         disable_log_stats=False,
         enable_prefix_caching=True,
         num_gpu_blocks_override=32 + 8 * drafts,
-        worker_extension_cls="bench.in_vllm.Profiling",
         **options,
     )
 
@@ -41,21 +76,9 @@ def run_engine(folder, text, drafts, plugged):
         return sum(each.value for each in engine.get_metrics() if each.name == f"vllm:{name}")
 
     def generate(*requests):
-        prompts = [{"prompt_token_ids": text[first : first + length]} for first, length, _ in requests]
-        params = [
-            SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, logprobs=TOP)
-            for *_, count in requests
-        ]
-        results = engine.generate(prompts, params, use_tqdm=False)
+        results = outputs(engine, text, requests)
         found["cached"] += sum(each.num_cached_tokens for each in results)
-        return [
-            (
-                each.prompt_token_ids,
-                [*each.outputs[0].token_ids],
-                [{token: own.logprob for token, own in step.items()} for step in each.outputs[0].logprobs],
-            )
-            for each in results
-        ]
+        return [*map(plain, results)]
 
     found = {"cached": 0}
     found["across blocks"] = generate((0, 150, 500))
@@ -82,12 +105,16 @@ def folder(pytestconfig):
     return folders[0]
 
 
+def side_by_side(run, folder, keys):
+    text = AutoTokenizer.from_pretrained(folder)(inspect.getsource(argparse)).input_ids
+    with engines.processes(keys) as workers:
+        started = {key: each.submit(run, folder, text, *key) for key, each in workers.items()}
+        return {key: each.result() for key, each in started.items()}
+
+
 @pytest.fixture(scope="module")
 def runs(folder):
-    text = AutoTokenizer.from_pretrained(folder)(inspect.getsource(argparse)).input_ids
-    with engines.processes(ENGINES) as workers:
-        started = {key: each.submit(run_engine, folder, text, *key) for key, each in workers.items()}
-        return {key: each.result() for key, each in started.items()}
+    return side_by_side(run_engine, folder, ENGINES)
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +141,14 @@ def test_log_probabilities_are_as_close_as_vllms_own(runs, exact, drafts, case):
     theirs, ours = (distance(exact, runs[drafts, plugged][case]) for plugged in (False, True))
     print(f"{case}, {drafts} drafts: {ours:.4f} against {theirs:.4f}")
     assert ours <= 1.5 * theirs
+
+
+def test_they_are_as_close_in_a_crowd(folder, exact):
+    stock, plugged = side_by_side(run_crowd, folder, [(False,), (True,)]).values()
+    theirs, ours = distance(exact, stock["requests"]), distance(exact, plugged["requests"])
+    print(f"a crowd: {ours:.4f} against {theirs:.4f}")
+    assert ours <= 1.5 * theirs
+    assert {"sd_attention_decode", "sd_gdn_decode", "sd_gdn_batch"} <= {*plugged["kernels"]}
 
 
 @pytest.mark.parametrize("engine", ENGINES, ids=str)
