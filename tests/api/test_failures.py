@@ -159,6 +159,7 @@ from tests.api.test_called import with_lora
 from tests.models import GPU
 
 warnings.simplefilter("ignore")
+torch.manual_seed(0)
 native = torch.cuda.get_allocator_backend() == "native"
 for kind, change, path in [
     ("hybrid", lambda model: model, "planned" if native else "uncaptured"),
@@ -166,7 +167,7 @@ for kind, change, path in [
     ("gemma", lambda model: model, "routed" if native else "stock"),
 ]:
     pair = Pair(GPU, kind, change)
-    for lengths in [[20], [20], [20], [300], [300], [20], [2500], [20, 9], *[[2] * 65] * (kind == "hybrid")]:
+    for lengths in [[20], [20], [20], [300], [300], [20], [2500], [20, 9], *[[20] * 65] * (kind == "hybrid")]:
         options = batch_of(*lengths, device="cuda") | {"max_new_tokens": 4}
         pair.replay(pair.ours.generate(**options), **options)
         call = last_call(pair.ours)

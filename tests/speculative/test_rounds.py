@@ -35,6 +35,8 @@ def _queued_ahead(monkeypatch):
 def pair_with(tmp_path):
     def make(place, way="mtp", kind="hybrid", **fields):
         pair = Pair(place, kind, few_words, **fields)
+        if kind == "experts":  # rounding may change a choice of expert, and `few_words` triples the logits
+            pair.tolerance *= 3
         sd.accelerate(pair.ours, draft=draft_option(pair.ours, way, tmp_path, kind, **fields))
         return pair
 
