@@ -4,12 +4,16 @@
 """
 
 import copy
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import save_file
+from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
 from vllm.model_executor.layers.quantization import fp8
+from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
 
 from specialized_decode.formats import Fp8
 from specialized_decode.integrations.vllm import depths
@@ -87,6 +91,78 @@ def test_requests_join_leave_and_move_between_vllms_steps_and_ours(started, kind
         output, capture = engine.step(tokens, ours=step not in (4, 17), padding=4 - len(requests))
         assert is_whole(capture) or step in (4, 17), capture.reasons
         assert error(output[: len(requests)], expected[requests, at]) < 1e-4
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_gdn_slots_are_looked_up_in_the_runners_block_tables(started, caching):
+    (engine, theirs), ids = started("hybrid", enable_prefix_caching=caching), texts(18)
+    assert engine.config.cache_config.enable_prefix_caching == caching
+    expected = theirs(ids).last_hidden_state
+    for step in range(18):
+        tokens = {each: [int(ids[each, step])] for each in (2, 0)}
+        output, capture = engine.step(tokens, ours=True, padding=2, stale=True)
+        assert capture.without_metadata() == [4]
+        assert error(output[:2], expected[[2, 0], step]) < 1e-4
+
+
+def builds_metadata(engine, mode, size):
+    """The model state is empty, so vLLM's own code fails at once."""
+    batch = SimpleNamespace(num_tokens_after_padding=size)
+    try:
+        return bool(engine.runner.model_state.prepare_attn(batch, mode, (), None, [], None))
+    except AttributeError:
+        return True
+
+
+def captured(engine, sizes, others=()):
+    """A manager has our graphs of `sizes`, and full graphs of `others` that are not ours."""
+    capture = depths.Capture("a test", is_target=True)
+    manager = SimpleNamespace(graphs=[SimpleNamespace(num_tokens=size) for size in (*sizes, *others)])
+    with engine.depths.capturing(capture, manager):
+        for size in sizes:
+            engine.step({0: [5]}, ours=True, padding=size - 1, capture=capture)
+    return capture
+
+
+def test_only_steps_that_replay_a_graph_of_ours_build_no_metadata(started):
+    engine, _ = started("hybrid")
+    captured(engine, [4, 2, 1], others=[2, 8])
+    assert [size for size in range(1, 9) if not builds_metadata(engine, CUDAGraphMode.FULL, size)] == [1, 4]
+    assert all(builds_metadata(engine, mode, 4) for mode in (CUDAGraphMode.PIECEWISE, CUDAGraphMode.NONE))
+    captured(engine, [2])
+    assert [size for size in range(1, 9) if not builds_metadata(engine, CUDAGraphMode.FULL, size)] == [2]
+
+
+def copy_tables(patch, runner):
+    stock = TritonAttentionMetadataBuilder.build
+    patch.setattr(
+        TritonAttentionMetadataBuilder,
+        "build",
+        lambda *args: replace(made := stock(*args), block_table=made.block_table.clone()),
+    )
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda patch, runner: vars(runner.vllm_config).update(speculative_config=1), "its drafter reads"),
+        (lambda patch, runner: vars(runner.vllm_config).update(kv_transfer_config=1), "its KV connector"),
+        (lambda patch, runner: patch.setattr("vllm.__version__", "0.99.0"), "of vLLM 0.99.0"),
+        (copy_tables, "block tables or lengths of its own"),
+    ],
+)
+def test_the_metadata_is_built_where_anything_may_need_it(started, monkeypatch, spoil, reason):
+    engine, _ = started("hybrid")
+    spoil(monkeypatch, engine.runner)
+    with logged("vllm") as lines:
+        captured(engine, [2]).report()
+    assert "runs the whole step" in lines[0] and reason in lines[1]
+    assert builds_metadata(engine, CUDAGraphMode.FULL, 2)
+
+
+def test_a_routed_graph_keeps_its_metadata(started, monkeypatch):
+    engine, _ = started("hybrid", change=lambda model: swap_gates(monkeypatch, model.model.layers))
+    assert captured(engine, [2]).reasons[2] and builds_metadata(engine, CUDAGraphMode.FULL, 2)
 
 
 def pools(engine):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench import engines
+from bench import engines, in_vllm
 
 pytestmark = pytest.mark.gpu
 
@@ -21,11 +21,28 @@ TOP = 5
 DRAFTED = "spec_decode_num_drafts", "spec_decode_num_accepted_tokens"
 
 
+class Counting(in_vllm.Profiling):
+    def count_steps_without_metadata(self):
+        state, self.without_metadata = self.model_runner.model_state, 0
+        stock = state.prepare_attn
+
+        def prepare_attn(*args, **kwargs):
+            self.without_metadata += not (metadata := stock(*args, **kwargs))
+            return metadata
+
+        state.prepare_attn = prepare_attn
+
+    def steps_without_metadata(self):
+        return self.without_metadata
+
+
 def start_engine(folder, plugged, **options):
     os.environ["SPECIALIZED_DECODE"] = str(int(plugged))
-    return engines.vllm_engine(
-        folder, dtype="bfloat16", worker_extension_cls="bench.in_vllm.Profiling", **options
+    engine = engines.vllm_engine(
+        folder, dtype="bfloat16", worker_extension_cls=f"{__name__}.Counting", **options
     )
+    engine.collective_rpc("count_steps_without_metadata")
+    return engine
 
 
 def outputs(engine, text, requests):
@@ -50,9 +67,11 @@ def plain(output):
 def run_crowd(folder, text, plugged):
     """The batch shrinks through every size of graph, with a few long requests among short ones.
 
-    The recurrent state is FP32, as in published checkpoints.
+    The recurrent state is FP32, as in published checkpoints, and there is no prefix cache.
     """
-    engine = start_engine(folder, plugged, max_num_seqs=CROWD, mamba_ssm_cache_dtype="float32")
+    engine = start_engine(
+        folder, plugged, max_num_seqs=CROWD, mamba_ssm_cache_dtype="float32", enable_prefix_caching=False
+    )
     requests = [(100 * i, 1500 if i % 16 == 15 else 1 + 5 * (i % 23), 10 + 2 * i) for i in range(CROWD)]
     engine.collective_rpc("begin_profile")
     found = [*map(plain, outputs(engine, text, requests))]
@@ -95,6 +114,7 @@ def run_engine(folder, text, drafts, plugged):
     before = [counted(each) for each in DRAFTED]
     generate(*((100 * i, 40, 24) for i in range(200)))  # short, so that the engines' texts stay the same
     rounds, accepted = (counted(each) - old for each, old in zip(DRAFTED, before, strict=True))
+    (found["without metadata"],) = engine.collective_rpc("steps_without_metadata")
     return found | {"tokens a round": rounds and 1 + accepted / rounds}
 
 
@@ -160,6 +180,11 @@ def test_our_kernels_have_run(runs):
     assert not runs[0, False]["kernels"] and not runs[3, False]["kernels"]
     assert {"sd_attention_decode", "sd_gdn_decode"} <= {*runs[0, True]["kernels"]}
     assert {"sd_attention_verify", "sd_gdn_verify", "sd_attention_decode"} <= {*runs[3, True]["kernels"]}
+
+
+def test_our_steps_have_had_no_metadata_unless_a_drafter_reads_it(runs):
+    assert [engine for engine in ENGINES if runs[engine]["without metadata"]] == [(0, True)]
+    assert runs[0, True]["without metadata"] > 1000
 
 
 def test_as_many_drafts_are_accepted(runs):

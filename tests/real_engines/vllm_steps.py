@@ -32,7 +32,10 @@ from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionMetadataBuilder
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.utils import AttentionGroup
 
 from specialized_decode.integrations.vllm import depths, plugin
 
@@ -118,6 +121,20 @@ def with_gpu_paths(model):
     return model
 
 
+def runner_for(config, names, drafts):
+    """The buffers that vLLM's model runner fills for each step. Each layer is a cache group of its own."""
+    spec, rows = MambaSpec(block_size=BLOCK, shapes=(), dtypes=()), 16
+    tables = torch.zeros(len(names), rows, BLOCKS_EACH, dtype=torch.int32)
+    return SimpleNamespace(
+        vllm_config=SimpleNamespace(**vars(config) | {"speculative_config": drafts or None}),
+        decode_query_len=1 + drafts,
+        model_state=object.__new__(MambaHybridModelState),
+        input_buffers=SimpleNamespace(seq_lens=torch.zeros(rows, dtype=torch.int32)),
+        block_tables=SimpleNamespace(input_block_tables=tables),
+        attn_groups=[[AttentionGroup(None, [name], spec, index)] for index, name in enumerate(names)],
+    )
+
+
 class Engine:
     """Three requests, each with blocks and state slots of its own, which are not in order."""
 
@@ -136,18 +153,22 @@ class Engine:
                 page = torch.zeros(blocks, 1, 1, 64 + sum(map(math.prod, layer.get_state_shape())))
                 page[0] = NAN
                 layer.bind_kv_cache(page.view(torch.int8))
+        self.runner = runner_for(config, [*self.layers], drafts)
         worker = SimpleNamespace(
             vllm_config=config,
             device=torch.device("cpu"),
-            model_runner=SimpleNamespace(decode_query_len=1 + drafts),
+            model_runner=self.runner,
             get_model=lambda: model,
             get_draft_model=lambda: draft,
         )
         self.depths = depths.Depths(worker, lambda models: plugin._survey(worker, models), lambda: None)
         self.draft = draft
 
-    def step(self, tokens, *, ours, padding=0, drafting=False, **given):
-        """`tokens` has each request's. Gives the output, and what `Capture` has noted of the step."""
+    def step(self, tokens, *, ours, padding=0, drafting=False, stale=False, capture=None, **given):
+        """`tokens` has each request's. Gives the output, and what `Capture` has noted of the step.
+
+        With `stale`, the GDN layers' metadata is that of a step without requests.
+        """
         requests, (width,) = [*tokens], {len(each) for each in tokens.values()}
         rows = (len(requests) + padding) * width
         cached = torch.tensor([[self.lengths[each] + i for i in range(width)] for each in requests])
@@ -162,7 +183,10 @@ class Engine:
             for name, layer in self.layers.items()
             if hasattr(layer, "kv_cache")
         }
-        capture = depths.Capture("a test", is_target=not drafting)
+        for each in metadata.values():
+            if stale and isinstance(each, GDNAttentionMetadata):
+                each.non_spec_state_indices_tensor.zero_()
+        capture = capture or depths.Capture("a test", is_target=not drafting)
         desc = BatchExecutionDescriptor(CUDAGraphMode.FULL, rows, rows // width, uniform_token_count=width)
         model = self.draft if drafting else self.model
         run = self.depths.running(capture, desc)(model) if ours else model
@@ -184,19 +208,23 @@ class Engine:
         layer, (live, width), count = self.layers[name], cached.shape, len(requests) + padding
         table, rows = padded(self.tables[name][requests], count, 0), count * width
         starts = (torch.arange(count + 1).clamp(max=live) * width).int()
+        lengths = self.runner.input_buffers.seq_lens[:count].copy_(padded(cached[:, -1] + 1, count, 0))
+        gathered = self.runner.block_tables.input_block_tables[[*self.layers].index(name), :count]
         if isinstance(layer, attention.Attention):
             places = table[:live].gather(1, cached // BLOCK) * BLOCK + cached % BLOCK
             self._places[name] = padded(places.flatten(), rows, -1)
-            lengths = padded(cached[:, -1].int() + 1, count, 0)
             common = CommonAttentionMetadata(
-                starts, starts, lengths, count, rows, width, 64, table, self._places[name]
+                starts, starts, lengths, count, rows, width, 64, gathered.copy_(table), self._places[name]
             )
             spec = SimpleNamespace(
                 block_size=BLOCK, num_kv_heads=layer.num_kv_heads, head_size=layer.head_size
             )
             return TritonAttentionMetadataBuilder(spec, [name], self.config, table.device).build(0, common)
         if not self.drafts:
-            slots = table[:, 0].contiguous()
+            slots = table[:, 0].clone()
+            # With prefix caching, the state belongs to the block of the latest token.
+            column = padded(cached[:, :1], count, 0) // BLOCK * self.config.cache_config.enable_prefix_caching
+            gathered.zero_().scatter_(1, column, slots[:, None])
             return GDNAttentionMetadata(0, 0, count, rows, 0, 0, rows, non_spec_state_indices_tensor=slots)
         return GDNAttentionMetadata(
             *(0, 0, 0, 0, count, rows, rows),

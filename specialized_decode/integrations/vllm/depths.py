@@ -1,7 +1,7 @@
 """Gives each of a worker's full decode graphs the whole step or else routing, and logs which and why."""
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,13 +11,14 @@ from torch import nn
 from ...engine import graphs
 from ...errors import UnsupportedError, first_line, unsupported_reason
 from ...models.parts import Tactics
+from ...operands import HostBatch, State
 from ...ops import eligibility
 from ...tactics import MAX_TOKENS
 from ..plugin import log_of, warnings_to_log
 from ..plugin.in_graph import Graphs
 from ..plugin.starting import Survey, make_routable, start
-from . import known
-from .binding import bind
+from . import known, runner_inputs
+from .binding import Backbone, bind
 from .placeholders import at_real_scale
 from .whole_step import WholeStep, plan_steps
 
@@ -35,7 +36,7 @@ class Depths:
     def __init__(
         self, worker: Any, survey: Callable[[list[nn.Module]], Survey], group: Callable[[], Any]
     ) -> None:
-        self._survey, self._group = survey, group
+        self._survey, self._group, self._runner = survey, group, worker.model_runner
         self._target, self._draft = worker.get_model(), worker.get_draft_model()
         self._unrouted = [each for each in (self._target, self._draft) if each is not None]
         self._tactics: dict[int, Tactics] = {}
@@ -74,6 +75,17 @@ class Depths:
             start("vllm", self._group, lambda: self._survey(new))
 
     @contextlib.contextmanager
+    def capturing(self, capture: "Capture", manager: Any) -> Iterator[None]:
+        """Around the capture of all of a manager's graphs, which replace its earlier ones."""
+        if capture.is_target:
+            runner_inputs.skip_metadata(self._runner, ())
+        yield
+        if capture.is_target:  # a size must tell which graph a step replays
+            full = Counter(desc.num_tokens for desc in manager.graphs)
+            sizes = (size for size in capture.without_metadata() if full[size] == 1)
+            runner_inputs.skip_metadata(self._runner, sizes)
+
+    @contextlib.contextmanager
     def running(self, capture: "Capture", desc: Any) -> Iterator[None]:
         """Around the warm-up of a graph, and around its capture."""
         model, size = self._target if capture.is_target else self._draft, desc.num_tokens
@@ -84,10 +96,18 @@ class Depths:
             if reason:
                 self._route(model)
 
+        def rebound(backbone: Backbone, batch: HostBatch, states: list[State]) -> list[State]:
+            capture.metadata_reasons[size] = None
+            try:
+                return runner_inputs.states_from(self._runner, backbone, batch, states)
+            except (UnsupportedError, AttributeError) as error:
+                capture.metadata_reasons[size] = first_line(error)
+                return states
+
         with contextlib.ExitStack() as stack:
             reason = step if isinstance(step, str) else unsupported_reason(step.check_graph, desc)
             if isinstance(step, WholeStep) and not reason:
-                stack.enter_context(step.standing_in(desc.uniform_token_count, on_call))
+                stack.enter_context(step.standing_in(desc.uniform_token_count, rebound, on_call))
             elif size <= MAX_TOKENS:
                 on_call(reason)
             with capture.routed.running(size):
@@ -100,6 +120,12 @@ class Capture:
     def __init__(self, title: str, *, is_target: bool) -> None:
         self._title, self.is_target, self.routed = title, is_target, Graphs("vllm", title)
         self.reasons: dict[int, str | None] = {}  # by size: why it has no whole step
+        self.metadata_reasons: dict[int, str | None] = {}  # by size: why its whole step needs metadata
+
+    def without_metadata(self) -> list[int]:
+        return [
+            size for size, reason in self.metadata_reasons.items() if not reason and not self.reasons[size]
+        ]
 
     def report(self) -> None:
         log, by_reason = log_of("vllm"), defaultdict[str | None, list[int]](list)
@@ -111,6 +137,8 @@ class Capture:
                 log.info("specialized-decode runs the whole step %s", which)
             else:
                 log.info("specialized-decode only routes %s: %s", which, reason)
+        for reason in {*self.metadata_reasons.values()} - {None} if self.is_target else ():
+            log.info("specialized-decode lets vLLM build attention metadata for its steps: %s", reason)
         for size in by_reason[None]:
             del self.routed.launches[size]
         if beyond := sum(size > MAX_TOKENS for size in self.routed.launches) * bool(by_reason[None]):

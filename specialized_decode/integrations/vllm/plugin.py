@@ -161,10 +161,10 @@ def _capture(stock: Function) -> Function:
             forward = create_forward_fn(desc)
             return depths.running(graphs, desc)(forward) if _is_decode(desc) else forward
 
-        result = stock(manager, create, *args, **kwargs)
-        if (
-            getattr(manager, "_max_full_descs_to_capture", None) is None
-        ):  # else it has only tried the largest, for their memory
+        with depths.capturing(graphs, manager):
+            result = stock(manager, create, *args, **kwargs)
+        # With a limit, it has only tried the largest, for their memory.
+        if getattr(manager, "_max_full_descs_to_capture", None) is None:
             graphs.report()
         return result
 

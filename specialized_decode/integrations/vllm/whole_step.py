@@ -24,6 +24,8 @@ from .comparison import check_against_vllm
 from .forward import Inputs, forward
 from .placeholders import at_real_scale
 
+Rebinding = Callable[[Backbone, HostBatch, list[State]], list[State]]
+
 
 def plan_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
     """vLLM captures more sizes than a plan has. Each takes the tactics of the next, where they fit it.
@@ -63,8 +65,11 @@ class WholeStep:
             raise UnsupportedError("its projections have no plan of ours at that size")
 
     @contextlib.contextmanager
-    def standing_in(self, width: int, on_call: Callable[[str | None], None]) -> Iterator[None]:
-        """Inside, a call of the stack runs our forward. `on_call` is told None, or else why vLLM's will run.
+    def standing_in(
+        self, width: int, rebound: Rebinding, on_call: Callable[[str | None], None]
+    ) -> Iterator[None]:
+        """Inside, a call of the stack runs our forward, on the states that `rebound` makes of the metadata's.
+        `on_call` is told None, or else why vLLM's will run.
 
         The class is patched, since a traced stack's `__call__` never reaches its `forward`.
         """
@@ -74,7 +79,7 @@ class WholeStep:
         def call(module: Any, *args: Any, **kwargs: Any) -> Any:
             if module is stack:
                 bound = inspect.signature(stack.forward).bind(*args, **kwargs)
-                output = self._attempt(width, bound.arguments)
+                output = self._attempt(width, rebound, bound.arguments)
                 on_call(self._verdicts[width])
                 if output is not None:
                     return output
@@ -89,7 +94,7 @@ class WholeStep:
             else:
                 kind.__call__ = own
 
-    def _attempt(self, width: int, arguments: dict[str, Any]) -> Any:
+    def _attempt(self, width: int, rebound: Rebinding, arguments: dict[str, Any]) -> Any:
         """None, unless ours has run. What fails does so in the warm-up, whose rows are all padding."""
         from vllm.forward_context import get_forward_context
 
@@ -98,7 +103,7 @@ class WholeStep:
         try:
             inputs, context = _inputs_of(arguments), get_forward_context()
             batch = caches.read_batch(self._backbone, context, inputs.positions, width)
-            states = caches.read_states(self._backbone, context, width)
+            states = rebound(self._backbone, batch, caches.read_states(self._backbone, context, width))
             if width not in self._verdicts:
                 self._compile_ahead(inputs, batch, states)
                 alone = self._tactics.get(width, {})
