@@ -6,6 +6,7 @@
 import copy
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from .vllm_steps import Engine, as_on_a_gpu, config_of, loaded, random_head
 from .vllm_worker import start_rank
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "max_position_embeddings": 128}
+SLOTS_OF_VLLM = "vllm.v1.attention.backends.utils.mamba_get_block_table_tensor"
 HEADS = {"linear_num_value_heads": 4, "linear_value_head_dim": 32}
 KINDS = {
     "hybrid": SIZES | HEADS,
@@ -114,23 +116,30 @@ def builds_metadata(engine, mode, size):
         return True
 
 
+class Graph:
+    pass
+
+
 def captured(engine, sizes, others=()):
     """A manager has our graphs of `sizes`, and full graphs of `others` that are not ours."""
     capture = depths.Capture("a test", is_target=True)
-    manager = SimpleNamespace(graphs=[SimpleNamespace(num_tokens=size) for size in (*sizes, *others)])
-    with engine.depths.capturing(capture, manager):
-        for size in sizes:
-            engine.step({0: [5]}, ours=True, padding=size - 1, capture=capture)
+    graphs = {mock.Mock(num_tokens=size): Graph() for size in (*sizes, *others)}
+    engine.runner.cudagraph_manager = SimpleNamespace(graphs=graphs)
+    for size in sizes:
+        engine.step({0: [5]}, ours=True, padding=size - 1, capture=capture)
+    engine.depths.captured(capture, engine.runner.cudagraph_manager)
     return capture
 
 
 def test_only_steps_that_replay_a_graph_of_ours_build_no_metadata(started):
     engine, _ = started("hybrid")
-    captured(engine, [4, 2, 1], others=[2, 8])
+    capture = captured(engine, [4, 2, 1], others=[2, 8])
     assert [size for size in range(1, 9) if not builds_metadata(engine, CUDAGraphMode.FULL, size)] == [1, 4]
     assert all(builds_metadata(engine, mode, 4) for mode in (CUDAGraphMode.PIECEWISE, CUDAGraphMode.NONE))
-    captured(engine, [2])
-    assert [size for size in range(1, 9) if not builds_metadata(engine, CUDAGraphMode.FULL, size)] == [2]
+    engine.depths.captured(capture, SimpleNamespace(graphs={}))  # another engine's
+    assert not builds_metadata(engine, CUDAGraphMode.FULL, 4)
+    engine.runner.cudagraph_manager.graphs.clear()
+    assert builds_metadata(engine, CUDAGraphMode.FULL, 4)
 
 
 def copy_tables(patch, runner):
@@ -145,9 +154,11 @@ def copy_tables(patch, runner):
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        (lambda patch, runner: vars(runner.vllm_config).update(speculative_config=1), "its drafter reads"),
+        (lambda patch, runner: vars(runner.vllm_config).update(speculative_config=1), "speculatively"),
         (lambda patch, runner: vars(runner.vllm_config).update(kv_transfer_config=1), "its KV connector"),
         (lambda patch, runner: patch.setattr("vllm.__version__", "0.99.0"), "of vLLM 0.99.0"),
+        (lambda patch, runner: runner.attn_groups[0][0].layer_names.append("outer"), "outside its stack"),
+        (lambda patch, runner: patch.delattr(SLOTS_OF_VLLM), "cannot import"),
         (copy_tables, "block tables or lengths of its own"),
     ],
 )

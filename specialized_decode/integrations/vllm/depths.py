@@ -1,7 +1,7 @@
 """Gives each of a worker's full decode graphs the whole step or else routing, and logs which and why."""
 
 import contextlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -74,16 +74,9 @@ class Depths:
             self._unrouted = [each for each in self._unrouted if each not in new]
             start("vllm", self._group, lambda: self._survey(new))
 
-    @contextlib.contextmanager
-    def capturing(self, capture: "Capture", manager: Any) -> Iterator[None]:
-        """Around the capture of all of a manager's graphs, which replace its earlier ones."""
-        if capture.is_target:
-            runner_inputs.skip_metadata(self._runner, ())
-        yield
-        if capture.is_target:  # a size must tell which graph a step replays
-            full = Counter(desc.num_tokens for desc in manager.graphs)
-            sizes = (size for size in capture.without_metadata() if full[size] == 1)
-            runner_inputs.skip_metadata(self._runner, sizes)
+    def captured(self, capture: "Capture", manager: Any) -> None:
+        """After all of a manager's graphs."""
+        runner_inputs.skip_metadata(self._runner, manager, capture.without_metadata())
 
     @contextlib.contextmanager
     def running(self, capture: "Capture", desc: Any) -> Iterator[None]:
@@ -100,7 +93,7 @@ class Depths:
             capture.metadata_reasons[size] = None
             try:
                 return runner_inputs.states_from(self._runner, backbone, batch, states)
-            except (UnsupportedError, AttributeError) as error:
+            except (UnsupportedError, AttributeError, ImportError, LookupError, TypeError) as error:
                 capture.metadata_reasons[size] = first_line(error)
                 return states
 
@@ -137,7 +130,7 @@ class Capture:
                 log.info("specialized-decode runs the whole step %s", which)
             else:
                 log.info("specialized-decode only routes %s: %s", which, reason)
-        for reason in {*self.metadata_reasons.values()} - {None} if self.is_target else ():
+        for reason in {self.metadata_reasons[size] for size in by_reason[None] if self.is_target} - {None}:
             log.info("specialized-decode lets vLLM build attention metadata for its steps: %s", reason)
         for size in by_reason[None]:
             del self.routed.launches[size]

@@ -161,8 +161,8 @@ def _capture(stock: Function) -> Function:
             forward = create_forward_fn(desc)
             return depths.running(graphs, desc)(forward) if _is_decode(desc) else forward
 
-        with depths.capturing(graphs, manager):
-            result = stock(manager, create, *args, **kwargs)
+        result = stock(manager, create, *args, **kwargs)
+        depths.captured(graphs, manager)
         # With a limit, it has only tried the largest, for their memory.
         if getattr(manager, "_max_full_descs_to_capture", None) is None:
             graphs.report()

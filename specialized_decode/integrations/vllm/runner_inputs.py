@@ -5,7 +5,9 @@ do not have. The rest, each request's GDN slot, is looked up inside the graph.
 """
 
 import functools
-from collections.abc import Iterable
+import weakref
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -23,16 +25,16 @@ _MODEL_STATES = (
     "vllm.v1.worker.gpu.model_states.default.DefaultModelState",
     "vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState",
 )
-_SIZES = "specialized_decode_sizes"  # on a model state
+_GRAPHS = "specialized_decode_graphs"  # on a model state: by size
 
 
 def states_from(runner: Any, backbone: Backbone, batch: HostBatch, states: list[State]) -> list[State]:
     """`states`, with no tensor that the metadata's builders write."""
-    from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
-
     _check(runner)
     _check_is_view(batch.lengths, runner.input_buffers.seq_lens)
     groups = {name: group for each in runner.attn_groups for group in each for name in group.layer_names}
+    if groups.keys() != {*map(caches.name_of, backbone.holders)}:
+        raise UnsupportedError("it has attention outside its stack of layers")
     caching = runner.vllm_config.cache_config.enable_prefix_caching
 
     def table_of(group: Any) -> Tensor:
@@ -40,6 +42,8 @@ def states_from(runner: Any, backbone: Backbone, batch: HostBatch, states: list[
 
     @functools.cache
     def slots_of(group: Any) -> Tensor:
+        from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
+
         slots = mamba_get_block_table_tensor(table_of(group), batch.lengths, group.kv_cache_spec, caching, 0)
         return slots[:, 0].contiguous()
 
@@ -55,10 +59,13 @@ def states_from(runner: Any, backbone: Backbone, batch: HostBatch, states: list[
     return own
 
 
-def skip_metadata(runner: Any, sizes: Iterable[int]) -> None:
-    """From now on, a step builds none if it replays the full graph of one of these sizes."""
-    if hasattr(runner, "model_state"):
-        setattr(runner.model_state, _SIZES, frozenset(sizes))
+def skip_metadata(runner: Any, manager: Any, sizes: Collection[int]) -> None:
+    """A step builds none if it replays the manager's graph of one of these sizes, while that graph lasts."""
+    if sizes and manager is runner.cudagraph_manager:
+        full = Counter(desc.num_tokens for desc in manager.graphs)  # a size must tell which one is replayed
+        ours = {size for size in sizes if full[size] == 1}
+        graphs = {desc.num_tokens: graph for desc, graph in manager.graphs.items() if desc.num_tokens in ours}
+        setattr(runner.model_state, _GRAPHS, weakref.WeakValueDictionary(graphs))
 
 
 def _check(runner: Any) -> None:
@@ -66,7 +73,7 @@ def _check(runner: Any) -> None:
 
     config, kind = runner.vllm_config, known.name_of(runner.model_state)
     if config.speculative_config is not None:
-        raise UnsupportedError("its drafter reads it")
+        raise UnsupportedError("it decodes speculatively")
     if config.kv_transfer_config is not None:
         raise UnsupportedError("its KV connector reads it")
     if not vllm.__version__.startswith(_RELEASES) or kind not in _MODEL_STATES:
@@ -84,9 +91,8 @@ def _check_is_view(tensor: Tensor, buffer: Tensor) -> None:
 
 def _skipping(stock: Function) -> Function:
     def prepare_attn(state: Any, input_batch: Any, cudagraph_mode: Any, *args: Any, **kwargs: Any) -> Any:
-        if cudagraph_mode.name == "FULL" and input_batch.num_tokens_after_padding in vars(state).get(
-            _SIZES, ()
-        ):
+        graphs = vars(state).get(_GRAPHS, ())
+        if cudagraph_mode.name == "FULL" and input_batch.num_tokens_after_padding in graphs:
             return {}
         return stock(state, input_batch, cudagraph_mode, *args, **kwargs)
 
