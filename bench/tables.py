@@ -62,6 +62,18 @@ def in_vllm(run: Run) -> Rows:
             }
 
 
+@table("in-vllm")
+def vllm_starts(run: Run) -> Rows:
+    for name, model in run["models"].items():
+        for start in model.get("starts", ()):
+            ours = "with the plug-in" + ", on an empty cache" * start.get("cold", False)
+            yield {
+                "Start": f"{title(name)}: {ours if start['plug_in'] else 'vLLM alone'}",
+                "Seconds": f"{start['start_s']:.1f}",
+                "GPU memory, MB": start["mb"],
+            }
+
+
 @table("quantized", joined=True)
 def quantized_steps(run: Run) -> Rows:
     steps = [(own["model"], own["format"], step) for own in run["runs"] for step in own["steps"]]
