@@ -62,7 +62,7 @@ def in_vllm(run: Run) -> Rows:
             }
 
 
-@table("in-vllm")
+@table("in-vllm", joined=True)
 def vllm_starts(run: Run) -> Rows:
     for name, model in run["models"].items():
         for start in model.get("starts", ()):
