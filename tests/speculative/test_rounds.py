@@ -35,8 +35,6 @@ def _queued_ahead(monkeypatch):
 def pair_with(tmp_path):
     def make(place, way="mtp", kind="hybrid", **fields):
         pair = Pair(place, kind, few_words, **fields)
-        if kind == "experts":  # rounding may change a choice of expert, and `few_words` triples the logits
-            pair.tolerance *= 3
         sd.accelerate(pair.ours, draft=draft_option(pair.ours, way, tmp_path, kind, **fields))
         return pair
 
@@ -77,6 +75,8 @@ def test_greedy_text_is_transformers_with_rounds_queued_ahead(place, pair_with, 
 @pytest.mark.parametrize("depth", [1, 4, 15])
 def test_any_depth_in_other_families(place, pair_with, kind, depth):
     pair = pair_with(place, kind=kind)
+    if kind == "experts" and pair.device == "cuda":
+        pair.tolerance *= 3  # BF16 may change a choice of expert, and `few_words` triples the logits
     inputs = batch_of(8, device=pair.device) | {"max_new_tokens": 30}
     *_, call = drafted(pair, ALWAYS | {"num_assistant_tokens": depth}, **inputs)
     assert depth * (call["rounds"] - depth) <= call["drafted"] <= depth * call["rounds"]
