@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from rich.console import Console
@@ -92,7 +93,7 @@ class Planner:
         self, projections: Iterable[Projection], tokens: int, *, apart: bool = False
     ) -> dict[Shape, Choice]:
         """Each projection alone."""
-        subjects = distinct(projections)
+        subjects = distinct(replace(each, low_rank=()) for each in projections)
         choices = recall(subjects, tokens, self.store, apart=apart)
         if missing := [projection for shape, projection in subjects.items() if shape not in choices]:
             with self.working(len(missing)) as stopwatch:
@@ -100,7 +101,7 @@ class Planner:
         return {shape: choices[shape] for shape in subjects}
 
     def for_own_step(self, model: Model, tokens: int, *, take_shipped: bool = False) -> Plan:
-        subjects = projections_of(model)
+        subjects = projections_of(model := model.without_low_rank())
         if model.calls:  # the host's code is not run on scratch tokens, so nothing is confirmed
             return Plan(self.store.environment, self.choose(subjects.values(), tokens).values())
         key = (model.spec, list(subjects), tokens)

@@ -33,6 +33,14 @@ class Norm:
     offset: bool = False
 
 
+class LowRank(NamedTuple):
+    """LoRA's term beside a weight: `scale` x A^T B^T. A and B are FP32, or as the activations."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
+    scale: float
+
+
 @dataclass(frozen=True)
 class Projection:
     """Linear layers that share an input, with the norm before them and the SiLU-multiply or residual sum
@@ -45,6 +53,8 @@ class Projection:
     gated: bool = False
     residual: bool = False
     packed: Weight[Packed12] | None = None  # a copy of all the weights
+    # For each weight, if any has one. They are no part of the shape, so a plan serves with and without them.
+    low_rank: tuple[LowRank | None, ...] = ()
 
     @cached_property
     def shape(self) -> Shape:

@@ -83,7 +83,7 @@ SD_INLINE void work(Walk& walk, int warp, int lane, Weighting weighting) {
   float* const plane = planes + group * kPlaneFloats;
   Staged panel(group, Product::kWarpRows * row_warp, lane);
   walk.for_each_tile([&](Span span, int turn) {
-    const Epilogue<kWorkers * kSplits> epilogue(walk.p, span, walk.rank * kWorkers + threadIdx.x);
+    const Epilogue<kWorkers * kSplits, Term> epilogue(walk.p, span, walk.rank * kWorkers + threadIdx.x);
     Product product(row_warp, lane, weighting);
     if (kPlainParts && span.plain) multiply_tile<Multiply, PlainEight<Weights>, 0>(walk, panel, product);
     else multiply_tile<Multiply, Weights::Eight, kStepsAFactor>(walk, panel, product);

@@ -142,7 +142,7 @@ SD_INLINE void project(const Params& p) {
     SD_NO_UNROLL for (int step = warp; step < lesser(feed.steps, kStages); step += kWorkers / 32)
         feed.request_tokens(step);
   __syncwarp();
-  const Epilogue<kWorkers * kSplits> epilogue(operands, {first, end}, rank * kWorkers + threadIdx.x);
+  const Epilogue<kWorkers * kSplits, Term> epilogue(operands, {first, end}, rank * kWorkers + threadIdx.x);
   Accumulator accumulator(warp % kGroupWarps, lane, weighting);
   feed.consume(accumulator, warp / kGroupWarps, lane);
 

@@ -1,4 +1,4 @@
-// What all projections share: out = epilogue(norm(x) W^T + bias).
+// What all projections share: out = epilogue(norm(x) W^T + bias + term).
 //
 // W is up to four matrices, read where they lie, whose outputs stand side by side. A *tile* is kRows of their
 // rows; when kGated, half are gate rows and half the matching up rows. A *panel* is 64 columns of a tile, of
@@ -22,6 +22,8 @@
 //     Heading           what a lane needs of a tile beside its panels
 //     Decoder<kWarps>   reads a panel into `Words` in registers, which give the fragments
 //
+// The launcher also names a `Term`: `NoTerm`, or the `LowRankTerm` of lora/term.cuh.
+//
 // When kChooses, the outputs are logits, and each tile also writes its partial argmax for the greedy choice.
 //
 // Assumes k % 8 == 0, and 16-byte alignment for the rows of x and W and for the norm's weight.
@@ -32,6 +34,13 @@
 constexpr int kMaxParts = 4;
 
 enum class Kind { kPlain, kQuantized, kInTiles };
+
+// What lora/expansion.cuh multiplies.
+struct LowRank {
+  const Element* shrunk;
+  const void* b[kMaxParts];
+  int rank[kMaxParts];  // 0 for a part without an adapter
+};
 
 struct Operands {
   const Element* weight[kMaxParts];
@@ -47,6 +56,7 @@ struct Operands {
   float eps;
   int chained;
   const char *scales[kMaxParts], *extra[kMaxParts];  // of quantized parts, whose `weight` is their codes
+  LowRank low_rank;
 };
 
 // In our own chain the next kernel may start at once. A host's kernel may take it that all but its direct
@@ -122,10 +132,15 @@ struct MatrixRow {
   int index;
 };
 
-// The row behind an output column.
-SD_INLINE MatrixRow matrix_row(const Operands& p, int half, int column) {
+SD_INLINE int part_of(const Operands& p, int half, int column) {
   int part = half;
   SD_UNROLL for (int i = 1; i < (kGated ? 1 : kParts); ++i) part += column >= p.first_column[i];
+  return part;
+}
+
+// The row behind an output column.
+SD_INLINE MatrixRow matrix_row(const Operands& p, int half, int column) {
+  const int part = part_of(p, half, column);
   return {{reinterpret_cast<const char*>(p.weight[part]), p.scales[part], p.extra[part]},
           kGated ? column : column - p.first_column[part]};
 }
@@ -143,26 +158,49 @@ struct Span {
   bool plain = false;  // its weights are not quantized, though the format is
 };
 
-// kTeam threads finish a tile, kWidth neighbouring outputs at a time. Bias and residual are fetched on
+// Of kWidth neighbouring outputs in a tile.
+struct Place {
+  int token, offset;
+};
+
+// A term decides which outputs each of kTeam threads finishes in each round, and holds what it adds to them.
+struct NoTerm {
+  template <int kTeam>
+  struct Share {
+    static constexpr int kPerToken = kColumns / kWidth, kRounds = ceil_div(kTokens * kPerToken, kTeam);
+
+    SD_INLINE Share(const Operands&, Span, int) {}
+    static SD_INLINE Place place(int round, int thread) {
+      const int index = round * kTeam + thread;
+      return {index / kPerToken, index % kPerToken * kWidth};
+    }
+    static SD_INLINE bool is_inside(Place at) { return at.token < kTokens; }
+    SD_INLINE float added_to(float value, int, int, int) const { return value; }
+  };
+};
+
+// kTeam threads finish a tile, kWidth neighbouring outputs at a time. Bias, residual and term are fetched on
 // construction, before the product, so that their latency is not added to the kernel's.
-template <int kTeam>
+template <int kTeam, typename Term>
 struct Epilogue {
-  static constexpr int kPerToken = kColumns / kWidth, kRounds = ceil_div(kTokens * kPerToken, kTeam);
+  using Share = typename Term::template Share<kTeam>;
+  static constexpr int kRounds = Share::kRounds;
   static_assert(kColumns % kWidth == 0);
   const int first, end, thread;
+  const Share share;
   Vector<Element, kWidth> residual[kRounds], bias[kRounds][kHalves];
 
   template <typename Visit>
   SD_INLINE void for_each_output(Visit visit) const {
     SD_UNROLL for (int round = 0; round < kRounds; ++round) {
-      const int index = round * kTeam + thread, token = index / kPerToken,
-                offset = index % kPerToken * kWidth;
-      if (token < kTokens && first + offset < end) visit(round, token, offset, first + offset);
+      const Place at = Share::place(round, thread);
+      if (Share::is_inside(at) && first + at.offset < end)
+        visit(round, at.token, at.offset, first + at.offset);
     }
   }
 
   SD_INLINE Epilogue(const Operands& p, Span span, int thread)
-      : first(span.first), end(span.end), thread(thread) {
+      : first(span.first), end(span.end), thread(thread), share(p, span, thread) {
     for_each_output([&](int round, int token, int, int column) {
       if (kResidual) residual[round] = load<kWidth>(p.residual + token * p.out_stride + column);
       SD_UNROLL for (int half = 0; half < (kBias ? kHalves : 0); ++half) {
@@ -190,7 +228,8 @@ struct Epilogue {
       Vector<Element, kWidth> result;
       SD_UNROLL for (int j = 0; j < kWidth; ++j) {
         const auto product = [&](int half) {
-          return sum[half][j] * scale + (kBias ? float(bias[round][half].at[j]) : 0.f);
+          const float own = sum[half][j] * scale + (kBias ? float(bias[round][half].at[j]) : 0.f);
+          return share.added_to(own, round, half, j);
         };
         const float value = kGated ? silu(product(0)) * product(kHalves - 1) : product(0);
         result.at[j] = Element(kResidual ? value + float(residual[round].at[j]) : value);
@@ -200,7 +239,7 @@ struct Epilogue {
     });
     if (kChooses && p.candidates)
       SD_UNROLL for (int round = 0; round < kRounds; ++round)
-          partial_argmax(p.candidates, (round * kTeam + thread) / kPerToken, best[round]);
+          partial_argmax(p.candidates, Share::place(round, thread).token, best[round]);
   }
 
   // The same once each of a cluster's kBlocks has written its kPlanes. `sync` is a barrier for the threads of

@@ -32,7 +32,7 @@ SD_INLINE void project(const typename Ring<Format>::Params& p) {
   if (int(blockIdx.x) >= tiles) ring.prefetch_upcoming();
 
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const Epilogue<kThreads> epilogue(p, Panels<Format>::span(p, tile), threadIdx.x);
+    const Epilogue<kThreads, Term> epilogue(p, Panels<Format>::span(p, tile), threadIdx.x);
     Product product(0, lane, weighting);
     auto decoder = ring.open(tile);
     SD_NO_UNROLL for (int panel = Ring::first(warp); panel < Ring::end(steps); ring.advance(panel)) {

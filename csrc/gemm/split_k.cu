@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
 
   const Span span = Panels<Weights>::span(p, tile);
-  const Epilogue<kThreads * kSplits> epilogue(p, span, rank * kThreads + threadIdx.x);
+  const Epilogue<kThreads * kSplits, Term> epilogue(p, span, rank * kThreads + threadIdx.x);
   Accumulator<kRows / (16 * kRowWarps), kRowWarps> accumulator(thread / 32, thread % 32, weighting);
   SD_NO_UNROLL for (int step = 0, stage = 0, spent = 0; step < steps; ++step) {
     wait_for_copies<kStages - 2>();

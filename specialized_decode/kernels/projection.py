@@ -1,7 +1,7 @@
 """Launches the kernel of a projection's tactic."""
 
 import itertools
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -9,12 +9,23 @@ from .. import jit
 from ..operands import Projection
 from ..tactics import Shape, Tactic, Tiled, footprints
 from ..tactics.launch import Call, Operands
+from . import lora
 from ._launching import address, describe, is_aligned
 from ._matrices import pointers, struct_of
 
 
 def _is_head(shape: Shape) -> bool:
     return shape.norm and len(shape.outputs) == 1
+
+
+def _term(projection: Projection, tiled: Tiled) -> dict[str, Any]:
+    if not projection.low_rank:
+        return {"Term": jit.Struct("gemm/projection.cuh", "NoTerm")}
+    shape = projection.shape
+    return lora.expansion_constants(projection.low_rank) | {
+        "Term": jit.Struct("lora/term.cuh", "LowRankTerm"),
+        "kStraddles": not (shape.gated or tiled.keeps_parts_apart) and len(shape.outputs) > 1,
+    }
 
 
 def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor | None = None) -> jit.Kernel:
@@ -41,7 +52,7 @@ def kernel_for(projection: Projection, tokens: int, tactic: Tactic, out: Tensor 
         kGated=shape.gated,
         kResidual=shape.residual,
         kChooses=_is_head(shape),
-        **stored_as.constants(shape) | variant.constants,
+        **stored_as.constants(shape) | variant.constants | _term(projection, tiled),
     )
 
 
@@ -81,6 +92,9 @@ def project(
         eps=norm.eps if norm else 0,
         chained=chained,
     )
+    if projection.low_rank:
+        shrunk = lora.shrink(x, projection, norm, chained=chained)
+        operands.low_rank = lora.expansion_operands(shrunk, projection.low_rank)
     kernel, blocks = kernel_for(projection, len(x), tactic, out), tiled.busy_blocks(shape, gpu)
     if chained and kernel.cluster == 1 and tiled.takes_spare_blocks:
         blocks = max(blocks, gpu.sms)

@@ -12,7 +12,7 @@ from ..errors import UnsupportedError, unsupported_reason
 from ..operands import AttentionWeights, GdnWeights
 from ..ops import eligibility, mixers, toolchain
 from ..spec import AttentionSpec, GdnSpec, MlpSpec, ModelSpec, ProjectionSpec, head_projection
-from . import rope
+from . import lora, rope
 from .families import FAMILIES, KNOWN, Family, known_class
 from .model import Calls, Layer, Model
 from .parts import Dense, Experts, FusedLinear, Hooks, ModuleFallback
@@ -262,7 +262,7 @@ class _Binder:
         outputs = {f"{prefix}{name}": width or None for name, width in spec.outputs.items()}
         names = [*outputs]
         if not spec.gated:  # a launch has its quantized weights first
-            names.sort(key=lambda name: not is_quantized(self.read.modules[name]))
+            names.sort(key=lambda name: not is_quantized(lora.base_of(self.read.modules[name])))
         widths = {name: outputs[name] for name in names}
         found = self.attempt(
             lambda: self.read.projection(

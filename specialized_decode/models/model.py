@@ -134,6 +134,9 @@ class Model:
         head = change(self.head) if isinstance(self.head, FusedLinear) else self.head
         return replace(self, layers=tuple(layer.with_linears(change) for layer in self.layers), head=head)
 
+    def without_low_rank(self) -> "Model":
+        return self.with_linears(lambda site: replace(site, projection=replace(site.projection, low_rank=())))
+
     def step_bytes(self, tokens: int = 1) -> int:
         """The weights that a step of so many tokens reads.
 

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from ..errors import UnsupportedError, unsupported_reason
 from ..kernels import experts_decode
 from ..matrices import Matrix, format_of
-from ..operands import AttentionWeights, ExpertWeights, GdnWeights, Norm, Projection, SharedExpert
+from ..operands import AttentionWeights, ExpertWeights, GdnWeights, LowRank, Norm, Projection, SharedExpert
 from ..ops import eligibility
 from ..spec import AttentionSpec, GdnSpec
+from . import lora
 from .families import Family
 from .proof.judge import Judge
 from .proof.source import identity_of
@@ -262,11 +263,16 @@ class Reader:
 
         `outputs` has each linear module's width, where its neighbours set one.
         """
-        weights = tuple(self.linear(name, width, inputs) for name, width in outputs.items())
-        biases = tuple(getattr(self.modules[name], "bias", None) for name in outputs)
-        projection = Projection(
-            weights, biases, self.norm(norm, self.hidden) if norm else None, gated, residual
+        weights, terms = zip(
+            *(self.adapted(name, width, inputs) for name, width in outputs.items()), strict=True
         )
+        biases = tuple(getattr(lora.base_of(self.modules[name]), "bias", None) for name in outputs)
+        before = self.norm(norm, self.hidden) if norm else None
+        projection = Projection(
+            weights, biases, before, gated, residual, low_rank=terms if any(terms) else ()
+        )
+        if len({term.a.dtype for term in terms if term}) > 1:
+            self.note(next(iter(outputs)), "its adapter and its neighbours' are not in one dtype")
         if not self.unsupported and gated and len(weights[0]) != len(weights[1]):
             self.note(next(iter(outputs)), "it is not as wide as the up projection")
         if not self.unsupported:
@@ -274,6 +280,20 @@ class Reader:
             if shape and self.on_gpu:
                 self.check(next(iter(outputs)), shape.check)
         return projection
+
+    def adapted(self, name: str, outputs: int | None, inputs: int | None) -> tuple[Matrix, LowRank | None]:
+        """Reads a linear module, which may be one of peft's LoRA layers."""
+        if not lora.is_lora(self.modules[name]):
+            return self.linear(name, outputs, inputs), None
+        term = self.check(name, lora.term_of, self.reached(name), self.like, self.judge)
+        if name in self.unsupported:
+            return self.like, None
+        weight = self.linear(base := f"{name}.base_layer", outputs, inputs)
+        if term and name == "lm_head":
+            self.note(name, "it has an adapter, which the LM head's kernels do not take")
+        if term and base not in self.unsupported and (len(term.b), term.a.shape[1]) != tuple(weight.shape):
+            self.note(name, "its adapter does not fit its weight")
+        return weight, term
 
     def width(self, name: str, usual: int) -> int:
         """The width of a linear module's output. A module that is called is checked when it runs."""

@@ -10,11 +10,13 @@ from torch import Tensor
 from .. import jit
 from ..errors import unsupported_reason
 from ..kernels import glue as fused_glue
+from ..kernels import lora as fused_lora
 from ..kernels import projection as kernels
 from ..kernels.expanding import expand
 from ..matrices import Matrix, QuantizedMatrix, pieces_of
 from ..operands import Norm, Projection
 from ..reference import glue as plain_glue
+from ..reference import lora as plain_lora
 from ..tactics import Stock, Tactic
 from .eligibility import check_device
 from .tokens import partial_argmax
@@ -24,12 +26,15 @@ _SCRATCH_WEIGHTS, _PLAIN_WEIGHTS = 90 * 2**20, 2**23  # expanded at once: by our
 
 def compile_all(uses: Iterable[tuple[Projection, int, Tactic]], gpu: jit.Gpu) -> None:
     """Fills the cache, on every core, for projections with a token count and a tactic."""
-    ours = (
+    ours = [
         use
         for use in uses
         if use[2] != Stock() and not unsupported_reason(use[2].check, use[0].shape, use[1], gpu)
-    )
-    jit.compile_all((kernels.kernel_for(*use) for use in ours), gpu.arch)
+    ]
+    shrinks = [
+        fused_lora.shrink_kernel(own, own.norm, tokens, gpu) for own, tokens, _ in ours if own.low_rank
+    ]
+    jit.compile_all([*(kernels.kernel_for(*use) for use in ours), *shrinks], gpu.arch)
 
 
 def prepare(projection: Projection, tokens: int, tactic: Tactic) -> None:
@@ -141,6 +146,7 @@ def _stock(
     glue, x = fused_glue if x.is_cuda else plain_glue, normed(x, projection.norm)
     if residual is None and out is None:
         parts = tuple(map(partial(linear, x), projection.weights, projection.biases))
+        _add_terms(x, projection, parts)
         return (glue.silu_multiply(*parts),) if projection.gated else parts
     (weight,), (bias,) = projection.weights, projection.biases
     target = out if residual is None else residual
@@ -153,4 +159,10 @@ def _stock(
         return torch.mm(x, rows.T, out=columns) if own is None else torch.addmm(own, x, rows.T, out=columns)
 
     _by_piece(weight, bias, x.dtype, multiply)
+    _add_terms(x, projection, (target,))
     return (target,)
+
+
+def _add_terms(x: Tensor, projection: Projection, outputs: tuple[Tensor, ...]) -> None:
+    if projection.low_rank:
+        (fused_lora if x.is_cuda else plain_lora).add_terms(x, projection, outputs)

@@ -89,6 +89,7 @@ class Tiled(Tactic):
     # In a chain a stage takes its place on every SM, even where it has no tile: the next could put two blocks
     # there. That needs a kernel whose spare blocks do nothing.
     takes_spare_blocks: ClassVar[bool] = True
+    keeps_parts_apart: ClassVar[bool] = False  # a tile lies within one weight
 
     rows: int
     stages: int

@@ -17,6 +17,16 @@ if TYPE_CHECKING:
 TensorMap = ctypes.c_ubyte * 128
 
 
+class LowRankOperands(ctypes.Structure):
+    """`LowRank` of csrc/gemm/projection.cuh."""
+
+    _fields_ = (
+        ("shrunk", ctypes.c_void_p),
+        ("b", ctypes.c_void_p * MAX_PARTS),
+        ("rank", ctypes.c_int * MAX_PARTS),
+    )
+
+
 class Operands(ctypes.Structure):
     """The parameters that all projection kernels share, as csrc/gemm/projection.cuh has them."""
 
@@ -29,6 +39,7 @@ class Operands(ctypes.Structure):
         ("eps", ctypes.c_float),
         ("chained", ctypes.c_int),
         *((name, ctypes.c_void_p * MAX_PARTS) for name in ("scales", "extra")),
+        ("low_rank", LowRankOperands),
     )
 
 

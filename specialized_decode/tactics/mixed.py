@@ -28,7 +28,7 @@ class _Params(ctypes.Structure):
     _fields_ = (
         ("operands", Operands),
         ("lead", ctypes.c_int),
-        ("padding", ctypes.c_int * 9),  # maps start on multiples of 64 bytes
+        ("padding", ctypes.c_int * 11),  # maps start on multiples of 64 bytes
         ("weight", TensorMap * MAX_PARTS),
         ("norm", TensorMap),
         ("x", TensorMap),

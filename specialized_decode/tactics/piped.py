@@ -21,7 +21,7 @@ class _Params(ctypes.Structure):
     _fields_ = (
         ("operands", Operands),
         ("first_tile", ctypes.c_int * (MAX_PARTS + 1)),
-        ("padding", ctypes.c_int * 5),  # maps start on multiples of 64 bytes
+        ("padding", ctypes.c_int * 7),  # maps start on multiples of 64 bytes
         ("weight", TensorMap * MAX_PARTS),
         ("norm", TensorMap),
         ("x", TensorMap),
@@ -30,6 +30,8 @@ class _Params(ctypes.Structure):
 
 class Piped(Split):
     """A split that the copy engine feeds, in stages of `depth` panels, `window` of them in flight."""
+
+    keeps_parts_apart = True
 
     depth: int
     window: int

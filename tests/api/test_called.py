@@ -52,6 +52,11 @@ def with_lora(model, targets="all-linear", name="default", **options):
     return peft.get_peft_model(model, config).eval()
 
 
+def with_dora(model, **options):
+    """An adapter that our step calls."""
+    return with_lora(model, use_dora=True, **options)
+
+
 @pytest.mark.parametrize("kind", ["hybrid", "experts"])
 def test_another_librarys_modules_are_decided_before_the_first_request(place, kind, launches):
     with pytest.warns(sd.SlowPathWarning, match=r"in_proj_qkv: it is GPTQ- or AWQ-quantized.*sd\.load"):
@@ -164,14 +169,14 @@ def test_torchao_on_every_linear_module():
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("hybrid", {}),
+        ("hybrid", {"use_dora": True}),
         ("next", {"targets": ["in_proj_ba", "v_proj", "down_proj"]}),
         ("llama", {"targets": ["embed_tokens", "q_proj"], "modules_to_save": ["lm_head", "norm"]}),
     ],
 )
 def test_a_peft_model_is_accelerated_and_restored_as_it_is(place, kind, options):
     pair = Pair(place, kind, lambda model: with_lora(model, **options))
-    assert isinstance(pair.ours, peft.PeftModel) and "wrapped by an adapter" in str(sd.report(pair.ours))
+    assert isinstance(pair.ours, peft.PeftModel) and "adapter" in str(reasons_of(pair.ours))
     check(pair, 7, 2)
     assert "not accelerated" in str(sd.report(sd.restore(pair.ours)))
 
@@ -369,14 +374,12 @@ def test_offloaded_weights_stay_stock(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_plan_from_before_an_adapter_still_serves():
+@pytest.mark.parametrize(("dora", "name"), [(False, "q_proj"), (True, "q_proj.base_layer")])
+def test_a_plan_from_before_an_adapter_still_serves(dora, name):
     model = make_model("llama", **GPU)
-    model = with_lora(sd.accelerate(model, plan=sd.make_plan(model, tokens=[1])), ["q_proj"])
+    model = with_lora(sd.accelerate(model, plan=sd.make_plan(model, tokens=[1])), ["q_proj"], use_dora=dora)
     assert model.generate(**batch_of(4, device="cuda"), max_new_tokens=5).max() < VOCABULARY
-    assert (
-        last_call(model)["path"] == "planned"
-        and 1 in modules_of(model)["0.self_attn.q_proj.base_layer"]["tactics"]
-    )
+    assert last_call(model)["path"] == "planned" and 1 in modules_of(model)[f"0.self_attn.{name}"]["tactics"]
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["alone", "lora"])

@@ -20,7 +20,7 @@ from specialized_decode.scheduler import pipeline, scheduler
 from ..models import GPU, make_model
 from .calls import Changing, Collector, Pair, assert_same_cache, batch_of, cache_of, last_call
 from .changes import negate_in_place
-from .test_called import with_lora
+from .test_called import with_dora, with_lora
 
 pytestmark = pytest.mark.filterwarnings(
     "error:generate stays stock", "ignore:the step calls", "ignore:the decode"
@@ -146,7 +146,7 @@ def test_a_child_that_is_forked_during_a_call_can_generate():
     ("kind", "change", "path"),
     [
         ("hybrid", lambda model: model, "planned"),
-        ("hybrid", with_lora, "planned"),
+        ("hybrid", with_dora, "planned"),
         ("gemma", lambda model: model, "routed"),
     ],
     ids=["read", "called", "other family"],

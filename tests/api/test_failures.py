@@ -155,7 +155,7 @@ import gc, warnings
 import torch
 import specialized_decode as sd
 from tests.api.calls import Pair, batch_of, last_call
-from tests.api.test_called import with_lora
+from tests.api.test_called import with_dora
 from tests.models import GPU
 
 warnings.simplefilter("ignore")
@@ -163,7 +163,7 @@ torch.manual_seed(0)
 native = torch.cuda.get_allocator_backend() == "native"
 for kind, change, path in [
     ("hybrid", lambda model: model, "planned" if native else "uncaptured"),
-    ("llama", with_lora, "planned" if native else "uncaptured"),
+    ("llama", with_dora, "planned" if native else "uncaptured"),
     ("gemma", lambda model: model, "routed" if native else "stock"),
 ]:
     pair = Pair(GPU, kind, change)

@@ -16,7 +16,7 @@ from specialized_decode import jit
 from specialized_decode.cache.manager import CacheManager
 from specialized_decode.formats import Fp8, Int4, Nvfp4, Packed12
 from specialized_decode.jit import compiler
-from specialized_decode.kernels import drafting, experts_grouped, packing, probe, projection, tokens
+from specialized_decode.kernels import drafting, experts_grouped, lora, packing, probe, projection, tokens
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.expanding import expand
 from specialized_decode.kernels.experts_decode import experts_decode
@@ -31,6 +31,7 @@ from specialized_decode.operands import (
     ExpertWeights,
     HostBatch,
     HostGdnState,
+    LowRank,
     MtpNorms,
     Norm,
     Pages,
@@ -95,6 +96,18 @@ def host_kernels(model, count, gpu):
             gdn_snapshots(inputs, layer.mixer, held, width, inputs[3])
 
 
+def lora_kernels(plain, count, gpu):
+    """Those behind a stock GEMM and, for one token, each kind of candidate with the term."""
+    (shape, like), x = (plain.shape, plain.weights[0]), plain.weights[0][:count]
+    terms = [LowRank(like.new_empty(16, shape.inputs), like.new_empty(n, 16), 1) for n in shape.outputs]
+    if len(terms) != 4:
+        return set()
+    adapted = dataclasses.replace(plain, low_rank=tuple(terms))
+    lora.add_terms(x, adapted, [x.new_empty(count, n) for n in shape.outputs])
+    kinds = {type(tactic): tactic for tactic in candidates(shape, count, gpu)[1:] if count == 1}
+    return {projection.kernel_for(adapted, count, tactic) for tactic in kinds.values()}
+
+
 def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
     """What a model of full size launches, with one or all of each kind of a projection's candidates.
 
@@ -137,6 +150,7 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
             copy = packing.empty_copy(
                 site.projection, Packed12.for_shape(site.projection.shape, gpu.sms).rows
             )
+            found |= lora_kernels(site.projection, count, gpu)
             found.add(packing.pack_kernel(site.projection.shape, copy.format.rows))
             chosen = candidates(dataclasses.replace(site.projection, packed=copy).shape, count, gpu)[1:]
             chosen = chosen if every_tactic else {type(tactic): tactic for tactic in chosen}.values()

@@ -18,7 +18,7 @@ from specialized_decode.tactics import Mixed, Packed, Skinny, SplitK, Stream, Wi
 
 from ..matrices import quantized
 from ..tensors import random
-from . import test_attention, test_experts, test_packing, test_projection
+from . import test_attention, test_experts, test_lora, test_packing, test_projection
 from .gdn_cases import SHIPPED, make_case
 
 pytestmark = pytest.mark.gpu
@@ -93,8 +93,10 @@ def test_a_kernel_that_does_not_wait_is_caught():
     ],
     ids=str,
 )
-def test_projections(tactic):
+@pytest.mark.parametrize("rank", [0, 16])
+def test_projections(tactic, rank):
     projection = test_packing.packed(test_projection.make((180,), 1024, "cuda", residual=True), 20)
+    projection = test_lora.adapted(projection, (rank,)) if rank else projection
 
     def consume(x, residual):
         project(x, projection, out := torch.empty_like(residual), residual, tactic=tactic, chained=True)
