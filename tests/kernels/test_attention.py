@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
 
 from specialized_decode import jit
+from specialized_decode.kernels.ahead import launch
 from specialized_decode.kernels.attention_decode import attention_append, attention_decode
 from specialized_decode.kernels.attention_prefill import attention_prefill
 from specialized_decode.operands import (
@@ -283,6 +284,21 @@ def test_prefill(triton_target, family, window=0):
 @pytest.mark.parametrize("window", [2, 4, 61, 70])
 def test_prefill_in_a_window(triton_target, window):
     test_prefill(triton_target, SMOLLM2, window)
+
+
+@pytest.mark.parametrize("family", [QWEN3_5, QWEN3], ids=["qwen3.5", "qwen3"])
+def test_prefill_on_the_blocks_of_long_passes(triton_target, family, monkeypatch):
+    module, launched = "specialized_decode.kernels.attention_prefill", []
+    monkeypatch.setattr(f"{module}._LONG_TOKENS", 1)
+    monkeypatch.setattr(
+        f"{module}.launch", lambda *args, **more: launched.append(more) or launch(*args, **more)
+    )
+    if triton_target[0].type == "cpu":
+        monkeypatch.setattr(f"{module}._has_wgmma", lambda x: True)
+    elif torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    test_prefill(triton_target, family)
+    assert launched[-1]["num_warps"] == 8
 
 
 def test_prefill_padding_gives_zeros_and_changes_nothing(triton_target):
