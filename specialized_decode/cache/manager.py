@@ -38,6 +38,7 @@ ROUND_ROOM = 2 * MAX_WIDTH  # tokens that two queued rounds may write beyond a l
 _FIRST_PAGES = 32
 _TABLE_ENTRIES = 2**22  # at first; it is widened if a sequence outgrows its share
 _FREED = -1
+_COPIED_AT_ONCE = 32  # slots, of which one layer's state is held twice meanwhile
 
 
 def _pages_for(tokens: int) -> int:
@@ -54,6 +55,12 @@ def _grown(pool: Tensor, *sizes: int) -> Tensor:
     if pool.is_cuda:  # it may have been allocated on another stream
         pool.record_stream(torch.cuda.current_stream(pool.device))
     return larger
+
+
+def _runs(slots: Sequence[int]) -> list[slice]:
+    """Of neighbours."""
+    groups = itertools.groupby(enumerate(slots), lambda pair: pair[1] - pair[0])
+    return [slice(run[0][1], run[-1][1] + 1) for run in ([*group] for _, group in groups)]
 
 
 def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -116,6 +123,7 @@ class CacheManager:
         self._free_slots: list[int] = []
         self._free_pages: list[int] = []
         self.slot_count = self._page_count = 0
+        self._most_pages = self._pages_before = 0  # in use at once: in these pools, and in the freed ones
         self._table = like.new_zeros(0, _FIRST_PAGES, dtype=torch.int32)
         # It holds the pools' addresses.
         self._accepting: Callable[[PendingUpdate, Tensor], None] | None = None
@@ -139,7 +147,9 @@ class CacheManager:
         # rejected draft, and may leave its last page part empty.
         slots = max_sequences or 1
         pages = _pages_for(max_tokens + slots * ROUND_ROOM) + slots if max_tokens else _FIRST_PAGES
-        self._grow(slots, pages, min(_pages_for(max_tokens or 0), max(_TABLE_ENTRIES, 2 * pages) // slots))
+        width = min(_pages_for(max_tokens or 0), max(_TABLE_ENTRIES, 2 * pages) // slots)
+        self._first_sizes = slots, pages, max(width, _FIRST_PAGES)
+        self._grow(*self._first_sizes)
 
     def states(self) -> list[Pages | GdnState]:
         """One for each layer."""
@@ -210,6 +220,8 @@ class CacheManager:
                 f"{len(self.lengths)} sequences are open and max_sequences is {self._max_sequences}"
             )
         self._begin_change()
+        if not self.slot_count:
+            self._grow(*self._first_sizes)
         if wanted > self.slot_count:
             self._grow(slots=max(wanted, len(self.lengths) * 3 // 2))
         slots = heapq.nsmallest(count, self._free_slots)
@@ -224,24 +236,28 @@ class CacheManager:
         self.check_room(self.lengths[slot])
         (twin,) = self.open()
         try:
-            self.copy(slot, twin)
+            self.copy({twin: slot})
         except BaseException:
             self.close(twin)
             raise
         return twin
 
-    def copy(self, slot: int, twin: int) -> None:
-        """Into a slot that is newly open.
+    def copy(self, sources: Mapping[int, int]) -> None:
+        """Makes each of these slots a twin of its source.
 
         The pages are shared until `reserve` finds that one of them is about to be written.
         """
         self._begin_change()
-        length = self.lengths[slot]
-        for pool in (self._table, *self._slot_pools()):
-            pool[twin] = pool[slot]
-        self._pages[twin] = self._pages[slot][: _pages_for(length)]
-        self.lengths[twin] = length
-        self._sharers.update(page for page in self._pages[twin] if page != _FREED)
+        pairs = upload([*sources.items()], self.device, torch.int64)
+        for twins, slots in (some.T for some in pairs.split(_COPIED_AT_ONCE)):
+            for pool in (self._table, *self._slot_pools()):
+                pool[twins] = pool[slots]
+        for twin, slot in sources.items():
+            before, self._pages[twin] = self._pages[twin], self._pages[slot][: _pages_for(self.lengths[slot])]
+            self.lengths[twin] = self.lengths[slot]
+            self._sharers.update(page for page in self._pages[twin] if page != _FREED)
+            for page in before:
+                self._let_go(page)
         self._torn = False
 
     def copy_gdn_state(self, slot: int, target: int) -> None:
@@ -262,11 +278,29 @@ class CacheManager:
             self.close(slot)
 
     def free_pools(self) -> None:
-        """Even if something still refers to this cache, as a traceback does. No slot may be open."""
+        """Holds no memory until a slot is opened again. None may be open."""
         self.epoch, self._accepting, self._pending, self._torn = self.epoch + 1, None, [], True
+        self._pages_before, self._most_pages = self._most_pages or self._pages_before, 0
         self.slot_count = self._page_count = 0
+        self._table = self._table.new_empty(0, 0)
         for pools in (*self._gdn.values(), *self._attention.values(), self._recent):
             pools[:] = [pool.new_empty(0, *pool.shape[1:]) for pool in pools]
+
+    def regrow(self, lengths: Sequence[int]) -> None:
+        """Gives freed pools the pages that they last needed, as far as sequences of up to these lengths could
+        fill them. Growing there by steps would cost a capture each.
+        """
+        if self.slot_count:
+            return
+        most = [_pages_for(length + ROUND_ROOM) for length in lengths]
+        pages = min(sum(most), self._pages_before + self._pages_before // 8)
+        self._begin_change()
+        try:
+            self._grow(*map(max, self._first_sizes, (len(most), pages, min(max(most), pages))))
+        except torch.OutOfMemoryError:  # these sequences may well need fewer
+            self.free_pools()
+        else:
+            self._torn = False
 
     def scratch(self, count: int, *, cleared: bool = True) -> contextlib.AbstractContextManager[list[int]]:
         slots = self.open(count, cleared=cleared)
@@ -344,6 +378,7 @@ class CacheManager:
                 pool[pages[: len(shared)]] = pool[originals]
         self._table[slots, indices] = pages
         del self._free_pages[-len(wanted) :]
+        self._most_pages = max(self._most_pages, self._page_count - len(self._free_pages))
         for slot, index in shared:
             self._let_go(self._pages[slot][index])
         for slot, index, page in entries:
@@ -428,7 +463,7 @@ class CacheManager:
         return [pool for pools in self._attention.values() for pool in pools]
 
     def _clear(self, slots: Sequence[int]) -> None:
-        if rows := [pool[slot] for pool in self._slot_pools() for slot in slots]:
+        if rows := [pool[run] for run in _runs(slots) for pool in self._slot_pools()]:
             torch._foreach_zero_(rows)
 
     def _grow(self, slots: int = 0, pages: int = 0, width: int = 0) -> None:

@@ -28,8 +28,9 @@ from .decode import DecodeStep
 from .drafter import Drafter, DrafterSource, NoDrafterError
 from .packs import Packs, can_pack
 from .prefill import Chunk, Prefiller
-from .steps import KeptSteps, StepKey, width_for
+from .steps import TAIL_ROWS, KeptSteps, StepKey, rung_for, width_for
 from .stream_guard import StreamGuard
+from .training import TrainingSigns
 
 S = TypeVar("S", bound=DecodeStep)
 # For a graph runner and a number of runs: the plain step as depth 0, and a round of each depth.
@@ -84,6 +85,7 @@ class ModelRunner:
         self.drafter: Drafter | None = None
         self.no_drafter: Error | None = None  # why the source gives none
         self._steps = KeptSteps()
+        self._training = TrainingSigns(host)
         self._expected_rows = 0
         self._pending: PendingUpdate | None = None  # of the latest verify step
         self._is_set_aside = False  # that is a copy
@@ -164,6 +166,7 @@ class ModelRunner:
                     self.prefiller = self._new_prefiller(model, old)
                 else:
                     self.release()
+        self._training.follow()
         self._watch = watch
 
     def release(self) -> None:
@@ -177,17 +180,40 @@ class ModelRunner:
         self._graph_runner = graphs.graph_runner_for(self.cache.device)
         self._stream_guard = StreamGuard(self.cache.device)
 
+    @property
+    def is_in_training_mode(self) -> bool:
+        return self._host.training
+
     def shrink(self, *, wholly: bool = False) -> None:
-        """Gives back pools that have grown large, or `wholly` all that it can, unless a sequence is open."""
+        """At the end of a call, unless a sequence is open: frees pools that have grown large.
+
+        For a model in training, or `wholly`, it gives back all that it can.
+        """
         with self.lock:
-            if not self.cache.lengths and (wholly or self.cache.nbytes > KEPT_BYTES):
-                self._steps.drop(with_sampler=True)
-                self.cache.free_pools()
-                self.prefiller = self._new_prefiller(self.model, self.cache)
-                if wholly:  # first, or each new pool would hold on to the large block that it is cut from
-                    self._graph_runner = None
-                    graphs.free_dropped_pools()
-                self.release()
+            if self.cache.lengths:
+                return
+            if self._training.count_call() or wholly:
+                self.give_back()
+            elif self.cache.nbytes > KEPT_BYTES:
+                self._free_pools()
+
+    def give_back(self) -> None:
+        """Frees all that calls have allocated: the cache's pools, the sampler, the logits, and the graphs
+        with their pools. No sequence may be open.
+
+        The binding, the tactics and the kernels stay, so the next call only allocates and captures.
+        """
+        self._free_pools()
+        with uninterrupted():
+            self._graph_runner = None  # so that the next takes its stream, and cuBLAS's workspace with it
+            self._graph_runner = graphs.graph_runner_for(self.cache.device)
+        graphs.free_dropped_pools()
+
+    def _free_pools(self) -> None:
+        self._steps.drop(with_sampler=True)
+        self._pending = None
+        self.cache.free_pools()
+        self.prefiller = self._new_prefiller(self.model, self.cache)
 
     def _adopt(self, model: Model) -> None:
         self._no_graphs = unsupported_reason(graphs.check_allocator, model.embedding.device)
@@ -250,14 +276,21 @@ class ModelRunner:
     def rows_to_run(self, batch: int, before: int) -> int:
         """The rows for a batch whose last step had `before`, or 0.
 
-        It is a count that has been used, so that no call stops halfway to plan. Beyond the plan, where
-        another size costs a capture, a batch shrinks only by halves.
+        Within the plan it is a count that has been used, so that no call stops halfway to plan. Beyond it,
+        where every size costs a capture, a batch falls by few and fixed rungs.
         """
+        rows = self.rows_for(batch)
         if self.model.calls.sees_batch:
-            return self.rows_for(batch)
-        if (rows := self.rows_for(batch)) not in self.counts and self.counts:
-            return before if rows <= before < 2 * rows else rows
-        return min((count for count in self.tactics if count >= batch), default=rows)
+            return rows
+        largest = max(self.counts, default=MAX_TOKENS)
+        if used := [count for count in self.tactics if batch <= count <= largest]:
+            return min(used)
+        return rows if rows > before else min(before, rung_for(batch))
+
+    def plan_tail(self, batch: int) -> None:
+        """Plans the counts that a batch will fall to as its sequences end."""
+        for rows in (each for each in (*self.counts[-1:], *TAIL_ROWS) if each < batch):
+            self.tactics_for(rows)
 
     def sampler(self) -> Sampler:
         """It has a slot for each of the cache's, and is another object once those have grown."""
@@ -306,7 +339,7 @@ class ModelRunner:
                 self.cache,
                 rows,
                 self.exact_tactics(rows),
-                self._graph_runner if key.width > 1 or rows in self.counts else self._own_graph_runner(),
+                self._graph_runner_for(key),
                 sampler=self.sampler() if key.sampling else None,
                 width=key.width,
                 alternating=key.alternating,
@@ -328,12 +361,10 @@ class ModelRunner:
         room = self.rows_for(min(self.cache.slot_count, MAX_SKINNY_TOKENS))
         return self._steps.logits(self.model, self.cache, rows, max(room, self._expected_rows))
 
-    def _own_graph_runner(self) -> graphs.GraphRunner | None:
-        """For a step beyond the plan, since a graph never fits the memory that smaller ones have used."""
-        if not self.counts:
+    def _graph_runner_for(self, key: StepKey) -> graphs.GraphRunner | None:
+        if key.width > 1 or key.rows in self.counts or not self.counts:
             return self._graph_runner
-        self._steps.make_room_beyond(self.counts)
-        return graphs.graph_runner_for(self.cache.device)
+        return self._steps.graph_runner_beyond(self.counts, key.rows, self.cache.device)
 
     def drafter_damage(self) -> str | None:
         """A warning, if the files or the size of the default drafter keep it from running."""

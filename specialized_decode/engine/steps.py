@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..cache.manager import CacheManager
@@ -12,7 +13,17 @@ from ..tactics import MAX_TOKENS
 from . import graphs
 from .decode import DecodeStep
 
-_KEPT_BEYOND_PLAN = 2
+_KEPT_BEYOND_PLAN = 8
+_GEMM_TILE = 128
+
+# The rows that a batch is planned to fall to as it thins out. Each may cost a plan, and a capture in every
+# rollout. By the H200's plans for Qwen3.5-4B, 8 rows save 4% of the GEMMs of 16, and 2 rows 1% of those of 4.
+TAIL_ROWS = (64, 32, 16, 4, 1)
+
+
+def rung_for(batch: int) -> int:
+    """The rows that a batch beyond the plan falls to: 128, 256, 384, 512, 768, 1,024 and so on."""
+    return batch + -batch % max(_GEMM_TILE, (1 << (batch - 1).bit_length()) // 4)
 
 
 def width_for(tokens: int) -> int:
@@ -46,11 +57,12 @@ class KeptSteps(dict[StepKey, DecodeStep]):
         self.drops = 0
         self._logits: Tensor | None = None
         self._sampler: Sampler | None = None
+        self._beyond: tuple[graphs.GraphRunner | None, int] = None, 0  # and the rows of its largest graph
 
     def drop(self, *, with_sampler: bool = False) -> None:
         """The sampler holds the parameters of running requests, so it can outlast the steps."""
         self.clear()
-        self._logits = None
+        self._logits, self._beyond = None, (None, 0)
         self.drops += 1
         if with_sampler:
             self._sampler = None
@@ -74,12 +86,24 @@ class KeptSteps(dict[StepKey, DecodeStep]):
             self._logits = model.embedding.new_empty(max(rows, room), model.scored)
         return self._logits[:rows]
 
-    def make_room_beyond(self, counts: Sequence[int]) -> None:
-        """For another step beyond these planned counts. Few are kept, since each has a memory pool."""
+    def graph_runner_beyond(
+        self, counts: Sequence[int], rows: int, device: torch.device
+    ) -> graphs.GraphRunner | None:
+        """For another step beyond these planned counts.
+
+        A graph fits into the memory that larger ones have used, but never the reverse. So one that is larger
+        than all starts a new pool, and they go with the old.
+        """
         beyond = [key for key in self if key.width == 1 and key.rows not in counts]
-        if len(beyond) >= _KEPT_BEYOND_PLAN:
-            del self[beyond[0]]
+        if rows > self._beyond[1]:
+            for key in beyond:
+                del self[key]
+            self._beyond = None, 0  # so that the next takes its stream, and cuBLAS's workspace with it
             graphs.free_dropped_pools()
+            self._beyond = graphs.graph_runner_for(device), rows
+        elif len(beyond) >= _KEPT_BEYOND_PLAN:
+            del self[beyond[0]]
+        return self._beyond[0]
 
     def _make_way(self, holds_it: Callable[[StepKey], bool], cache: CacheManager) -> None:
         """Frees a tensor that a larger one will replace. A large block goes back to the driver, since any

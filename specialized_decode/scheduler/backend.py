@@ -62,14 +62,14 @@ class Backend(Protocol):
 
     def release(self, request: Request) -> None: ...
 
-    def prefill(self, requests: list[Request], budget: float) -> dict[Request, Tensor]:
+    def prefill(self, requests: list[Request], budget: float) -> None:
         """Runs up to so many more tokens of their prompts.
 
-        Gives the last logits of those that are complete.
+        Those that are complete get their last `logits`.
         """
 
-    def reserve(self, request: Request) -> None:
-        """Room for the request's next step. Raises as `admit` does."""
+    def reserve(self, requests: list[Request]) -> None:
+        """Room for their next step. Raises as `admit` does."""
 
     def sampling(self, sequences: list[Sequence]) -> tuple[Sampler, list[int]]:
         """The sampler, loaded with their parameters, and their slots in it."""

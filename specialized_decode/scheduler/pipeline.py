@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Hashable
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -116,10 +117,10 @@ class Pipeline:
         if end is not None:
             end.synchronize()
         wanted = [each.params.logprobs for sequences in batch.values() for each in sequences]
-        choices = step.read(positions, wanted)
+        choices = iter(step.read(positions, wanted))
         self._queue.popleft()
         for request, sequences in batch.items():
-            own, choices = choices[: len(sequences)], choices[len(sequences) :]
+            own = [*islice(choices, len(sequences))]
             if drafts.depth:
                 self._count_round(request, dict(zip(sequences, map(len, own), strict=True)), drafts)
             if not request.owner_chooses:

@@ -1,10 +1,12 @@
 """A request and its sequences: what the scheduler is asked for, and what it has produced."""
 
+import array
 import math
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -29,6 +31,11 @@ class Sequence:
     finish_reason: str | None = None
     launched: int = 0  # tokens that have been chosen, or that the queued steps will at least choose
 
+    @cached_property
+    def prompt_key(self) -> bytes:
+        """Equal for equal prompts. Unlike a tuple, it keeps its hash."""
+        return array.array("i", self.prompt).tobytes()
+
     @property
     def left(self) -> int:
         """The most tokens that steps which are yet to be launched may choose."""
@@ -36,7 +43,7 @@ class Sequence:
 
     @property
     def wants_steps(self) -> bool:
-        return not self.finish_reason and self.left > 0
+        return not self.finish_reason and self.launched < self.params.max_new_tokens
 
     def append(self, choice: Choice) -> None:
         """Tokens of a sequence that has finished are dropped."""

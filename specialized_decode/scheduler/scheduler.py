@@ -126,14 +126,15 @@ class Scheduler:
     def _retire(self, request: Request) -> None:
         if request.speculation is not None and (draft := request.speculation.draft) is not None:
             request.speculation.settle(request.launched - draft.start)
-        self._requests[:] = [each for each in self._requests if each is not request]
+        with contextlib.suppress(ValueError):  # it has been retired before
+            self._requests.remove(request)
         if not self._requests:
             self._pipeline.forget()
         self._admission.release(request)
 
     def _launch(self) -> float | None:
         """Gives None if a queued step must be received first."""
-        for request in self._requests:
+        for request in [*self._requests]:
             self._tend(request)
         thread, binding = threading.get_ident(), self.backend.binding
         mine = [
@@ -171,9 +172,7 @@ class Scheduler:
 
     def _prefill(self, requests: list[Request], budget: float) -> float:
         if all(each.logits is None for each in requests):
-            budget = math.inf if requests[0].exclusive else budget
-            for request, logits in self.backend.prefill(requests, budget).items():
-                request.logits = logits
+            self.backend.prefill(requests, math.inf if requests[0].exclusive else budget)
         for request in requests:
             if request.logits is not None and not request.launched:
                 self._choose_first(request, request.logits)
@@ -199,7 +198,8 @@ class Scheduler:
     def _decode(self, running: list[Request]) -> float | None:
         ready = [each for each in running if not each.awaits_owner]
         # Leaving a batch and joining it again would each empty the queue, so it waits a little for an owner.
-        late = [each for each in self._pipeline.requests if each in running and each not in ready]
+        waiting = {*running}.difference(ready)
+        late = [each for each in self._pipeline.requests if each in waiting]
         if not ready or late:
             if self._pipeline and (not ready or any(each.received == each.acknowledged for each in late)):
                 return None
@@ -216,8 +216,7 @@ class Scheduler:
         return self._attempt(requests, partial(self._launch_step, may_draft=may_draft))
 
     def _launch_step(self, requests: list[Request], may_draft: bool) -> float | None:
-        for request in requests:
-            self.backend.reserve(request)
+        self.backend.reserve(requests)
         decision = rounds.decide(requests, self.backend, self._pipeline.depth, may_draft=may_draft)
         if not decision.depth:
             return self._queue(requests, Drafts(), decision.why)

@@ -1,9 +1,9 @@
 """The scheduler's backend on our own model runner: each sequence has a slot of its cache."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar
 
 import torch
@@ -16,13 +16,14 @@ from ..engine.round_runner import Pace, RoundRunner
 from ..engine.rounds import DraftedStep, Limits, Round
 from ..errors import CapacityError, KernelError, first_line
 from ..sampler import Sampler
+from ..speculative.speculation import Speculation
 from . import backend
 from .request import Request, Sequence
 
 S = TypeVar("S", bound=DraftedStep)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Place:
     """Where a sequence lies. With a `spare` slot, steps write GDN state to the two in turn."""
 
@@ -32,6 +33,7 @@ class _Place:
     settled_at: int | None = None  # a length at which its GDN state lay in `slot`; None if it does now
     sampler: Sampler | None = None  # that holds its parameters
     reserved: int = 0  # the length that it has room for
+    logits: Tensor | None = None  # after its prompt, until all of its request's prompts have theirs
 
 
 def _limits(sequence: Sequence, drafts: int) -> Limits:
@@ -96,6 +98,7 @@ class SlotBackend:
             if self._places and held + needed > cache.max_tokens:
                 raise CapacityError(f"the running requests leave no room under max_tokens={cache.max_tokens}")
         self.prepare(request, [] if request.exclusive else [each.request for each in self._places.values()])
+        cache.regrow([each.origin + each.params.max_new_tokens for each in sequences])
         opened = cache.open(len(sequences))
         try:
             slots = [*opened]
@@ -113,24 +116,25 @@ class SlotBackend:
                 cache.close(slot)
             raise
         spares: list[int | None] = [*opened[len(slots) :]] or [None] * len(slots)
-        before = self._swapped.pop(request, ([], []))[1]
-        settled = [place.settled_at for place in before] or [None] * len(slots)
-        self._places.update(
-            zip(sequences, map(partial(_Place, request), slots, spares, settled), strict=True)
-        )
+        before = self._swapped.pop(request, ([], []))[1] or [_Place(request, 0, None)] * len(slots)
+        for each, slot, spare, old in zip(sequences, slots, spares, before, strict=True):
+            self._places[each] = _Place(request, slot, spare, old.settled_at, logits=old.logits)
 
     def prepare(self, request: Request, others: Collection[Request] = ()) -> None:
         """Plans the steps of the request's batch. `others` has the request of each other sequence in it."""
         self.runner.tactics_for(batch := len(request.sequences) + len(others))
+        wishes = defaultdict[tuple[Pace, int, bool], list[Speculation]](list)  # most requests have the same
         for each in dict.fromkeys([request, *(other for other in others if not other.takes_back)]):
-            if (own := each.speculation) is None:
-                continue
-            try:
+            if (own := each.speculation) is not None:
                 for pace, wish in ((each.pace, own.wish), (each.given_pace, own.given_wish)):
                     if wish:
-                        self.rounds.prepare(batch, pace, wish.most, always=wish.always)
+                        wishes[pace, wish.most, wish.always].append(own)
+        for (pace, most, always), speculations in wishes.items():
+            try:
+                self.rounds.prepare(batch, pace, most, always=always)
             except (KernelError, torch.OutOfMemoryError) as error:
-                own.stop(first_line(error))
+                for own in speculations:
+                    own.stop(first_line(error))
 
     def preempt(self, request: Request) -> None:
         """Its spares go along, so its latest step can still be taken back."""
@@ -158,48 +162,54 @@ class SlotBackend:
             place.settled_at = None
         return [place.slot for place in places]
 
-    def prefill(self, requests: list[Request], budget: float) -> dict[Request, Tensor]:
-        """Equal prompts of one request, as `num_return_sequences` makes them, are computed once."""
-        sources, pieces = {}, dict[Sequence, list[int]]()
+    def prefill(self, requests: list[Request], budget: float) -> None:
+        """Equal prompts are computed once, and share their pages."""
+        equals = defaultdict[Hashable, list[Sequence]](list)
         for request in requests:
-            firsts = dict[object, Sequence]()
-            for each in request.sequences:
-                sources[each] = firsts.setdefault(each if request.restore else tuple(each.prompt), each)
-            # The last token of each prompt waits until all can be run, so that their logits come together.
-            left = {each: each.origin + 1 - self._length(each) for each in firsts.values()}
-            completes = sum(left.values()) <= max(budget, len(left))
-            for each, count in left.items():
-                if taken := count if completes else int(min(count - 1, max(budget, 0))):
-                    pieces[each], budget = each.prompt[-count:][:taken], budget - taken
-            if budget <= 0 or not completes:
+            for each in (each for each in request.sequences if self._places[each].logits is None):
+                equals[each if request.restore else (each.prompt_key, request.keeps_pages)].append(each)
+        pieces = dict[Sequence, list[int]]()
+        for each, *_ in equals.values():
+            if budget <= 0:
                 break
-        slots = [self._places[each].slot for each in pieces]
-        logits, rows = (
-            self.runner.prefill(slots, [*pieces.values()]),
-            {each: i for i, each in enumerate(pieces)},
-        )
-        complete = {}
+            left = each.origin + 1 - self._length(each)
+            pieces[each] = each.prompt[-left:][: int(min(left, budget))]
+            budget -= len(pieces[each])
+        if pieces:
+            logits = self.runner.prefill([self._places[each].slot for each in pieces], [*pieces.values()])
+            ran = zip(equals.values(), logits, strict=False)
+            self._share([(group, row) for group, row in ran if self._length(group[0]) > group[0].origin])
         for request in requests:
-            own = [sources.get(each) for each in request.sequences]
-            if all(each is not None and self._length(each) > each.origin for each in own):
-                for each in (each for each in request.sequences if sources[each] is not each):
-                    self._cache.copy(self._places[sources[each]].slot, self._places[each].slot)
-                picked = [rows[sources[each]] for each in request.sequences]
-                is_run = picked == [*range(picked[0], picked[0] + len(picked))]
-                complete[request] = logits[picked[0] : picked[-1] + 1] if is_run else logits[picked]
-        return complete
+            places = [self._places[each] for each in request.sequences]
+            if len(rows := [place.logits for place in places if place.logits is not None]) == len(places):
+                request.logits = torch.stack(rows) if len(rows) > 1 else rows[0][None]
+                for place in places:
+                    place.logits = None
 
-    def reserve(self, request: Request) -> None:
+    def _share(self, complete: list[tuple[list[Sequence], Tensor]]) -> None:
+        """Of each group of equal prompts, the first has been run, and has given these logits."""
+        twins = dict[Sequence, _Place]()
+        for (first, *others), logits in complete:
+            self._places[first].logits = logits
+            twins |= dict.fromkeys(others, self._places[first])
+        if sources := {self._places[each].slot: source.slot for each, source in twins.items()}:
+            with self._cache.all_or_nothing([*sources]):
+                self._cache.copy(sources)
+        for each, source in twins.items():
+            self._places[each].logits = source.logits
+
+    def reserve(self, requests: list[Request]) -> None:
         """A pool without a limit is reserved far ahead, so that it seldom grows, which costs a capture."""
-        cache, more = self._cache, {}
-        for each in request.running:
-            if (place := self._places[each]).reserved <= cache.lengths[place.slot]:
-                ahead = min(backend.STRETCH, each.left)
-                more[place.slot] = max(1, ahead) if cache.max_tokens is None else 1
+        cache, more = self._cache, dict[_Place, int]()
+        for request in requests:
+            for each in request.running:
+                if (place := self._places[each]).reserved <= cache.lengths[place.slot]:
+                    more[place] = max(1, min(backend.STRETCH, each.left)) if cache.max_tokens is None else 1
         if more:
-            cache.reserve(more, ROUND_ROOM if cache.drafter or request.speculation else 0)
-            for place in (self._places[each] for each in request.running):
-                place.reserved = max(place.reserved, cache.lengths[place.slot] + more.get(place.slot, 0))
+            spare = ROUND_ROOM if cache.drafter or any(each.speculation for each in requests) else 0
+            cache.reserve({place.slot: count for place, count in more.items()}, spare)
+            for place, count in more.items():
+                place.reserved = cache.lengths[place.slot] + count
 
     def sampling(self, sequences: list[Sequence]) -> tuple[Sampler, list[int]]:
         sampler, places = self.runner.sampler(), [self._places[each] for each in sequences]

@@ -329,9 +329,9 @@ def test_the_page_table_is_in_proportion_to_the_tokens():
 @pytest.mark.gpu
 def test_batches_beyond_the_plan_keep_few_graphs():
     model = sd.accelerate(make_model("llama", **GPU))
-    for rows in (300, 70, 200, 130, 250, 90):
+    for rows in (90, 300, *range(80, 257, 16)):
         model.generate(**batch_of(*[3] * rows, device="cuda"), max_new_tokens=3)
-    assert [step.rows for step in model.generate.runners.own._steps.values()] == [256, 96]
+    assert [step.rows for step in model.generate.runners.own._steps.values()] == [*range(144, 257, 16)]
     assert last_call(model)["path"] == "stock step"
 
 

@@ -97,7 +97,8 @@ def test_every_rollout_of_grpo_takes_our_step(place, kind, way, tmp_path, graph_
     paths = [call["path"] for call in sd.report(model).to_dict()["calls"]]
     ours = "references" if place["device"] == "cpu" else "routed" if kind == "gemma" else "planned"
     assert paths == [ours] * 8 and max(errors) < 0.1 and not all(map(torch.equal, before, model.parameters()))
-    assert captures[-1] == captures[-2] > 0
+    # Our own step gives its memory back, and so is captured in each of the two calls between two counts.
+    assert captures[-1] - captures[-2] <= (0 if kind == "gemma" else 2) < captures[-1]
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])

@@ -18,6 +18,10 @@ from ..token_ids import checked_tokens
 from . import caches, draft_cache
 from .prompts import Prompt
 
+# Up to so many rows, a smaller count saves too little to be planned for a call that may not be repeated.
+_FEW_ROWS = 16
+_FEW_TOKENS = 16  # a call of up to so many has no tail to speak of
+
 
 class OwnBatch:
     def __init__(self, drivers: Drivers, read_prompt: Callable[[Model], Prompt]) -> None:
@@ -85,6 +89,15 @@ class OwnBatch:
         if self.prompt.by_host and self.runner.on_gpu and self.runner.cache.has_gdn_state:
             _load_linalg(self.backend.device)
         self.backend.prepare(request)
+        if self._has_tail(request):
+            self.runner.plan_tail(len(request.sequences))
+
+    def _has_tail(self, request: Request) -> bool:
+        """Whether it is a rollout: a large batch, or a trainer's, whose rows may end far apart."""
+        params = request.sequences[0].params
+        may_end_apart = bool(params.stop_token_ids) or request.lookahead < math.inf
+        is_rollout = len(request.sequences) > _FEW_ROWS or self.runner.is_in_training_mode
+        return is_rollout and may_end_apart and not request.keeps_rows and params.max_new_tokens > _FEW_TOKENS
 
     def release(self, request: Request) -> None:
         try:

@@ -96,7 +96,8 @@ class StaticCacheBackend:
         while self._borrowed:
             self._runner.give_back(self._borrowed.pop(0))
 
-    def reserve(self, request: Request) -> None:
+    def reserve(self, requests: list[Request]) -> None:
+        (request,) = requests
         if (width := self._prompt.width + self._fed) >= self.step.form.columns:
             self._fill(larger := self._runner.borrow(self._form_for(request)), self.step.columns(0, width))
             self._borrowed.append(larger)
