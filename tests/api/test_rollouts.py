@@ -19,11 +19,13 @@ from specialized_decode.planner.step_planning import StepPlanning
 from specialized_decode.scheduler import scheduler
 from specialized_decode.scheduler.request import Sequence
 
+from ..drafters import draft_option, few_words
 from ..models import GPU, VOCABULARY, forward, make_model, random_tokens
-from .calls import Pair, batch_of
+from .calls import Pair, batch_of, cache_of, last_call
 from .test_failures import assert_no_page_is_lost
 
 CPU = {"device": "cpu", "dtype": torch.float32}
+ALWAYS = {"num_assistant_tokens": 3, "num_assistant_tokens_schedule": "constant"}
 
 
 def runner_of(model):
@@ -275,20 +277,39 @@ def test_a_sign_of_training_holds_for_some_calls_in_evaluation_mode(sign, monkey
     assert [keeps_memory(model) for _ in range(3)] == [False, False, True]
 
 
+def test_drafts_scores_and_a_later_turn_start_from_freed_pools(place, tmp_path):
+    pair = Pair(place, change=lambda model: few_words(model).train())
+    sd.accelerate(pair.ours, draft=draft_option(pair.ours, "mtp", tmp_path))
+    inputs, cache = repeated(batch_of(9, 9, device=pair.device), [0, 1, 0]), None
+    for _ in range(2):
+        options = inputs | {"max_new_tokens": 12, "return_dict_in_generate": True}
+        output = pair.ours.generate(**options, **ALWAYS, past_key_values=cache)
+        pair.replay(output.sequences, **options)
+        assert last_call(pair.ours)["drafted"] and runner_of(pair.ours).cache.nbytes == 0
+        inputs = {"input_ids": output.sequences, "attention_mask": torch.ones_like(output.sequences)}
+        cache = cache_of(output)
+    for query in ([], [5, 6]):
+        scores = sd.score(pair.ours, query, [[3, 4]], [7, 8]).cpu()
+        expected = forward(pair.stock, [*query, 3, 4])[-1].float().softmax(0)[[7, 8]].cpu()
+        assert torch.allclose(scores[0].log(), expected.log(), atol=pair.tolerance)
+        assert runner_of(pair.ours).cache.nbytes == 0
+
+
 @pytest.mark.gpu
 def test_a_training_step_peaks_no_higher_with_us():
-    def peak(model):
+    """Of the second step, so that planning does not count. The sampler and the logits take 200 MB."""
+
+    def peaks(model):
         for _ in range(2):
             gc.collect(), torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
             ids = model.generate(**inputs, do_sample=True)
             model(ids, labels=ids).loss.backward()
             model.zero_grad()
-        return torch.cuda.max_memory_allocated() - before[0], torch.cuda.max_memory_reserved() - before[1]
+        return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
 
-    model = make_model(**GPU, vocab_size=32_000).train()
-    inputs = repeated(batch_of(20, 9, device="cuda"), [0, 1] * 40)
-    inputs = ending_after(inputs, [*range(1, 81)]) | {"eos_token_id": 32_000}
-    stock, ours = peak(model), peak(sd.accelerate(model, strict=True))
-    assert ours[0] <= stock[0] + 2**20 and ours[1] <= 1.05 * stock[1]
+    model, workspaces = make_model(**GPU, vocab_size=248_320).train(), 3 * 2**25 + 2**22  # cuBLAS's
+    inputs = repeated(batch_of(4, 2, device="cuda"), [0, 1] * 40)
+    inputs = ending_after(inputs, [4] * 79 + [20]) | {"eos_token_id": 248_320}
+    stock, ours = peaks(model), peaks(sd.accelerate(model, strict=True))
+    assert ours[0] <= stock[0] + workspaces and ours[1] <= stock[1] + workspaces
     assert runner_of(model).runs[1] and runner_of(model).cache.nbytes == 0
