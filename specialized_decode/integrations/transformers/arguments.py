@@ -11,6 +11,7 @@ import transformers
 
 from ...errors import UnsupportedError
 from ...models.proof.judge import check_torch_modes
+from .configs import Configs
 
 CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
 HOST_INPUTS = {
@@ -29,13 +30,10 @@ _OFF_BY_DEFAULT = {"synced_gpus", "trust_remote_code", "output_attentions", "out
 _STOCK_SETTINGS = ("token_healing", "is_assistant", "output_attentions", "output_hidden_states")
 
 
-def planned_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def planned_arguments(model: Any, arguments: dict[str, Any], configs: Configs) -> dict[str, Any]:
     """What to hand to transformers with our loop. Raises `UnsupportedError` if the call stays stock."""
     rest = {name: value for name, value in arguments.items() if name not in _HANDLED}
-    # Given no config, it would spend a millisecond on a check that the call itself makes.
-    config, _ = model._prepare_generation_config(
-        arguments.get("generation_config") or transformers.GenerationConfig()
-    )
+    config = configs.merged(model, arguments.get("generation_config"))
     extras = config.update(**rest)
     if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
         raise UnsupportedError(

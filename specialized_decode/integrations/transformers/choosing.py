@@ -3,6 +3,7 @@
 import contextlib
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,19 +58,20 @@ def choosing_of(
     `in_python` is a reason why every processor must run in Python, if there is one.
     """
     count = min(max(1, max_length(criteria) - size[1]), 2**31 - 1)
-    params = SamplingParams(count, float(do_sample), stop_token_ids=())
+    params_with = partial(SamplingParams, count, float(do_sample))
     if patched := [type(each).__name__ for each in (processors, criteria) if not is_transformers_own(each)]:
-        return Choosing(params, processors, patched[0], [criteria])
+        return Choosing(params_with(stop_token_ids=()), processors, patched[0], [criteria])
     followed = [*filter(_is_followed, criteria)]
     others = [each for each in criteria if not any(each is other for other in followed)]
     if any(_is(each, "MaxLengthCriteria") or _is(each, "EosTokenCriteria") for each in others):
-        return Choosing(params, processors, "a patched criterion", [criteria])
-    params = replace(params, stop_token_ids=[each for each in stop_tokens(followed) if each >= 0])
+        return Choosing(params_with(stop_token_ids=()), processors, "a patched criterion", [criteria])
+    stops = stop_tokens(followed)
+    params = params_with(stop_token_ids=[each for each in stops if each >= 0])
     if in_python:
         return Choosing(params, processors, in_python, others)
     first, params = _with_filters(processors, params)
     try:
-        reader = _Reader(size, vocabulary, stop_tokens(followed))
+        reader = _Reader(size, vocabulary, stops)
         for each in first:
             reader.read(each)
         return Choosing(replace(params, **reader.fields), criteria=others, ignored=reader.ignored)

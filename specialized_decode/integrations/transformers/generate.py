@@ -1,7 +1,6 @@
 """What stands in for a model's `generate`."""
 
 import contextlib
-import inspect
 import weakref
 from collections import deque
 from dataclasses import dataclass
@@ -21,12 +20,14 @@ from ...scheduler.drivers import Drivers
 from . import choosing
 from .arguments import planned_arguments
 from .call import Prepared
+from .configs import Configs
 from .drafting import Drafting, DraftModel, asks_for_drafts, read_drafting, read_wish, without_drafting
 from .fallback.batch import FallbackBatch
 from .generation import Generation
 from .generation_code import check_loop
 from .own_batch import OwnBatch
 from .penalties import with_penalties
+from .preparation import generate_with, named_arguments
 from .prompts import read_prompt
 from .runners import Options, Runners, StaysStockError
 
@@ -82,6 +83,7 @@ class Generate:
         self.warn_once = _WarnOnce()
         self.runners = Runners(model, self.options, self.warn_once)
         self.calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
+        self._configs = Configs()
         self._draft_models = weakref.WeakKeyDictionary[nn.Module, DraftModel]()
         own = weakref.ref(self)
         self._original = weakref.ref(
@@ -154,9 +156,8 @@ class Generate:
         return self.runners.own
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        stock = self.__wrapped__
-        arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
-        arguments |= arguments.pop("kwargs", {})
+        model, stock = self._model, self.__wrapped__
+        arguments = named_arguments(stock, args, kwargs)
         if (plain := with_penalties(arguments)).keys() != arguments.keys():
             args, kwargs, arguments = (), plain, plain
         try:
@@ -168,7 +169,7 @@ class Generate:
             return stock(*args, **kwargs)
 
         def decode(
-            model: Any,
+            _: Any,
             input_ids: Tensor,
             logits_processor: Any,
             stopping_criteria: Any,
@@ -189,7 +190,7 @@ class Generate:
                 return self._run(generation)
             return model._sample(input_ids, *rules, streamer=streamer, **inputs)
 
-        return stock(**(planned | {"custom_generate": decode}))
+        return generate_with(decode, model, self._configs, planned)
 
     def _read(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], Drafting | None]:
         """What to hand to transformers along with our loop, and the drafts. Raises `StaysStockError`."""
@@ -204,7 +205,7 @@ class Generate:
             if wants_drafts:
                 drafting = read_drafting(model, runners.own, arguments, self._draft_model_of)
                 arguments = without_drafting(model, arguments)
-            return planned_arguments(model, arguments), drafting
+            return planned_arguments(model, arguments, self._configs), drafting
         except UnsupportedError as error:
             runners.update(type(model))  # lets go of weights that have been replaced
             raise StaysStockError(error.reasons[0]) from None

@@ -3,13 +3,15 @@
 import functools
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationMixin, PreTrainedTokenizerBase
 
 from ...errors import UnsupportedError, unsupported_reason
+from ...models.proof import release
 from ...models.proof.code import check_instance, prove
 from ...models.proof.judge import unproven
 
 _LOOP = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_PREPARING = ("_prepare_generation_config", "_validate_model_kwargs", "_supports_logits_to_keep")
 _CACHE = ("update", "get_seq_length", "get_mask_sizes", "get_query_offset", "__getattribute__")
 _STATE = ("conv_state", "recurrent_state", "previous_state", "recording_past", "increase_count")
 
@@ -24,6 +26,17 @@ def check_loop(model: Any) -> None:
     )
     if reason:
         raise UnsupportedError(unproven(reason))
+
+
+def prepares_as_tested(model: Any) -> bool:
+    """Whether a model's `generate` prepares a call by the very code that we have read."""
+    kind, names = type(model), ("generate", *_PREPARING)
+    return (
+        release.is_tested(model)
+        and vars(model).keys().isdisjoint(_PREPARING)
+        and all(getattr(kind, name) is getattr(GenerationMixin, name) for name in names)
+        and prove(GenerationMixin, *names, deep=False).reason is None
+    )
 
 
 def check_cache_code(cache: Any) -> None:
