@@ -16,7 +16,6 @@ from specialized_decode.planner.candidates import candidates
 from specialized_decode.tactics import Skinny, Stock
 
 from .. import graphs
-from ..drafters import draft_option
 from ..models import GPU, assert_as_transformers, make_model, random_tokens
 from ..planner.plans import ENVIRONMENT
 from ..tensors import same_bits
@@ -136,8 +135,11 @@ def test_scoring_and_prompts_share_no_graph_of_different_tactics(folder, model, 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "drafter"), [("hybrid", None), ("hybrid", "mtp"), ("llama", None)])
 def test_generate_repeats_a_seeds_text_after_a_planned_prompt(kind, drafter, tmp_path, fused):
-    pair = Pair(GPU, kind)
-    draft = draft_option(sd.restore(pair.ours), drafter, tmp_path, kind) if drafter else None
+    pair, draft = Pair(GPU, kind), None
+    if drafter:
+        from ..drafters import draft_option  # it needs dflash
+
+        draft = draft_option(sd.restore(pair.ours), drafter, tmp_path, kind)
     sd.accelerate(pair.ours, plan_for(pair.ours, [1, 16, 32, 64]), draft=draft)
     for length, count in ((3, 16), (30, 32), (64, 64)):
         inputs, texts = batch_of(length, device=pair.device) | {"max_new_tokens": 4, "use_mtp": False}, []
