@@ -67,7 +67,8 @@ def compiled_transformers(name: str, folder: Path) -> Generate:
 def vllm_engine(folder: Path | str, **options: Any) -> Any:
     """For one of `processes`, which shuts it down."""
     # Autotuning its prefill kernels takes minutes, and changes no decode step.
-    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_TRITON_FORCE_FIRST_CONFIG="1")
+    os.environ.setdefault("VLLM_TRITON_FORCE_FIRST_CONFIG", "1")
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
     import vllm
 
     usual = {

@@ -42,13 +42,20 @@ def verdict_on(model: Any | None) -> Verdict:
     model's own step.
     """
     kind = known_class(model)
-    digest, is_tested = _release(
-        kind.__module__.split(".")[2] if kind else OTHER_FAMILY["config"]["model_type"]
-    )
-    if is_tested or comparing:
+    digest, tested = _release(_family(kind))
+    if tested or comparing:
         return Verdict()
     twin = twin_of(kind, model.config) if kind and model is not None else OTHER_FAMILY
     return _verdict(digest, json.dumps(twin, sort_keys=True, default=str))
+
+
+def is_tested(model: Any) -> bool:
+    """Whether the files that a model's `generate` runs are those of a release that we test."""
+    return _release(_family(known_class(model)))[1]
+
+
+def _family(kind: type | None) -> str:
+    return kind.__module__.split(".")[2] if kind else OTHER_FAMILY["config"]["model_type"]
 
 
 @functools.cache
