@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from accelerate.state import AcceleratorState
 
 import specialized_decode as sd
-from examples import continuous_batching
+from examples import continuous_batching, grpo
 from examples.continuous_batching import Request, serve
 
 from .models import forward, make_model, random_tokens
@@ -31,6 +32,17 @@ def test_continuous_batching_as_a_script(capsys):
     continuous_batching.main()
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 4 and "Paris" in lines[0]
+
+
+@pytest.mark.hub
+def test_grpo_trains_on_our_rollouts():
+    try:
+        model = grpo.main(steps="2").model
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    paths = [call["path"] for call in sd.report(model).to_dict()["calls"]]
+    assert paths == ["planned" if model.device.type == "cuda" else "references"] * 2
+    assert any(each.any() for name, each in model.named_parameters() if "lora_B" in name)
 
 
 @pytest.mark.hub

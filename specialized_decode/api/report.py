@@ -126,6 +126,8 @@ def _summary(runner: ModelRunner) -> str:
     if reason := runner.uncaptured_reason():
         how = f"decode steps run uncaptured on {runner.cache.device}: {reason}"
     how = how if runner.on_gpu else ON_CPU
+    if copies := runner.model.copies:
+        how += f"; a bfloat16 copy of the float32 weights takes {copies.nbytes / 1e6:,.0f} MB"
     if runner.packs and runner.packs.nbytes:
         how += f"; packed weights take {runner.packs.nbytes / 1e6:,.0f} MB"
     if runner.packs and (shortfall := runner.packs.shortfall()):

@@ -73,15 +73,18 @@ class ModelRunner:
         pack_weights: bool = False,
         pure: bool = False,
         drafts: DrafterSource | None = None,
+        autocast: bool = False,
     ) -> None:
         """A `brief` runner lasts for one call, so it captures no prefill and does not watch the model.
 
-        With `pure`, steps hold the user's own code.
+        With `pure`, steps hold the user's own code. With `autocast`, FP32 weights are run as under BF16
+        autocast, whatever the model's wrappers.
         """
         self._new_prefiller = partial(Prefiller, capturing=not brief)
         self._host, self.planning, self._limits = host, planning, (max_sequences, max_tokens)
         self._tell = cache(warn)  # once for each message
         self._pack_weights, self._pure, self._brief = pack_weights, pure, brief
+        self.autocast = autocast
         self.packs: Packs | None = None
         self.lock = threading.RLock()
         self._drafts = drafts
@@ -97,7 +100,7 @@ class ModelRunner:
         self.adoptions = 0  # how often the tactics have become void
         self.runs = Counter[int]()  # decode steps, by their rows
         with torch.inference_mode(False):
-            model, self._watch = self._bind()
+            model, self._watch = self._bind(None)
             self._adopt(model)
         self.release()
         if self.packs:  # after the pools, which must not go without for its sake
@@ -123,6 +126,8 @@ class ModelRunner:
                 with torch.inference_mode(False), torch.no_grad():
                     self.rebind(keep_graphs=True)
             with self._stream_guard.take():
+                if check and self.model.copies:
+                    self.model.copies.refresh()
                 if check and self.model.rope:
                     self.model.rope.refresh()
                 if check and self.packs and self.packs.is_due():
@@ -131,7 +136,8 @@ class ModelRunner:
 
     def is_stale(self) -> bool:
         """Whether the next session that checks will find a change."""
-        return self._has_changed() or bool(self.packs and self.packs.is_due())
+        is_doubted = self.model.copies and self.model.copies.is_doubted
+        return bool(is_doubted or self._has_changed() or (self.packs and self.packs.is_due()))
 
     def _has_changed(self) -> bool:
         return self._watch.changed() or self._has_new_state()
@@ -139,8 +145,10 @@ class ModelRunner:
     def _has_new_state(self) -> bool:
         return self.model.calls.state is not None and self.model.calls.state.changed()
 
-    def _bind(self) -> tuple[Model, Watch]:
-        found = bind_watched(self._host, pure=self._pure, watched=not self._brief)
+    def _bind(self, earlier: Model | None) -> tuple[Model, Watch]:
+        found = bind_watched(
+            self._host, pure=self._pure, watched=not self._brief, autocast=self.autocast, earlier=earlier
+        )
         if reason := release.verdict_on(self._host).step:
             raise BindingError.of({WHOLE: reason})
         return found
@@ -149,7 +157,7 @@ class ModelRunner:
         """With `keep_graphs`, they stay if nothing that they hold has changed, as after a trainer's switch of
         modes.
         """
-        (model, watch), old = self._bind(), self.cache
+        (model, watch), old = self._bind(self.model), self.cache
         same = model.signature() == self._signature and not self._has_new_state()
         if not (keep_graphs and same) or model.calls.uncaptured:
             fits = (model.spec.mixers, model.embedding.device, model.embedding.dtype) == (
@@ -169,6 +177,8 @@ class ModelRunner:
                     self.prefiller = self._new_prefiller(model, old)
                 else:
                     self.release()
+        elif self.model.copies and model.copies:  # the same copies, of what may be other parameters
+            self.model.copies.take_over(model.copies)
         self._training.follow()
         self._watch = watch
 

@@ -194,8 +194,8 @@ def attention_prefill(
     is_long = len(q) >= _LONG_TOKENS and pack > 1 and not weights.window and _has_wgmma(q)
     rows, tile, stages = _LONG if is_long else (CHUNK, 32 if dim > 128 else 64, 2)
     launch(
-        _attend, (len(segments.chunks) * heads * CHUNK // rows,), out, q if weights.gated else None, *pools, pages.table,
-        segments.table,
+        _attend, (len(segments.chunks) * heads * CHUNK // rows,), out, q if weights.gated else None,
+        *pools, pages.table, segments.table,
         segments.chunks, q.stride(0), pages.table.stride(0), len(q), weights.scale,
         heads, kv_heads, dim, PAGE, weights.window,
         CHUNK, pack, rows, tile, pow2(dim), is_long, num_stages=stages, num_warps=rows // 16,

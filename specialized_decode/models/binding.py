@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError, unsupported_reason
@@ -13,6 +14,7 @@ from ..operands import AttentionWeights, GdnWeights
 from ..ops import eligibility, mixers, toolchain
 from ..spec import AttentionSpec, GdnSpec, MlpSpec, ModelSpec, ProjectionSpec, head_projection
 from . import lora, rope
+from .copies import NEEDS_AUTOCAST, NO_ROOM, WeightCopies
 from .families import FAMILIES, KNOWN, Family, known_class
 from .model import Calls, Layer, Model
 from .parts import Dense, Experts, FusedLinear, Hooks, ModuleFallback
@@ -27,6 +29,7 @@ from .reading import WHOLE, Reader
 T = TypeVar("T")
 
 _HOOK_ELSEWHERE = f"{HOOKED}; move it to a layer, an MLP or a linear module, without with_kwargs"
+_SEES_FP32 = "its hooks or unknown modules would get bfloat16 in the place of float32; load it in bfloat16"
 
 
 class BindingError(UnsupportedError):
@@ -47,15 +50,27 @@ def bind(host: nn.Module) -> Model:
     return bind_watched(host, watched=False)[0]
 
 
-def bind_watched(host: nn.Module, *, pure: bool = False, watched: bool = True) -> tuple[Model, Watch]:
-    """The model, and a watch on all that was read. With `pure`, a graph may hold the user's own code."""
+def bind_watched(
+    host: nn.Module,
+    *,
+    pure: bool = False,
+    watched: bool = True,
+    autocast: bool = False,
+    earlier: Model | None = None,
+) -> tuple[Model, Watch]:
+    """The model, and a watch on all that was read. With `pure`, a graph may hold the user's own code.
+
+    `autocast` says that the caller has BF16 autocast on. The copies of an `earlier` binding are used again.
+    """
     if (kind := known_class(host)) is None:
         raise BindingError.of(
             {WHOLE: f"{type(host).__name__} is not a causal model of a known family ({KNOWN})"}
         )
     family, judge = FAMILIES[kind.__name__], Judge(pure=pure)
+    copies = WeightCopies(earlier.copies if earlier else None)
     try:
-        return _Binder(host, family, judge).model(kind.__name__), judge.watch() if watched else Watch(Reads())
+        model = _Binder(host, family, judge, autocast, copies).model(kind.__name__)
+        return model, judge.watch() if watched else Watch(Reads())
     except (AttributeError, LookupError, TypeError, ArithmeticError, ImportError) as error:
         # A module was swapped for another kind, or transformers has moved something.
         raise BindingError.of({WHOLE: f"it is not built as {family.name} models are ({error})"}) from None
@@ -84,6 +99,15 @@ def checked_autocast(host: nn.Module, like: Tensor, judge: Judge) -> bool:
     return dtype is not None
 
 
+def _is_under_bf16_autocast(host: nn.Module, judge: Judge, by_caller: bool) -> bool:
+    """A wrapper's own counts before the caller's."""
+    try:
+        dtype = autocast_of(host, judge.reads)
+    except UnprovenError:
+        return by_caller
+    return by_caller if dtype is None else dtype == torch.bfloat16
+
+
 class _Binder:
     """Builds a `Model` from a host's modules.
 
@@ -92,7 +116,7 @@ class _Binder:
     The mixers cannot: their state is ours.
     """
 
-    def __init__(self, host: Any, family: Family, judge: Judge) -> None:
+    def __init__(self, host: Any, family: Family, judge: Judge, autocast: bool, copies: WeightCopies) -> None:
         self.host, self.family, self.judge, self.stack = host, family, judge, host.get_submodule(family.stack)
         embedding, self.config = self.stack.embed_tokens, self.stack.config
         plain = type(embedding) is nn.Embedding
@@ -102,7 +126,9 @@ class _Binder:
             else getattr(embedding, "embedding_dim", self.config.hidden_size)
         )
         self.like = eligibility.activations_of(embedding, self.stack).new_empty(0, self.hidden)
-        self.read = Reader(host, family, self.like, judge)
+        is_copied = self.like.dtype == torch.float32 and _is_under_bf16_autocast(host, judge, autocast)
+        self.like = self.like.bfloat16() if is_copied else self.like
+        self.read = Reader(host, family, self.like, judge, copies if is_copied else None)
         self.reasons: dict[str, str] = {}
         self.called: dict[str, nn.Module] = {}
 
@@ -116,6 +142,7 @@ class _Binder:
                 self.judge.prepare(kind)
         reason = unsupported_reason(compressed.check_unexpanded, modules.values())
         if reason := reason or unsupported_reason(eligibility.check_placement, modules, self.like):
+            reason += f"; {NEEDS_AUTOCAST}" * reason.startswith("its weights are float32")
             raise BindingError.of({WHOLE: reason})  # every module would only repeat it
         self.around_layers(class_name)
         self.rope = self.rotary_embedding(f"{prefix}.rotary_emb")
@@ -137,6 +164,8 @@ class _Binder:
         )
         if (scored := read.width("lm_head", vocabulary)) > vocabulary:
             read.note("lm_head", "it scores tokens that have no embedding")
+        if NO_ROOM in (*read.unsupported.values(), *self.reasons.values()):
+            raise BindingError.of({WHOLE: NO_ROOM})
         if read.unsupported:
             by_module = {
                 name: _HOOK_ELSEWHERE if reason == HOOKED else reason
@@ -149,18 +178,30 @@ class _Binder:
             None,
         )
         calls = self.calls(layers)
+        if read.copies and calls.sees_batch:
+            raise BindingError.of({WHOLE: _SEES_FP32} | dict(calls.reasons))
         if calls.uncaptured:
             watches = self.judge.watches_on([self.read_in(f"{prefix}.layers.{key}") for key in keys])
             layers = tuple(replace(layer, watch=watch) for layer, watch in zip(layers, watches, strict=True))
         spec = ModelSpec(self.family.name, self.hidden, vocabulary, specs, experts)
         return Model(
-            spec, self.like if table is None else table, layers, head, scored, self.rope, calls, embedder
+            spec,
+            self.like if table is None else table,
+            layers,
+            head,
+            scored,
+            self.rope,
+            calls,
+            embedder,
+            read.copies,
         )
 
     def around_layers(self, class_name: str) -> None:
         """Checks the modules that only pass the hidden states on."""
         read, prefix = self.read, self.family.stack
-        self.autocast = bool(read.check(WHOLE, checked_autocast, self.host, self.like, self.judge))
+        self.autocast = bool(
+            read.check(WHOLE, checked_autocast, self.host, self.like, self.judge) or read.copies
+        )
         read.check(WHOLE, check_global_hooks, self.judge.reads)
         idle = compressed.only_expands(self.host)
         read.check(WHOLE, self.judge.check_stand_in, self.host, class_name, wrapped=True, hooks_run=idle)

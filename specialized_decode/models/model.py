@@ -16,6 +16,7 @@ from ..ops.mixers import mix, state_bytes
 from ..ops.stages import Notes, stage
 from ..ops.tokens import embed
 from ..spec import GdnSpec, ModelSpec
+from .copies import WeightCopies
 from .parts import Dense, Experts, FusedLinear, Hooks, ModuleFallback, Tactics
 from .proof.watch import Watch
 from .rope import Rope
@@ -123,6 +124,7 @@ class Model:
     rope: Rope | None = None
     calls: Calls = Calls()
     embedder: ModuleFallback | None = None
+    copies: WeightCopies | None = None  # which it reads in the place of FP32 weights
 
     def linears(self) -> Iterator[FusedLinear]:
         for layer in self.layers:
@@ -249,5 +251,5 @@ def _leaves(value: Any, frequencies: Tensor | None) -> Iterator[Any]:
         yield len(value)
         for each in value.items() if isinstance(value, Mapping) else value:
             yield from _leaves(each, frequencies)
-    elif not isinstance(value, Watch):
+    elif not isinstance(value, Watch | WeightCopies):
         yield id(value) if callable(value) else value

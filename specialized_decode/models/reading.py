@@ -16,6 +16,7 @@ from ..operands import AttentionWeights, ExpertWeights, GdnWeights, LowRank, Nor
 from ..ops import eligibility
 from ..spec import AttentionSpec, GdnSpec
 from . import lora
+from .copies import WeightCopies
 from .families import Family
 from .proof.judge import Judge
 from .proof.source import identity_of
@@ -45,9 +46,11 @@ _EXPERTS = (
 class Reader:
     """Reads a model's modules. One that cannot be read goes into `unsupported`, and the reading goes on."""
 
-    def __init__(self, host: Any, family: Family, like: Tensor, judge: Judge) -> None:
-        """`like` has the model's device, dtype and width."""
-        self.family, self.like, self.judge = family, like, judge
+    def __init__(
+        self, host: Any, family: Family, like: Tensor, judge: Judge, copies: WeightCopies | None
+    ) -> None:
+        """`like` has the model's device, dtype and width. With `copies`, its weights may be FP32."""
+        self.family, self.like, self.judge, self.copies = family, like, judge, copies
         self.modules: dict[str, Any] = dict(host.named_modules(remove_duplicate=False))
         self.stack = self.modules[family.stack]
         self.config, self.hidden, self.on_gpu = self.stack.config, like.shape[1], like.device.type != "cpu"
@@ -266,7 +269,9 @@ class Reader:
         weights, terms = zip(
             *(self.adapted(name, width, inputs) for name, width in outputs.items()), strict=True
         )
-        biases = tuple(getattr(lora.base_of(self.modules[name]), "bias", None) for name in outputs)
+        biases = tuple(
+            self.bias(f"{name}.base_layer" if lora.is_lora(self.modules[name]) else name) for name in outputs
+        )
         before = self.norm(norm, self.hidden) if norm else None
         projection = Projection(
             weights, biases, before, gated, residual, low_rank=terms if any(terms) else ()
@@ -295,20 +300,30 @@ class Reader:
             self.note(name, "its adapter does not fit its weight")
         return weight, term
 
+    def bias(self, name: str) -> Tensor | None:
+        return (
+            None if getattr(self.modules[name], "bias", None) is None else self.tensor(name, "bias", (None,))
+        )
+
     def width(self, name: str, usual: int) -> int:
         """The width of a linear module's output. A module that is called is checked when it runs."""
         module: Any = self.modules[name]
         while hasattr(module, "base_layer"):
             module = module.base_layer
-        plain = unsupported_reason(eligibility.check_linear, module, self.like.dtype) is None
+        plain = unsupported_reason(eligibility.check_linear, module, self.dtype_of(module)) is None
         return len(module.weight) if plain else getattr(module, "out_features", usual)
+
+    def dtype_of(self, module: nn.Module, role: str = "weight") -> torch.dtype:
+        """What a parameter must have that the kernels read in the activations' dtype."""
+        is_copied = self.copies and getattr(getattr(module, role, None), "dtype", None) == torch.float32
+        return torch.float32 if is_copied else self.like.dtype
 
     def linear(self, name: str, outputs: int | None, inputs: int | None, *, with_bias: bool = True) -> Matrix:
         module, matrix = self.modules[name], None
         if is_quantized(module):
             matrix = self.check(name, linear_matrix, self.reached(name), self.like, self.judge)
         else:
-            self.check(name, eligibility.check_linear, module, self.like.dtype)
+            self.check(name, eligibility.check_linear, module, self.dtype_of(module))
             self.proven(name, "Linear")
         if name not in self.unsupported and module.bias is not None:
             if not with_bias:
@@ -344,10 +359,11 @@ class Reader:
     ) -> Tensor:
         """Reads a parameter: the tensor itself, not an alias, so that moving the model frees its memory.
 
-        None in `shape` is any size.
+        Without `dtypes`, an FP32 one gives its copy, if there are copies. None in `shape` is any size.
         """
         tensor: Any = None if name in self.unsupported else getattr(self.modules[name], role, None)
-        self.check(name, eligibility.check_tensor, tensor, role, dtypes or (self.like.dtype,))
+        held_as = dtypes or (self.like.dtype if tensor is None else self.dtype_of(self.modules[name], role),)
+        self.check(name, eligibility.check_tensor, tensor, role, held_as)
         if name not in self.unsupported:
             if type(tensor) not in (Tensor, nn.Parameter):
                 self.note(name, f"its {role} is a {type(tensor).__name__}, not a plain tensor")
@@ -355,6 +371,8 @@ class Reader:
                 self.note(name, f"its {role} is on {tensor.device}")
             elif not _fits(tensor, shape):
                 self.note(name, f"its {role} is {list(tensor.shape)}, which does not fit its neighbours")
+            elif self.copies and not dtypes and tensor.dtype == torch.float32:
+                tensor = self.check(name, self.copies.of, tensor)
             elif aligned and self.on_gpu:
                 self.check(name, eligibility.check_alignment, tensor, role)
         # `like` stands in for what cannot be read, so that the reading can go on.

@@ -118,9 +118,9 @@ def test_accelerates_mixed_precision_is_seen_through(place, kind, lora):
     assert_ours(pair.ours, "routed" if kind == "gemma" else "planned")
 
 
-def test_fp32_weights_under_mixed_precision_stay_stock():
+def test_fp32_weights_of_another_family_under_mixed_precision_stay_stock():
     with pytest.raises(sd.SlowPathWarning, match="bfloat16 autocast; load the model in that dtype"):
-        sd.accelerate(prepared(make_model("llama")))
+        sd.accelerate(prepared(make_model("gemma")))
 
 
 def test_an_unknown_wrapper_under_a_known_one_stays_stock():

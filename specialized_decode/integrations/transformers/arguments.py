@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from ...errors import UnsupportedError
+from ...models.autocast import is_fp32_under_bf16_autocast
 from ...models.proof.judge import check_torch_modes
 from .configs import Configs
 
@@ -52,7 +53,11 @@ def planned_arguments(model: Any, arguments: dict[str, Any], configs: Configs) -
         raise UnsupportedError("it uses stop_strings without a tokenizer")
     check_torch_modes()
     device = model.device.type
-    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != model.dtype:
+    if (
+        torch.is_autocast_enabled(device)
+        and torch.get_autocast_dtype(device) != model.dtype
+        and not is_fp32_under_bf16_autocast(model)
+    ):
         raise UnsupportedError("autocast asks for another dtype")
     return (
         arguments

@@ -13,6 +13,7 @@ from ...engine.drafter import DrafterSource
 from ...engine.model_runner import ModelRunner
 from ...engine.reasons import UNDER_AUTOCAST
 from ...errors import KernelError, UnsupportedError, first_line, unsupported_reason, warn
+from ...models.copies import NEEDS_AUTOCAST
 from ...models.families import unwrapped
 from ...models.proof import release
 from ...planner.step_planning import StepPlanning
@@ -146,7 +147,8 @@ class Generate:
             self.runners.update(type(self._model))
             self._check_loop()
         except StaysStockError as error:
-            self.tell_stock(str(error))
+            if NEEDS_AUTOCAST not in str(error):  # a trainer turns its autocast on later
+                self.tell_stock(str(error))
 
     def runner_for_scoring(self) -> ModelRunner | None:
         if self.runners.is_inside_a_step:

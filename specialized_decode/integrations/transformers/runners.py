@@ -11,6 +11,7 @@ from ...engine.model_runner import ModelRunner
 from ...engine.packs import HOST_READS
 from ...engine.reasons import ON_CPU, called_message, first_of
 from ...errors import UnsupportedError, first_line
+from ...models.autocast import is_fp32_under_bf16_autocast
 from ...models.binding import BindingError
 from ...models.families import family_of
 from ...models.reading import WHOLE
@@ -104,6 +105,9 @@ class Runners:
                 raise (error if known else BindingError.of({WHOLE: reason})) from None
 
     def _update_own(self) -> None:
+        autocast = is_fp32_under_bf16_autocast(self.twin)
+        if self.own is not None and self.own.autocast != autocast:
+            self.drop()
         if self.own is not None:
             try:
                 with self.own.session():
@@ -113,7 +117,9 @@ class Runners:
             except UnsupportedError:  # its cache no longer fits, and running calls still use it
                 self.drop()
         planning, _, pack_weights, pure, drafts = self._options
-        self.own = ModelRunner(self.twin, planning, pack_weights=pack_weights, pure=pure, drafts=drafts)
+        self.own = ModelRunner(
+            self.twin, planning, pack_weights=pack_weights, pure=pure, drafts=drafts, autocast=autocast
+        )
         self.drivers = Drivers(Scheduler(SlotBackend(self.own)))
 
     def _tell_slower(self) -> None:

@@ -37,6 +37,7 @@ class Supervisor:
         ours = (each for each in called if not isinstance(each, GeneratedTokenPenalty))
         streams = streamer is not None and not is_transformers_own(streamer, "put")
         self.active = batch.runs_users_code or streams or not all(map(is_transformers_own, ours))
+        self._batch = batch
         self._device_use: DeviceUse | None = None
         if self.active and on_device and not batch.runs_users_code:
             self._device_use = DeviceUse(batch.backend.device, any_dtype=batch.rows_interact)
@@ -57,6 +58,9 @@ class Supervisor:
         """After the caller's code. The scheduler looks at the model, before the next launch at the latest."""
         if self.active:
             request.is_unchecked = True
+            may_have_written = self._device_use is None or self._device_use.seen
+            if may_have_written and isinstance(self._batch, OwnBatch) and self._batch.runner.model.copies:
+                self._batch.runner.model.copies.is_doubted = True
             if self._settings is not None and self._settings.changed():
                 self._other_change = "a processor or a criterion changed during the call"
 
