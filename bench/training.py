@@ -24,7 +24,7 @@ PROMPTS, GENERATIONS, PROMPT, COMPLETION, STEPS = 2, 8, 64, 64, 4
 ROLLOUT, ROUNDS = 256, 3
 
 
-class _Steps(transformers.TrainerCallback):
+class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
     """The first step makes the optimizer's state, plans and compiles, so it is left out."""
 
     def __init__(self) -> None:

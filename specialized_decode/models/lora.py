@@ -30,7 +30,7 @@ def is_lora(module: nn.Module) -> bool:
 
 
 def base_of(module: Any) -> nn.Module:
-    return module.base_layer if is_lora(module) else module  # type: ignore[no-any-return]
+    return module.base_layer if is_lora(module) else module
 
 
 def term_of(module: Any, like: Tensor, judge: Judge) -> LowRank | None:

@@ -52,7 +52,8 @@ def flip_head(model):
 @pytest.mark.parametrize("kind", ["hybrid", "qwen2", "experts"])
 @pytest.mark.parametrize("by_wrapper", [True, False], ids=["wrapper", "caller"])
 def test_each_call_sees_the_weights_as_they_are(place, kind, by_wrapper, graph_counts):
-    model = sd.accelerate(make_model(kind, place["device"], torch.float32))
+    """Without gradients the graphs are kept, and so must the copy's addresses be."""
+    model = sd.accelerate(make_model(kind, place["device"], torch.float32)).requires_grad_(False)
     model = prepared(model) if by_wrapper else model
     for turn in range(4):
         with torch.autocast(place["device"], torch.bfloat16, enabled=not by_wrapper):
