@@ -26,6 +26,7 @@ from ..integrations.token_ids import (
     rereadable,
 )
 from ..integrations.transformers.generate import generate_of
+from ..models.autocast import as_its_forward, is_fp32_under_bf16_autocast
 from ..models.families import layers_of_wrapping, unwrapped
 from ..models.proof.judge import check_torch_modes
 from ..models.proof.outer import check_outer
@@ -53,6 +54,7 @@ class Scorer:
             raise InputError(
                 f"model must be a causal transformers model, and {type(model).__name__} has an encoder"
             )
+        self._given = model
         self._outer_reason = unsupported_reason(check_outer, model)
         self._forward = (
             self._model if self._outer_reason is None else next(filter(_is_module, layers_of_wrapping(model)))
@@ -89,7 +91,8 @@ class Scorer:
         for request in requests:
             self.check_length(request)
         generate = generate_of(self._model)
-        runner = (generate and generate.runner_for_scoring()) or self._own_runner
+        with as_its_forward(self._given):
+            runner = (generate and generate.runner_for_scoring()) or self._own_runner
         for group in _groups([each if each.items else each._replace(query=()) for each in requests]):
             results = None
             if runner is not None and (
@@ -110,7 +113,12 @@ class Scorer:
     @cached_property
     def _own_runner(self) -> ModelRunner | None:
         try:
-            runner = ModelRunner(self._model, self._planning or NoPlanning(), brief=self._planning is None)
+            runner = ModelRunner(
+                self._model,
+                self._planning or NoPlanning(),
+                brief=self._planning is None,
+                autocast=is_fp32_under_bf16_autocast(self._model),
+            )
         except UnsupportedError as error:
             self._stay_stock(error.reasons[0])
             return None

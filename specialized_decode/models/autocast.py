@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .families import is_a
+from .families import is_a, layers_of_wrapping
 from .proof.code import UnprovenError
 from .proof.watch import Reads
 from .proof.wrappers import autocast_of
@@ -23,10 +23,19 @@ def is_fp32_under_bf16_autocast(model: Any) -> bool:
         return False
     if torch.is_autocast_enabled(kind := model.device.type):
         return torch.get_autocast_dtype(kind) == torch.bfloat16
+    return _has_bf16_autocast(_calling_peft_model(model))
+
+
+def as_its_forward(model: Any) -> contextlib.AbstractContextManager[object]:
+    """The BF16 autocast in the `forward` of a `PeftModel` around FP32 weights, for what passes that over."""
+    *outers, inner = layers_of_wrapping(model)
+    is_on = any(map(_has_bf16_autocast, outers)) and inner.dtype == torch.float32
+    return torch.autocast(inner.device.type, torch.bfloat16) if is_on else contextlib.nullcontext()
+
+
+def _has_bf16_autocast(outer: Any) -> bool:
     with contextlib.suppress(UnprovenError):
-        return (outer := _calling_peft_model(model)) is not None and autocast_of(
-            outer, Reads()
-        ) == torch.bfloat16
+        return is_a(outer, "peft", "PeftModel") and autocast_of(outer, Reads()) == torch.bfloat16
     return False
 
 

@@ -70,7 +70,12 @@ def bind_watched(
     copies = WeightCopies(earlier.copies if earlier else None)
     try:
         model = _Binder(host, family, judge, autocast, copies).model(kind.__name__)
+        copies.fill()
         return model, judge.watch() if watched else Watch(Reads())
+    except torch.OutOfMemoryError:
+        if not copies.nbytes:
+            raise
+        raise BindingError.of({WHOLE: NO_ROOM}) from None
     except (AttributeError, LookupError, TypeError, ArithmeticError, ImportError) as error:
         # A module was swapped for another kind, or transformers has moved something.
         raise BindingError.of({WHOLE: f"it is not built as {family.name} models are ({error})"}) from None
@@ -164,8 +169,6 @@ class _Binder:
         )
         if (scored := read.width("lm_head", vocabulary)) > vocabulary:
             read.note("lm_head", "it scores tokens that have no embedding")
-        if NO_ROOM in (*read.unsupported.values(), *self.reasons.values()):
-            raise BindingError.of({WHOLE: NO_ROOM})
         if read.unsupported:
             by_module = {
                 name: _HOOK_ELSEWHERE if reason == HOOKED else reason

@@ -5,8 +5,6 @@ from collections import defaultdict, deque
 import torch
 from torch import Tensor
 
-from ..errors import UnsupportedError
-
 NO_ROOM = "there is no memory for a bfloat16 copy of its float32 weights; load it in bfloat16"
 NEEDS_AUTOCAST = "load it in bfloat16, or call generate under bfloat16 autocast"
 
@@ -25,13 +23,18 @@ class WeightCopies:
         self.is_doubted = False  # a user's code may have written to a weight since the last refresh
 
     def of(self, weight: Tensor) -> Tensor:
+        """A new one has no memory until `fill`, so a binding that is refused costs none."""
         if id(weight) not in self._pairs:
             spare = self._spare[weight.shape, weight.device]
-            try:
-                self._pairs[id(weight)] = weight, spare.popleft() if spare else weight.detach().bfloat16()
-            except torch.OutOfMemoryError:
-                raise UnsupportedError(NO_ROOM) from None
+            self._pairs[id(weight)] = weight, spare.popleft() if spare else _hollow(weight)
         return self._pairs[id(weight)][1]
+
+    def fill(self) -> None:
+        self._spare.clear()
+        for weight, copy in self._pairs.values():
+            if not copy.untyped_storage().nbytes():
+                copy.untyped_storage().resize_(copy.nbytes)
+                copy.copy_(weight.detach())
 
     def take_over(self, later: "WeightCopies") -> None:
         self._pairs = later._pairs
@@ -41,7 +44,12 @@ class WeightCopies:
         return sum(copy.nbytes for _, copy in self._pairs.values())
 
     def refresh(self) -> None:
-        self._spare.clear()
         self.is_doubted = False
         pairs = self._pairs.values()
         torch._foreach_copy_([copy for _, copy in pairs], [weight for weight, _ in pairs])
+
+
+def _hollow(weight: Tensor) -> Tensor:
+    copy = torch.empty_like(weight, dtype=torch.bfloat16)
+    copy.untyped_storage().resize_(0)
+    return copy

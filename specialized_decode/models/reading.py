@@ -372,7 +372,7 @@ class Reader:
             elif not _fits(tensor, shape):
                 self.note(name, f"its {role} is {list(tensor.shape)}, which does not fit its neighbours")
             elif self.copies and not dtypes and tensor.dtype == torch.float32:
-                tensor = self.check(name, self.copies.of, tensor)
+                tensor = self.copies.of(tensor)
             elif aligned and self.on_gpu:
                 self.check(name, eligibility.check_alignment, tensor, role)
         # `like` stands in for what cannot be read, so that the reading can go on.

@@ -34,6 +34,7 @@ class _Place:
     sampler: Sampler | None = None  # that holds its parameters
     reserved: int = 0  # the length that it has room for
     logits: Tensor | None = None  # after its prompt, until all of its request's prompts have theirs
+    leader: Sequence | None = None  # the first of the equal prompts with which its prefill began
 
 
 def _limits(sequence: Sequence, drafts: int) -> Limits:
@@ -118,7 +119,9 @@ class SlotBackend:
         spares: list[int | None] = [*opened[len(slots) :]] or [None] * len(slots)
         before = self._swapped.pop(request, ([], []))[1] or [_Place(request, 0, None)] * len(slots)
         for each, slot, spare, old in zip(sequences, slots, spares, before, strict=True):
-            self._places[each] = _Place(request, slot, spare, old.settled_at, logits=old.logits)
+            self._places[each] = _Place(
+                request, slot, spare, old.settled_at, logits=old.logits, leader=old.leader
+            )
 
     def prepare(self, request: Request, others: Collection[Request] = ()) -> None:
         """Plans the steps of the request's batch. `others` has the request of each other sequence in it."""
@@ -163,15 +166,21 @@ class SlotBackend:
         return [place.slot for place in places]
 
     def prefill(self, requests: list[Request], budget: float) -> None:
-        """Equal prompts are computed once, and share their pages."""
+        """Equal prompts are computed once, and share their pages.
+
+        None joins a prefill that has begun, since the weights may have changed before it arrived.
+        """
         equals = defaultdict[Hashable, list[Sequence]](list)
         for request in requests:
             for each in (each for each in request.sequences if self._places[each].logits is None):
-                equals[each if request.restore else (each.prompt_key, request.keeps_pages)].append(each)
+                key = each if request.restore else (each.prompt_key, request.keeps_pages)
+                equals[self._places[each].leader or key].append(each)
         pieces = dict[Sequence, list[int]]()
-        for each, *_ in equals.values():
+        for each, *others in equals.values():
             if budget <= 0:
                 break
+            for place in (self._places[member] for member in (each, *others)):
+                place.leader = place.leader or each
             left = each.origin + 1 - self._length(each)
             pieces[each] = each.prompt[-left:][: int(min(left, budget))]
             budget -= len(pieces[each])

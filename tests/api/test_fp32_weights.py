@@ -84,7 +84,9 @@ def test_an_adapter_and_new_parameters_take_no_second_copy(place):
 def test_the_autocast_of_a_peft_model_counts_for_calls_through_it(place):
     """accelerate wraps the outer forward, which `generate` never calls."""
     model = prepared(with_lora(sd.accelerate(make_model("hybrid", place["device"], torch.float32))))
-    output = check(model)
+    output, runner = check(model), runner_of(model)
+    sd.score(model, [1, 2], [[3]], [4, 5])
+    assert runner_of(model) is runner
     mask = torch.ones_like(output.sequences)
     with pytest.warns(sd.SlowPathWarning, match="stays stock"):
         options = {"attention_mask": mask, "past_key_values": cache_of(output), "output_hidden_states": True}
@@ -131,17 +133,18 @@ def test_without_autocast_no_copy_is_read(place, recwarn):
 
 
 def test_a_copy_that_does_not_fit_stays_stock(place, monkeypatch):
-    def bfloat16(tensor):
-        if tensor.numel() > 10_000:
+    def resize(storage, size):
+        if size > 20_000:
             raise torch.OutOfMemoryError
-        return tensor.to(torch.bfloat16)
+        return real(storage, size)
 
+    real = torch.UntypedStorage.resize_
     model = prepared(make_model("llama", place["device"], torch.float32))
     with (
         monkeypatch.context() as patch,
         pytest.warns(sd.SlowPathWarning, match="no memory for a bfloat16 copy"),
     ):
-        patch.setattr(torch.Tensor, "bfloat16", bfloat16)
+        patch.setattr(torch.UntypedStorage, "resize_", resize)
         sd.accelerate(model).generate(**batch_of(8, device=model.device), max_new_tokens=2)
     assert last_call(model)["path"] == "stock"
     check(model)

@@ -182,6 +182,37 @@ def test_equal_requests_that_arrive_together_share_a_prefill(prefilled):
     assert_no_page_is_lost(own._runner.cache)
 
 
+def test_a_later_request_joins_no_prefill_that_began_on_other_weights(monkeypatch):
+    def step(self):
+        pause = real(self)
+        if 1024 in own._runner.cache.lengths.values() and not has_begun.is_set():
+            has_begun.set()
+            may_go_on.wait(60)
+        return pause
+
+    model, prompt, real = (
+        make_model("llama", num_hidden_layers=2),
+        random_tokens(1300),
+        scheduler.Scheduler.step,
+    )
+    has_begun, may_go_on, params = (
+        threading.Event(),
+        threading.Event(),
+        sd.SamplingParams(6, 0, stop_token_ids=()),
+    )
+    monkeypatch.setattr(scheduler.Scheduler, "step", step)
+    with sd.Scheduler(model) as own:
+        next(iter(running := own.submit([1, 2, 3], sd.SamplingParams(3000, 0, stop_token_ids=()))))
+        own.submit(prompt, params)
+        assert has_begun.wait(60)
+        model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+        later = own.submit(prompt, params)
+        may_go_on.set()
+        found = later.result().token_ids
+        running.cancel()
+    assert forward(model, [*prompt, *found])[1299:-1].argmax(1).tolist() == [*found]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_no_page_is_lost_among_twins_under_tight_limits(seed, monkeypatch):
     """Requests wait, are swapped out and are cancelled, in the middle of shared prompts too."""

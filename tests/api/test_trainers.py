@@ -181,6 +181,17 @@ def test_later_turns_of_a_padded_batch(place, kind, with_cache):
         }
 
 
+@pytest.mark.parametrize("kind", ["llama", "hybrid", "gemma"])
+def test_a_cache_is_handed_back_in_inference_mode(place, kind):
+    pair = Pair(place, kind)
+    with torch.inference_mode():
+        options = batch_of(6, device=pair.device) | {"max_new_tokens": 4, "return_dict_in_generate": True}
+        ours = pair.ours.generate(**options)
+        theirs = pair.replay(ours.sequences, **options)
+        assert_same_cache(cache_of(ours), cache_of(theirs), options["attention_mask"], pair.tolerance)
+    assert_ours(pair.ours, "routed" if kind == "gemma" else "planned")
+
+
 def test_gaps_that_a_sliding_window_would_count_stay_stock():
     inputs = batch_of(12) | {"attention_mask": torch.tensor([[1] * 8 + [0, 0, 1, 1]])}
     with pytest.raises(sd.SlowPathWarning, match="gaps"):

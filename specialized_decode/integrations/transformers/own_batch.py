@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from ...engine import graphs
 from ...engine.reasons import ON_CPU
+from ...engine.stream_guard import callers_mode
 from ...errors import UnsupportedError
 from ...models.model import Model
 from ...scheduler.drivers import Drivers
@@ -133,7 +134,8 @@ class OwnBatch:
         kept = F.pad(prompt.kept, (0, fed), value=True)
         held = torch.tensor([self.runner.cache.lengths[slot] for slot in slots], device="cpu")
         kept &= kept.cumsum(1) <= held[:, None]  # a row may have left the batch
-        caches.extend(prompt.cache, self.runner, slots, kept, prompt.shifts, count)
+        with callers_mode():
+            caches.extend(prompt.cache, self.runner, slots, kept, prompt.shifts, count)
         if self._has_draft_cache and self.runner.drafter:
             draft_cache.keep(prompt.cache, self.runner.cache, slots, kept)
 
