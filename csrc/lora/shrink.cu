@@ -23,8 +23,6 @@ struct Params {
   int tokens;
   float eps;
   int chained;
-  const char* ahead[kMaxParts];
-  int ahead_rows[kMaxParts], ahead_pitch[kMaxParts], ahead_bytes;
 };
 
 constexpr int kWarps = kThreads / 32, kWorkers = kSplits * kWarps;
@@ -86,13 +84,6 @@ SD_INLINE void prefetch_b(const Params& p, int part) {
     prefetch_to_l2(b + at, lesser(kPiece, bytes - at));
 }
 
-SD_INLINE void prefetch_ahead(const Params& p) {
-  if (!p.ahead_bytes) return;
-  SD_UNROLL for (int part = 0; part < kParts; ++part)
-    for (int row = threadIdx.x * gridDim.x + blockIdx.x; row < p.ahead_rows[part]; row += kThreads * gridDim.x)
-      prefetch_to_l2(p.ahead[part] + i64(row + 1) * p.ahead_pitch[part] - p.ahead_bytes, p.ahead_bytes);
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads, 4) sd_shrink(const __grid_constant__ Params p) {
   if (p.chained) release_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
@@ -132,7 +123,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4) sd_shrink(const __grid
       if (const float total = lane_sum<1, 4>(squares[t]); lane % 4 == 0)
         hand_over(8 * t + lane / 4, 16, total);
   }
-  if (blockIdx.y == 0) prefetch_ahead(p);
   if constexpr (kSplits > 1) shared.landed.wait(0);
   else __syncthreads();
 

@@ -16,7 +16,7 @@ from ._variable_length import chunk_of, segment_of
 from .ahead import launch
 
 _LONG_TOKENS = 2048  # of a pass, from which larger blocks fill the GPU
-_LONG = 128, 64, 2
+_LONG = 128, 64, 2  # a block's rows, a tile's tokens, and stages
 
 
 @triton.jit

@@ -17,7 +17,6 @@ from ._matrices import UNFUSED
 MAX_RANK = 128
 _SHRINK_WARPS, _CLUSTER = 4, 8  # a block is small enough to lie between two projections on an SM
 _ADD_WARPS = 8
-_AHEAD = 0
 
 
 class _ShrinkParams(ctypes.Structure):
@@ -30,9 +29,6 @@ class _ShrinkParams(ctypes.Structure):
         *fields(ctypes.c_int, "tokens"),
         *fields(ctypes.c_float, "eps"),
         *fields(ctypes.c_int, "chained"),
-        *fields(ctypes.c_void_p * MAX_PARTS, "ahead"),
-        *fields(ctypes.c_int * MAX_PARTS, "ahead_rows ahead_pitch"),
-        *fields(ctypes.c_int, "ahead_bytes"),
     )
 
 
@@ -104,11 +100,6 @@ def shrink(x: Tensor, projection: Projection, norm: Norm | None, *, chained: boo
         eps=norm.eps if norm else 0,
         chained=chained,
     )
-    if _AHEAD and chained and projection.shape.weight_bytes > 14e6:
-        codes = projection.codes
-        params.ahead, params.ahead_rows = tuple(map(address, codes)), tuple(map(len, codes))
-        params.ahead_pitch = tuple(each[0].nbytes for each in codes)
-        params.ahead_bytes = _AHEAD // sum(map(len, codes)) // 128 * 128
     grid = kernel.cluster * shrunk[0].numel() // 16, ceil_div(len(x), 8 * constants["kTiles"])
     jit.launch(kernel, params, grid, x.device)
     return shrunk

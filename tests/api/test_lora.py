@@ -1,5 +1,7 @@
 """peft's LoRA as a term of our projections, against peft's own forward."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -29,15 +31,17 @@ def layers_of(model):
     return [each for each in model.modules() if isinstance(each, peft.tuners.lora.LoraLayer)]
 
 
-def assert_same_logits(model, device, tolerance=None):
-    """Prefill's and the steps', against the model's own forward."""
+def assert_same_logits(model, device, path="planned"):
+    """Prefill's and the steps', against the model's own forward: as close to FP32, within 1.5 times."""
     inputs = batch_of(9, device=device)
     ours = model.generate(**inputs, max_new_tokens=5, output_logits=True, return_dict_in_generate=True)
-    assert last_call(model)["path"] == ("planned" if device == "cuda" else "references")
+    assert last_call(model)["path"] == (path if device == "cuda" else "references")
     with torch.no_grad():
-        theirs = model(ours.sequences).logits[0, 8:-1]
-    assert error(torch.cat(ours.logits), theirs) < (tolerance or (0.04 if device == "cuda" else 1e-4))
-    return theirs
+        theirs, exact = (
+            each(ours.sequences).logits[0, 8:-1] for each in (model, copy.deepcopy(model).float())
+        )
+    assert error(torch.cat(ours.logits), exact) < max(1.5 * error(theirs, exact), 1e-4)
+    return exact
 
 
 @pytest.mark.parametrize(
@@ -58,17 +62,17 @@ def test_a_and_b_are_read_where_they_lie(place, kind, options, launches):
     assert bool(launches["shrink"]) == (pair.device == "cuda")
 
 
-def test_an_optimizer_step_is_seen_without_a_capture(place, graph_counts):
+def test_an_optimizer_step_is_seen_without_a_new_binding(place):
     model = sd.accelerate(with_lora(make_model("hybrid", **place)))
     optimizer, found = torch.optim.SGD(model.parameters(), lr=1), []
     for _ in range(4):
         torch.manual_seed(1)
-        found.append((assert_same_logits(model.eval(), place["device"]), graph_counts["captures"]))
+        found.append((assert_same_logits(model.eval(), place["device"]), runner_of(model).adoptions))
         for parameter in filter(lambda each: each.requires_grad, model.train().parameters()):
             parameter.grad = 0.05 * torch.randn_like(parameter)
         optimizer.step()
         optimizer.zero_grad()
-    assert error(found[-1][0], found[-2][0]) > 0.1 and found[-1][1] == found[-2][1] > 0
+    assert error(found[-1][0], found[-2][0]) > 0.1 and found[-1][1] == found[0][1]
 
 
 def test_adapters_that_are_disabled_switched_merged_and_deleted(place):
@@ -139,7 +143,7 @@ def test_other_adapters_are_called(place, options, change, reason):
         change(model)
         sd.accelerate(model)
     assert reason in str(reasons_of(model))
-    assert_same_logits(model, place["device"])
+    assert_same_logits(model, place["device"], "uncaptured" if change is hooked else "planned")
 
 
 def test_dropout_is_called_only_while_it_drops():
