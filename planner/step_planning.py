@@ -2,9 +2,7 @@
 demand.
 """
 
-import contextlib
 import hashlib
-import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -15,7 +13,7 @@ from .. import jit
 from ..engine.graphs import free_dropped_pools
 from ..engine.model_runner import ScratchRuns
 from ..engine.routing import projection_of
-from ..errors import InputError, KernelError, PlanError, warn
+from ..errors import InputError, PlanError, warn
 from ..models.model import Model
 from ..models.parts import Tactics
 from ..operands import Projection
@@ -23,12 +21,9 @@ from ..ops.projection import compile_all, prepare
 from ..plan import Plan, RoundTime
 from ..tactics import Shape
 from .making import DEFAULT_TOKENS, Planner, distinct, projections_of
-from .shipped import passes_check, unchecked_plans
-from .store import Store, check_covers, environment_of
+from .store import check_covers, environment_of
 
 PlanArgument = Plan | str | os.PathLike[str] | None
-
-_PROMPT_TOKENS = (16, 32, 64)  # fewer take as long as 16, and each count costs kernels of its own
 
 
 def named_plan(plan: PlanArgument) -> Plan | None:
@@ -61,9 +56,6 @@ class NoPlanning:
         return ()
 
     def tactics(self, model: Model, tokens: int) -> Tactics:
-        return {}
-
-    def for_prompts(self, model: Model) -> Mapping[int, Tactics]:
         return {}
 
     def alone(self, projections: Iterable[Projection], tokens: int) -> Tactics:
@@ -104,36 +96,6 @@ class StepPlanning:
             tokens,
             lambda: Planner(device).for_own_step(model, tokens, take_shipped=True),
         )
-
-    def for_prompts(self, model: Model) -> Mapping[int, Tactics]:
-        """The layers' tactics at the counts of short prompts, as far as a named or a shipped plan has them.
-
-        Nothing is measured, and the cache is not asked: a prompt's bits must not depend on what has run
-        before. All counts are compiled side by side.
-        """
-        device = model.embedding.device
-        gpu, named = jit.gpu_of(device), self._plan
-        used = distinct(site.projection for layer in model.layers for site in layer.linears())
-        if named is None:
-            plans = unchecked_plans(projections_of(model), _PROMPT_TOKENS, gpu)
-        else:
-            counts = _PROMPT_TOKENS if self._usable else ()
-            plans = {n: named for n in counts if all((shape, n) in named._choices for shape in used)}
-        uses = {
-            count: [
-                (projection, count, plan._choices[shape, count].tactic) for shape, projection in used.items()
-            ]
-            for count, plan in plans.items()
-        }
-        compile_all(itertools.chain(*uses.values()), gpu)
-        found = {}
-        for count, plan in plans.items():
-            with contextlib.suppress(KernelError, torch.OutOfMemoryError):  # the stock GEMMs need neither
-                if plan is named or passes_check(plan, used, count, Store(environment_of(device), gpu)):
-                    for use in uses[count]:
-                        prepare(*use)
-                    found[count] = {projection.shape: tactic for projection, _, tactic in uses[count]}
-        return found
 
     def alone(self, projections: Iterable[Projection], tokens: int) -> Tactics:
         def measure() -> Plan:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Protocol, TypeVar, cast
 
@@ -46,9 +46,6 @@ class Planning(Protocol):
     def counts(self, model: Model) -> Sequence[int]: ...
 
     def tactics(self, model: Model, tokens: int) -> Tactics: ...
-
-    def for_prompts(self, model: Model) -> Mapping[int, Tactics]:
-        """By count, those that need no measuring."""
 
     def alone(self, projections: Iterable[Projection], tokens: int) -> Tactics:
         """For projections that are not the model's."""
@@ -254,7 +251,6 @@ class ModelRunner:
         self.adoptions += 1
         self.tactics.clear()
         self._prefill_tactics.clear()
-        self._prompt_tactics: Mapping[int, Tactics] | None = None
 
     def refresh_packs(self) -> None:
         if self.packs:
@@ -329,14 +325,6 @@ class ModelRunner:
             self._prefill_tactics[rows] = self.planning.tactics(self.model, rows)
         return rows, self._prefill_tactics[rows]
 
-    def _planned_for_prompt(self, tokens: int) -> tuple[int, Tactics] | None:
-        """The first prompt prepares every count, so that no later one waits for a compiler."""
-        if self._prompt_tactics is None:
-            has_plan = self.counts and not self.model.calls
-            self._prompt_tactics = self.planning.for_prompts(self.model) if has_plan else {}
-        count = min((each for each in self._prompt_tactics if each >= tokens), default=None)
-        return None if count is None else (count, self._prompt_tactics[count])
-
     def exact_tactics(self, rows: int) -> Tactics:
         """For a step that is not padded to a planned count."""
         return self.tactics_for(rows) if rows == self.rows_for(rows) else {}
@@ -408,8 +396,7 @@ class ModelRunner:
     def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
         self.cache.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})
         with self.cache.all_or_nothing(slots):
-            runs = [*map(Chunk, slots, prompts)]
-            outputs = self.prefiller.outputs(runs, self._planned_for_prompt, self.drafter)
+            outputs = self.prefiller.outputs([*map(Chunk, slots, prompts)], drafter=self.drafter)
             return self.model.logits(torch.cat([*outputs]), {})
 
     def step(self, slots: Sequence[int], tokens: Sequence[int]) -> Tensor:
