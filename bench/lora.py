@@ -14,8 +14,7 @@ from specialized_decode.tools.loading import load_model
 from . import harness
 from .step import REPLAYS, ROUNDS, parse_case, randomize, replay_us
 
-DEFAULT_CASES = ["qwen3.5-0.8b:1,8,64", "qwen3.5-4b:1,8,64,128"]
-RANKS = (16, 128)
+DEFAULT_CASES = ["qwen3.5-0.8b:1,8", "qwen3.5-4b:1,8,64"]
 
 
 def step_us(host: Any, batch: int, context: int) -> float:
@@ -39,10 +38,10 @@ def with_lora(host: Any, rank: int) -> Any:
 
 
 @torch.no_grad()
-def measure(name: str, sizes: list[tuple[int, int]]) -> Iterator[dict[str, Any]]:
+def measure(name: str, sizes: list[tuple[int, int]], ranks: list[int]) -> Iterator[dict[str, Any]]:
     host = load_model(name, harness.gpu(), random_weights=True)
     plain = [step_us(host, *size) for size in sizes]
-    for rank in RANKS:
+    for rank in ranks:
         adapted = with_lora(host, rank)
         for size, plain_us in zip(sizes, plain, strict=True):
             row = {"model": name, "batch": size[0], "rank": rank, "plain_us": plain_us}
@@ -53,9 +52,11 @@ def measure(name: str, sizes: list[tuple[int, int]]) -> Iterator[dict[str, Any]]
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, metavar="PRESET:BATCH,BATCH@CONTEXT")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[16])
     options = parser.parse_args()
     harness.write(
-        {"steps": [row for case in options.cases for row in measure(*parse_case(case))]}, options.output
+        {"steps": [row for case in options.cases for row in measure(*parse_case(case), options.ranks)]},
+        options.output,
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from .pages import ROOT, Rows, Run, pivot, rewritten, table, title
 
-_DOCS = "performance", "engines", "quantized", "drafts"
+_DOCS = "performance", "engines", "quantized", "drafts", "training"
 PAGES = (ROOT / "README.md", *(ROOT / f"docs/{page}.md" for page in _DOCS))
 _PUBLISHED_TOKENS = {("mtp", 3): 3.26, ("dflash", 15): 5.7}  # a round, on Qwen3.5-4B
 
@@ -390,6 +390,26 @@ def projections(run: Run) -> Rows:
             "Least gain": f"{case['least']:.3f}x",
             "Shapes won by the wide tactic": sum(winner.startswith("Wide") for winner in winners),
             "Shapes that keep stock": winners.count("Stock"),
+        }
+
+
+@table("lora")
+def lora_steps(run: Run) -> Rows:
+    for step in run["steps"]:
+        yield {
+            "Model": title(step["model"]),
+            "Batch": step["batch"],
+            "Rank": step["rank"],
+            "Time of a step, against that without LoRA": _ratio(step["us"], step["plain_us"]),
+        }
+
+
+@table("training")
+def fp32_rollouts(run: Run) -> Rows:
+    for case in run["rollouts"]:
+        yield {
+            "Model": title(case["model"]),
+            "Time of a call, against that on BF16 weights": _ratio(case["float32_ms"], case["bfloat16_ms"]),
         }
 
 
