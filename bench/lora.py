@@ -1,35 +1,25 @@
 """The step with LoRA on all linears, against the plain step: python -m bench.lora --output FILE."""
 
 import gc
-import statistics
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import peft
 import torch
 
-import specialized_decode as sd
 from specialized_decode.tools.loading import load_model
 
 from . import harness
-from .step import REPLAYS, ROUNDS, parse_case, randomize, replay_us
+from .quantized import step_time
+from .step import parse_case
 
 DEFAULT_CASES = ["qwen3.5-0.8b:1,8", "qwen3.5-4b:1,8,64"]
 
 
 def step_us(host: Any, batch: int, context: int) -> float:
     gc.collect()
-    decoder = sd.Decoder(host, max_sequences=batch, max_tokens=batch * (context + REPLAYS + 2))
-    runner, slots = decoder._runner, [decoder.open() for _ in range(batch)]
-    assert not runner.model.calls, runner.model.calls.reasons
-    runner.cache.reserve(dict.fromkeys(slots, context + REPLAYS + 1))
-    runner.cache.lengths.update(dict.fromkeys(slots, context - 1))
-    randomize(runner.cache)
-    step, times = runner.prepare(batch), []
-    for _ in range(ROUNDS):
-        step.load(slots, range(batch))
-        times.append(replay_us(step.run))
-    return round(statistics.median(times), 1)
+    return step_time(host, batch, context, roof=math.inf)["us"]
 
 
 def with_lora(host: Any, rank: int) -> Any:
