@@ -24,7 +24,7 @@ from specialized_decode.ops import eligibility
 from ..models import VOCABULARY, make_model
 from ..tensors import error
 from .standing_in import logged, stand_in
-from .vllm_steps import Engine, as_on_a_gpu, config_of, loaded, random_head
+from .vllm_steps import Engine, as_on_a_gpu, builds_metadata, config_of, loaded, random_head
 from .vllm_worker import start_rank
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "max_position_embeddings": 128}
@@ -107,28 +107,50 @@ def test_gdn_slots_are_looked_up_in_the_runners_block_tables(started, caching):
         assert error(output[:2], expected[[2, 0], step]) < 1e-4
 
 
-def builds_metadata(engine, mode, size):
-    """The model state is empty, so vLLM's own code fails at once."""
-    batch = SimpleNamespace(num_tokens_after_padding=size)
-    try:
-        return bool(engine.runner.model_state.prepare_attn(batch, mode, (), None, [], None))
-    except AttributeError:
-        return True
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_verify_step_finds_its_slots_and_accepted_tokens_without_metadata(started, caching):
+    (engine, theirs), ids = started("hybrid", 3, enable_prefix_caching=caching), texts(40)
+    expected = theirs(ids).last_hidden_state
+    for step in range(7):
+        counts, at = {2: 1 + step % 4, 0: 4 - step % 2}, [*engine.lengths]
+        tokens = {each: ids[each, at[each] : at[each] + 4].tolist() for each in counts}
+        output, capture = engine.step(tokens, ours=True, padding=1, stale=True)
+        assert capture.without_metadata() == [12]
+        for rows, (each, count) in zip(output.split(4), counts.items(), strict=False):
+            assert error(rows, expected[each, at[each] : at[each] + 4]) < 1e-4
+            engine.accept(each, count)
 
 
 class Graph:
     pass
 
 
-def captured(engine, sizes, others=()):
+def captured(engine, sizes, others=(), *, drafting=False):
     """A manager has our graphs of `sizes`, and full graphs of `others` that are not ours."""
-    capture = depths.Capture("a test", is_target=True)
-    graphs = {mock.Mock(num_tokens=size): Graph() for size in (*sizes, *others)}
-    engine.runner.cudagraph_manager = SimpleNamespace(graphs=graphs)
+    capture, width = depths.Capture("a test", is_target=not drafting), 1 + engine.drafts
+    graphs = {mock.Mock(num_tokens=size, num_reqs=size // width): Graph() for size in (*sizes, *others)}
+    manager = SimpleNamespace(graphs=graphs)
+    if drafting:
+        engine.runner.speculator.prefill_cudagraph_manager = manager
+    else:
+        engine.runner.cudagraph_manager = manager
     for size in sizes:
-        engine.step({0: [5]}, ours=True, padding=size - 1, capture=capture)
-    engine.depths.captured(capture, engine.runner.cudagraph_manager)
+        given = {"drafting": True, "hidden_states": torch.randn(size, 128)} if drafting else {}
+        engine.step({0: [5] * width}, ours=True, padding=size // width - 1, capture=capture, **given)
+    engine.depths.captured(capture, manager)
     return capture
+
+
+def test_a_verify_step_builds_metadata_unless_the_first_drafts_graph_is_ours_too(started):
+    engine, _ = started("hybrid", 1, head=True)
+
+    def without():
+        return [size for size in (2, 4, 6, 8) if not builds_metadata(engine, CUDAGraphMode.FULL, size, 2)]
+
+    captured(engine, [2, 4, 6], others=[8])
+    assert not without()
+    captured(engine, [2, 8], others=[4], drafting=True)
+    assert without() == [2]
 
 
 def test_only_steps_that_replay_a_graph_of_ours_build_no_metadata(started):
@@ -154,7 +176,7 @@ def copy_tables(patch, runner):
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        (lambda patch, runner: vars(runner.vllm_config).update(speculative_config=1), "speculatively"),
+        (lambda patch, runner: vars(runner.vllm_config).update(speculative_config=1), "its drafter"),
         (lambda patch, runner: vars(runner.vllm_config).update(kv_transfer_config=1), "its KV connector"),
         (lambda patch, runner: patch.setattr("vllm.__version__", "0.99.0"), "of vLLM 0.99.0"),
         (lambda patch, runner: runner.attn_groups[0][0].layer_names.append("outer"), "outside its stack"),

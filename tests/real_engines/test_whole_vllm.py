@@ -182,9 +182,10 @@ def test_our_kernels_have_run(runs):
     assert {"sd_attention_verify", "sd_gdn_verify", "sd_attention_decode"} <= {*runs[3, True]["kernels"]}
 
 
-def test_our_steps_have_had_no_metadata_unless_a_drafter_reads_it(runs):
-    assert [engine for engine in ENGINES if runs[engine]["without metadata"]] == [(0, True)]
-    assert runs[0, True]["without metadata"] > 1000
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_our_steps_have_had_no_metadata(runs, drafts):
+    assert not runs[drafts, False]["without metadata"]
+    assert runs[drafts, True]["without metadata"] > 1000 / (1 + drafts)
 
 
 def test_as_many_drafts_are_accepted(runs):

@@ -35,6 +35,7 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, Trito
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.utils import AttentionGroup
 
 from specialized_decode.integrations.vllm import depths, plugin
@@ -42,7 +43,7 @@ from specialized_decode.integrations.vllm import depths, plugin
 from ..tensors import NAN
 from .standing_in import randomize
 
-BLOCK, BLOCKS_EACH, REQUESTS = 16, 4, 3
+BLOCK, BLOCKS_EACH, REQUESTS = 16, 6, 3
 
 
 def use_triton_gdn(patch):
@@ -125,14 +126,34 @@ def runner_for(config, names, drafts):
     """The buffers that vLLM's model runner fills for each step. Each layer is a cache group of its own."""
     spec, rows = MambaSpec(block_size=BLOCK, shapes=(), dtypes=()), 16
     tables = torch.zeros(len(names), rows, BLOCKS_EACH, dtype=torch.int32)
+    state, speculator = object.__new__(MambaHybridModelState), object.__new__(MTPSpeculator)
+    state.num_accepted_tokens_gpu = torch.ones(rows, dtype=torch.int32)
+    speculator.draft_attn_layer_names = {name for name in names if name.startswith("draft")}
+    speculator.prefill_cudagraph_manager = None
     return SimpleNamespace(
         vllm_config=SimpleNamespace(**vars(config) | {"speculative_config": drafts or None}),
         decode_query_len=1 + drafts,
-        model_state=object.__new__(MambaHybridModelState),
+        model_state=state,
+        speculator=speculator if drafts else None,
+        cudagraph_manager=None,
         input_buffers=SimpleNamespace(seq_lens=torch.zeros(rows, dtype=torch.int32)),
         block_tables=SimpleNamespace(input_block_tables=tables),
         attn_groups=[[AttentionGroup(None, [name], spec, index)] for index, name in enumerate(names)],
     )
+
+
+def builds_metadata(engine, mode, size, width=1, requests=(0,)):
+    """The model state is nearly empty, so vLLM's own code fails at once."""
+    batch = SimpleNamespace(
+        num_tokens_after_padding=size,
+        num_reqs_after_padding=size // width,
+        num_reqs=len(requests),
+        idx_mapping=torch.tensor(requests),
+    )
+    try:
+        return bool(engine.runner.model_state.prepare_attn(batch, mode, (), None, [], None))
+    except AttributeError:
+        return True
 
 
 class Engine:
@@ -141,7 +162,7 @@ class Engine:
     def __init__(self, config, model, drafts=0, draft=None):
         self.config, self.model, self.drafts = config, model, drafts
         self.layers = config.compilation_config.static_forward_context
-        self.tables, self.lengths, self.accepted = {}, [0] * REQUESTS, [1] * REQUESTS
+        self.tables, self.lengths = {}, [0] * REQUESTS
         blocks = 1 + REQUESTS * BLOCKS_EACH
         for name, layer in self.layers.items():
             self.tables[name] = 1 + torch.randperm(blocks - 1, dtype=torch.int32).view(REQUESTS, -1)
@@ -153,7 +174,9 @@ class Engine:
                 page = torch.zeros(blocks, 1, 1, 64 + sum(map(math.prod, layer.get_state_shape())))
                 page[0] = NAN
                 layer.bind_kv_cache(page.view(torch.int8))
-        self.runner = runner_for(config, [*self.layers], drafts)
+        names = [name for name, layer in self.layers.items() if hasattr(layer, "kv_cache")]
+        self.runner, self._groups = runner_for(config, names, drafts), names
+        self.accepted = self.runner.model_state.num_accepted_tokens_gpu
         worker = SimpleNamespace(
             vllm_config=config,
             device=torch.device("cpu"),
@@ -178,13 +201,13 @@ class Engine:
             "intermediate_tensors": None,
         }
         self._places = places = {}
-        metadata = {
-            name: self._metadata(name, requests, cached, padding)
-            for name, layer in self.layers.items()
-            if hasattr(layer, "kv_cache")
-        }
+        metadata = {name: self._metadata(name, requests, cached, padding) for name in self._groups}
+        builds_metadata(self, CUDAGraphMode.FULL, rows, width, requests)
         for each in metadata.values():
-            if stale and isinstance(each, GDNAttentionMetadata):
+            if stale and isinstance(each, GDNAttentionMetadata) and self.drafts:
+                each.spec_state_indices_tensor.zero_()
+                each.num_accepted_tokens.fill_(1)
+            elif stale and isinstance(each, GDNAttentionMetadata):
                 each.non_spec_state_indices_tensor.zero_()
         capture = capture or depths.Capture("a test", is_target=not drafting)
         desc = BatchExecutionDescriptor(CUDAGraphMode.FULL, rows, rows // width, uniform_token_count=width)
@@ -209,7 +232,7 @@ class Engine:
         table, rows = padded(self.tables[name][requests], count, 0), count * width
         starts = (torch.arange(count + 1).clamp(max=live) * width).int()
         lengths = self.runner.input_buffers.seq_lens[:count].copy_(padded(cached[:, -1] + 1, count, 0))
-        gathered = self.runner.block_tables.input_block_tables[[*self.layers].index(name), :count]
+        gathered = self.runner.block_tables.input_block_tables[self._groups.index(name), :count]
         if isinstance(layer, attention.Attention):
             places = table[:live].gather(1, cached // BLOCK) * BLOCK + cached % BLOCK
             self._places[name] = padded(places.flatten(), rows, -1)
@@ -220,18 +243,18 @@ class Engine:
                 block_size=BLOCK, num_kv_heads=layer.num_kv_heads, head_size=layer.head_size
             )
             return TritonAttentionMetadataBuilder(spec, [name], self.config, table.device).build(0, common)
+        # With prefix caching, the states begin at the block of the latest token.
+        first = padded(cached[:, -1:], count, 0) // BLOCK * self.config.cache_config.enable_prefix_caching
+        gathered.zero_().scatter_(1, first + torch.arange(width), table[:, :width])
         if not self.drafts:
             slots = table[:, 0].clone()
-            # With prefix caching, the state belongs to the block of the latest token.
-            column = padded(cached[:, :1], count, 0) // BLOCK * self.config.cache_config.enable_prefix_caching
-            gathered.zero_().scatter_(1, column, slots[:, None])
             return GDNAttentionMetadata(0, 0, count, rows, 0, 0, rows, non_spec_state_indices_tensor=slots)
         return GDNAttentionMetadata(
             *(0, 0, 0, 0, count, rows, rows),
             spec_query_start_loc=starts,
             spec_state_indices_tensor=table[:, :width].contiguous(),
             spec_sequence_masks=torch.arange(count) < live,
-            num_accepted_tokens=padded(torch.tensor(self.accepted, dtype=torch.int32)[requests], count, 1),
+            num_accepted_tokens=padded(self.accepted[requests], count, 1),
         )
 
 

@@ -1,15 +1,18 @@
 """Lets our graphs read the model runner's own buffers, so that a step of theirs needs no attention metadata.
 
 Building it is about a quarter of vLLM's loop on the CPU, and nearly all of it is for kernels that our graphs
-do not have. The rest, each request's GDN slot, is looked up inside the graph.
+do not have. Each request's GDN slots are looked up inside the graph. All that is left is to gather the
+accepted tokens of a verify step, which is one launch.
 """
 
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...errors import UnsupportedError
@@ -25,7 +28,24 @@ _MODEL_STATES = (
     "vllm.v1.worker.gpu.model_states.default.DefaultModelState",
     "vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState",
 )
-_GRAPHS = "specialized_decode_graphs"  # on a model state: by size
+_MTP = "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator"
+_SHORTCUT = "specialized_decode_shortcut"  # on a model state
+
+
+@dataclass
+class _Shortcut:
+    graphs: list[Mapping[tuple[int, int], object]]  # ours, of each of `_readers`: by tokens and requests
+    accepted: Tensor | None = None  # by row of the batch; the model state keeps them by request
+
+
+def _readers(runner: Any) -> list[Any]:
+    """The graph managers whose graphs read a step's metadata: the target's, and the first draft's."""
+    drafter = runner.speculator
+    return [runner.cudagraph_manager, *([drafter.prefill_cudagraph_manager] if drafter else [])]
+
+
+def _shortcut_of(runner: Any) -> _Shortcut:
+    return vars(runner.model_state).setdefault(_SHORTCUT, _Shortcut([{} for _ in _readers(runner)]))
 
 
 def states_from(runner: Any, backbone: Backbone, batch: HostBatch, states: list[State]) -> list[State]:
@@ -33,7 +53,8 @@ def states_from(runner: Any, backbone: Backbone, batch: HostBatch, states: list[
     _check(runner)
     _check_is_view(batch.lengths, runner.input_buffers.seq_lens)
     groups = {name: group for each in runner.attn_groups for group in each for name in group.layer_names}
-    if groups.keys() != {*map(caches.name_of, backbone.holders)}:
+    drafters = runner.speculator.draft_attn_layer_names if runner.speculator else set()
+    if {*map(caches.name_of, backbone.holders)} != (drafters if backbone.mtp else groups.keys() - drafters):
         raise UnsupportedError("it has attention outside its stack of layers")
     caching = runner.vllm_config.cache_config.enable_prefix_caching
 
@@ -41,39 +62,59 @@ def states_from(runner: Any, backbone: Backbone, batch: HostBatch, states: list[
         return runner.block_tables.input_block_tables[group.kv_cache_group_id][: len(batch.lengths)]
 
     @functools.cache
-    def slots_of(group: Any) -> Tensor:
+    def slots_of(group: Any, count: int) -> Tensor:
         from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
-        slots = mamba_get_block_table_tensor(table_of(group), batch.lengths, group.kv_cache_spec, caching, 0)
-        return slots[:, 0].contiguous()
+        table, spec = table_of(group), group.kv_cache_spec
+        return mamba_get_block_table_tensor(table, batch.lengths, spec, caching, count - 1)[:, :count]
+
+    @functools.cache
+    def slot_of(group: Any) -> Tensor:
+        return slots_of(group, 1)[:, 0].contiguous()
 
     own = list[State]()
     for holder, state in zip(backbone.holders, states, strict=True):
         group = groups[caches.name_of(holder)]
-        if isinstance(state, HostGdnState):
-            own.append(state._replace(slots=slots_of(group)))
-        else:
+        if not isinstance(state, HostGdnState):
             assert isinstance(state, Pages)
             _check_is_view(state.table, table_of(group))
             own.append(state)
+        elif state.accepted is None:
+            own.append(state._replace(slots=slot_of(group)))
+        else:
+            slots = slots_of(group, state.slots.shape[1])
+            own.append(state._replace(slots=slots, accepted=_accepted(runner)[: len(slots)]))
     return own
 
 
+def _accepted(runner: Any) -> Tensor:
+    """A row of padding keeps an earlier step's count, and has no slot to apply it to."""
+    if (shortcut := _shortcut_of(runner)).accepted is None:
+        shortcut.accepted = torch.ones_like(runner.model_state.num_accepted_tokens_gpu)
+    return shortcut.accepted
+
+
 def skip_metadata(runner: Any, manager: Any, sizes: Collection[int]) -> None:
-    """A step builds none if it replays the manager's graph of one of these sizes, while that graph lasts."""
-    if sizes and manager is runner.cudagraph_manager:
+    """The manager's graphs of these sizes need none. A step builds none if all that would read it are such
+    graphs, for as long as they last.
+    """
+    if sizes and manager in (readers := _readers(runner)):
         full = Counter(desc.num_tokens for desc in manager.graphs)  # a size must tell which one is replayed
-        ours = {size for size in sizes if full[size] == 1}
-        graphs = {desc.num_tokens: graph for desc, graph in manager.graphs.items() if desc.num_tokens in ours}
-        setattr(runner.model_state, _GRAPHS, weakref.WeakValueDictionary(graphs))
+        _shortcut_of(runner).graphs[readers.index(manager)] = weakref.WeakValueDictionary(
+            ((desc.num_tokens, desc.num_reqs), graph)
+            for desc, graph in manager.graphs.items()
+            if desc.num_tokens in sizes and full[desc.num_tokens] == 1
+        )
 
 
 def _check(runner: Any) -> None:
     import vllm
 
     config, kind = runner.vllm_config, known.name_of(runner.model_state)
-    if config.speculative_config is not None:
-        raise UnsupportedError("it decodes speculatively")
+    if config.speculative_config is not None and not (
+        known.name_of(runner.speculator) == _MTP and runner.speculator.can_reuse_target_attn_metadata
+    ):
+        raise UnsupportedError("its drafter may read it")
     if config.kv_transfer_config is not None:
         raise UnsupportedError("its KV connector reads it")
     if not vllm.__version__.startswith(_RELEASES) or kind not in _MODEL_STATES:
@@ -91,9 +132,13 @@ def _check_is_view(tensor: Tensor, buffer: Tensor) -> None:
 
 def _skipping(stock: Function) -> Function:
     def prepare_attn(state: Any, input_batch: Any, cudagraph_mode: Any, *args: Any, **kwargs: Any) -> Any:
-        graphs = vars(state).get(_GRAPHS, ())
-        if cudagraph_mode.name == "FULL" and input_batch.num_tokens_after_padding in graphs:
-            return {}
+        if cudagraph_mode.name == "FULL" and (shortcut := vars(state).get(_SHORTCUT)):
+            if shortcut.accepted is not None:
+                rows = shortcut.accepted[: input_batch.num_reqs]
+                torch.index_select(state.num_accepted_tokens_gpu, 0, input_batch.idx_mapping, out=rows)
+            size = input_batch.num_tokens_after_padding, input_batch.num_reqs_after_padding
+            if all(size in graphs for graphs in shortcut.graphs):
+                return {}
         return stock(state, input_batch, cudagraph_mode, *args, **kwargs)
 
     return prepare_attn
