@@ -14,22 +14,9 @@ from torch import Tensor
 
 from .._signals import uninterrupted
 from ..errors import CapacityError
-from ..operands import (
-    MAX_WIDTH,
-    PAGE,
-    RECENT,
-    Accepted,
-    DraftState,
-    GdnState,
-    Pages,
-    PendingState,
-    PendingUpdate,
-    State,
-    upload,
-    upload_to,
-)
-from ..ops.mixers import accepting
-from ..spec import AttentionSpec, DrafterSpec, GdnSpec, ModelSpec
+from ..operands import MAX_WIDTH, PAGE, Accepted, PendingUpdate, upload, upload_to
+from ..spec import AttentionSpec, DrafterSpec, ModelSpec
+from .pools import Pools
 
 T = TypeVar("T")
 
@@ -43,30 +30,6 @@ _COPIED_AT_ONCE = 32  # slots, of which one layer's state is held twice meanwhil
 
 def _pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
-
-
-def _grown(pool: Tensor, *sizes: int) -> Tensor:
-    """`pool` with its first axes at least as long as `sizes`."""
-    shape = [*map(max, sizes, pool.shape), *pool.shape[len(sizes) :]]
-    if shape == list(pool.shape):
-        return pool
-    larger = pool.new_zeros(shape)
-    larger[tuple(map(slice, pool.shape))] = pool
-    if pool.is_cuda:  # it may have been allocated on another stream
-        pool.record_stream(torch.cuda.current_stream(pool.device))
-    return larger
-
-
-def _runs(slots: Sequence[int]) -> list[slice]:
-    """Of neighbours."""
-    groups = itertools.groupby(enumerate(slots), lambda pair: pair[1] - pair[0])
-    return [slice(run[0][1], run[-1][1] + 1) for run in ([*group] for _, group in groups)]
-
-
-def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """The recurrent states, then the conv states: one launch takes one dtype."""
-    for kind in range(2 if targets else 0):
-        torch._foreach_copy_(targets[kind::2], sources[kind::2])
 
 
 @dataclass(frozen=True)
@@ -93,8 +56,8 @@ class Swapped(NamedTuple):
     kv_cache: list[Tensor]
 
 
-class CacheManager:
-    """Pools grow a layer at a time, so growing needs little more than the new size. `epoch` counts the moves.
+class CacheManager(Pools):
+    """Knows which sequence holds each slot and page.
 
     `lengths` and each slot's list of pages are right at every moment. The free lists, the counts of sharers
     and the page table follow from them, and are made again after a change that an exception has cut short.
@@ -108,10 +71,8 @@ class CacheManager:
         max_tokens: int | None = None,
         drafter: DrafterSpec | None = None,
     ) -> None:
-        """A `drafter`'s layers share the page numbers of the model's."""
-        self.drafter, mixers = drafter, (*spec.mixers, *(drafter.mixers if drafter else ()))
-        self.device, self.dtype, self.epoch = like.device, like.dtype, 0
-        self.mixers, self._torn = spec.mixers, False
+        super().__init__(spec, like, drafter)
+        mixers, self._torn = (*spec.mixers, *(drafter.mixers if drafter else ())), False
         self.lengths: dict[int, int] = {}  # of the open slots
         self.drafted: dict[int, Accepted] = {}  # the latest verify step's slots that have not changed since
         self._max_sequences, self.max_tokens = max_sequences, max_tokens
@@ -122,27 +83,7 @@ class CacheManager:
         self._sharers = Counter[int]()  # of a page: its holders beyond the first
         self._free_slots: list[int] = []
         self._free_pages: list[int] = []
-        self.slot_count = self._page_count = 0
         self._most_pages = self._pages_before = 0  # in use at once: in these pools, and in the freed ones
-        self._table = like.new_zeros(0, _FIRST_PAGES, dtype=torch.int32)
-        # It holds the pools' addresses.
-        self._accepting: Callable[[PendingUpdate, Tensor], None] | None = None
-        self._pending: list[Tensor] = []  # flat
-        self._gdn: dict[int, list[Tensor]] = {}
-        self._attention: dict[int, list[Tensor]] = {}
-        wide = torch.promote_types(like.dtype, torch.float32)
-        self._recent = [like.new_zeros(0, RECENT, drafter.remembered)] if drafter else []
-        for index, mixer in enumerate(mixers):
-            if isinstance(mixer, GdnSpec):
-                recurrent = like.new_zeros(0, mixer.value_heads, mixer.value_dim, mixer.key_dim, dtype=wide)
-                self._gdn[index] = [
-                    recurrent,
-                    like.new_zeros(0, mixer.conv_width, mixer.channels),
-                ]  # as transformers keeps
-            else:
-                self._attention[index] = [
-                    like.new_zeros(0, mixer.kv_heads, PAGE, mixer.head_dim) for _ in "kv"
-                ]
         # Limits are allocated at once, so that nothing moves later. Each sequence keeps the room of a
         # rejected draft, and may leave its last page part empty.
         slots = max_sequences or 1
@@ -151,66 +92,12 @@ class CacheManager:
         self._first_sizes = slots, pages, max(width, _FIRST_PAGES)
         self._grow(*self._first_sizes)
 
-    def states(self) -> list[Pages | GdnState]:
-        """One for each layer."""
-        found: dict[int, Pages | GdnState] = {
-            i: GdnState(recurrent, conv.mT) for i, (recurrent, conv) in self._gdn.items()
-        }
-        found |= {i: Pages(keys, values, self._table) for i, (keys, values) in self._attention.items()}
-        return [found[index] for index in range(len(self.mixers))]
-
-    def draft_state(self) -> DraftState:
-        own = (pools for index, pools in self._attention.items() if index >= len(self.mixers))
-        return DraftState([Pages(keys, values, self._table) for keys, values in own], self._recent[0])
-
-    def pending(self, rows: int) -> PendingUpdate | None:
-        """One for each GDN layer, stacked; None if there is no such layer.
-
-        Only the latest verify step can be accepted, so all share their memory. It doubles when it is too
-        small.
-        """
-        if not self._gdn:
-            return None
-        pools, size = next(iter(self._gdn.values())), (len(self._gdn), rows)
-        (_, heads, value_dim, key_dim), (*_, channels) = (pool.shape for pool in pools)
-        shapes = (*size, heads, key_dim + value_dim + 4), (*size, channels)
-        if not self._pending or len(self._pending[0]) < math.prod(shapes[0]):
-            room = 1 << (rows - 1).bit_length()
-            self._pending = [
-                pool.new_zeros(math.prod(shape) // rows * room)
-                for pool, shape in zip(pools, shapes, strict=True)
-            ]
-        return PendingUpdate(
-            *(flat[: math.prod(shape)].view(shape) for flat, shape in zip(self._pending, shapes, strict=True))
-        )
-
-    def pending_states(self, pending: PendingUpdate) -> list[State]:
-        each = map(PendingUpdate, *pending)
-        return [
-            PendingState(state, next(each)) if isinstance(state, GdnState) else state
-            for state in self.states()
-        ]
-
     def accept(self, pending: PendingUpdate | None, accepted: Sequence[Accepted]) -> None:
         """Their keys and values are in the pages already."""
         if pending is not None and accepted:
             self.committing()(pending, upload(accepted, self.device))
         for slot, _, tokens in accepted:
             self.lengths[slot] += tokens
-
-    def committing(self) -> Callable[[PendingUpdate, Tensor], None]:
-        """What applies accepted tokens to the GDN state, until the pools move. It changes no length."""
-        if self._accepting is None:
-            self._accepting = accepting([state for state in self.states() if isinstance(state, GdnState)])
-        return self._accepting
-
-    @property
-    def has_gdn_state(self) -> bool:
-        return bool(self._gdn)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(pool.nbytes for pool in (*self._slot_pools(), *self._page_pools()))
 
     def open(self, count: int = 1, *, cleared: bool = True) -> list[int]:
         """A slot that is not `cleared` must be written before it is read."""
@@ -260,9 +147,6 @@ class CacheManager:
                 self._let_go(page)
         self._torn = False
 
-    def copy_gdn_state(self, slot: int, target: int) -> None:
-        _copy_all([pool[target] for pool in self._gdn_pools()], [pool[slot] for pool in self._gdn_pools()])
-
     def close(self, slot: int) -> None:
         self._begin_change()
         self.drafted.pop(slot, None)
@@ -279,12 +163,9 @@ class CacheManager:
 
     def free_pools(self) -> None:
         """Holds no memory until a slot is opened again. None may be open."""
-        self.epoch, self._accepting, self._pending, self._torn = self.epoch + 1, None, [], True
+        self._torn = True
         self._pages_before, self._most_pages = self._most_pages or self._pages_before, 0
-        self.slot_count = self._page_count = 0
-        self._table = self._table.new_empty(0, 0)
-        for pools in (*self._gdn.values(), *self._attention.values(), self._recent):
-            pools[:] = [pool.new_empty(0, *pool.shape[1:]) for pool in pools]
+        self._empty()
 
     def regrow(self, lengths: Sequence[int]) -> None:
         """Gives freed pools the pages that they last needed, as far as sequences of up to these lengths could
@@ -443,38 +324,16 @@ class CacheManager:
 
     def tentatively(self, slot: int) -> contextlib.AbstractContextManager[None]:
         """Puts the slot back as it was, in any case."""
-        length, rows = self.lengths[slot], [pool[slot] for pool in self._gdn_pools()]
-        saved = [*map(torch.empty_like, rows)]
-        _copy_all(saved, rows)
+        length, put_back = self.lengths[slot], self._saved_gdn_state(slot)
 
         def undo(failed: bool) -> None:
             self.lengths[slot] = length
-            _copy_all([pool[slot] for pool in self._gdn_pools()], saved)
+            put_back()
 
         return _AtExit(None, undo)
 
-    def _gdn_pools(self) -> list[Tensor]:
-        return [pool for pools in self._gdn.values() for pool in pools]
-
-    def _slot_pools(self) -> list[Tensor]:
-        return [*self._gdn_pools(), *self._recent]
-
-    def _page_pools(self) -> list[Tensor]:
-        return [pool for pools in self._attention.values() for pool in pools]
-
-    def _clear(self, slots: Sequence[int]) -> None:
-        if rows := [pool[run] for run in _runs(slots) for pool in self._slot_pools()]:
-            torch._foreach_zero_(rows)
-
     def _grow(self, slots: int = 0, pages: int = 0, width: int = 0) -> None:
-        """If memory runs out halfway, some pools are merely larger than they need be."""
-        if slots <= self.slot_count and pages <= self._page_count and width <= self._table.shape[1]:
-            return
-        self.epoch, self._accepting = self.epoch + 1, None
-        self._table = _grown(self._table, slots, width)
-        for layers, size in (([*self._gdn.values(), self._recent], slots), (self._attention.values(), pages)):
-            for pools in layers:
-                pools[:] = [_grown(pool, size) for pool in pools]
-        self._free_slots += range(self.slot_count, slots)
-        self._free_pages += range(self._page_count, pages)
-        self.slot_count, self._page_count = max(slots, self.slot_count), max(pages, self._page_count)
+        new_slots, new_pages = range(self.slot_count, slots), range(self._page_count, pages)
+        super()._grow(slots, pages, width)
+        self._free_slots += new_slots
+        self._free_pages += new_pages

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import specialized_decode as sd
-from specialized_decode.cache import manager
+from specialized_decode.cache import pools
 from specialized_decode.cache.manager import CacheManager
 from specialized_decode.engine.model_runner import ModelRunner
 from specialized_decode.scheduler import pipeline, scheduler
@@ -365,9 +365,9 @@ def test_an_error_for_want_of_memory_does_not_keep_the_pools(monkeypatch):
             raise torch.OutOfMemoryError
         return grow(pool, *sizes)
 
-    pair, grow = Pair({"device": "cpu"}, "llama"), manager._grown
+    pair, grow = Pair({"device": "cpu"}, "llama"), pools._grown
     cache = pair.ours.generate.runners.own.cache
-    monkeypatch.setattr(manager, "_grown", grown)
+    monkeypatch.setattr(pools, "_grown", grown)
     with pytest.raises(torch.OutOfMemoryError):
         pair.ours.generate(**batch_of(*[128] * 64), max_new_tokens=2)
     assert cache.nbytes == 0

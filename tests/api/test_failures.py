@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import specialized_decode as sd
-from specialized_decode.cache import manager
+from specialized_decode.cache import manager, pools
 
 from ..models import make_model, random_tokens
 from ..tensors import same_bits
@@ -71,7 +71,7 @@ def interrupted(nth, interrupt):
 
     def watch(frame, event, argument):
         files = (frame.f_code.co_filename, frame.f_back and frame.f_back.f_code.co_filename)
-        if manager.__file__ in files and not fired and next(count) == nth:
+        if {manager.__file__, pools.__file__} & {*files} and not fired and next(count) == nth:
             fired.append(True)
             interrupt()
 
