@@ -95,7 +95,8 @@ def attention_decode(
     grid = (blocks, len(rows.shares.blocks)) if rows.shares else (splits, blocks, sequences)
     jit.launch(kernel, params, grid, q.device, footprint=footprint)
     if splits > 1:
-        lanes = next((each for each in (1, 2, 4) if even <= 4 * each), 8)
+        held = 1 if len(q) == 1 else 4  # splits of each lane; a single row has SMs to spare
+        lanes = min(32 // held, 1 << (ceil_div(even, held) - 1).bit_length())
         merge = describe("attention_merge", _Params, threads=_THREADS, kLanes=lanes, **constants)
         jit.launch(merge, params, (ceil_div(heads * dim // 4 * lanes, _THREADS), len(q)), q.device)
     return out

@@ -116,7 +116,7 @@ def _streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, chained
     takes = (
         recurrent.dtype == torch.float32 and is_aligned(recurrent, 4) and key_dim % 32 == value_dim % 32 == 0
     )
-    return takes and value_heads <= 8 * key_heads and rows * value_heads > (1 if chained else 2) * gpu.sms
+    return takes and value_heads <= 8 * key_heads and rows * value_heads > (0.9 if chained else 2) * gpu.sms
 
 
 def _streamed(
