@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from rich.console import Console
@@ -93,7 +92,7 @@ class Planner:
         self, projections: Iterable[Projection], tokens: int, *, apart: bool = False
     ) -> dict[Shape, Choice]:
         """Each projection alone."""
-        subjects = distinct(replace(each, low_rank=()) for each in projections)
+        subjects = distinct(each.without_terms() for each in projections)
         choices = recall(subjects, tokens, self.store, apart=apart)
         if missing := [projection for shape, projection in subjects.items() if shape not in choices]:
             with self.working(len(missing)) as stopwatch:

@@ -1,7 +1,6 @@
 """Checks and times the candidates of single projections."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -55,7 +54,7 @@ def recall(shapes: Iterable[Shape], tokens: int, store: Store, *, apart: bool = 
 
 
 def compile_candidates(projections: Iterable[Projection], counts: Iterable[int], gpu: jit.Gpu) -> None:
-    by_shape = {projection.shape: replace(projection, low_rank=()) for projection in projections}
+    by_shape = {projection.shape: projection.without_terms() for projection in projections}
     compile_all(
         ((by_shape[s], n, tactic) for n in counts for s in by_shape for tactic in candidates(s, n, gpu)), gpu
     )

@@ -1,7 +1,7 @@
 """The tensors that kernels and their references work on, grouped by role. Weights are the host's own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -78,6 +78,10 @@ class Projection:
             quantized=first,
             plain_parts=plain_parts or None,
         )
+
+    def without_terms(self) -> "Projection":
+        """As it is planned."""
+        return replace(self, low_rank=())
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

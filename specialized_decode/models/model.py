@@ -137,7 +137,7 @@ class Model:
         return replace(self, layers=tuple(layer.with_linears(change) for layer in self.layers), head=head)
 
     def without_low_rank(self) -> "Model":
-        return self.with_linears(lambda site: replace(site, projection=replace(site.projection, low_rank=())))
+        return self.with_linears(lambda site: replace(site, projection=site.projection.without_terms()))
 
     def step_bytes(self, tokens: int = 1) -> int:
         """The weights that a step of so many tokens reads.

@@ -43,7 +43,7 @@ class Sequence:
 
     @property
     def wants_steps(self) -> bool:
-        return not self.finish_reason and self.launched < self.params.max_new_tokens
+        return not self.finish_reason and self.left > 0
 
     def append(self, choice: Choice) -> None:
         """Tokens of a sequence that has finished are dropped."""
