@@ -103,7 +103,7 @@ def test_gdn_slots_are_looked_up_in_the_runners_block_tables(started, caching):
     for step in range(18):
         tokens = {each: [int(ids[each, step])] for each in (2, 0)}
         output, capture = engine.step(tokens, ours=True, padding=2, stale=True)
-        assert capture.without_metadata() == [4]
+        assert capture.without_metadata() == [(4, 4)]
         assert error(output[:2], expected[[2, 0], step]) < 1e-4
 
 
@@ -115,7 +115,7 @@ def test_a_verify_step_finds_its_slots_and_accepted_tokens_without_metadata(star
         counts, at = {2: 1 + step % 4, 0: 4 - step % 2}, [*engine.lengths]
         tokens = {each: ids[each, at[each] : at[each] + 4].tolist() for each in counts}
         output, capture = engine.step(tokens, ours=True, padding=1, stale=True)
-        assert capture.without_metadata() == [12]
+        assert capture.without_metadata() == [(12, 3)]
         for rows, (each, count) in zip(output.split(4), counts.items(), strict=False):
             assert error(rows, expected[each, at[each] : at[each] + 4]) < 1e-4
             engine.accept(each, count)
@@ -162,6 +162,15 @@ def test_only_steps_that_replay_a_graph_of_ours_build_no_metadata(started):
     assert not builds_metadata(engine, CUDAGraphMode.FULL, 4)
     engine.runner.cudagraph_manager.graphs.clear()
     assert builds_metadata(engine, CUDAGraphMode.FULL, 4)
+
+
+def test_graphs_of_one_size_and_two_widths_are_told_apart(started):
+    """As where the number of drafts follows the batch."""
+    engine, _ = started("hybrid")
+    capture, manager = captured(engine, [4]), engine.runner.cudagraph_manager
+    manager.graphs[mock.Mock(num_tokens=4, num_reqs=2)] = Graph()
+    engine.depths.captured(capture, manager)
+    assert [builds_metadata(engine, CUDAGraphMode.FULL, 4, width) for width in (1, 2)] == [False, True]
 
 
 def copy_tables(patch, runner):

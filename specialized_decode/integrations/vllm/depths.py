@@ -20,6 +20,7 @@ from ..plugin.starting import Survey, make_routable, start
 from . import known, runner_inputs
 from .binding import Backbone, bind
 from .placeholders import at_real_scale
+from .runner_inputs import GraphShape
 from .whole_step import WholeStep, plan_steps
 
 
@@ -82,19 +83,20 @@ class Depths:
     def running(self, capture: "Capture", desc: Any) -> Iterator[None]:
         """Around the warm-up of a graph, and around its capture."""
         model, size = self._target if capture.is_target else self._draft, desc.num_tokens
-        step = self._steps[capture.is_target]
+        step, shape = self._steps[capture.is_target], runner_inputs.shape_of(desc)
 
         def on_call(reason: str | None) -> None:
             capture.reasons[size] = reason
             if reason:
+                capture.metadata_reasons.pop(shape, None)
                 self._route(model)
 
         def rebound(backbone: Backbone, batch: HostBatch, states: list[State]) -> list[State]:
-            capture.metadata_reasons[size] = None
+            capture.metadata_reasons[shape] = None
             try:
                 return runner_inputs.states_from(self._runner, backbone, batch, states)
             except (UnsupportedError, AttributeError, ImportError, LookupError, TypeError) as error:
-                capture.metadata_reasons[size] = first_line(error)
+                capture.metadata_reasons[shape] = first_line(error)
                 return states
 
         with contextlib.ExitStack() as stack:
@@ -113,12 +115,10 @@ class Capture:
     def __init__(self, title: str, *, is_target: bool) -> None:
         self._title, self.is_target, self.routed = title, is_target, Graphs("vllm", title)
         self.reasons: dict[int, str | None] = {}  # by size: why it has no whole step
-        self.metadata_reasons: dict[int, str | None] = {}  # by size: why its whole step needs metadata
+        self.metadata_reasons: dict[GraphShape, str | None] = {}  # of each whole step: why it needs metadata
 
-    def without_metadata(self) -> list[int]:
-        return [
-            size for size, reason in self.metadata_reasons.items() if not reason and not self.reasons[size]
-        ]
+    def without_metadata(self) -> list[GraphShape]:
+        return [shape for shape, reason in self.metadata_reasons.items() if not reason]
 
     def report(self) -> None:
         log, by_reason = log_of("vllm"), defaultdict[str | None, list[int]](list)
@@ -130,7 +130,7 @@ class Capture:
                 log.info("specialized-decode runs the whole step %s", which)
             else:
                 log.info("specialized-decode only routes %s: %s", which, reason)
-        for reason in {self.metadata_reasons[size] for size in by_reason[None] if self.is_target} - {None}:
+        for reason in {*self.metadata_reasons.values()} - {None} if self.is_target else ():
             log.info("specialized-decode lets vLLM build attention metadata for its steps: %s", reason)
         for size in by_reason[None]:
             del self.routed.launches[size]

@@ -31,11 +31,17 @@ _MODEL_STATES = (
 _MTP = "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator"
 _SHORTCUT = "specialized_decode_shortcut"  # on a model state
 
+GraphShape = tuple[int, int]  # tokens and requests
+
 
 @dataclass
 class _Shortcut:
-    graphs: list[Mapping[tuple[int, int], object]]  # ours, of each of `_readers`: by tokens and requests
+    graphs: list[Mapping[GraphShape, object]]  # ours, of each of `_readers`
     accepted: Tensor | None = None  # by row of the batch; the model state keeps them by request
+
+
+def shape_of(desc: Any) -> GraphShape:
+    return desc.num_tokens, desc.num_reqs
 
 
 def _readers(runner: Any) -> list[Any]:
@@ -94,17 +100,15 @@ def _accepted(runner: Any) -> Tensor:
     return shortcut.accepted
 
 
-def skip_metadata(runner: Any, manager: Any, sizes: Collection[int]) -> None:
-    """The manager's graphs of these sizes need none. A step builds none if all that would read it are such
+def skip_metadata(runner: Any, manager: Any, shapes: Collection[GraphShape]) -> None:
+    """The manager's graphs of these shapes need none. A step builds none if all that would read it are such
     graphs, for as long as they last.
     """
-    if sizes and manager in (readers := _readers(runner)):
-        full = Counter(desc.num_tokens for desc in manager.graphs)  # a size must tell which one is replayed
-        _shortcut_of(runner).graphs[readers.index(manager)] = weakref.WeakValueDictionary(
-            ((desc.num_tokens, desc.num_reqs), graph)
-            for desc, graph in manager.graphs.items()
-            if desc.num_tokens in sizes and full[desc.num_tokens] == 1
-        )
+    if shapes and manager in (readers := _readers(runner)):
+        full = Counter(map(shape_of, manager.graphs))  # a shape must tell which one is replayed
+        graphs = {shape_of(desc): graph for desc, graph in manager.graphs.items()}
+        ours = weakref.WeakValueDictionary((shape, graphs[shape]) for shape in shapes if full[shape] == 1)
+        _shortcut_of(runner).graphs[readers.index(manager)] = ours
 
 
 def _check(runner: Any) -> None:
@@ -136,8 +140,8 @@ def _skipping(stock: Function) -> Function:
             if shortcut.accepted is not None:
                 rows = shortcut.accepted[: input_batch.num_reqs]
                 torch.index_select(state.num_accepted_tokens_gpu, 0, input_batch.idx_mapping, out=rows)
-            size = input_batch.num_tokens_after_padding, input_batch.num_reqs_after_padding
-            if all(size in graphs for graphs in shortcut.graphs):
+            shape = input_batch.num_tokens_after_padding, input_batch.num_reqs_after_padding
+            if all(shape in graphs for graphs in shortcut.graphs):
                 return {}
         return stock(state, input_batch, cudagraph_mode, *args, **kwargs)
 
