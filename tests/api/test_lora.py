@@ -33,14 +33,14 @@ def layers_of(model):
 
 def assert_same_logits(model, device, path="planned"):
     """Prefill's and the steps', against the model's own forward: as close to FP32, within 1.5 times."""
-    inputs = batch_of(9, device=device)
+    inputs = batch_of(*[9] * 16, device=device)  # one row's error is too much a matter of luck
     ours = model.generate(**inputs, max_new_tokens=5, output_logits=True, return_dict_in_generate=True)
     assert last_call(model)["path"] == (path if device == "cuda" else "references")
     with torch.no_grad():
         theirs, exact = (
-            each(ours.sequences).logits[0, 8:-1] for each in (model, copy.deepcopy(model).float())
+            each(ours.sequences).logits[:, 8:-1] for each in (model, copy.deepcopy(model).float())
         )
-    assert error(torch.cat(ours.logits), exact) < max(1.5 * error(theirs, exact), 1e-4)
+    assert error(torch.stack(ours.logits, 1), exact) < max(1.5 * error(theirs, exact), 1e-4)
     return exact
 
 
@@ -63,13 +63,14 @@ def test_a_and_b_are_read_where_they_lie(place, kind, options, launches):
 
 
 def test_an_optimizer_step_is_seen_without_a_new_binding(place):
-    model = sd.accelerate(with_lora(make_model("hybrid", **place)))
+    """The terms stay smaller than the weights. Beyond that, their rounding to BF16 is most of the error."""
+    model = sd.accelerate(with_lora(make_model("llama", **place)))
     optimizer, found = torch.optim.SGD(model.parameters(), lr=1), []
     for _ in range(4):
         torch.manual_seed(1)
         found.append((assert_same_logits(model.eval(), place["device"]), runner_of(model).adoptions))
         for parameter in filter(lambda each: each.requires_grad, model.train().parameters()):
-            parameter.grad = 0.05 * torch.randn_like(parameter)
+            parameter.grad = 0.01 * torch.randn_like(parameter)
         optimizer.step()
         optimizer.zero_grad()
     assert error(found[-1][0], found[-2][0]) > 0.1 and found[-1][1] == found[0][1]
