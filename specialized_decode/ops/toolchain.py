@@ -68,8 +68,8 @@ def check_triton(device: torch.device) -> None:
 def trying_meanwhile(device: torch.device) -> Iterator[None]:
     """Does the slow parts of the checks in other threads while the block runs; the checks find them done.
 
-    Each part takes some tenths of a second outside Python, as does loading cuBLAS, and the kernel
-    with which transformers counts positions.
+    Each part takes some tenths of a second outside Python, as does loading torch's kernels. cuBLAS is loaded
+    by this thread, since torch would keep a workspace for another.
     """
     if device.type != "cuda" or _verdicts or torch.cuda.is_current_stream_capturing():
         yield
@@ -79,11 +79,21 @@ def trying_meanwhile(device: torch.device) -> Iterator[None]:
         pool.submit(_once, _check_triton_build)
         pool.submit(lambda: _triton.triton.runtime.cache.triton_key())  # it hashes the whole compiler, once
         pool.submit(lambda: _triton.triton.runtime.driver.active)  # it builds or loads a module in C
+        pool.submit(_load_torch_kernels, device)
         yield
         with contextlib.suppress(RuntimeError):
             x = torch.empty(64, 64, dtype=torch.bfloat16, device=device)
             x @ x.T
-            x.long().cumsum(-1)
+
+
+def _load_torch_kernels(device: torch.device) -> None:
+    """Those with which transformers counts positions, and a first prompt gets its slot, pages and token."""
+    ids = torch.zeros(2, dtype=torch.int64, device=device)
+    (ids.cumsum(-1) - 1).masked_fill(ids == 0, 0)
+    table = ids.int()
+    table[ids] = table[ids]
+    torch._foreach_zero_([logits := ids.bfloat16()])
+    torch.cat([logits, logits]).argmax(-1)
 
 
 def check_nvrtc(arch: str) -> None:

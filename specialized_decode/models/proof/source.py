@@ -20,8 +20,13 @@ class Import(NamedTuple):
 class Source:
     """What the file of a Python module defines and imports."""
 
+    module: str
     codes: Mapping[str, list[CodeType]]  # by qualified name
-    imports: Mapping[str, Import]  # by the name that they bind
+
+    @functools.cached_property
+    def imports(self) -> Mapping[str, Import]:
+        """By the name that they bind. Few modules are asked, and it takes a disassembly."""
+        return dict(each for code in self.codes.get("<module>", ()) for each in _imports(code, self.module))
 
 
 def package_of(module: object) -> str:
@@ -35,11 +40,11 @@ def source_of(module: str) -> Source:
     except (AttributeError, KeyError, ImportError, OSError, SyntaxError):  # it has no file
         code = None
     if code is None:
-        return Source({}, {})
+        return Source(module, {})
     codes = defaultdict[str, list[CodeType]](list)
     for inner in nested_code(code):
         codes[inner.co_qualname].append(inner)
-    return Source(dict(codes), dict(_imports(code, module)))
+    return Source(module, dict(codes))
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
