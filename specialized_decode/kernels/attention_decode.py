@@ -95,10 +95,11 @@ def attention_decode(
     grid = (blocks, len(rows.shares.blocks)) if rows.shares else (splits, blocks, sequences)
     jit.launch(kernel, params, grid, q.device, footprint=footprint)
     if splits > 1:
-        held = 1 if len(q) == 1 and dim > 128 else 4  # splits of each lane, as measured
+        # The splits of each lane, and the threads of a block. A single row has SMs to spare.
+        held, threads = (4, _THREADS) if len(q) > 1 else (1, _THREADS) if dim > 128 else (2, 64)
         lanes = min(32 // held, 1 << (ceil_div(even, held) - 1).bit_length())
-        merge = describe("attention_merge", _Params, threads=_THREADS, kLanes=lanes, **constants)
-        jit.launch(merge, params, (ceil_div(heads * dim // 4 * lanes, _THREADS), len(q)), q.device)
+        merge = describe("attention_merge", _Params, threads=threads, kLanes=lanes, **constants)
+        jit.launch(merge, params, (ceil_div(heads * dim // 4 * lanes, threads), len(q)), q.device)
     return out
 
 
