@@ -14,6 +14,7 @@ from ..kernels import packing
 from ..models.model import Model
 from ..models.parts import FusedLinear
 from ..operands import Projection
+from .optimizers import optimizer_steps
 
 HOST_READS = "no weights are packed: the model's own step reads them"
 
@@ -103,11 +104,14 @@ class Packs:
         return f"{', '.join(site.modules) or site.operation} stays unpacked{more}: {reason}"
 
     def is_due(self) -> bool:
-        """Whether torch has counted a write to a weight since the last refresh.
+        """Whether torch has counted a write to a weight, or an optimizer has stepped, since the last refresh.
 
-        It misses some, such as those through `.data`.
+        It misses other writes through `.data`.
         """
-        return self._versions != [weight._version for weight in self._versioned]
+        return self._versions != self._read_versions()
+
+    def _read_versions(self) -> list[int]:
+        return [optimizer_steps().count, *[weight._version for weight in self._versioned]]
 
     def refresh(self) -> None:
         """Reads every weight once, and repacks what has changed.
@@ -117,7 +121,7 @@ class Packs:
         if not self.nbytes and not self.is_due():
             return
         with uninterrupted():
-            self._versions = None
+            versions, self._versions = self._read_versions(), None
             try:
                 sums = zip(self._linears, self._checksums(), strict=True)
                 self._repack({key: now for key, now in sums if now != self._entries[key].checksum})
@@ -130,7 +134,7 @@ class Packs:
                 for site, copy in zip(filter(_is_packable, self.model.linears()), copies, strict=True)
             ):
                 self.model = self._with_copies()
-            self._versions = [weight._version for weight in self._versioned]
+            self._versions = versions
 
     def _key(self, site: FusedLinear) -> Hashable:
         return site.operation, site.modules, site.projection.shape, self._device

@@ -4,6 +4,8 @@ import weakref
 
 from torch import nn
 
+from .optimizers import optimizer_steps
+
 # A sign of training holds for so many calls: a trainer may generate many times in evaluation mode between two
 # of its steps, and a model that is served after its training must become fast again.
 CALLS_A_SIGN = 16
@@ -16,22 +18,39 @@ class TrainingSigns:
     """
 
     def __init__(self, host: nn.Module) -> None:
-        self._host, self._calls_left = host, 0
+        self._host, self._calls_left, self._steps = host, 0, optimizer_steps()
+        self._steps_seen = self._steps.count
         self._versions: dict[int, int] = {}  # by the id of each trainable weight
         self.follow()
 
     def follow(self) -> None:
-        """Finds the weights again. A walk of the modules at each call would delay its return."""
-        self._weights = [*map(weakref.ref, self._host.parameters())]
+        """Finds the modules with weights again. A walk at each call would delay its return.
+
+        A weak reference to a weight itself would make torch refuse to swap it, as `to` does for torchao's.
+        """
+        self._owners = [weakref.ref(each) for each in self._host.modules() if each._parameters]
 
     def count_call(self) -> bool:
         """Looks for signs at the end of a call. Gives whether the model is being trained."""
-        alive = (each for reference in self._weights if (each := reference()) is not None)
-        trainable = [each for each in alive if each.requires_grad and not each.is_inference()]
-        before, self._versions = self._versions, {id(each): each._version for each in trainable}
-        has_stepped = any(before.get(key, version) != version for key, version in self._versions.items())
-        if self._host.training or has_stepped or any(each.grad is not None for each in trainable):
+        trainable = [
+            each
+            for reference in self._owners
+            if (owner := reference()) is not None
+            for each in owner._parameters.values()
+            if each is not None and each.requires_grad and not each.is_inference()
+        ]
+        was_written = self._were_written(trainable)
+        if self._host.training or was_written or any(each.grad is not None for each in trainable):
             self._calls_left = CALLS_A_SIGN
         else:
             self._calls_left = max(0, self._calls_left - 1)
         return bool(trainable and self._calls_left)
+
+    def _were_written(self, weights: list[nn.Parameter]) -> bool:
+        """Since the last look."""
+        since, self._steps_seen = self._steps_seen, self._steps.count
+        before, self._versions = self._versions, {id(each): each._version for each in weights}
+        return self._steps.reached(weights, since) or (
+            before != self._versions
+            and any(before.get(key, version) != version for key, version in self._versions.items())
+        )

@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import os
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import huggingface_hub
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..checkpoints.dflash import DFlashConfig, read_dflash
 from ..checkpoints.drafter_tensors import DrafterTensors, loaded_bytes
@@ -103,7 +103,7 @@ class Source(ABC, Generic[W]):
     def __init__(self, *arguments: object) -> None:
         self._arguments = arguments
         self._weights: dict[object, W] = {}  # the latest alone
-        self._shrunk: tuple[weakref.ref[Tensor], Matrix] | None = None
+        self._shrunk: tuple[object, Matrix] | None = None  # and what it was made from
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy reads the files for itself."""
@@ -129,9 +129,11 @@ class Source(ABC, Generic[W]):
     def _cheaper(self, weight: Matrix) -> Matrix:
         if not (isinstance(weight, Tensor) and lm_head.can_shrink(weight)):
             return weight
-        if self._shrunk is None or self._shrunk[0]() is not weight or self._shrunk[1].shape != weight.shape:
+        # torch refuses to swap a tensor that has a weak reference of its own.
+        origin = StorageWeakRef(weight.untyped_storage()), weight.storage_offset(), weight.shape
+        if self._shrunk is None or self._shrunk[0] != origin:
             self._shrunk = None
-            self._shrunk = weakref.ref(weight), lm_head.in_int4(weight)
+            self._shrunk = origin, lm_head.in_int4(weight)
         return self._shrunk[1]
 
 

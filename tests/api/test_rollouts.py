@@ -292,7 +292,7 @@ def test_a_model_that_is_only_served_keeps_its_graphs(graph_counts):
         assert keeps_memory(model) and graph_counts["captures"] == before
 
 
-@pytest.mark.parametrize("sign", ["mode", "gradient", "step"])
+@pytest.mark.parametrize("sign", ["mode", "gradient", "step", "fused step"])
 def test_a_sign_of_training_holds_for_some_calls_in_evaluation_mode(sign, monkeypatch):
     monkeypatch.setattr(training, "CALLS_A_SIGN", 3)
     model = sd.accelerate(make_model("llama"))
@@ -300,12 +300,32 @@ def test_a_sign_of_training_holds_for_some_calls_in_evaluation_mode(sign, monkey
     model.train(sign == "mode")
     if sign != "mode":
         model(**batch_of(4)).logits.sum().backward()
-    if sign == "step":
-        torch.optim.AdamW(model.parameters()).step()
+    if sign.endswith("step"):
+        torch.optim.AdamW(model.parameters(), fused=sign == "fused step").step()
         model.zero_grad()
     assert not keeps_memory(model)
     model.eval().zero_grad()
     assert [keeps_memory(model) for _ in range(3)] == [False, False, True]
+
+
+def test_the_step_of_another_models_optimizer_is_no_sign():
+    model, other = sd.accelerate(make_model("llama")), torch.nn.Linear(2, 2)
+    assert keeps_memory(model)
+    other(torch.ones(2)).sum().backward()
+    torch.optim.AdamW(other.parameters(), fused=True).step()
+    assert keeps_memory(model)
+
+
+def test_a_compiled_optimizer_is_a_sign_and_is_compiled_no_more_for_us():
+    model, graphs = sd.accelerate(make_model("llama")), []
+    optimizer = torch.optim.SGD([model.lm_head.weight])
+    step = torch.compile(lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert keeps_memory(model)
+    model.lm_head.weight.grad = torch.ones_like(model.lm_head.weight)
+    for _ in range(4):
+        step()
+    model.zero_grad()
+    assert len(graphs) == 1 and not keeps_memory(model)
 
 
 def test_drafts_scores_and_a_later_turn_start_from_freed_pools(place, tmp_path):

@@ -44,7 +44,7 @@ def host(new_host):
 
 
 def copies_of(holder):
-    held = (holder._runner if isinstance(holder, sd.Decoder) else generate_of(holder).runners.own).packs
+    held = (generate_of(holder).runners.own if isinstance(holder, torch.nn.Module) else holder._runner).packs
     return [site.projection for site in held.model.linears() if site.projection.packed]
 
 
@@ -91,6 +91,23 @@ def test_a_decoder_checksums_only_when_it_is_told_or_torch_has_counted_a_write(h
     decoder.open()
     assert_current(decoder)
     assert (launches["checksum"], launches["pack"]) == (3, SITES + 2)
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
+def test_an_optimizers_step_is_seen_by_a_decoder_and_a_scheduler(host, launches, fused):
+    decoder, optimizer = (
+        sd.Decoder(host, pack_weights=True),
+        torch.optim.AdamW(host.parameters(), fused=fused),
+    )
+    host.lm_head.weight.grad = torch.ones_like(host.lm_head.weight)
+    with sd.Scheduler(host, pack_weights=True) as scheduler:
+        optimizer.step()
+        for _ in range(2):
+            decoder.open()
+            scheduler.submit([5], sd.SamplingParams(1)).result()
+    assert_current(decoder)
+    assert_current(scheduler)
+    assert (launches["checksum"], launches["pack"]) == (4, 2 * SITES + 2)
 
 
 def test_a_new_binding_keeps_the_copies_that_still_hold(host, launches):
