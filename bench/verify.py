@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import specialized_decode as sd
+from specialized_decode.engine import verifying
 from specialized_decode.tools.loading import load_model
 
 from . import harness
@@ -30,8 +31,8 @@ def step_costs(host: Any, context: int) -> dict[str, Any]:
             plain.run()
 
         def several(count: int) -> None:
-            engine.verify(slots, [list(range(count))])
-            engine.accept(slots, [count])
+            verifying.verify(engine, slots, [list(range(count))])
+            verifying.accept(engine, slots, [count])
             engine.cache.lengths[slots[0]] -= count
 
         steps = {1: one} | {count: partial(several, count) for count in WIDTHS}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import limits
 from .._signals import uninterrupted
+from ..engine import verifying
 from ..engine.scoring import Request, label_probabilities
 from ..errors import InputError, UnsupportedError, unsupported_reason
 from ..integrations.padding import PaddingCheck, Row
@@ -107,7 +108,7 @@ class Decoder:
                 raise InputError(f"a draft has {longest} tokens, and a step verifies at most {MAX_WIDTH}")
             logits = model.embedding.new_empty(len(checked), longest, model.scored)
             if checked:
-                logits.copy_(self._runner.verify(checked, tokens)[:, :longest])
+                logits.copy_(verifying.verify(self._runner, checked, tokens)[:, :longest])
             for row, draft in enumerate(tokens):
                 if len(draft) < longest:
                     logits[row, len(draft) :] = math.nan
@@ -132,7 +133,7 @@ class Decoder:
                     )
             sequences.check_room(sum(numbers))
             with uninterrupted():
-                self._runner.accept(checked, numbers)
+                verifying.accept(self._runner, checked, numbers)
 
     def score(
         self,

@@ -75,6 +75,8 @@ class CacheManager(Pools):
         mixers, self._torn = (*spec.mixers, *(drafter.mixers if drafter else ())), False
         self.lengths: dict[int, int] = {}  # of the open slots
         self.drafted: dict[int, Accepted] = {}  # the latest verify step's slots that have not changed since
+        self.drafted_update: PendingUpdate | None = None  # of their GDN state
+        self._is_set_aside = False  # that is a copy
         self._max_sequences, self.max_tokens = max_sequences, max_tokens
         self._pages: dict[int, list[int]] = {}  # with `_FREED` for those behind the window
         windows = [mixer.window or math.inf for mixer in mixers if isinstance(mixer, AttentionSpec)]
@@ -91,6 +93,17 @@ class CacheManager(Pools):
         width = min(_pages_for(max_tokens or 0), max(_TABLE_ENTRIES, 2 * pages) // slots)
         self._first_sizes = slots, pages, max(width, _FIRST_PAGES)
         self._grow(*self._first_sizes)
+
+    def hold_drafts(self, pending: PendingUpdate | None, drafts: Sequence[Accepted]) -> None:
+        """Keeps what a verify step has left for `accept`, in place of the last one's."""
+        self.drafted_update, self._is_set_aside = pending, False
+        self.drafted = {each.slot: each for each in drafts}
+
+    def set_drafts_aside(self) -> None:
+        """Before a round, which would overwrite `drafted_update`."""
+        if self.drafted and self.drafted_update is not None and not self._is_set_aside:
+            copy = PendingUpdate(*map(torch.clone, self.drafted_update))
+            self.drafted_update, self._is_set_aside = copy, True
 
     def accept(self, pending: PendingUpdate | None, accepted: Sequence[Accepted]) -> None:
         """Their keys and values are in the pages already."""
@@ -163,7 +176,7 @@ class CacheManager(Pools):
 
     def free_pools(self) -> None:
         """Holds no memory until a slot is opened again. None may be open."""
-        self._torn = True
+        self._torn, self.drafted_update = True, None
         self._pages_before, self._most_pages = self._most_pages or self._pages_before, 0
         self._empty()
 

@@ -96,7 +96,7 @@ class DecodeStep(Step):
     It holds the addresses of the weights and of the pools, and is void once either moves.
 
     With a `width` above 1 it is a verify step. That leaves GDN state as it is, and writes `pending` for
-    `ModelRunner.accept`.
+    `verifying.accept`.
 
     One that is `alternating` writes GDN state to a spare slot, and the next run back again. The state before
     the latest run is then still there.

@@ -19,7 +19,7 @@ from ..models.parts import FusedLinear, Tactics
 from ..models.proof import release
 from ..models.proof.watch import Watch
 from ..models.reading import WHOLE
-from ..operands import Accepted, PendingUpdate, Projection
+from ..operands import Projection
 from ..plan import RoundTime
 from ..sampler import Sampler
 from ..tactics import MAX_SKINNY_TOKENS, MAX_TOKENS
@@ -28,7 +28,7 @@ from .decode import DecodeStep
 from .drafter import Drafter, DrafterSource, NoDrafterError
 from .packs import Packs, can_pack
 from .prefill import Chunk, Prefiller
-from .steps import TAIL_ROWS, KeptSteps, StepKey, rung_for, width_for
+from .steps import TAIL_ROWS, KeptSteps, StepKey, rung_for
 from .stream_guard import StreamGuard
 from .training import TrainingSigns
 
@@ -90,8 +90,6 @@ class ModelRunner:
         self._steps = KeptSteps()
         self._training = TrainingSigns(host)
         self._expected_rows = 0
-        self._pending: PendingUpdate | None = None  # of the latest verify step
-        self._is_set_aside = False  # that is a copy
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
         self._prefill_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
         self.adoptions = 0  # how often the tactics have become void
@@ -182,7 +180,6 @@ class ModelRunner:
     def release(self) -> None:
         """Starts again from the smallest pools. No sequence may be open."""
         self._steps.drop(with_sampler=True)
-        self._pending = None
         with torch.inference_mode(False):
             drafter = self.drafter.spec if self.drafter else None
             self.cache = CacheManager(self.model.spec, self.model.embedding, *self._limits, drafter)
@@ -221,7 +218,6 @@ class ModelRunner:
 
     def _free_pools(self) -> None:
         self._steps.drop(with_sampler=True)
-        self._pending = None
         self.cache.free_pools()
         self.prefiller = self._new_prefiller(self.model, self.cache)
 
@@ -416,40 +412,3 @@ class ModelRunner:
                 self.cache.lengths[slot] += 1
         self.runs[step.rows] += 1
         return logits
-
-    def prepare_verify(
-        self, slots: Sequence[int], drafts: Sequence[Sequence[int]], *, width: int = 2
-    ) -> DecodeStep:
-        """Loaded, and at least so wide. Earlier drafts can no longer be accepted."""
-        self.cache.reserve({slot: len(draft) for slot, draft in zip(slots, drafts, strict=True)})
-        self.cache.drafted.clear()
-        step = self.prepare(len(slots), width=width_for(max(width, *map(len, drafts))))
-        step.load_drafts(slots, drafts)
-        return step
-
-    def run_verify(self, step: DecodeStep, slots: Sequence[int], counts: Sequence[int]) -> Tensor:
-        """[slots, width, vocabulary], which lasts until the next step. `counts` are each slot's tokens."""
-        self.model.reach(max(step.positions) + 1)
-        logits, self._pending, self._is_set_aside = step.run(), step.pending, False
-        self.cache.drafted = {
-            slot: Accepted(slot, row * step.width, counts[row]) for row, slot in enumerate(slots)
-        }
-        self.runs[step.rows] += 1
-        return logits.unflatten(0, (-1, step.width))[: len(slots)]
-
-    def verify(self, slots: Sequence[int], drafts: Sequence[Sequence[int]], *, width: int = 2) -> Tensor:
-        return self.run_verify(self.prepare_verify(slots, drafts, width=width), slots, [*map(len, drafts)])
-
-    def set_drafts_aside(self) -> None:
-        """Before a round, which would overwrite what the latest verify step has left for `accept`."""
-        if self.cache.drafted and self._pending is not None and not self._is_set_aside:
-            self._pending, self._is_set_aside = PendingUpdate(*map(torch.clone, self._pending)), True
-
-    def accept(self, slots: Sequence[int], counts: Sequence[int]) -> None:
-        drafted = self.cache.drafted
-        accepted = [drafted[slot]._replace(tokens=n) for slot, n in zip(slots, counts, strict=True) if n]
-        # One launch takes all of a sequence's layers; the references take one after another.
-        with contextlib.nullcontext() if self.on_gpu else self.cache.all_or_nothing(slots):
-            self.cache.accept(self._pending, accepted)
-        for slot in slots:
-            del drafted[slot]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..cache.manager import ROUND_ROOM, CacheManager, Swapped
+from ..engine import verifying
 from ..engine.decode import DecodeStep, Step
 from ..engine.model_runner import ModelRunner
 from ..engine.round_runner import Pace, RoundRunner
@@ -238,7 +239,7 @@ class SlotBackend:
 
     def load(self, requests: list[Request], drafts: backend.Drafts) -> DecodeStep:
         if drafts.depth:
-            self.runner.set_drafts_aside()
+            self._cache.set_drafts_aside()
             return self._load_drafting(Round, requests, drafts)
         sequences = [each for request in requests for each in request.running]
         places = [self._places[each] for each in sequences]
@@ -278,11 +279,11 @@ class SlotBackend:
     def verify(self, request: Request, drafts: backend.Drafts) -> tuple[DecodeStep, list[int], Tensor]:
         (sequence,), step = request.sequences, self._load_drafting(DraftedStep, [request], drafts)
         count = min(drafts.count_for(request, sequence), sequence.left - 1)
-        logits = self.runner.run_verify(step, self._loaded, [1 + count])[0]
+        logits = verifying.run(self.runner, step, self._loaded, [1 + count])[0]
         return step, [sequence.tokens[-1], *step.drafts[:count, 0].tolist()], logits
 
     def accept(self, request: Request, count: int) -> None:
-        self.runner.accept(self.settled(request), [count])
+        verifying.accept(self.runner, self.settled(request), [count])
         self._forget_counts(*request.sequences)
 
     def may_queue(self, step: Step) -> bool:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import torch
 
+from ..engine import verifying
 from ..engine.model_runner import ModelRunner
 from ..sampling_params import SamplingParams
 
@@ -81,8 +82,8 @@ class Assistant:
             if len(unseen) > CATCH_UP:
                 runner.prefill([slot], [unseen])
             elif unseen:
-                runner.verify([slot], [unseen], width=CATCH_UP)
-                runner.accept([slot], [len(unseen)])
+                verifying.verify(runner, [slot], [unseen], width=CATCH_UP)
+                verifying.accept(runner, [slot], [len(unseen)])
             runner.cache.reserve({slot: most})
             step = runner.prepare(1, sampling=not self._params.is_argmax)
             if step.sampler:

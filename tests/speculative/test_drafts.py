@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import specialized_decode as sd
+from specialized_decode.engine import verifying
 from specialized_decode.engine.round_runner import Pace, RoundRunner
 from specialized_decode.engine.rounds import DraftedStep, Limits
 from specialized_decode.speculative.lm_head import in_int4
@@ -31,12 +32,12 @@ def assert_drafts_as(oracle, exact, model, depth, lengths=(70,)):
             runner.cache.reserve(dict.fromkeys(slots, depth + 2))
             step = rounds.step(DraftedStep, len(texts), depth, sampling=False)
             step.load_sequences(slots, [text[-1] for text in texts], [Limits(999, depth)] * len(texts))
-            runner.run_verify(step, slots, [depth + 1] * len(texts))
+            verifying.run(runner, step, slots, [depth + 1] * len(texts))
             counts = [1 + (turn + row) % (depth + 1) for row in range(len(texts))]
             for text, ours, count in zip(texts, step.drafts.T.tolist(), counts, strict=False):
                 same += map(int.__eq__, ours, oracle.drafts(exact, text, ours))
                 text += [*ours[: count - 1], *random_tokens(1)]
-            runner.accept(slots, counts)
+            verifying.accept(runner, slots, counts)
             if turn % 3 == 1:
                 runner.step(slots, [text[-1] for text in texts])
                 texts = [text + random_tokens(1) for text in texts]
