@@ -143,6 +143,8 @@ def _can_expand(weight: QuantizedMatrix) -> bool:
 def _stock(
     x: Tensor, projection: Projection, residual: Tensor | None, out: Tensor | None = None
 ) -> tuple[Tensor, ...]:
+    if residual is not None and projection.low_rank:  # one sum: each rounds at the residual's size
+        return (residual.add_(*_stock(x, projection, None)),)
     glue, x = fused_glue if x.is_cuda else plain_glue, normed(x, projection.norm)
     if residual is None and out is None:
         parts = tuple(map(partial(linear, x), projection.weights, projection.biases))

@@ -11,7 +11,8 @@ from specialized_decode.formats import Fp8, Int4, Nvfp4
 from specialized_decode.kernels import lora
 from specialized_decode.matrices import values_of
 from specialized_decode.operands import LowRank, Norm, Projection
-from specialized_decode.tactics import Mixed, MixedWide, Packed, Skinny, SplitK, Stream, Wide
+from specialized_decode.ops.projection import project
+from specialized_decode.tactics import Mixed, MixedWide, Packed, Skinny, SplitK, Stock, Stream, Wide
 
 from ..matrices import quantized
 from ..tensors import NAN, error, in_fp64, mapped, random, same_bits
@@ -123,6 +124,16 @@ def test_an_update_that_a_merge_would_round_away_shows(device, tactic):
     term = LowRank(torch.full((4, 64), 2**-6, device=device), torch.full((32, 4), 2**-20, device=device), 2)
     assert torch.equal((weight + term.scale * term.b @ term.a).to(BF16), weight)
     assert (run(x, Projection((weight,), (None,), low_rank=(term,)), tactic) == 2**-17).all()
+
+
+@pytest.mark.parametrize("tactic", [Stock(), *TACTICS], ids=str)
+def test_a_large_residual_is_rounded_once(device, tactic):
+    """A trained model's residual stream is far larger than what one layer adds to it."""
+    projection = adapted(make((192,), 128, device, residual=True), (16,))
+    x, residual = random(8, 128, device=device), random(8, 192, device=device, scale=64)
+    exact = with_torch(x.double(), merged(projection), residual.double())
+    (out,) = project(x, projection, tactic, residual=residual)
+    assert error(out, exact) <= 1.1 * error(exact.to(BF16), exact)
 
 
 def test_a_token_of_nans_stays_by_itself(device):
