@@ -52,7 +52,7 @@ def _tables(name: str, results: Path) -> str:
     cards: dict[str, list[dict[str, object]]] = {}
     for run in runs:
         cards.setdefault(run["environment"]["gpu"], []).extend(rows(run))
-    return "\n".join(f"On the {card}:\n\n{_markdown(_joined(own))}" for card, own in cards.items())
+    return "\n".join(f"On the {card}:\n\n{_markdown(_joined(own))}" for card, own in cards.items() if own)
 
 
 def _joined(rows: list[dict[str, object]]) -> Rows:
