@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from . import emulator, graphs
 
 
 def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore Ctrl-C
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already take every core
 
