@@ -153,17 +153,15 @@ def test_an_accept_that_fails_halfway_can_be_made_again(monkeypatch):
 @pytest.mark.parametrize("call", ["step", "accept"])
 def test_ctrl_c_waits_until_a_launch_is_recorded(place, call, monkeypatch):
     model, tokens = make_model(**place), random_tokens(6)
-    decoder, handler = sd.Decoder(model), signal.signal(signal.SIGINT, signal.default_int_handler)
+    decoder = sd.Decoder(model)
     decoder.prefill([slot := decoder.open()], [tokens[:3]])
     decoder.step([slot], tokens[3:4])
     decoder.verify([slot], [tokens[4:5]])
     owner, name = (DecodeStep, "run") if call == "step" else (CacheManager, "accept")
     launch = getattr(owner, name)
-    try:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(DecodeStep, "captured", True)  # as on a GPU, where nothing is saved to go back to
-            patch.setattr(owner, name, lambda *args: (launch(*args), signal.raise_signal(signal.SIGINT))[0])
-            getattr(decoder, call)([slot], tokens[4:5] if call == "step" else [1])
-    finally:
-        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(DecodeStep, "captured", True)  # as on a GPU, where nothing is saved to go back to
+        patch.setattr(owner, name, lambda *args: (launch(*args), signal.raise_signal(signal.SIGINT))[0])
+        getattr(decoder, call)([slot], tokens[4:5] if call == "step" else [1])
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert_as_transformers(model, tokens, decoder.step([slot], tokens[5:]))
