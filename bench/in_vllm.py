@@ -7,6 +7,7 @@ that start left.
 """
 
 import importlib.metadata
+import itertools
 import os
 import statistics
 import tempfile
@@ -21,7 +22,7 @@ import torch
 from . import engines, harness
 from .engines import LONG, PROMPT, SHORT
 
-ROUNDS, PROFILED, DRAFTS = 3, 48, 3
+ROUNDS, PROFILED, DRAFTS = 4, 48, 3
 
 
 class Profiling:
@@ -107,10 +108,11 @@ def busy(batch: int) -> dict[str, Any]:
 
 
 def timed(workers: dict[bool, ProcessPoolExecutor], batches: list[int]) -> Iterator[dict[str, Any]]:
-    """The profiler comes last, since it slows all that follows it."""
+    """The engines take turns to go first. The profiler comes last, since it slows all that follows it."""
     times = {(batch, plugged): list[float]() for batch in batches for plugged in workers}
-    for (batch, plugged), own in [*times.items()] * ROUNDS:
-        own.append(workers[plugged].submit(wall_us, batch).result())
+    for index, batch in itertools.product(range(ROUNDS), batches):
+        for plugged in sorted(workers, reverse=bool(index % 2)):
+            times[batch, plugged].append(workers[plugged].submit(wall_us, batch).result())
     for (batch, plugged), own in times.items():
         row = {"batch": batch, "plug_in": plugged, "us": statistics.median(own), "each_us": own}
         yield harness.shown(row | workers[plugged].submit(busy, batch).result())

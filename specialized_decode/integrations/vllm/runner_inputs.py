@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ...errors import UnsupportedError
 from ...operands import HostBatch, HostGdnState, Pages, State
+from ...tactics import MAX_TOKENS
 from ..plugin import patch_points
 from ..plugin.patch_points import Function, PatchPoint
 from . import caches, known
@@ -136,7 +137,8 @@ def _check_is_view(tensor: Tensor, buffer: Tensor) -> None:
 
 def _skipping(stock: Function) -> Function:
     def prepare_attn(state: Any, input_batch: Any, cudagraph_mode: Any, *args: Any, **kwargs: Any) -> Any:
-        if cudagraph_mode.name == "FULL" and (shortcut := vars(state).get(_SHORTCUT)):
+        may_be_ours = cudagraph_mode.name == "FULL" and input_batch.num_tokens_after_padding <= MAX_TOKENS
+        if may_be_ours and (shortcut := vars(state).get(_SHORTCUT)):
             if shortcut.accepted is not None:
                 rows = shortcut.accepted[: input_batch.num_reqs]
                 torch.index_select(state.num_accepted_tokens_gpu, 0, input_batch.idx_mapping, out=rows)
