@@ -43,7 +43,7 @@ def step_bytes(engine: ModelRunner, batch: int, context: int) -> int:
         engine.tactics_for(batch),
     )
     weights = sum(shape.bytes_read(tactics.get(shape, Stock())) for shape in shapes)
-    return weights + sum(state_bytes(state, batch, context) or 0 for state in engine.cache.states())
+    return weights + sum(state_bytes(state, batch, context) or 0 for state in engine.prepare(batch).states())
 
 
 def replay_us(replay: Callable[[], object]) -> float:

@@ -11,13 +11,14 @@ from torch import Tensor
 from .errors import UnsupportedError
 from .formats import Format, Packed12, Weight
 from .matrices import Matrix, format_of, rows_of, tensors_of
-from .spec import ExpertsSpec
+from .spec import ExpertsSpec, GdnSpec
 from .tactics import Shape
 
 PAGE = 64  # tokens in a page of keys and values
 CHUNK = 64  # tokens that a prefill kernel takes at once
 MAX_WIDTH = 16  # tokens of one sequence in a verify step
 RECENT = MAX_WIDTH + 1  # states that a drafter keeps of a sequence, so that a whole draft can be taken back
+BUFFERED = 3  # updates to a GDN state that a large step holds back
 ROUND_STOPS = 16  # stop tokens of a sequence that a round heeds
 CANDIDATES = 32  # int64 a row, from which the greedy choice is made
 FIRST_HOST_SLOT = 1  # of `HostGdnState`
@@ -251,6 +252,29 @@ class PendingState(NamedTuple):
     pending: PendingUpdate
 
 
+class UpdateBuffer(NamedTuple):
+    """Updates to a GDN layer's state that have not been written to it yet."""
+
+    updates: Tensor  # [slots, key heads, BUFFERED, floats]: `Update` of csrc/gdn/gdn_buffer.cuh
+    counts: Tensor  # int32 [slots, key heads]
+
+    @classmethod
+    def empty(cls, layers: int, spec: GdnSpec, recurrent: Tensor) -> "UpdateBuffer":
+        """For so many layers with pools like `recurrent`, stacked."""
+        owners, group = (layers, len(recurrent), spec.key_heads), spec.value_heads // spec.key_heads
+        floats = spec.key_dim + group * spec.value_dim + max(8, group)
+        return cls(
+            recurrent.new_empty(*owners, BUFFERED, floats), recurrent.new_zeros(owners, dtype=torch.int32)
+        )
+
+
+class BufferedState(NamedTuple):
+    """A GDN layer's state in a step that writes it only once the buffer is full."""
+
+    state: GdnState
+    buffer: UpdateBuffer
+
+
 class HostGdnState(NamedTuple):
     """A GDN layer's state in vLLM, where each layer has slots of its own and slot 0 is padding.
 
@@ -274,7 +298,7 @@ class Accepted(NamedTuple):
     tokens: int
 
 
-State = Pages | GdnState | PendingState | HostGdnState
+State = Pages | GdnState | BufferedState | PendingState | HostGdnState
 
 
 class Segment(NamedTuple):

@@ -125,7 +125,7 @@ class CacheManager(Pools):
         if wanted > self.slot_count:
             self._grow(slots=max(wanted, len(self.lengths) * 3 // 2))
         slots = heapq.nsmallest(count, self._free_slots)
-        self._clear(slots if cleared else ())
+        (self._clear if cleared else self.flush)(slots)
         self._free_slots = sorted(set(self._free_slots) - set(slots))
         self._pages |= {slot: [] for slot in slots}
         self.lengths.update(dict.fromkeys(slots, 0))
@@ -150,7 +150,7 @@ class CacheManager(Pools):
         self._begin_change()
         pairs = upload([*sources.items()], self.device, torch.int64)
         for twins, slots in (some.T for some in pairs.split(_COPIED_AT_ONCE)):
-            for pool in (self._table, *self._slot_pools()):
+            for pool in (self._table, *self._slot_pools([*sources, *sources.values()])):
                 pool[twins] = pool[slots]
         for twin, slot in sources.items():
             before, self._pages[twin] = self._pages[twin], self._pages[slot][: _pages_for(self.lengths[slot])]
@@ -235,7 +235,7 @@ class CacheManager(Pools):
         pages = upload(
             [page for page in self._pages[slot][: _pages_for(length)] if page != _FREED], self.device
         )
-        states = [pool[slot].to("cpu", copy=True) for pool in self._slot_pools()]
+        states = [pool[slot].to("cpu", copy=True) for pool in self._slot_pools([slot])]
         return Swapped(length, len(pages), states, [pool[pages].cpu() for pool in self._page_pools()])
 
     def swap_in(self, slot: int, swapped: Swapped) -> None:
@@ -249,7 +249,7 @@ class CacheManager(Pools):
             pages = upload(self._pages[slot][first:], self.device)
             for pool, saved in zip(self._page_pools(), swapped.kv_cache, strict=True):
                 pool[pages] = saved.to(self.device)
-        for pool, saved in zip(self._slot_pools(), swapped.slot_state, strict=True):
+        for pool, saved in zip(self._slot_pools([slot]), swapped.slot_state, strict=True):
             pool[slot] = saved
         self.lengths[slot] = swapped.length
         self._torn = False
@@ -323,14 +323,14 @@ class CacheManager(Pools):
         lengths = {slot: self.lengths[slot] for slot in slots}
         begun = [slot for slot in slots if lengths[slot]]
         index = upload(begun, self.device)
-        saved = [pool[index] for pool in self._slot_pools()] if begun else []
+        saved = [pool[index] for pool in self._slot_pools(begun)] if begun else []
 
         def undo(failed: bool) -> None:
             if failed:
                 with uninterrupted():
                     self.lengths.update(lengths)
                     self._clear(slots)
-                    for pool, rows in zip(self._slot_pools(), saved, strict=False):
+                    for pool, rows in zip(self._slot_pools(begun), saved, strict=False):
                         pool[index] = rows
 
         return _AtExit(None, undo)

@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..operands import PAGE, RECENT, DraftState, GdnState, Pages, PendingState, PendingUpdate, State
-from ..ops.mixers import accepting
+from ..ops.mixers import accepting, can_buffer
 from ..spec import DrafterSpec, GdnSpec, ModelSpec
+from .buffers import UpdateBuffers
 
 
 def _grown(pool: Tensor, *sizes: int) -> Tensor:
@@ -48,6 +49,7 @@ class Pools:
         # It holds the pools' addresses.
         self._accepting: Callable[[PendingUpdate, Tensor], None] | None = None
         self._pending: list[Tensor] = []  # flat
+        self._buffers: UpdateBuffers | None = None
         self._gdn: dict[int, list[Tensor]] = {}
         self._attention: dict[int, list[Tensor]] = {}
         wide = torch.promote_types(like.dtype, torch.float32)
@@ -65,7 +67,12 @@ class Pools:
                 ]
 
     def states(self) -> list[Pages | GdnState]:
-        """One for each layer."""
+        """One for each layer, with every slot as it stands."""
+        self.flush(range(self.slot_count))
+        return self.views()
+
+    def views(self) -> list[Pages | GdnState]:
+        """The same for a graph, before each run of which its slots must be flushed."""
         found: dict[int, Pages | GdnState] = {
             i: GdnState(recurrent, conv.mT) for i, (recurrent, conv) in self._gdn.items()
         }
@@ -101,13 +108,29 @@ class Pools:
         each = map(PendingUpdate, *pending)
         return [
             PendingState(state, next(each)) if isinstance(state, GdnState) else state
-            for state in self.states()
+            for state in self.views()
         ]
+
+    def buffers_for(self, rows: int) -> UpdateBuffers | None:
+        """If a step of so many rows can use them. They last until the pools move."""
+        specs = {mixer for mixer in self.mixers if isinstance(mixer, GdnSpec)}
+        if len(specs) != 1 or not can_buffer((states := self._gdn_views())[0], spec := specs.pop(), rows):
+            return None
+        self._buffers = self._buffers or UpdateBuffers(states, spec)
+        return self._buffers
+
+    def buffered_states(self, buffers: UpdateBuffers) -> list[State]:
+        each = iter(buffers.states)
+        return [next(each) if isinstance(state, GdnState) else state for state in self.views()]
+
+    def flush(self, slots: Iterable[int]) -> None:
+        if self._buffers:
+            self._buffers.flush(slots)
 
     def committing(self) -> Callable[[PendingUpdate, Tensor], None]:
         """What applies accepted tokens to the GDN state, until the pools move. It changes no length."""
         if self._accepting is None:
-            self._accepting = accepting([state for state in self.states() if isinstance(state, GdnState)])
+            self._accepting = accepting(self._gdn_views())
         return self._accepting
 
     @property
@@ -116,13 +139,17 @@ class Pools:
 
     @property
     def nbytes(self) -> int:
-        return sum(pool.nbytes for pool in (*self._slot_pools(), *self._page_pools()))
+        pools = (*self._slot_pools(()), *self._page_pools())
+        return sum(pool.nbytes for pool in pools) + (self._buffers.nbytes if self._buffers else 0)
 
     def copy_gdn_state(self, slot: int, target: int) -> None:
         _copy_all(self._gdn_rows(target), self._gdn_rows(slot))
 
+    def _gdn_views(self) -> list[GdnState]:
+        return [state for state in self.views() if isinstance(state, GdnState)]
+
     def _gdn_rows(self, slot: int) -> list[Tensor]:
-        return [pool[slot] for pool in self._gdn_pools()]
+        return [pool[slot] for pool in self._gdn_pools([slot])]
 
     def _saved_gdn_state(self, slot: int) -> Callable[[], None]:
         """What puts it back as it is now."""
@@ -130,18 +157,22 @@ class Pools:
         _copy_all(saved := [*map(torch.empty_like, rows)], rows)
         return lambda: _copy_all(self._gdn_rows(slot), saved)
 
-    def _gdn_pools(self) -> list[Tensor]:
+    def _gdn_pools(self, slots: Iterable[int]) -> list[Tensor]:
+        """For reading or writing these slots."""
+        self.flush(slots)
         return [pool for pools in self._gdn.values() for pool in pools]
 
-    def _slot_pools(self) -> list[Tensor]:
-        return [*self._gdn_pools(), *self._recent]
+    def _slot_pools(self, slots: Iterable[int]) -> list[Tensor]:
+        return [*self._gdn_pools(slots), *self._recent]
 
     def _page_pools(self) -> list[Tensor]:
         return [pool for pools in self._attention.values() for pool in pools]
 
     def _clear(self, slots: Sequence[int]) -> None:
         """One launch takes one dtype. With two, torch would launch for each tensor."""
-        runs, pools = _runs(slots), self._slot_pools()
+        if self._buffers:
+            self._buffers.discard(slots)
+        runs, pools = _runs(slots), self._slot_pools(slots)
         for dtype in {pool.dtype for pool in pools} if runs else ():
             torch._foreach_zero_([pool[run] for pool in pools if pool.dtype == dtype for run in runs])
 
@@ -150,6 +181,9 @@ class Pools:
         if slots <= self.slot_count and pages <= self._page_count and width <= self._table.shape[1]:
             return
         self.epoch, self._accepting = self.epoch + 1, None
+        if self._buffers and slots > self.slot_count:
+            self._buffers.close()
+            self._buffers = None
         self._table = _grown(self._table, slots, width)
         for layers, size in (([*self._gdn.values(), self._recent], slots), (self._attention.values(), pages)):
             for pools in layers:
@@ -157,7 +191,7 @@ class Pools:
         self.slot_count, self._page_count = max(slots, self.slot_count), max(pages, self._page_count)
 
     def _empty(self) -> None:
-        self.epoch, self._accepting, self._pending = self.epoch + 1, None, []
+        self.epoch, self._accepting, self._pending, self._buffers = self.epoch + 1, None, [], None
         self.slot_count = self._page_count = 0
         self._table = self._table.new_empty(0, 0)
         for pools in (*self._gdn.values(), *self._attention.values(), self._recent):

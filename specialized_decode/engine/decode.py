@@ -14,7 +14,7 @@ from ..errors import UnsupportedError, warn
 from ..jit.streams import current_stream
 from ..models.model import Model
 from ..models.parts import Tactics
-from ..operands import CANDIDATES, DecodeMetadata, upload_to
+from ..operands import CANDIDATES, DecodeMetadata, State, upload_to
 from ..ops.stages import stage
 from ..ops.tokens import advance_greedy, advance_sampled
 from ..sampler import RING_DEPTH, Choice, OutputRing, Sampler
@@ -101,6 +101,8 @@ class DecodeStep(Step):
     One that is `alternating` writes GDN state to a spare slot, and the next run back again. The state before
     the latest run is then still there.
 
+    One that is `buffering` writes GDN state only at some runs, where it can; see `cache/buffers.py`.
+
     One that calls the host's modules is `deferred`: a warm-up would show their hooks tokens that nobody asked
     for.
 
@@ -118,6 +120,7 @@ class DecodeStep(Step):
         sampler: Sampler | None = None,
         width: int = 1,
         alternating: bool = False,
+        buffering: bool = False,
         drafter: Drafter | None = None,
         logits: Tensor | None = None,
         around_capture: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
@@ -129,6 +132,8 @@ class DecodeStep(Step):
         self.pending = cache.pending(rows) if width > 1 else None
         # The slots that the latest run read, those that it wrote, and the XOR of the two.
         self._state_slots = torch.full_like(self._inputs, -1) if alternating else None
+        self._slots: Sequence[int] = ()
+        self._buffers = cache.buffers_for(rows) if buffering and graph_runner and not model.calls else None
         self._routed = routing.routable(model.calls).values() if graph_runner else ()
         self._graph: Graph[Tensor] | None = None
         self.deferred: Deferred | None = None
@@ -151,6 +156,7 @@ class DecodeStep(Step):
     ) -> None:
         """`state_slots` are for an alternating step: where each row's GDN state is, and its spare."""
         self._load(tokens, slots, [self._cache.lengths[slot] for slot in slots])
+        self._slots = [*slots]
         if self._state_slots is not None:
             pairs = [*state_slots, *[(-1, -1)] * (self.rows - len(state_slots))]
             upload_to(
@@ -165,11 +171,22 @@ class DecodeStep(Step):
             for index in range(self.width)
         ]
         self._load(*zip(*rows, strict=True))
+        self._slots = [*slots]
 
     def _load_padding(self) -> None:
         self.load([], [])
 
+    def states(self) -> Sequence[State]:
+        """As the step takes them."""
+        if self._buffers:
+            return self._cache.buffered_states(self._buffers)
+        return self._cache.pending_states(self.pending) if self.pending else self._cache.views()
+
     def _run(self) -> Tensor:
+        if self._buffers:
+            self._buffers.slots.update(self._slots)
+        else:
+            self._cache.flush(self._slots)
         if self._graph is None:
             return self.deferred.run() if self.deferred else self._launch()
         self._graph.cuda.replay()
@@ -184,9 +201,7 @@ class DecodeStep(Step):
             routing.lent(self._routed, self.rows, self.tactics),
             callers_mode() if model.calls else contextlib.nullcontext(),
         ):
-            states = (self._cache.pending_states(self.pending) if self.pending else self._cache.states())[
-                : len(model.layers)
-            ]
+            states = self.states()[: len(model.layers)]
             rows = DecodeMetadata(slots, positions, self.width, swapped)
             hidden = run_observed(model, self._drafter, self._cache, tokens, states, rows, self.tactics)
             logits = model.logits(

@@ -349,6 +349,7 @@ class ModelRunner:
                 sampler=self.sampler() if key.sampling else None,
                 width=key.width,
                 alternating=key.alternating,
+                buffering=key.buffering,
                 drafter=self.drafter,
                 logits=self._shared_logits(rows) if key.shares_logits else None,
                 around_capture=partial(dumping.if_asked, title, stock_reason=self.stock_reason(rows)),

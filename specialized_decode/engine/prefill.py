@@ -87,6 +87,7 @@ class Prefiller:
         branches = (ends.get(run.slot, lengths[run.slot]) + len(run.tokens) for run in runs if run.branch)
         self._model.reach(max([0, *ends.values(), *branches]))
         for piece in ([run] for run in runs if run.tokens) if self._model.calls.sees_batch else _pieces(runs):
+            self._cache.flush(run.slot for run in piece)
             segments, tokens, rows = [], list[int](), list[int]()
             for run in piece:
                 segments.append(
@@ -195,7 +196,7 @@ class Prefiller:
                 stack.enter_context(callers_mode())
             if model.calls.sees_batch:
                 stack.enter_context(one_sequence())
-            states = self._cache.states()[: len(model.layers)]
+            states = self._cache.views()[: len(model.layers)]
             return run_observed(model, drafter, self._cache, tokens, states, segments, tactics)
 
 

@@ -73,6 +73,7 @@ class DraftedStep(DecodeStep):
         if given:
             columns = ([*each, *[0] * (len(self.drafts) - len(each))] for each in (*given, *[()] * padding))
             upload_to(self.drafts, [*zip(*columns, strict=True)])
+        self._slots = slots
         self.positions = [0] * len(slots)  # the runs since, since only the device knows the positions
 
     def _load_padding(self) -> None:

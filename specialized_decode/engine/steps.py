@@ -15,6 +15,7 @@ from .decode import DecodeStep
 
 _KEPT_BEYOND_PLAN = 8
 _GEMM_TILE = 128
+_MOST_UNBUFFERED = MAX_TOKENS // 2  # so many sequences may run rounds too, each of which would flush them
 
 # The rows that a batch is planned to fall to as it thins out. Each may cost a plan, and a capture in every
 # rollout. By the H200's plans for Qwen3.5-4B, 8 rows save 4% of the GEMMs of 16, and 2 rows 1% of those of 4.
@@ -42,6 +43,10 @@ class StepKey(NamedTuple):
     def shares_logits(self) -> bool:
         """A verify step's may be needed after another step has run."""
         return self.width == 1 or self.drafts is not None
+
+    @property
+    def buffering(self) -> bool:
+        return self.rows > _MOST_UNBUFFERED and self.width == 1 and not self.alternating
 
     def __str__(self) -> str:
         doing = f", verifying {self.width} tokens" if self.width > 1 else ""

@@ -1,6 +1,7 @@
-"""Launches csrc/gdn/gdn_decode.cu or, for a large batch, csrc/gdn/gdn_batch.cu."""
+"""Launches csrc/gdn/gdn_decode.cu or, for a large batch, csrc/gdn/gdn_batch.cu; and csrc/gdn/gdn_flush.cu."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from .. import jit
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError
-from ..operands import GdnState, GdnWeights
+from ..operands import GdnState, GdnWeights, UpdateBuffer
 from ..tactics import footprints
 from ._launching import address, describe, fields, is_aligned
 
@@ -28,6 +29,14 @@ class Operands(ctypes.Structure):
         *fields(ctypes.c_int, "rows first_slot slots key_heads"),
         *fields(ctypes.c_float, "scale eps"),
     )
+
+
+class _BatchParams(ctypes.Structure):
+    _fields_ = (*fields(Operands, "operands"), *fields(ctypes.c_void_p, "updates counts"))
+
+
+class _FlushParams(ctypes.Structure):
+    _fields_ = (*fields(ctypes.c_void_p, "layers updates counts flushed"), *fields(ctypes.c_int, "slots"))
 
 
 def check_head_dims(key_dim: int, value_dim: int) -> None:
@@ -110,7 +119,7 @@ def _in_registers(
     return kernel, rows * key_heads * kernel.cluster
 
 
-def _streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, chained: bool) -> bool:
+def streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, chained: bool) -> bool:
     """Whether csrc/gdn/gdn_batch.cu takes this state, and measures faster at this size."""
     _, value_heads, value_dim, key_dim = recurrent.shape
     takes = (
@@ -120,21 +129,28 @@ def _streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, chained
 
 
 def _streamed(
-    rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, shared: dict[str, Any], starts_late: bool
+    rows: int,
+    key_heads: int,
+    recurrent: Tensor,
+    gpu: jit.Gpu,
+    shared: dict[str, Any],
+    starts_late: bool,
+    buffer: UpdateBuffer | None,
 ) -> tuple[jit.Kernel, int]:
     """csrc/gdn/gdn_batch.cu, and its blocks."""
     _, value_heads, value_dim, key_dim = recurrent.shape
     group, stage = value_heads // key_heads, 32 * key_dim * 4
-    mixed = 2 * 4 * (2 * key_dim + group * value_dim)
+    beside = 2 * (4 * (2 * key_dim + group * value_dim) + (buffer.updates[0, 0].nbytes if buffer else 0))
     # Two blocks an SM stream faster than one. In a chain they keep the next projection from loading early,
     # which only a long stream makes up for.
     per_sm = 2 if starts_late or not shared["kEarly"] or rows * value_heads > _LONG_STREAM * gpu.sms else 1
-    stages = min(3 * per_sm, (footprints.room(gpu, large=False) - mixed) // stage)
+    stages = min(3 * per_sm, (footprints.room(gpu, large=False) - beside) // stage)
     kernel = describe(
         "gdn_batch",
-        Operands,
+        _BatchParams,
         threads=256,
-        shared_bytes=stages * stage + mixed,
+        shared_bytes=stages * stage + beside,
+        kBuffered=buffer.updates.shape[2] if buffer else 0,
         kGroup=group,
         kStages=stages,
         kWidth=4,
@@ -185,26 +201,41 @@ def gdn_decode(
     first_slot: int = 0,
     chained: bool = False,
     starts_late: bool = False,
+    buffer: UpdateBuffer | None = None,
 ) -> None:
     """One token a row, into `out` [rows, value heads * V].
 
     Rows may be strided; their elements are neighbours.
 
     Where the inputs are interleaved, `qkv` is the whole row, and the others start at their first key head's
-    part.
+    part. A `buffer` is for a state that `streams`, and that is written where it is read.
     """
     recurrent, gpu = state.recurrent, jit.gpu_of(qkv.device)
-    params = operands_of(qkv, a, b, z, weights, state, read_slots, write_slots, out)
-    params.first_slot, key_heads = first_slot, params.key_heads
+    operands = operands_of(qkv, a, b, z, weights, state, read_slots, write_slots, out)
+    operands.first_slot, key_heads = first_slot, operands.key_heads
     shared = shared_constants(weights, state, qkv.dtype, read_slots.dtype, chained)
-    if streams := _streams(len(qkv), key_heads, recurrent, gpu, chained):
-        kernel, blocks = _streamed(len(qkv), key_heads, recurrent, gpu, shared, starts_late)
+    if buffer or streams(len(qkv), key_heads, recurrent, gpu, chained):
+        kernel, blocks = _streamed(len(qkv), key_heads, recurrent, gpu, shared, starts_late, buffer)
+        params = _BatchParams(operands, *map(address, buffer or ()))
+        footprint = footprints.least(gpu, large=False) if chained else 0
+        jit.launch(kernel, params, (blocks,), qkv.device, footprint=footprint)
     else:
         kernel, blocks = _in_registers(len(qkv), key_heads, recurrent, gpu, shared)
-    jit.launch(
-        kernel,
-        params,
-        (blocks,),
-        qkv.device,
-        footprint=footprints.least(gpu, large=False) if streams and chained else 0,
+        jit.launch(kernel, operands, (blocks,), qkv.device)
+
+
+def gdn_flush(states: Sequence[GdnState], pools: Tensor, buffer: UpdateBuffer, slots: Tensor) -> None:
+    """`pools` are `gdn_verify.pools_of` the `states`, and `buffer` has one for each of those, stacked."""
+    _, heads, value_dim, key_dim = states[0].recurrent.shape
+    layers, slot_count, key_heads, buffered, _ = buffer.updates.shape
+    kernel = describe(
+        "gdn_flush",
+        _FlushParams,
+        threads=256,
+        kKeyDim=key_dim,
+        kValueDim=value_dim,
+        kGroup=heads // key_heads,
+        kBuffered=buffered,
     )
+    params = _FlushParams(*map(address, (pools, *buffer, slots)), slot_count)
+    jit.launch(kernel, params, (len(slots), key_heads, layers), pools.device, overlap=False)

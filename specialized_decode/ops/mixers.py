@@ -8,11 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .. import jit
 from ..errors import InputError
 from ..kernels import attention_decode, attention_prefill, gdn_decode, gdn_prefill, gdn_verify, host_rows
 from ..operands import (
+    BUFFERED,
     FIRST_HOST_SLOT,
     AttentionWeights,
+    BufferedState,
     DecodeMetadata,
     GdnState,
     GdnWeights,
@@ -24,9 +27,11 @@ from ..operands import (
     PrefillMetadata,
     RotaryTable,
     State,
+    UpdateBuffer,
 )
 from ..reference import attention_decode as plain_attention_decode
 from ..reference import attention_prefill as plain_attention_prefill
+from ..reference import gdn_buffered as plain_gdn_buffered
 from ..reference import gdn_decode as plain_gdn_decode
 from ..reference import gdn_prefill as plain_gdn_prefill
 from ..reference import gdn_verify as plain_gdn_verify
@@ -53,6 +58,10 @@ def state_bytes(state: State, rows: int, context: int | None) -> int | None:
     """What one token a row moves: GDN state in and out, or the keys and values of a context that may be
     unknown.
     """
+    if isinstance(state, BufferedState):  # in the mean, and each update is written once
+        recurrent, conv = (0 if pool is None else pool[0].nbytes for pool in state.state)
+        updates = state.buffer.updates[0].nbytes * (BUFFERED + 3) // (2 * BUFFERED + 2)
+        return rows * (recurrent + recurrent // (BUFFERED + 1) + 2 * conv + updates)
     if isinstance(state, PendingState):
         return rows * sum(pool[0].nbytes for pool in state.state if pool is not None)
     if isinstance(state, HostGdnState):
@@ -118,7 +127,7 @@ def _in_place(qkvz: Tensor, ba: Tensor, state: GdnState) -> tuple[Tensor, ...]:
 def _gdn(
     inputs: tuple[Tensor, ...],
     weights: GdnWeights,
-    held: GdnState | PendingState | HostGdnState,
+    held: GdnState | BufferedState | PendingState | HostGdnState,
     batch: DecodeMetadata | PrefillMetadata,
     fused: bool,
 ) -> Tensor:
@@ -136,11 +145,14 @@ def _gdn(
         verifying.gdn_verify(inputs, weights, state, held.pending, batch, out)
     elif isinstance(held, HostGdnState) and held.accepted is not None:
         verifying.gdn_snapshots(inputs, weights, held, batch.width, out)
+    elif isinstance(held, BufferedState) and not fused:
+        plain_gdn_buffered.gdn_buffered(inputs, weights, held, batch.slots, out)
     else:
         slots, first = (batch.slots, batch.slots) if batch.state_slots is None else batch.state_slots, 0
         if isinstance(held, HostGdnState):
             state, slots, first = held.for_one_token(weights), (held.slots, held.slots), FIRST_HOST_SLOT
-        chained = partial(gdn_decode.gdn_decode, chained=True, starts_late=batch.starts_late)
+        buffer = held.buffer if isinstance(held, BufferedState) else None
+        chained = partial(gdn_decode.gdn_decode, chained=True, starts_late=batch.starts_late, buffer=buffer)
         decode = chained if fused else plain_gdn_decode.gdn_decode
         decode(qkv, a, b, z, weights, state, slots[0], slots[1], out, first_slot=first)
     return out
@@ -151,3 +163,16 @@ def accepting(states: Sequence[GdnState]) -> Callable[[PendingUpdate, Tensor], N
     if states[0].recurrent.is_cuda:
         return partial(gdn_verify.gdn_accept, states, gdn_verify.pools_of(states))
     return lambda pending, accepted: plain_gdn_verify.gdn_accept(states, pending, accepted)
+
+
+def can_buffer(state: GdnState, spec: GdnSpec, rows: int) -> bool:
+    if not state.recurrent.is_cuda:
+        return True
+    return gdn_decode.streams(rows, spec.key_heads, state.recurrent, jit.gpu_of(state.recurrent.device), True)
+
+
+def flushing(states: Sequence[GdnState], buffer: UpdateBuffer) -> Callable[[Tensor], None]:
+    """As `accepting`, for the buffered updates of some slots."""
+    if states[0].recurrent.is_cuda:
+        return partial(gdn_decode.gdn_flush, states, gdn_verify.pools_of(states), buffer)
+    return partial(plain_gdn_buffered.gdn_flush, states, buffer)

@@ -20,7 +20,7 @@ from specialized_decode.kernels import drafting, experts_grouped, lora, packing,
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.expanding import expand
 from specialized_decode.kernels.experts_decode import experts_decode
-from specialized_decode.kernels.gdn_decode import gdn_decode
+from specialized_decode.kernels.gdn_decode import gdn_decode, gdn_flush
 from specialized_decode.kernels.gdn_verify import gdn_accept, gdn_snapshots, gdn_verify
 from specialized_decode.kernels.host_rows import host_rows
 from specialized_decode.matrices import QuantizedMatrix
@@ -39,6 +39,7 @@ from specialized_decode.operands import (
     RotaryTable,
     RoundMetadata,
     SharedExpert,
+    UpdateBuffer,
 )
 from specialized_decode.planner.candidates import candidates
 from specialized_decode.sampler import OutputRing
@@ -77,6 +78,13 @@ def verify_kernels(model, count, width):
         else:
             gdn_verify(inputs, layer.mixer, *state, rows, inputs[3])
             gdn_accept([state.state], rows.slots, pending, rows.slots.new_empty(1, 3))
+
+
+def buffered_kernels(inputs, weights, state, rows, spec):
+    buffer = UpdateBuffer.empty(1, spec, state.recurrent)
+    own = UpdateBuffer(*(each[0] for each in buffer))
+    gdn_decode(*inputs, weights, state, rows.slots, rows.slots, inputs[3], chained=True, buffer=own)
+    gdn_flush([state], rows.slots, buffer, rows.slots)
 
 
 def host_kernels(model, count, gpu):
@@ -144,6 +152,8 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
                 attention_decode(*inputs, layer.mixer, state, rows)
             else:
                 gdn_decode(*inputs, layer.mixer, state, rows.slots, rows.slots, inputs[3], chained=True)
+                if count >= 16:
+                    buffered_kernels(inputs, layer.mixer, state, rows, model.spec.mixers[0])
                 host_state = type(state)(state.recurrent.mT.contiguous().mT, state.conv)
                 gdn_decode(*inputs, layer.mixer, host_state, rows.slots, rows.slots, inputs[3])
         for site in () if model.spec.experts else model.linears():
