@@ -7,6 +7,7 @@ import argparse
 import inspect
 import os
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -180,6 +181,10 @@ def test_they_are_as_close_in_a_crowd(folder, exact, drafts, kernels):
     theirs, ours = distance(exact, stock["requests"]), distance(exact, plugged["requests"])
     print(f"a crowd, {drafts} drafts: {ours:.4f} against {theirs:.4f}")
     assert ours <= 1.5 * theirs
+    # With drafts, vLLM by itself is far off for a few requests, which would hide a fault in all others.
+    theirs, ours = ([distance(exact, [each]) for each in run["requests"]] for run in (stock, plugged))
+    print(f"nine in ten: {np.quantile(ours, 0.9):.4f} against {np.quantile(theirs, 0.9):.4f}")
+    assert np.quantile(ours, 0.9) <= 1.5 * np.quantile(theirs, 0.9)
     assert {"sd_attention_decode", *kernels} <= {*plugged["kernels"]}
     assert 56 < plugged["largest"] / (1 + drafts) <= 64
 
