@@ -114,7 +114,7 @@ def timed(workers: dict[bool, ProcessPoolExecutor], batches: list[int]) -> Itera
         for plugged in sorted(workers, reverse=bool(index % 2)):
             times[batch, plugged].append(workers[plugged].submit(wall_us, batch).result())
     for (batch, plugged), own in times.items():
-        row = {"batch": batch, "plug_in": plugged, "us": statistics.median(own), "each_us": own}
+        row = {"batch": batch, "plug_in": plugged, "us": round(statistics.median(own), 1), "each_us": own}
         yield harness.shown(row | workers[plugged].submit(busy, batch).result())
 
 

@@ -37,7 +37,7 @@ GENERATED = 256
 
 
 def step_bytes(engine: ModelRunner, batch: int, context: int) -> int:
-    """Weights other than experts, GDN state read and written, and keys and values read."""
+    """Weights other than experts, the GDN state that is moved, and keys and values read."""
     shapes, tactics = (
         (site.projection.shape for site in engine.model_for(batch).linears()),
         engine.tactics_for(batch),

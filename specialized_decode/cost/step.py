@@ -1,6 +1,6 @@
 """What a step costs one GPU.
 
-Only traffic that no kernel can avoid is counted: weights, keys and values, and state.
+Only weights, keys and values, and state are counted, each moved once.
 """
 
 from collections.abc import Iterable, Mapping
