@@ -258,11 +258,16 @@ class UpdateBuffer(NamedTuple):
     updates: Tensor  # [slots, key heads, BUFFERED, floats]: `Update` of csrc/gdn/gdn_buffer.cuh
     counts: Tensor  # int32 [slots, key heads]
 
+    @staticmethod
+    def floats(spec: GdnSpec) -> int:
+        """Of one update."""
+        group = spec.value_heads // spec.key_heads
+        return spec.key_dim + group * spec.value_dim + max(8, group)
+
     @classmethod
     def empty(cls, layers: int, spec: GdnSpec, recurrent: Tensor) -> "UpdateBuffer":
         """For so many layers with pools like `recurrent`, stacked."""
-        owners, group = (layers, len(recurrent), spec.key_heads), spec.value_heads // spec.key_heads
-        floats = spec.key_dim + group * spec.value_dim + max(8, group)
+        owners, floats = (layers, len(recurrent), spec.key_heads), cls.floats(spec)
         return cls(
             recurrent.new_empty(*owners, BUFFERED, floats), recurrent.new_zeros(owners, dtype=torch.int32)
         )

@@ -21,7 +21,8 @@ class UpdateBuffers:
         self._all = UpdateBuffer.empty(len(states), spec, states[0].recurrent)
         self._flush = flushing(states, self._all)
         self.states = [*map(BufferedState, states, map(UpdateBuffer, *self._all))]
-        self.slots = set[int]()  # no other has an update; a step adds its own before it runs
+        self.slots = set[int]()  # no other has an update
+        self._flush(self._uploaded([0]))  # compiles now, and not in the middle of a batch
 
     @property
     def nbytes(self) -> int:

@@ -1,5 +1,6 @@
 """The tensors of a cache: each layer's pools of slots or of pages, and the page table."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..operands import PAGE, RECENT, DraftState, GdnState, Pages, PendingState, PendingUpdate, State
-from ..ops.mixers import accepting, can_buffer
+from ..ops.mixers import accepting, takes_buffer
 from ..spec import DrafterSpec, GdnSpec, ModelSpec
 from .buffers import UpdateBuffers
 
@@ -111,17 +112,26 @@ class Pools:
             for state in self.views()
         ]
 
-    def buffers_for(self, rows: int) -> UpdateBuffers | None:
-        """If a step of so many rows can use them. They last until the pools move."""
+    def can_buffer(self, rows: int) -> bool:
+        """Whether a step of so many rows can buffer its updates until the pools move. It makes the buffers,
+        which nothing else may hold: they would keep the old pools alive.
+        """
         specs = {mixer for mixer in self.mixers if isinstance(mixer, GdnSpec)}
-        if len(specs) != 1 or not can_buffer((states := self._gdn_views())[0], spec := specs.pop(), rows):
-            return None
-        self._buffers = self._buffers or UpdateBuffers(states, spec)
-        return self._buffers
+        if len(specs) != 1 or not takes_buffer((states := self._gdn_views())[0], spec := specs.pop(), rows):
+            return False
+        with contextlib.suppress(torch.OutOfMemoryError):
+            self._buffers = self._buffers or UpdateBuffers(states, spec)
+        return self._buffers is not None
 
-    def buffered_states(self, buffers: UpdateBuffers) -> list[State]:
-        each = iter(buffers.states)
+    def buffered_states(self) -> list[State]:
+        assert self._buffers
+        each = iter(self._buffers.states)
         return [next(each) if isinstance(state, GdnState) else state for state in self.views()]
+
+    def note_buffered(self, slots: Iterable[int]) -> None:
+        """Before each run of a step that buffers."""
+        assert self._buffers
+        self._buffers.slots.update(slots)
 
     def flush(self, slots: Iterable[int]) -> None:
         if self._buffers:

@@ -133,7 +133,9 @@ class DecodeStep(Step):
         # The slots that the latest run read, those that it wrote, and the XOR of the two.
         self._state_slots = torch.full_like(self._inputs, -1) if alternating else None
         self._slots: Sequence[int] = ()
-        self._buffers = cache.buffers_for(rows) if buffering and graph_runner and not model.calls else None
+        self._buffering = (
+            buffering and graph_runner is not None and not model.calls and cache.can_buffer(rows)
+        )
         self._routed = routing.routable(model.calls).values() if graph_runner else ()
         self._graph: Graph[Tensor] | None = None
         self.deferred: Deferred | None = None
@@ -178,13 +180,13 @@ class DecodeStep(Step):
 
     def states(self) -> Sequence[State]:
         """As the step takes them."""
-        if self._buffers:
-            return self._cache.buffered_states(self._buffers)
+        if self._buffering:
+            return self._cache.buffered_states()
         return self._cache.pending_states(self.pending) if self.pending else self._cache.views()
 
     def _run(self) -> Tensor:
-        if self._buffers:
-            self._buffers.slots.update(self._slots)
+        if self._buffering:
+            self._cache.note_buffered(self._slots)
         else:
             self._cache.flush(self._slots)
         if self._graph is None:

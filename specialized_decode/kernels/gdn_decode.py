@@ -10,7 +10,8 @@ from torch import Tensor
 from .. import jit
 from .._arithmetic import ceil_div
 from ..errors import UnsupportedError
-from ..operands import GdnState, GdnWeights, UpdateBuffer
+from ..operands import BUFFERED, GdnState, GdnWeights, UpdateBuffer
+from ..spec import GdnSpec
 from ..tactics import footprints
 from ._launching import address, describe, fields, is_aligned
 
@@ -119,13 +120,26 @@ def _in_registers(
     return kernel, rows * key_heads * kernel.cluster
 
 
-def streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, chained: bool) -> bool:
+def _streams(rows: int, key_heads: int, recurrent: Tensor, gpu: jit.Gpu, chained: bool) -> bool:
     """Whether csrc/gdn/gdn_batch.cu takes this state, and measures faster at this size."""
     _, value_heads, value_dim, key_dim = recurrent.shape
     takes = (
         recurrent.dtype == torch.float32 and is_aligned(recurrent, 4) and key_dim % 32 == value_dim % 32 == 0
     )
     return takes and value_heads <= 8 * key_heads and rows * value_heads > (0.9 if chained else 2) * gpu.sms
+
+
+def _ring_bytes(key_dim: int, values: int, buffered_bytes: int) -> tuple[int, int]:
+    """Of a stage, and of what lies beside the ring for two rows of a key head with so many values."""
+    return 32 * key_dim * 4, 2 * (4 * (2 * key_dim + values) + buffered_bytes)
+
+
+def takes_buffer(rows: int, spec: GdnSpec, recurrent: Tensor, gpu: jit.Gpu) -> bool:
+    """Whether the state is streamed, with room for two stages beside the updates."""
+    values, buffered_bytes = spec.values // spec.key_heads, 4 * BUFFERED * UpdateBuffer.floats(spec)
+    stage, beside = _ring_bytes(spec.key_dim, values, buffered_bytes)
+    has_room = 2 * stage + beside <= footprints.room(gpu, large=False)
+    return has_room and _streams(rows, spec.key_heads, recurrent, gpu, True)
 
 
 def _streamed(
@@ -139,8 +153,8 @@ def _streamed(
 ) -> tuple[jit.Kernel, int]:
     """csrc/gdn/gdn_batch.cu, and its blocks."""
     _, value_heads, value_dim, key_dim = recurrent.shape
-    group, stage = value_heads // key_heads, 32 * key_dim * 4
-    beside = 2 * (4 * (2 * key_dim + group * value_dim) + (buffer.updates[0, 0].nbytes if buffer else 0))
+    group = value_heads // key_heads
+    stage, beside = _ring_bytes(key_dim, group * value_dim, buffer.updates[0, 0].nbytes if buffer else 0)
     # Two blocks an SM stream faster than one. In a chain they keep the next projection from loading early,
     # which only a long stream makes up for.
     per_sm = 2 if starts_late or not shared["kEarly"] or rows * value_heads > _LONG_STREAM * gpu.sms else 1
@@ -208,13 +222,13 @@ def gdn_decode(
     Rows may be strided; their elements are neighbours.
 
     Where the inputs are interleaved, `qkv` is the whole row, and the others start at their first key head's
-    part. A `buffer` is for a state that `streams`, and that is written where it is read.
+    part. A `buffer` is for a state that `takes_buffer`, and that is written where it is read.
     """
     recurrent, gpu = state.recurrent, jit.gpu_of(qkv.device)
     operands = operands_of(qkv, a, b, z, weights, state, read_slots, write_slots, out)
     operands.first_slot, key_heads = first_slot, operands.key_heads
     shared = shared_constants(weights, state, qkv.dtype, read_slots.dtype, chained)
-    if buffer or streams(len(qkv), key_heads, recurrent, gpu, chained):
+    if buffer or _streams(len(qkv), key_heads, recurrent, gpu, chained):
         kernel, blocks = _streamed(len(qkv), key_heads, recurrent, gpu, shared, starts_late, buffer)
         params = _BatchParams(operands, *map(address, buffer or ()))
         footprint = footprints.least(gpu, large=False) if chained else 0

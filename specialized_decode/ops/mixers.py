@@ -165,10 +165,9 @@ def accepting(states: Sequence[GdnState]) -> Callable[[PendingUpdate, Tensor], N
     return lambda pending, accepted: plain_gdn_verify.gdn_accept(states, pending, accepted)
 
 
-def can_buffer(state: GdnState, spec: GdnSpec, rows: int) -> bool:
-    if not state.recurrent.is_cuda:
-        return True
-    return gdn_decode.streams(rows, spec.key_heads, state.recurrent, jit.gpu_of(state.recurrent.device), True)
+def takes_buffer(state: GdnState, spec: GdnSpec, rows: int) -> bool:
+    pool = state.recurrent
+    return not pool.is_cuda or gdn_decode.takes_buffer(rows, spec, pool, jit.gpu_of(pool.device))
 
 
 def flushing(states: Sequence[GdnState], buffer: UpdateBuffer) -> Callable[[Tensor], None]:

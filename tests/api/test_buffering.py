@@ -1,6 +1,7 @@
 """Large steps write GDN state only now and then. Whatever comes between them must find it whole."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from specialized_decode.cache.buffers import UpdateBuffers
 from specialized_decode.cache.manager import CacheManager
 from specialized_decode.engine.round_runner import RoundRunner
 from specialized_decode.engine.rounds import Round
+from specialized_decode.operands import UpdateBuffer
 from specialized_decode.planner.step_planning import StepPlanning
 
 from ..drafters import draft_option, few_words
@@ -23,9 +25,10 @@ STREAMED = {"linear_value_head_dim": 32}  # the batch kernel takes such heads
 CROWD = 34
 
 pytestmark = pytest.mark.usefixtures("planned")
+flushes = pytest.mark.usefixtures("_some_updates_are_flushed")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _some_updates_are_flushed(monkeypatch):
     counts, flush = [], UpdateBuffers.flush
 
@@ -66,6 +69,7 @@ def act(decoder, held, action, draw):
     return torch.zeros(1)
 
 
+@flushes
 @pytest.mark.parametrize("seed", range(2))
 def test_any_call_between_large_steps_gets_the_bits_that_it_would_without_a_buffer(place, seed, monkeypatch):
     def run():
@@ -80,10 +84,11 @@ def test_any_call_between_large_steps_gets_the_bits_that_it_would_without_a_buff
     held, outputs = run()
     for tokens, logits in [*zip(held.values(), outputs[-1], strict=True)][::11]:
         assert_as_transformers(model, [*tokens, 1], logits)
-    monkeypatch.setattr(CacheManager, "buffers_for", lambda *_: None)
+    monkeypatch.setattr(CacheManager, "can_buffer", lambda *_: False)
     assert all(map(same_bits, outputs, run()[1]))
 
 
+@flushes
 def test_a_large_batch_hands_back_its_whole_state(place):
     pair = Pair(place, **STREAMED)
     inputs = batch_of(*[3] * CROWD, device=pair.device) | {
@@ -107,6 +112,7 @@ def serve_crowd(model, longest, **options):
         assert_follows(model, *each)
 
 
+@flushes
 def test_a_crowd_is_preempted(place, monkeypatch):
     swaps, swap_out = [], CacheManager.swap_out
     monkeypatch.setattr(CacheManager, "swap_out", lambda *args: swaps.append(1) or swap_out(*args))
@@ -114,6 +120,7 @@ def test_a_crowd_is_preempted(place, monkeypatch):
     assert swaps
 
 
+@flushes
 def test_a_crowd_thins_out_into_rounds(place, tmp_path, monkeypatch):
     rounds, read = [], Round.read
     monkeypatch.setattr(Round, "read", lambda *args: rounds.append(1) or read(*args))
@@ -122,3 +129,28 @@ def test_a_crowd_thins_out_into_rounds(place, tmp_path, monkeypatch):
     model = few_words(make_model(**place, **STREAMED))
     serve_crowd(model, 16, draft=draft_option(model, "mtp", tmp_path))
     assert rounds
+
+
+@flushes
+def test_the_buffers_go_when_the_pools_grow_and_so_hold_no_old_pool(place):
+    decoder = sd.Decoder(make_model(**place, **STREAMED))
+    cache, slots = decoder._runner.cache, [decoder.open() for _ in range(CROWD)]
+    decoder.step(slots, [1] * CROWD)
+    buffers, size = weakref.ref(cache._buffers), cache.slot_count
+    while cache.slot_count == size:
+        decoder.open()
+    assert buffers() is None
+
+
+def test_without_memory_for_the_buffers_a_step_writes_the_state(place, monkeypatch):
+    def refuse(*args):
+        asked.append(args)
+        raise torch.OutOfMemoryError
+
+    model, asked = make_model(**place, **STREAMED), []
+    monkeypatch.setattr(UpdateBuffer, "empty", refuse)
+    decoder = sd.Decoder(model, max_sequences=CROWD, max_tokens=200)
+    slots = [decoder.open() for _ in range(CROWD)]
+    logits = [decoder.step(slots, [token] * CROWD)[-1] for token in (5, 6, 7)]
+    assert_as_transformers(model, [5, 6, 7], torch.stack(logits))
+    assert len(asked) == 1

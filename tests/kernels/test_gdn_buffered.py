@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from specialized_decode import jit
-from specialized_decode.kernels.gdn_decode import gdn_decode, gdn_flush
+from specialized_decode.kernels.gdn_decode import gdn_decode, gdn_flush, takes_buffer
 from specialized_decode.kernels.gdn_verify import pools_of
 from specialized_decode.operands import BUFFERED, BufferedState, GdnState, UpdateBuffer
 from specialized_decode.reference import gdn_buffered as reference
 from specialized_decode.spec import GdnSpec
 
+from ..gpus import GPUS
 from ..tensors import NAN, error, same_bits
 from .gdn_cases import SHIPPED, make_case
 
@@ -67,3 +68,15 @@ def test_the_reference_flushes_what_the_kernel_has_buffered_and_goes_on_from_it(
     assert error(out, step(case, case.state, slots)) < 5e-3 and (buffer.counts == 2).all()
     reference.gdn_flush([state], both, slots)
     assert error(state.recurrent, case.state.recurrent) < 1e-5
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
+@pytest.mark.parametrize("spec", [GdnSpec(16, 16 * group, 128, 128, 4) for group in (1, 2, 3, 8)], ids=str)
+def test_a_buffer_is_taken_only_if_it_leaves_the_ring_two_stages(gpu, spec, monkeypatch):
+    case, kernels = make_case(spec, 64, "cpu", slots=1), []
+    monkeypatch.setattr(jit, "gpu_of", lambda device: gpu)
+    monkeypatch.setattr(jit, "launch", lambda kernel, *_, **__: kernels.append(kernel))
+    buffer = UpdateBuffer(*(each[0] for each in new_buffer(1, spec, case.state)))
+    step(case, case.state, torch.zeros(64, dtype=torch.int32), buffer)
+    is_taken = takes_buffer(64, spec, case.state.recurrent, gpu)
+    assert is_taken == (dict(kernels[0].constants)["kStages"] >= 2) and (is_taken or gpu.arch == "sm_120")
