@@ -156,8 +156,9 @@ def _streamed(
     group = value_heads // key_heads
     stage, beside = _ring_bytes(key_dim, group * value_dim, buffer.updates[0, 0].nbytes if buffer else 0)
     # Two blocks an SM stream faster than one. In a chain they keep the next projection from loading early,
-    # which only a long stream makes up for.
-    per_sm = 2 if starts_late or not shared["kEarly"] or rows * value_heads > _LONG_STREAM * gpu.sms else 1
+    # which only a long stream makes up for. With a buffer, the kernel for one block spills.
+    is_long = rows * value_heads > _LONG_STREAM * gpu.sms
+    per_sm = 2 if buffer or is_long or starts_late or not shared["kEarly"] else 1
     stages = min(3 * per_sm, (footprints.room(gpu, large=False) - beside) // stage)
     kernel = describe(
         "gdn_batch",
