@@ -1,6 +1,8 @@
 """The count against the bytes of checkpoints that compressed-tensors and AutoRound write."""
 
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -84,15 +86,22 @@ def test_an_assumed_format_is_the_size_that_compressed_tensors_writes(tmp_path, 
     assert counted(SMALL["llama"] | SIZES, format=name) == stored(tmp_path)
 
 
+def quantize(source, out, layout, **options):
+    from auto_round import AutoRound
+
+    AutoRound(str(source), **options).quantize_and_save(str(out), layout)
+
+
 def round_to_nearest(folder, scheme, layout, changes):
     """Has AutoRound write a model with experts, and returns the folder that it chose."""
-    library = pytest.importorskip("auto_round")
     source = folder / "source"
     build(SMALL["qwen3_moe"] | SIZES, "cpu", dtype=torch.bfloat16).save_pretrained(source)
     words = Tokenizer(models.WordLevel({"a": 0}, "a"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(source)
     options = {"iters": 0, "disable_opt_rtn": True, "device_map": "cpu", "layer_config": changes}
-    library.AutoRound(str(source), scheme=scheme, **options).quantize_and_save(str(folder / "out"), layout)
+    # It replaces transformers' block of experts for the rest of its process.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(quantize, source, folder / "out", layout, scheme=scheme, **options).result()
     return next((folder / "out").rglob("config.json")).parent
 
 
