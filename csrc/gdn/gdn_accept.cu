@@ -4,12 +4,7 @@
 // A block owns kRows rows of one value head's state, and a share of the conv's channels. It is launched
 // without PDL.
 // Assumes our own pools: dense, FP32, K contiguous; and conv state as [slots, kHistory, channels].
-#include <common/common.cuh>
-
-struct Pools {
-  float* state;
-  Element* history;
-};
+#include <gdn/gdn_pools.cuh>
 
 struct Params {
   const Pools* layers;

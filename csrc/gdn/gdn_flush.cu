@@ -3,11 +3,7 @@
 // A block owns one key head of a slot. It is launched without PDL. Assumes our own pools: dense, FP32, K
 // contiguous.
 #include <gdn/gdn_buffer.cuh>
-
-struct Pools {
-  float* state;
-  Element* history;
-};
+#include <gdn/gdn_pools.cuh>
 
 struct Params {
   const Pools* layers;

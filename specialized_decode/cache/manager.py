@@ -149,8 +149,9 @@ class CacheManager(Pools):
         """
         self._begin_change()
         pairs = upload([*sources.items()], self.device, torch.int64)
+        pools = self._table, *self._slot_pools([*sources, *sources.values()])
         for twins, slots in (some.T for some in pairs.split(_COPIED_AT_ONCE)):
-            for pool in (self._table, *self._slot_pools([*sources, *sources.values()])):
+            for pool in pools:
                 pool[twins] = pool[slots]
         for twin, slot in sources.items():
             before, self._pages[twin] = self._pages[twin], self._pages[slot][: _pages_for(self.lengths[slot])]

@@ -102,7 +102,7 @@ def _verify(
 
 
 def pools_of(states: Sequence[GdnState]) -> Tensor:
-    """The addresses that `gdn_accept` takes. They are void once a pool moves."""
+    """The addresses that `gdn_accept` and `gdn_flush` take. They are void once a pool moves."""
     return torch.tensor(
         [[address(pool) for pool in state] for state in states], device=states[0].recurrent.device
     )
