@@ -7,7 +7,7 @@ trusting the versions, each tactic is checked against the reference before it is
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ..errors import PlanError
@@ -27,18 +27,27 @@ def folder_for(gpu: Gpu) -> Path:
 
 
 def shipped_plan(projections: Mapping[Shape, Projection], tokens: int, store: Store) -> Plan | None:
-    for path in sorted(folder_for(store.gpu).glob("*.json")):
+    plan = unchecked_plans(projections, [tokens], store.gpu).get(tokens)
+    return plan if plan and passes_check(plan, projections, tokens, store) else None
+
+
+def unchecked_plans(shapes: Collection[Shape], counts: Collection[int], gpu: Gpu) -> dict[int, Plan]:
+    """For each count that has one, the plan of just these shapes."""
+    found: dict[int, Plan] = {}
+    for path in sorted(folder_for(gpu).glob("*.json")):
+        if len(found) == len(counts):
+            break
         try:
             plan = Plan.load(path)
         except PlanError:
             continue
-        shapes = {shape for shape, count in plan._choices if count == tokens}
-        if plan._environment.sms == store.gpu.sms and shapes == set(projections):
-            return plan if _passes_check(plan, projections, tokens, store) else None
-    return None
+        for tokens in counts if plan._environment.sms == gpu.sms else ():
+            if {shape for shape, count in plan._choices if count == tokens} == set(shapes):
+                found.setdefault(tokens, plan)
+    return found
 
 
-def _passes_check(plan: Plan, projections: Mapping[Shape, Projection], tokens: int, store: Store) -> bool:
+def passes_check(plan: Plan, projections: Mapping[Shape, Projection], tokens: int, store: Store) -> bool:
     """The store remembers a pass."""
     choices = [plan._choices[shape, tokens] for shape in projections]
     key = "checked", [(choice.shape, choice.tactic) for choice in choices], tokens

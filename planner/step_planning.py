@@ -21,6 +21,7 @@ from ..ops.projection import compile_all, prepare
 from ..plan import Plan, RoundTime
 from ..tactics import Shape
 from .making import DEFAULT_TOKENS, Planner, distinct, projections_of
+from .prompts import PlannedPrompts
 from .store import check_covers, environment_of
 
 PlanArgument = Plan | str | os.PathLike[str] | None
@@ -57,6 +58,9 @@ class NoPlanning:
 
     def tactics(self, model: Model, tokens: int) -> Tactics:
         return {}
+
+    def for_prompts(self, model: Model) -> None:
+        return None
 
     def alone(self, projections: Iterable[Projection], tokens: int) -> Tactics:
         return {}
@@ -96,6 +100,9 @@ class StepPlanning:
             tokens,
             lambda: Planner(device).for_own_step(model, tokens, take_shipped=True),
         )
+
+    def for_prompts(self, model: Model) -> PlannedPrompts | None:
+        return PlannedPrompts(model, self._plan) if self._plan is None or self._usable else None
 
     def alone(self, projections: Iterable[Projection], tokens: int) -> Tactics:
         def measure() -> Plan:

@@ -4,7 +4,8 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property, partial
 from typing import Protocol, TypeVar, cast
 
 import torch
@@ -40,12 +41,22 @@ _STOCK_ROWS = 16  # above the plan, batches are padded to a multiple of this, to
 _VERIFIED_SEQUENCES = 8  # the same for verify steps, each of which keeps its logits
 
 
+class PromptTactics(Protocol):
+    def compile(self) -> None: ...
+
+    def __call__(self, tokens: int) -> tuple[int, Tactics] | None:
+        """The count that holds so many tokens, and its tactics."""
+
+
 class Planning(Protocol):
     """Where tactics come from. Asked once for each count, when it is first needed."""
 
     def counts(self, model: Model) -> Sequence[int]: ...
 
     def tactics(self, model: Model, tokens: int) -> Tactics: ...
+
+    def for_prompts(self, model: Model) -> PromptTactics | None:
+        """Those that need no measuring."""
 
     def alone(self, projections: Iterable[Projection], tokens: int) -> Tactics:
         """For projections that are not the model's."""
@@ -247,6 +258,7 @@ class ModelRunner:
         self.adoptions += 1
         self.tactics.clear()
         self._prefill_tactics.clear()
+        vars(self).pop("_prompt_tactics", None)
 
     def refresh_packs(self) -> None:
         if self.packs:
@@ -321,6 +333,17 @@ class ModelRunner:
             self._prefill_tactics[rows] = self.planning.tactics(self.model, rows)
         return rows, self._prefill_tactics[rows]
 
+    @cached_property
+    def _prompt_tactics(self) -> PromptTactics | None:
+        """Their kernels are compiled beside the mixers' of the first prompt, and so cost it little."""
+        if not self.counts or self.model.calls or not (found := self.planning.for_prompts(self.model)):
+            return None
+        with ThreadPoolExecutor(1) as pool:
+            compiled = pool.submit(found.compile)
+            self.prefiller.compile()
+            compiled.result()
+        return found
+
     def exact_tactics(self, rows: int) -> Tactics:
         """For a step that is not padded to a planned count."""
         return self.tactics_for(rows) if rows == self.rows_for(rows) else {}
@@ -393,7 +416,8 @@ class ModelRunner:
     def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
         self.cache.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})
         with self.cache.all_or_nothing(slots):
-            outputs = self.prefiller.outputs([*map(Chunk, slots, prompts)], drafter=self.drafter)
+            runs = [*map(Chunk, slots, prompts)]
+            outputs = self.prefiller.outputs(runs, self._prompt_tactics, self.drafter)
             return self.model.logits(torch.cat([*outputs]), {})
 
     def step(self, slots: Sequence[int], tokens: Sequence[int]) -> Tensor:

@@ -53,9 +53,7 @@ class _Captured:
 
 
 class Prefiller:
-    """On stock GEMMs, a size runs eagerly when it is new and as a graph from its second time on.
-
-    A planned one is a graph.
+    """A size runs eagerly when it is new and as a graph from its second time on, with the same bits.
 
     Where the host's own modules are called, every pass is eager and has no padding: they see the real tokens,
     once. A hook or an unknown module sees each run whole and by itself, as in transformers' own forward.
@@ -64,23 +62,29 @@ class Prefiller:
     def __init__(self, model: Model, cache: CacheManager, *, capturing: bool = True) -> None:
         self._model, self._cache, self._device = model, cache, cache.device
         self._capturing = capturing and not model.calls
+        self._is_compiled = cache.device.type != "cuda" or bool(model.calls)  # or has no need to be
         self._start_again()
 
     def _start_again(self) -> None:
         self._seen: set[PrefillSize] = set()
-        # By size, whether it is planned, and whether a drafter observes it; the latest last.
-        self._captured: dict[tuple[PrefillSize, bool, bool], _Captured] = {}
+        # By size, tactics, and whether a drafter observes it; the latest last.
+        self._captured: dict[tuple[PrefillSize, frozenset[object], bool], _Captured] = {}
         self._graph_runner: GraphRunner | None = None
         self._largest = (0, 0)
         self._epoch = self._cache.epoch
 
     def outputs(
-        self, runs: Sequence[Chunk], planned: Planned | None = None, drafter: Drafter | None = None
+        self,
+        runs: Sequence[Chunk],
+        planned: Planned | None = None,
+        drafter: Drafter | None = None,
+        *,
+        at_once: bool = False,
     ) -> Iterator[Tensor]:
         """The wanted rows of the residual stream after the last layer, in order, a pass at a time.
 
         Branches come last, and see what the other runs have appended. The slots of those must have room for
-        it.
+        it. With `at_once`, a planned pass is a graph from its first time on.
         """
         lengths = self._cache.lengths
         ends = {run.slot: lengths[run.slot] + len(run.tokens) for run in runs if not run.branch}
@@ -102,7 +106,7 @@ class Prefiller:
                 tokens += run.tokens
                 rows += range(len(tokens) - run.wanted, len(tokens))
                 lengths[run.slot] += 0 if run.branch else len(run.tokens)
-            hidden = self._run(tokens, segments, planned(len(tokens)) if planned else None, drafter)
+            hidden = self._run(tokens, segments, planned(len(tokens)) if planned else None, drafter, at_once)
             yield hidden[upload(rows, self._device)]
 
     def _run(
@@ -111,11 +115,11 @@ class Prefiller:
         segments: list[Segment],
         planned: tuple[int, Tactics] | None,
         drafter: Drafter | None,
+        at_once: bool,
     ) -> Tensor:
         if self._epoch != self._cache.epoch:
             self._start_again()
-        if self._device.type == "cuda" and not self._model.calls:
-            self._compile()
+        self.compile()
         count, tactics = planned or (
             len(tokens) + -len(tokens) % (_TILE if len(tokens) > _TILE else _SHORT_TILE),
             {},
@@ -123,9 +127,9 @@ class Prefiller:
         count, tactics = (len(tokens), {}) if self._model.calls else (count, tactics)
         padded = tokens + [0] * (count - len(tokens))
         size = PrefillSize(count, 1 << (len(segments) - 1).bit_length(), PrefillSize.of(segments).phases)
-        key = (size, bool(planned), bool(drafter))
+        key = (size, frozenset(tactics.items()), bool(drafter))
         captured = self._captured.pop(key) if key in self._captured else None
-        if captured is None and self._capturing and (planned or size in self._seen):
+        if captured is None and self._capturing and ((planned and at_once) or size in self._seen):
             try:
                 captured = self._capture(size, tactics, drafter)
             except torch.OutOfMemoryError:
@@ -138,7 +142,8 @@ class Prefiller:
             return self._launch(
                 self._model,
                 upload(padded, self._device),
-                PrefillMetadata(segments, self._device),
+                # A drafter takes as many rows as the tables have, and a tactic's kernel is for one count.
+                PrefillMetadata(segments, self._device, size if tactics else None),
                 tactics,
                 drafter,
             )
@@ -171,14 +176,17 @@ class Prefiller:
         ):
             return _Captured(tokens, segments, self._graph_runner.record(launch))
 
-    def _compile(self) -> None:
+    def compile(self) -> None:
         """Compiles the Triton kernels side by side, once in a process for a kind of model."""
-        if (kind := (self._model.spec, self._cache.dtype, self._device)) in _compiled:
+        if self._is_compiled:
             return
-        with ahead.compiling(self._device):
-            for segments in (1, FEW_SEGMENTS + 1):
-                self._launch(self._model.shortened(1), *self._padding(PrefillSize(_SHORT_TILE, segments)), {})
-        _compiled.add(kind)
+        if (kind := (self._model.spec, self._cache.dtype, self._device)) not in _compiled:
+            short = self._model.shortened(1)
+            with ahead.compiling(self._device):
+                for segments in (1, FEW_SEGMENTS + 1):
+                    self._launch(short, *self._padding(PrefillSize(_SHORT_TILE, segments)), {})
+            _compiled.add(kind)
+        self._is_compiled = True
 
     def _padding(self, size: PrefillSize) -> tuple[Tensor, PrefillMetadata]:
         return upload([0] * size.tokens, self._device), PrefillMetadata([], self._device, size)

@@ -125,7 +125,7 @@ def _log_probabilities(
     runner: ModelRunner, runs: Sequence[Chunk], head: FusedLinear | ModuleFallback
 ) -> Iterator[Tensor]:
     runner.cache.reserve({run.slot: len(run.tokens) for run in runs if not run.branch})
-    for hidden in runner.prefiller.outputs(runs, runner.planned_for):
+    for hidden in runner.prefiller.outputs(runs, runner.planned_for, at_once=True):
         for rows in hidden.split(_ROWS) if len(hidden) else ():
             logits = (
                 project_unrounded(rows, head.projection)

@@ -106,6 +106,11 @@ def normed(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else (fused_glue if x.is_cuda else plain_glue).rms_norm(x, norm)
 
 
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    """SiLU(gate) * up, which may take the place of `gate`. Both have the same strides."""
+    return (fused_glue if gate.is_cuda else plain_glue).silu_multiply(gate, up)
+
+
 def _by_piece(
     weight: Matrix,
     bias: Tensor | None,
@@ -145,11 +150,11 @@ def _stock(
 ) -> tuple[Tensor, ...]:
     if residual is not None and projection.low_rank:  # one sum: each rounds at the residual's size
         return (residual.add_(*_stock(x, projection, None)),)
-    glue, x = fused_glue if x.is_cuda else plain_glue, normed(x, projection.norm)
+    x = normed(x, projection.norm)
     if residual is None and out is None:
         parts = tuple(map(partial(linear, x), projection.weights, projection.biases))
         _add_terms(x, projection, parts)
-        return (glue.silu_multiply(*parts),) if projection.gated else parts
+        return (gated(*parts),) if projection.gated else parts
     (weight,), (bias,) = projection.weights, projection.biases
     target = out if residual is None else residual
     assert target is not None

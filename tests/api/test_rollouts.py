@@ -69,6 +69,7 @@ def planned(monkeypatch):
 
     monkeypatch.setattr(ModelRunner, "_adopt", adopt_with_counts)
     monkeypatch.setattr(StepPlanning, "tactics", lambda _, model, tokens: counts.append(tokens) or {})
+    monkeypatch.setattr(StepPlanning, "for_prompts", lambda *_: None)
     return counts
 
 

@@ -17,9 +17,9 @@ from vllm.model_executor.layers.quantization import fp8
 from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
 
 from specialized_decode.formats import Fp8
-from specialized_decode.integrations.vllm import depths
+from specialized_decode.integrations.vllm import depths, plugin
 from specialized_decode.integrations.vllm.binding import bind
-from specialized_decode.ops import eligibility
+from specialized_decode.ops import eligibility, projection
 
 from ..models import VOCABULARY, make_model
 from ..tensors import error
@@ -119,6 +119,40 @@ def test_a_verify_step_finds_its_slots_and_accepted_tokens_without_metadata(star
         for rows, (each, count) in zip(output.split(4), counts.items(), strict=False):
             assert error(rows, expected[each, at[each] : at[each] + 4]) < 1e-4
             engine.accept(each, count)
+
+
+@pytest.mark.parametrize(
+    ("kind", "drafts", "size", "is_ours"),
+    [
+        ("hybrid", 3, 72, True),
+        ("hybrid", 3, 256, True),
+        ("hybrid", 3, 264, False),
+        ("hybrid", 0, 72, False),
+        ("experts", 3, 72, False),
+    ],
+)
+def test_beyond_the_plan_only_a_dense_hybrids_verify_steps_are_ours(
+    started, monkeypatch, kind, drafts, size, is_ours
+):
+    monkeypatch.setattr(plugin, "_counts", lambda worker: [size])
+    (engine, theirs), ids, width = started(kind, drafts), texts(8), 1 + drafts
+    expected = theirs(ids).last_hidden_state
+    for at in (0, width):
+        tokens = {each: ids[each, at : at + width].tolist() for each in (2, 0)}
+        output, capture = engine.step(tokens, ours=True, padding=size // width - 2, stale=is_ours)
+        assert capture.reasons == ({size: None} if is_ours else {})
+        assert error(output[: 2 * width], expected[[2, 0], at : at + width].flatten(0, 1)) < 1e-4
+        for each in tokens:
+            engine.accept(each, width)
+
+
+def test_a_stock_gemm_takes_each_of_vllms_merged_weights_whole(started, monkeypatch):
+    (engine, _), heights, linear = started("hybrid"), [], projection.linear
+    engine.step({0: [5]}, ours=True)
+    monkeypatch.setattr(projection, "linear", lambda x, w, b: heights.append(len(w)) or linear(x, w, b))
+    engine.step({0: [5]}, ours=True)
+    merged = (each for each in engine.model.modules() if len(getattr(each, "output_sizes", ())) > 1)
+    assert sorted(heights) == sorted(len(each.weight) for each in merged)
 
 
 class Graph:

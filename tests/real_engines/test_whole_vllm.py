@@ -7,6 +7,7 @@ import argparse
 import inspect
 import os
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -23,20 +24,23 @@ DRAFTED = "spec_decode_num_drafts", "spec_decode_num_accepted_tokens"
 
 class Counting(in_vllm.Profiling):
     def count_steps_without_metadata(self):
-        state, self.without_metadata = self.model_runner.model_state, 0
+        state, self.without_metadata = self.model_runner.model_state, []
         stock = state.prepare_attn
 
-        def prepare_attn(*args, **kwargs):
-            self.without_metadata += not (metadata := stock(*args, **kwargs))
+        def prepare_attn(batch, *args, **kwargs):
+            if not (metadata := stock(batch, *args, **kwargs)):
+                self.without_metadata.append(batch.num_tokens_after_padding)
             return metadata
 
         state.prepare_attn = prepare_attn
 
     def steps_without_metadata(self):
+        """The tokens of each."""
         return self.without_metadata
 
 
-def start_engine(folder, plugged, **options):
+def start_engine(folder, drafts, plugged, **options):
+    options |= {"speculative_config": {"method": "mtp", "num_speculative_tokens": drafts}} if drafts else {}
     os.environ["SPECIALIZED_DECODE"] = str(int(plugged))
     engine = engines.vllm_engine(
         folder, dtype="bfloat16", worker_extension_cls=f"{__name__}.Counting", **options
@@ -64,31 +68,36 @@ def plain(output):
     return output.prompt_token_ids, [*own.token_ids], steps
 
 
-def run_crowd(folder, text, plugged):
+def run_crowd(folder, text, drafts, plugged):
     """The batch shrinks through every size of graph, with a few long requests among short ones.
 
     The recurrent state is FP32, as in published checkpoints, and there is no prefix cache.
     """
     engine = start_engine(
-        folder, plugged, max_num_seqs=CROWD, mamba_ssm_cache_dtype="float32", enable_prefix_caching=False
+        folder,
+        drafts,
+        plugged,
+        max_num_seqs=CROWD,
+        mamba_ssm_cache_dtype="float32",
+        enable_prefix_caching=False,
     )
     requests = [(100 * i, 1500 if i % 16 == 15 else 1 + 5 * (i % 23), 10 + 2 * i) for i in range(CROWD)]
     engine.collective_rpc("begin_profile")
     found = [*map(plain, outputs(engine, text, requests))]
-    return {"requests": found, "kernels": engine.collective_rpc("end_profile")[0]["ours"]}
+    (sizes,), (profile,) = map(engine.collective_rpc, ("steps_without_metadata", "end_profile"))
+    return {"requests": found, "kernels": profile["ours"], "largest": max(sizes, default=0)}
 
 
 def run_engine(folder, text, drafts, plugged):
     """Each case's requests."""
-    options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": drafts}} if drafts else {}
     engine = start_engine(
         folder,
+        drafts,
         plugged,
         max_model_len=1024,
         disable_log_stats=False,
         enable_prefix_caching=True,
         num_gpu_blocks_override=32 + 8 * drafts,
-        **options,
     )
 
     def counted(name):
@@ -163,12 +172,21 @@ def test_log_probabilities_are_as_close_as_vllms_own(runs, exact, drafts, case):
     assert ours <= 1.5 * theirs
 
 
-def test_they_are_as_close_in_a_crowd(folder, exact):
-    stock, plugged = side_by_side(run_crowd, folder, [(False,), (True,)]).values()
+@pytest.mark.parametrize(
+    ("drafts", "kernels"),
+    [(0, {"sd_gdn_decode", "sd_gdn_batch"}), (3, {"sd_gdn_verify", "sd_attention_verify"})],
+)
+def test_they_are_as_close_in_a_crowd(folder, exact, drafts, kernels):
+    stock, plugged = side_by_side(run_crowd, folder, [(drafts, False), (drafts, True)]).values()
     theirs, ours = distance(exact, stock["requests"]), distance(exact, plugged["requests"])
-    print(f"a crowd: {ours:.4f} against {theirs:.4f}")
+    print(f"a crowd, {drafts} drafts: {ours:.4f} against {theirs:.4f}")
     assert ours <= 1.5 * theirs
-    assert {"sd_attention_decode", "sd_gdn_decode", "sd_gdn_batch"} <= {*plugged["kernels"]}
+    # With drafts, vLLM by itself is far off for a few requests, which would hide a fault in all others.
+    theirs, ours = ([distance(exact, [each]) for each in run["requests"]] for run in (stock, plugged))
+    print(f"nine in ten: {np.quantile(ours, 0.9):.4f} against {np.quantile(theirs, 0.9):.4f}")
+    assert np.quantile(ours, 0.9) <= 1.5 * np.quantile(theirs, 0.9)
+    assert {"sd_attention_decode", *kernels} <= {*plugged["kernels"]}
+    assert 56 < plugged["largest"] / (1 + drafts) <= 64
 
 
 @pytest.mark.parametrize("engine", ENGINES, ids=str)
@@ -185,7 +203,7 @@ def test_our_kernels_have_run(runs):
 @pytest.mark.parametrize("drafts", [0, 3])
 def test_our_steps_have_had_no_metadata(runs, drafts):
     assert not runs[drafts, False]["without metadata"]
-    assert runs[drafts, True]["without metadata"] > 1000 / (1 + drafts)
+    assert len(runs[drafts, True]["without metadata"]) > 1000 / (1 + drafts)
 
 
 def test_as_many_drafts_are_accepted(runs):

@@ -124,7 +124,7 @@ def with_gpu_paths(model):
 
 def runner_for(config, names, drafts):
     """The buffers that vLLM's model runner fills for each step. Each layer is a cache group of its own."""
-    spec, rows = MambaSpec(block_size=BLOCK, shapes=(), dtypes=()), 16
+    spec, rows = MambaSpec(block_size=BLOCK, shapes=(), dtypes=()), 80
     tables = torch.zeros(len(names), rows, BLOCKS_EACH, dtype=torch.int32)
     state, speculator = object.__new__(MambaHybridModelState), object.__new__(MTPSpeculator)
     state.num_accepted_tokens_gpu = torch.ones(rows, dtype=torch.int32)

@@ -27,9 +27,24 @@ from ...ops import mixers
 from ...spec import AttentionSpec, GdnSpec, MlpSpec, ModelSpec, ProjectionSpec, head_projection
 from . import known
 from .matrices import expert_matrices, linear_matrix, tensor_of
+from .merged import MergedLinear
 from .rotary import table_of
 
-Part = tuple[Matrix, Tensor | None]  # rows of a merged weight, and their bias
+
+class Part(NamedTuple):
+    """Rows of a weight that vLLM may have merged."""
+
+    whole: Matrix
+    whole_bias: Tensor | None
+    rows: slice
+
+    @property
+    def weight(self) -> Matrix:
+        return rows_of(self.whole, self.rows.start, self.rows.stop)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return None if self.whole_bias is None else self.whole_bias[self.rows]
 
 
 class MtpInput(NamedTuple):
@@ -98,7 +113,9 @@ class _Binder:
         )
         family, norm = known.STACKS[known.name_of(stack)], self.norm(stack.norm)
         spec = ModelSpec(family, self.hidden, len(self.table), specs, next(experts, None))
-        head = self.fused(head_projection(self.hidden, 0), "", [(self.table, None)], norm)
+        head = self.fused(
+            head_projection(self.hidden, 0), "", [Part(self.table, None, slice(0, len(self.table)))], norm
+        )
         model = Model(spec, self.table, layers, head, spec.vocabulary)
         mtp = self.mtp() if hasattr(stack, "fc") else None
         return Backbone(entry, stack, model, holders, self.rotary, norm, mtp)
@@ -224,25 +241,29 @@ class _Binder:
             raise UnsupportedError(f"its {type(layer).__name__} has {len(matrix)} rows, not {ends[-1]}")
         if stored_as and any(rows and start % rows for start in ends[:-1] for rows in stored_as.rows_of()):
             raise UnsupportedError(f"the parts of its {type(layer).__name__} share scales")
-        return [
-            (rows_of(matrix, *own), None if bias is None else bias[slice(*own)]) for own in pairwise(ends)
-        ]
+        return [Part(matrix, bias, slice(*own)) for own in pairwise(ends)]
 
     def fused(
         self, spec: ProjectionSpec, prefix: str, parts: list[Part], norm: Norm | None = None
     ) -> FusedLinear:
         """A launch has its quantized weights first."""
-        launched = sorted(range(len(parts)), key=lambda index: isinstance(parts[index][0], Tensor))
-        weights, biases = zip(*(parts[index] for index in launched), strict=True)
+        launched = sorted(range(len(parts)), key=lambda index: isinstance(parts[index].whole, Tensor))
+        weights, biases = zip(*((parts[index].weight, parts[index].bias) for index in launched), strict=True)
         projection = Projection(weights, biases, norm, spec.gated, spec.residual)
         if self.table.is_cuda:
             projection.shape.check()
         names = [f"{prefix}{name}" for name in spec.outputs]
         order = () if launched == sorted(launched) else tuple(map(launched.index, range(len(parts))))
-        return FusedLinear(spec.operation, tuple(names[index] for index in launched), projection, order=order)
+        wholes = {id(each.whole): each[:2] for each in parts}
+        if len(wholes) == len(parts) or projection.shape.quantized:
+            return FusedLinear(spec.operation, tuple(names[i] for i in launched), projection, order=order)
+        matrices, biases = zip(*wholes.values(), strict=True)
+        places = tuple(([*wholes].index(id(each.whole)), each.rows) for each in parts)
+        merged = Projection(matrices, biases, norm)
+        return MergedLinear(spec.operation, tuple(names), projection, merged=merged, places=places)
 
 
 def _without_bias(part: Part) -> Matrix:
-    if part[1] is not None:
+    if part.bias is not None:
         raise UnsupportedError("its experts have a bias")
-    return part[0]
+    return part.weight

@@ -21,7 +21,7 @@ from . import known, runner_inputs
 from .binding import Backbone, bind
 from .placeholders import at_real_scale
 from .runner_inputs import GraphShape
-from .whole_step import WholeStep, plan_steps
+from .whole_step import WholeStep, plan_steps, unplanned_steps
 
 
 def _or_reason(make: Callable[[], WholeStep]) -> WholeStep | str:
@@ -57,10 +57,11 @@ class Depths:
         known.check_config(config := worker.vllm_config)
         eligibility.check_step_device(worker.device)
         graphs.check_allocator(worker.device)
-        counts = {count for count in self._survey(self._unrouted).counts if 0 < count <= MAX_TOKENS}
+        counts = {*self._survey(self._unrouted).counts}
         backbone = bind(self._target, config.model_config.max_model_len)
         with warnings_to_log("vllm"), at_real_scale(backbone.stack, config):
-            self._tactics = plan_steps(backbone.model, counts)
+            self._tactics = plan_steps(backbone.model, (each for each in counts if 0 < each <= MAX_TOKENS))
+        self._tactics |= unplanned_steps(backbone.model, counts)
         return WholeStep(backbone, self._tactics, config)
 
     def _draft_step(self, worker: Any) -> WholeStep:
@@ -86,9 +87,12 @@ class Depths:
         step, shape = self._steps[capture.is_target], runner_inputs.shape_of(desc)
 
         def on_call(reason: str | None) -> None:
-            capture.reasons[size] = reason
-            if reason:
-                capture.metadata_reasons.pop(shape, None)
+            if not reason:
+                capture.reasons[size] = None
+                return
+            capture.metadata_reasons.pop(shape, None)
+            if size <= MAX_TOKENS:
+                capture.reasons[size] = reason
                 self._route(model)
 
         def rebound(backbone: Backbone, batch: HostBatch, states: list[State]) -> list[State]:
@@ -103,7 +107,7 @@ class Depths:
             reason = step if isinstance(step, str) else unsupported_reason(step.check_graph, desc)
             if isinstance(step, WholeStep) and not reason:
                 stack.enter_context(step.standing_in(desc.uniform_token_count, rebound, on_call))
-            elif size <= MAX_TOKENS:
+            else:
                 on_call(reason)
             with capture.routed.running(size):
                 yield

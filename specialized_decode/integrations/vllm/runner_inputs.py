@@ -17,11 +17,11 @@ from torch import Tensor
 
 from ...errors import UnsupportedError
 from ...operands import HostBatch, HostGdnState, Pages, State
-from ...tactics import MAX_TOKENS
 from ..plugin import patch_points
 from ..plugin.patch_points import Function, PatchPoint
 from . import caches, known
 from .binding import Backbone
+from .whole_step import MAX_VERIFIED
 
 # In these, `prepare_attn` leaves nothing behind that the rest of a step reads. No comparison could tell.
 _RELEASES = "0.35.", "0.36."
@@ -137,7 +137,7 @@ def _check_is_view(tensor: Tensor, buffer: Tensor) -> None:
 
 def _skipping(stock: Function) -> Function:
     def prepare_attn(state: Any, input_batch: Any, cudagraph_mode: Any, *args: Any, **kwargs: Any) -> Any:
-        may_be_ours = cudagraph_mode.name == "FULL" and input_batch.num_tokens_after_padding <= MAX_TOKENS
+        may_be_ours = cudagraph_mode.name == "FULL" and input_batch.num_tokens_after_padding <= MAX_VERIFIED
         if may_be_ours and (shortcut := vars(state).get(_SHORTCUT)):
             if shortcut.accepted is not None:
                 rows = shortcut.accepted[: input_batch.num_reqs]

@@ -16,7 +16,8 @@ from ...operands import HostBatch, State
 from ...ops import projection
 from ...planner.making import DEFAULT_TOKENS, projections_of
 from ...planner.step_planning import StepPlanning, named_plan
-from ...tactics import Stock
+from ...spec import GdnSpec
+from ...tactics import MAX_TOKENS, Stock
 from ..plugin import log_of
 from . import caches
 from .binding import Backbone
@@ -25,6 +26,8 @@ from .forward import Inputs, forward
 from .placeholders import at_real_scale
 
 Rebinding = Callable[[Backbone, HostBatch, list[State]], list[State]]
+
+MAX_VERIFIED = 256  # tokens of a verify step on stock GEMMs
 
 
 def plan_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
@@ -48,6 +51,16 @@ def plan_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
     return {count: own for count, own in tactics.items() if own and not _expands(own)}
 
 
+def unplanned_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
+    """The sizes beyond any plan at which verify steps are ours all the same, on stock GEMMs.
+
+    A hybrid's have glue and metadata to save. Experts and quantized weights would take prefill's way.
+    """
+    is_plain = not model.spec.experts and not any(site.projection.shape.quantized for site in model.linears())
+    gains = is_plain and any(isinstance(mixer, GdnSpec) for mixer in model.spec.mixers)
+    return {count: {} for count in counts if gains and MAX_TOKENS < count <= MAX_VERIFIED}
+
+
 def _expands(tactics: Tactics) -> bool:
     """The stock GEMM takes a quantized weight only after it has been expanded, which vLLM's do not need."""
     return any(shape.quantized and own == Stock() for shape, own in tactics.items())
@@ -61,7 +74,7 @@ class WholeStep:
     def check_graph(self, desc: Any) -> None:
         if not desc.uniform_token_count:
             raise UnsupportedError("its requests may have different numbers of tokens")
-        if desc.num_tokens not in self._tactics:
+        if desc.num_tokens not in self._tactics or desc.num_reqs > MAX_TOKENS:
             raise UnsupportedError("its projections have no plan of ours at that size")
 
     @contextlib.contextmanager
