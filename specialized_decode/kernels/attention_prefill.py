@@ -2,21 +2,18 @@
 
 A segment reads its old context from the pages, and its own keys and values from a scratch tensor with the
 same row pitch, so one loop serves both, and nothing depends on whether it writes. No size that varies with
-the prompt is a compile-time constant.
+the prompt is a compile-time constant. On Hopper, `attention_long` attends in a long pass.
 """
 
 import math
 
 from torch import Tensor
 
-from .. import jit
 from ..operands import CHUNK, PAGE, AttentionWeights, Pages, PrefillMetadata
+from . import attention_long
 from ._triton import tl, triton
 from ._variable_length import chunk_of, segment_of
 from .ahead import launch
-
-_LONG_TOKENS = 2048  # of a pass, from which larger blocks fill the GPU
-_LONG = 128, 64, 2  # a block's rows, a tile's tokens, and stages
 
 
 @triton.jit
@@ -90,29 +87,27 @@ def _attend(
     table: tl.tensor, segments: tl.tensor, chunks: tl.tensor, gate_stride: int, table_stride: int,
     tokens: int, scale: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    CHUNK: tl.constexpr, PACK: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    LONG: tl.constexpr,
+    CHUNK: tl.constexpr, PACK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    # A block's rows are TOKENS tokens of PACK heads that share their keys, so a short segment leaves fewer of
-    # them idle.
-    TOKENS: tl.constexpr = ROWS // PACK
-    BLOCKS: tl.constexpr = HEADS * CHUNK // ROWS  # for each chunk
+    # A block's CHUNK rows are TOKENS tokens of PACK heads that share their keys, so a short segment leaves
+    # fewer of them idle.
+    TOKENS: tl.constexpr = CHUNK // PACK
     block = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest first
-    index, offset = chunk_of(chunks, block // BLOCKS)
+    index, offset = chunk_of(chunks, block // HEADS)
     start, length, position, slot, _, _ = segment_of(segments, index)
-    head, offset = block % (HEADS // PACK) * PACK, offset + block % BLOCKS // (HEADS // PACK) * TOKENS
+    head, offset = block % (HEADS // PACK) * PACK, offset + block % HEADS // (HEADS // PACK) * TOKENS
     if offset >= length:
         return
     # Only a tile's start is 64-bit: whole tiles of such offsets would spill.
-    rows, heads = tl.arange(0, ROWS)[:, None] // PACK, head + tl.arange(0, ROWS)[:, None] % PACK
+    rows, heads = tl.arange(0, CHUNK)[:, None] // PACK, head + tl.arange(0, CHUNK)[:, None] % PACK
     columns = tl.arange(0, BLOCK_D)[None, :]
     mask = (offset + rows < length) & (columns < D)
     out += (start + offset) * HEADS * D
     q = tl.load(out + ((rows * HEADS + heads) * D + columns), mask, 0.0)
 
     # The peak starts finite, since a row's window may miss a whole tile.
-    peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
-    result = tl.zeros((ROWS, BLOCK_D), tl.float32)
+    peak, total = tl.full((CHUNK,), -1e30, tl.float32), tl.zeros((CHUNK,), tl.float32)
+    result = tl.zeros((CHUNK, BLOCK_D), tl.float32)
     kv_head, within = (head // (HEADS // KV_HEADS)).to(tl.int64), tl.arange(0, BLOCK_N)
     end = tl.minimum(offset + TOKENS, length)
     # The tiles of the old context come first, and then the segment's own. Each kind counts from its start.
@@ -121,38 +116,29 @@ def _attend(
         seen = tl.maximum(position + offset - WINDOW + 1, 0)
         old_from = tl.where(seen < position, seen // BLOCK_N * BLOCK_N, old_span)
         new_from = tl.maximum(seen - position, 0) // BLOCK_N * BLOCK_N
-    for MASKED in tl.static_range(0 if LONG else 1, 2):
-        if MASKED:
-            old_to, new_to = old_span, end
-        else:  # the tiles of which every row sees all
-            old_to, new_to = position // BLOCK_N * BLOCK_N, offset // BLOCK_N * BLOCK_N
-        for tile in range(old_from, old_to + new_to - new_from, BLOCK_N):
-            old = tile < old_to
-            first = tl.where(old, tile, tile - old_to + new_from)
-            page = tl.load(table + slot * table_stride + first // PAGE, old, 0).to(tl.int64)
-            in_pool = (page * KV_HEADS + kv_head) * PAGE + first % PAGE
-            at = tl.where(old, in_pool, kv_head * tokens + start + first) * D
-            inside, written = within[:, None] * D + columns, columns < D
-            if MASKED:  # the rest of a page may hold anything
-                written &= first + within[:, None] < tl.where(old, position, end)
-            if WINDOW:
-                positions = tl.where(old, first, position + first) + within
-                written &= positions[:, None] >= seen
-            seen_keys = tl.load(tl.where(old, keys, new_keys) + at + inside, written, 0.0)
-            scores = tl.dot(q, tl.trans(seen_keys)) * (scale * 1.4426950408889634)
-            if MASKED:
-                last = tl.where(old, position - 1, offset + rows)
-                scores = tl.where(first + within[None, :] <= last, scores, -float("inf"))
-            if WINDOW:
-                scores = tl.where(
-                    positions[None, :] > position + offset + rows - WINDOW, scores, -float("inf")
-                )
-            top = tl.maximum(peak, tl.max(scores, 1))
-            weights, shrink = tl.exp2(scores - top[:, None]), tl.exp2(peak - top)
-            seen_values = tl.load(tl.where(old, values, new_values) + at + inside, written, 0.0)
-            result = tl.dot(weights.to(q.dtype), seen_values, result * shrink[:, None])
-            peak, total = top, total * shrink + tl.sum(weights, 1)
-        old_from, new_from = old_to, new_to
+    for tile in range(old_from, old_span + end - new_from, BLOCK_N):
+        old = tile < old_span
+        first = tl.where(old, tile, tile - old_span + new_from)
+        page = tl.load(table + slot * table_stride + first // PAGE, old, 0).to(tl.int64)
+        in_pool = (page * KV_HEADS + kv_head) * PAGE + first % PAGE
+        at = tl.where(old, in_pool, kv_head * tokens + start + first) * D
+        inside = within[:, None] * D + columns
+        # The rest of a page may hold anything.
+        written = (columns < D) & (first + within[:, None] < tl.where(old, position, end))
+        if WINDOW:
+            positions = tl.where(old, first, position + first) + within
+            written &= positions[:, None] >= seen
+        seen_keys = tl.load(tl.where(old, keys, new_keys) + at + inside, written, 0.0)
+        scores = tl.dot(q, tl.trans(seen_keys)) * (scale * 1.4426950408889634)
+        last = tl.where(old, position - 1, offset + rows)
+        scores = tl.where(first + within[None, :] <= last, scores, -float("inf"))
+        if WINDOW:
+            scores = tl.where(positions[None, :] > position + offset + rows - WINDOW, scores, -float("inf"))
+        top = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - top[:, None]), tl.exp2(peak - top)
+        seen_values = tl.load(tl.where(old, values, new_values) + at + inside, written, 0.0)
+        result = tl.dot(weights.to(q.dtype), seen_values, result * shrink[:, None])
+        peak, total = top, total * shrink + tl.sum(weights, 1)
 
     result /= total[:, None]
     if gates is not None:
@@ -163,10 +149,6 @@ def _attend(
         )
         result *= tl.sigmoid(gate.to(tl.float32))
     tl.store(out + ((rows * HEADS + heads) * D + columns), result, mask)
-
-
-def _has_wgmma(x: Tensor) -> bool:
-    return x.is_cuda and jit.gpu_of(x.device).tma
 
 
 def attention_prefill(
@@ -191,13 +173,14 @@ def attention_prefill(
         PAGE, pow2(heads), pow2(kv_heads), pow2(dim),
     )  # fmt: skip
     pack = math.gcd(heads // kv_heads, 16)
-    is_long = len(q) >= _LONG_TOKENS and pack > 1 and not weights.window and _has_wgmma(q)
-    rows, tile, stages = _LONG if is_long else (CHUNK, 32 if dim > 128 else 64, 2)
+    if attention_long.takes(q, weights, pages, pack):
+        attention_long.attend(out, q, pools[2:], weights, pages, segments, pack)
+        return out
     launch(
-        _attend, (len(segments.chunks) * heads * CHUNK // rows,), out, q if weights.gated else None,
+        _attend, (len(segments.chunks) * heads,), out, q if weights.gated else None,
         *pools, pages.table, segments.table,
         segments.chunks, q.stride(0), pages.table.stride(0), len(q), weights.scale,
         heads, kv_heads, dim, PAGE, weights.window,
-        CHUNK, pack, rows, tile, pow2(dim), is_long, num_stages=stages, num_warps=rows // 16,
+        CHUNK, pack, 32 if dim > 128 else 64, pow2(dim), num_stages=2, num_warps=4,
     )  # fmt: skip
     return out

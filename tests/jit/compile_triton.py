@@ -56,13 +56,6 @@ for lengths in ([1], [5, 5, 5], [64, 3], [1111, 16, 7, 1]):
     experts_prefill.experts_prefill(torch.zeros(sum(lengths), 256, dtype=torch.bfloat16), experts)
     counts.append(len(compiled))
 
-if gpu.tma:
-    attention_prefill._has_wgmma = lambda x: True
-    segments = PrefillMetadata([Segment(0, 2048, 0, 0, 0)], torch.device("cpu"))
-    for family in (test_attention.QWEN3_5, test_attention.QWEN3):
-        qkv, weights, pages = test_attention.make(family, 2048, [2048], "cpu")
-        attention_prefill.attention_prefill(*qkv, weights, pages, segments)
-
 shared = [(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]
 assert counts[0] >= 9 and set(counts[1:]) == {counts[0] + 1}, (
     counts

@@ -16,7 +16,16 @@ from specialized_decode import jit
 from specialized_decode.cache.manager import CacheManager
 from specialized_decode.formats import Fp8, Int4, Nvfp4, Packed12
 from specialized_decode.jit import compiler
-from specialized_decode.kernels import drafting, experts_grouped, lora, packing, probe, projection, tokens
+from specialized_decode.kernels import (
+    attention_long,
+    drafting,
+    experts_grouped,
+    lora,
+    packing,
+    probe,
+    projection,
+    tokens,
+)
 from specialized_decode.kernels.attention_decode import attention_decode
 from specialized_decode.kernels.expanding import expand
 from specialized_decode.kernels.experts_decode import experts_decode
@@ -35,6 +44,7 @@ from specialized_decode.operands import (
     MtpNorms,
     Norm,
     Pages,
+    PrefillMetadata,
     Projection,
     RotaryTable,
     RoundMetadata,
@@ -104,6 +114,17 @@ def host_kernels(model, count, gpu):
             gdn_snapshots(inputs, layer.mixer, held, width, inputs[3])
 
 
+def long_pass_kernels(model, pages):
+    """Of the last layer, which attends."""
+    spec, weights, segments = (
+        model.spec.mixers[-1],
+        model.layers[-1].mixer,
+        PrefillMetadata([], pages.keys.device),
+    )
+    out = pages.keys.new_empty(64, spec.heads * spec.head_dim)
+    attention_long.attend(out, out, pages[:2], weights, pages, segments, 2)
+
+
 def lora_kernels(plain, count, gpu):
     """Those behind a stock GEMM and, for one token, each kind of candidate with the term."""
     (shape, like), x = (plain.shape, plain.weights[0]), plain.weights[0][:count]
@@ -135,6 +156,9 @@ def kernels_of_a_step(preset, counts, gpu, monkeypatch, *, every_tactic):
     found |= {packing.CHECKSUM, probe.PROBE}
     drafting_kernels(model)
     states = CacheManager(model.spec, model.embedding).states()
+    if gpu.tma:
+        monkeypatch.setattr(jit, "tensor_map", lambda *_: bytes(128))
+        long_pass_kernels(model, states[-1])
     for count in counts:
         host_kernels(model, count, gpu)
         for width in {min(count, 16), 4} if count % 4 == 0 else {count} - {1}:
@@ -228,7 +252,7 @@ def test_every_template_compiles_and_fits(gpu, monkeypatch):
         kernels += quantized_kernels(stored_as, [count], gpu, monkeypatch, every_tactic=False, dtype=dtype)
     stems = {path.stem for path in compiler.source_folder().rglob("*.cu")}
     assert {kernel.stem for kernel in kernels} == (
-        stems if gpu.tma else stems - {"stream", "wide", "mixed", "mixed_wide"}
+        stems if gpu.tma else stems - {"stream", "wide", "mixed", "mixed_wide", "attention_prefill"}
     )
     assert all(
         kernel.shared_bytes <= gpu.shared_per_block and (gpu.clusters or kernel.cluster == 1)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
 
 from specialized_decode import jit
-from specialized_decode.kernels.ahead import launch
+from specialized_decode.kernels import attention_long
 from specialized_decode.kernels.attention_decode import attention_append, attention_decode
 from specialized_decode.kernels.attention_prefill import attention_prefill
 from specialized_decode.operands import (
@@ -259,15 +259,14 @@ def test_padding_rows_give_zeros_and_write_nothing(device, count, width):
 
 
 @families
-def test_prefill(triton_target, family, window=0):
-    device, dtype = triton_target
+def test_prefill(triton_target, family, window=0, shapes=((1, 0), (70, 0), (9, 60), (66, 67)), room=None):
+    """A shape is a segment's length and position. The last segment is a branch."""
+    (device, dtype), (lengths, positions) = triton_target, zip(*shapes, strict=True)
     segments = [
-        Segment(0, 1, 0, 2, 2),
-        Segment(1, 70, 0, 0, 0),
-        Segment(71, 9, 60, 1, 1),
-        Segment(80, 66, 67, 3, -1),
+        Segment(sum(lengths[:slot]), *shape, slot, slot if slot < len(shapes) - 1 else -1)
+        for slot, shape in enumerate(shapes)
     ]
-    qkv, weights, pages = make(family, 146, [0, 60, 0, 67], device, dtype)
+    qkv, weights, pages = make(family, room.tokens if room else sum(lengths), positions, device, dtype)
     weights = dataclasses.replace(weights, window=window)
     stock = [
         as_transformers(
@@ -275,10 +274,12 @@ def test_prefill(triton_target, family, window=0):
         )
         for s in segments
     ]
-    forget(pages, [0, 60, 0, 67], window)
-    packed, exact_pages = PrefillMetadata(segments, device), in_fp64(pages)
+    forget(pages, positions, window)
+    packed, exact_pages = PrefillMetadata(segments, device, room), in_fp64(pages)
     exact = prefill_reference.attention_prefill(*in_fp64(qkv), in_fp64(weights), exact_pages, packed)
-    check(attention_prefill(*qkv, weights, pages, packed), torch.cat(stock), exact, pages, exact_pages)
+    out = attention_prefill(*qkv, weights, pages, packed)
+    check(out[: packed.length], torch.cat(stock), exact[: packed.length], pages, exact_pages)
+    assert not out[packed.length :].any()
 
 
 @pytest.mark.parametrize("window", [2, 4, 61, 70])
@@ -286,19 +287,50 @@ def test_prefill_in_a_window(triton_target, window):
     test_prefill(triton_target, SMOLLM2, window)
 
 
-@pytest.mark.parametrize("family", [QWEN3_5, QWEN3], ids=["qwen3.5", "qwen3"])
-def test_prefill_on_the_blocks_of_long_passes(triton_target, family, monkeypatch):
-    module, launched = "specialized_decode.kernels.attention_prefill", []
-    monkeypatch.setattr(f"{module}._LONG_TOKENS", 1)
-    monkeypatch.setattr(
-        f"{module}.launch", lambda *args, **more: launched.append(more) or launch(*args, **more)
-    )
-    if triton_target[0].type == "cpu":
-        monkeypatch.setattr(f"{module}._has_wgmma", lambda x: True)
-    elif torch.cuda.get_device_capability() != (9, 0):
+@pytest.fixture
+def long_target(device, monkeypatch):
+    """As `triton_target`, where every pass counts as long. The test must reach that kernel."""
+    if device.type == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton interprets only where there is no GPU")
+    if not jit.gpu_of(device).tma:
         pytest.skip("needs a Hopper GPU")
-    test_prefill(triton_target, family)
-    assert launched[-1]["num_warps"] == 8
+    stems, launch = [], jit.launch
+    monkeypatch.setattr(attention_long, "_TOKENS", 1)
+    monkeypatch.setattr(
+        jit, "launch", lambda *args, **more: stems.append(args[0].stem) or launch(*args, **more)
+    )
+    yield device, torch.float16 if device.type == "cpu" else torch.bfloat16
+    assert {*stems} == {"attention_prefill"}
+
+
+@pytest.mark.parametrize("family", [QWEN3_5, QWEN3, (12, 2, 64, 64, None, False)], ids=str)
+def test_a_long_pass(long_target, family):
+    test_prefill(long_target, family)
+
+
+def test_a_padded_long_pass_in_fp16_with_more_tiles_than_stages(long_target):
+    target, shapes = (long_target[0], torch.float16), ((130, 448), (64, 64), (3, 511))
+    test_prefill(target, (8, 1, 64, 32, True, True), shapes=shapes, room=PrefillSize(256, 4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [(16, 4, 256, 64, True, True), (32, 8, 128, 128, False, False)], ids=str)
+def test_a_long_pass_at_full_size(family):
+    test_prefill(
+        (torch.device("cuda", 0), torch.bfloat16), family, shapes=((3000, 4101), (1000, 0), (96, 128))
+    )
+
+
+def test_in_a_long_pass_a_value_that_is_not_finite_reaches_no_other_sequence(long_target):
+    (device, dtype), segments = long_target, [Segment(0, 5, 0, 0, 0), Segment(5, 9, 0, 1, 1)]
+    (qkv, weights, pages), packed = (
+        make(QWEN3_5, 14, [0, 0], device, dtype),
+        PrefillMetadata(segments, device),
+    )
+    before = attention_prefill(*qkv, weights, pages, packed)
+    for each in qkv:
+        each[5:] = NAN
+    assert same_bits(attention_prefill(*qkv, weights, pages, packed)[:5], before[:5])
 
 
 def test_prefill_padding_gives_zeros_and_changes_nothing(triton_target):
