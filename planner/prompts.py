@@ -37,7 +37,7 @@ class PlannedPrompts:
         self._ready: dict[int, Tactics] = {}
 
     def compile(self) -> None:
-        """Every count, so that no later prompt waits for a compiler. Any thread may call it."""
+        """Every count, so that no later prompt waits for a compiler."""
         compile_all((use for count in self._plans for use in self._uses(count)), self._gpu)
 
     def __call__(self, tokens: int) -> tuple[int, Tactics] | None:

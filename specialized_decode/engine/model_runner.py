@@ -4,13 +4,13 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, partial
 from typing import Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from .. import jit
 from .._signals import uninterrupted
 from ..cache.manager import KEPT_BYTES, CacheManager
 from ..errors import Error, InputError, UnsupportedError, unsupported_reason, warn
@@ -335,13 +335,22 @@ class ModelRunner:
 
     @cached_property
     def _prompt_tactics(self) -> PromptTactics | None:
-        """Their kernels are compiled beside the mixers' of the first prompt, and so cost it little."""
-        if not self.counts or self.model.calls or not (found := self.planning.for_prompts(self.model)):
+        """NVRTC compiles their kernels, and the next step's, while Triton compiles the first prompt's."""
+        if not self.counts or self.model.calls:
             return None
-        with ThreadPoolExecutor(1) as pool:
-            compiled = pool.submit(found.compile)
-            self.prefiller.compile()
-            compiled.result()
+        found = self.planning.for_prompts(self.model)
+
+        def compile_ours() -> None:
+            if found:
+                found.compile()
+            if self.on_gpu and (rows := next(iter(self.tactics), 0)) in self.counts:
+                short = self.model_for(rows).shortened(1)
+                step = DecodeStep(short, self.cache, rows, self.tactics[rows], None)
+                step.load([], [])
+                with jit.compiling(self.cache.device):
+                    step.run()
+
+        self.prefiller.compile(compile_ours)
         return found
 
     def exact_tactics(self, rows: int) -> Tactics:
@@ -413,12 +422,15 @@ class ModelRunner:
             else f"{rows} tokens are beyond the plan"
         )
 
-    def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
+    def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]], is_cut: bool = False) -> Tensor:
+        """The logits after each prompt, but for the last if that `is_cut` short."""
         self.cache.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})
         with self.cache.all_or_nothing(slots):
-            runs = [*map(Chunk, slots, prompts)]
-            outputs = self.prefiller.outputs(runs, self._prompt_tactics, self.drafter)
-            return self.model.logits(torch.cat([*outputs]), {})
+            runs = [*map(Chunk, slots, prompts, [*[1] * (len(slots) - 1), int(not is_cut)])]
+            hidden = torch.cat([*self.prefiller.outputs(runs, self._prompt_tactics, self.drafter)])
+            logits = self.model.logits(hidden, {}) if len(hidden) else hidden
+            self._training.look()  # while the GPU is at work
+            return logits
 
     def step(self, slots: Sequence[int], tokens: Sequence[int]) -> Tensor:
         self.cache.reserve(dict.fromkeys(slots, 1))

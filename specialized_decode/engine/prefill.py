@@ -119,7 +119,8 @@ class Prefiller:
     ) -> Tensor:
         if self._epoch != self._cache.epoch:
             self._start_again()
-        self.compile()
+        if not self._is_compiled:
+            self.compile()
         count, tactics = planned or (
             len(tokens) + -len(tokens) % (_TILE if len(tokens) > _TILE else _SHORT_TILE),
             {},
@@ -176,16 +177,19 @@ class Prefiller:
         ):
             return _Captured(tokens, segments, self._graph_runner.record(launch))
 
-    def compile(self) -> None:
-        """Compiles the Triton kernels side by side, once in a process for a kind of model."""
-        if self._is_compiled:
-            return
-        if (kind := (self._model.spec, self._cache.dtype, self._device)) not in _compiled:
-            short = self._model.shortened(1)
-            with ahead.compiling(self._device):
+    def compile(self, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """Compiles the Triton kernels side by side, once in a process for a kind of model.
+
+        Those that `meanwhile` launches are not run either.
+        """
+        kind = self._model.spec, self._cache.dtype, self._device
+        with ahead.compiling(self._device):
+            if not self._is_compiled and kind not in _compiled:
+                short = self._model.shortened(1)
                 for segments in (1, FEW_SEGMENTS + 1):
                     self._launch(short, *self._padding(PrefillSize(_SHORT_TILE, segments)), {})
-            _compiled.add(kind)
+            meanwhile()
+        _compiled.add(kind)
         self._is_compiled = True
 
     def _padding(self, size: PrefillSize) -> tuple[Tensor, PrefillMetadata]:

@@ -21,6 +21,7 @@ class TrainingSigns:
         self._host, self._calls_left, self._steps = host, 0, optimizer_steps()
         self._steps_seen = self._steps.count
         self._versions: dict[int, int] = {}  # by the id of each trainable weight
+        self._seen: tuple[bool, bool] | None = None  # in this call: a trainable weight, and a sign
         self.follow()
 
     def follow(self) -> None:
@@ -30,8 +31,18 @@ class TrainingSigns:
         """
         self._owners = [weakref.ref(each) for each in self._host.modules() if each._parameters]
 
+    def look(self) -> tuple[bool, bool]:
+        """Once in a call, since it takes up to a millisecond."""
+        self._seen = self._seen or self._look()
+        return self._seen
+
     def count_call(self) -> bool:
-        """Looks for signs at the end of a call. Gives whether the model is being trained."""
+        """At the end of a call. Gives whether the model is being trained."""
+        (is_trainable, has_sign), self._seen = self.look(), None
+        self._calls_left = CALLS_A_SIGN if self._host.training or has_sign else max(0, self._calls_left - 1)
+        return is_trainable and self._calls_left > 0
+
+    def _look(self) -> tuple[bool, bool]:
         trainable = [
             each
             for reference in self._owners
@@ -39,12 +50,7 @@ class TrainingSigns:
             for each in owner._parameters.values()
             if each is not None and each.requires_grad and not each.is_inference()
         ]
-        was_written = self._were_written(trainable)
-        if self._host.training or was_written or any(each.grad is not None for each in trainable):
-            self._calls_left = CALLS_A_SIGN
-        else:
-            self._calls_left = max(0, self._calls_left - 1)
-        return bool(trainable and self._calls_left)
+        return bool(trainable), self._were_written(trainable) or any(x.grad is not None for x in trainable)
 
     def _were_written(self, weights: list[nn.Parameter]) -> bool:
         """Since the last look."""

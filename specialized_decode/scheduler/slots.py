@@ -176,7 +176,7 @@ class SlotBackend:
             for each in (each for each in request.sequences if self._places[each].logits is None):
                 key = each if request.restore else (each.prompt_key, request.keeps_pages)
                 equals[self._places[each].leader or key].append(each)
-        pieces = dict[Sequence, list[int]]()
+        pieces, is_cut = dict[Sequence, list[int]](), False
         for each, *others in equals.values():
             if budget <= 0:
                 break
@@ -184,11 +184,11 @@ class SlotBackend:
                 place.leader = place.leader or each
             left = each.origin + 1 - self._length(each)
             pieces[each] = each.prompt[-left:][: int(min(left, budget))]
-            budget -= len(pieces[each])
+            budget, is_cut = budget - len(pieces[each]), left > budget
         if pieces:
-            logits = self.runner.prefill([self._places[each].slot for each in pieces], [*pieces.values()])
-            ran = zip(equals.values(), logits, strict=False)
-            self._share([(group, row) for group, row in ran if self._length(group[0]) > group[0].origin])
+            slots = [self._places[each].slot for each in pieces]
+            logits = self.runner.prefill(slots, [*pieces.values()], is_cut)
+            self._share([*zip(equals.values(), logits, strict=False)])
         for request in requests:
             places = [self._places[each] for each in request.sequences]
             if len(rows := [place.logits for place in places if place.logits is not None]) == len(places):

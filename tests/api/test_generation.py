@@ -254,11 +254,7 @@ def test_returned_sequences_share_one_prefill(place, monkeypatch):
     model, sizes = sd.accelerate(make_model(**place)), []
     engine, inputs = vars(model)["generate"].runners.own, batch_of(70, 3, device=place["device"])
     prefill = engine.prefill
-    monkeypatch.setattr(
-        engine,
-        "prefill",
-        lambda slots, prompts: sizes.append([*map(len, prompts)]) or prefill(slots, prompts),
-    )
+    monkeypatch.setattr(engine, "prefill", lambda *args: sizes.append([*map(len, args[1])]) or prefill(*args))
     output = model.generate(
         **inputs, max_new_tokens=8, do_sample=True, top_k=3, num_return_sequences=4
     ).tolist()
@@ -300,9 +296,7 @@ def test_a_chat_hands_its_cache_on_and_prefills_only_what_is_new(place, monkeypa
     inputs["input_ids"] += inputs["input_ids"] == IMAGE
     engine, cache = vars(pair.ours)["generate"].runners.own, DynamicCache(config=pair.ours.config)
     prefill = engine.prefill
-    monkeypatch.setattr(
-        engine, "prefill", lambda slots, prompts: sizes.append(len(prompts[0])) or prefill(slots, prompts)
-    )
+    monkeypatch.setattr(engine, "prefill", lambda *args: sizes.append(len(args[1][0])) or prefill(*args))
     stops = {"eos_token_id": list(range(10, 130)), "pad_token_id": 0} if len(lengths) == 1 else {}
     for turn, added in enumerate((0, 1, 4, 2)):
         options = inputs | stops | {"max_new_tokens": (9, 1, 2, 9)[turn]}

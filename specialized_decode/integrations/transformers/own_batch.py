@@ -1,6 +1,7 @@
 """The sequences of one `generate` call on our own model runner."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 
@@ -67,7 +68,7 @@ class OwnBatch:
         for row, kept, length in zip(
             rows, prompt.kept[:, prompt.past :].tolist(), prompt.lengths, strict=True
         ):
-            tokens = [token for token, is_kept in zip(row[-count:], kept, strict=True) if is_kept]
+            tokens = [*itertools.compress(row[-count:], kept)]
             found.append((checked_tokens(tokens, "input_ids", self.vocabulary), length - 1))
         return found
 
