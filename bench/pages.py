@@ -87,4 +87,4 @@ def pivot(heading: str, cells: Iterable[tuple[object, str, object]]) -> Rows:
 
 
 def title(preset: str) -> str:
-    return preset.title().replace("Gpt", "GPT-")
+    return preset.title().replace("Gpt", "GPT-").replace("+Mtp", " with MTP")

@@ -55,7 +55,7 @@ def in_vllm(run: Run) -> Rows:
     for name, model in run["models"].items():
         for stock, ours in zip(model["steps"][::2], model["steps"][1::2], strict=True):
             yield {
-                "Model": title(name).replace("+Mtp", " with MTP"),
+                "Model": title(name),
                 "Batch": stock["batch"],
                 "GPU busy in a step, ms": both(stock["busy_us"], ours["busy_us"]),
                 "Wall time a token, ms": both(stock["us"], ours["us"]),
@@ -138,6 +138,13 @@ def steps(run: Run) -> Rows:
             "Gain": _ratio(step["stock_us"], step["us"]),
             "Share of the roof": f"{step['share']:.0%}",
         }
+
+
+@table("large-batches")
+def large_batches(run: Run) -> Rows:
+    for model, step in _steps(run):
+        gain, share = _ratio(step["stock_us"], step["us"]), f"{step['share']:.0%}"
+        yield {"Model": model, "Batch": step["batch"], "Gain": gain, "Share of the roof": share}
 
 
 @table("step")
@@ -411,6 +418,50 @@ def fp32_rollouts(run: Run) -> Rows:
             "Model": title(case["model"]),
             "Time of a call, against that on BF16 weights": _ratio(case["float32_ms"], case["bfloat16_ms"]),
         }
+
+
+@table("grpo")
+def training_steps(run: Run) -> Rows:
+    for step in run["steps"]:
+        yield {
+            "Model": "Accelerated" if step["accelerated"] else "As it is",
+            "A step, s": f"{step['seconds']:.2f}",
+            "Peak memory, MB": step["peak_mb"],
+        }
+
+
+@table("rollout")
+def rollouts(run: Run) -> Rows:
+    rollout = run["rollout"]
+    theirs, ours = (each["seconds"] for each in rollout["engines"])
+    yield {
+        "Model": title(rollout["model"]),
+        "Prompts x samples": f"{rollout['prompts']} x {rollout['samples']}",
+        "New tokens": rollout["new_tokens"],
+        "vLLM, s": f"{theirs:.2f}",
+        "Ours, s": f"{ours:.2f}",
+        "Gain": _ratio(theirs, ours),
+    }
+
+
+@table("first-token")
+def first_token(run: Run) -> Rows:
+    cells = (
+        (
+            f"`{row['way']}`",
+            f"After {row['prompt']:,} tokens",
+            f"{row['ms']:.1f} ms ({row['steps']:.1f} steps)",
+        )
+        for row in run["first_token"]
+    )
+    return pivot("Through", cells)
+
+
+@table("first-token")
+def long_prompts(run: Run) -> Rows:
+    for row in run["prefill"]:
+        theirs, ours = row["vllm_ms"], row["ours_ms"]
+        yield {"Prompt": row["prompt"], "vLLM, ms": theirs, "Ours, ms": ours, "Gain": _ratio(theirs, ours)}
 
 
 @table("waits")

@@ -4,12 +4,10 @@ Nothing is measured, and no plan is taken from the cache: a prompt's bits must n
 before.
 """
 
-import contextlib
-
 import torch
 
 from .. import jit
-from ..errors import KernelError
+from ..errors import KernelError, first_line, warn
 from ..models.model import Model
 from ..models.parts import Tactics
 from ..operands import Projection
@@ -49,12 +47,14 @@ class PlannedPrompts:
 
     def _loaded(self, count: int) -> Tactics:
         plan, uses = self._plans[count], self._uses(count)
-        with contextlib.suppress(KernelError, torch.OutOfMemoryError):  # the stock GEMMs need neither
+        try:
             store = Store(environment_of(self._device), self._gpu)
             if plan is self._named or passes_check(plan, self._used, count, store):
                 for use in uses:
                     prepare(*use)
                 return {projection.shape: tactic for projection, _, tactic in uses}
+        except (KernelError, torch.OutOfMemoryError) as error:
+            warn(f"prompts of up to {count} tokens keep the stock GEMMs: {first_line(error)}")
         return {}
 
     def _uses(self, count: int) -> list[tuple[Projection, int, Tactic]]:

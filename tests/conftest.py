@@ -140,7 +140,8 @@ def launches(monkeypatch):
 
     def counting(kernel, *args, **options):
         weights = dict(kernel.constants).get("Weights")
-        counts["packed" if weights and weights.name == Packed12.struct else kernel.stem] += 1
+        if jit.driver._gathered.kernels is None:  # else it is only compiled
+            counts["packed" if weights and weights.name == Packed12.struct else kernel.stem] += 1
         launch(kernel, *args, **options)
 
     monkeypatch.setattr(jit, "launch", counting)

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Protocol, TypeVar, cast
 
 import torch
@@ -103,6 +103,8 @@ class ModelRunner:
         self._expected_rows = 0
         self.tactics: dict[int, Tactics] = {}  # of every count that has been used
         self._prefill_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
+        self._prompt_tactics: PromptTactics | None = None
+        self._has_prompted = False
         self.adoptions = 0  # how often the tactics have become void
         self.runs = Counter[int]()  # decode steps, by their rows
         with torch.inference_mode(False):
@@ -258,7 +260,7 @@ class ModelRunner:
         self.adoptions += 1
         self.tactics.clear()
         self._prefill_tactics.clear()
-        vars(self).pop("_prompt_tactics", None)
+        self._prompt_tactics, self._has_prompted = None, False
 
     def refresh_packs(self) -> None:
         if self.packs:
@@ -333,25 +335,22 @@ class ModelRunner:
             self._prefill_tactics[rows] = self.planning.tactics(self.model, rows)
         return rows, self._prefill_tactics[rows]
 
-    @cached_property
-    def _prompt_tactics(self) -> PromptTactics | None:
+    def _prepare_prompts(self) -> None:
         """NVRTC compiles their kernels, and the next step's, while Triton compiles the first prompt's."""
-        if not self.counts or self.model.calls:
-            return None
-        found = self.planning.for_prompts(self.model)
+        if self.counts and not self.model.calls:
+            self._prompt_tactics = self.planning.for_prompts(self.model)
+            self.prefiller.compile(meanwhile=self._compile_ours)
+        self._has_prompted = True
 
-        def compile_ours() -> None:
-            if found:
-                found.compile()
-            if self.on_gpu and (rows := next(iter(self.tactics), 0)) in self.counts:
-                short = self.model_for(rows).shortened(1)
-                step = DecodeStep(short, self.cache, rows, self.tactics[rows], None)
-                step.load([], [])
-                with jit.compiling(self.cache.device):
-                    step.run()
-
-        self.prefiller.compile(compile_ours)
-        return found
+    def _compile_ours(self) -> None:
+        if self._prompt_tactics:
+            self._prompt_tactics.compile()
+        if self.on_gpu and (planned := [rows for rows in self.tactics if rows in self.counts]):
+            rows = planned[0]  # the others are for when sequences have ended
+            step = DecodeStep(self.model_for(rows).shortened(1), self.cache, rows, self.tactics[rows], None)
+            step.load([], [])
+            with jit.compiling(self.cache.device):
+                step.run()
 
     def exact_tactics(self, rows: int) -> Tactics:
         """For a step that is not padded to a planned count."""
@@ -426,7 +425,11 @@ class ModelRunner:
         """The logits after each prompt, but for the last if that `is_cut` short."""
         self.cache.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})
         with self.cache.all_or_nothing(slots):
-            runs = [*map(Chunk, slots, prompts, [*[1] * (len(slots) - 1), int(not is_cut)])]
+            if not self._has_prompted:
+                self._prepare_prompts()
+            runs = [*map(Chunk, slots, prompts)]
+            if is_cut:
+                runs[-1] = runs[-1]._replace(wanted=0)
             hidden = torch.cat([*self.prefiller.outputs(runs, self._prompt_tactics, self.drafter)])
             logits = self.model.logits(hidden, {}) if len(hidden) else hidden
             self._training.look()  # while the GPU is at work

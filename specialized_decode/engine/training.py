@@ -33,7 +33,8 @@ class TrainingSigns:
 
     def look(self) -> tuple[bool, bool]:
         """Once in a call, since it takes up to a millisecond."""
-        self._seen = self._seen or self._look()
+        if self._seen is None:
+            self._seen = self._look()
         return self._seen
 
     def count_call(self) -> bool:

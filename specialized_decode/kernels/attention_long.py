@@ -25,8 +25,8 @@ class _Params(ctypes.Structure):
 
 
 def takes(q: Tensor, weights: AttentionWeights, pages: Pages, pack: int) -> bool:
-    """`pack` is the number of heads in a block."""
-    fits = pages.keys.shape[3] in (64, 128, 256) and _ROWS // pack <= CHUNK and not weights.window
+    """`pack` is the number of heads in a block. With one, a block would reach beyond its chunk."""
+    fits = pages.keys.shape[3] in (64, 128, 256) and pack > 1 and not weights.window
     return len(q) >= _TOKENS and fits and is_aligned(q, 2) and jit.gpu_of(q.device).tma
 
 

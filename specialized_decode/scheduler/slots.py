@@ -184,7 +184,8 @@ class SlotBackend:
                 place.leader = place.leader or each
             left = each.origin + 1 - self._length(each)
             pieces[each] = each.prompt[-left:][: int(min(left, budget))]
-            budget, is_cut = budget - len(pieces[each]), left > budget
+            is_cut = len(pieces[each]) < left
+            budget -= len(pieces[each])
         if pieces:
             slots = [self._places[each].slot for each in pieces]
             logits = self.runner.prefill(slots, [*pieces.values()], is_cut)

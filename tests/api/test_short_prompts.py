@@ -1,5 +1,6 @@
 """Short prompts run on the tactics of a named or a shipped plan, in the emulator and on a GPU."""
 
+import contextlib
 import dataclasses
 
 import pytest
@@ -119,7 +120,8 @@ def test_without_usable_tactics_a_prompt_keeps_the_stock_gemms(case, folder, mod
     if case == "no compiler":
         monkeypatch.setattr(prompt_plans, "prepare", fail)
     decoder, tokens = decoder_of(model, plan=named), random_tokens(5)
-    prefill(decoder, tokens)  # which checks the tactics
+    with pytest.warns(match="no such kernel") if case == "no compiler" else contextlib.nullcontext():
+        prefill(decoder, tokens)  # which checks the tactics
     fused.clear()
     assert_as_transformers(model, tokens, prefill(decoder, tokens))
     assert not fused

@@ -17,6 +17,7 @@ from ..gpus import H100
 from ..models import GPU, assert_as_transformers, make_model
 
 TOKENS = {"nvidia-h100-80gb-hbm3": (1, 2, 4, 8), "nvidia-h200": making.DEFAULT_TOKENS}
+WHOLE = {"qwen3.5-4b": making.DEFAULT_TOKENS}  # on every card
 UNPLANNED = {("nvidia-h100-80gb-hbm3", "qwen3.5-35b-a3b")}
 
 
@@ -30,7 +31,8 @@ def test_each_card_has_a_plan_that_runs_the_preset(preset, monkeypatch):
     for folder in cards:
         plan = sd.Plan.load(folder / f"{preset}.json")
         gpu = dataclasses.replace(H100, name=plan._environment.gpu)
-        assert shipped.folder_for(gpu) == folder and plan.confirmed and plan.tokens == TOKENS[folder.name]
+        assert shipped.folder_for(gpu) == folder and plan.confirmed
+        assert plan.tokens == WHOLE.get(preset, TOKENS[folder.name])
         for tokens in plan.tokens:
             check_covers(plan, shapes, tokens, gpu)
     assert cards

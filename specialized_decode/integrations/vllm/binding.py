@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...errors import UnsupportedError
 from ...kernels import experts_decode
-from ...matrices import Matrix, format_of, rows_of
+from ...matrices import Matrix, format_of
 from ...models.model import Layer, Model
 from ...models.parts import Dense, Experts, FusedLinear
 from ...operands import (
@@ -27,24 +27,8 @@ from ...ops import mixers
 from ...spec import AttentionSpec, GdnSpec, MlpSpec, ModelSpec, ProjectionSpec, head_projection
 from . import known
 from .matrices import expert_matrices, linear_matrix, tensor_of
-from .merged import MergedLinear
+from .merged import MergedLinear, Part
 from .rotary import table_of
-
-
-class Part(NamedTuple):
-    """Rows of a weight that vLLM may have merged."""
-
-    whole: Matrix
-    whole_bias: Tensor | None
-    rows: slice
-
-    @property
-    def weight(self) -> Matrix:
-        return rows_of(self.whole, self.rows.start, self.rows.stop)
-
-    @property
-    def bias(self) -> Tensor | None:
-        return None if self.whole_bias is None else self.whole_bias[self.rows]
 
 
 class MtpInput(NamedTuple):
@@ -254,13 +238,9 @@ class _Binder:
             projection.shape.check()
         names = [f"{prefix}{name}" for name in spec.outputs]
         order = () if launched == sorted(launched) else tuple(map(launched.index, range(len(parts))))
-        wholes = {id(each.whole): each[:2] for each in parts}
-        if len(wholes) == len(parts) or projection.shape.quantized:
+        if len({id(each.whole) for each in parts}) == len(parts) or projection.shape.quantized:
             return FusedLinear(spec.operation, tuple(names[i] for i in launched), projection, order=order)
-        matrices, biases = zip(*wholes.values(), strict=True)
-        places = tuple(([*wholes].index(id(each.whole)), each.rows) for each in parts)
-        merged = Projection(matrices, biases, norm)
-        return MergedLinear(spec.operation, tuple(names), projection, merged=merged, places=places)
+        return MergedLinear.of(spec.operation, tuple(names), projection, parts)
 
 
 def _without_bias(part: Part) -> Matrix:

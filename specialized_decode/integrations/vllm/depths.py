@@ -138,7 +138,7 @@ class Capture:
             log.info("specialized-decode lets vLLM build attention metadata for its steps: %s", reason)
         for size in by_reason[None]:
             del self.routed.launches[size]
-        if beyond := sum(size > MAX_TOKENS for size in self.routed.launches) * bool(by_reason[None]):
-            log.info("specialized-decode leaves %d graphs of more than %d tokens stock", beyond, MAX_TOKENS)
+        if by_reason[None] and (beyond := sorted(size for size in self.routed.launches if size > MAX_TOKENS)):
+            log.info("specialized-decode leaves stock the sizes %s", ", ".join(map(str, beyond)))
         if any(self.reasons.values()) or not by_reason[None]:
             self.routed.report()

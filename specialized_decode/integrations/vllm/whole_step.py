@@ -28,6 +28,7 @@ from .placeholders import at_real_scale
 Rebinding = Callable[[Backbone, HostBatch, list[State]], list[State]]
 
 MAX_VERIFIED = 256  # tokens of a verify step on stock GEMMs
+_MAX_REQUESTS = MAX_TOKENS  # as in the largest plain step
 
 
 def plan_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
@@ -74,8 +75,10 @@ class WholeStep:
     def check_graph(self, desc: Any) -> None:
         if not desc.uniform_token_count:
             raise UnsupportedError("its requests may have different numbers of tokens")
-        if desc.num_tokens not in self._tactics or desc.num_reqs > MAX_TOKENS:
+        if desc.num_tokens not in self._tactics:
             raise UnsupportedError("its projections have no plan of ours at that size")
+        if desc.num_reqs > _MAX_REQUESTS:
+            raise UnsupportedError(f"it has more than {_MAX_REQUESTS} requests")
 
     @contextlib.contextmanager
     def standing_in(
