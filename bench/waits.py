@@ -2,6 +2,7 @@
 bench.waits --output FILE.
 """
 
+import gc
 import multiprocessing
 import os
 import statistics
@@ -66,7 +67,9 @@ def _on_model(measure: Callable[[Any], float], name: str, caches: Path) -> float
         TRITON_CACHE_DIR=str(caches / "triton"),
         CUDA_CACHE_DISABLE="1",
     )
-    return measure(load_model(name, harness.gpu(), random_weights=True))
+    model = load_model(name, harness.gpu(), random_weights=True)
+    gc.collect()  # one is due after the imports, and in a forked process it copies every page that it visits
+    return measure(model)
 
 
 def in_new_process(measure: Callable[[Any], float], name: str, caches: Path) -> float:
