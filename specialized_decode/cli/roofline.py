@@ -46,7 +46,9 @@ def roofline(
     kv_dtype: Annotated[
         str | None, typer.Option(help="Of keys and values: fp32, bf16, fp16, fp8 or int8.")
     ] = None,
-    state_dtype: Annotated[str | None, typer.Option(help="Of the recurrent state of GDN and Mamba.")] = None,
+    state_dtype: Annotated[
+        str | None, typer.Option(help="Of the recurrent state of GDN, KDA and Mamba.")
+    ] = None,
     conv_dtype: Annotated[str | None, typer.Option(help="Of their conv state.")] = None,
     gpu: Annotated[
         str | None, typer.Option(help=f"{', '.join(NAMES)}; or peak GB/s and TFLOP/s, such as 3350,989.")

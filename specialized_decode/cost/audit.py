@@ -6,13 +6,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ..errors import InputError
-from .families import read_model
+from .families import Model, read_model
+from .fields import Fields
 from .storage import Storage
 
 # Other towers, draft heads and buffers: a text step reads none of them as a parameter.
 _BESIDE = re.compile(
-    r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mtp)\.|(inv_freq|e_score_correction_bias)$"
+    r"(^|\.)(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|mm_projector|mtp)\."
+    r"|(inv_freq|e_score_correction_bias|layer_scalar)$"
 )
+_KEYS_OR_VALUES = re.compile(r"\.self_attn\.[kv]_(proj|norm)\.")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 # What a loader casts to the config's dtype, if it is stored in floats. Scales keep their own.
 _PLAIN = re.compile(r"\.(weight|\w*bias|\w+_proj|A_log|D|sinks)$")
@@ -29,6 +32,17 @@ class Stored:
     is_float: bool  # of 16 bits or more
 
 
+def _is_read(name: str, layer: int | None, model: Model, draft_layers: int) -> bool:
+    """Checkpoints number their `draft_layers` after the model's, and may keep a borrowing layer's k and v."""
+    if _BESIDE.search(name) or (model.tied and name.endswith("lm_head.weight")):
+        return False
+    if layer is None:
+        return True
+    if layer >= len(model.layers):
+        return layer >= len(model.layers) + draft_layers
+    return not (model.layers[layer][0].borrows_kv and _KEYS_OR_VALUES.search(name))
+
+
 def audit(fields: Mapping[str, object], tensors: Iterable[Stored]) -> None:
     """Compares a config with a checkpoint layer by layer: parameters exactly, or bytes if the weights are
     quantized, since packing hides their number.
@@ -37,18 +51,19 @@ def audit(fields: Mapping[str, object], tensors: Iterable[Stored]) -> None:
     storage = Storage(fields, model)
     quantized = storage.quantized
     expected, found = Counter[int | None](), Counter[int | None]()
-    for layer, blocks in [*enumerate(model.layers), (None, (model.head,))]:
+    for layer, blocks in [*enumerate(model.layers), (None, model.outer_blocks)]:
         expected[layer] = sum(
             sum(storage.bytes(block, layer)) if quantized else block.parameters for block in blocks
         )
-    if not model.tied:
-        expected[None] += model.embedding * (storage.element_bytes if quantized else 1)
+    tables = model.inputs.table + (0 if model.tied else model.embedding)
+    expected[None] += tables * (storage.element_bytes if quantized else 1)
+    draft_layers = Fields(fields).size("num_nextn_predict_layers", 0, least=0)
     for tensor in tensors:
-        if not _BESIDE.search(tensor.name) and not (model.tied and tensor.name.endswith("lm_head.weight")):
-            match = _LAYER.search(tensor.name)
+        layer = int(match[1]) if (match := _LAYER.search(tensor.name)) else None
+        if _is_read(tensor.name, layer, model, draft_layers):
             is_cast = tensor.is_float and _PLAIN.search(tensor.name)
             loaded = tensor.elements * storage.element_bytes if is_cast else tensor.bytes
-            found[int(match[1]) if match else None] += loaded if quantized else tensor.elements
+            found[layer] += loaded if quantized else tensor.elements
     for layer in expected | found:
         if abs(found[layer] - expected[layer]) > (_TOLERANCE * expected[layer] if quantized else 0):
             where = "outside the layers" if layer is None else f"in layer {layer}"

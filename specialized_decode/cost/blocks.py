@@ -3,6 +3,7 @@
 Under tensor parallelism, a block is the same block with fewer heads or columns.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from ..errors import InputError
@@ -35,8 +36,11 @@ class Block:
     experts: int = 0
     active: int = 0
     kv: int = 0  # cached for each token
+    borrows_kv: bool = False  # it reads another layer's cache, and has none
     window: int | None = None
     key_flops: int = 0  # for each token and each key that it sees
+    # Latent attention may instead expand its cache: the FLOPs for each old token, and `key_flops` after that.
+    expanded_flops: tuple[int, int] | None = None
     conv_state: int = 0  # for each sequence
     state: int = 0  # for each sequence
     state_flops: int = 0  # for each token
@@ -74,12 +78,69 @@ def attention(
     qkv_bias: bool,
     out_bias: bool,
     sinks: bool,
+    without: Collection[str] = (),
 ) -> Block:
     spec = spec.shard(TensorParallel(tp))
     qkv, out = spec.projections(hidden)
+    qkv = replace(qkv, outputs={name: rows for name, rows in qkv.outputs.items() if name not in without})
     weights = (*_linears(qkv, qkv_bias), *_linears(out, out_bias), *([Weight(spec.heads)] if sinks else []))
     kv, key_flops = 2 * spec.kv_heads * spec.head_dim, 4 * spec.heads * spec.head_dim
     return Block("attention", weights, kv=kv, window=window, key_flops=key_flops)
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    query_rank: int  # or 0, for one projection
+    heads: int
+    rank: int
+    key_dim: int  # without the rotary part, which all heads share
+    rotary_dim: int
+    value_dim: int
+
+
+def latent_attention(hidden: int, spec: LatentSpec, tp: int, *, bias: bool) -> Block:
+    """Multi-head latent attention (MLA). Each rank holds the down projections and the whole cache."""
+    heads, latent = TensorParallel(tp).divide(spec.heads, "attention heads"), spec.rank + spec.rotary_dim
+    queries, entries = heads * (spec.key_dim + spec.rotary_dim), heads * (spec.key_dim + spec.value_dim)
+    query = linear("q_proj", queries, hidden)
+    if rank := spec.query_rank:
+        query = (*linear("q_a_proj", rank, hidden, bias), Weight(rank), *linear("q_b_proj", queries, rank))
+    weights = (
+        *query,
+        *linear("kv_a_proj_with_mqa", latent, hidden, bias),
+        Weight(spec.rank),
+        *linear("kv_b_proj", entries, spec.rank),
+        *linear("o_proj", hidden, heads * spec.value_dim, bias),
+    )
+    # Absorbed, kv_b_proj multiplies a token's queries and outputs, at the cost of expanding its latent.
+    expanded = 2 * entries * spec.rank, 2 * (queries + heads * spec.value_dim)
+    return Block(
+        "attention", weights, kv=latent, key_flops=2 * heads * (latent + spec.rank), expanded_flops=expanded
+    )
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    heads: int
+    head_dim: int
+    conv_width: int
+
+
+def delta_attention(hidden: int, spec: DeltaSpec, tp: int) -> Block:
+    """Kimi Delta Attention (KDA): GDN with a decay for each channel, and both gates of low rank."""
+    heads, dim = TensorParallel(tp).divide(spec.heads, "KDA heads"), spec.head_dim
+    width, state = heads * dim, heads * dim * dim
+    weights = (
+        *(Weight(width, hidden, f"{name}_proj") for name in "qkv"),
+        *_conv(3 * width, spec.conv_width),
+        *(Weight(dim, hidden, f"{gate}_a_proj") for gate in "fg"),
+        *(Weight(width, dim, f"{gate}_b_proj") for gate in "fg"),
+        Weight(heads, hidden, "b_proj"),
+        Weight(heads + width + dim),  # A_log, dt_bias and the gated norm
+        Weight(hidden, width, "o_proj"),
+    )
+    conv_state = 3 * width * (spec.conv_width - 1)
+    return Block("linear_attention", weights, conv_state=conv_state, state=state, state_flops=6 * state)
 
 
 def gdn(hidden: int, spec: GdnSpec, tp: int) -> Block:

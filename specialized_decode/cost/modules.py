@@ -25,8 +25,10 @@ EMBEDDING = Module((*(f"{root}embed_tokens" for root in _ROOTS), "backbone.embed
 
 
 def in_layer(layer: int, block: str, projection: str, expert: int | None = None) -> Module:
+    """Without a `block`, the projection or the experts lie in the layer itself."""
+    parent = f"layers.{layer}.{block}".removesuffix(".")
     if expert is None:
-        return Module(tuple(f"{root}layers.{layer}.{block}.{projection}" for root in _ROOTS))
+        return Module(tuple(f"{root}{parent}.{projection}" for root in _ROOTS))
     spellings = (projection, _MIXTRAL[projection]) if block == "block_sparse_moe" else (projection,)
-    parent = f"layers.{layer}.{block}.experts.{expert}"
+    parent += f".experts.{expert}"
     return Module(tuple(f"{root}{parent}.{each}" for each in spellings for root in _ROOTS), is_expert=True)

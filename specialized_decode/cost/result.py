@@ -39,13 +39,15 @@ class Roofline:
             "state_bytes_per_sequence": stage.state_bytes_per_sequence,
             "stage": stage.index,
             "gpu": self._gpu.name if self._gpu else "unknown",
-            **dict.fromkeys(("floor_us", "bound", "mbu", "mfu")),
+            **dict.fromkeys(("floor_us", "bound", "mbu", "mfu", "max_tokens_per_second")),
+            "tokens_per_second": self._rate(self._measured_us) if self._measured_us else None,
         }
         if self._gpu:
             memory_us, compute_us = _least_us(stage.total, self._gpu)
             result |= {
                 "floor_us": max(memory_us, compute_us),
                 "bound": "memory" if memory_us >= compute_us else "compute",
+                "max_tokens_per_second": self._rate(max(memory_us, compute_us)),
             }
             if self._measured_us:
                 result |= {"mbu": memory_us / self._measured_us, "mfu": compute_us / self._measured_us}
@@ -57,11 +59,15 @@ class Roofline:
             }
         return result
 
+    def _rate(self, us: float) -> float:
+        """Tokens/s of the whole batch."""
+        return self._step.batch * self._step.new_tokens / us * 1e6
+
     def _weighed(self, cost: Cost) -> float:
         return max(_least_us(cost, self._gpu)) if self._gpu else cost.bytes
 
     def __str__(self) -> str:
-        notes = *self._memory(), *self._limits(), *self._break_even()
+        notes = *self._memory(), *self._limits(), *self._rates(), *self._break_even()
         return "\n".join([self._title(), "", *self._table(), "", *notes])
 
     __repr__ = __str__
@@ -107,6 +113,13 @@ class Roofline:
         if stage.state_bytes_per_sequence:
             lines.append(f"Recurrent state: {stage.state_bytes_per_sequence / 2**20:,.2f} MiB a sequence")
         return lines
+
+    def _rates(self) -> list[str]:
+        result, labels = self.to_dict(), {"max_tokens_per_second": "at most", "tokens_per_second": "measured"}
+        rates = "; ".join(f"{label} {result[key]:,.1f}" for key, label in labels.items() if result[key])
+        condition = ", if every draft is accepted" if self._round or self._step.verify else ""
+        condition += ", with every stage busy" if self._step.pp > 1 else ""
+        return [f"Tokens/s{condition}: {rates}"] if rates else []
 
     def _break_even(self) -> list[str]:
         if not self._round:

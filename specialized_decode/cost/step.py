@@ -14,7 +14,7 @@ from .families import Model, read_model
 from .fields import Fields, checked_count, dtype_bytes
 from .storage import Storage
 
-_COMPONENTS = ("attention", "linear_attention", "mamba", "mlp", "experts", "lm_head")
+_COMPONENTS = ("attention", "linear_attention", "mamba", "mlp", "experts", "per_layer_input", "lm_head")
 _PACKED = ("attention", "linear_attention", "mlp", "lm_head")
 
 
@@ -89,7 +89,7 @@ class Stage:
     index: int
     layers: range
     components: dict[str, Cost]
-    embedding_parameters: int  # of a table that is not also the head
+    embedding_parameters: int  # of the tables that are not also the head
     kv_bytes_per_token: int
     state_bytes_per_sequence: int
 
@@ -136,13 +136,22 @@ def _keys_seen(tokens: int, window: int | None) -> int:
     return growing * (growing + 1) // 2 + (tokens - growing) * growing
 
 
+def _attention_flops(block: Block, step: Step) -> int:
+    """Of one sequence, in the cheaper way if there are two."""
+    keys = _keys_seen(step.context + step.new_tokens, block.window) - _keys_seen(step.context, block.window)
+    if block.expanded_flops is None:
+        return keys * block.key_flops
+    expansion, key_flops = block.expanded_flops
+    return min(keys * block.key_flops, step.context * expansion + keys * key_flops)
+
+
 def products(weights: Iterable[Weight]) -> int:
     return 2 * sum(weight.rows * weight.columns for weight in weights)
 
 
 def block_cost(block: Block, layer: int | None, step: Step, storage: Storage, sizes: ElementBytes) -> Cost:
     # In a prefill, the head takes only each sequence's last token.
-    tokens = step.batch * (1 if layer is None and step.prefill else step.new_tokens)
+    tokens = step.batch * (1 if block.component == "lm_head" and step.prefill else step.new_tokens)
     common, experts = storage.bytes(block, layer)
     if step.packed and block.component in _PACKED:
         common -= storage.saved_by_packing(block, layer)
@@ -150,10 +159,11 @@ def block_cost(block: Block, layer: int | None, step: Step, storage: Storage, si
     state = step.batch * (block.state * sizes.state + block.conv_state * sizes.conv)
     kv = step.batch * block.kv * sizes.kv
     old, new = (min(count, block.window or count) for count in (step.context, step.new_tokens))
-    keys = _keys_seen(step.context + step.new_tokens, block.window) - _keys_seen(step.context, block.window)
     flops = tokens * (products(block.weights) + block.active * products(block.expert) + block.state_flops)
-    flops += step.batch * keys * block.key_flops
-    return Cost(1, block.parameters, weights + state + old * kv, state + new * kv, flops)
+    flops += step.batch * _attention_flops(block, step)
+    written = state + (0 if block.borrows_kv else new * kv)
+    is_counted = layer is not None or block.component == "lm_head"
+    return Cost(int(is_counted), block.parameters, weights + state + old * kv, written, flops)
 
 
 def _stage(model: Model, index: int, step: Step, storage: Storage, sizes: ElementBytes) -> Stage:
@@ -162,6 +172,8 @@ def _stage(model: Model, index: int, step: Step, storage: Storage, sizes: Elemen
     placed: list[tuple[Block, int | None]] = [
         (block, layer) for layer in layers for block in model.layers[layer]
     ]
+    if index == 0:
+        placed += [(block, None) for block in model.inputs.blocks]
     if index == step.pp - 1:
         placed.append((model.head, None))
     costs = {
@@ -172,12 +184,13 @@ def _stage(model: Model, index: int, step: Step, storage: Storage, sizes: Elemen
         ]
         for name in _COMPONENTS
     }
+    tables = model.inputs.table + (0 if model.tied and step.pp == 1 else model.embedding)
     return Stage(
         index,
         layers,
         {name: Cost.sum(each) for name, each in costs.items() if each},
-        embedding_parameters=model.embedding if index == 0 and not (model.tied and step.pp == 1) else 0,
-        kv_bytes_per_token=sum(block.kv for block, _ in placed) * sizes.kv,
+        embedding_parameters=0 if index else tables,
+        kv_bytes_per_token=sum(block.kv for block, _ in placed if not block.borrows_kv) * sizes.kv,
         state_bytes_per_sequence=sum(block.state for block, _ in placed) * sizes.state,
     )
 

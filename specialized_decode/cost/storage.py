@@ -38,8 +38,8 @@ class Storage:
         self._is_any_chosen = False
         placed = [(block, layer) for layer, blocks in enumerate(model.layers) for block in blocks]
         self._sizes = {
-            (block.module, layer): self._measure(block, layer)
-            for block, layer in [*placed, (model.head, None)]
+            (block.component, block.module, layer): self._measure(block, layer)
+            for block, layer in [*placed, *((block, None) for block in model.outer_blocks)]
         }
         if self._scheme and self._scheme.chosen_by and not self._is_any_chosen:
             raise InputError(
@@ -53,12 +53,12 @@ class Storage:
 
     def bytes(self, block: Block, layer: int | None) -> tuple[int, int]:
         """The bytes of the weights that every token takes, and of all experts. The head is in no layer."""
-        common, experts = self._sizes[block.module, layer]
+        common, experts = self._sizes[block.component, block.module, layer]
         return sum(common), experts
 
     def each_weight(self, block: Block, layer: int | None) -> list[tuple[Weight, int]]:
         """Those that every token takes, with their bytes."""
-        return [*zip(block.weights, self._sizes[block.module, layer][0], strict=True)]
+        return [*zip(block.weights, self._sizes[block.component, block.module, layer][0], strict=True)]
 
     def saved_by_packing(self, block: Block, layer: int | None) -> int:
         """The bytes that packing saves: a quarter of each projection that is stored as BF16."""

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
 from specialized_decode.tools.presets import PRESETS
 
@@ -34,6 +34,9 @@ def _qwen_experts(count, active, width, shared):
 PUBLISHED = {name: PRESETS[name] for name in ("llama-3.1-8b", "qwen3-0.6b", "qwen3.5-4b")} | {
     "gemma-3-4b": {"model_type": "gemma3", "text_config": _sizes(
         "gemma3_text", 34, 2560, 8, 4, 262208, intermediate_size=10240, sliding_window=1024)},
+    "deepseek-v3": {"model_type": "deepseek_v3"},
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite"},
+    "kimi-linear": {"model_type": "kimi_linear"},
     "gpt-oss-20b": _sizes(
         "gpt_oss", 24, 2880, 64, 8, 201088, head_dim=64, intermediate_size=2880, num_local_experts=32,
         num_experts_per_tok=4,
@@ -55,19 +58,39 @@ PUBLISHED = {name: PRESETS[name] for name in ("llama-3.1-8b", "qwen3-0.6b", "qwe
 }
 
 _GDN = _gdn(2, 6, 32, 48)
+_LATENT = {
+    "num_key_value_heads": 6, "kv_lora_rank": 24, "q_lora_rank": 36, "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8, "v_head_dim": 14, "head_dim": 8, "moe_intermediate_size": 28,
+    "n_shared_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+_DEEPSEEK = _LATENT | {"n_routed_experts": 5, "first_k_dense_replace": 2}
+_GEMMA4 = {
+    "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 48,
+    "num_global_key_value_heads": 1, "attention_k_eq_v": True, "num_kv_shared_layers": 1,
+    "use_double_wide_mlp": True}
 _EXTRAS = {
+    "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None},
+    "deepseek_v3": _DEEPSEEK,
     "falcon_h1": {
         "mamba_d_ssm": 96, "mamba_n_heads": 4, "mamba_d_head": 24, "mamba_n_groups": 2, "mamba_d_state": 10,
         "mamba_rms_norm": True, "mamba_proj_bias": True, "mamba_conv_bias": False, "mamba_chunk_size": 8},
     "gemma2": {"sliding_window": 8},
     "gemma3_text": {"sliding_window": 8, "sliding_window_pattern": 2},
+    "gemma4_text": _GEMMA4 | {
+        "hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 400, "enable_moe_block": True,
+        "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 28},
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": False},
+    "glm4_moe_lite": _LATENT | {"n_routed_experts": 5},
     "gpt_oss": {"sliding_window": 8, "num_local_experts": 5, "num_experts_per_tok": 2},
     "jamba": {
         "num_experts": 5, "attn_layer_period": 3, "attn_layer_offset": 1, "mamba_d_state": 10,
         "mamba_proj_bias": True,
         "use_mamba_kernels": False},
+    "kimi_linear": _LATENT | {"num_experts": 5, "linear_attn_config": {
+        "head_dim": 16, "num_heads": 4, "short_conv_kernel_size": 3, "kda_layers": [1, 2, 4],
+        "full_attn_layers": [3]}},
     "llama": {},
     "mistral": {"sliding_window": 8},
+    "mistral4": _DEEPSEEK | {"head_dim": 20},
     "mixtral": {"num_local_experts": 5},
     "nemotron_h": {
         "hybrid_override_pattern": "M*-E", "mamba_num_heads": 4, "mamba_head_dim": 24, "n_groups": 2,
@@ -82,28 +105,31 @@ _EXTRAS = {
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 28,
         "decoder_sparse_step": 2},
     "qwen3_next": _GDN | _qwen_experts(5, 2, 28, 44) | {"mlp_only_layers": [1], "full_attention_interval": 2},
+    "qwen3_vl_moe_text": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 28,
+        "mlp_only_layers": [1], "tie_word_embeddings": False},
+    "qwen3_vl_text": {},
 }
 # fmt: on
 SMALL = {
-    family: _sizes(
-        family,
-        4,
-        120,
-        6,
-        2,
-        498,
-        head_dim=32,
-        intermediate_size=200,
-        attention_bias=True,
-        mlp_bias=True,
-        **extras,
-    )
+    family: _sizes(family, 4, 120, 6, 2, 498, head_dim=32, intermediate_size=200)
+    | {"attention_bias": True, "mlp_bias": True}
+    | extras
     | dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
     for family, extras in _EXTRAS.items()
 }
 
 
+class WithHead(PreTrainedModel):
+    def __init__(self, config, **options):
+        super().__init__(config)
+        self.model = AutoModel.from_config(config, **options)
+        self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+
 def build(fields, device="meta", **options):
     config = AutoConfig.for_model(**copy.deepcopy(fields)).get_text_config(decoder=True)
     with torch.device(device):
+        if config.model_type.startswith(("qwen3_vl", "mistral4")):  # which have no such class of their own
+            return WithHead(config, **options).eval()
         return AutoModelForCausalLM.from_config(config, **options).eval()

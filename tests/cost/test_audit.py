@@ -35,6 +35,26 @@ def test_what_transformers_saves_matches_its_config_and_no_other(tmp_path, famil
         sd.roofline(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("family", "unread", "read"),
+    [
+        ("deepseek_v3", "layers.4.eh_proj", "layers.5.eh_proj"),
+        ("gemma4_text", "layers.3.self_attn.k_proj", "layers.1.self_attn.v_proj"),
+    ],
+)
+def test_a_draft_layer_and_a_borrowing_layers_keys_are_left_out(tmp_path, family, unread, read):
+    def add(name):
+        tensors = load_file(tmp_path / "model.safetensors")
+        save_file(tensors | {f"model.{name}.weight": torch.ones(4, 4)}, tmp_path / "model.safetensors")
+
+    build(SMALL[family], "cpu").save_pretrained(tmp_path)
+    add(unread)
+    assert sd.roofline(tmp_path).to_dict() == sd.roofline(tmp_path / "config.json").to_dict()
+    add(read)
+    with pytest.raises(sd.InputError, match=f"in layer {read[7]}"):
+        sd.roofline(tmp_path)
+
+
 @pytest.mark.parametrize("indexed", [True, False])
 def test_a_stray_file_is_not_counted_and_a_missing_shard_is_named(sharded, indexed):
     shards = sorted(sharded.glob("*.safetensors"))

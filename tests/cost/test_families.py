@@ -6,17 +6,21 @@ import re
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import specialized_decode as sd
 from specialized_decode.cost.families import FAMILIES
 
 from .configs import PUBLISHED, SMALL, build
 
+_GEMMA4 = ("gemma4_text",)  # whose layers hold the parts of a component side by side
+_BY_MODULE = [family for family in FAMILIES if family not in _GEMMA4]
+
 
 def _component(module):
     name = type(module).__name__
     patterns = {
-        "linear_attention": "DeltaNet",
+        "linear_attention": "DeltaNet|DeltaAttention",
         "mamba": "Mixer",
         "attention": "Attention",
         "experts": "Mo[eE]|OssMLP",
@@ -30,8 +34,8 @@ def _component(module):
 
 @pytest.mark.parametrize(
     "fields",
-    [*PUBLISHED.values(), {"model_type": "falcon_h1"}, *(SMALL[family] for family in FAMILIES)],
-    ids=[*PUBLISHED, "falcon-h1", *FAMILIES],
+    [*PUBLISHED.values(), {"model_type": "falcon_h1"}, *map(SMALL.get, _BY_MODULE)],
+    ids=[*PUBLISHED, "falcon-h1", *_BY_MODULE],
 )
 def test_parameters_are_those_of_the_meta_model(fields):
     model, result = build(fields), sd.roofline(fields).to_dict()
@@ -48,7 +52,39 @@ def test_parameters_are_those_of_the_meta_model(fields):
         assert cost["layers"] == len(modules[name]) and norms / hidden / cost["layers"] in (0, 1, 2)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "jamba", "nemotron_h", "falcon_h1"])
+@pytest.mark.parametrize("changes", [{}, {"hidden_size_per_layer_input": 0, "enable_moe_block": False}])
+def test_gemma_4s_parameters_are_those_of_the_meta_model(changes):
+    patterns = {
+        "per_layer_input": "per_layer_(input|model|projection)",
+        "experts": r"experts|router|layernorm_\d",
+        "attention": "self_attn|input_layernorm|attention_layernorm",
+        "mlp": "mlp|feedforward",
+        "tables": "embed_tokens_per_layer",
+        "lm_head": "",
+    }
+    expected, fields = collections.Counter(), SMALL["gemma4_text"] | changes
+    for name, weight in build(fields).named_parameters():
+        expected[next(key for key, pattern in patterns.items() if re.search(pattern, name))] += weight.numel()
+    result = sd.roofline(fields).to_dict()
+    assert result["embedding_parameters"] == expected.pop("tables", 0)
+    assert {name: cost["parameters"] for name, cost in result["components"].items()} == expected
+    assert {cost["layers"] for name, cost in result["components"].items() if name != "lm_head"} == {4}
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe", "gemma4", "gemma4_unified", "kimi_k25"])
+def test_a_multimodal_models_text_parameters_are_counted(family):
+    config = AutoConfig.for_model(family)
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(config)
+    own = (each for name, each in model.named_parameters() if re.search("language_model|lm_head", name))
+    result = sd.roofline(config).to_dict()
+    assert result["total"]["parameters"] + result["embedding_parameters"] == sum(map(torch.numel, own))
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_5_text", "jamba", "nemotron_h", "falcon_h1", "deepseek_v3", "kimi_linear", "gemma4_text"],
+)
 def test_state_and_keys_are_the_size_of_transformers_cache(family):
     with torch.no_grad():
         layers = build(SMALL[family], "cpu")(
@@ -74,11 +110,20 @@ def test_state_and_keys_are_the_size_of_transformers_cache(family):
     assert result["total"]["write_bytes"] == 2 * kv + 4 * state + 2 * conv
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "mixtral", "qwen3_moe"])
-def test_decode_flops_are_those_that_torch_counts(family):
+@pytest.mark.parametrize(
+    ("family", "context"),
+    [
+        *((each, 20) for each in ("llama", "gemma3_text", "gemma4_text", "mixtral", "qwen3_moe")),
+        ("deepseek_v3", 0),
+    ],
+)
+def test_decode_flops_are_those_that_torch_counts(family, context):
+    """transformers always expands a latent cache, which is the cheaper way only without a context."""
     model = build(SMALL[family], "cpu", attn_implementation="eager", experts_implementation="eager")
     with torch.no_grad():
-        cache = model(torch.ones(3, 20, dtype=torch.long), use_cache=True).past_key_values
+        cache = (
+            model(torch.ones(3, 20, dtype=torch.long), use_cache=True).past_key_values if context else None
+        )
         with FlopCounterMode(display=False) as counter:
             model(torch.ones(3, 1, dtype=torch.long), past_key_values=cache)
     rotary = sum(
@@ -86,22 +131,22 @@ def test_decode_flops_are_those_that_torch_counts(family):
         for name, counts in counter.get_flop_counts().items()
         if name.endswith("rotary_emb")
     )
-    assert sd.roofline(SMALL[family], 3, 20).to_dict()["total"]["flops"] == counter.get_total_flops() - rotary
+    flops = sd.roofline(SMALL[family], 3, context).to_dict()["total"]["flops"]
+    assert flops == counter.get_total_flops() - rotary
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (
-            {"model_type": "kimi_linear", "linear_attn_config": {"head_dim": 128}},
-            "linear_attention layers.*KDA.*MLA",
-        ),
+        ({"model_type": "deepseek_v32"}, "layers of deepseek_v32"),
+        (SMALL["kimi_linear"] | {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
+        (SMALL["gemma4_text"] | {"num_kv_shared_layers": 4}, "4 cannot share"),
         ({"model_type": "minimax"}, "linear_attention layers of minimax"),
         (
             {"model_type": "newer", "text_config": {"layer_types": ["full_attention", "rwkv"]}},
             "the rwkv layers of newer",
         ),
-        ({"model_type": "gpt2"}, "layers of gpt2: the known families are falcon_h1"),
+        ({"model_type": "gpt2"}, "layers of gpt2: the known families are deepseek_v2"),
         (SMALL["llama"] | {"full_attention_interval": 2}, "layer 0, which is linear_attention"),
         (
             SMALL["qwen3"] | {"layer_types": ["full_attention", "chunked_attention"] * 2},

@@ -86,6 +86,38 @@ def test_sliding_layers_read_only_their_window():
     )
 
 
+def test_a_layer_that_borrows_keys_reads_them_and_holds_none():
+    def attention(shared, context):
+        return components(SMALL["gemma4_text"] | {"num_kv_shared_layers": shared}, context=context)[
+            "attention"
+        ]
+
+    grown = [attention(shared, 100)["read_bytes"] - attention(shared, 0)["read_bytes"] for shared in (0, 2)]
+    assert grown[0] == grown[1] > 0 and attention(0, 9)["write_bytes"] == 2 * attention(2, 9)["write_bytes"]
+
+
+def test_latent_attention_absorbs_in_decode_and_expands_in_prefill_and_each_rank_holds_its_cache():
+    def flops(context, prefill=0):
+        return components(PUBLISHED["deepseek-v3"], context=context, prefill=prefill)["attention"]["flops"]
+
+    assert flops(1001) - flops(1000) == 61 * 2 * 128 * (576 + 512)
+    assert flops(0, 1002) - 2 * flops(0, 1001) + flops(0, 1000) == 61 * 2 * 128 * (192 + 128)
+    for tp in (1, 8):
+        assert sd.roofline(PUBLISHED["deepseek-v3"], tp=tp).to_dict()["kv_bytes_per_token"] == 61 * 576 * 2
+
+
+@pytest.mark.parametrize(("options", "tokens"), [({}, 3), ({"prefill": 50}, 150), ({"draft": "mtp"}, 12)])
+def test_tokens_a_second_are_those_of_the_whole_batch(options, tokens):
+    result = sd.roofline(QWEN, 3, gpu="h100", measured_us=10_000, **options)
+    most, measured, least_us = map(
+        result.to_dict().get, ("max_tokens_per_second", "tokens_per_second", "floor_us")
+    )
+    assert (most, measured) == pytest.approx((tokens / least_us * 1e6, tokens * 100))
+    assert f": at most {most:,.1f}; measured {measured:,.1f}" in str(result)
+    assert ("if every draft is accepted" in str(result)) == ("draft" in options)
+    assert "Tokens/s" not in str(sd.roofline(QWEN, **options))
+
+
 def test_experts_read_are_as_many_as_random_routing_picks():
     fields, rng = PUBLISHED["qwen3.5-35b"], random.Random(0)
     one, many, every = (components(fields, batch)["experts"] for batch in (1, 32, 10_000))
@@ -119,7 +151,12 @@ def test_heads_divide_by_tp_and_layers_by_pp():
 
 @pytest.mark.parametrize("family", SMALL)
 def test_the_parts_of_a_step_add_up(family):
-    """Stages sum to the model, ranks hold all of it, and a prefill does the work of its tokens one by one."""
+    """Stages sum to the model, ranks hold all of it, and a prefill does the work of its tokens one by one.
+
+    With latent attention it may do less. That and Gemma 4 have more than norms and routers on every rank.
+    """
+    is_latent = "kv_lora_rank" in SMALL[family]
+    copies = is_latent or family.startswith("gemma4")
     rng, fields = random.Random(family), _text_fields(_parsed(SMALL[family]))
 
     def total(key, batch, context, prefill=0, tp=1, pp=1, without=None):
@@ -141,9 +178,11 @@ def test_the_parts_of_a_step_add_up(family):
         for key in ("layers", "parameters", "read_bytes", "write_bytes", "flops"):
             assert total(key, batch, context, tokens, pp=pp) == total(key, batch, context, tokens)
         for key in ("parameters", "read_bytes", "write_bytes", "flops"):
-            assert 0.5 <= total(key, batch, context, tokens, tp=2) / total(key, batch, context, tokens) < 0.53
+            share = total(key, batch, context, tokens, tp=2) / total(key, batch, context, tokens)
+            assert (0.5 <= share <= 1) if copies else (0.5 <= share < 0.53)
         one_by_one = sum(total("flops", 1, context + index, without="lm_head") for index in range(tokens))
-        assert total("flops", batch, context, tokens, without="lm_head") == batch * one_by_one
+        at_once = total("flops", batch, context, tokens, without="lm_head")
+        assert at_once <= batch * one_by_one if is_latent else at_once == batch * one_by_one
 
 
 @pytest.mark.parametrize(
