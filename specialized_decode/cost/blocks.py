@@ -6,6 +6,7 @@ Under tensor parallelism, a block is the same block with fewer heads or columns.
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from .._arithmetic import ceil_div
 from ..errors import InputError
 from ..spec import AttentionSpec, GdnSpec, MlpSpec, ProjectionSpec, TensorParallel, head_projection
 
@@ -245,5 +246,5 @@ def experts(
 
 def head(hidden: int, vocabulary: int, tp: int, *, tied: bool) -> Block:
     """The LM head with the final norm. A tied head is the embedding table, which no checkpoint quantizes."""
-    (weight,) = _linears(head_projection(hidden, -(-vocabulary // tp)))
+    (weight,) = _linears(head_projection(hidden, ceil_div(vocabulary, tp)))
     return Block("lm_head", (replace(weight, module=None) if tied else weight, Weight(hidden)))

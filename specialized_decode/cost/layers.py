@@ -1,8 +1,9 @@
 """Builds one layer of each family from its config."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .._arithmetic import ceil_div
 from ..errors import InputError
 from ..spec import AttentionSpec, GdnSpec
 from . import blocks
@@ -33,6 +34,7 @@ def _attention(
     qk_norm: bool = False,
     gate: bool = False,
     sinks: bool = False,
+    without: tuple[str, ...] = (),
 ) -> Block:
     """An attention block.
 
@@ -49,6 +51,7 @@ def _attention(
         qkv_bias=bias or qkv_bias,
         out_bias=bias,
         sinks=sinks,
+        without=without,
     )
     return block.plus(Weight(2 * spec.head_dim)) if qk_norm else block
 
@@ -71,7 +74,7 @@ def _experts(config: Fields, tp: int, *, width: str = "intermediate_size", bias:
 
 
 def dense(
-    config: Fields, index: int, kind: str, tp: int, *, norms: int = 1, mlp_bias: bool = False, **traits: bool
+    config: Fields, index: int, kind: str, tp: int, *, norms: int = 1, mlp_bias: bool = False, **traits: Any
 ) -> Layer:
     mixer, mlp = _attention(config, kind, tp, **traits), _mlp(config, tp, bias=mlp_bias)
     return _normed(config, mixer, "self_attn", norms), _normed(config, mlp, "mlp", norms)
@@ -236,15 +239,11 @@ def kimi_linear(config: Fields, index: int, kind: str, tp: int) -> Layer:
 
 def _gemma4_attention(config: Fields, kind: str, tp: int, *, borrows: bool) -> Block:
     """One that `borrows` attends to an earlier layer's keys and values."""
-    spec, hidden = AttentionSpec.from_config(config.size, gated=False), config.size("hidden_size")
-    bias, slides = config.flag("attention_bias"), kind == "sliding_attention"
-    has_no_values = config.flag("attention_k_eq_v") and not slides  # they are made of k_proj's output too
+    has_no_values = config.flag("attention_k_eq_v") and kind != "sliding_attention"  # k_proj gives them too
     absent = ("k_proj", "v_proj") if borrows else ("v_proj",) if has_no_values else ()
-    window = config.size("sliding_window") if slides else None
-    block = blocks.attention(
-        hidden, spec, tp, window=window, qkv_bias=bias, out_bias=bias, sinks=False, without=absent
-    )
-    return replace(block, borrows_kv=borrows).plus(Weight(spec.head_dim * (1 if borrows else 2)))
+    block = _attention(config, kind, tp, bias=True, without=absent)
+    norms = Weight(config.size("head_dim") * (1 if borrows else 2))
+    return replace(block, borrows_kv=borrows).plus(norms)
 
 
 def gemma4(config: Fields, index: int, kind: str, tp: int) -> Layer:
@@ -277,6 +276,6 @@ def gemma4_inputs(config: Fields, tp: int) -> Inputs:
     if not (size := config.size("hidden_size_per_layer_input", 0, least=0)):
         return Inputs()
     width = size * config.size("num_hidden_layers")
-    projection = Weight(-(-width // tp), config.size("hidden_size"))
-    table = -(-config.size("vocab_size_per_layer_input") // tp) * width
+    projection = Weight(ceil_div(width, tp), config.size("hidden_size"))
+    table = ceil_div(config.size("vocab_size_per_layer_input"), tp) * width
     return Inputs((Block("per_layer_input", (projection, Weight(size))),), table)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 
 from .. import limits
+from .._arithmetic import ceil_div
 from ..errors import InputError
 from ..tactics import MAX_SKINNY_TOKENS
 from .blocks import Block, Weight
@@ -168,7 +169,7 @@ def block_cost(block: Block, layer: int | None, step: Step, storage: Storage, si
 
 def _stage(model: Model, index: int, step: Step, storage: Storage, sizes: ElementBytes) -> Stage:
     # Rounding up gives the spare layers to early stages, since the last also has the head.
-    layers = range(*(-(-len(model.layers) * edge // step.pp) for edge in (index, index + 1)))
+    layers = range(*(ceil_div(len(model.layers) * edge, step.pp) for edge in (index, index + 1)))
     placed: list[tuple[Block, int | None]] = [
         (block, layer) for layer in layers for block in model.layers[layer]
     ]

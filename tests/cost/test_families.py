@@ -13,8 +13,8 @@ from specialized_decode.cost.families import FAMILIES
 
 from .configs import PUBLISHED, SMALL, build
 
-_GEMMA4 = ("gemma4_text",)  # whose layers hold the parts of a component side by side
-_BY_MODULE = [family for family in FAMILIES if family not in _GEMMA4]
+# Gemma 4's layers hold the parts of a component side by side, so it has a test of its own.
+_BY_MODULE = [family for family in FAMILIES if family != "gemma4_text"]
 
 
 def _component(module):
@@ -69,6 +69,16 @@ def test_gemma_4s_parameters_are_those_of_the_meta_model(changes):
     assert result["embedding_parameters"] == expected.pop("tables", 0)
     assert {name: cost["parameters"] for name, cost in result["components"].items()} == expected
     assert {cost["layers"] for name, cost in result["components"].items() if name != "lm_head"} == {4}
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "kimi_linear", "gemma4_text"])
+def test_two_ranks_each_hold_half_of_a_weight_or_the_whole(family):
+    copied = r"norm|_a_proj|\.gate\.|router|o_proj\.bias|layers\.\d\.per_layer"
+    fields = SMALL[family] | {"num_global_key_value_heads": 2}
+    weights = build(fields).named_parameters()
+    expected = sum(each.numel() // (1 if re.search(copied, name) else 2) for name, each in weights)
+    result = sd.roofline(fields, tp=2).to_dict()
+    assert result["total"]["parameters"] + result["embedding_parameters"] == expected
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe", "gemma4", "gemma4_unified", "kimi_k25"])
