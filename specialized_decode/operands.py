@@ -227,7 +227,7 @@ class MtpNorms(NamedTuple):
     """Each scales by 1 + weight."""
 
     embedding: Norm
-    final: Norm  # of the layers that made a state
+    final: Norm | None  # of the layers that made a state, unless it has been applied
     state: Norm
 
 

@@ -1,5 +1,6 @@
 // The input of an MTP head: the norm of a token's embedding beside that of the state before it. A state goes
-// through two norms, the first of which ends the layers that made it. One block owns one half of a row.
+// through two norms, the first of which ends the layers that made it, and is null if it has been applied.
+// Without tokens, the table holds each row's embedding. One block owns one half of a row.
 //
 // With kFollows, that state is the row before if it holds the position before, and else in the slot's recent
 // states. Otherwise it is the row itself.
@@ -67,16 +68,16 @@ SD_INLINE const Element* state_before(const Params& p, int row, int slot) {
 
 extern "C" __global__ void __launch_bounds__(kThreads) sd_mtp_input(const __grid_constant__ Params p) {
   const int row = blockIdx.x;
-  const bool is_state = blockIdx.y;
+  const bool is_state = blockIdx.y, has_final = is_state && p.final_norm;
   float* const sums = reinterpret_cast<float*>(shared_memory());
   Part x, final_weight, weight;
   weight.read(is_state ? p.state_norm : p.embedding_norm);
-  if (is_state) final_weight.read(p.final_norm);
+  if (has_final) final_weight.read(p.final_norm);
   wait_for_producer(), release_dependents();
 
   if (const int slot = p.slots[row]; slot >= 0) {
-    x.read(is_state ? state_before(p, row, slot) : p.table + i64(p.tokens[row]) * kHidden);
-    if (is_state) x.normalize(final_weight, p.final_eps, sums + kWarps);
+    x.read(is_state ? state_before(p, row, slot) : p.table + i64(p.tokens ? p.tokens[row] : row) * kHidden);
+    if (has_final) x.normalize(final_weight, p.final_eps, sums + kWarps);
     x.normalize(weight, p.eps, sums);
   }
   x.write(p.out + (2 * i64(row) + is_state) * kHidden);

@@ -53,7 +53,7 @@ class _AcceptParams(ctypes.Structure):
 
 
 def mtp_input(
-    tokens: Tensor,
+    tokens: Tensor | None,
     table: Tensor,
     states: Tensor | None,
     recent: Tensor | None,
@@ -61,9 +61,10 @@ def mtp_input(
     norms: MtpNorms,
 ) -> Tensor:
     """[rows, 2 * hidden]. With `recent`, a row takes the state of the position before its own: from `states`,
-    if the row before holds that. Without, it takes its own of `states`.
+    if the row before holds that. Without, it takes its own of `states`. Without `tokens`, `table` has each
+    row's embedding.
     """
-    out = table.new_empty(len(tokens), 2 * table.shape[1])
+    out = table.new_empty(len(rows.slots), 2 * table.shape[1])
     kernel = describe(
         "mtp_input",
         _InputParams,
@@ -74,9 +75,10 @@ def mtp_input(
         kFollows=recent is not None,
         kRecent=1 if recent is None else recent.shape[1],
     )
-    tensors = tokens, rows.slots, rows.positions, table, states, recent, *(each.weight for each in norms), out
-    params = _InputParams(*map(address, tensors), norms.state.eps, norms.final.eps)
-    jit.launch(kernel, params, (len(tokens), 2), table.device)
+    weights = (each.weight if each else None for each in norms)
+    tensors = tokens, rows.slots, rows.positions, table, states, recent, *weights, out
+    params = _InputParams(*map(address, tensors), norms.state.eps, (norms.final or norms.state).eps)
+    jit.launch(kernel, params, (len(out), 2), table.device)
     return out
 
 

@@ -11,7 +11,7 @@ from ..sampler import OutputRing, Sampler
 
 
 def mtp_input(
-    tokens: Tensor,
+    tokens: Tensor | None,
     table: Tensor,
     states: Tensor | None,
     recent: Tensor | None,

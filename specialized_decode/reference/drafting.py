@@ -10,7 +10,7 @@ from .glue import rms_norm, widen
 
 
 def mtp_input(
-    tokens: Tensor,
+    tokens: Tensor | None,
     table: Tensor,
     states: Tensor | None,
     recent: Tensor | None,
@@ -25,8 +25,9 @@ def mtp_input(
             before[1:] = torch.where(follows[:, None], states[:-1], before[1:])
         states = before
     assert states is not None
-    embedded = rms_norm(widen(table[tokens]), norms.embedding)
-    joined = torch.cat([embedded, rms_norm(rms_norm(widen(states), norms.final), norms.state)], dim=1)
+    embedded = rms_norm(widen(table if tokens is None else table[tokens]), norms.embedding)
+    states = rms_norm(widen(states), norms.final) if norms.final else widen(states)
+    joined = torch.cat([embedded, rms_norm(states, norms.state)], dim=1)
     return joined.masked_fill(slots[:, None] < 0, 0).to(table.dtype)
 
 

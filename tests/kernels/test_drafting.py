@@ -39,6 +39,13 @@ def test_mtp_input(device, follows, hidden, dtype):
     assert max(map(error, out, reference.mtp_input(*in_fp64(operands)))) < 2**-8 and not out[40].any()
 
 
+def test_mtp_input_takes_embeddings_and_normed_states(device):
+    embedded, states, weights = random(3, 44, 120, device=device)
+    norms = MtpNorms(Norm(weights[0], 1, True), None, Norm(weights[1], 1, True))
+    operands = None, embedded, states, None, two_runs(device), norms
+    assert max(map(error, drafting.mtp_input(*operands), reference.mtp_input(*in_fp64(operands)))) < 2**-8
+
+
 def test_the_latest_states_are_remembered(device):
     states, recent, rows = (
         random(44, 2568, device=device),

@@ -282,6 +282,13 @@ def test_the_mtp_head_gives_vllms_own_states(started, kind):
         assert error(ours, theirs) < 1e-4
 
 
+def test_the_mtp_head_takes_embeddings(started):
+    engine, _ = started("hybrid", 2, head=True)
+    given = {"inputs_embeds": torch.randn(3, 128), "hidden_states": torch.randn(3, 128)}
+    theirs, ours = both_ways(engine, {0: [0], 1: [0], 2: [0]}, drafting=True, **given)
+    assert error(ours, theirs) < 1e-4
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_embeddings_and_an_images_positions_are_taken_as_given(started, interleaved):
     engine, _ = started("hybrid", rope={"mrope_section": [2, 1, 1], "mrope_interleaved": interleaved})

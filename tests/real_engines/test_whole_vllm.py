@@ -34,6 +34,12 @@ class Counting(in_vllm.Profiling):
 
         state.prepare_attn = prepare_attn
 
+    def head_replays(self):
+        heads = (
+            each for name, each in self.get_model().named_modules(remove_duplicate=False) if "lm_head" in name
+        )
+        return getattr(next(heads).quant_method.apply, "replays", 0)
+
     def steps_without_metadata(self):
         """The tokens of each."""
         return self.without_metadata
@@ -124,6 +130,7 @@ def run_engine(folder, text, drafts, plugged):
     generate(*((100 * i, 40, 24) for i in range(200)))  # short, so that the engines' texts stay the same
     rounds, accepted = (counted(each) - old for each, old in zip(DRAFTED, before, strict=True))
     (found["without metadata"],) = engine.collective_rpc("steps_without_metadata")
+    (found["head replays"],) = engine.collective_rpc("head_replays")
     return found | {"tokens a round": rounds and 1 + accepted / rounds}
 
 
@@ -204,6 +211,11 @@ def test_our_kernels_have_run(runs):
 def test_our_steps_have_had_no_metadata(runs, drafts):
     assert not runs[drafts, False]["without metadata"]
     assert len(runs[drafts, True]["without metadata"]) > 1000 / (1 + drafts)
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_the_lm_head_has_been_ours(runs, drafts):
+    assert not runs[drafts, False]["head replays"] and runs[drafts, True]["head replays"] > 100
 
 
 def test_as_many_drafts_are_accepted(runs):

@@ -18,6 +18,7 @@ from ...operands import (
     AttentionWeights,
     ExpertWeights,
     GdnWeights,
+    MtpNorms,
     Norm,
     Projection,
     RotaryTable,
@@ -34,14 +35,13 @@ from .rotary import table_of
 class MtpInput(NamedTuple):
     """Joins a token's embedding with the model's state before it."""
 
-    embedding_norm: Norm
-    state_norm: Norm
+    norms: MtpNorms
     fc: FusedLinear
 
 
 @dataclass(frozen=True)
 class Backbone:
-    """One of vLLM's stacks of layers. The head of its `model` is only planned: vLLM runs its own."""
+    """One of vLLM's stacks of layers. The head of its `model` is only planned: vLLM calls its own."""
 
     entry: Any  # whose call ours stands in for
     stack: Any
@@ -108,8 +108,10 @@ class _Binder:
         stack, spec = self.stack, ProjectionSpec("draft input", {"fc": self.hidden}, 2 * self.hidden)
         if len(stack.layers) != 1:
             raise UnsupportedError(f"its MTP head has {len(stack.layers)} layers")
-        norms = map(self.norm, (stack.pre_fc_norm_embedding, stack.pre_fc_norm_hidden))
-        return MtpInput(next(norms), next(norms), self.fused(spec, "", self.parts(stack.fc)))
+        embedding, state = map(self.norm, (stack.pre_fc_norm_embedding, stack.pre_fc_norm_hidden))
+        if not (embedding.offset and state.offset and embedding.eps == state.eps):
+            raise UnsupportedError("its MTP head has other norms on its input than Qwen's")
+        return MtpInput(MtpNorms(embedding, None, state), self.fused(spec, "", self.parts(stack.fc)))
 
     def layer(self, name: str, module: Any) -> tuple[AttentionSpec | GdnSpec, Layer, Any]:
         known.check(module, "layer")

@@ -70,7 +70,7 @@ class _Draw:
             self._context = get_forward_context()
             batch = caches.read_batch(backbone, self._context, inputs.positions, self._width)
             self._rows = rows_of_host(batch, backbone.rotary, backbone.model.spec)
-            self._stream = first_hidden(backbone, inputs, self._tactics)
+            self._stream = first_hidden(backbone, inputs, self._rows, self._tactics)
             given = {"input_ids": None, "intermediate_tensors": None} | inputs.given()
             output = backbone.entry.forward(**given)
         theirs = output[0] if isinstance(output, tuple) else output

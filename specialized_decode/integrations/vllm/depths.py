@@ -10,18 +10,19 @@ from torch import nn
 
 from ...engine import graphs
 from ...errors import UnsupportedError, first_line, unsupported_reason
-from ...models.parts import Tactics
-from ...operands import HostBatch, State
+from ...models.model import Model
+from ...models.parts import FusedLinear, Tactics
+from ...operands import HostBatch, Projection, State
 from ...ops import eligibility
-from ...tactics import MAX_TOKENS
-from ..plugin import log_of, warnings_to_log
-from ..plugin.in_graph import Graphs
+from ...tactics import MAX_TOKENS, Stock
+from ..plugin import in_graph, log_of, warnings_to_log
 from ..plugin.starting import Survey, make_routable, start
 from . import known, runner_inputs
 from .binding import Backbone, bind
+from .lm_head import HeadGraphs, head_of
 from .placeholders import at_real_scale
 from .runner_inputs import GraphShape
-from .whole_step import WholeStep, plan_steps, unplanned_steps
+from .whole_step import WholeStep, borrowed, plan_steps, unplanned_steps
 
 
 def _or_reason(make: Callable[[], WholeStep]) -> WholeStep | str:
@@ -41,6 +42,7 @@ class Depths:
         self._target, self._draft = worker.get_model(), worker.get_draft_model()
         self._unrouted = [each for each in (self._target, self._draft) if each is not None]
         self._tactics: dict[int, Tactics] = {}
+        self._model: Model | None = None  # of the target's whole step
         target = _or_reason(partial(self._target_step, worker))
         draft = (
             "the target has no whole step"
@@ -52,6 +54,8 @@ class Depths:
             self._route(*self._unrouted)
         elif not make_routable("vllm", lambda: survey(self._unrouted)):
             self._unrouted = []
+        else:
+            self._serve_heads()
 
     def _target_step(self, worker: Any) -> WholeStep:
         known.check_config(config := worker.vllm_config)
@@ -62,14 +66,31 @@ class Depths:
         with warnings_to_log("vllm"), at_real_scale(backbone.stack, config):
             self._tactics = plan_steps(backbone.model, (each for each in counts if 0 < each <= MAX_TOKENS))
         self._tactics |= unplanned_steps(backbone.model, counts)
+        self._model = backbone.model
         return WholeStep(backbone, self._tactics, config)
 
     def _draft_step(self, worker: Any) -> WholeStep:
         """An MTP head's layer has the target's shapes, and so its tactics."""
         config = worker.vllm_config
-        if self._draft is None or not (backbone := bind(self._draft, config.model_config.max_model_len)).mtp:
+        backbone = bind(self._draft, config.model_config.max_model_len) if self._draft is not None else None
+        if backbone is None or backbone.mtp is None:
             raise UnsupportedError("its drafter is no MTP head")
-        return WholeStep(backbone, self._tactics, config)
+        (layer,), fc = backbone.model.layers, backbone.mtp.fc.projection
+        own = borrowed(self._tactics, layer.linears()[1].projection.shape, fc)
+        tactics = {n: {**each, fc.shape: own.get(n, Stock())} for n, each in self._tactics.items()}
+        return WholeStep(backbone, tactics, config)
+
+    def _serve_heads(self) -> None:
+        """Gives the target's LM head, and a draft's of its size, the tactics of the step's."""
+        assert self._model and isinstance(self._model.head, FusedLinear)
+        try:
+            head = head_of(self._target, self._model.embedding)
+            plain = Projection((self._model.embedding,), (None,))
+            tactics = borrowed(self._tactics, self._model.head.projection.shape, plain)
+            head.quant_method.apply = HeadGraphs(head, tactics)
+            in_graph.offer(head.weight, tactics)
+        except Exception as error:  # nothing may stop the engine from starting
+            log_of("vllm").info("specialized-decode leaves the LM head stock: %s", first_line(error))
 
     def _route(self, *models: nn.Module) -> None:
         if new := [each for each in models if each in self._unrouted]:
@@ -117,7 +138,7 @@ class Capture:
     """What became of the full decode graphs of one manager."""
 
     def __init__(self, title: str, *, is_target: bool) -> None:
-        self._title, self.is_target, self.routed = title, is_target, Graphs("vllm", title)
+        self._title, self.is_target, self.routed = title, is_target, in_graph.Graphs("vllm", title)
         self.reasons: dict[int, str | None] = {}  # by size: why it has no whole step
         self.metadata_reasons: dict[GraphShape, str | None] = {}  # of each whole step: why it needs metadata
 

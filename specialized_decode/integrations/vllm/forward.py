@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...models.parts import Tactics
-from ...operands import HostBatch, State
+from ...operands import DecodeMetadata, HostBatch, State
+from ...ops.drafting import mtp_input
 from ...ops.mixers import rows_of_host
 from ...ops.projection import normed
 from .binding import Backbone
@@ -35,21 +35,22 @@ def forward(
         if index + 1 in tapped:
             taps.append(hidden.clone())
 
-    tap(-1, hidden := first_hidden(backbone, inputs, tactics))
+    tap(-1, hidden := first_hidden(backbone, inputs, rows, tactics))
     hidden = normed(model.run_layers(hidden, states, rows, tactics, tap), backbone.norm)
     return (hidden, taps) if taps else hidden
 
 
-def first_hidden(backbone: Backbone, inputs: Inputs, tactics: Tactics) -> Tensor:
+def first_hidden(backbone: Backbone, inputs: Inputs, rows: DecodeMetadata, tactics: Tactics) -> Tensor:
     """The first layer's input, in a tensor that may be overwritten.
 
-    Its first launch takes no part in PDL, so the chain after it finds all that came before finished.
+    Its first launch lets no later one start early, so the chain after it finds all that came before finished.
     """
-    if (embedded := inputs.inputs_embeds) is None:
+    tokens, table = None, inputs.inputs_embeds
+    if table is None:
         assert inputs.input_ids is not None
-        embedded = backbone.model.embed(inputs.input_ids.int())
+        tokens, table = inputs.input_ids.int(), backbone.model.embedding
     if (mtp := backbone.mtp) is None:
-        return embedded.clone() if embedded is inputs.inputs_embeds else embedded
+        return table.clone() if tokens is None else backbone.model.embed(tokens)
     assert inputs.hidden_states is not None
-    parts = normed(embedded, mtp.embedding_norm), normed(inputs.hidden_states, mtp.state_norm)
-    return mtp.fc(torch.cat(parts, dim=1), tactics)[0]
+    joined = mtp_input(tokens, table.contiguous(), inputs.hidden_states.contiguous(), None, rows, mtp.norms)
+    return mtp.fc(joined, tactics)[0]

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +11,13 @@ import torch
 from ... import jit
 from ...errors import UnsupportedError, first_line, unsupported_reason, warn
 from ...models.model import Model
-from ...models.parts import Tactics
-from ...operands import HostBatch, State
+from ...models.parts import FusedLinear, Tactics
+from ...operands import HostBatch, Projection, State
 from ...ops import projection
 from ...planner.making import DEFAULT_TOKENS, projections_of
 from ...planner.step_planning import StepPlanning, named_plan
 from ...spec import GdnSpec
-from ...tactics import MAX_TOKENS, Stock
+from ...tactics import MAX_TOKENS, Shape, Stock, Tactic
 from ..plugin import log_of
 from . import caches
 from .binding import Backbone
@@ -37,6 +37,7 @@ def plan_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
     A size is left out if it could not be planned.
     """
     planning, gpu, subjects = StepPlanning(None), jit.gpu_of(model.embedding.device), projections_of(model)
+    assert isinstance(model.head, FusedLinear)
     planning.accept_plan(model.embedding.device)
     planning.measured = []
     planned, tactics = {}, {}
@@ -45,11 +46,25 @@ def plan_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
             planned[above] = planning.tactics(model, above)
         misfits = (unsupported_reason(own.check, shape, count, gpu) for shape, own in planned[above].items())
         tactics[count] = planning.tactics(model, count) if any(misfits) else planned[above]
-    uses = ((subjects[shape], count, own) for count, each in tactics.items() for shape, own in each.items())
+    del subjects[model.head.projection.shape]  # it runs without its norm
+    uses = (
+        (use, count, own[shape]) for count, own in tactics.items() if own for shape, use in subjects.items()
+    )
     projection.compile_all(uses, gpu)
     if planning.measured and named_plan(None):
         warn("the named plan lacks some of the whole step; make it with `plan MODEL`, without --host")
     return {count: own for count, own in tactics.items() if own and not _expands(own)}
+
+
+def borrowed(tactics: dict[int, Tactics], lender: Shape, borrower: Projection) -> dict[int, Tactic]:
+    """For a projection that no plan has: the tactics of one with as many outputs, where they fit."""
+    gpu = jit.gpu_of(borrower.weights[0].device)
+    offered = {count: own[lender] for count, own in tactics.items() if own.get(lender, Stock()) != Stock()}
+    taken = {
+        n: own for n, own in offered.items() if not unsupported_reason(own.check, borrower.shape, n, gpu)
+    }
+    projection.compile_all(((borrower, *each) for each in taken.items()), gpu)
+    return taken
 
 
 def unplanned_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
@@ -68,7 +83,7 @@ def _expands(tactics: Tactics) -> bool:
 
 
 class WholeStep:
-    def __init__(self, backbone: Backbone, tactics: dict[int, Tactics], config: Any) -> None:
+    def __init__(self, backbone: Backbone, tactics: Mapping[int, Tactics], config: Any) -> None:
         self._backbone, self._tactics, self._config = backbone, tactics, config
         self._verdicts: dict[int, str | None] = {}  # by width: why ours cannot run
 
