@@ -39,8 +39,8 @@ GENERATED = 256
 def step_bytes(engine: ModelRunner, batch: int, context: int) -> int:
     """Weights other than experts, the GDN state that is moved, and keys and values read."""
     shapes, tactics = (
-        (site.projection.shape for site in engine.model_for(batch).linears()),
-        engine.tactics_for(batch),
+        (site.projection.shape for site in engine.tactics.model_for(batch).linears()),
+        engine.tactics.for_batch(batch),
     )
     weights = sum(shape.bytes_read(tactics.get(shape, Stock())) for shape in shapes)
     return weights + sum(state_bytes(state, batch, context) or 0 for state in engine.prepare(batch).states())

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from .. import jit, limits
 from ..engine import routing
-from ..engine.model_runner import ScratchRuns
 from ..engine.packs import HOST_READS, packed_model
+from ..engine.tactic_table import ScratchRuns
 from ..errors import InputError, PlanError, UnsupportedError, unsupported_reason, warn
 from ..models.binding import bind
 from ..models.families import unwrapped

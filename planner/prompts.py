@@ -4,6 +4,9 @@ Nothing is measured, and no plan is taken from the cache: a prompt's bits must n
 before.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from .. import jit
@@ -38,24 +41,31 @@ class PlannedPrompts:
         """Every count, so that no later prompt waits for a compiler."""
         compile_all((use for count in self._plans for use in self._uses(count)), self._gpu)
 
+    def check(self) -> None:
+        """Every count of a shipped plan, for the same reason. One that fails keeps the stock GEMMs."""
+        store = Store(environment_of(self._device), self._gpu)
+        for count, plan in self._plans.items() if self._named is None else ():
+            with self._or_stock(count):
+                if not passes_check(plan, self._used, count, store):
+                    self._ready[count] = {}
+
     def __call__(self, tokens: int) -> tuple[int, Tactics] | None:
         if (count := min((each for each in self._plans if each >= tokens), default=None)) is None:
             return None
         if count not in self._ready:
-            self._ready[count] = self._loaded(count)
+            with self._or_stock(count):
+                for use in (uses := self._uses(count)):
+                    prepare(*use)
+                self._ready[count] = {projection.shape: tactic for projection, _, tactic in uses}
         return (count, self._ready[count]) if self._ready[count] else None
 
-    def _loaded(self, count: int) -> Tactics:
-        plan, uses = self._plans[count], self._uses(count)
+    @contextlib.contextmanager
+    def _or_stock(self, count: int) -> Iterator[None]:
         try:
-            store = Store(environment_of(self._device), self._gpu)
-            if plan is self._named or passes_check(plan, self._used, count, store):
-                for use in uses:
-                    prepare(*use)
-                return {projection.shape: tactic for projection, _, tactic in uses}
+            yield
         except (KernelError, torch.OutOfMemoryError) as error:
+            self._ready[count] = {}
             warn(f"prompts of up to {count} tokens keep the stock GEMMs: {first_line(error)}")
-        return {}
 
     def _uses(self, count: int) -> list[tuple[Projection, int, Tactic]]:
         choices = self._plans[count]._choices

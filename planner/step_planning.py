@@ -11,8 +11,8 @@ from torch import nn
 
 from .. import jit
 from ..engine.graphs import free_dropped_pools
-from ..engine.model_runner import ScratchRuns
 from ..engine.routing import projection_of
+from ..engine.tactic_table import ScratchRuns
 from ..errors import InputError, PlanError, warn
 from ..models.model import Model
 from ..models.parts import Tactics

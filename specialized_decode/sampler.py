@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from . import limits
+from ._arithmetic import ceil_div
 from .operands import upload, upload_to
 from .sampling_params import SamplingParams
 
@@ -21,7 +22,7 @@ NOT_TAKEN = -2  # what a round reports for the rows of a draft that its sequence
 RING_DEPTH = 4  # steps whose choices can be read
 BIASES = limits.BIAS_VALUES.most + 1  # the first is 0
 
-_LAYOUT = struct.Struct("Q6f5i4x")  # `Sampling` of csrc/sampling/vocabulary.cuh
+_LAYOUT = struct.Struct("Q6f6i")  # `Sampling` of csrc/sampling/vocabulary.cuh
 _WORDS = struct.Struct(f"{_LAYOUT.size // 4}i")
 
 
@@ -47,6 +48,7 @@ class SlotParams(NamedTuple):
     origin: int
     min_new_tokens: int
     logprobs: int
+    masked: int
 
 
 class Choice(NamedTuple):
@@ -93,10 +95,11 @@ class Sampler:
     def __init__(self, slots: int, vocabulary: int, device: torch.device) -> None:
         self.params = torch.zeros(slots, _LAYOUT.size // 4, dtype=torch.int32, device=device)
         # One allocation. The biases alone would fit the spare end of a far larger block, and then keep it.
-        widths = vocabulary, BIASES if vocabulary else 0
+        widths = vocabulary, BIASES if vocabulary else 0, ceil_div(vocabulary, 32)
         words = torch.empty(slots * sum(widths), dtype=torch.int32, device=device)
-        self.marks = words[: slots * vocabulary].view(slots, vocabulary)
-        self.biases = words[slots * vocabulary :].view(torch.float32).view(slots, widths[1])
+        parts = zip(words.split([slots * width for width in widths]), widths, strict=True)
+        self.marks, biases, self.masks = (part.view(slots, width) for part, width in parts)
+        self.biases = biases.view(torch.float32)
 
     @property
     def marked(self) -> Tensor:
@@ -110,8 +113,13 @@ class Sampler:
         origin: int,
         prompt: Sequence[int] = (),
         generated: Sequence[int] = (),
+        *,
+        masked: bool = False,
     ) -> None:
-        """`origin` is the position whose logits choose the first new token."""
+        """`origin` is the position whose logits choose the first new token.
+
+        A slot that is `masked` needs `allow` before each draw.
+        """
         packed = _LAYOUT.pack(
             (params.seed or 0) % 2**64,
             params.temperature and max(params.temperature, 1e-30),
@@ -125,10 +133,16 @@ class Sampler:
             origin,
             params.min_new_tokens,
             -1 if params.logprobs is None else params.logprobs,
+            masked,
         )
         upload_to(self.params[slot], _WORDS.unpack(packed))
         if params.changes_logits:
             self._mark(slot, params, prompt, generated)
+
+    def allow(self, slot: int, mask: bytes) -> None:
+        """`mask` has a bit for each token, the lowest first, in whole words of 32 bits."""
+        words = torch.frombuffer(bytearray(mask), dtype=torch.int32, count=self.masks.shape[1])
+        self.masks[slot].copy_(words, non_blocking=True)
 
     def params_of(self, slot: int) -> SlotParams:
         return SlotParams(*_LAYOUT.unpack(_WORDS.pack(*self.params[slot].tolist())))

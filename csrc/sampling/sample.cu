@@ -1,6 +1,6 @@
-// The last node of a step that samples. One cluster owns a row. It applies its slot's biases and penalties,
-// then temperature, top-k, top-p and min-p in transformers' order, draws a token, and advances the row's
-// inputs as greedy_advance.cu does.
+// The last node of a step that samples. One cluster owns a row. It applies its slot's biases, penalties and
+// token mask, then temperature, top-k, top-p and min-p in transformers' order, draws a token, and advances
+// the row's inputs as greedy_advance.cu does.
 //
 // The draw is a Gumbel argmax whose noise is a hash of seed, index and token, so it is the same whoever has
 // applied the filters. Nothing is sorted: the threads' maxima bound the top k from below, which leaves a
@@ -21,6 +21,7 @@ struct Params {
   const Sampling* sampling;  // [slots]
   u32* marks;                // [slots, vocabulary]
   const float* biases;       // [slots, kBiases]
+  const u32* masks;          // [slots, ceil(vocabulary / 32)]
   int *tokens, *slots, *positions;
   int* output_ring;     // [ring_depth, rows], in pinned host memory
   float* logprob_ring;  // [ring_depth, rows, 1 + 2 kTopLogprobs]: the choice's, then pairs of token and value
@@ -120,7 +121,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
 
   const int drafted = row % kDraft;
   Pool pool{{logits, p.vocabulary, s.marked ? marks : nullptr, p.biases + slot * kBiases, s,
-             index < s.min_new_tokens, p.tokens + row - drafted + 1, drafted},
+             index < s.min_new_tokens, p.tokens + row - drafted + 1, drafted,
+             p.masks, s.masked ? slot * ceil_div(p.vocabulary, 32) : -1},
             turn};
   float own_peak = negative_infinity();
   pool.row.each<8 / sizeof(Logit)>([&](float logit, int) { own_peak = fmaxf(own_peak, logit); });

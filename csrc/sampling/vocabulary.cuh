@@ -14,7 +14,7 @@ struct Sampling {
   int origin;  // the position whose logits choose the first new token
   int min_new_tokens;
   int logprobs;  // how many of the likeliest to report; -1 for none, not even the choice's
-  int unused;
+  int masked;    // whether the slot's token mask is in use
 };
 
 constexpr float kLog2e = 1.4426950408889634f;
@@ -67,7 +67,7 @@ SD_INLINE u32 kth_rank(int k, Reaching reaching) {
 // A token's mark holds two flags, the index of its bias, and how often it has been generated.
 SD_INLINE u32 counted(u32 mark) { return mark + kCounted > mark ? mark + kCounted : mark; }
 
-// A row's logits, with the biases and penalties of its marks if it has any.
+// A row's logits, with the biases and penalties of its marks and the bans of its mask, if it has any.
 struct Row {
   const Logit* logits;
   int vocabulary;
@@ -77,6 +77,8 @@ struct Row {
   bool bans_stops;
   const int* draft;
   int drafted;
+  const u32* masks;     // a bit for each token that is allowed
+  int mask_start = -1;  // of the row's own; a pointer would not fit the registers
 
   SD_INLINE float adjusted(float logit, u32 mark) const {
     const float bias = biases[mark / kBiased % kBiases];
@@ -105,6 +107,11 @@ struct Row {
         SD_UNROLL for (int j = 0; j < kWidth; ++j)
           values[j] = fminf(float(runs[b][j / kRun].at[j % kRun]), -negative_infinity());
         if (marks) adjust<kHalf>(values, at);
+        if (mask_start >= 0) {
+          const u32 allowed = masks[mask_start + at / 32] >> at % 32;
+          SD_UNROLL for (int j = 0; j < kWidth; ++j)
+            values[j] = allowed >> j & 1 ? values[j] : negative_infinity();
+        }
         SD_UNROLL for (int j = 0; j < kWidth; ++j) visit(values[j], at + j);
       }
     }
@@ -184,7 +191,8 @@ struct Pool {
     const auto reaching = [&](u32 trial) { return __syncthreads_count(own >= trial); };
     const u32 bound = across_blocks(kth_rank<16>(ceil_div(k, kCluster), reaching),
                                     [](u64 a, u64 b) { return a < b ? a : b; });
-    const float least = fmaxf(logit_of(bound), -3.4e38f);  // a banned token is never listed
+    constexpr float kLeast = -3.4e38f;  // a banned token is never listed
+    const float least = bound > rank(kLeast) ? logit_of(bound) : kLeast;
     if (own_peak >= least) shared().starts[atomicAdd(&shared().promising, 1)] = own_start();
     __syncthreads();
     const int runs = ceil_div(row.vocabulary, kStep);

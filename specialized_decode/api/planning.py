@@ -48,7 +48,7 @@ def make_plan(
     with runner.session(check=False):
         rounds = RoundRunner(runner)
         for count in plan.tokens:
-            runner.tactics_for(count)
+            runner.tactics.for_batch(count)
             rounds.prepare(count, Pace.QUEUED, runner.drafter.usual)
         rounds.prepare(1, Pace.AWAITED, runner.drafter.usual)
     return plan._with(measured)

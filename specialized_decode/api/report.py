@@ -117,11 +117,11 @@ def report(model: nn.Module | Decoder) -> Report:
 
 
 def _summary(runner: ModelRunner) -> str:
-    how = f"decode steps are CUDA graphs on {runner.cache.device}, planned for {runner.counts} tokens"
-    if runner.model.calls.sees_batch and runner.counts:
+    how = f"decode steps are CUDA graphs on {runner.cache.device}, planned for {runner.tactics.counts} tokens"
+    if runner.model.calls.sees_batch and runner.tactics.counts:
         how = (
             f"decode steps are CUDA graphs on {runner.cache.device}, planned for up to "
-            f"{runner.counts[-1]} tokens"
+            f"{runner.tactics.counts[-1]} tokens"
         )
     if reason := runner.uncaptured_reason():
         how = f"decode steps run uncaptured on {runner.cache.device}: {reason}"
@@ -144,8 +144,10 @@ def _at_each_count(shape: Shape, used: Mapping[int, Tactics]) -> dict[int, str]:
 
 
 def _own_modules(runner: ModelRunner) -> Iterator[ModuleReport]:
-    model, used, runs = runner.model, runner.tactics if runner.on_gpu else {}, dict(runner.runs)
-    shapes = {rows: [site.projection.shape for site in runner.model_for(rows).linears()] for rows in used}
+    model, used, runs = runner.model, runner.tactics.used if runner.on_gpu else {}, dict(runner.runs)
+    shapes = {
+        rows: [site.projection.shape for site in runner.tactics.model_for(rows).linears()] for rows in used
+    }
     for index, site in enumerate(model.linears()):
         tactics = {rows: str(chosen.get(shapes[rows][index], Stock())) for rows, chosen in used.items()}
         yield from (ModuleReport(name, tactics, runs) for name in site.modules)

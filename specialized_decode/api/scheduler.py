@@ -16,10 +16,11 @@ from ..planner.step_planning import PlanArgument
 from ..sampling_params import SamplingParams
 from ..scheduler import scheduler
 from ..scheduler.background import Background, RequestHandle
-from ..scheduler.request import Request, Sequence
+from ..scheduler.request import Constraint, Request, Sequence
 from ..scheduler.slots import SlotBackend
 from ..speculative.speculation import Speculation
 from ..tools.drafters import DraftOption
+from ..tools.loading import free_bytes
 from .standalone import check_callable, standalone_runner
 
 
@@ -30,6 +31,9 @@ class Scheduler:
     them. Beyond those limits, or the GPU's memory, requests wait or are preempted. `draft` is as in
     `accelerate`, and "auto" follows that call if there was one. The other options are as in `Decoder`.
 
+    A `prefix_cache` keeps what prompts have computed, in up to `prefix_cache_bytes`: by default a quarter of
+    the free memory. It cannot see a write to the weights, after which you must `reset_prefix_cache`.
+
     Leaving its `with` block waits for the requests, or cancels them if the block has raised.
     """
 
@@ -38,12 +42,18 @@ class Scheduler:
         model: nn.Module,
         max_sequences: int | None = None,
         max_tokens: int | None = None,
+        prefix_cache: bool = False,
         *,
+        prefix_cache_bytes: int | None = None,
         plan: PlanArgument = None,
         draft: DraftOption = "auto",
         pack_weights: bool = False,
         pure: bool = False,
     ) -> None:
+        if prefix_cache_bytes is not None and (type(prefix_cache_bytes) is not int or prefix_cache_bytes < 1):
+            raise InputError(f"prefix_cache_bytes must be a positive integer, not {prefix_cache_bytes!r:.40}")
+        if prefix_cache_bytes and not prefix_cache:
+            raise InputError("prefix_cache_bytes needs prefix_cache=True")
         self._model, self._max_tokens, self._is_closed = model, max_tokens, False
         self._runner = runner = standalone_runner(
             model, plan, max_sequences, max_tokens, pack_weights, pure, draft
@@ -55,11 +65,22 @@ class Scheduler:
             follows_length = bound.rope is not None and longest > bound.rope.fixed_until
             request.binding, request.exclusive = bound, bound.calls.sees_batch or follows_length
 
-        self._background = Background(scheduler.Scheduler(SlotBackend(runner)), follow)
+        size = (prefix_cache_bytes or free_bytes(runner.cache.device) // 4) if prefix_cache else 0
+        self._backend = SlotBackend(runner, size)
+        self._background = Background(scheduler.Scheduler(self._backend), follow)
 
     def submit(self, prompt_ids: Integers, params: SamplingParams | None = None) -> RequestHandle:
         """Starts a request and returns at once."""
-        params = SamplingParams() if params is None else params
+        return self._submit(prompt_ids, SamplingParams() if params is None else params)
+
+    def reset_prefix_cache(self) -> None:
+        """Forgets every prompt, also those that are running."""
+        with self._runner.lock:
+            self._backend.drop_prefixes()
+
+    def _submit(
+        self, prompt_ids: Integers, params: SamplingParams, constraint: Constraint | None = None
+    ) -> RequestHandle:
         if not isinstance(params, SamplingParams):
             raise InputError(f"params must be a SamplingParams, not {type(params).__name__}")
         if self._is_closed:
@@ -75,9 +96,9 @@ class Scheduler:
             raise InputError("logit_bias bans every token")
         if self._max_tokens and (total := len(prompt) + params.max_new_tokens - 1) > self._max_tokens:
             raise CapacityError(f"the request may hold {total} tokens and max_tokens is {self._max_tokens}")
-        sequence = Sequence(prompt, self._completed(params), prompt, origin=len(prompt) - 1)
-        request = Request(sequences=[sequence], binding=None, speculation=Speculation(wish) if wish else None)
-        return self._background.submit(request)
+        sequence = Sequence(prompt, self._completed(params), prompt, len(prompt) - 1, constraint=constraint)
+        speculation = Speculation(wish) if wish and not constraint else None  # a mask is for one token
+        return self._background.submit(Request(sequences=[sequence], binding=None, speculation=speculation))
 
     def close(self, *, cancel: bool = False) -> None:
         """Takes no more requests, and waits until those that it has have ended."""

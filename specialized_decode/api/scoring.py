@@ -3,17 +3,18 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import limits
 from ..engine import scoring
-from ..engine.model_runner import ModelRunner, Planning
+from ..engine.model_runner import ModelRunner
 from ..engine.prefill import MAX_PREFILL
 from ..engine.reasons import ON_CPU, UNDER_AUTOCAST, first_of
 from ..engine.scoring import Request
+from ..engine.tactic_table import Planning
 from ..errors import InputError, KernelError, UnsupportedError, first_line, unsupported_reason, warn
 from ..integrations.padding import PaddingCheck
 from ..integrations.token_ids import (
@@ -30,11 +31,17 @@ from ..models.autocast import as_its_forward, is_fp32_under_bf16_autocast
 from ..models.families import layers_of_wrapping, unwrapped
 from ..models.proof.judge import check_torch_modes
 from ..models.proof.outer import check_outer
+from ..operands import upload
 from ..planner.step_planning import NoPlanning
 from ..tools.loading import position_count
 
 _QUERIES = 8  # that hold a slot at once
 _QUERY_TOKENS = 2 * MAX_PREFILL.tokens  # that hold pages at once, unless one query has more
+
+
+class TokenScores(NamedTuple):
+    logprobs: Tensor
+    is_greedy: Tensor  # whether greedy decoding would have chosen the token
 
 
 class Scorer:
@@ -67,20 +74,25 @@ class Scorer:
         )
         self._positions, self.padding = position_count(config), PaddingCheck(self._model)
 
-    def check_length(self, request: Request) -> None:
+    def check_length(self, request: Request, unrun: int = 0) -> None:
+        """An item's last `unrun` tokens need no position."""
         longest = len(request.query) + max(map(len, request.items), default=-len(request.query))
-        if self._positions is not None and longest > self._positions:
+        if self._positions is not None and longest - unrun > self._positions:
             raise InputError(
                 f"the query and an item have {longest} tokens, and the model has {self._positions} positions"
             )
 
     def probabilities(self, requests: Sequence[Request]) -> Iterator[Tensor]:
+        for request in requests:
+            self.check_length(request)
         return self._results(
             requests, partial(scoring.label_probabilities, advance=self.advance), self._stock_probabilities
         )
 
-    def loglikelihoods(self, requests: Sequence[Request]) -> Iterator[Tensor]:
-        return self._results(requests, scoring.loglikelihoods, self._stock_loglikelihoods)
+    def token_scores(self, requests: Sequence[Request]) -> Iterator[Tensor]:
+        for request in requests:
+            self.check_length(request, unrun=1)
+        return self._results(requests, scoring.token_scores, self._stock_token_scores)
 
     def _results(
         self,
@@ -88,8 +100,6 @@ class Scorer:
         ours: Callable[[ModelRunner, Sequence[int], Sequence[Request]], list[Tensor]],
         stock: Callable[[Request], Tensor],
     ) -> Iterator[Tensor]:
-        for request in requests:
-            self.check_length(request)
         generate = generate_of(self._model)
         with as_its_forward(self._given):
             runner = (generate and generate.runner_for_scoring()) or self._own_runner
@@ -107,7 +117,7 @@ class Scorer:
                     self._stay_stock(first_line(error))
                     runner = None
             yield from results or map(stock, group)
-        if generate and runner:
+        if runner and (generate or self._planning):
             runner.shrink()
 
     @cached_property
@@ -156,17 +166,16 @@ class Scorer:
         found, labels = self._zeros(len(request.items), len(request.labels)), list(request.labels)
         for row, item in enumerate(request.items):
             (logits,) = self._stock_logits([*request.query, *item], 1)
-            found[row] = logits[labels].softmax(0) if request.apply_softmax else logits.softmax(0)[labels]
+            found[row] = scoring.as_asked(logits.log_softmax(0)[labels], request)
             self.advance(1)
         return found
 
-    def _stock_loglikelihoods(self, request: Request) -> Tensor:
-        found = self._zeros(len(request.items))
-        for row, item in enumerate(request.items):
-            if item:
-                logits = self._stock_logits([*request.query, *item[:-1]], len(item))
-                found[row] = logits.log_softmax(1)[range(len(item)), list(item)].sum()
-        return found
+    def _stock_token_scores(self, request: Request) -> Tensor:
+        found = [self._zeros(0, 2)]
+        for item in filter(None, request.items):
+            logs = self._stock_logits([*request.query, *item[:-1]], len(item)).log_softmax(1)
+            found.append(scoring.scores_of(logs, *upload([range(len(item)), item], logs.device)))
+        return torch.cat(found)
 
 
 def _is_module(value: object) -> bool:
@@ -265,9 +274,10 @@ def score(
     return results if several else results[0]
 
 
-def loglikelihood(model: nn.Module, query_ids: Any, items_ids: Any) -> Any:
+def loglikelihood(model: nn.Module, query_ids: Any, items_ids: Any, *, per_token: bool = False) -> Any:
     """The summed log-probability of each item's tokens after the query: [items].
 
+    With `per_token` it is a list, in which each item has `.logprobs` and `.is_greedy`, both [tokens].
     Like `score`, it takes several requests.
     """
     scorer = Scorer(model)
@@ -277,5 +287,16 @@ def loglikelihood(model: nn.Module, query_ids: Any, items_ids: Any) -> Any:
             raise InputError(
                 f"query_ids{at} is empty, so nothing predicts an item's first token; give it the start token"
             )
-    results = [*scorer.loglikelihoods([*requests.values()])]
+    found = zip(scorer.token_scores([*requests.values()]), requests.values(), strict=True)
+    results = [(_by_item if per_token else _sums)(own, [*map(len, each.items)]) for own, each in [*found]]
     return results if several else results[0]
+
+
+def _by_item(scores: Tensor, lengths: list[int]) -> list[TokenScores]:
+    return [*map(TokenScores, scores[:, 0].split(lengths), scores[:, 1].bool().split(lengths))]
+
+
+def _sums(scores: Tensor, lengths: list[int]) -> Tensor:
+    """In a fixed order, unlike those of `index_add_`."""
+    owners = torch.repeat_interleave(upload(lengths, scores.device, torch.int64), output_size=len(scores))
+    return scores.new_zeros(len(lengths)).index_put_((owners,), scores[:, 0], accumulate=True)

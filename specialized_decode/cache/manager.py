@@ -59,8 +59,9 @@ class Swapped(NamedTuple):
 class CacheManager(Pools):
     """Knows which sequence holds each slot and page.
 
-    `lengths` and each slot's list of pages are right at every moment. The free lists, the counts of sharers
-    and the page table follow from them, and are made again after a change that an exception has cut short.
+    `lengths`, each slot's list of pages and the held pages are right at every moment. The free lists, the
+    counts of sharers and the page table follow from them, and are made again after a change that an exception
+    has cut short.
     """
 
     def __init__(
@@ -82,6 +83,8 @@ class CacheManager(Pools):
         windows = [mixer.window or math.inf for mixer in mixers if isinstance(mixer, AttentionSpec)]
         self.window = max(windows, default=math.inf)  # layers share their page numbers
         self.pinned: set[int] = set()  # slots that keep the pages behind the window
+        self._held = set[int]()  # pages that a prefix cache keeps
+        self.reclaim: Callable[[], bool] = lambda: False  # asks it to give something up
         self._sharers = Counter[int]()  # of a page: its holders beyond the first
         self._free_slots: list[int] = []
         self._free_pages: list[int] = []
@@ -160,6 +163,43 @@ class CacheManager(Pools):
             for page in before:
                 self._let_go(page)
         self._torn = False
+
+    def whole_pages(self, slot: int) -> list[int]:
+        return self._pages[slot][: self.lengths[slot] // PAGE]
+
+    def hold(self, page: int) -> bool:
+        """Keeps one of a slot's whole pages until `unhold`. One that the window has freed cannot be kept."""
+        if page == _FREED:
+            return False
+        self._begin_change()
+        self._held.add(page)
+        self._sharers[page] += 1
+        self._torn = False
+        return True
+
+    def unhold(self, page: int) -> None:
+        was_torn, self._torn = self._torn, True  # `reclaim` comes here in the middle of a change
+        self._held.remove(page)
+        self._let_go(page)
+        self._torn = was_torn
+
+    def resume(self, slot: int, pages: list[int], state: list[Tensor] | None) -> None:
+        """An empty slot takes held pages, and the `slot_state` that followed them."""
+        self.check_room(len(pages) * PAGE)
+        self._begin_change()
+        upload_to(self._table[slot, : len(pages)], pages)
+        if state is not None:
+            self._load_slot_state(slot, state)
+        before, self._pages[slot], self.lengths[slot] = self._pages[slot], pages, len(pages) * PAGE
+        self._sharers.update(pages)
+        for page in before:
+            self._let_go(page)
+        self._torn = False
+
+    @property
+    def page_counts(self) -> tuple[int, int, int]:
+        """All, the free and the held."""
+        return self._page_count, len(self._free_pages), len(self._held)
 
     def close(self, slot: int) -> None:
         self._begin_change()
@@ -258,6 +298,8 @@ class CacheManager(Pools):
     def _allocate(self, shared: list[tuple[int, int]], fresh: list[tuple[int, int]]) -> None:
         """A page for each place, which is a slot and an index. One in a `shared` place starts as a copy."""
         wanted = shared + fresh
+        while self.max_tokens and len(wanted) > len(self._free_pages) and self.reclaim():
+            pass
         short, width = len(wanted) - len(self._free_pages), max(index for _, index in wanted) + 1
         self._grow(
             pages=self._page_count + max(short, self._page_count // 2) if short > 0 else 0,
@@ -282,7 +324,7 @@ class CacheManager(Pools):
     def _begin_change(self) -> None:
         if self._torn:
             self._pages = {slot: self._pages[slot] for slot in self.lengths}
-            holders = Counter(itertools.chain.from_iterable(self._pages.values()))
+            holders = Counter(itertools.chain(self._held, *self._pages.values()))
             del holders[_FREED]
             self._sharers = holders - Counter(holders.keys())
             self._free_slots = [slot for slot in range(self.slot_count) if slot not in self.lengths]

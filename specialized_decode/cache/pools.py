@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -33,9 +34,10 @@ def _runs(slots: Sequence[int]) -> list[slice]:
 
 
 def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """The recurrent states, then the conv states: one launch takes one dtype."""
-    for kind in range(2 if targets else 0):
-        torch._foreach_copy_(targets[kind::2], sources[kind::2])
+    """One launch takes one dtype."""
+    for dtype in {each.dtype for each in targets}:
+        own_targets, own_sources = ([x for x in side if x.dtype == dtype] for side in (targets, sources))
+        torch._foreach_copy_(own_targets, own_sources)
 
 
 class Pools:
@@ -151,6 +153,23 @@ class Pools:
     def nbytes(self) -> int:
         pools = (*self._slot_pools(()), *self._page_pools())
         return sum(pool.nbytes for pool in pools) + (self._buffers.nbytes if self._buffers else 0)
+
+    @cached_property
+    def page_bytes(self) -> int:
+        return sum(math.prod(pool.shape[1:]) * pool.itemsize for pool in self._page_pools())
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        return sum(math.prod(pool.shape[1:]) * pool.itemsize for pool in self._slot_pools(()))
+
+    def slot_state(self, slot: int) -> list[Tensor]:
+        """A copy of all that a slot holds outside its pages."""
+        rows = [pool[slot] for pool in self._slot_pools([slot])]
+        _copy_all(saved := [*map(torch.empty_like, rows)], rows)
+        return saved
+
+    def _load_slot_state(self, slot: int, saved: list[Tensor]) -> None:
+        _copy_all([pool[slot] for pool in self._slot_pools([slot])], saved)
 
     def copy_gdn_state(self, slot: int, target: int) -> None:
         _copy_all(self._gdn_rows(target), self._gdn_rows(slot))

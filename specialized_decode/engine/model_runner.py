@@ -3,9 +3,9 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cache, partial
-from typing import Protocol, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +16,10 @@ from ..cache.manager import KEPT_BYTES, CacheManager
 from ..errors import Error, InputError, UnsupportedError, unsupported_reason, warn
 from ..models.binding import BindingError, bind_watched
 from ..models.model import Model
-from ..models.parts import FusedLinear, Tactics
+from ..models.parts import FusedLinear
 from ..models.proof import release
 from ..models.proof.watch import Watch
 from ..models.reading import WHOLE
-from ..operands import Projection
-from ..plan import RoundTime
 from ..sampler import Sampler
 from ..tactics import MAX_SKINNY_TOKENS, MAX_TOKENS
 from . import dumping, graphs
@@ -29,42 +27,12 @@ from .decode import DecodeStep
 from .drafter import Drafter, DrafterSource, NoDrafterError
 from .packs import Packs, can_pack
 from .prefill import Chunk, Prefiller
-from .steps import TAIL_ROWS, KeptSteps, StepKey, rung_for
+from .steps import KeptSteps, StepKey
 from .stream_guard import StreamGuard
+from .tactic_table import Planning, PromptTactics, TacticTable
 from .training import TrainingSigns
 
 S = TypeVar("S", bound=DecodeStep)
-# For a graph runner and a number of runs: the plain step as depth 0, and a round of each depth.
-ScratchRuns = Callable[[graphs.GraphRunner, int], Iterable[tuple[int, Callable[[], object]]]]
-
-_STOCK_ROWS = 16  # above the plan, batches are padded to a multiple of this, to bound the number of graphs
-_VERIFIED_SEQUENCES = 8  # the same for verify steps, each of which keeps its logits
-
-
-class PromptTactics(Protocol):
-    def compile(self) -> None: ...
-
-    def __call__(self, tokens: int) -> tuple[int, Tactics] | None:
-        """The count that holds so many tokens, and its tactics."""
-
-
-class Planning(Protocol):
-    """Where tactics come from. Asked once for each count, when it is first needed."""
-
-    def counts(self, model: Model) -> Sequence[int]: ...
-
-    def tactics(self, model: Model, tokens: int) -> Tactics: ...
-
-    def for_prompts(self, model: Model) -> PromptTactics | None:
-        """Those that need no measuring."""
-
-    def alone(self, projections: Iterable[Projection], tokens: int) -> Tactics:
-        """For projections that are not the model's."""
-
-    def round_times(
-        self, subject: object, sequences: int, depths: Sequence[int], runs: ScratchRuns, device: torch.device
-    ) -> Sequence[RoundTime]:
-        """`subject` is plain data that tells these rounds from others."""
 
 
 class ModelRunner:
@@ -89,7 +57,7 @@ class ModelRunner:
         autocast, whatever the model's wrappers.
         """
         self._new_prefiller = partial(Prefiller, capturing=not brief)
-        self._host, self.planning, self._limits = host, planning, (max_sequences, max_tokens)
+        self._host, self._planning, self._limits = host, planning, (max_sequences, max_tokens)
         self._tell = cache(warn)  # once for each message
         self._pack_weights, self._pure, self._brief = pack_weights, pure, brief
         self.autocast = autocast
@@ -101,11 +69,8 @@ class ModelRunner:
         self._steps = KeptSteps()
         self._training = TrainingSigns(host)
         self._expected_rows = 0
-        self.tactics: dict[int, Tactics] = {}  # of every count that has been used
-        self._prefill_tactics: dict[int, Tactics] = {}  # where those above are for packed weights
         self._prompt_tactics: PromptTactics | None = None
         self._has_prompted = False
-        self.adoptions = 0  # how often the tactics have become void
         self.runs = Counter[int]()  # decode steps, by their rows
         with torch.inference_mode(False):
             model, self._watch = self._bind(None)
@@ -236,12 +201,11 @@ class ModelRunner:
 
     def _adopt(self, model: Model) -> None:
         self._no_graphs = unsupported_reason(graphs.check_allocator, model.embedding.device)
-        self.counts = (
-            sorted(self.planning.counts(model)) if model.embedding.is_cuda and not self._no_graphs else []
-        )
+        is_planned = model.embedding.is_cuda and not self._no_graphs
+        counts = sorted(self._planning.counts(model)) if is_planned else []
         if model.calls.sees_batch:  # a hook would see the padding
-            self.counts = [*range(1, max(self.counts, default=0) + 1)]
-        self._forget_steps()
+            counts = [*range(1, max(counts, default=0) + 1)]
+        self._steps.drop()  # they hold the memory of what is replaced below
         if not self._pack_weights or not can_pack(model.embedding.device):
             self.packs = None
         elif self.packs:
@@ -254,12 +218,13 @@ class ModelRunner:
             self.drafter = self._drafts.bind(model) if self._drafts else None
         except Error as error:
             self.no_drafter = type(error)(*error.args)  # without the frames, which hold tensors
+        finally:
+            self._forget_steps(counts)
 
-    def _forget_steps(self) -> None:
+    def _forget_steps(self, counts: list[int]) -> None:
         self._steps.drop()
-        self.adoptions += 1
-        self.tactics.clear()
-        self._prefill_tactics.clear()
+        packed = self.packs.model if self.packs else None
+        self.tactics = TacticTable(self._planning, counts, self.model, packed, self.drafter)
         self._prompt_tactics, self._has_prompted = None, False
 
     def refresh_packs(self) -> None:
@@ -268,98 +233,39 @@ class ModelRunner:
                 before = self.packs.model
                 self.packs.refresh()
                 if self.packs.model is not before:
-                    self._forget_steps()
+                    self._forget_steps(self.tactics.counts)
             if message := self.packs.shortfall():
                 self._tell(message)
-
-    def model_for(self, rows: int) -> Model:
-        """Of a decode or verify step. Prefill and scoring read the host's weights alone."""
-        return self.packs.model if self.packs and rows <= MAX_SKINNY_TOKENS else self.model
-
-    def rows_for(self, batch: int) -> int:
-        """Padding costs a few idle columns in each GEMM, and nothing in the mixers."""
-        above = (
-            -(-batch // _STOCK_ROWS) * _STOCK_ROWS
-            if self.on_gpu and not self.model.calls.sees_batch
-            else batch
-        )
-        return next((count for count in self.counts if count >= batch), above)
-
-    def verify_rows(self, batch: int, width: int) -> int:
-        if self.counts and batch * width > self.counts[-1] and batch > _VERIFIED_SEQUENCES:
-            batch += -batch % _VERIFIED_SEQUENCES
-        rows = batch * width
-        while (rows := self.rows_for(rows)) % width:
-            rows += 1
-        return rows
-
-    def rows_to_run(self, batch: int, before: int) -> int:
-        """The rows for a batch whose last step had `before`, or 0.
-
-        Within the plan it is a count that has been used, so that no call stops halfway to plan. Beyond it,
-        where every size costs a capture, a batch falls by few and fixed rungs.
-        """
-        rows = self.rows_for(batch)
-        if self.model.calls.sees_batch:
-            return rows
-        largest = max(self.counts, default=MAX_TOKENS)
-        if used := [count for count in self.tactics if batch <= count <= largest]:
-            return min(used)
-        return rows if rows > before else min(before, rung_for(batch))
-
-    def plan_tail(self, batch: int) -> None:
-        """Plans the counts that a batch will fall to as its sequences end."""
-        for rows in (each for each in (*self.counts[-1:], *TAIL_ROWS) if each < batch):
-            self.tactics_for(rows)
 
     def sampler(self) -> Sampler:
         """It has a slot for each of the cache's, and is another object once those have grown."""
         return self._steps.sampler(self.model, self.cache)
 
-    def tactics_for(self, batch: int) -> Tactics:
-        rows = self.rows_for(batch)
-        if rows not in self.tactics:
-            self.tactics[rows] = self._planned(rows) if rows in self.counts else {}
-        return self.tactics[rows]
-
-    def _planned(self, rows: int) -> Tactics:
-        own = self.planning.tactics(self.model_for(rows), rows)
-        return {**self.planning.alone(self.drafter.observing(), rows), **own} if self.drafter else own
-
-    def planned_for(self, tokens: int) -> tuple[int, Tactics] | None:
-        if (rows := self.rows_for(tokens)) not in self.counts or self.model.calls:
-            return None
-        if self.model_for(rows) is self.model:
-            return rows, self.tactics_for(rows)
-        if rows not in self._prefill_tactics:
-            self._prefill_tactics[rows] = self.planning.tactics(self.model, rows)
-        return rows, self._prefill_tactics[rows]
-
     def _prepare_prompts(self) -> None:
         """NVRTC compiles their kernels, and the next step's, while Triton compiles the first prompt's."""
-        if self.counts and not self.model.calls:
-            self._prompt_tactics = self.planning.for_prompts(self.model)
+        if self.tactics.counts and not self.model.calls:
+            self._prompt_tactics = self._planning.for_prompts(self.model)
             self.prefiller.compile(meanwhile=self._compile_ours)
+        if self._prompt_tactics:
+            self._prompt_tactics.check()
         self._has_prompted = True
 
     def _compile_ours(self) -> None:
         if self._prompt_tactics:
             self._prompt_tactics.compile()
-        if self.on_gpu and (planned := [rows for rows in self.tactics if rows in self.counts]):
+        if self.on_gpu and (planned := [rows for rows in self.tactics.used if rows in self.tactics.counts]):
             rows = planned[0]  # the others are for when sequences have ended
-            step = DecodeStep(self.model_for(rows).shortened(1), self.cache, rows, self.tactics[rows], None)
+            step = DecodeStep(
+                self.tactics.model_for(rows).shortened(1), self.cache, rows, self.tactics.used[rows], None
+            )
             step.load([], [])
             with jit.compiling(self.cache.device):
                 step.run()
 
-    def exact_tactics(self, rows: int) -> Tactics:
-        """For a step that is not padded to a planned count."""
-        return self.tactics_for(rows) if rows == self.rows_for(rows) else {}
-
     def prepare(
         self, batch: int, *, sampling: bool = False, width: int = 1, alternating: bool = False
     ) -> DecodeStep:
-        rows = self.rows_for(batch) if width == 1 else self.verify_rows(batch, width)
+        rows = self.tactics.rows_for(batch) if width == 1 else self.tactics.verify_rows(batch, width)
         return self.captured(StepKey(rows, sampling, width, alternating), DecodeStep)
 
     def captured(self, key: StepKey, make: Callable[..., S]) -> S:
@@ -372,10 +278,10 @@ class ModelRunner:
                 self._tell(f"the decode step runs uncaptured: {self._no_graphs}")
             rows, title = key.rows, f"{self.model.spec.family}, {key}"
             step = make(
-                self.model_for(rows),
+                self.tactics.model_for(rows),
                 self.cache,
                 rows,
-                self.exact_tactics(rows),
+                self.tactics.for_exactly(rows),
                 self._graph_runner_for(key),
                 sampler=self.sampler() if key.sampling else None,
                 width=key.width,
@@ -383,7 +289,7 @@ class ModelRunner:
                 buffering=key.buffering,
                 drafter=self.drafter,
                 logits=self._shared_logits(rows) if key.shares_logits else None,
-                around_capture=partial(dumping.if_asked, title, stock_reason=self.stock_reason(rows)),
+                around_capture=partial(dumping.if_asked, title, stock_reason=self.tactics.stock_reason(rows)),
                 tell=self._tell,
             )
             self._steps[key] = step
@@ -396,13 +302,13 @@ class ModelRunner:
     def _shared_logits(self, rows: int) -> Tensor | None:
         if not isinstance(self.model.head, FusedLinear):
             return None
-        room = self.rows_for(min(self.cache.slot_count, MAX_SKINNY_TOKENS))
+        room = self.tactics.rows_for(min(self.cache.slot_count, MAX_SKINNY_TOKENS))
         return self._steps.logits(self.model, self.cache, rows, max(room, self._expected_rows))
 
     def _graph_runner_for(self, key: StepKey) -> graphs.GraphRunner | None:
-        if key.width > 1 or key.rows in self.counts or not self.counts:
+        if key.width > 1 or key.rows in self.tactics.counts or not self.tactics.counts:
             return self._graph_runner
-        return self._steps.graph_runner_beyond(self.counts, key.rows, self.cache.device)
+        return self._steps.graph_runner_beyond(self.tactics.counts, key.rows, self.cache.device)
 
     def drafter_damage(self) -> str | None:
         """A warning, if the files or the size of the default drafter keep it from running."""
@@ -414,22 +320,15 @@ class ModelRunner:
         failed = (step.deferred.reason for step in self._steps.values() if step.deferred)
         return self._no_graphs or self.model.calls.uncaptured or next(filter(None, failed), None)
 
-    def stock_reason(self, rows: int) -> str:
-        return (
-            f"the plan has nothing faster at {rows} tokens"
-            if rows in self.counts
-            else f"{rows} tokens are beyond the plan"
-        )
-
-    def prefill(self, slots: Sequence[int], prompts: Sequence[Sequence[int]], is_cut: bool = False) -> Tensor:
-        """The logits after each prompt, but for the last if that `is_cut` short."""
+    def prefill(
+        self, slots: Sequence[int], prompts: Sequence[Sequence[int]], unfinished: Container[int] = ()
+    ) -> Tensor:
+        """The logits after each prompt, but for those of the `unfinished` slots."""
         self.cache.reserve({slot: len(prompt) for slot, prompt in zip(slots, prompts, strict=True)})
         with self.cache.all_or_nothing(slots):
             if not self._has_prompted:
                 self._prepare_prompts()
-            runs = [*map(Chunk, slots, prompts)]
-            if is_cut:
-                runs[-1] = runs[-1]._replace(wanted=0)
+            runs = [*map(Chunk, slots, prompts, (slot not in unfinished for slot in slots))]
             hidden = torch.cat([*self.prefiller.outputs(runs, self._prompt_tactics, self.drafter)])
             logits = self.model.logits(hidden, {}) if len(hidden) else hidden
             self._training.look()  # while the GPU is at work

@@ -1,5 +1,6 @@
 """Plans, prices and captures a model runner's rounds."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -57,7 +58,7 @@ class RoundRunner:
         self._start_again()
 
     def _start_again(self) -> None:
-        self._binding = self.runner.adoptions
+        self._table = weakref.ref(self.runner.tactics)
         self._costs = defaultdict[bool, dict[int, dict[Pace, Costs]]](dict)  # by `given`, and by sequences
         self._tactics: dict[tuple[int, int], Tactics] = {}  # of the drafter, by sequences and depth
 
@@ -66,7 +67,7 @@ class RoundRunner:
 
         For a request that `always` wants so many, it plans that one alone.
         """
-        sequences, given = self.runner.rows_for(batch), pace.is_given
+        sequences, given = self.runner.tactics.rows_for(batch), pace.is_given
         prepared = self._prepared(given)
         if not given and self.runner.drafter is None:
             return Costs()
@@ -91,7 +92,7 @@ class RoundRunner:
         )
 
     def _prepared(self, given: bool) -> dict[int, dict[Pace, Costs]]:
-        if self._binding != self.runner.adoptions:
+        if self._table() is not self.runner.tactics:
             self._start_again()
         return self._costs[given]
 
@@ -101,32 +102,37 @@ class RoundRunner:
     def _plan(self, sequences: int, depth: int, given: bool) -> Tactics | None:
         """Plans a round, and gives its drafter's tactics. Shapes that the model has keep the model's."""
         runner = self.runner
-        runner.exact_tactics(rows := sequences * width_for(depth + 1))
+        runner.tactics.for_exactly(rows := sequences * width_for(depth + 1))
         runner.expect_rows(rows)
         if given or runner.drafter is None:
             return None
         if (sequences, depth) not in self._tactics:
             uses, tactics = [*runner.drafter.drafting(sequences, depth)], dict[Shape, Tactic]()
-            for count in {tokens for _, tokens in uses if tokens in runner.counts}:
-                own, known = [each for each, tokens in uses if tokens == count], runner.tactics_for(count)
+            for count in {tokens for _, tokens in uses if tokens in runner.tactics.counts}:
+                own, known = (
+                    [each for each, tokens in uses if tokens == count],
+                    runner.tactics.for_batch(count),
+                )
                 tactics |= {each.shape: known[each.shape] for each in own if each.shape in known}
-                tactics |= runner.planning.alone([each for each in own if each.shape not in known], count)
+                tactics |= runner.tactics.planning.alone(
+                    [each for each in own if each.shape not in known], count
+                )
             self._tactics[sequences, depth] = tactics
         return self._tactics[sequences, depth]
 
     def _priced(self, sequences: int, pace: Pace, most: int) -> Costs:
-        runner, model = self.runner, self.runner.model_for(sequences)
+        runner, model = self.runner, self.runner.tactics.model_for(sequences)
         drafter = None if pace.is_given else runner.drafter
-        counts = runner.counts if runner.on_gpu else range(MAX_TOKENS + 1)
+        counts = runner.tactics.counts if runner.on_gpu else range(MAX_TOKENS + 1)
         depths = pace.depths(min(most, drafter.usual) if drafter else most)
         depths = [each for each in depths if sequences * width_for(each + 1) in counts]
         for depth in depths:
             self._plan(sequences, depth, drafter is None)
         if depths and runner.on_gpu and not model.calls:  # the host's code is not run on scratch tokens
             shapes = [each.shape for each, _ in drafter.drafting(sequences, 1)] if drafter else []
-            subject = [*runner.tactics_for(sequences), *shapes], len(model.layers), pace.value
+            subject = [*runner.tactics.for_batch(sequences), *shapes], len(model.layers), pace.value
             runs = partial(self._on_scratch, sequences, pace, depths)
-            times = runner.planning.round_times(subject, sequences, depths, runs, runner.cache.device)
+            times = runner.tactics.planning.round_times(subject, sequences, depths, runs, runner.cache.device)
             plain_us = next((each.plain_us for each in times), None)
             return Costs({each.drafts: each.us / each.plain_us for each in times}, plain_us, most)
         drafted = {each: drafter.draft_bytes(each) if drafter else 0 for each in depths}
@@ -150,7 +156,7 @@ class RoundRunner:
         tokens = [slot % model.spec.vocabulary for slot in slots]
 
         def arguments(rows: int) -> tuple[Model, CacheManager, int, Tactics, GraphRunner]:
-            return runner.model_for(rows), cache, rows, runner.tactics_for(rows), graph_runner
+            return runner.tactics.model_for(rows), cache, rows, runner.tactics.for_batch(rows), graph_runner
 
         (plain := DecodeStep(*arguments(sequences), drafter=drafter)).load(slots, tokens)
         yield 0, plain.run

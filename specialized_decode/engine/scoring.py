@@ -26,6 +26,7 @@ class Request(NamedTuple):
     items: Sequence[Sequence[int]]
     labels: Sequence[int] = ()
     apply_softmax: bool = False
+    as_logs: bool = False  # its labels' probabilities
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -73,14 +74,18 @@ def label_probabilities(
         table[upload(own, device)][:, upload([columns[label] for label in each.labels], device)]
         for own, each in zip(rows, requests, strict=True)
     )
-    return [
-        part.softmax(1) if each.apply_softmax else part.exp()
-        for part, each in zip(found, requests, strict=True)
-    ]
+    return [*map(as_asked, found, requests)]
 
 
-def loglikelihoods(runner: ModelRunner, slots: Sequence[int], requests: Sequence[Request]) -> list[Tensor]:
-    """[items] for each request.
+def as_asked(logs: Tensor, request: Request) -> Tensor:
+    """From the log-probabilities of its labels."""
+    if request.as_logs:
+        return logs.log_softmax(-1) if request.apply_softmax else logs
+    return logs.softmax(-1) if request.apply_softmax else logs.exp()
+
+
+def token_scores(runner: ModelRunner, slots: Sequence[int], requests: Sequence[Request]) -> list[Tensor]:
+    """[its items' tokens, 2] for each request, as `scores_of` gives them.
 
     An item's first token is scored by the query's last row, and its last token is not run.
     """
@@ -88,19 +93,26 @@ def loglikelihoods(runner: ModelRunner, slots: Sequence[int], requests: Sequence
     runs, last_rows, fresh = _queries(slots, requests, [any(each.items) for each in requests])
     items = [(index, item) for index, each in enumerate(requests) for item in each.items]
     runs += [Chunk(slots[index], item[:-1], len(item) - 1, branch=True) for index, item in items if item]
-    # Each term is a row of the outputs, a token, and the item whose sum it goes to.
-    terms = [(last_rows[index], item[0], owner) for owner, (index, item) in enumerate(items) if item]
-    terms += [(next(fresh), token, owner) for owner, (_, item) in enumerate(items) for token in item[1:]]
+    # Each term is a row of the outputs, a token, and that token's place among all.
+    places = itertools.count()
+    terms = sorted(
+        (next(fresh) if position else last_rows[index], token, next(places))
+        for index, item in items
+        for position, token in enumerate(item)
+    )
 
-    sums, first = torch.zeros(len(items), device=device, dtype=wide(runner.cache.dtype)), 0
+    found, first = torch.zeros(len(terms), 2, device=device, dtype=wide(runner.cache.dtype)), 0
     for block in _log_probabilities(runner, runs, runner.model.head):
         if inside := terms[bisect.bisect(terms, (first,)) : bisect.bisect(terms, (first + len(block),))]:
-            rows, tokens, owners = upload(inside, device).T
-            sums.index_put_(
-                (owners,), block[rows - first, tokens], accumulate=True
-            )  # in a fixed order, unlike index_add_
+            rows, tokens, own = upload(inside, device).T
+            found[own] = scores_of(block, rows - first, tokens)
         first += len(block)
-    return list(sums.split([len(each.items) for each in requests]))
+    return list(found.split([sum(map(len, each.items)) for each in requests]))
+
+
+def scores_of(logs: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+    """Each token's log-probability in its row, and 1 if it is the greedy choice there."""
+    return torch.stack([logs[rows, tokens], logs.argmax(1)[rows] == tokens], dim=1)
 
 
 def _queries(
@@ -125,7 +137,7 @@ def _log_probabilities(
     runner: ModelRunner, runs: Sequence[Chunk], head: FusedLinear | ModuleFallback
 ) -> Iterator[Tensor]:
     runner.cache.reserve({run.slot: len(run.tokens) for run in runs if not run.branch})
-    for hidden in runner.prefiller.outputs(runs, runner.planned_for, at_once=True):
+    for hidden in runner.prefiller.outputs(runs, runner.tactics.for_scoring, at_once=True):
         for rows in hidden.split(_ROWS) if len(hidden) else ():
             logits = (
                 project_unrounded(rows, head.projection)

@@ -37,9 +37,8 @@ class _AdvanceParams(ctypes.Structure):
 
 class _SampleParams(ctypes.Structure):
     _fields_ = (
-        *fields(
-            ctypes.c_void_p, "logits sampling marks biases tokens slots positions output_ring logprob_ring"
-        ),
+        *fields(ctypes.c_void_p, "logits sampling marks biases masks"),
+        *fields(ctypes.c_void_p, "tokens slots positions output_ring logprob_ring"),
         *fields(ctypes.c_int64, "stride"),
         *fields(ctypes.c_int, "vocabulary ring_depth"),
     )
@@ -127,6 +126,7 @@ def advance_sampled(
         sampler.params,
         sampler.marks,
         sampler.biases,
+        sampler.masks,
         tokens,
         rows.slots,
         rows.positions,

@@ -38,6 +38,9 @@ def advance_sampled(
         if params.marked:
             draft = tokens[row - row % rows.width + 1 : row + 1]
             scores = _adjusted(scores, params, sampler, slot, draft, index)
+        if params.masked:
+            each = torch.arange(len(scores), device=scores.device)
+            scores = scores.masked_fill(sampler.masks[slot, each // 32] >> each % 32 & 1 == 0, -torch.inf)
         ring.tokens[place] = token = _draw(scores, params, index)
         if token != NO_TOKEN and params.logprobs >= 0 and not guesses:
             ranked, order = (logprobs := logits[row].double().log_softmax(0)).sort(

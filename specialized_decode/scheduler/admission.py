@@ -34,6 +34,8 @@ class Admission:
                     self._backend.admit(request)
                     self._is_full = False
                 except Exception as error:
+                    if self.gives_way(error):
+                        continue
                     self._is_full = is_want_of_memory(error) and bool(self._residents())
                     request.error = None if self._is_full else error
         return True
@@ -46,6 +48,10 @@ class Admission:
             except Exception as error:
                 if not (is_want_of_memory(error) and self._preempt(self._residents())):
                     raise
+
+    def gives_way(self, error: BaseException) -> bool:
+        """Whether the prefix cache has given memory back, after an error for want of some."""
+        return isinstance(error, torch.OutOfMemoryError) and self._backend.drop_prefixes()
 
     def is_shared(self) -> bool:
         return len(self._residents()) > 1

@@ -62,6 +62,9 @@ class Backend(Protocol):
 
     def release(self, request: Request) -> None: ...
 
+    def drop_prefixes(self) -> bool:
+        """Empties the prefix cache. Gives whether it held anything."""
+
     def prefill(self, requests: list[Request], budget: float) -> None:
         """Runs up to so many more tokens of their prompts.
 

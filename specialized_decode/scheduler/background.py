@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 
+from ..sampler import Choice
 from .request import Request
 from .scheduler import Scheduler
 
@@ -16,6 +17,7 @@ class Result:
     finish_reason: str  # "stop", "length" or "cancelled"
     logprobs: list[float] | None  # of each token, under the model's own logits
     top_logprobs: list[dict[int, float]] | None
+    cached_tokens: int = 0  # of the prompt, which came from the prefix cache
     drafted: int = 0  # tokens that were proposed, how many of them were right, and in how many rounds
     accepted: int = 0
     rounds: int = 0
@@ -45,49 +47,74 @@ class RequestHandle:
             sequence.finish_reason or "cancelled",
             None if count is None else [each.logprob or 0.0 for each in sequence.choices],
             [each.top_logprobs or {} for each in sequence.choices] if count else None,
+            sequence.cached,
             *((each.proposed, each.accepted, each.rounds) if (each := self._request.speculation) else ()),
         )
 
     def __iter__(self) -> Iterator[int]:
-        news = threading.Event()
-        with contextlib.closing(self._poll(news.set)) as polled:
-            for token in polled:
-                if token is None:
-                    news.wait()
-                    news.clear()
-                else:
-                    yield token
+        given, news = 0, threading.Event()
+        while True:
+            while not self._has_news(given):
+                with self._listening(news.set):
+                    if not self._has_news(given):
+                        news.wait()
+                news.clear()
+            if not (choices := self._after(given)):
+                return
+            yield from (each.token for each in choices)
+            given += len(choices)
 
     async def __aiter__(self) -> AsyncIterator[int]:
-        news, loop = asyncio.Event(), asyncio.get_running_loop()
-        with contextlib.closing(self._poll(lambda: loop.call_soon_threadsafe(news.set))) as polled:
-            for token in polled:
-                if token is None:
-                    await news.wait()
-                    news.clear()
-                else:
-                    yield token
+        given = 0
+        while True:
+            await self._news(given)
+            if not (choices := self._after(given)):
+                return
+            for each in choices:
+                yield each.token
+            given += len(choices)
 
-    def _poll(self, listener: Callable[[], object]) -> Generator[int | None]:
-        """The tokens, and None wherever the caller must wait until `listener` is called."""
+    async def _news(self, given: int) -> None:
+        """Waits for more than so many tokens, or for the end."""
+        news, loop = asyncio.Event(), asyncio.get_running_loop()
+        while not self._has_news(given):
+            with self._listening(lambda: loop.call_soon_threadsafe(news.set)):
+                if not self._has_news(given):
+                    await news.wait()
+            news.clear()
+
+    @property
+    def _has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    def _has_news(self, given: int) -> bool:
+        return self._ended.is_set() or self._told > given
+
+    def _after(self, given: int) -> list[Choice]:
+        """After news, all that follow the first so many. At the end there are none, or the error."""
+        sequence, end = self._sequence, self._told
+        if given == end:
+            self.result()
+        if sequence.params.logprobs is None:
+            return [*map(Choice, sequence.tokens[given:end])]
+        return sequence.choices[given:end]
+
+    @contextlib.contextmanager
+    def _listening(self, listener: Callable[[], object]) -> Iterator[None]:
+        """Only one who waits is called, since waking a thread costs as much as a launch."""
         self._listeners.add(listener)
         try:
-            given = 0
-            while True:
-                has_ended, tokens = self._ended.is_set(), self._sequence.tokens[given:]
-                yield from tokens
-                if has_ended:
-                    self.result()
-                    return
-                given += len(tokens)
-                yield None
+            yield
         finally:
             self._listeners.discard(listener)
 
-    def _tell(self) -> None:
-        if self._ended.is_set() or len(self._sequence.tokens) > self._told:
+    def _tell(self, *, has_ended: bool = False) -> None:
+        if has_ended or len(self._sequence.tokens) > self._told:
             self._told = len(self._sequence.tokens)
+            if has_ended:
+                self._ended.set()
             for listener in self._listeners.copy():
+                self._listeners.discard(listener)
                 with contextlib.suppress(RuntimeError):  # its event loop has been closed
                     listener()
 
@@ -148,5 +175,4 @@ class Background:
     def _end(self, handle: RequestHandle) -> None:
         with self._lock:
             self._handles.remove(handle)
-        handle._ended.set()
-        handle._tell()
+        handle._tell(has_ended=True)

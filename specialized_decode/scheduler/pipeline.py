@@ -149,4 +149,4 @@ class Pipeline:
     def _is_loaded(self, batch: Batch, drafts: Drafts) -> bool:
         is_same = self._loaded is not None and self._loaded[1:] == (batch, self._backend.version)
         is_same = is_same and drafts == self._drafts and drafts.given is None
-        return is_same and not any(request.owner_chooses for request in batch)
+        return is_same and not any(request.needs_cpu for request in batch)

@@ -17,6 +17,9 @@ from ..sampling_params import SamplingParams
 from ..speculative.policy import Wish
 from ..speculative.speculation import Speculation
 
+# From a sequence's new tokens, the mask of those that may follow, as `Sampler.allow` takes it.
+Constraint = Callable[[list[int]], bytes]
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -29,6 +32,8 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)  # only if `params` asks for log-probabilities
     finish_reason: str | None = None
+    constraint: Constraint | None = None
+    cached: int = 0  # tokens of the prompt that came from the prefix cache
     launched: int = 0  # tokens that have been chosen, or that the queued steps will at least choose
 
     @cached_property
@@ -157,4 +162,10 @@ class Request:
 
     @property
     def needs_sampler(self) -> bool:
-        return not self.owner_chooses and not all(each.params.is_argmax for each in self.sequences)
+        is_argmax = all(each.params.is_argmax and not each.constraint for each in self.sequences)
+        return not self.owner_chooses and not is_argmax
+
+    @cached_property
+    def needs_cpu(self) -> bool:
+        """Whether each of its steps takes an input from the CPU."""
+        return self.owner_chooses or any(each.constraint for each in self.sequences)

@@ -251,6 +251,8 @@ class Scheduler:
             pause = launch(requests)
         except Exception as error:
             self._pipeline.drain()
+            if self._admission.gives_way(error):
+                return 0
             if is_want_of_memory(error) and self._admission.is_shared():
                 return 0 if self._admission.make_room() else PATIENCE
             for each in requests:

@@ -1,9 +1,10 @@
 """The scheduler's backend on our own model runner: each sequence has a slot of its cache."""
 
 import contextlib
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from ..errors import CapacityError, KernelError, first_line
 from ..sampler import Sampler
 from ..speculative.speculation import Speculation
 from . import backend
+from .prefix_cache import PrefixCache
 from .request import Request, Sequence
 
 S = TypeVar("S", bound=DraftedStep)
@@ -36,6 +38,8 @@ class _Place:
     reserved: int = 0  # the length that it has room for
     logits: Tensor | None = None  # after its prompt, until all of its request's prompts have theirs
     leader: Sequence | None = None  # the first of the equal prompts with which its prefill began
+    prefixes: PrefixCache | None = None  # in which its prefill has looked, and to which it adds
+    pauses: list[int] = field(default_factory=list)  # the lengths at which that keeps its state
 
 
 def _limits(sequence: Sequence, drafts: int) -> Limits:
@@ -48,8 +52,11 @@ def _limits(sequence: Sequence, drafts: int) -> Limits:
 class SlotBackend:
     """It owns every slot that is open between two sessions."""
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, prefix_bytes: int = 0) -> None:
+        """With `prefix_bytes`, it has a prefix cache of up to that size."""
         self.runner, self.rounds = runner, RoundRunner(runner)
+        self.prefixes: PrefixCache | None = None  # made at the first prompt
+        self._prefix_bytes, self._prefix_table = prefix_bytes, weakref.ref(runner.tactics)
         self._places: dict[Sequence, _Place] = {}
         # Each one's slots and spares, and its places.
         self._swapped: dict[Request, tuple[list[Swapped], list[_Place]]] = {}
@@ -126,7 +133,7 @@ class SlotBackend:
 
     def prepare(self, request: Request, others: Collection[Request] = ()) -> None:
         """Plans the steps of the request's batch. `others` has the request of each other sequence in it."""
-        self.runner.tactics_for(batch := len(request.sequences) + len(others))
+        self.runner.tactics.for_batch(batch := len(request.sequences) + len(others))
         wishes = defaultdict[tuple[Pace, int, bool], list[Speculation]](list)  # most requests have the same
         for each in dict.fromkeys([request, *(other for other in others if not other.takes_back)]):
             if (own := each.speculation) is not None:
@@ -157,6 +164,14 @@ class SlotBackend:
             self._cache.close(slot)
         self._rows = self._rows if self._places else 0
 
+    def drop_prefixes(self) -> bool:
+        """Prompts that have begun add nothing to the next."""
+        dropped, self.prefixes = self.prefixes, None
+        if dropped is None or not dropped.nbytes:
+            return False
+        dropped.clear()
+        return True
+
     def settled(self, request: Request) -> list[int]:
         """The request's slots, with its GDN state in them, where all but a decode step look for it."""
         places = [self._places[each] for each in request.sequences]
@@ -171,31 +186,50 @@ class SlotBackend:
 
         None joins a prefill that has begun, since the weights may have changed before it arrived.
         """
+        if self._prefix_table() is not self.runner.tactics:  # the model has been bound or packed again
+            self._prefix_table = weakref.ref(self.runner.tactics)
+            self.drop_prefixes()
         equals = defaultdict[Hashable, list[Sequence]](list)
         for request in requests:
             for each in (each for each in request.sequences if self._places[each].logits is None):
                 key = each if request.restore else (each.prompt_key, request.keeps_pages)
                 equals[self._places[each].leader or key].append(each)
-        pieces, is_cut = dict[Sequence, list[int]](), False
-        for each, *others in equals.values():
+        pieces, complete = dict[Sequence, list[int]](), list[list[Sequence]]()
+        for group in equals.values():
             if budget <= 0:
                 break
-            for place in (self._places[member] for member in (each, *others)):
-                place.leader = place.leader or each
-            left = each.origin + 1 - self._length(each)
-            pieces[each] = each.prompt[-left:][: int(min(left, budget))]
-            is_cut = len(pieces[each]) < left
+            for place in map(self._places.__getitem__, group):
+                place.leader = place.leader or group[0]
+            rest = self._rest(each := group[0])
+            pieces[each] = rest[: int(min(len(rest), budget))]
             budget -= len(pieces[each])
+            if self._length(each) + len(pieces[each]) > each.origin:
+                complete.append(group)
         if pieces:
             slots = [self._places[each].slot for each in pieces]
-            logits = self.runner.prefill(slots, [*pieces.values()], is_cut)
-            self._share([*zip(equals.values(), logits, strict=False)])
+            unfinished = {*slots} - {self._places[first].slot for first, *_ in complete}
+            logits = self.runner.prefill(slots, [*pieces.values()], unfinished)
+            self._share([*zip(complete, logits, strict=True)])
+            for each in pieces:
+                if (place := self._places[each]).prefixes and place.prefixes is self.prefixes:
+                    place.prefixes.keep(place.slot, each, place.pauses)
         for request in requests:
             places = [self._places[each] for each in request.sequences]
             if len(rows := [place.logits for place in places if place.logits is not None]) == len(places):
                 request.logits = torch.stack(rows) if len(rows) > 1 else rows[0][None]
                 for place in places:
                     place.logits = None
+
+    def _rest(self, sequence: Sequence) -> list[int]:
+        """What is left of a prompt, up to its next pause. At its start, the prefix cache is asked."""
+        place = self._places[sequence]
+        if self._prefix_bytes and not self._length(sequence) and not place.request.exclusive:
+            place.prefixes = self.prefixes = self.prefixes or PrefixCache(self._cache, self._prefix_bytes)
+            place.pauses = place.prefixes.resume(place.slot, sequence)
+            sequence.cached = self._length(sequence)
+        length = self._length(sequence)
+        end = next((pause for pause in place.pauses if pause > length), sequence.origin + 1)
+        return sequence.prompt[length - sequence.origin - 1 :][: end - length]
 
     def _share(self, complete: list[tuple[list[Sequence], Tensor]]) -> None:
         """Of each group of equal prompts, the first has been run, and has given these logits."""
@@ -226,8 +260,11 @@ class SlotBackend:
         sampler, places = self.runner.sampler(), [self._places[each] for each in sequences]
         for each, place in zip(sequences, places, strict=True):
             if place.sampler is not sampler:
-                sampler.load(place.slot, each.params, each.origin, each.context, each.tokens)
+                masked = each.constraint is not None
+                sampler.load(place.slot, each.params, each.origin, each.context, each.tokens, masked=masked)
                 place.sampler = sampler
+            if each.constraint:
+                sampler.allow(place.slot, each.constraint(each.tokens))
         return sampler, [place.slot for place in places]
 
     def round_costs(self, requests: list[Request], pace: Pace) -> Mapping[int, float] | None:
@@ -247,7 +284,7 @@ class SlotBackend:
         if sampling := any(request.needs_sampler for request in requests):
             self.sampling(sequences)
         alternating = any(place.spare is not None for place in places)
-        self._rows = self.runner.rows_to_run(len(places), self._rows)
+        self._rows = self.runner.tactics.rows_to_run(len(places), self._rows)
         step = self.runner.prepare(self._rows, sampling=sampling, alternating=alternating)
         self._loaded = [place.slot for place in places]
         state_slots = [*map(self._state_slots, places)] if alternating else []

@@ -42,7 +42,7 @@ def _read_back(
 ) -> tuple[S, Dump]:
     dumps, device = list[Dump](), runner.cache.device
     with dumping.reading(
-        title, dumps.append, stock_reason=runner.stock_reason(rows), context=context, live=batch
+        title, dumps.append, stock_reason=runner.tactics.stock_reason(rows), context=context, live=batch
     ):
         step = capture()
     if not dumps:
@@ -81,8 +81,13 @@ class Inspection:
             if context > 1:
                 runner.prefill(self._slots, ids[:, :-width].tolist())
             runner.cache.reserve(dict.fromkeys(self._slots, _SPARE_TOKENS))
-            self._rows = runner.rows_for(batch) if width == 1 else runner.verify_rows(batch, width)
-            self._model, self._tactics = runner.model_for(self._rows), runner.tactics_for(self._rows)
+            self._rows = (
+                runner.tactics.rows_for(batch) if width == 1 else runner.tactics.verify_rows(batch, width)
+            )
+            self._model, self._tactics = (
+                runner.tactics.model_for(self._rows),
+                runner.tactics.for_batch(self._rows),
+            )
         self._graph_runner = GraphRunner(runner.cache.device) if runner.on_gpu else None
 
     def compare(self) -> tuple[int, float, Check | None]:
@@ -145,7 +150,7 @@ class RoundInspection:
     def dump(self, title: str) -> Dump:
         runner, batch, depth = self._runner, len(self._slots), self._limits.drafts
         capture = partial(self._rounds.step, Round, batch, depth, sampling=False)
-        rows = runner.rows_for(batch) * width_for(depth + 1)
+        rows = runner.tactics.rows_for(batch) * width_for(depth + 1)
         with runner.session():
             step, dump = _read_back(runner, capture, title, rows, batch, self._context)
             step.load_sequences(self._slots, self._tokens, [self._limits] * batch)

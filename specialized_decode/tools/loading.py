@@ -20,6 +20,7 @@ from ..checkpoints.shards import opened
 from ..checkpoints.survey import check_unquantized
 from ..errors import InputError, UnsupportedError, first_line
 from ..models.families import FAMILIES, KNOWN
+from .adapters import base_of, with_adapter
 from .checkpoint import fetch_weights, weight_files
 from .config_sizes import check_sizes
 from .model_files import find_file, library_errors, read_json
@@ -50,6 +51,13 @@ def default_device() -> torch.device:
     )
 
 
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
 def _hub_config(name: str) -> Any:
     try:
         if path := transformers.utils.cached_file(name, "config.json"):
@@ -70,7 +78,7 @@ def _check_files(name: str) -> None:
 
 def read_config(name: str) -> dict[str, Any]:
     """A config's fields as they were saved, once they are known to be within the limits."""
-    path = Path(name)
+    path = Path(name := base_of(name) or name)
     with library_errors(f"the config of {name}"):
         if is_preset(name):
             return copy.deepcopy(PRESETS[name.lower()])
@@ -112,7 +120,7 @@ def _with_floats(value: Any) -> Any:
 
 
 def load_config(name: str, *, trust_remote_code: bool = False) -> Any:
-    fields = read_config(name)
+    fields = read_config(name := base_of(name) or name)
     remote_code = "auto_map" in fields and (
         trust_remote_code or fields["model_type"] not in transformers.CONFIG_MAPPING
     )
@@ -202,6 +210,9 @@ def load_model(
         return random_model(config, device, weight_format=weight_format, trust_remote_code=trust_remote_code)
     if weight_format:
         raise InputError("a weight format is for random weights; a checkpoint has its own")
+    if base := base_of(name):
+        model = load_model(base, device, dtype=dtype, lenient=lenient, trust_remote_code=trust_remote_code)
+        return with_adapter(model, name)
     if is_shapes_only(name):
         raise InputError(f"{name} gives only shapes; add --random-weights, or name a checkpoint")
     with library_errors(f"the weights of {name}"):
@@ -281,7 +292,7 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
     if is_shapes_only(name) or (
         Path(name).is_dir() and not any(Path(name).glob("*tokeniz*")) and not any(Path(name).glob("vocab*"))
     ):
-        return None
+        return load_tokenizer(base, trust_remote_code=trust_remote_code) if (base := base_of(name)) else None
     with library_errors(f"the tokenizer of {name}"):
         _check_files(name)
         config = load_config(name, trust_remote_code=trust_remote_code)

@@ -35,7 +35,7 @@ def run(
         runner.cache.reserve(dict.fromkeys(slots, end), ROUND_ROOM)
         runner.cache.lengths.update(dict.fromkeys(slots, context - 1))
         for batch in batches:
-            runner.tactics_for(batch)
+            runner.tactics.for_batch(batch)
             priced = rounds.prepare(batch, Pace.QUEUED, MAX_WIDTH - 1).rounds if every_depth else {}
             if not priced:
                 rounds.prepare(batch, Pace.QUEUED, choice.depth, always=True)
@@ -54,9 +54,13 @@ def _tokens(runner: ModelRunner, slots: Sequence[int]) -> list[int]:
 
 def _plain_step(runner: ModelRunner, slots: Sequence[int], stopwatch: Stopwatch) -> DecodeStep:
     """The step of a model without a drafter. The runner's own would keep the drafter's cache right."""
-    rows = runner.rows_for(len(slots))
+    rows = runner.tactics.rows_for(len(slots))
     step = DecodeStep(
-        runner.model_for(rows), runner.cache, rows, runner.tactics_for(rows), stopwatch.graph_runner
+        runner.tactics.model_for(rows),
+        runner.cache,
+        rows,
+        runner.tactics.for_batch(rows),
+        stopwatch.graph_runner,
     )
     step.load(slots, _tokens(runner, slots))
     return step

@@ -12,8 +12,8 @@ import torch
 from transformers import DynamicCache, GenerationConfig
 
 import specialized_decode as sd
-from specialized_decode.engine.model_runner import ModelRunner
 from specialized_decode.engine.round_runner import Pace, RoundRunner
+from specialized_decode.engine.tactic_table import TacticTable
 from specialized_decode.models.model import Model
 from specialized_decode.scheduler import pipeline
 from specialized_decode.speculative.proposers import Assistant, Lookup
@@ -287,12 +287,12 @@ def test_the_cost_of_a_draft_counts_called_modules_and_more_experts():
 
 @pytest.mark.parametrize("way", ["lookup", "assistant"])
 def test_every_count_is_planned_before_the_first_token(way, monkeypatch):
-    def tactics_for(engine, batch):
-        assert not streamer.seen[1:] or engine.rows_for(batch) in engine.tactics
-        return plan(engine, batch)
+    def tactics_for(table, batch):
+        assert not streamer.seen[1:] or table.rows_for(batch) in table.used
+        return plan(table, batch)
 
-    pair, streamer, plan = Pair(CPU), Collector(), ModelRunner.tactics_for
-    monkeypatch.setattr(ModelRunner, "tactics_for", tactics_for)
+    pair, streamer, plan = Pair(CPU), Collector(), TacticTable.for_batch
+    monkeypatch.setattr(TacticTable, "for_batch", tactics_for)
     drafted(pair, drafting_of(pair, way), **batch_of(20), max_new_tokens=40, streamer=streamer)
 
 

@@ -65,7 +65,7 @@ def planned(monkeypatch):
 
     def adopt_with_counts(runner, model):
         adopt(runner, model)
-        runner.counts = [*DEFAULT_TOKENS]
+        runner.tactics.counts = [*DEFAULT_TOKENS]
 
     monkeypatch.setattr(ModelRunner, "_adopt", adopt_with_counts)
     monkeypatch.setattr(StepPlanning, "tactics", lambda _, model, tokens: counts.append(tokens) or {})

@@ -284,3 +284,19 @@ def test_bad_input_is_named_before_any_launch(seen, call, message):
     with pytest.raises(sd.InputError, match=message):
         call(make_model())
     assert not seen["passes"]
+
+
+@pytest.mark.filterwarnings("ignore:each item is scored")
+@pytest.mark.parametrize("kind", ["hybrid", "gemma"])
+def test_each_token_has_its_log_probability_and_whether_it_is_greedy(kind, monkeypatch):
+    monkeypatch.setattr(reading, "_ROWS", 3)
+    model, queries = make_model(kind), [random_tokens(5), random_tokens(9)]
+    greedy = [model.generate(torch.tensor([each]), max_new_tokens=3)[0, -3:].tolist() for each in queries]
+    lists = [[random_tokens(4), [], own, [*own[:2], 7, 8]] for own in greedy]
+    found = sd.loglikelihood(model, queries, lists, per_token=True)
+    for query, items, own in zip(queries, lists, found, strict=True):
+        assert own[2].is_greedy.all()
+        for item, (logprobs, is_greedy) in zip(items, own, strict=True):
+            logs = forward(model, query + item)[len(query) - 1 : -1].log_softmax(1)
+            assert logprobs.tolist() == pytest.approx(logs[range(len(item)), item].tolist(), abs=1e-4)
+            assert is_greedy.tolist() == (logs.argmax(1) == torch.tensor(item)).tolist()

@@ -66,7 +66,9 @@ def plan_for(model, counts, tactic=None):
 def decoder_of(model, **options):
     decoder = sd.Decoder(model, max_sequences=2, max_tokens=512, **options)
     runner = decoder._runner
-    runner.counts = sorted(runner.planning.counts(runner.model))  # on a CPU it has asked for none
+    runner.tactics.counts = sorted(
+        runner.tactics.planning.counts(runner.model)
+    )  # on a CPU it has asked for none
     return decoder
 
 
@@ -89,7 +91,9 @@ def test_a_short_prompt_takes_the_plans_tactics_with_the_same_bits_each_time(
     compiled, compile_all = set(), jit.compile_all
     monkeypatch.setattr(jit, "compile_all", lambda own, arch: compiled.update(own) or compile_all(own, arch))
     prefill(decoder, random_tokens(33))
-    assert {dict(kernel.constants)["kTokens"] for kernel in compiled} == {16, 32} and not fused
+    assert {dict(kernel.constants)["kTokens"] for kernel in compiled} == {16, 32}
+    assert {*fused} == ({16, 32} if source == "shipped" else set())  # their checks
+    monkeypatch.setattr(prompt_plans, "passes_check", lambda *_: pytest.fail("a later prompt has waited"))
     for lengths, count in (([5], 16), ([17], 32), ([9, 7], 16)):
         fused.clear()
         prompts, captures = [*map(random_tokens, lengths)], graph_counts["captures"]

@@ -122,7 +122,7 @@ def test_rejected_drafts_do_not_move_a_pool_with_limits():
 
 def test_verify_steps_are_few_and_share_their_trails():
     engine = ModelRunner(make_model(), NoPlanning())
-    engine.counts = [1, 2, 4, 8, 16, 32, 64]
+    engine.tactics.counts = [1, 2, 4, 8, 16, 32, 64]
     with engine.session():
         steps = {engine.prepare(batch, width=width) for batch in range(1, 65) for width in (2, 4, 8)}
     assert sorted(step.rows for step in steps if step.width == 8) == [8, 16, 32, *range(64, 513, 64)]

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -241,3 +242,23 @@ def test_seed_and_index_alone_decide_the_draw_and_padding_is_skipped(device):
     tokens = [each.token for each in choices]
     assert tokens[0] == tokens[2] and len(set(tokens[:4])) == 3
     assert tokens[4] == -5 and inputs[2] == [4, 4, 74, 4, 3]
+
+
+@pytest.mark.parametrize(
+    "own",
+    [params(0), params(seed=3), params(top_k=20, top_p=0.7, logit_bias={0: 50, 1: 2})],
+    ids=["greedy", "plain", "top"],
+)
+@pytest.mark.parametrize(("vocabulary", "share"), [(499, 0.5), (8200, 0.001), (8200, 0.9)])
+def test_a_token_mask_draws_as_if_the_other_logits_were_minus_infinity(device, own, vocabulary, share):
+    logits, allowed = random(4, vocabulary, device=device, scale=3), torch.rand(vocabulary) < share
+    allowed[0], allowed[-1] = False, True
+    sampler = Sampler(2, vocabulary, device)
+    sampler.load(0, own, 0)
+    sampler.load(1, own, 0, masked=True)
+    sampler.allow(1, np.packbits(allowed.numpy(), bitorder="little").tobytes() + bytes(4))
+    banned = logits.masked_fill(~allowed.to(device), -torch.inf)
+    for advance in (fused.advance_sampled, plain.advance_sampled):
+        for row in range(4):
+            choices, _ = step(advance, torch.stack([banned[row], logits[row]]), sampler, [0, 1], [row] * 2)
+            assert choices[0].token == choices[1].token and allowed[choices[1].token]

@@ -73,8 +73,8 @@ class Drafting:
         if not (self.assistant and (rounds := self.assistant.rounds)):
             return 0
         with (small := rounds.runner).session(check=False):
-            small.tactics_for(1)
-            small.tactics_for(small.verify_rows(1, CATCH_UP))
+            small.tactics.for_batch(1)
+            small.tactics.for_batch(small.tactics.verify_rows(1, CATCH_UP))
             if self.wish.always:
                 return 0
             own = rounds.prepare(1, Pace.GIVEN, 1).plain_us

@@ -92,7 +92,7 @@ class OwnBatch:
             _load_linalg(self.backend.device)
         self.backend.prepare(request)
         if self._has_tail(request):
-            self.runner.plan_tail(len(request.sequences))
+            self.runner.tactics.plan_tail(len(request.sequences))
 
     def _has_tail(self, request: Request) -> bool:
         """Whether it is a rollout: a large batch, or a trainer's, whose rows may end far apart."""
@@ -143,12 +143,12 @@ class OwnBatch:
     def outcome(self) -> tuple[str, int, str | None]:
         """The path, the rows of the graph, and the reason for a path that is slower."""
         runner, batch = self.runner, len(self.prompt.kept)
-        rows = runner.rows_for(batch)
+        rows = runner.tactics.rows_for(batch)
         if not runner.on_gpu:
             return "references", rows, ON_CPU
         if reason := runner.uncaptured_reason():
             return "uncaptured", rows, reason
-        if rows in runner.counts:
+        if rows in runner.tactics.counts:
             return "planned", rows, None
         return "stock step", rows, f"{batch} sequences are more than the plan's largest count"
 

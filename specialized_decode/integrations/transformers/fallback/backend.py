@@ -92,6 +92,9 @@ class StaticCacheBackend:
     def accept(self, request: Request, count: int) -> NoReturn:
         raise AssertionError("a call with drafts stays stock")
 
+    def drop_prefixes(self) -> bool:
+        return False
+
     def release(self, request: Request) -> None:
         while self._borrowed:
             self._runner.give_back(self._borrowed.pop(0))
