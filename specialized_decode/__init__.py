@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .api.accelerate import accelerate, restore
     from .api.capture import capture
     from .api.decoder import Decoder
+    from .api.harness import harness_model
     from .api.load import load
     from .api.planning import make_plan
     from .api.report import report
@@ -52,6 +53,7 @@ __all__ = [
     "accelerate",
     "capture",
     "gdn_decode",
+    "harness_model",
     "load",
     "loglikelihood",
     "make_plan",
@@ -72,6 +74,7 @@ _HOMES = {
     "accelerate": "api.accelerate",
     "capture": "api.capture",
     "gdn_decode": "ops.host_gdn",
+    "harness_model": "api.harness",
     "load": "api.load",
     "loglikelihood": "api.scoring",
     "make_plan": "api.planning",

@@ -61,6 +61,18 @@ TOTAL_ITEMS = Limit(2**23, "items")
 TOTAL_TOKENS = Limit(2**27, "tokens")
 SCORES = Limit(2**28, "scores")
 
+# The server
+BODY = Limit(8 * _MIB, "bytes")
+BODY_DEPTH = Limit(64, "levels")
+BODY_TIME = Limit(30, "seconds")
+MESSAGES = Limit(2**13, "messages")
+TOOLS = Limit(2**9, "tools")
+CHOICES = Limit(64, "choices")
+STOPS = Limit(16, "strings")
+STOP_TEXT = Limit(256, "characters")
+SERVED_SCORES = Limit(2**20, "scores")
+SERVED_ITEMS = Limit(2**12, "items")
+
 # Steps
 SEQUENCES = Limit(2**16, "sequences")
 TOP_LOGPROBS = Limit(20, "tokens")

@@ -10,18 +10,22 @@ import typer
 from .. import __version__
 from ..errors import Error, InputError, PlanError, first_line, is_out_of_memory
 from .bench import bench
+from .chat import chat
 from .doctor import doctor
 from .dump import dump
 from .generate import generate
 from .plan import plan
 from .roofline import roofline
 from .score import score
+from .serve import serve
 from .terminal import OutputError, guarded, say
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command()(generate)
+app.command()(chat)
+app.command()(serve)
 app.command()(score)
 app.command()(plan)
 app.command()(bench)

@@ -9,18 +9,9 @@ import typer
 
 from .. import limits
 from .._files import read_at_most
-from ..errors import InputError, first_line
-from .options import (
-    Draft,
-    DraftTokens,
-    Json,
-    Model,
-    PackWeights,
-    PlanFile,
-    RandomWeights,
-    TrustRemoteCode,
-    parse_draft,
-)
+from ..errors import InputError
+from . import options
+from .loading import load_for_text
 from .streaming import Arrivals
 from .terminal import say
 
@@ -50,23 +41,40 @@ def _piped() -> bytes:
 def _read_prompt(given: str | None) -> str:
     """The prompt of the option, or else of standard input, or else the default."""
     content = (_piped() or _DEFAULT_PROMPT.encode()) if given is None else os.fsencode(given)
-    limits.SEQUENCE_TEXT.check(len(content), "the prompt")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError("the prompt is not valid UTF-8") from None
+    return options.as_text(content, "the prompt")
 
 
-def _encode(prompt: str, tokenizer: Any, raw: bool, vocabulary: int) -> list[int]:
-    if tokenizer is None:
-        return [byte % vocabulary for byte in prompt.encode()]
-    if raw or not tokenizer.chat_template:
-        return tokenizer(prompt)["input_ids"]
-    chat = [{"role": "user", "content": prompt}]
+def _encode(
+    messages: list[dict[str, str]], thinking: bool | None, tokenizer: Any, raw: bool, vocabulary: int
+) -> list[int]:
+    """The last message is the prompt."""
+    from ..text.templates import ChatTemplate, thinking_options
+
+    if raw or not getattr(tokenizer, "chat_template", None):
+        if len(messages) > 1 or thinking is not None:
+            raise InputError("--system and --thinking need the model's chat template")
+        text = messages[-1]["content"]
+        return (
+            [byte % vocabulary for byte in text.encode()]
+            if tokenizer is None
+            else tokenizer(text)["input_ids"]
+        )
+    switches = thinking_options(template := ChatTemplate(tokenizer), thinking)
     try:
-        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
-    except Exception as error:  # a template is the checkpoint's own code
-        raise InputError(f"the chat template fails ({first_line(error)}); --raw leaves it out") from error
+        return template.encode(messages, None, switches)
+    except InputError as error:
+        raise InputError(f"{error}; --raw leaves it out") from error
+
+
+def _settings(sampling: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `generate`. It samples if an option asks for a draw, and filters only as asked."""
+    draws = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None}
+    penalties = {name: value for name, value in sampling.items() if name.endswith("penalty")}
+    if not sampling.keys() & draws.keys() or sampling.get("temperature") == 0:
+        return penalties
+    return (
+        {name: sampling.get(name, value) for name, value in draws.items()} | penalties | {"do_sample": True}
+    )
 
 
 def _within_positions(new_tokens: int, prompt_tokens: int, positions: int | None) -> int:
@@ -100,46 +108,53 @@ def _timing(tokens: int, figures: dict[str, float | None]) -> str:
 
 
 def generate(
-    model: Model,
+    model: options.Model,
     prompt: Annotated[
         str | None, typer.Option(help="The text to answer or continue. By default, what is piped in.")
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
-    draft: Draft = "auto",
-    draft_tokens: DraftTokens = None,
-    plan: PlanFile = None,
-    pack_weights: PackWeights = False,
-    random_weights: RandomWeights = False,
-    trust_remote_code: TrustRemoteCode = False,
-    as_json: Json = False,
+    system: options.System = None,
+    thinking: options.Thinking = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    presence_penalty: options.PresencePenalty = None,
+    seed: options.Seed = None,
+    draft: options.Draft = "auto",
+    draft_tokens: options.DraftTokens = None,
+    plan: options.PlanFile = None,
+    pack_weights: options.PackWeights = False,
+    random_weights: options.RandomWeights = False,
+    trust_remote_code: options.TrustRemoteCode = False,
+    as_json: options.Json = False,
 ) -> None:
-    """Generate text greedily, then give the speed and what ran."""
+    """Generate text, greedily by default, then give the speed and what ran."""
     limits.SEQUENCE_TOKENS.check(max_new_tokens, "--max-new-tokens")
-    drafter, text = parse_draft(draft, draft_tokens), _read_prompt(prompt)
+    sampling = options.parse_sampling(
+        temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, seed
+    )
+    drafter = options.parse_draft(draft, draft_tokens)
+    messages = [*options.opening_messages(system), {"role": "user", "content": _read_prompt(prompt)}]
 
     import torch
     from transformers import GenerationConfig
 
     from ..api.accelerate import accelerate
     from ..api.report import report
-    from ..planner.step_planning import named_plan
     from ..tools import loading
-    from ..tools.draft_choice import choose_draft
 
-    given, choice = named_plan(plan), None
-    if drafter and (drafter != "auto" or draft_tokens):
-        config = loading.load_config(model, trust_remote_code=trust_remote_code)
-        choice = choose_draft(drafter, draft_tokens, config, random_weights=random_weights)
-    host = loading.load_model(
-        model, loading.default_device(), random_weights=random_weights, trust_remote_code=trust_remote_code
+    host, tokenizer, given, option = load_for_text(
+        model, drafter, draft_tokens, plan, random_weights, trust_remote_code
     )
-    tokenizer = loading.load_tokenizer(model, trust_remote_code=trust_remote_code)
     if tokenizer is None:
         if not random_weights:
             raise InputError(f"{model} has no tokenizer")
         say("There is no tokenizer: the prompt's bytes are its tokens, and the output is token numbers.")
-    if not (prompt_ids := _encode(text, tokenizer, raw, host.get_input_embeddings().num_embeddings)):
+    vocabulary = host.get_input_embeddings().num_embeddings
+    if not (prompt_ids := _encode(messages, thinking, tokenizer, raw, vocabulary)):
         raise InputError("the prompt is empty")
     limits.SEQUENCE_TOKENS.check(len(prompt_ids), "the prompt")
     max_new_tokens = _within_positions(max_new_tokens, len(prompt_ids), loading.position_count(host.config))
@@ -151,16 +166,16 @@ def generate(
         for name in ("bos_token_id", "eos_token_id", "pad_token_id")
     }
     host.generation_config = GenerationConfig(**special)
-    unnamed = None if random_weights else drafter  # a checkpoint's head is of no use to random weights
-    option: Any = choice.option(host) if choice else unnamed
     accelerate(host, given, draft=option, pack_weights=pack_weights)
     always = {"num_assistant_tokens": draft_tokens, "num_assistant_tokens_schedule": "constant"}
     arrivals = Arrivals(None if as_json else decoder)
+    torch.seed() if seed is None else torch.manual_seed(seed)
     output = host.generate(
         ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=max_new_tokens,
         streamer=arrivals.streamer,
+        **_settings(sampling),
         **always if draft_tokens else {},
     )
 

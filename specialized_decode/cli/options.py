@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,9 +12,13 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
+from .. import limits
 from ..cost.methods.assumed import FORMATS
 from ..errors import InputError, printable
+from ..sampling_params import SamplingParams
 from .terminal import Output
+
+_SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "seed"
 
 
 def _known_format(name: str | None) -> str | None:
@@ -25,7 +30,8 @@ def _known_format(name: str | None) -> str | None:
 Model = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A hub name, a folder, a config.json or a preset such as qwen3.5-4b."
+        metavar="MODEL",
+        help="A hub name, a model's or a LoRA's folder, a config.json, or a preset such as qwen3.5-4b.",
     ),
 ]
 RandomWeights = Annotated[
@@ -62,7 +68,41 @@ Draft = Annotated[
 DraftTokens = Annotated[
     int | None, typer.Option("--draft-tokens", min=1, max=15, help="The drafts of each round.")
 ]
+System = Annotated[str | None, typer.Option("--system", help="A system prompt.")]
+Thinking = Annotated[
+    bool | None, typer.Option("--thinking/--no-thinking", help="By default, as the chat template has it.")
+]
+Temperature = Annotated[float | None, typer.Option("--temperature", help="0 is greedy.")]
+TopK = Annotated[int | None, typer.Option("--top-k", help="Sample among so many tokens; 0 keeps all.")]
+TopP = Annotated[float | None, typer.Option("--top-p", help="Sample among this share of the probability.")]
+MinP = Annotated[float | None, typer.Option("--min-p", help="Leave out tokens below this share of the best.")]
+RepetitionPenalty = Annotated[
+    float | None, typer.Option("--repetition-penalty", help="Above 1, on tokens that have occurred.")
+]
+PresencePenalty = Annotated[
+    float | None, typer.Option("--presence-penalty", help="Taken from the logits of generated tokens.")
+]
+Seed = Annotated[int | None, typer.Option("--seed", min=0, max=2**63 - 1, help="Repeats a sampled text.")]
 Json = Annotated[bool, typer.Option("--json", help="Write the result as JSON.")]
+
+
+def as_text(content: bytes, what: str) -> str:
+    limits.SEQUENCE_TEXT.check(len(content), what)
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{what} is not valid UTF-8") from None
+
+
+def opening_messages(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": as_text(os.fsencode(system), "--system")}]
+
+
+def parse_sampling(*values: float | None) -> dict[str, Any]:
+    """Those of `_SAMPLING` that are given, once they are known to be valid."""
+    given: dict[str, Any] = {name: x for name, x in zip(_SAMPLING, values, strict=True) if x is not None}
+    SamplingParams(**given)
+    return given
 
 
 def parse_counts(text: str, option: str) -> list[int]:

@@ -73,11 +73,11 @@ def guarded() -> Iterator[None]:
         logging.setLogRecordFactory(factory)
 
 
-def say(*lines: str) -> None:
+def say(*lines: str, end: str = "\n") -> None:
     """Writes each argument to standard error as one line, whatever it holds."""
     if sys.stderr is None:
         return
     try:
-        print("\n".join(printable(line, keep="\t") for line in lines), file=sys.stderr, flush=True)
+        print("\n".join(printable(line, keep="\t") for line in lines), end=end, file=sys.stderr, flush=True)
     except OSError:  # the results can still be written
         _discard(sys.stderr)

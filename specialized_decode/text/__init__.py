@@ -1,0 +1,1 @@
+"""Between a request's text and the scheduler's tokens."""
