@@ -11,7 +11,8 @@ ENVIRONMENTS := .engines
 .PHONY: demo test test-engines test-cuda12 lint wheel-check sanitize peers bench
 
 demo: $(READY)
-	$(RUN) -m specialized_decode generate $(DEMO_MODEL) --prompt "Explain what a GPU is." --max-new-tokens 64
+	printf '%s\n' "Explain what a GPU is." "Now say that in one sentence." | \
+	  $(RUN) -m specialized_decode chat $(DEMO_MODEL) --temperature 0 --max-new-tokens 64
 
 # The GPU tests run one at a time, because the planner measures. Status 5 means that ARGS selected none of them.
 test: $(READY)

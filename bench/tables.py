@@ -11,7 +11,7 @@ from typing import Any
 
 from .pages import ROOT, Rows, Run, pivot, rewritten, table, title
 
-_DOCS = "performance", "engines", "quantized", "drafts", "training"
+_DOCS = "performance", "engines", "quantized", "drafts", "training", "serving"
 PAGES = (ROOT / "README.md", *(ROOT / f"docs/{page}.md" for page in _DOCS))
 _PUBLISHED_TOKENS = {("mtp", 3): 3.26, ("dflash", 15): 5.7}  # a round, on Qwen3.5-4B
 
@@ -462,6 +462,36 @@ def long_prompts(run: Run) -> Rows:
     for row in run["prefill"]:
         theirs, ours = row["vllm_ms"], row["ours_ms"]
         yield {"Prompt": row["prompt"], "vLLM, ms": theirs, "Ours, ms": ours, "Gain": _ratio(theirs, ours)}
+
+
+@table("serving")
+def served_streams(run: Run) -> Rows:
+    for row in run["streams"]:
+        theirs, ours = row["generate_us"], row["served_us"]
+        cells = {"`generate`, us a token": theirs, "Served": ours, "Ratio": _ratio(ours, theirs)}
+        yield {"Model": title(row["model"]), **cells}
+
+
+@table("serving")
+def served_throughput(run: Run) -> Rows:
+    for row in run["tokens_per_second"]:
+        cells = {
+            "vLLM, tokens/s": row["vllm"],
+            "Served": row["served"],
+            "Gain": _ratio(row["served"], row["vllm"]),
+        }
+        yield {f"Clients of {title(run['served'])}": row["clients"], **cells}
+
+
+@table("serving")
+def served_waits(run: Run) -> Rows:
+    hit, miss = run["second_turn"]["cached_ms"], run["second_turn"]["uncached_ms"]
+    for case, time in (
+        ("First token of a second turn after 16,000 tokens, without the cache", f"{miss:.0f} ms"),
+        ("The same with it", f"{hit:.0f} ms ({miss / hit:.1f}x)"),
+        ("The longest gap in a stream while a prompt of 32,768 tokens arrives", f"{run['gap']['ms']:.0f} ms"),
+    ):
+        yield {title(run["served"]): case, "Time": time}
 
 
 @table("waits")

@@ -22,6 +22,7 @@ BUFFERED = 3  # updates to a GDN state that a large step holds back
 ROUND_STOPS = 16  # stop tokens of a sequence that a round heeds
 CANDIDATES = 32  # int64 a row, from which the greedy choice is made
 FIRST_HOST_SLOT = 1  # of `HostGdnState`
+_DEEP = 2048  # tokens of context
 _INLINE_BYTES = 64_000  # up to which a copy to the GPU waits for nothing, even from pageable memory
 
 
@@ -319,9 +320,9 @@ class Segment(NamedTuple):
 class PrefillSize(NamedTuple):
     tokens: int
     segments: int
-    phases: int = (
-        1  # 2 where some segments write and some do not: those that do not then see what the others wrote
-    )
+    # 2 where some segments write and some do not: those that do not then see what the others wrote.
+    phases: int = 1
+    is_deep: bool = False  # some segment follows a long context
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> "PrefillSize":
@@ -329,6 +330,7 @@ class PrefillSize(NamedTuple):
             sum(each.length for each in segments),
             len(segments),
             len({each.write_slot < 0 for each in segments}) or 1,
+            any(each.position >= _DEEP for each in segments),
         )
 
 
@@ -344,7 +346,7 @@ class PrefillMetadata:
     def __init__(
         self, segments: Sequence[Segment], device: torch.device, room: PrefillSize | None = None
     ) -> None:
-        tokens, count, self.phases = room or PrefillSize.of(segments)
+        tokens, count, self.phases, self.is_deep = room or PrefillSize.of(segments)
         chunks = (
             (tokens + (CHUNK - 1) * count) // CHUNK
             if room

@@ -24,7 +24,7 @@ from .stream_guard import callers_mode
 MAX_PREFILL = PrefillSize(tokens=4096, segments=128)  # bounds the memory of a pass
 _TILE, _SHORT_TILE = 128, 32  # passes are padded to whole GEMM tiles, so that few sizes occur
 _CAPTURED_TOKENS = 2048  # beyond this, the GPU takes longer than the host's launches do
-_KEPT_GRAPHS = 32
+_KEPT_GRAPHS = 64
 
 Planned = Callable[
     [int], tuple[int, Tactics] | None
@@ -127,7 +127,7 @@ class Prefiller:
         )
         count, tactics = (len(tokens), {}) if self._model.calls else (count, tactics)
         padded = tokens + [0] * (count - len(tokens))
-        size = PrefillSize(count, 1 << (len(segments) - 1).bit_length(), PrefillSize.of(segments).phases)
+        size = PrefillSize.of(segments)._replace(tokens=count, segments=1 << (len(segments) - 1).bit_length())
         key = (size, frozenset(tactics.items()), bool(drafter))
         captured = self._captured.pop(key) if key in self._captured else None
         if captured is None and self._capturing and ((planned and at_once) or size in self._seen):

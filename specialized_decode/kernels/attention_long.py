@@ -1,4 +1,4 @@
-"""Launches csrc/attention/attention_prefill.cu, which attends in Hopper's long prefill passes."""
+"""Launches csrc/attention/attention_prefill.cu, Hopper's attention for long passes and long contexts."""
 
 import ctypes
 import math
@@ -24,10 +24,13 @@ class _Params(ctypes.Structure):
     )
 
 
-def takes(q: Tensor, weights: AttentionWeights, pages: Pages, pack: int) -> bool:
-    """`pack` is the number of heads in a block. With one, a block would reach beyond its chunk."""
+def takes(q: Tensor, weights: AttentionWeights, pages: Pages, segments: PrefillMetadata, pack: int) -> bool:
+    """`pack` is the number of heads in a block. With one, a block would reach beyond its chunk.
+
+    After a long context, a pass of any size takes as long as one block's walk over the pages.
+    """
     fits = pages.keys.shape[3] in (64, 128, 256) and pack > 1 and not weights.window
-    return len(q) >= _TOKENS and fits and is_aligned(q, 2) and jit.gpu_of(q.device).tma
+    return (len(q) >= _TOKENS or segments.is_deep) and fits and is_aligned(q, 2) and jit.gpu_of(q.device).tma
 
 
 def attend(

@@ -173,7 +173,7 @@ def attention_prefill(
         PAGE, pow2(heads), pow2(kv_heads), pow2(dim),
     )  # fmt: skip
     pack = math.gcd(heads // kv_heads, 16)
-    if attention_long.takes(q, weights, pages, pack):
+    if attention_long.takes(q, weights, pages, segments, pack):
         attention_long.attend(out, q, pools[2:], weights, pages, segments, pack)
         return out
     launch(

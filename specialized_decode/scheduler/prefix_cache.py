@@ -16,6 +16,7 @@ from ..operands import PAGE
 from .request import Sequence
 
 _INTERVAL = 4096 // PAGE  # pages; for Qwen3.5-4B, these states add two fifths to the bytes of the pages
+_WORTH_A_PAUSE = 256 // PAGE  # after a hit; computing fewer again costs less than the pause's extra pass
 _OPEN_END = 8  # a template's last tokens, such as "<think>\n", are not in the next turn's prompt
 
 
@@ -62,7 +63,8 @@ class PrefixCache:
             return []
         last = (len(sequence.prompt) - _OPEN_END) // PAGE
         pauses = {len(known), last, *range(0, last, _INTERVAL)}
-        return sorted(pages * PAGE for pages in pauses if pages > len(usable))
+        least = len(usable) + _WORTH_A_PAUSE if usable else 1
+        return sorted(pages * PAGE for pages in pauses if pages >= least)
 
     def keep(self, slot: int, sequence: Sequence, pauses: list[int]) -> None:
         """After each chunk of the prompt."""

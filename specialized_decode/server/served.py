@@ -25,6 +25,7 @@ from .refusals import ApiError
 _CPU_POOLS = 2**30  # bytes
 # Prompts that show every size of prefill that is captured, largest first. A hybrid's pauses 8 before its end.
 _WARM_LENGTHS = (2 * MAX_PREFILL.tokens + 8, *range(2048 + 8, 128, -128), 71, 64, 32)
+_WARM_TURNS = (1024 + 8, 384 + 8, 256, 128, 96, 64, 32, 16)  # the same after a long context that is cached
 
 
 @dataclass(frozen=True)
@@ -79,28 +80,32 @@ class Served:
         each = max(1, min(2048 // self.max_sequences, self.context // 2))
         most = self.max_sequences.bit_length() + 1
         # The batch halves every few steps.
-        falling = [(each, 6 * (most - index.bit_length())) for index in range(self.max_sequences)]
+        falling = [([index] * each, 6 * (most - index.bit_length())) for index in range(self.max_sequences)]
         for temperature in (1.0, 0.0):
             self._run(falling, temperature)
+            self.scheduler.reset_prefix_cache()
         for length in _WARM_LENGTHS:
             for _ in range(2):
-                self._run([(length, 1)], 0.0)
+                self._run([([0] * length, 1)])
+                self.scheduler.reset_prefix_cache()
+        for index, length in enumerate((8, *_WARM_TURNS * 2)):
+            self._run([([0] * 2048 + [1 + index] * length, 1)])
+        self.scheduler.reset_prefix_cache()
         [*self.scorer.probabilities([scoring.Request([0], [[0]], [0])])]
 
-    def _run(self, requests: list[tuple[int, int]], temperature: float) -> None:
-        """Each is a prompt's length and a count of new tokens. They start together."""
+    def _run(self, requests: list[tuple[list[int], int]], temperature: float = 0) -> None:
+        """Each is a prompt and a count of new tokens. They start together."""
         with self.scheduler._runner.lock:
             handles = [
                 self.scheduler.submit(
-                    [index % self.scorer.vocabulary] * length,
+                    [token % self.scorer.vocabulary for token in prompt],
                     SamplingParams(count, temperature, stop_token_ids=(), seed=0),
                 )
-                for index, (length, count) in enumerate(requests)
-                if length + count <= self.context
+                for prompt, count in requests
+                if len(prompt) + count <= self.context
             ]
         for each in handles:
             each.result()
-        self.scheduler.reset_prefix_cache()
 
     def probe(self) -> None:
         """Asks the GPU. An error that it gives is final, since CUDA cannot recover within a process."""

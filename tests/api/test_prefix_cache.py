@@ -57,6 +57,12 @@ def test_a_shared_system_prompt_hits(place, kind, hits):
         assert [cached(scheduler, system + random_tokens(80)) for _ in hits] == hits
 
 
+def test_short_turns_keep_no_state_until_they_add_up():
+    text = random_tokens(600)
+    with sd.Scheduler(make_model(), prefix_cache=True) as scheduler:
+        assert [cached(scheduler, text[:end]) for end in (100, 200, 300, 400, 500)] == [0, 64, 64, 64, 384]
+
+
 def test_a_long_prompt_keeps_state_at_intervals_and_a_whole_page_is_never_all_of_a_prompt(monkeypatch):
     monkeypatch.setattr(prefix_cache, "_INTERVAL", 2)
     text = random_tokens(400)

@@ -314,6 +314,14 @@ def test_a_padded_long_pass_in_fp16_with_more_tiles_than_stages(long_target):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_a_short_pass_after_a_long_context(tokens, launches):
+    target = torch.device("cuda", 0), torch.bfloat16
+    test_prefill(target, QWEN3_5, shapes=((tokens, 2100), (5, 0), (9, 64)))
+    assert bool(launches["attention_prefill"]) == jit.gpu_of(target[0]).tma
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", [(16, 4, 256, 64, True, True), (32, 8, 128, 128, False, False)], ids=str)
 def test_a_long_pass_at_full_size(family):
     test_prefill(

@@ -213,9 +213,8 @@ def test_our_steps_have_had_no_metadata(runs, drafts):
     assert len(runs[drafts, True]["without metadata"]) > 1000 / (1 + drafts)
 
 
-@pytest.mark.parametrize("drafts", [0, 3])
-def test_the_lm_head_has_been_ours(runs, drafts):
-    assert not runs[drafts, False]["head replays"] and runs[drafts, True]["head replays"] > 100
+def test_the_lm_head_has_been_ours_with_drafts_alone(runs):
+    assert [engine for engine in ENGINES if runs[engine]["head replays"] > 100] == [(3, True)]
 
 
 def test_as_many_drafts_are_accepted(runs):

@@ -54,7 +54,7 @@ class Depths:
             self._route(*self._unrouted)
         elif not make_routable("vllm", lambda: survey(self._unrouted)):
             self._unrouted = []
-        else:
+        elif self._draft is not None:
             self._serve_heads()
 
     def _target_step(self, worker: Any) -> WholeStep:
@@ -81,7 +81,10 @@ class Depths:
         return WholeStep(backbone, tactics, config)
 
     def _serve_heads(self) -> None:
-        """Gives the target's LM head, and a draft's of its size, the tactics of the step's."""
+        """Gives the target's LM head, and a draft's of its size, the tactics of the step's.
+
+        Without drafts, vLLM's loop on the CPU is mostly the limit, and a head's graph would add to it.
+        """
         assert self._model and isinstance(self._model.head, FusedLinear)
         try:
             head = head_of(self._target, self._model.embedding)

@@ -1,4 +1,4 @@
-"""vLLM's LM head on the tactics of our step's plan.
+"""vLLM's LM head on the tactics of our step's plan, for an engine that drafts.
 
 A draft's head runs inside the draft's graphs, where it is routed. The target's runs after its graph, where a
 launch of ours would cost the CPU far more than it saves the GPU. So each small count gets a graph of its own.
