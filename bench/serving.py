@@ -47,6 +47,7 @@ _TEMPLATE = (
     "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n<think>\n{{ '' }}"
 )
+_SENTENCES = " ".join(" ".join(topics.values()).split()).split(". ")
 _GREEDY: dict[str, Any] = {"model": "model", "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 
@@ -74,9 +75,10 @@ def write_checkpoint(name: str, folder: Path) -> Any:
 
 def prose(tokenizer: Any, tokens: int) -> str:
     """About so many, and new each time."""
-    sentences = " ".join(" ".join(topics.values()).split()).split(". ")
     return tokenizer.decode(
-        tokenizer(". ".join(random.choices(sentences, k=tokens // 8)))["input_ids"][:tokens]
+        tokenizer(f"{random.random()} " + ". ".join(random.choices(_SENTENCES, k=tokens // 8)))["input_ids"][
+            :tokens
+        ]
     )
 
 
@@ -105,7 +107,7 @@ def client_of(url: str) -> openai.OpenAI:
     return openai.OpenAI(base_url=url, api_key="none", max_retries=0)
 
 
-def streamed(url: str, prompt: list[int], count: int) -> list[float]:
+def streamed(url: str, prompt: str, count: int) -> list[float]:
     """When the request was sent, and when each event arrived."""
     options: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}, **_GREEDY}
     began = time.monotonic()
@@ -118,19 +120,16 @@ def streamed(url: str, prompt: list[int], count: int) -> list[float]:
     return [began, *(at for at, _ in arrivals)]
 
 
-def _new_prompts(count: int, length: int) -> list[list[int]]:
-    return torch.randint(1, 1000, (count, length)).tolist()
-
-
-def _at_once(url: str, prompts: list[list[int]], start: float) -> list[list[float]]:
+def _at_once(url: str, prompts: list[str], start: float) -> list[list[float]]:
     time.sleep(max(0, start - time.monotonic()))
     with ThreadPoolExecutor(len(prompts)) as threads:
         return [*threads.map(lambda prompt: streamed(url, prompt, TOKENS_OUT), prompts)]
 
 
-def served_seconds(url: str, pool: ProcessPoolExecutor, clients: int) -> float:
+def served_seconds(url: str, pool: ProcessPoolExecutor, tokenizer: Any, clients: int) -> float:
     """One process could not read so many streams."""
-    prompts, start = _new_prompts(clients, TOKENS_IN), time.monotonic() + 0.05
+    prompts = [prose(tokenizer, TOKENS_IN) for _ in range(clients)]
+    start = time.monotonic() + 0.05
     shares = [prompts[first::CLIENT_PROCESSES] for first in range(min(clients, CLIENT_PROCESSES))]
     times = [
         each
@@ -140,8 +139,8 @@ def served_seconds(url: str, pool: ProcessPoolExecutor, clients: int) -> float:
     return max(map(max, times)) - min(map(min, times))
 
 
-def served_us_a_token(url: str) -> float:
-    long, short = (streamed(url, _new_prompts(1, PROMPT)[0], count) for count in (LONG, SHORT))
+def served_us_a_token(url: str, tokenizer: Any) -> float:
+    long, short = (streamed(url, prose(tokenizer, PROMPT), count) for count in (LONG, SHORT))
     return (long[-1] - long[0] - short[-1] + short[0]) / (LONG - SHORT) * 1e6
 
 
@@ -158,7 +157,7 @@ def second_turn_ms(url: str, tokenizer: Any) -> float:
 
 def longest_gap_ms(url: str, pool: ProcessPoolExecutor, tokenizer: Any) -> float:
     messages: Any = [{"role": "user", "content": prose(tokenizer, ARRIVING)}]
-    stream = pool.submit(streamed, url, _new_prompts(1, TOKENS_IN)[0], TOKENS_OUT)
+    stream = pool.submit(streamed, url, prose(tokenizer, TOKENS_IN), TOKENS_OUT)
     time.sleep(0.15)
     began = time.monotonic()
     client_of(url).chat.completions.create(messages=messages, max_tokens=1, **_GREEDY)
@@ -184,7 +183,7 @@ def start_peer(peer: str, name: str, folder: Path) -> None:
 
 
 def peer_seconds(batch: int, length: int, count: int) -> float:
-    ids, began = torch.tensor(_new_prompts(batch, length)), time.monotonic()
+    ids, began = torch.randint(1, 1000, (batch, length)), time.monotonic()
     _generate(ids, count)
     return time.monotonic() - began
 
@@ -223,10 +222,14 @@ def measure(names: list[str], root: Path) -> dict[str, Any]:
 
         def stream_row(name: str, url: str) -> dict[str, Any]:
             theirs = partial(of_peer, "generate", name, peer_us_a_token)
-            return {"model": name} | in_turn(generate_us=theirs, served_us=partial(served_us_a_token, url))
+            return {"model": name} | in_turn(
+                generate_us=theirs, served_us=partial(served_us_a_token, url, tokenizer)
+            )
 
         def throughput_row(clients: int) -> dict[str, Any]:
-            ways = {"served": lambda: clients * TOKENS_OUT / served_seconds(urls[0], pool, clients)}
+            ways = {
+                "served": lambda: clients * TOKENS_OUT / served_seconds(urls[0], pool, tokenizer, clients)
+            }
             if ("vllm", main) in peers:
                 theirs = partial(of_peer, "vllm", main, peer_seconds, clients, TOKENS_IN, TOKENS_OUT)
                 ways["vllm"] = lambda: clients * TOKENS_OUT / theirs()

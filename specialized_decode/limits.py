@@ -64,6 +64,7 @@ SCORES = Limit(2**28, "scores")
 # The server
 BODY = Limit(8 * _MIB, "bytes")
 BODY_DEPTH = Limit(64, "levels")
+BODY_PARTS = Limit(2**17, "lists and keys")
 BODY_TIME = Limit(30, "seconds")
 MESSAGES = Limit(2**13, "messages")
 TOOLS = Limit(2**9, "tools")
@@ -71,6 +72,7 @@ CHOICES = Limit(64, "choices")
 STOPS = Limit(16, "strings")
 STOP_TEXT = Limit(256, "characters")
 SERVED_SCORES = Limit(2**20, "scores")
+SERVED_TEXT = Limit(2**25, "characters")
 SERVED_ITEMS = Limit(2**12, "items")
 
 # Steps

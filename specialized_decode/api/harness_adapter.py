@@ -5,7 +5,8 @@ Tokenizing, chat templates and rolling windows stay the harness's.
 
 import dataclasses
 from collections import defaultdict
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -23,11 +24,14 @@ from .scoring import loglikelihood
 
 _BATCH = 64
 _QUERIES = 1024  # of one call of `loglikelihood`
+_IDLE = ("num_beams", 1), ("top_k", -1)
 _TOP_K = 50  # transformers' own default
 
 
 class HarnessModel(HFLM):  # type: ignore[misc]
     def __init__(self, model: Any, tokenizer: Any, **options: Any) -> None:
+        if options.get("mixed_precision_dtype"):
+            raise InputError("mixed_precision_dtype is not supported; load the model in that dtype")
         super().__init__(model, tokenizer=tokenizer, **{"batch_size": _BATCH} | options)
 
     @cached_property
@@ -62,16 +66,19 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         params = self._params(max_length - context.shape[1], settings)
         prompts = (row[mask.bool()] for row, mask in zip(context.cpu(), attention_mask.cpu(), strict=True))
         handles = [self._scheduler.submit(each, params) for each in prompts]
+        readers = ThreadPoolExecutor(len(handles))
         try:
-            rows = [torch.tensor(self._until(each, stop)) for each in handles]
+            rows = [*map(torch.tensor, readers.map(partial(self._until, stops=stop), handles))]
         finally:
             for each in handles:
                 each.cancel()
+            readers.shutdown()
         new = pad_sequence(rows, batch_first=True, padding_value=self.tokenizer.pad_token_id)
         return torch.cat([context, new.to(context.device)], dim=1)
 
     def _params(self, count: int, settings: dict[str, Any]) -> SamplingParams:
         samples = settings.pop("do_sample", False)
+        settings = {name: x for name, x in settings.items() if x is not None and (name, x) not in _IDLE}
         if unknown := settings.keys() - {field.name for field in dataclasses.fields(SamplingParams)}:
             raise InputError(f"the task's generation_kwargs has {', '.join(sorted(unknown))}, which we lack")
         fields: dict[str, Any] = {"top_k": _TOP_K, **sampling_defaults(self.model), **settings}
@@ -79,7 +86,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         return params if samples else dataclasses.replace(params, temperature=0)
 
     def _until(self, handle: RequestHandle, stops: list[str]) -> list[int]:
-        """The tokens up to a stop string. Among others, a row may run on until its turn comes."""
+        """The tokens up to a stop string."""
         tokens, text = [], Detokenizer(self.tokenizer, [*filter(None, stops)], special=True)
         for token in handle:
             tokens.append(token)

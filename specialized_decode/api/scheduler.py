@@ -113,6 +113,7 @@ class Scheduler:
         for handle in handles:
             with contextlib.suppress(Exception):
                 handle.result()
+        self.reset_prefix_cache()
 
     def __enter__(self) -> Self:
         return self

@@ -31,7 +31,7 @@ def _lines() -> Iterator[str]:
             yield text
 
 
-def _reply(request: Any, text: Any, parser: Any) -> dict[str, str]:
+def _reply(request: Any, text: Any, parser: Any, stop_tokens: list[int]) -> dict[str, str]:
     """Prints it as it comes, with the reasoning on standard error. Ctrl-C ends it."""
     message = {"role": "assistant", "content": ""}
 
@@ -42,7 +42,6 @@ def _reply(request: Any, text: Any, parser: Any) -> dict[str, str]:
             message[field] = message.get(field, "") + piece
             print(piece, end="") if field == "content" else say(*piece.split("\n"), end="")
 
-    stop_tokens = request._sequence.params.stop_token_ids
     with contextlib.suppress(KeyboardInterrupt):
         for token in request:
             show(parser.add("" if token in stop_tokens else text.add(token)))
@@ -94,7 +93,10 @@ def chat(
     template, context = ChatTemplate(tokenizer), defaults.context_length(host)
     switches, form = thinking_options(template, thinking), ReplyFormat.of(template).without_calls()
     stop_tokens = defaults.stop_tokens(host, tokenizer)
-    params = SamplingParams(**defaults.sampling_defaults(host) | sampling, stop_token_ids=stop_tokens)
+    own = defaults.sampling_defaults(host)
+    if own.get("temperature") == 0 and sampling.keys() & {"top_k", "top_p", "min_p"}:
+        del own["temperature"]
+    params = SamplingParams(**own | sampling, stop_token_ids=stop_tokens)
     messages = [*opening]
     with Scheduler(host, prefix_cache=True, plan=given, draft=option, pack_weights=pack_weights) as scheduler:
         for line in _lines():
@@ -111,7 +113,8 @@ def chat(
             count, began = min(room, max_new_tokens or room), time.perf_counter()
             request = scheduler.submit(prompt, dataclasses.replace(params, max_new_tokens=count))
             parser = ReplyParser(form, tokenizer, prompt, None)
-            messages += [asked, _reply(request, Detokenizer(tokenizer, special=form.has_markers), parser)]
+            text = Detokenizer(tokenizer, special=form.has_markers)
+            messages += [asked, _reply(request, text, parser, stop_tokens)]
             result, seconds = request.result(), time.perf_counter() - began
             cut = ", cut short" if result.finish_reason != "stop" else ""
             cached = f"{result.cached_tokens} of the prompt's {len(prompt)} were cached"

@@ -144,6 +144,7 @@ def generate(
 
     from ..api.accelerate import accelerate
     from ..api.report import report
+    from ..text.defaults import stop_tokens
     from ..tools import loading
 
     host, tokenizer, given, option = load_for_text(
@@ -165,6 +166,8 @@ def generate(
         name: getattr(host.generation_config, name)
         for name in ("bos_token_id", "eos_token_id", "pad_token_id")
     }
+    if not raw and getattr(tokenizer, "chat_template", None):
+        special["eos_token_id"] = stop_tokens(host, tokenizer) or None
     host.generation_config = GenerationConfig(**special)
     accelerate(host, given, draft=option, pack_weights=pack_weights)
     always = {"num_assistant_tokens": draft_tokens, "num_assistant_tokens_schedule": "constant"}

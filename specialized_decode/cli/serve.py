@@ -55,6 +55,7 @@ def serve(
 
         from ..server.app import build_app
         from ..server.served import Served, Sizes
+        from ..server.warm_up import warm_up
     except ModuleNotFoundError as error:
         raise UnsupportedError(f"serve needs {error.name}; install specialized-decode[serve]") from None
 
@@ -68,7 +69,7 @@ def serve(
     served = Served(served_model_name or model, loaded.host, loaded.tokenizer, sizes, **options)
     try:
         say("Warming up.")
-        served.warm_up()
+        warm_up(served)
         app = build_app(served, guard.Access(api_key, takes_any_host=no_api_key), max_queue)
         room = f"{served.max_sequences} sequences, a context of {served.context:,} tokens"
         ready = f"Serving {served.name} at {listening.url_of(listener)}/v1 ({room})"

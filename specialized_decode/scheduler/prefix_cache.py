@@ -40,6 +40,8 @@ class PrefixCache:
 
     def __init__(self, cache: CacheManager, most_bytes: int) -> None:
         self._cache, self._most_bytes = cache, most_bytes
+        # Of one prompt. More would push out the state that they need.
+        self._most_pages = (most_bytes - cache.slot_bytes * cache.has_gdn_state) // max(1, cache.page_bytes)
         self._root = _Node(None, b"", -1)
         # The least recent first. A node comes after its state and its children, so only leaves are evicted.
         self._recency = OrderedDict[_Node | _State, None]()
@@ -61,7 +63,7 @@ class PrefixCache:
             self._touch(usable)
         if not self._cache.has_gdn_state:
             return []
-        last = (len(sequence.prompt) - _OPEN_END) // PAGE
+        last = min((len(sequence.prompt) - _OPEN_END) // PAGE, self._most_pages)
         pauses = {len(known), last, *range(0, last, _INTERVAL)}
         least = len(usable) + _WORTH_A_PAUSE if usable else 1
         return sorted(pages * PAGE for pages in pauses if pages >= least)
@@ -70,7 +72,7 @@ class PrefixCache:
         """After each chunk of the prompt."""
         pages = self._cache.whole_pages(slot)
         path = self._path(sequence, len(pages))
-        for index in range(len(path), len(pages)):
+        for index in range(len(path), min(len(pages), self._most_pages)):
             if not self._cache.hold(pages[index]):
                 break
             parent = path[-1] if path else self._root

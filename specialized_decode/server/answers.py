@@ -80,8 +80,9 @@ class CompletionAnswer(Answer):
         return {"text": _joined(delta, "content")}
 
     def _logprobs(self, scored: list[Scored]) -> Json:
-        """Of the likeliest tokens that are spelled alike, the first stays."""
-        tops = ([*(each.choice.top_logprobs or {}).items()][::-1] for each in scored)
+        """The likeliest tokens include the chosen one. Of those that are spelled alike, the first stays."""
+        choices = (each.choice for each in scored)
+        tops = ([*((top or {}) | {token: logprob}).items()][::-1] for token, logprob, top in choices)
         named = ({self._spelled(token): _finite(value) for token, value in top} for top in tops)
         return {
             "tokens": [self._spelled(each.choice.token) for each in scored],
@@ -116,7 +117,7 @@ class ChatAnswer(Answer):
     def _logprobs(self, scored: list[Scored]) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
             text, grammars = self._spelled(token), self._served.grammars
-            spelled = text.encode() if isinstance(grammars, str) or not text else grammars.bytes_of(token)
+            spelled = text.encode() if not (grammars and text) else grammars.bytes_of(token)
             return {"token": text, "logprob": _finite(logprob), "bytes": [*spelled]}
 
         choices = (each.choice for each in scored)

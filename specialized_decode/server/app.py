@@ -31,7 +31,8 @@ class _Routes:
     def __init__(self, served: Served, max_queue: int) -> None:
         self._served, self._queue = served, Queue(served.max_sequences + max_queue)
         self._metrics, self._created = Metrics(served), int(time.time())
-        self._scoring = ThreadPoolExecutor(1)
+        # With threads of their own, slow requests hold up neither /health nor those that are ready.
+        self._preparing, self._scoring = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
 
     async def exchange(self, request: Request) -> AsyncIterator[Exchange]:
         """FastAPI resumes this after the response's last byte."""
@@ -54,7 +55,7 @@ class _Routes:
     ) -> Response:
         body = await exchange.read(kind)
         self._check_model(body.model)
-        job = await asyncio.to_thread(job_of, self._served, body)
+        job = await asyncio.wrap_future(self._preparing.submit(job_of, self._served, body))
         exchange.check_present()
         exchange.take(len(job.prompts) * body.n)
         generation = Generation()
@@ -76,7 +77,7 @@ class _Routes:
 
         body = await exchange.read(ScoreBody)
         self._check_model(body.model)
-        return as_json(await asyncio.get_running_loop().run_in_executor(self._scoring, work))
+        return as_json(await asyncio.wrap_future(self._scoring.submit(work)))
 
     async def models(self) -> Response:
         return as_json({"object": "list", "data": [self._card()]})

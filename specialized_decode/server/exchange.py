@@ -1,6 +1,7 @@
 """One POST, up to its last byte: its places in the queue, its body, and its client's leaving."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -73,9 +74,11 @@ class Exchange:
         self._end()
 
     async def _watch(self) -> None:
-        while (await self._request.receive())["type"] != "http.disconnect":
-            pass
-        self.has_left = True
+        """After stray bytes, uvicorn stops reading until it is asked again, and would miss the end."""
+        while not self.has_left:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    self.has_left = (await self._request.receive())["type"] == "http.disconnect"
         self._end()
 
     def _end(self) -> None:

@@ -44,6 +44,7 @@ class _Output:
         self.index, self.tokens, self.is_done = index, 0, False
         self._text, self._parser = text, job.new_parser() if job.new_parser else None
         self._stop_tokens, self._takes_one_call = job.params[0].stop_token_ids or (), job.takes_one_call
+        self._min_tokens = job.body.min_tokens
         self._scored, self._released, self._calls = deque[Scored](), 0, 0
 
     def take(self, choices: list[Choice]) -> Delta:
@@ -53,7 +54,7 @@ class _Output:
             self.tokens, start = self.tokens + 1, self._text.length
             if choice.token in self._stop_tokens:
                 return self._end(delta, "stop", is_whole=True)
-            text = self._text.add(choice.token)
+            text = self._text.add(choice.token, may_stop=self.tokens > self._min_tokens)
             if choice.logprob is not None:
                 self._scored.append(Scored(choice, start, max(self._text.length, start + 1)))
             self._release(delta, text)

@@ -1,5 +1,6 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
 import gc
 import signal
 import socket
@@ -8,10 +9,32 @@ from collections.abc import Callable
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from .. import limits
 from ..errors import InputError
 
 _SWITCH_INTERVAL = 0.0005  # seconds that the scheduler may have to wait for the interpreter; 0.005 by default
+
+
+class _Connection(H11Protocol):
+    """uvicorn waits for ever for headers that have begun."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._look(earlier=object())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _look(self, earlier: object) -> None:
+        """Closes a connection on which no request has run since the last look."""
+        is_idle = self.cycle is None or self.cycle.response_complete
+        if is_idle and self.cycle is earlier:
+            self.transport.close()
+        seen = self.cycle if is_idle else object()
+        self._timer: asyncio.TimerHandle = self.loop.call_later(limits.BODY_TIME.most, self._look, seen)
 
 
 def bind(host: str, port: int, stall_seconds: float) -> socket.socket:
@@ -39,7 +62,9 @@ def run(app: ASGIApp, listener: socket.socket, on_ready: Callable[[], None]) -> 
     gc.collect()
     gc.freeze()  # a full collection over torch and transformers would stall every stream
     sys.setswitchinterval(_SWITCH_INTERVAL)
-    config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", proxy_headers=False)
+    config = uvicorn.Config(
+        app, http=_Connection, lifespan="off", ws="none", log_level="warning", proxy_headers=False
+    )
     server = uvicorn.Server(config)
     for each in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again at its end
         signal.signal(each, server.handle_exit)

@@ -1,5 +1,6 @@
 """The bodies of requests. A field that is not here is refused, and a null counts as absent."""
 
+import itertools
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
@@ -10,11 +11,14 @@ from .. import limits
 from .refusals import ApiError
 
 T = TypeVar("T")
-Many = Annotated[list[T], Field(fail_fast=True)]
+_FAST = Field(fail_fast=True)
+Many = Annotated[list[T], _FAST]
 
 _Name = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 _Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_TEXT.most)]
 _Logprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS.most)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 
@@ -47,18 +51,22 @@ class Body(Part):
             raise ApiError(400, f"the body is not JSON in UTF-8: {error}") from None
         if not isinstance(value, dict):
             raise ApiError(400, "the body must be a JSON object")
-        _check_depth(value)
+        _check_shape(value)
         try:
             return cls.model_validate(value)
         except pydantic.ValidationError as error:
             raise _refusal(error, value) from None
 
 
-def _check_depth(value: Any) -> None:
-    level = [value]
+def _check_shape(value: Any) -> None:
+    """Before pydantic, which would hold the interpreter for seconds over a million errors."""
+    level, parts = [value], 0
     for _ in range(limits.BODY_DEPTH.most):
+        parts += len(level) + sum(len(each) for each in level if isinstance(each, dict))
+        limits.BODY_PARTS.check(parts, "the body")
         inside = (part for each in level for part in (each.values() if isinstance(each, dict) else each))
-        level = [each for each in inside if isinstance(each, dict | list)]
+        nested = (each for each in inside if isinstance(each, dict | list))
+        level = [*itertools.islice(nested, limits.BODY_PARTS.most)]
     if level:
         raise limits.BODY_DEPTH.error("the body's nesting")
 
@@ -99,11 +107,14 @@ class Generating(Body):
     top_p: float | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[_TokenKey, float] = {}
-    user: str | None = None  # it asks for nothing
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    logit_bias: Annotated[dict[_TokenKey, _Bias], _FAST] = {}
+    # These ask for nothing.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
 
 
 class CompletionBody(Generating):
@@ -155,6 +166,13 @@ class Function(Part):
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
+    @pydantic.field_validator("parameters")
+    @classmethod
+    def _is_object(cls, schema: dict[str, Any]) -> dict[str, Any]:
+        if schema.get("type", "object") != "object":
+            raise ValueError('its type must be "object"')
+        return schema
+
 
 class Tool(Part):
     type: Literal["function"]
@@ -192,8 +210,11 @@ class ChatBody(Generating):
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, bool | int | float | str] = {}
+    chat_template_kwargs: Annotated[dict[str, bool | int | float | str], _FAST] = {}
     store: Literal[False] = False
+    metadata: Annotated[dict[str, Any], Field(max_length=0)] = {}
+    service_tier: Literal["auto", "default"] = "auto"
+    modalities: Many[Literal["text"]] = []
 
 
 class ScoreBody(Body):

@@ -22,11 +22,13 @@ def scores(served: Served, body: ScoreBody) -> Json:
     limits.SERVED_SCORES.check(len(items) * max([len(columns), *map(len, lists)]), "items times labels")
     if body.temperature != 1 and not body.apply_softmax:
         raise ApiError(400, "temperature needs apply_softmax: true", param="temperature")
+    if texts := [each for each in (body.query, *items) if isinstance(each, str)]:
+        served.check_text(max(texts, key=len), "query")
+        limits.SERVED_TEXT.check(len(body.query) * len(items), "the query's text times the items")
     entry = {"query": body.query, "items": items, "label_token_ids": [*columns]}
     request = request_of(entry, served.tokenizer, served.scorer.vocabulary, served.scorer.scored)
     if (longest := len(request.query) + max(map(len, request.items), default=0)) > served.context:
-        message = f"the query and an item have {longest} tokens, and the context length is {served.context}"
-        raise ApiError(400, message, code="context_length_exceeded")
+        raise served.too_long(f"the query and an item have {longest}", "query")
     (logs,) = served.scorer.probabilities([request._replace(apply_softmax=body.apply_softmax, as_logs=True)])
     rows = []
     for row, own in zip(logs.cpu().double(), lists * len(items) if len(lists) == 1 else lists, strict=True):

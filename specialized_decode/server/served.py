@@ -8,13 +8,11 @@ import torch
 from ..api.scheduler import Scheduler
 from ..api.scoring import Scorer
 from ..cache.pools import Pools
-from ..engine import graphs, scoring
-from ..engine.prefill import MAX_PREFILL
+from ..engine import graphs
 from ..errors import InputError, first_line
 from ..models.binding import bind
 from ..operands import PAGE
 from ..planner.step_planning import NoPlanning
-from ..sampling_params import SamplingParams
 from ..tactics import MAX_TOKENS
 from ..text import defaults
 from ..text.grammars import Grammars
@@ -22,10 +20,8 @@ from ..text.templates import ChatTemplate
 from ..tools.loading import free_bytes
 from .refusals import ApiError
 
+_CHARACTERS_A_TOKEN = 8  # more than ordinary text has
 _CPU_POOLS = 2**30  # bytes
-# Prompts that show every size of prefill that is captured, largest first. A hybrid's pauses 8 before its end.
-_WARM_LENGTHS = (2 * MAX_PREFILL.tokens + 8, *range(2048 + 8, 128, -128), 71, 64, 32)
-_WARM_TURNS = (1024 + 8, 384 + 8, 256, 128, 96, 64, 32, 16)  # the same after a long context that is cached
 
 
 @dataclass(frozen=True)
@@ -65,47 +61,28 @@ class Served:
         self.scorer = Scorer(model, NoPlanning())
         self.stop_tokens = defaults.stop_tokens(model, tokenizer)
         self.sampling = defaults.sampling_defaults(model)
-        self.grammars: Grammars | str  # or why there are none
+        self.grammars: Grammars | None = None
         try:
             self.grammars = Grammars(tokenizer, self.scorer.scored, self.stop_tokens)
         except InputError as error:
-            self.grammars = str(error)
+            self._no_grammars = str(error)
         self.failure: str | None = None
 
-    def warm_up(self) -> None:
-        """Compiles, plans and captures what requests will need, so that none of them waits for it."""
-        self.tokenizer("")  # which settles its truncation, before threads share it
-        if self.model.device.type != "cuda":
-            return
-        each = max(1, min(2048 // self.max_sequences, self.context // 2))
-        most = self.max_sequences.bit_length() + 1
-        # The batch halves every few steps.
-        falling = [([index] * each, 6 * (most - index.bit_length())) for index in range(self.max_sequences)]
-        for temperature in (1.0, 0.0):
-            self._run(falling, temperature)
-            self.scheduler.reset_prefix_cache()
-        for length in _WARM_LENGTHS:
-            for _ in range(2):
-                self._run([([0] * length, 1)])
-                self.scheduler.reset_prefix_cache()
-        for index, length in enumerate((8, *_WARM_TURNS * 2)):
-            self._run([([0] * 2048 + [1 + index] * length, 1)])
-        self.scheduler.reset_prefix_cache()
-        [*self.scorer.probabilities([scoring.Request([0], [[0]], [0])])]
+    def need_grammars(self) -> Grammars:
+        if self.grammars is None:
+            raise InputError(self._no_grammars)
+        return self.grammars
 
-    def _run(self, requests: list[tuple[list[int], int]], temperature: float = 0) -> None:
-        """Each is a prompt and a count of new tokens. They start together."""
-        with self.scheduler._runner.lock:
-            handles = [
-                self.scheduler.submit(
-                    [token % self.scorer.vocabulary for token in prompt],
-                    SamplingParams(count, temperature, stop_token_ids=(), seed=0),
-                )
-                for prompt, count in requests
-                if len(prompt) + count <= self.context
-            ]
-        for each in handles:
-            each.result()
+    def too_long(self, what: str, param: str) -> ApiError:
+        message = f"the model's maximum context length is {self.context} tokens, and {what}"
+        return ApiError(400, message, param=param, code="context_length_exceeded")
+
+    def check_text(self, text: str, param: str) -> None:
+        """Refuses a far too long text after tokenizing only its start."""
+        start = _CHARACTERS_A_TOKEN * self.context
+        tokens = self.tokenizer.encode(text[:start], verbose=False) if len(text) > 2 * start else ()
+        if len(tokens) > self.context * 9 // 8:
+            raise self.too_long("the prompt has more", param)
 
     def probe(self) -> None:
         """Asks the GPU. An error that it gives is final, since CUDA cannot recover within a process."""

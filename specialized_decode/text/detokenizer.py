@@ -1,10 +1,12 @@
 """Turns tokens into text as they come, in whole characters and up to a stop string."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
+_RUN = 32
 _CONTEXT = 8  # tokens of a prompt, which decide whether the first new one begins with a space
 
 
@@ -25,12 +27,21 @@ class Detokenizer:
         self.length = 0  # of the text so far, with what is held back
         self.has_stopped = False
 
-    def add(self, token: int) -> str:
+    def add(self, token: int, *, may_stop: bool = True) -> str:
         self._undecoded.append(token)
         if (text := self._stream.step(self._tokenizer, token)) is None:
-            return ""
+            return self._release(self._rubbish(), may_stop)
         self._undecoded.clear()
-        return self._release(text)
+        return self._release(text, may_stop)
+
+    def _rubbish(self) -> str:
+        """Gives up on a long run of tokens without a character, which the stream would decode each time."""
+        old, last = self._undecoded[:-3], self._undecoded[-3:]  # which may begin one
+        if len(old) < _RUN or self._tokenizer.decode(self._undecoded[-_RUN:], self._skips).strip("\ufffd"):
+            return ""
+        self._stream, self._undecoded = DecodeStream(None, self._skips), last
+        self._stream.step(self._tokenizer, last)
+        return self._tokenizer.decode(old, self._skips)
 
     def end(self) -> str:
         """What was held back. An unfinished character becomes U+FFFD, as in the tokenizer's own `decode`."""
@@ -38,12 +49,15 @@ class Detokenizer:
             return ""
         return self._release(self._tokenizer.decode(self._undecoded, self._skips)) + self._held
 
-    def _release(self, more: str) -> str:
+    def _release(self, more: str, may_stop: bool = True) -> str:
         text, self.length = self._held + more, self.length + len(more)
-        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found and may_stop:
             self.has_stopped, self._held = True, ""
             return text[: min(found)[1]]
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        end = next(starts, len(text)) if self._stops else len(text)
+        end = next(filter(partial(self._may_begin_stop, text), range(len(text))), len(text))
         self._held = text[end:]
         return text[:end]
+
+    def _may_begin_stop(self, text: str, at: int) -> bool:
+        return any(len(stop) > len(text) - at and stop.startswith(text[at:]) for stop in self._stops)

@@ -1,7 +1,6 @@
 """Holds a reply to a JSON schema or to the schemas of tools, with llguidance."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import llguidance
@@ -61,9 +60,21 @@ class Grammars:
             return "TEXT"
         return f"({self._token(THINK)} TEXT {self._token(END_THINK)})? TEXT"
 
-    def marked_calls(self, tools: Sequence[Json], *, parallel: bool) -> str:
-        """Calls between Qwen's markers."""
-        one = f'{self._token(CALL)} "\\n" ({bare_call(tools)}) "\\n" {self._token(END_CALL)}'
+    def call(self, name: str, parameters: Json | None, *, strict: bool) -> str:
+        """A call of a tool, as JSON. One that is not `strict` takes any object if its schema is beyond us."""
+        arguments = in_json(
+            {"type": "object"} | ({"additionalProperties": False} if parameters is None else parameters)
+        )
+        if error := llguidance.LLMatcher.validate_grammar(f"start: {arguments}"):
+            if strict:
+                raise InputError(f"the schema of the tool {name} cannot be followed: {_cause(error)}")
+            arguments = in_json({"type": "object"})
+        head = f'{{"name": {json.dumps(name)}, "arguments": '
+        return f'{json.dumps(head)} {arguments} "}}"'
+
+    def marked(self, call: str, *, parallel: bool) -> str:
+        """Between Qwen's markers."""
+        one = f'{self._token(CALL)} "\\n" ({call}) "\\n" {self._token(END_CALL)}'
         return f"({one} GAP)+" if parallel else one
 
     def _token(self, marker: str) -> str:
@@ -76,17 +87,7 @@ def in_json(schema: Json) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}"
 
 
-def bare_call(tools: Sequence[Json]) -> str:
-    """A call of one of these tools, as JSON."""
-
-    def call(function: Json) -> str:
-        head = f'{{"name": {json.dumps(function["name"])}, "arguments": '
-        schema = function.get("parameters", {"additionalProperties": False})
-        return f'{json.dumps(head)} {in_json({"type": "object"} | schema)} "}}"'
-
-    return " | ".join(call(each["function"]) for each in tools)
-
-
 def _cause(error: str) -> str:
-    """llguidance puts its place in our grammar before the cause, and that grammar after it."""
-    return error.partition("\n")[0].split("): ", 1)[-1][:300]
+    """llguidance puts its place in our grammar before the cause, and its own options after it."""
+    cause = error.partition("\n")[0].split("): ", 1)[-1].partition(" Enable ")[0]
+    return cause.replace("NoExtensionBias", "no text fits it")[:300]

@@ -1,10 +1,12 @@
 """Splits a reply into reasoning, content and tool calls as it comes, with transformers' parser."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from .arguments import with_plain_types
 from .templates import ChatTemplate, Json
 
 THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
@@ -13,18 +15,24 @@ _OPENING = 32  # tokens that hold any template's opening of the assistant's turn
 _REASONING = "reasoning_content", "reasoning", "thinking"  # as response templates name it
 _AS_JSON = {"content": "json", "transform": {"type": "function", "function": "{content}"}}
 _PLAIN: Json = {"start_anchor_pattern": r"\Z", "fields": {"content": {}}}
+_GAP, _BREAKS = r"\s{0,8}", r"\n{0,4}"  # unbounded, a long run of white space would take quadratic time
+_PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))"
+_XML = "tool_calls_in_xml"
 # transformers has templates for Qwen too, which strip an argument's indentation, and take a "<think>" in the
 # middle of an answer for a marker.
 _QWEN: Json = {
     "start_anchor": "<|im_start|>assistant\n",
     "fields": {
-        "reasoning_content": {"open_pattern": rf"\A\s*{THINK}\s*", "close_pattern": rf"\s*{END_THINK}\s*"},
-        "tool_calls": {"open_pattern": rf"\s*{CALL}\s*(?=\{{)", "close": END_CALL, **_AS_JSON},
-        "tool_calls_in_xml": {
-            "open_pattern": rf"\s*{CALL}\s*<function=(?P<name>[^>\n]+)>",
-            "close": END_CALL,
+        "reasoning_content": {
+            "open_pattern": rf"\A{_GAP}{THINK}{_BREAKS}",
+            "close_pattern": rf"{_BREAKS}{END_THINK}{_BREAKS}",
+        },
+        "tool_calls": {"open_pattern": rf"{_GAP}{CALL}{_GAP}(?=\{{)", "close": END_CALL, **_AS_JSON},
+        _XML: {
+            "open_pattern": rf"{_GAP}{CALL}{_GAP}<function=(?P<name>[^>\n]{{1,256}})>",
+            "close": [f"</function>\n{END_CALL}", f"</function>{END_CALL}"],
             "content": "xml-inline",
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
+            "content_args": {"tag_pattern": _PARAMETER},
             "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
         },
         "content": {},
@@ -87,8 +95,10 @@ class ReplyParser:
         self, form: ReplyFormat, tokenizer: Any, prompt: list[int], tools: Sequence[Json] | None
     ) -> None:
         prefix = tokenizer.decode(prompt[-_OPENING:])
-        self._parser = tokenizer.get_response_parser(form.template, prefix=prefix, tools=tools)
+        typed = [*map(with_plain_types, tools or ())]
+        self._parser = tokenizer.get_response_parser(form.template, prefix=prefix, tools=typed)
         self._unsent = ""  # the text since the last piece or call
+        self._markup = ""  # inside the call that is open
         self._is_after_call = False
 
     def add(self, text: str) -> Iterator[Piece | ToolCall]:
@@ -108,19 +118,20 @@ class ReplyParser:
     def _parts(self, events: list[Json], *, takes_calls: bool = True) -> Iterator[Piece | ToolCall]:
         for event in events:
             if event["field"].startswith("tool_calls"):
+                self._markup += event.get("text", "")
                 if event["type"] == "region_close":
-                    if not takes_calls:
-                        raise ValueError("the call is cut short")
+                    if not takes_calls or (event["field"] == _XML and not _is_well_formed(self._markup)):
+                        raise ValueError("the call is cut short or malformed")
                     value = event["value"]
                     yield from [*map(_call_of, value if isinstance(value, list) else [value])]
-                    self._unsent, self._is_after_call = "", True
+                    self._unsent, self._markup, self._is_after_call = "", "", True
             elif event["type"] == "region_chunk":
                 self._unsent = self._unsent.partition(text := event["text"])[2]
                 if not (self._is_after_call and text.isspace()):
                     self._is_after_call = False
                     yield Piece("reasoning_content" if event["field"] in _REASONING else "content", text)
             elif event["type"] == "region_close" and event["field"] in _REASONING:
-                self._unsent = self._unsent.rpartition(END_THINK)[2].lstrip()
+                self._unsent = self._unsent.rpartition(END_THINK)[2].lstrip("\n")
 
     def _as_content(self) -> Iterator[Piece]:
         text, self._unsent, self._parser = self._unsent, "", None
@@ -130,6 +141,13 @@ class ReplyParser:
 
 def opens_reasoning(tokenizer: Any, prompt: list[int]) -> bool:
     return tokenizer.decode(prompt[-_OPENING:]).rstrip().endswith(THINK)
+
+
+def _is_well_formed(markup: str) -> bool:
+    """transformers passes over what is no parameter, which would leave a call with part of its arguments."""
+    values = (each["value"] for each in re.finditer(_PARAMETER, markup, re.DOTALL))
+    rest = re.sub(_PARAMETER, "", markup, flags=re.DOTALL)
+    return not rest.strip() and not any("\n<parameter=" in value for value in values)
 
 
 def _call_of(value: Json) -> ToolCall:

@@ -25,7 +25,7 @@ TASKS = {
     "answering": {
         "output_type": "generate_until",
         "doc_to_target": "{{choices[0]}}",
-        "generation_kwargs": {"until": [" is", "\n"], "max_gen_toks": 8, "do_sample": False},
+        "generation_kwargs": {"until": [" is", "\n"], "max_gen_toks": 8, "do_sample": False, "num_beams": 1},
     },
 }
 

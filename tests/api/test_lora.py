@@ -68,12 +68,12 @@ def test_an_optimizer_step_is_seen_without_a_new_binding(place):
     optimizer, found = torch.optim.SGD(model.parameters(), lr=1), []
     for _ in range(4):
         torch.manual_seed(1)
-        found.append((assert_same_logits(model.eval(), place["device"]), runner_of(model).adoptions))
+        found.append((assert_same_logits(model.eval(), place["device"]), runner_of(model).tactics))
         for parameter in filter(lambda each: each.requires_grad, model.train().parameters()):
             parameter.grad = 0.01 * torch.randn_like(parameter)
         optimizer.step()
         optimizer.zero_grad()
-    assert error(found[-1][0], found[-2][0]) > 0.1 and found[-1][1] == found[0][1]
+    assert error(found[-1][0], found[-2][0]) > 0.1 and found[-1][1] is found[0][1]
 
 
 def test_adapters_that_are_disabled_switched_merged_and_deleted(place):

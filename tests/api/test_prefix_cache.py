@@ -25,9 +25,7 @@ def cached(scheduler, prompt):
 
 
 def assert_all_is_given_back(scheduler):
-    pages, free, held = scheduler._runner.cache.page_counts
-    assert free + held == pages
-    scheduler.reset_prefix_cache()
+    """Once it is closed."""
     assert_no_page_is_lost(scheduler._runner.cache)
 
 
@@ -92,6 +90,14 @@ def test_the_least_recent_prompt_goes_first():
         assert scheduler._backend.prefixes.nbytes == size
 
 
+def test_a_prompt_that_is_larger_than_the_cache_keeps_its_start():
+    model, prompt = make_model(), random_tokens(500)
+    cache = sd.Scheduler(model)._runner.cache
+    size = cache.slot_bytes + 3 * cache.page_bytes
+    with sd.Scheduler(model, prefix_cache=True, prefix_cache_bytes=size) as scheduler:
+        assert [cached(scheduler, prompt) for _ in "abc"] == [0, 192, 192]
+
+
 def test_it_is_off_by_default_and_emptied_by_a_reset_and_by_a_change_of_the_model(place):
     model, prompt = make_model(**place), random_tokens(100)
     with sd.Scheduler(model) as scheduler:
@@ -145,8 +151,10 @@ def test_random_branches_and_cancellations_in_a_small_pool_and_a_small_cache(pla
                 request.cancel()
             elif draw.random() < 0.3:
                 request.result()
+                with scheduler._runner.lock:
+                    assert scheduler._backend.prefixes.nbytes <= size
     for prompt, request in submitted:
         assert_follows(model, prompt, PARAMS, request.result())
     assert any(request.result().cached_tokens for _, request in submitted)
-    assert scheduler._runner.cache.page_counts[0] == pages and scheduler._backend.prefixes.nbytes <= size
+    assert scheduler._runner.cache.page_counts[0] == pages
     assert_all_is_given_back(scheduler)

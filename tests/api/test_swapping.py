@@ -71,9 +71,10 @@ def test_the_drafts_lm_head_is_rounded_again_only_for_other_memory(place, tmp_pa
     model = make_model(**place, **WHOLE_PANELS)
     sd.accelerate(model, draft=draft_option(model, "mtp", tmp_path, **WHOLE_PANELS))
     generate()
+    first = runner_of(model).model
     model.model.norm.weight.data = model.model.norm.weight.data.clone()
     generate()
-    assert len(rounded) == 1 and runner_of(model).adoptions == 2
+    assert len(rounded) == 1 and runner_of(model).model is not first
     model.load_state_dict(make_model(**place, **WHOLE_PANELS, seed=1).state_dict(), assign=True)
     generate()
     assert len(rounded) == 2

@@ -8,12 +8,14 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import specialized_decode as sd
 from specialized_decode.tools import loading
 
 from ..chat_models import byte_tokenizer, save_chat_model
+from ..models import forward, make_model
+from ..tensors import error
 
 
 @pytest.fixture(autouse=True)
@@ -45,12 +47,12 @@ def tokens(command, model, *options):
 
 def test_chat_keeps_the_conversation_until_it_is_cleared(command, base, monkeypatch):
     model, system = AutoModelForCausalLM.from_pretrained(base), said("system", "Be kind. " * 9)
-    first = bytes(reply(model, [system, said("user", "Hé")])).decode().lstrip()
+    first = bytes(reply(model, [system, said("user", "Hé")])).decode()
     second = bytes(reply(model, [system, said("user", "Hé"), said("assistant", first), said("user", "So?")]))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\ufeffHé\r\n\nSo?\n/clear\nHé".encode())))
     options = "--system", system["content"], "--max-new-tokens", 6, "--temperature", 0
     status, out, err = command("chat", base, *options, "--no-thinking")
-    assert status == 0 and out.splitlines() == [first, second.decode().lstrip(), first]
+    assert status == 0 and out.splitlines() == [first, second.decode(), first]
     assert err.count("; 64 of the prompt's") == 2
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("Hé".encode())))
     _, out, err = command("chat", base, *options)
@@ -100,6 +102,24 @@ def adapted(base, tmp_path):
     return model
 
 
+def test_an_adapter_of_the_multimodal_class_fits_the_text_model(tmp_path):
+    make_model("multimodal").save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(
+        target_modules=r".*(language_model.*up_proj|visual.*qkv)", init_lora_weights=False
+    )
+    theirs = peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(tmp_path / "base"), config)
+    theirs.save_pretrained(tmp_path / "lora")
+    assert error(forward(sd.load(tmp_path / "lora", "cpu"), [5, 6]), forward(theirs, [5, 6])) < 1e-5
+
+
+def test_generate_ends_with_the_tokenizers_end_of_turn(command, base, monkeypatch):
+    first = tokens(command, base)[0]
+    tokenizer = byte_tokenizer()
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(first)
+    monkeypatch.setattr(loading, "load_tokenizer", lambda *_, **__: tokenizer)
+    assert tokens(command, base) == [first]
+
+
 def test_a_lora_folder_is_its_base_model_with_the_adapter(command, base, adapted, tmp_path):
     assert tokens(command, tmp_path, "--no-thinking") == reply(adapted, [said("user", "Hi")])
     assert tokens(command, tmp_path) != tokens(command, base)
@@ -115,6 +135,8 @@ def test_a_lora_folder_is_its_base_model_with_the_adapter(command, base, adapted
         ("lacking", "it lacks"),
         ("weights", "has no adapter_model"),
         ("base", "./gone"),
+        ("rank", "size mismatch"),
+        ("alora", "has alora_invocation_tokens"),
     ],
 )
 def test_an_adapter_that_does_not_fit_is_refused(command, adapted, tmp_path, fault, message):
@@ -124,9 +146,10 @@ def test_an_adapter_that_does_not_fit_is_refused(command, adapted, tmp_path, fau
         tensors = {name.replace(".layers.", ".blocks."): each for name, each in tensors.items()}
     elif fault == "lacking":
         tensors.popitem()
-    elif fault == "base":
+    elif fault != "weights":
+        changes = {"base": {"base_model_name_or_path": "./gone"}, "rank": {"r": 2}}
         fields = json.loads((config := tmp_path / "adapter_config.json").read_text())
-        config.write_text(json.dumps(fields | {"base_model_name_or_path": "./gone"}))
+        config.write_text(json.dumps(fields | changes.get(fault, {"alora_invocation_tokens": [1]})))
     if fault != "weights":
         save_file(tensors, weights)
     status, _, err = command("generate", tmp_path)

@@ -4,10 +4,12 @@ The script is a token mask, so it goes through the real scheduler and sampler. A
 unless a grammar has more to ask. A script that is "fail" breaks the device.
 """
 
+import os
 import re
 
 import torch
 
+from specialized_decode import limits
 from specialized_decode.api.scheduler import Scheduler
 from specialized_decode.cli import main
 from specialized_decode.server.served import Served
@@ -39,5 +41,6 @@ def submit(scheduler, prompt, params, grammar=None):
     return SUBMIT(scheduler, prompt, params, fail if text == "fail" else follow)
 
 
+limits.BODY_TIME = limits.Limit(int(os.environ.get("SCRIPTED_BODY_SECONDS", 30)), "seconds")
 Scheduler._submit = submit
 main()

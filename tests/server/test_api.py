@@ -67,16 +67,20 @@ def test_a_completion_is_transformers_own_text_with_its_log_probabilities(server
 
 
 def test_a_chat_is_transformers_own_text_under_the_same_penalty(server, model):
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "a\nb"}]
+    messages = [{"role": "system", "content": "Be\n\nbrief."}, {"role": "user", "content": "a\nb"}]
     inputs = byte_tokenizer().apply_chat_template(
         messages, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
     )
     tokens = model.generate(**inputs, max_new_tokens=12, repetition_penalty=1.5)[0, -12:].tolist()
     parts = [{"type": "text", "text": text} for text in "ab"]
-    messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
+    messages = [
+        {"role": "system", "content": "Be"},
+        {"role": "developer", "content": "brief."},
+        {"role": "user", "content": parts},
+    ]
     options = {"temperature": 0, "max_completion_tokens": 12, "extra_body": {"repetition_penalty": 1.5}}
     choice = both_ways(server, messages, reasoning_effort="none", **options)
-    assert choice.message.content == bytes(tokens).decode().lstrip()
+    assert choice.message.content == bytes(tokens).decode()
 
 
 def test_a_seed_repeats_its_choices_and_biases_and_penalties_count(server):
@@ -85,7 +89,9 @@ def test_a_seed_repeats_its_choices_and_biases_and_penalties_count(server):
 
     assert texts(seed=1, n=3) == texts(seed=1, n=3) and len({*texts(seed=1, n=3), *texts(seed=9)}) == 4
     biased = {"temperature": 0, "logit_bias": {"65": 100, "66": 60}}
-    assert texts(**biased) == ["A" * 8] and texts(**biased, presence_penalty=70)[0].startswith("AB")
+    pair = {"temperature": 0, "logit_bias": {"65": 100, "66": 100}, "max_tokens": 60}
+    assert 20 < server.complete("Hi", frequency_penalty=2, **pair).choices[0].text.count("A") < 40
+    assert texts(**biased) == ["A" * 8] and texts(**biased, stop="A", extra_body={"min_tokens": 3}) == ["AAA"]
     assert texts(**biased, extra_body={"stop_token_ids": [65], "min_tokens": 2}) == ["BB"]
 
 
@@ -143,6 +149,9 @@ def test_a_call_that_is_cut_short_or_not_allowed_is_no_call(server):
 )
 def test_the_arguments_of_a_forced_or_strict_call_follow_its_schema(server, script, options):
     tools = [openai.pydantic_function_tool(Weather, name="weather")]
+    if "tool_choice" not in options:  # one that llguidance cannot follow does no harm
+        loose = {"name": "other", "parameters": {"properties": {"a": {"uniqueItems": True, "type": "array"}}}}
+        tools, script = [*tools, {"type": "function", "function": loose}], script + '\n{"name": "w'
     (choice,) = server.chat(saying(script), tools=tools, seed=0, max_tokens=300, **options).choices
     (call,) = choice.message.tool_calls
     assert Weather.model_validate_json(call.function.arguments) and choice.message.reasoning_content == "a"

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import socket
 
 import openai
 import pytest
@@ -25,6 +26,10 @@ def with_schema(schema):
     return ASKED | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
+def with_tool(**fields):
+    return ASKED | {"tools": [{"type": "function", "function": {"name": "f", **fields}}]}
+
+
 def nested(depth):
     return b'{"prompt": "a", "user": ' + b"[" * depth + b"]" * depth + b"}"
 
@@ -35,6 +40,21 @@ BAD = [
     (CHAT, ASKED | {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, 400, "no option 'chat_template'"),
     (CHAT, ASKED | {"chat_template_kwargs": {"colour": 1}}, 400, "no option 'colour'"),
     (CHAT, ASKED | {"reasoning_effort": "high"}, 400, "no option 'reasoning_effort'"),
+    (CHAT, ASKED | {"chat_template_kwargs": {"raise_exception": 1}}, 400, "no option 'raise_exception'"),
+    (CHAT, ASKED | {"chat_template_kwargs": {"enable_thinking": "false"}}, 400, "true or false"),
+    (
+        CHAT,
+        ASKED | {"chat_template_kwargs": {"enable_thinking": True}, "reasoning_effort": "none"},
+        400,
+        "disagree",
+    ),
+    (CHAT, ASKED | {"repetition_penalty": 1e-38}, 400, "repetition_penalty: "),
+    (CHAT, ASKED | {"min_tokens": 2}, 400, "min_tokens is more"),
+    (CHAT, with_tool(parameters={"type": "integer"}), 400, "tools[0].function.parameters: its type"),
+    (CHAT, with_tool(parameters={"not": {}, "$ref": "x"}, strict=True), 400, "the tool f cannot be followed"),
+    (CHAT, with_tool(description="a" * 10**6), 400, "the prompt has more"),
+    (COMPLETE, {"prompt": [[]] * 10**6}, 400, "the limit is 131,072 lists and keys"),
+    (SCORE, SCORED | {"query": "a" * 10**6}, 400, "the prompt has more"),
     (CHAT, ASKED | {"store": True}, 400, "store: "),
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, 400, "messages[0].content[0]: this server"),
     (CHAT, {"messages": [{"content": "Hi"}]}, 400, "messages[0].role: Field required"),
@@ -113,8 +133,9 @@ def test_a_full_queue_answers_429_and_clients_that_leave_free_their_places(serve
     server.wait_for(sequences_running=0)
     with contextlib.ExitStack() as links:
         for index in range(6):
-            links.enter_context(server.send(COMPLETE, LONG | {"stream": index % 2 == 0}))
+            waiting = links.enter_context(server.send(COMPLETE, LONG | {"stream": index % 2 == 0}))
         generated = server.wait_for(sequences_running=3, sequences_waiting=3)["generation_tokens_total"]
+        waiting.sendall(b"\r\n")  # stray bytes must not hide its leaving
         with pytest.raises(openai.RateLimitError, match="the limit is 6"):
             server.complete("a")
     server.send(COMPLETE, LONG, cut=3).close()
@@ -127,6 +148,15 @@ def test_a_client_that_stops_reading_frees_its_sequence(server):
     before = server.wait_for(sequences_running=0).get("requests_total 499", 0)
     with server.send(COMPLETE, LONG | {"stream": True, "logprobs": 20}):
         server.wait_for(**{"requests_total 499": before + 1, "sequences_running": 0})
+
+
+def test_headers_and_a_body_that_never_end_are_given_up_on(folder, monkeypatch):
+    monkeypatch.setenv("SCRIPTED_BODY_SECONDS", "1")
+    with serving(folder, module=SCRIPTED) as server:
+        with server.send(COMPLETE, LONG, cut=3) as late, socket.create_connection(late.getpeername()) as mute:
+            mute.sendall(b"POST /v1")
+            assert late.recv(12) == b"HTTP/1.1 408" and mute.recv(1) == b""
+        assert len(server.complete("a", max_tokens=600, temperature=0).choices[0].text) == 600
 
 
 def test_a_key_is_asked_for_and_sigterm_lets_a_request_end(folder):

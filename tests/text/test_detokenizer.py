@@ -35,6 +35,12 @@ def test_bytes_that_are_no_text_come_out_as_from_the_tokenizer():
         assert "".join(pieces_of(tokens)) == TOKENIZER.decode(tokens, skip_special_tokens=True)
 
 
+def test_a_long_run_of_such_bytes_is_not_held_back():
+    for count in range(30, 80):
+        pieces = pieces_of(b"\x80" * count + "🙂é".encode())
+        assert "".join(pieces) == "\ufffd" * count + "🙂é" and max(map(len, pieces)) < 40
+
+
 def test_only_what_may_become_a_stop_string_is_held_back():
     assert pieces_of(b"xaab", ["abc"]) == ["x", "", "a", "", "ab"]
 

@@ -11,8 +11,14 @@ from specialized_decode.text.templates import ChatTemplate
 from ..chat_models import byte_tokenizer
 
 ASKED = [{"role": "user", "content": "Go on."}]
-PROPERTIES = {"code": {"type": "string"}, "line": {"type": "integer"}, "tags": {"type": "array"}}
-TOOLS = [{"type": "function", "function": {"name": "edit", "parameters": {"properties": PROPERTIES}}}]
+PROPERTIES = {"code": {"type": "string"}, "line": {"enum": [2, 3]}, "tags": {"$ref": "#/$defs/Tags"}}
+DEFINED = {"Tags": {"anyOf": [{"type": "array"}, {"$ref": "#/$defs/Tags"}]}}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "edit", "parameters": {"properties": PROPERTIES, "$defs": DEFINED}},
+    }
+]
 
 
 def parsed(tokenizer, text, cuts=(), *, is_whole=True, **options):
@@ -33,10 +39,14 @@ def test_a_message_comes_back_however_its_text_is_cut(name):
     tokenizer, draw = byte_tokenizer(name), random.Random(0)
     opening = tokenizer.apply_chat_template(ASKED, TOOLS, add_generation_prompt=True, tokenize=False)
     for _ in range(60):
-        arguments = {"code": draw.choice(["    if a < b:\n\t'é'\n", "12", ""]), "line": 3, "tags": [1, "x"]}
+        arguments = {
+            "code": draw.choice(["    if a < b:\n\t'é'\n", "12", "", "</parameter> a"]),
+            "line": 3,
+            "tags": [1, "x"],
+        }
         message = {
             "reasoning_content": draw.choice(["", "Hm.\n\n1 < 2, <tool_call>."]) * (name != "qwen2_5"),
-            "content": draw.choice(["", "Sure.", "A <think> tag,\n\n and a <tool"]),
+            "content": draw.choice(["", "Sure.", "Two  spaces", "A <think> tag,\n\n and a <tool"]),
             "tool_calls": [{"name": "edit", "arguments": arguments}] * draw.randint(0, 2),
         }
         whole = tokenizer.apply_chat_template(
@@ -52,6 +62,13 @@ def test_a_message_comes_back_however_its_text_is_cut(name):
     ("text", "is_whole"),
     [
         ('Hi\n<tool_call>\n{"name": edit}\n</tool_call> and more', True),
+        ("<tool_call>\n<function=edit>\n<parameter=code>\nrm -r /tm", True),
+        ("<tool_call>\n<function=edit>\n<parameter=line>\n3\n</function>\n</tool_call>", True),
+        (
+            "<tool_call>\n<function=edit>\n<parameter=a>\n3\n<parameter=b>\n</parameter></function></tool_call>",
+            True,
+        ),
+        ("    indented, and no call", True),
         ('<tool_call>\n{"name": 3}\n</tool_call>', True),
         ("<tool_call>\n<function=edit>\n<parameter=line>\n3\n</parameter>\n<parameter=code>\nrm", False),
     ],

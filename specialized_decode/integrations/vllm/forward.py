@@ -43,7 +43,7 @@ def forward(
 def first_hidden(backbone: Backbone, inputs: Inputs, rows: DecodeMetadata, tactics: Tactics) -> Tensor:
     """The first layer's input, in a tensor that may be overwritten.
 
-    Its first launch lets no later one start early, so the chain after it finds all that came before finished.
+    Its first launch releases the next only after its own wait, so the chain finds all earlier work finished.
     """
     tokens, table = None, inputs.inputs_embeds
     if table is None:
