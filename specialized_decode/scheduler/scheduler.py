@@ -22,7 +22,9 @@ from .backend import Backend, Drafts
 from .pipeline import Pipeline, deliver, deliver_logits
 from .request import Request, Sequence
 
-CHUNK_TOKENS = 1024  # of prompts between two steps of the running requests
+# Of prompts between two steps of the running requests, for each prompt that waits. So a burst fills the batch
+# in few turns, each of which empties the queue of steps.
+CHUNK_TOKENS = 1024
 PATIENCE = 0.01  # seconds that a batch waits for the code of its owners, who share one interpreter
 
 
@@ -151,7 +153,7 @@ class Scheduler:
         # A chunk and a step take turns.
         if fresh and (not running or not self._was_prefill):
             self._was_prefill = True
-            budget = CHUNK_TOKENS if running else MAX_PREFILL.tokens
+            budget = min(CHUNK_TOKENS * len(fresh) if running else math.inf, MAX_PREFILL.tokens)
             return self._attempt(self._sharing(fresh), partial(self._prefill, budget=budget))
         self._was_prefill = False
         pause = self._decode(running)

@@ -10,6 +10,7 @@ import torch
 
 import specialized_decode as sd
 from specialized_decode.cache.manager import CacheManager
+from specialized_decode.engine.model_runner import ModelRunner
 from specialized_decode.scheduler import pipeline
 from specialized_decode.scheduler import scheduler as loop
 
@@ -64,6 +65,19 @@ def test_the_models_own_stop_tokens_count_unless_others_are_given():
         stopped = scheduler.submit(prompt, sd.SamplingParams(8, 0)).result()
         assert (stopped.token_ids, stopped.finish_reason) == (free[: free.index(free[3]) + 1], "stop")
         assert [*scheduler.submit(prompt, sd.SamplingParams(8, 0, stop_token_ids=[]))] == free
+
+
+def test_beside_a_running_request_each_waiting_prompt_adds_to_a_chunk(monkeypatch):
+    monkeypatch.setattr(loop, "CHUNK_TOKENS", 10)
+    chunks, prefill = [], ModelRunner.prefill
+    monkeypatch.setattr(ModelRunner, "prefill", lambda *a: chunks.append(sum(map(len, a[2]))) or prefill(*a))
+    with sd.Scheduler(make_model("llama")) as scheduler:
+        next(iter(running := scheduler.submit([1], sd.SamplingParams(10**6))))
+        with scheduler._runner.lock:
+            waiting = [scheduler.submit(random_tokens(30), sd.SamplingParams(1)) for _ in range(3)]
+        [each.result() for each in waiting]
+        running.cancel()
+    assert (max(chunks), chunks[-1], sum(chunks)) == (30, 10, 91)
 
 
 def test_a_block_that_raises_cancels_its_requests():
