@@ -14,9 +14,11 @@ demo: $(READY)
 	printf '%s\n' "Explain what a GPU is." "Now say that in one sentence." | \
 	  $(RUN) -m specialized_decode chat $(DEMO_MODEL) --temperature 0 --max-new-tokens 64
 
-# The GPU tests run one at a time, because the planner measures. Status 5 means that ARGS selected none of them.
+# Most GPU tests share the card. Those that depend on what the planner measures have it to themselves.
+# Status 5 means that ARGS selected none of a group.
 test: $(READY)
-	$(RUN) -m pytest -q -m gpu $(ARGS) || test $$? = 5
+	$(RUN) -m pytest -q -m "gpu and not alone" -n auto --dist worksteal $(ARGS) || test $$? = 5
+	$(RUN) -m pytest -q -m "gpu and alone" $(ARGS) || test $$? = 5
 	$(RUN) -m pytest -q -m "not gpu" -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # Each engine's own wheel, in an environment of its own (about 7 GB each), without a GPU.

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import math
 import os
 import shutil
 import signal
@@ -12,16 +13,31 @@ if not torch.cuda.is_available():
 
 from specialized_decode import jit
 from specialized_decode.formats import Packed12
+from specialized_decode.planner import timing
 from specialized_decode.planner.candidates import candidates
 from specialized_decode.tactics import Stock
 
 from . import emulator, graphs
 
+_IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+_GPU_BYTES_A_WORKER = 10 * 10**9
+
 
 def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore Ctrl-C
-    if "PYTEST_XDIST_WORKER" in os.environ:
+    if _IS_WORKER:
         torch.set_num_threads(1)  # the workers already take every core
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """GPU tests get as many workers as the card has memory for. With none, pytest runs them itself."""
+    cores = yield
+    if not config.option.markexpr.startswith("gpu"):
+        return cores
+    if not torch.cuda.is_available() or config.option.capture == "no":  # -s does not reach a worker
+        return 0
+    return min(cores, torch.cuda.get_device_properties(0).total_memory // _GPU_BYTES_A_WORKER)
 
 
 def pytest_addoption(parser):
@@ -41,9 +57,23 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    """Keeps the tests out of the user's cache."""
-    os.environ["SPECIALIZED_DECODE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Keeps the tests out of the user's cache. The workers share their cubins, and not their plans."""
+    os.environ["SPECIALIZED_DECODE_CACHE"] = str(cache := tmp_path_factory.mktemp("cache"))
     os.environ.pop("SPECIALIZED_DECODE_PLAN", None)
+    if _IS_WORKER:
+        (cubins := tmp_path_factory.getbasetemp().parent / "cubins").mkdir(exist_ok=True)
+        (cache / "cubins").symlink_to(cubins)
+
+
+@pytest.fixture(autouse=True)
+def _noisy_timings(request, monkeypatch):
+    """On a shared GPU every timing is noisy. The planner would warn, and leave our kernels out for stock's.
+
+    Any tactic is as right as the fastest, so here it takes whichever measured best.
+    """
+    if _IS_WORKER and request.node.get_closest_marker("gpu") and not request.node.get_closest_marker("alone"):
+        monkeypatch.setattr(timing, "_NOISY", math.inf)
+        monkeypatch.setattr(timing.Timing, "beats", lambda *_: True)
 
 
 @pytest.fixture(autouse=True)

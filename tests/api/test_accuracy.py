@@ -179,6 +179,7 @@ def check_scores(model, text, queries):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_fp16_steps_verify_steps_and_scores_are_as_exact_as_transformers_in_fp16(subject):
     model, text = copy.deepcopy(subject[0]).half(), subject[1]
     assert_planned(check_teacher_forced(model, text, 3), 4, STEPS)

@@ -288,6 +288,7 @@ def test_pools_grow_under_a_live_sequence(place):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("batch", [1, 30])
 def test_a_planned_step_without_pdl_and_clusters(before_hopper, tmp_path, monkeypatch, batch):

@@ -156,6 +156,7 @@ def test_many_requests_go_in_bounded_pieces(place, monkeypatch, seen, seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.parametrize(("count", "rows"), [(1, 1), (4, 4), (19, 32)])
 def test_a_pass_of_few_tokens_is_a_planned_graph(tmp_path, monkeypatch, count, rows):
     monkeypatch.setenv("SPECIALIZED_DECODE_DUMP", str(tmp_path))

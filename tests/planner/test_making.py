@@ -38,6 +38,7 @@ def test_a_bad_plan_that_the_user_named_is_an_error(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_a_saved_plan_serves_every_entry_point_without_measuring(tmp_path, monkeypatch):
     model, path = make_model(**GPU), tmp_path / "plan.json"
     plan = sd.make_plan(model, tokens=(1, 3))
@@ -60,6 +61,7 @@ def test_a_saved_plan_serves_every_entry_point_without_measuring(tmp_path, monke
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_a_plan_from_elsewhere_is_measured_again():
     model = make_model(**GPU)
     data = sd.make_plan(model, tokens=(1,)).to_dict()
@@ -77,6 +79,7 @@ def test_a_plan_from_elsewhere_is_measured_again():
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.parametrize("trouble", ["noisy", "no memory"])
 def test_planning_on_a_crowded_gpu_warns_works_and_keeps_nothing(empty_cache, monkeypatch, trouble):
     def crowded(*_):
@@ -93,6 +96,7 @@ def test_planning_on_a_crowded_gpu_warns_works_and_keeps_nothing(empty_cache, mo
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_a_hosts_own_step_confirms_the_plan():
     model, x = (
         nn.Sequential(nn.Linear(512, 1024, **GPU), nn.Dropout(), nn.Linear(1024, 512, **GPU)),

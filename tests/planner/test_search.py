@@ -35,6 +35,7 @@ def test_the_rotated_copies_of_a_small_weight_exceed_l2():
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.parametrize("residual", [False, True])
 def test_a_tactic_that_writes_half_its_output_is_rejected(monkeypatch, residual):
     project = kernels.project

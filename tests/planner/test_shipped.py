@@ -39,6 +39,7 @@ def test_each_card_has_a_plan_that_runs_the_preset(preset, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.parametrize(("tactic", "is_taken"), [(Skinny(24, 2, 3), True), (Skinny(7, 2, 3), False)])
 def test_a_shipped_plan_spares_the_measuring_unless_it_fails_its_check(
     empty_cache, tmp_path, monkeypatch, tactic, is_taken

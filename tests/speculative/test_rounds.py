@@ -308,7 +308,7 @@ def test_threads_with_and_without_drafts_share_a_batch(pair_with):
     assert all(torch.equal(outputs[index], pair.stock.generate(**inputs[index])) for index in range(5))
 
 
-@pytest.mark.parametrize(("seed", "way"), enumerate(["mtp", "dflash", "mtp"]))
+@pytest.mark.parametrize(("seed", "way"), [(0, "mtp"), (1, "dflash"), (2, "mtp")])
 def test_requests_join_and_leave_rounds_in_a_pool_that_is_too_small(place, tmp_path, seed, way, monkeypatch):
     """Against each request alone, without drafts. In BF16 a near-tie may part the two."""
     chance, depths, model = random.Random(seed), random.Random(seed), few_words(make_model(**place))
