@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench import engines, in_vllm
+from specialized_decode.engine import routing
 
 pytestmark = pytest.mark.gpu
 
@@ -34,11 +35,11 @@ class Counting(in_vllm.Profiling):
 
         state.prepare_attn = prepare_attn
 
-    def head_replays(self):
-        heads = (
-            each for name, each in self.get_model().named_modules(remove_duplicate=False) if "lm_head" in name
-        )
-        return getattr(next(heads).quant_method.apply, "replays", 0)
+    def head_launches(self):
+        """Of ours in the draft's LM head, while its graphs were warmed up and captured."""
+        draft = self.get_draft_model()
+        route = None if draft is None else routing.route_of(draft.lm_head)
+        return route.launches.total() if route else 0
 
     def steps_without_metadata(self):
         """The tokens of each."""
@@ -130,7 +131,7 @@ def run_engine(folder, text, drafts, plugged):
     generate(*((100 * i, 40, 24) for i in range(200)))  # short, so that the engines' texts stay the same
     rounds, accepted = (counted(each) - old for each, old in zip(DRAFTED, before, strict=True))
     (found["without metadata"],) = engine.collective_rpc("steps_without_metadata")
-    (found["head replays"],) = engine.collective_rpc("head_replays")
+    (found["head launches"],) = engine.collective_rpc("head_launches")
     return found | {"tokens a round": rounds and 1 + accepted / rounds}
 
 
@@ -213,8 +214,8 @@ def test_our_steps_have_had_no_metadata(runs, drafts):
     assert len(runs[drafts, True]["without metadata"]) > 1000 / (1 + drafts)
 
 
-def test_the_lm_head_has_been_ours_with_drafts_alone(runs):
-    assert [engine for engine in ENGINES if runs[engine]["head replays"] > 100] == [(3, True)]
+def test_the_drafts_lm_head_has_been_ours(runs):
+    assert [engine for engine in ENGINES if runs[engine]["head launches"]] == [(3, True)]
 
 
 def test_as_many_drafts_are_accepted(runs):

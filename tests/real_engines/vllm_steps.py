@@ -88,9 +88,9 @@ def plain_experts(runner, hidden_states, router_logits):
     return out if runner._shared_experts is None else out + runner._shared_experts._layer(x)
 
 
-def config_of(folder, **options):
+def config_of(folder, dtype="float32", **options):
     config = EngineArgs(
-        model=str(folder), skip_tokenizer_init=True, max_model_len=64, dtype="float32", **options
+        model=str(folder), skip_tokenizer_init=True, max_model_len=64, dtype=dtype, **options
     ).create_engine_config()
     config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
     config.compilation_config.cudagraph_capture_sizes = [1, 2, 4]

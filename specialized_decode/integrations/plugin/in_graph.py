@@ -42,12 +42,6 @@ def attach(layer: nn.Module, tactics: Mapping[int, Tactic]) -> None:
     routing.attach(layer, route)
 
 
-def offer(weight: Tensor, tactics: Mapping[int, Tactic]) -> None:
-    """Gives the layers with a weight of this size the tactics that they lack, if they are routable."""
-    if route := _routes.get((weight.device, weight.shape)):
-        route.tactics = {**tactics, **route.tactics}
-
-
 def routed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     route = _routes.get((weight.device, weight.shape))
     return None if route is None else route.run(x, weight, bias)

@@ -12,14 +12,14 @@ from ...engine import graphs
 from ...errors import UnsupportedError, first_line, unsupported_reason
 from ...models.model import Model
 from ...models.parts import FusedLinear, Tactics
-from ...operands import HostBatch, Projection, State
+from ...operands import HostBatch, State
 from ...ops import eligibility
 from ...tactics import MAX_TOKENS, Stock
 from ..plugin import in_graph, log_of, warnings_to_log
 from ..plugin.starting import Survey, make_routable, start
 from . import known, runner_inputs
 from .binding import Backbone, bind
-from .lm_head import HeadGraphs, head_of
+from .lm_head import route_draft_head
 from .placeholders import at_real_scale
 from .runner_inputs import GraphShape
 from .whole_step import WholeStep, borrowed, plan_steps, unplanned_steps
@@ -55,7 +55,7 @@ class Depths:
         elif not make_routable("vllm", lambda: survey(self._unrouted)):
             self._unrouted = []
         elif self._draft is not None:
-            self._serve_heads()
+            self._route_draft_head(worker.vllm_config)
 
     def _target_step(self, worker: Any) -> WholeStep:
         known.check_config(config := worker.vllm_config)
@@ -80,20 +80,15 @@ class Depths:
         tactics = {n: {**each, fc.shape: own.get(n, Stock())} for n, each in self._tactics.items()}
         return WholeStep(backbone, tactics, config)
 
-    def _serve_heads(self) -> None:
-        """Gives the target's LM head, and a draft's of its size, the tactics of the step's.
-
-        Without drafts, vLLM's loop on the CPU is mostly the limit, and a head's graph would add to it.
-        """
+    def _route_draft_head(self, config: Any) -> None:
         assert self._model and isinstance(self._model.head, FusedLinear)
+        log, planned = log_of("vllm"), self._model.head.projection.shape
         try:
-            head = head_of(self._target, self._model.embedding)
-            plain = Projection((self._model.embedding,), (None,))
-            tactics = borrowed(self._tactics, self._model.head.projection.shape, plain)
-            head.quant_method.apply = HeadGraphs(head, tactics)
-            in_graph.offer(head.weight, tactics)
+            sizes = ", ".join(map(str, route_draft_head(self._draft, planned, self._tactics, config)))
         except Exception as error:  # nothing may stop the engine from starting
-            log_of("vllm").info("specialized-decode leaves the LM head stock: %s", first_line(error))
+            log.info("specialized-decode leaves the draft's LM head stock: %s", first_line(error))
+        else:
+            log.info("specialized-decode routes the draft's LM head, at sizes %s", sizes)
 
     def _route(self, *models: nn.Module) -> None:
         if new := [each for each in models if each in self._unrouted]:
