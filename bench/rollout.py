@@ -62,7 +62,7 @@ def ours(name: str, folder: Path, rows: int) -> Roll:
             eos_token_id=beyond,
             pad_token_id=beyond,
         )
-        if "on the host" in (reason := model.generate.calls[-1].reason or ""):
+        if "chosen on the CPU" in (reason := model.generate.calls[-1].reason or ""):
             raise RuntimeError(reason)
         return (output[:, width:] != beyond).sum(1).tolist()
 

@@ -37,7 +37,7 @@ def load(
     if dtype is not None and dtype not in _DTYPES:
         raise InputError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r:.40}")
     if loading.is_shapes_only(name):
-        raise InputError(f"{name} is a preset or a single file; name a checkpoint's folder")
+        raise InputError(f"{name} is a preset or a single file; give a checkpoint's folder or hub name")
     check_option(draft)
     model = loading.load_model(name, _device(device), dtype=dtype, lenient=False)
     return accelerate(model, plan, strict, draft=draft, pack_weights=pack_weights, pure=pure)

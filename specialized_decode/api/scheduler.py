@@ -9,8 +9,9 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from .. import limits
 from ..errors import CapacityError, InputError
-from ..integrations.token_ids import Integers, checked_tokens
+from ..integrations.token_ids import Encoded, Integers, checked_tokens, nonempty_tokens, read_rows
 from ..integrations.transformers.drafting import read_wish
 from ..planner.step_planning import PlanArgument
 from ..sampling_params import SamplingParams
@@ -69,8 +70,8 @@ class Scheduler:
         self._backend = SlotBackend(runner, size)
         self._background = Background(scheduler.Scheduler(self._backend), follow)
 
-    def submit(self, prompt_ids: Integers, params: SamplingParams | None = None) -> RequestHandle:
-        """Starts a request and returns at once."""
+    def submit(self, prompt_ids: Integers | Encoded, params: SamplingParams | None = None) -> RequestHandle:
+        """Starts a request and returns at once. The prompt is ids, or a tokenizer's output for one text."""
         return self._submit(prompt_ids, SamplingParams() if params is None else params)
 
     def reset_prefix_cache(self) -> None:
@@ -79,7 +80,7 @@ class Scheduler:
             self._backend.drop_prefixes()
 
     def _submit(
-        self, prompt_ids: Integers, params: SamplingParams, constraint: Constraint | None = None
+        self, prompt_ids: Integers | Encoded, params: SamplingParams, constraint: Constraint | None = None
     ) -> RequestHandle:
         if not isinstance(params, SamplingParams):
             raise InputError(f"params must be a SamplingParams, not {type(params).__name__}")
@@ -88,8 +89,8 @@ class Scheduler:
         check_callable(self._model)
         with self._runner.session():
             bound, wish = self._runner.model, read_wish(self._model, self._runner, {})
-        if not (prompt := checked_tokens(prompt_ids, "prompt_ids", bound.spec.vocabulary)):
-            raise InputError("prompt_ids is empty")
+        rows = read_rows([("prompt_ids", prompt_ids)], bound.spec.vocabulary, limits.SEQUENCE_TOKENS)
+        (prompt,) = nonempty_tokens(rows)
         checked_tokens([*(params.logit_bias or ())], "logit_bias", bound.scored)
         checked_tokens([*(params.stop_token_ids or ())], "stop_token_ids", bound.scored)
         if [*(params.logit_bias or {}).values()].count(-math.inf) == bound.scored:

@@ -38,10 +38,10 @@ def _piped() -> bytes:
     return content.removesuffix(b"\r\n" if content.endswith(b"\r\n") else b"\n")
 
 
-def _read_prompt(given: str | None) -> str:
-    """The prompt of the option, or else of standard input, or else the default."""
-    content = (_piped() or _DEFAULT_PROMPT.encode()) if given is None else os.fsencode(given)
-    return options.as_text(content, "the prompt")
+def _read_prompt(given: str | None) -> str | None:
+    """The prompt of the option, or else of standard input, if that holds any."""
+    content = _piped() if given is None else os.fsencode(given)
+    return None if given is None and not content else options.as_text(content, "the prompt")
 
 
 def _encode(
@@ -110,7 +110,10 @@ def _timing(tokens: int, figures: dict[str, float | None]) -> str:
 def generate(
     model: options.Model,
     prompt: Annotated[
-        str | None, typer.Option(help="The text to answer or continue. By default, what is piped in.")
+        str | None,
+        typer.Option(
+            help="The text to answer or continue. By default, what is piped in, or else an example."
+        ),
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
@@ -137,7 +140,7 @@ def generate(
         temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, seed
     )
     drafter = options.parse_draft(draft, draft_tokens)
-    messages = [*options.opening_messages(system), {"role": "user", "content": _read_prompt(prompt)}]
+    opening, prompt = options.opening_messages(system), _read_prompt(prompt)
 
     import torch
     from transformers import GenerationConfig
@@ -154,6 +157,7 @@ def generate(
         if not random_weights:
             raise InputError(f"{model} has no tokenizer")
         say("There is no tokenizer: the prompt's bytes are its tokens, and the output is token numbers.")
+    messages = [*opening, {"role": "user", "content": _DEFAULT_PROMPT if prompt is None else prompt}]
     vocabulary = host.get_input_embeddings().num_embeddings
     if not (prompt_ids := _encode(messages, thinking, tokenizer, raw, vocabulary)):
         raise InputError("the prompt is empty")
@@ -170,6 +174,8 @@ def generate(
         special["eos_token_id"] = stop_tokens(host, tokenizer) or None
     host.generation_config = GenerationConfig(**special)
     accelerate(host, given, draft=option, pack_weights=pack_weights)
+    if prompt is None:
+        say(f'warning: no prompt was given, so it is "{_DEFAULT_PROMPT}"')
     always = {"num_assistant_tokens": draft_tokens, "num_assistant_tokens_schedule": "constant"}
     arrivals = Arrivals(None if as_json else decoder)
     torch.seed() if seed is None else torch.manual_seed(seed)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ..models.model import Calls
 from ..models.reading import WHOLE
 
-ON_CPU = "the model is not on a GPU, so it runs the stock step on the plain torch references"
+ON_CPU = "the model is not on a GPU, so it runs on plain torch operations, with no speed-up"
 UNDER_AUTOCAST = "autocast is on, and would change what the model's own modules compute"
 
 

@@ -74,7 +74,7 @@ class Pair:
         """Makes transformers take our tokens, and checks that each was its own choice or as good as."""
         output = self.ours.generate(**options)
         call, tokens = last_call(self.ours), getattr(output, "sequences", output)
-        assert call["path"] != "stock" and ("on the host" in (call["reason"] or "")) == on_host
+        assert call["path"] != "stock" and ("chosen on the CPU" in (call["reason"] or "")) == on_host
         self.replay(tokens, **{name: value for name, value in options.items() if name != "past_key_values"})
         return output
 

@@ -419,9 +419,9 @@ def test_inference_mode_and_autocast_change_nothing(place):
 
 
 def test_without_a_gpu_it_says_so():
-    with pytest.warns(sd.SlowPathWarning, match="references"):
+    with pytest.warns(sd.SlowPathWarning, match="not on a GPU"):
         decoder = sd.Decoder(make_model())
-    assert "references" in str(sd.report(decoder))
+    assert "not on a GPU" in str(sd.report(decoder))
 
 
 @pytest.mark.gpu

@@ -44,7 +44,7 @@ def drafted(pair, drafting, on_host=False, **options):
     """transformers is given our tokens, without the drafting."""
     output = pair.ours.generate(**options, **drafting | ALWAYS)
     call = last_call(pair.ours)
-    assert call["drafted"] and ("on the host" in (call["reason"] or "")) == on_host
+    assert call["drafted"] and ("chosen on the CPU" in (call["reason"] or "")) == on_host
     plain = {name: value for name, value in options.items() if name not in ("past_key_values", "streamer")}
     return output, pair.replay(getattr(output, "sequences", output), **plain), call
 

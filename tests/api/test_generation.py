@@ -37,7 +37,9 @@ def test_sampling_follows_the_models_own_defaults_in_distribution(place):
     ids, rows, found = torch.tensor([prompt], device=sd.accelerate(model).device), 64, []
     for _ in range(40 if ids.is_cuda else 12):
         found += model.generate(ids, max_new_tokens=2, num_return_sequences=rows)[:, -2:].tolist()
-    assert last_call(model)["path"] != "stock" and "host" not in (last_call(model)["reason"] or "")
+    assert last_call(model)["path"] != "stock" and "chosen on the CPU" not in (
+        last_call(model)["reason"] or ""
+    )
     first = max({pair[0] for pair in found}, key=[pair[0] for pair in found].count)
     # The logits are our own: rounding may move a token across the edge of top-k.
     options = {"max_new_tokens": 1, "return_dict_in_generate": True}
@@ -97,7 +99,7 @@ def test_what_the_device_chooses(place, monkeypatch, options):
     monkeypatch.setattr(backend, "STRETCH", 7)
     pair, inputs = Pair(place), batch_of(5, 9, 2, device=place["device"]) | {"max_new_tokens": 25}
     tokens = pair.ours.generate(**inputs, **options)
-    assert "host" not in (last_call(pair.ours)["reason"] or "")
+    assert "chosen on the CPU" not in (last_call(pair.ours)["reason"] or "")
     pair.replay(
         tokens,
         **inputs,
@@ -169,10 +171,10 @@ def test_a_seed_gives_one_text_whoever_applies_the_processors(place, kind):
         "presence_penalty": 0.5,
     }
     expected = generate()
-    assert "host" not in (last_call(model)["reason"] or "") and len(set(expected[0])) > 8
+    assert "chosen on the CPU" not in (last_call(model)["reason"] or "") and len(set(expected[0])) > 8
     assert generate(output_scores=True, return_dict_in_generate=True) == expected
     assert generate(logits_processor=[lambda ids, scores: scores]) == expected
-    assert "host" in last_call(model)["reason"]
+    assert "chosen on the CPU" in last_call(model)["reason"]
 
 
 @pytest.mark.parametrize("beams", [1, 2])
@@ -193,7 +195,7 @@ def test_presence_and_frequency_penalties_count_the_generated_tokens(place, beam
     if beams > 1:
         assert torch.equal(tokens, pair.stock.generate(**inputs, logits_processor=[penalize]))
     else:
-        assert "host" not in (last_call(pair.ours)["reason"] or "")
+        assert "chosen on the CPU" not in (last_call(pair.ours)["reason"] or "")
         pair.replay(tokens, **inputs, logits_processor=[penalize])
     assert not torch.equal(tokens, pair.stock.generate(**inputs))
     with pytest.raises(sd.InputError, match="presence_penalty must be a finite number"):

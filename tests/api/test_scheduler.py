@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from transformers import BatchEncoding
 
 import specialized_decode as sd
 from specialized_decode.cache.manager import CacheManager
@@ -131,6 +132,14 @@ def test_a_change_of_the_model_is_seen_by_the_next_request(place):
 def test_bad_parameters_are_refused_by_name(fields, message):
     with pytest.raises(sd.InputError, match=message):
         sd.Scheduler(make_model("llama")).submit([1], sd.SamplingParams(**fields))
+
+
+def test_a_tokenizers_output_is_a_prompt_without_its_padding():
+    prompt, params = random_tokens(9), sd.SamplingParams(6, 0, logprobs=0)
+    encoded = BatchEncoding({"input_ids": [0, 0, *prompt], "attention_mask": [0, 0] + [1] * 9})
+    with sd.Scheduler(make_model("llama")) as scheduler:
+        ours, plain = (scheduler.submit(each, params).result() for each in (encoded, prompt))
+    assert (ours.token_ids, ours.logprobs) == (plain.token_ids, plain.logprobs)
 
 
 def test_a_request_that_could_never_run_is_refused_at_once():

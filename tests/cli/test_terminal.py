@@ -133,7 +133,9 @@ def test_output_that_cannot_be_written_gets_one_line(folder, tmp_path, arguments
 def test_a_piped_prompt_is_used_unless_one_is_given(command, folder, monkeypatch, piped, flags, same_as):
     def result(*more):
         arguments = ["generate", folder / "config.json", "--random-weights", "--max-new-tokens", 3, "--json"]
-        found = json.loads(command(*arguments, *more)[1])
+        _, out, err = command(*arguments, *more)
+        assert ("no prompt was given" in err) == (not more and not piped)
+        found = json.loads(out)
         return found["prompt_tokens"], found["tokens"]
 
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))

@@ -67,7 +67,7 @@ class Generation:
     def reasons(self) -> list[str]:
         """For anything slower than it could be."""
         in_python, speculation = self._choosing.reason, self.request.speculation
-        on_host = in_python and f"tokens are chosen on the host, for {in_python}"
+        on_host = in_python and f"tokens are chosen on the CPU, for {in_python}"
         undrafted = self._drafts and self._drafts.reason and f"nothing is drafted: {self._drafts.reason}"
         return [each for each in (on_host, undrafted, speculation and speculation.reason) if each]
 

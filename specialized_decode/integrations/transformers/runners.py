@@ -138,7 +138,7 @@ class Runners:
         if slower and is_own:
             self._tell(called_message(runner.model.calls))
         elif slower:
-            self._tell(f"generate captures the model's own step: {first_of(slower)}")
+            self._tell(f"generate runs the model's own step: {first_of(slower)}")
         if isinstance(runner, ModelRunner) and (damage := runner.drafter_damage()):
             self._tell(damage)
         if self._options.pack_weights and not is_own:
