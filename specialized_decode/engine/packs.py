@@ -40,13 +40,9 @@ def _is_packable(site: FusedLinear) -> bool:
     return not site.projection.shape.quantized and site.projection.shape.dtype != "float16"
 
 
-def _free_bytes(device: torch.device) -> int:
-    return jit.free_bytes(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
 def has_room(size: int, device: torch.device) -> bool:
     """For weights that only add speed."""
-    return size + _SPARE_BYTES <= _free_bytes(device)
+    return size + _SPARE_BYTES <= jit.allocatable_bytes(device)
 
 
 def _new_copies(projections: Sequence[Projection], device: torch.device) -> list[Weight[Packed12]] | None:

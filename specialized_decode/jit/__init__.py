@@ -6,12 +6,13 @@ beside cuda-bindings older than 12.9.8 or 13.5. torch 2.10 pins 12.9.4, and inst
 
 from .compiler import Kernel, Struct, compile_all, nvrtc_version, source_digest, source_of
 from .driver import Gpu, compiling, create_stream, driver_version, gpu_of, launch, load, tensor_map
-from .memory import free_bytes
+from .memory import allocatable_bytes, free_bytes
 
 __all__ = [
     "Gpu",
     "Kernel",
     "Struct",
+    "allocatable_bytes",
     "compile_all",
     "compiling",
     "create_stream",

@@ -22,3 +22,8 @@ def free_bytes(device: torch.device) -> int:
             sizes = dict(line.split()[:2] for line in _MEMINFO.read_text().splitlines())
             return max(free, int(sizes["MemAvailable:"]) * 1024)
     return free
+
+
+def allocatable_bytes(device: torch.device) -> int:
+    """For new tensors: the free memory, and what torch has reserved but does not use."""
+    return free_bytes(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers  # its names load on first use, which takes seconds
 
-from .. import limits
+from .. import jit, limits
 from ..checkpoints.outcome import REPORTING, check_outcome, naming_odd_experts
 from ..checkpoints.overwriting import guard_plain_saving
 from ..checkpoints.schemes import is_own_method, read_schemes
@@ -54,8 +54,7 @@ def default_device() -> torch.device:
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
+    return jit.allocatable_bytes(device)
 
 
 def _hub_config(name: str) -> Any:

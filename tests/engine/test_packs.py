@@ -32,7 +32,7 @@ SITES = 5
 @pytest.fixture
 def new_host(device, monkeypatch, only_packed):
     monkeypatch.setattr(model_runner, "can_pack", lambda device: True)
-    monkeypatch.setattr(packs, "_free_bytes", lambda device: 2**40)
+    monkeypatch.setattr(jit, "allocatable_bytes", lambda device: 2**40)
     return lambda: make_model(
         "llama", device, torch.bfloat16, num_hidden_layers=1, vocab_size=40, intermediate_size=48
     )
@@ -127,12 +127,12 @@ def test_a_matrix_with_too_many_outliers_stays_as_it_is_for_as_long_as_it_has_th
         decoder.open()
     with warnings.catch_warnings(action="ignore"):
         assert_as_transformers(host, [5, 6], decoder.prefill([decoder.open()], [[5, 6]]))
-        monkeypatch.setattr(packs, "_free_bytes", lambda device: 0)
+        monkeypatch.setattr(jit, "allocatable_bytes", lambda device: 0)
         for values in (weight.data, kept):
             weight.data = values
             decoder.refresh_weights()
             assert_current(decoder, SITES - 1)
-    monkeypatch.setattr(packs, "_free_bytes", lambda device: 2**40)
+    monkeypatch.setattr(jit, "allocatable_bytes", lambda device: 2**40)
     decoder.refresh_weights()
     assert_current(decoder)
 
@@ -149,7 +149,7 @@ def test_without_memory_or_a_kernel_it_warns_once_and_goes_on_unpacked(host, mon
     message = "no weights are packed: " + ("pack.cu" if "kernel" in trouble else "a packed copy does not fit")
     with monkeypatch.context() as patch, warnings.catch_warnings(record=True, action="always") as caught:
         if "free" in trouble:
-            patch.setattr(packs, "_free_bytes", lambda device: 2**30)
+            patch.setattr(jit, "allocatable_bytes", lambda device: 2**30)
         else:
             patch.setattr(packing, "pack" if "kernel" in trouble else "empty_copy", fail)
         generate(sd.accelerate(host, pack_weights=True))

@@ -117,7 +117,7 @@ def test_hidden_files_are_passed_over_and_a_subfolder_is_not_searched(checkpoint
 
 @pytest.mark.gpu
 def test_a_head_that_does_not_fit_leaves_plain_steps(checkpoint, monkeypatch):
-    monkeypatch.setattr("specialized_decode.engine.packs._free_bytes", lambda device: 2**30)
+    monkeypatch.setattr("specialized_decode.jit.allocatable_bytes", lambda device: 2**30)
     with pytest.warns(sd.SlowPathWarning, match="do not fit in the GPU's memory"):
         model = sd.load(checkpoint, dtype=torch.bfloat16)
     model.generate(**batch_of(5, device="cuda"), max_new_tokens=4)
