@@ -113,14 +113,20 @@ def _start(engine: str, name: str, folder: Path) -> None:
         _us_a_token(batch)
 
 
-def _us_a_token(batch: int) -> float:
+def call_seconds(generate: Generate, batch: int, length: int, count: int) -> float:
     """Each call has new prompts, which no prefix cache holds."""
-    seconds = {}
-    for count in (LONG, SHORT):
-        ids, start = torch.randint(1, 1000, (batch, PROMPT)), time.perf_counter()
-        _generate(ids, count)
-        seconds[count] = time.perf_counter() - start
-    return (seconds[LONG] - seconds[SHORT]) / (LONG - SHORT) * 1e6
+    ids, start = torch.randint(1, 1000, (batch, length)), time.perf_counter()
+    generate(ids, count)
+    return time.perf_counter() - start
+
+
+def us_a_token(generate: Generate, batch: int) -> float:
+    long, short = (call_seconds(generate, batch, PROMPT, count) for count in (LONG, SHORT))
+    return (long - short) / (LONG - SHORT) * 1e6
+
+
+def _us_a_token(batch: int) -> float:
+    return us_a_token(_generate, batch)
 
 
 def _stop() -> None:

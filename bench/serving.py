@@ -27,7 +27,6 @@ from typing import Any
 
 import openai
 import tokenizers
-import torch
 import transformers
 from tokenizers import pre_tokenizers
 
@@ -183,13 +182,11 @@ def start_peer(peer: str, name: str, folder: Path) -> None:
 
 
 def peer_seconds(batch: int, length: int, count: int) -> float:
-    ids, began = torch.randint(1, 1000, (batch, length)), time.monotonic()
-    _generate(ids, count)
-    return time.monotonic() - began
+    return engines.call_seconds(_generate, batch, length, count)
 
 
 def peer_us_a_token() -> float:
-    return (peer_seconds(1, PROMPT, LONG) - peer_seconds(1, PROMPT, SHORT)) / (LONG - SHORT) * 1e6
+    return engines.us_a_token(_generate, 1)
 
 
 def in_turn(**ways: Callable[[], float]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from ..scheduler.background import Background, RequestHandle
 from ..scheduler.request import Constraint, Request, Sequence
 from ..scheduler.slots import SlotBackend
 from ..speculative.speculation import Speculation
+from ..text.defaults import stop_tokens
 from ..tools.drafters import DraftOption
 from ..tools.loading import free_bytes
 from .standalone import check_callable, standalone_runner
@@ -126,9 +127,7 @@ class Scheduler:
         """With the model's own stop tokens and a seed, where it has none."""
         changes: dict[str, Any] = {}
         if params.stop_token_ids is None:
-            stops = getattr(getattr(self._model, "generation_config", None), "eos_token_id", None)
-            listed = [] if stops is None else torch.as_tensor(stops).view(-1).tolist()
-            changes["stop_token_ids"] = [token for token in listed if token >= 0]
+            changes["stop_token_ids"] = stop_tokens(self._model)
         if params.seed is None and params.temperature:
             changes["seed"] = int(torch.randint(2**63 - 1, (), device="cpu"))
         return dataclasses.replace(params, **changes)

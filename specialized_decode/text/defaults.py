@@ -9,9 +9,10 @@ from .. import limits
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
-def stop_tokens(model: Any, tokenizer: Any) -> list[int]:
-    """The tokenizer's too: a Qwen3.5 config names the end of a document, and not that of a turn."""
-    named = model.generation_config.eos_token_id, getattr(tokenizer, "eos_token_id", None)
+def stop_tokens(model: Any, tokenizer: Any = None) -> list[int]:
+    """A tokenizer's too: a Qwen3.5 config names the end of a document, and not that of a turn."""
+    sources = getattr(model, "generation_config", None), tokenizer
+    named = (getattr(each, "eos_token_id", None) for each in sources)
     tokens = (
         token for each in named if each is not None for token in torch.as_tensor(each).view(-1).tolist()
     )

@@ -15,7 +15,8 @@ from ...models.parts import FusedLinear, Tactics
 from ...operands import HostBatch, State
 from ...ops import eligibility
 from ...tactics import MAX_TOKENS, Stock
-from ..plugin import in_graph, log_of, warnings_to_log
+from ..plugin import log_of, warnings_to_log
+from ..plugin.in_graph import Graphs
 from ..plugin.starting import Survey, make_routable, start
 from . import known, runner_inputs
 from .binding import Backbone, bind
@@ -42,7 +43,6 @@ class Depths:
         self._target, self._draft = worker.get_model(), worker.get_draft_model()
         self._unrouted = [each for each in (self._target, self._draft) if each is not None]
         self._tactics: dict[int, Tactics] = {}
-        self._model: Model | None = None  # of the target's whole step
         target = _or_reason(partial(self._target_step, worker))
         draft = (
             "the target has no whole step"
@@ -55,7 +55,7 @@ class Depths:
         elif not make_routable("vllm", lambda: survey(self._unrouted)):
             self._unrouted = []
         elif self._draft is not None:
-            self._route_draft_head(worker.vllm_config)
+            self._route_draft_head(target.backbone.model, worker.vllm_config)
 
     def _target_step(self, worker: Any) -> WholeStep:
         known.check_config(config := worker.vllm_config)
@@ -66,7 +66,6 @@ class Depths:
         with warnings_to_log("vllm"), at_real_scale(backbone.stack, config):
             self._tactics = plan_steps(backbone.model, (each for each in counts if 0 < each <= MAX_TOKENS))
         self._tactics |= unplanned_steps(backbone.model, counts)
-        self._model = backbone.model
         return WholeStep(backbone, self._tactics, config)
 
     def _draft_step(self, worker: Any) -> WholeStep:
@@ -80,9 +79,9 @@ class Depths:
         tactics = {n: {**each, fc.shape: own.get(n, Stock())} for n, each in self._tactics.items()}
         return WholeStep(backbone, tactics, config)
 
-    def _route_draft_head(self, config: Any) -> None:
-        assert self._model and isinstance(self._model.head, FusedLinear)
-        log, planned = log_of("vllm"), self._model.head.projection.shape
+    def _route_draft_head(self, target: Model, config: Any) -> None:
+        assert isinstance(target.head, FusedLinear)
+        log, planned = log_of("vllm"), target.head.projection.shape
         try:
             sizes = ", ".join(map(str, route_draft_head(self._draft, planned, self._tactics, config)))
         except Exception as error:  # nothing may stop the engine from starting
@@ -136,7 +135,7 @@ class Capture:
     """What became of the full decode graphs of one manager."""
 
     def __init__(self, title: str, *, is_target: bool) -> None:
-        self._title, self.is_target, self.routed = title, is_target, in_graph.Graphs("vllm", title)
+        self._title, self.is_target, self.routed = title, is_target, Graphs("vllm", title)
         self.reasons: dict[int, str | None] = {}  # by size: why it has no whole step
         self.metadata_reasons: dict[GraphShape, str | None] = {}  # of each whole step: why it needs metadata
 

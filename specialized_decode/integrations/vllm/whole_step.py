@@ -84,7 +84,7 @@ def _expands(tactics: Tactics) -> bool:
 
 class WholeStep:
     def __init__(self, backbone: Backbone, tactics: Mapping[int, Tactics], config: Any) -> None:
-        self._backbone, self._tactics, self._config = backbone, tactics, config
+        self.backbone, self._tactics, self._config = backbone, tactics, config
         self._verdicts: dict[int, str | None] = {}  # by width: why ours cannot run
 
     def check_graph(self, desc: Any) -> None:
@@ -104,7 +104,7 @@ class WholeStep:
 
         The class is patched, since a traced stack's `__call__` never reaches its `forward`.
         """
-        stack, kind = self._backbone.entry, type(self._backbone.entry)
+        stack, kind = self.backbone.entry, type(self.backbone.entry)
         own, stock = vars(kind).get("__call__"), kind.__call__
 
         def call(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -133,14 +133,14 @@ class WholeStep:
             return None
         try:
             inputs, context = _inputs_of(arguments), get_forward_context()
-            batch = caches.read_batch(self._backbone, context, inputs.positions, width)
-            states = rebound(self._backbone, batch, caches.read_states(self._backbone, context, width))
+            batch = caches.read_batch(self.backbone, context, inputs.positions, width)
+            states = rebound(self.backbone, batch, caches.read_states(self.backbone, context, width))
             if width not in self._verdicts:
                 self._compile_ahead(inputs, batch, states)
                 alone = self._tactics.get(width, {})
-                with at_real_scale(self._backbone.stack, self._config):
-                    check_against_vllm(self._backbone, inputs, context, self._config, width, alone)
-            output = forward(self._backbone, inputs, batch, states, self._tactics[len(batch.places)])
+                with at_real_scale(self.backbone.stack, self._config):
+                    check_against_vllm(self.backbone, inputs, context, self._config, width, alone)
+            output = forward(self.backbone, inputs, batch, states, self._tactics[len(batch.places)])
         except Exception as error:  # nothing may stop the engine from starting
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 raise
@@ -154,7 +154,7 @@ class WholeStep:
         """vLLM captures its largest graph first. The kernels of all the others are compiled side by side."""
         if (device := batch.places.device).type != "cuda":
             return
-        short, width = replace(self._backbone, model=self._backbone.model.shortened(1)), batch.width
+        short, width = replace(self.backbone, model=self.backbone.model.shortened(1)), batch.width
         with jit.compiling(device):
             for count in (each for each in self._tactics if each <= len(batch.places) and each % width == 0):
                 few = inputs._replace(**{name: each[:count] for name, each in inputs.given().items()})
