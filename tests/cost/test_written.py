@@ -99,6 +99,7 @@ def round_to_nearest(folder, scheme, layout, changes):
     words = Tokenizer(models.WordLevel({"a": 0}, "a"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(source)
     options = {"iters": 0, "disable_opt_rtn": True, "device_map": "cpu", "layer_config": changes}
+    options["enable_torch_compile"] = False  # on torch 2.11 that fails, and leaves a layer unquantized
     # It replaces transformers' block of experts for the rest of its process.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(quantize, source, folder / "out", layout, scheme=scheme, **options).result()
