@@ -134,7 +134,7 @@ def test_drafts_pause_while_the_model_has_a_hook(checkpoint):
 
 def test_a_pipelines_filled_in_settings_do_not_fix_the_depth(checkpoint):
     model = sd.load(checkpoint, "cpu")
-    transformers.pipeline("text-generation", model=model, tokenizer=word_tokenizer())(
+    transformers.pipeline("text-generation", model=model, tokenizer=word_tokenizer(), device="cpu")(
         "w3.", max_new_tokens=40
     )
     assert "drafting paused" in last_call(model)["reason"]
