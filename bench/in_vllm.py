@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from . import engines, harness
-from .engines import LONG, PROMPT, SHORT
+from .engines import PROMPT, SHORT
 
 ROUNDS, PROFILED, DRAFTS = 4, 48, 3
 
@@ -81,17 +81,14 @@ def start(model: str, scratch: Path, batch: int, plugged: bool, own_cache: bool 
     return {"plug_in": plugged, "start_s": round(seconds, 1), "mb": round(held / 1e6)}
 
 
-def _seconds(batch: int, count: int) -> float:
-    """Each call has new prompts, which no prefix cache holds."""
-    ids, began = torch.randint(1, 1000, (batch, PROMPT)), time.perf_counter()
-    engines.generate_with(_engine, ids, count)
-    return time.perf_counter() - began
+def _generate(ids: torch.Tensor, count: int) -> object:
+    return engines.generate_with(_engine, ids, count)
 
 
 def wall_us(batch: int) -> float:
     """For a token of each request."""
-    _seconds(batch, SHORT)
-    return round((_seconds(batch, LONG) - _seconds(batch, SHORT)) / (LONG - SHORT) * 1e6, 1)
+    engines.call_seconds(_generate, batch, PROMPT, SHORT)
+    return round(engines.us_a_token(_generate, batch), 1)
 
 
 def busy(batch: int) -> dict[str, Any]:
@@ -99,7 +96,7 @@ def busy(batch: int) -> dict[str, Any]:
 
     def profiled(count: int) -> dict[str, Any]:
         _engine.collective_rpc("begin_profile")
-        _seconds(batch, count)
+        engines.call_seconds(_generate, batch, PROMPT, count)
         return _engine.collective_rpc("end_profile")[0]
 
     short, long = profiled(SHORT), profiled(SHORT + PROFILED)
