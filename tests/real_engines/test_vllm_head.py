@@ -1,4 +1,4 @@
-"""The LM head that vLLM's MTP head shares with its target, on the target's plan and in the emulator."""
+"""vLLM's LM head, which its MTP head shares, on the target's plan and in the emulator."""
 
 from types import SimpleNamespace
 
@@ -24,7 +24,8 @@ from .test_vllm_step import KINDS, _rank  # noqa: F401
 from .vllm_steps import as_on_a_gpu, config_of, loaded, random_head
 
 PLAN = {1: Skinny(16, 4, 2), 2: Stock(), 4: Skinny(16, 4, 2)}
-STOCK = "INFO specialized-decode leaves the draft's LM head stock: "
+TAKES = "INFO specialized-decode takes the {}'s LM head, at sizes {}".format
+LEAVES = "INFO specialized-decode leaves the {}'s LM head stock: {}".format
 
 
 @pytest.fixture
@@ -69,18 +70,18 @@ def started(monkeypatch, tmp_path):
         yield start
 
 
-def test_the_drafts_head_takes_the_planned_counts_and_the_targets_none(started):
-    assert started() == ([1, 4], ["INFO specialized-decode routes the draft's LM head, at sizes 1, 4"])
+def test_the_heads_take_the_planned_counts(started):
+    assert started() == ([1, 4], [TAKES("target", "1, 4"), TAKES("draft", "1, 4")])
 
 
 def test_a_gemm_of_vllms_own_keeps_its_count(started):
-    counts, _ = started(
-        gemm=lambda layer, x, weight, bias: F.linear(x, weight) if len(x) > 1 else x @ weight.T
-    )
-    assert counts == [4]
+    found = started(gemm=lambda layer, x, weight, bias: F.linear(x, weight) if len(x) > 1 else x @ weight.T)
+    assert found == ([4], [TAKES("target", 4), TAKES("draft", 4)])
 
 
-@pytest.mark.parametrize("unwritten", [slice(None), slice(-1, None)], ids=["all", "one column"])
+@pytest.mark.parametrize(
+    "unwritten", [slice(None), slice(VOCABULARY - 1, VOCABULARY)], ids=["all", "one column"]
+)
 def test_a_tactic_that_leaves_logits_unwritten_is_refused(started, monkeypatch, unwritten):
     def project(x, projection, out, *rest, **options):
         kept = out[:, unwritten].clone()
@@ -90,11 +91,21 @@ def test_a_tactic_that_leaves_logits_unwritten_is_refused(started, monkeypatch, 
 
     real = kernels.project
     monkeypatch.setattr(kernels, "project", project)
-    counts, (warning, _) = started()
+    counts, (target, warning, _) = started()
     assert counts == [1]
+    assert target == LEAVES("target", "at size 4, its logits are not those of our projection")
     assert warning.startswith("WARNING specialized-decode leaves the draft's LM head stock at size 4")
 
 
-@pytest.mark.parametrize("options", [{"dtype": "float16"}, {"hf_overrides": {"head_dtype": "float32"}}])
-def test_another_dtype_stays_stock(started, options):
-    assert started(**options) == ([], [f"{STOCK}it is not a plain BF16 matrix"])
+@pytest.mark.parametrize(
+    ("options", "target"),
+    [
+        ({"dtype": "float16"}, TAKES("target", "1, 4")),
+        (
+            {"hf_overrides": {"head_dtype": "float32"}},
+            LEAVES("target", "at size 1, its logits are not those of our projection"),
+        ),
+    ],
+)
+def test_a_draft_in_another_dtype_and_an_fp32_head_stay_stock(started, options, target):
+    assert started(**options) == ([], [target, LEAVES("draft", "it is not a plain BF16 matrix")])

@@ -20,6 +20,7 @@ from specialized_decode.formats import Fp8
 from specialized_decode.integrations.vllm import depths, plugin
 from specialized_decode.integrations.vllm.binding import bind
 from specialized_decode.ops import eligibility, projection
+from specialized_decode.tactics import Skinny, Stock
 
 from ..models import VOCABULARY, make_model
 from ..tensors import error
@@ -205,6 +206,80 @@ def test_graphs_of_one_size_and_two_widths_are_told_apart(started):
     manager.graphs[mock.Mock(num_tokens=4, num_reqs=2)] = Graph()
     engine.depths.captured(capture, manager)
     assert [builds_metadata(engine, CUDAGraphMode.FULL, 4, width) for width in (1, 2)] == [False, True]
+
+
+@pytest.fixture
+def head_launches(monkeypatch):
+    """The head has a tactic, but at size 8. Its kernel takes no FP32, so a stock GEMM stands in."""
+
+    def plan_steps(model, counts):
+        return {count: {model.head.projection.shape: Skinny(16, 4, 2)} for count in (2, 4, 12)} | {8: {}}
+
+    def launch(x, head, out, *_, **__):
+        launches.append(len(x))
+        projection.project(x, head, Stock(), out=out)
+
+    launches = []
+    monkeypatch.setattr(depths, "plan_steps", plan_steps)
+    monkeypatch.setattr(projection.kernels, "project", launch)
+    return launches
+
+
+def sampled_logits(engine, hidden):
+    """The logits that vLLM's sampler would get, and whether its own head has run for them."""
+    with mock.patch.object(engine.model.lm_head, "cpu_linear", wraps=torch.nn.functional.linear) as stock:
+        return engine.runner.model_state.compute_sample_logits(hidden.clone()), stock.called
+
+
+@pytest.mark.parametrize(("kind", "drafts"), [("hybrid", 0), ("hybrid", 3), ("qwen3", 0), ("llama", 0)])
+def test_our_step_ends_with_the_head_whose_logits_the_sampler_gets(started, head_launches, kind, drafts):
+    (engine, theirs), ids, width = started(kind, drafts), texts(4), 1 + drafts
+    expected = theirs(ids[[2, 1], :width]).last_hidden_state.flatten(0, 1) @ engine.model.lm_head.weight.T
+    captured(engine, [size := 12 if drafts else 4])
+    head_launches.clear()
+    tokens = {each: ids[each, :width].tolist() for each in (2, 1)}
+    hidden, _ = engine.step(tokens, ours=True, padding=size // width - 2)
+    for again in (False, True):
+        logits, is_stock = sampled_logits(engine, hidden[: 2 * width])
+        assert (is_stock, head_launches) == (again, [size])
+        assert error(logits, expected[:, :VOCABULARY]) < 1e-4
+        logits.fill_(-torch.inf)
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "logits"),
+    [("PIECEWISE", 4, 4), ("FULL", 4, 1), ("FULL", 8, 4), ("FULL", 12, 4)],
+    ids=["another mode", "a prompt's last token alone", "no tactic", "not our graph"],
+)
+def test_any_other_step_runs_vllms_head(started, head_launches, mode, size, logits):
+    engine, _ = started("hybrid", 3)
+    captured(engine, [4, 8], others=[12])
+    builds_metadata(engine, CUDAGraphMode.FULL, 4, 4)  # a dummy run, which nothing samples
+    builds_metadata(engine, CUDAGraphMode[mode], size, 4, logits=logits)
+    assert sampled_logits(engine, torch.randn(logits, 128))[1]
+
+
+def test_what_is_done_around_the_head_after_the_start_still_holds(started, head_launches):
+    engine, _ = started("hybrid")
+    captured(engine, [2])
+    processor = engine.model.logits_processor
+    for change, is_stock in (
+        (lambda: vars(processor).update(soft_cap=0.1, scale=3.0), False),
+        (lambda: processor.register_forward_hook(lambda module, given, out: out + 1), False),
+        (lambda: processor.register_forward_pre_hook(lambda module, given: (given[0], -given[1])), True),
+    ):
+        change()
+        hidden, _ = engine.step({0: [5], 1: [9]}, ours=True)
+        logits, has_run = sampled_logits(engine, hidden)
+        assert error(logits, engine.model.compute_logits(hidden)) < 1e-4 and has_run == is_stock
+
+
+def test_a_graph_that_needs_metadata_has_no_head(started, head_launches):
+    engine, _ = started("hybrid")
+    engine.runner.vllm_config.kv_transfer_config = 1
+    head_launches.clear()
+    assert is_whole(captured(engine, [2])) and not head_launches
+    assert sampled_logits(engine, torch.randn(1, 128))[1]
 
 
 def copy_tables(patch, runner):

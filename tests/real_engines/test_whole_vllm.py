@@ -35,6 +35,20 @@ class Counting(in_vllm.Profiling):
 
         state.prepare_attn = prepare_attn
 
+    def count_stock_heads(self):
+        """The calls that reach vLLM's own GEMM, outside any graph."""
+        method, self.heads = self.get_model().lm_head.quant_method, 0
+        stock = method.apply
+
+        def apply(*args, **kwargs):
+            self.heads += 1
+            return stock(*args, **kwargs)
+
+        method.apply = apply
+
+    def stock_heads(self):
+        return self.heads
+
     def head_launches(self):
         """Of ours in the draft's LM head, while its graphs were warmed up and captured."""
         draft = self.get_draft_model()
@@ -116,7 +130,9 @@ def run_engine(folder, text, drafts, plugged):
         return [*map(plain, results)]
 
     found = {"cached": 0}
+    engine.collective_rpc("count_stock_heads")
     found["across blocks"] = generate((0, 150, 500))
+    (found["stock heads"],) = engine.collective_rpc("stock_heads")
     found["joining and leaving"] = generate(*((700 * i, 1 + 23 * i, 20 + 37 * (i % 5)) for i in range(1, 15)))
     generate((12000, 800, 2))
     found["cached"] = 0
@@ -212,6 +228,11 @@ def test_our_kernels_have_run(runs):
 def test_our_steps_have_had_no_metadata(runs, drafts):
     assert not runs[drafts, False]["without metadata"]
     assert len(runs[drafts, True]["without metadata"]) > 1000 / (1 + drafts)
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_the_targets_lm_head_has_been_ours_but_for_the_prompt(runs, drafts):
+    assert runs[drafts, True]["stock heads"] < 5 < 100 < runs[drafts, False]["stock heads"]
 
 
 def test_the_drafts_lm_head_has_been_ours(runs):

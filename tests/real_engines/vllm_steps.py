@@ -142,12 +142,14 @@ def runner_for(config, names, drafts):
     )
 
 
-def builds_metadata(engine, mode, size, width=1, requests=(0,)):
+def builds_metadata(engine, mode, size, width=1, requests=(0,), logits=None):
     """The model state is nearly empty, so vLLM's own code fails at once."""
     batch = SimpleNamespace(
         num_tokens_after_padding=size,
         num_reqs_after_padding=size // width,
         num_reqs=len(requests),
+        num_tokens=len(requests) * width,
+        logits_indices=range(logits or len(requests) * width),
         idx_mapping=torch.tensor(requests),
     )
     try:
@@ -176,6 +178,7 @@ class Engine:
                 layer.bind_kv_cache(page.view(torch.int8))
         names = [name for name, layer in self.layers.items() if hasattr(layer, "kv_cache")]
         self.runner, self._groups = runner_for(config, names, drafts), names
+        self.runner.model_state.model = model
         self.accepted = self.runner.model_state.num_accepted_tokens_gpu
         worker = SimpleNamespace(
             vllm_config=config,

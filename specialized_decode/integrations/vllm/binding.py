@@ -41,7 +41,7 @@ class MtpInput(NamedTuple):
 
 @dataclass(frozen=True)
 class Backbone:
-    """One of vLLM's stacks of layers. The head of its `model` is only planned: vLLM calls its own."""
+    """One of vLLM's stacks of layers. The head of its `model` is for the plan, and lies on the embedding."""
 
     entry: Any  # whose call ours stands in for
     stack: Any

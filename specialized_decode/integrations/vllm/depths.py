@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...engine import graphs
 from ...errors import UnsupportedError, first_line, unsupported_reason
 from ...models.model import Model
-from ...models.parts import FusedLinear, Tactics
+from ...models.parts import Tactics
 from ...operands import HostBatch, State
 from ...ops import eligibility
 from ...tactics import MAX_TOKENS, Stock
@@ -20,10 +20,10 @@ from ..plugin.in_graph import Graphs
 from ..plugin.starting import Survey, make_routable, start
 from . import known, runner_inputs
 from .binding import Backbone, bind
-from .lm_head import route_draft_head
+from .lm_head import TargetHead, route_draft_head
 from .placeholders import at_real_scale
 from .runner_inputs import GraphShape
-from .whole_step import WholeStep, borrowed, plan_steps, unplanned_steps
+from .whole_step import Surroundings, WholeStep, borrowed, plan_steps, unplanned_steps
 
 
 def _or_reason(make: Callable[[], WholeStep]) -> WholeStep | str:
@@ -31,6 +31,15 @@ def _or_reason(make: Callable[[], WholeStep]) -> WholeStep | str:
         return make()
     except Exception as error:  # nothing may stop the engine from starting
         return first_line(error)
+
+
+def _log_head(owner: str, take: Callable[[], list[int]]) -> None:
+    try:
+        sizes = ", ".join(map(str, take()))
+    except Exception as error:  # nothing may stop the engine from starting
+        log_of("vllm").info("specialized-decode leaves the %s's LM head stock: %s", owner, first_line(error))
+    else:
+        log_of("vllm").info("specialized-decode takes the %s's LM head, at sizes %s", owner, sizes)
 
 
 class Depths:
@@ -43,6 +52,7 @@ class Depths:
         self._target, self._draft = worker.get_model(), worker.get_draft_model()
         self._unrouted = [each for each in (self._target, self._draft) if each is not None]
         self._tactics: dict[int, Tactics] = {}
+        self._head: TargetHead | None = None
         target = _or_reason(partial(self._target_step, worker))
         draft = (
             "the target has no whole step"
@@ -54,8 +64,8 @@ class Depths:
             self._route(*self._unrouted)
         elif not make_routable("vllm", lambda: survey(self._unrouted)):
             self._unrouted = []
-        elif self._draft is not None:
-            self._route_draft_head(target.backbone.model, worker.vllm_config)
+        else:
+            self._take_heads(target.backbone.model, worker.vllm_config)
 
     def _target_step(self, worker: Any) -> WholeStep:
         known.check_config(config := worker.vllm_config)
@@ -79,15 +89,14 @@ class Depths:
         tactics = {n: {**each, fc.shape: own.get(n, Stock())} for n, each in self._tactics.items()}
         return WholeStep(backbone, tactics, config)
 
-    def _route_draft_head(self, target: Model, config: Any) -> None:
-        assert isinstance(target.head, FusedLinear)
-        log, planned = log_of("vllm"), target.head.projection.shape
-        try:
-            sizes = ", ".join(map(str, route_draft_head(self._draft, planned, self._tactics, config)))
-        except Exception as error:  # nothing may stop the engine from starting
-            log.info("specialized-decode leaves the draft's LM head stock: %s", first_line(error))
-        else:
-            log.info("specialized-decode routes the draft's LM head, at sizes %s", sizes)
+    def _take_heads(self, model: Model, config: Any) -> None:
+        def of_target() -> list[int]:
+            self._head = TargetHead(self._target, model, self._tactics)
+            return self._head.counts
+
+        _log_head("target", of_target)
+        if self._draft is not None:
+            _log_head("draft", partial(route_draft_head, self._draft, model, self._tactics, config))
 
     def _route(self, *models: nn.Module) -> None:
         if new := [each for each in models if each in self._unrouted]:
@@ -96,7 +105,7 @@ class Depths:
 
     def captured(self, capture: "Capture", manager: Any) -> None:
         """After all of a manager's graphs."""
-        runner_inputs.skip_metadata(self._runner, manager, capture.without_metadata())
+        runner_inputs.skip_metadata(self._runner, manager, capture.without_metadata(), self._head)
 
     @contextlib.contextmanager
     def running(self, capture: "Capture", desc: Any) -> Iterator[None]:
@@ -121,10 +130,18 @@ class Depths:
                 capture.metadata_reasons[shape] = first_line(error)
                 return states
 
+        def head(stream: Tensor) -> None:
+            """Only a step on the runner's buffers is known to have replayed our graph."""
+            if capture.is_target and self._head and not capture.metadata_reasons[shape]:
+                self._head(stream)
+
         with contextlib.ExitStack() as stack:
             reason = step if isinstance(step, str) else unsupported_reason(step.check_graph, desc)
             if isinstance(step, WholeStep) and not reason:
-                stack.enter_context(step.standing_in(desc.uniform_token_count, rebound, on_call))
+                around = Surroundings(rebound, head, on_call)
+                stack.enter_context(step.standing_in(desc.uniform_token_count, around))
+                if not capture.is_target and capture.reasons.get(size, "no warm-up yet") is None:
+                    stack.enter_context(runner_inputs.without_draft_metadata(self._runner))
             else:
                 on_call(reason)
             with capture.routed.running(size):
@@ -153,7 +170,7 @@ class Capture:
             else:
                 log.info("specialized-decode only routes %s: %s", which, reason)
         for reason in {*self.metadata_reasons.values()} - {None} if self.is_target else ():
-            log.info("specialized-decode lets vLLM build attention metadata for its steps: %s", reason)
+            log.info("specialized-decode lets vLLM build attention metadata and run its LM head: %s", reason)
         for size in by_reason[None]:
             del self.routed.launches[size]
         if by_reason[None] and (beyond := sorted(size for size in self.routed.launches if size > MAX_TOKENS)):

@@ -1,5 +1,6 @@
 """Our forward in the place of a stack's of vLLM: on its weights, its caches and its metadata."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -25,9 +26,17 @@ class Inputs(NamedTuple):
 
 
 def forward(
-    backbone: Backbone, inputs: Inputs, batch: HostBatch, states: list[State], tactics: Tactics
+    backbone: Backbone,
+    inputs: Inputs,
+    batch: HostBatch,
+    states: list[State],
+    tactics: Tactics,
+    head: Callable[[Tensor], None] = lambda stream: None,
 ) -> Tensor | tuple[Tensor, list[Tensor]]:
-    """The normed hidden states, and with them those of the layers that a drafter reads, if any."""
+    """The normed hidden states, and with them those of the layers that a drafter reads, if any.
+
+    `head` is given the last layer's output.
+    """
     model, tapped = backbone.model, getattr(backbone.stack, "aux_hidden_state_layers", ())
     rows, taps = rows_of_host(batch, backbone.rotary, model.spec), []
 
@@ -36,7 +45,8 @@ def forward(
             taps.append(hidden.clone())
 
     tap(-1, hidden := first_hidden(backbone, inputs, rows, tactics))
-    hidden = normed(model.run_layers(hidden, states, rows, tactics, tap), backbone.norm)
+    head(hidden := model.run_layers(hidden, states, rows, tactics, tap))
+    hidden = normed(hidden, backbone.norm)
     return (hidden, taps) if taps else hidden
 
 

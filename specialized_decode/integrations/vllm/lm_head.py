@@ -1,35 +1,97 @@
-"""Routes a draft model's LM head, which runs inside its graphs, on the tactics of the target's plan.
-
-The target's head runs after its graph. Even as a graph of its own, ours would cost the CPU more there than it
-saves the GPU.
+"""The LM heads, on the tactics of the target's plan: the target's, which vLLM calls after its graph, and a
+draft model's, which it calls inside.
 """
 
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ...engine import routing
 from ...errors import UnsupportedError
-from ...models.parts import Tactics
+from ...models.model import Model
+from ...models.parts import FusedLinear, Tactics
 from ...operands import Projection
+from ...ops.projection import normed
 from ...planner.search import Subject
-from ...tactics import Shape
+from ...tactics import Stock
 from ..plugin import in_graph, log_of
 from ..plugin.own_gemms import has_own_gemm
 from .matrices import tensor_of
 from .whole_step import borrowed
 
+_PLAIN = "UnquantizedEmbeddingMethod", "UnquantizedLinearMethod"
+_TOLERANCE = 0.02  # of the largest logit; the two heads differ by their roundings
 
-def route_draft_head(draft: nn.Module, planned: Shape, tactics: dict[int, Tactics], config: Any) -> list[int]:
-    """Gives the token counts that are now ours. `planned` is the target's head, with its norm fused."""
-    named = draft.named_modules(remove_duplicate=False)
-    head = next((module for name, module in named if name.rpartition(".")[2] == "lm_head"), None)
-    if head is None or not routing.is_routed(head) or config.model_config.head_dtype != head.weight.dtype:
+
+class TargetHead:
+    """Ends our step, inside its graph: a launch of its own would cost the CPU more than it saves the GPU.
+
+    vLLM's call of its head is answered with these logits, so all that it does around that call still holds.
+    """
+
+    @torch.no_grad()
+    def __init__(self, host: Any, model: Model, tactics: dict[int, Tactics]) -> None:
+        self._module, self._linear = _read(host, model)
+        self._tactics = {
+            count: own
+            for count, own in sorted(tactics.items())
+            if self._linear.tactic_in(own) != Stock() and not has_own_gemm(self._module, count)
+        }
+        if not self._tactics:
+            raise UnsupportedError("the plan has no tactic that replaces its GEMM")
+        self.counts = [*self._tactics]
+        self._logits = model.embedding.new_empty(max(self.counts), len(model.embedding))
+        generator = torch.Generator(self._logits.device).manual_seed(0)
+        for count in self.counts:
+            self._check(host, self._logits.new_empty(count, model.spec.hidden).normal_(generator=generator))
+
+    def __call__(self, stream: Tensor) -> None:
+        """Takes the residual stream before the last norm."""
+        if tactics := self._tactics.get(len(stream)):
+            self._linear(stream, tactics, out=self._logits[: len(stream)])
+
+    @contextlib.contextmanager
+    def answering(self, hidden: Tensor) -> Iterator[None]:
+        """Inside, vLLM's head takes `hidden` for the first rows of the latest step."""
+        method = self._module.quant_method
+        own, stock = vars(method).get("apply"), method.apply
+
+        def apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+            is_ours = layer is self._module and x is hidden and bias is None
+            return self._logits[: len(x)] if is_ours else stock(layer, x, bias)
+
+        method.apply = apply
+        try:
+            yield
+        finally:
+            if own is None:
+                del method.apply
+            else:
+                method.apply = own
+
+    def _check(self, host: Any, stream: Tensor) -> None:
+        """vLLM is given other hidden states than ours, so it agrees only if it has taken our logits."""
+        hidden = normed(stream, self._linear.projection.norm)
+        theirs = host.compute_logits(hidden)
+        self._logits.fill_(torch.nan)
+        self(stream)
+        with self.answering(hidden.neg_()):
+            ours = host.compute_logits(hidden)
+        if not (ours - theirs).abs().max() <= _TOLERANCE * theirs.abs().max():
+            raise UnsupportedError(f"at size {len(stream)}, its logits are not those of our projection")
+
+
+def route_draft_head(draft: nn.Module, model: Model, tactics: dict[int, Tactics], config: Any) -> list[int]:
+    """Gives the token counts that are now ours. `model` is the target."""
+    head, planned = _read(draft, model)
+    if not routing.is_routed(head) or config.model_config.head_dtype != head.weight.dtype:
         raise UnsupportedError("it is not a plain BF16 matrix")
-    if head.weight.shape != (planned.width, planned.inputs):
-        raise UnsupportedError("it has not the size of the target's")
-    projection, taken = Projection((tensor_of(head, "weight", head.weight),), (None,)), {}
-    for count, tactic in sorted(borrowed(tactics, planned, projection).items()):
+    projection, taken = Projection(planned.projection.weights, (None,)), {}
+    for count, tactic in sorted(borrowed(tactics, planned.projection.shape, projection).items()):
         if has_own_gemm(head, count):
             continue
         if reason := Subject(projection, count).check(tactic).rejected:
@@ -41,3 +103,15 @@ def route_draft_head(draft: nn.Module, planned: Shape, tactics: dict[int, Tactic
         raise UnsupportedError("the plan has no tactic that replaces its GEMM")
     in_graph.attach(head, taken)
     return [*taken]
+
+
+def _read(host: nn.Module, model: Model) -> tuple[Any, FusedLinear]:
+    """A host's head, and the planned one of `model` on that head's weight."""
+    named = host.named_modules(remove_duplicate=False)
+    head: Any = next((module for name, module in named if name.rpartition(".")[2] == "lm_head"), None)
+    if type(getattr(head, "quant_method", None)).__name__ not in _PLAIN:
+        raise UnsupportedError("it is not a plain matrix")
+    if (weight := tensor_of(head, "weight", model.embedding)).shape != model.embedding.shape:
+        raise UnsupportedError("it has not the size of the target's embedding")
+    assert isinstance(model.head, FusedLinear)
+    return head, replace(model.head, projection=replace(model.head.projection, weights=(weight,)))

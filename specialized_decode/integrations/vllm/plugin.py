@@ -80,7 +80,7 @@ def _survey(worker: Any, models: list[nn.Module]) -> Any:
         raise UnsupportedError(
             "its additional_config takes no mark, so its compile cache could hide the plug-in"
         )
-    # Only a draft's head runs inside a graph. For the target's, see lm_head.py.
+    # Only a draft's head is called inside a graph. For the target's, see lm_head.py.
     drafting = set(draft.modules()) if draft is not None else set()
     head = PatchPoint(
         f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod", "apply", _APPLY, wrapping_linear

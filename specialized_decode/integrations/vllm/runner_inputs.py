@@ -2,13 +2,14 @@
 
 Building it is about a quarter of vLLM's loop on the CPU, and nearly all of it is for kernels that our graphs
 do not have. Each request's GDN slots are looked up inside the graph. All that is left is to gather the
-accepted tokens of a verify step, which is one launch.
+accepted tokens of a verify step, which is one launch. Such a step also finds its logits ready.
 """
 
+import contextlib
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..plugin import patch_points
 from ..plugin.patch_points import Function, PatchPoint
 from . import caches, known
 from .binding import Backbone
+from .lm_head import TargetHead
 from .whole_step import MAX_VERIFIED
 
 # In these, `prepare_attn` leaves nothing behind that the rest of a step reads. No comparison could tell.
@@ -39,6 +41,8 @@ GraphShape = tuple[int, int]  # tokens and requests
 class _Shortcut:
     graphs: list[Mapping[GraphShape, object]]  # ours, of each of `_readers`
     accepted: Tensor | None = None  # by row of the batch; the model state keeps them by request
+    head: TargetHead | None = None  # inside the target's graphs
+    has_logits: bool = False  # the step under way, for each of its tokens
 
 
 def shape_of(desc: Any) -> GraphShape:
@@ -101,7 +105,7 @@ def _accepted(runner: Any) -> Tensor:
     return shortcut.accepted
 
 
-def skip_metadata(runner: Any, manager: Any, shapes: Collection[GraphShape]) -> None:
+def skip_metadata(runner: Any, manager: Any, shapes: Collection[GraphShape], head: TargetHead | None) -> None:
     """The manager's graphs of these shapes need none. A step builds none if all that would read it are such
     graphs, for as long as they last.
     """
@@ -109,7 +113,22 @@ def skip_metadata(runner: Any, manager: Any, shapes: Collection[GraphShape]) -> 
         full = Counter(map(shape_of, manager.graphs))  # a shape must tell which one is replayed
         graphs = {shape_of(desc): graph for desc, graph in manager.graphs.items()}
         ours = weakref.WeakValueDictionary((shape, graphs[shape]) for shape in shapes if full[shape] == 1)
-        _shortcut_of(runner).graphs[readers.index(manager)] = ours
+        shortcut = _shortcut_of(runner)
+        shortcut.graphs[readers.index(manager)], shortcut.head = ours, head
+
+
+@contextlib.contextmanager
+def without_draft_metadata(runner: Any) -> Iterator[None]:
+    """Around the capture of a draft's graph of ours, which would schedule FlashAttention for each draft."""
+    import vllm
+
+    drafter = runner.speculator
+    if vllm.__version__.startswith(_RELEASES) and known.name_of(drafter) == _MTP:
+        drafter._update_draft_decode_metadata = lambda *_: None
+    try:
+        yield
+    finally:
+        vars(drafter).pop("_update_draft_decode_metadata", None)
 
 
 def _check(runner: Any) -> None:
@@ -127,7 +146,12 @@ def _check(runner: Any) -> None:
             f"we do not know {type(runner.model_state).__name__} of vLLM {vllm.__version__}"
         )
     owner = ":".join(kind.rsplit(".", 1))
-    patch_points.find([PatchPoint(owner, "prepare_attn", "self input_batch cudagraph_mode ...", _skipping)])()
+    patch_points.find(
+        [
+            PatchPoint(owner, "prepare_attn", "self input_batch cudagraph_mode ...", _skipping),
+            PatchPoint(owner, "compute_sample_logits", "self hidden_states", _answering),
+        ]
+    )()
 
 
 def _check_is_view(tensor: Tensor, buffer: Tensor) -> None:
@@ -137,14 +161,29 @@ def _check_is_view(tensor: Tensor, buffer: Tensor) -> None:
 
 def _skipping(stock: Function) -> Function:
     def prepare_attn(state: Any, input_batch: Any, cudagraph_mode: Any, *args: Any, **kwargs: Any) -> Any:
-        may_be_ours = cudagraph_mode.name == "FULL" and input_batch.num_tokens_after_padding <= MAX_VERIFIED
-        if may_be_ours and (shortcut := vars(state).get(_SHORTCUT)):
+        if not (shortcut := vars(state).get(_SHORTCUT)):
+            return stock(state, input_batch, cudagraph_mode, *args, **kwargs)
+        size, shortcut.has_logits = input_batch.num_tokens_after_padding, False
+        if cudagraph_mode.name == "FULL" and size <= MAX_VERIFIED:
             if shortcut.accepted is not None:
                 rows = shortcut.accepted[: input_batch.num_reqs]
                 torch.index_select(state.num_accepted_tokens_gpu, 0, input_batch.idx_mapping, out=rows)
-            shape = input_batch.num_tokens_after_padding, input_batch.num_reqs_after_padding
+            shape = size, input_batch.num_reqs_after_padding
+            if shortcut.head and size in shortcut.head.counts and shape in shortcut.graphs[0]:
+                shortcut.has_logits = len(input_batch.logits_indices) == input_batch.num_tokens
             if all(shape in graphs for graphs in shortcut.graphs):
                 return {}
         return stock(state, input_batch, cudagraph_mode, *args, **kwargs)
 
     return prepare_attn
+
+
+def _answering(stock: Function) -> Function:
+    def compute_sample_logits(state: Any, hidden_states: Tensor) -> Tensor:
+        if not ((shortcut := vars(state).get(_SHORTCUT)) and shortcut.has_logits):
+            return stock(state, hidden_states)
+        shortcut.has_logits = False  # the sampler overwrites them
+        with shortcut.head.answering(hidden_states):
+            return stock(state, hidden_states)
+
+    return compute_sample_logits

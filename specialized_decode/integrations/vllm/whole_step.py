@@ -4,14 +4,15 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ... import jit
 from ...errors import UnsupportedError, first_line, unsupported_reason, warn
 from ...models.model import Model
-from ...models.parts import FusedLinear, Tactics
+from ...models.parts import Tactics
 from ...operands import HostBatch, Projection, State
 from ...ops import projection
 from ...planner.making import DEFAULT_TOKENS, projections_of
@@ -25,10 +26,16 @@ from .comparison import check_against_vllm
 from .forward import Inputs, forward
 from .placeholders import at_real_scale
 
-Rebinding = Callable[[Backbone, HostBatch, list[State]], list[State]]
-
 MAX_VERIFIED = 256  # tokens of a verify step on stock GEMMs
 _MAX_REQUESTS = MAX_TOKENS  # as in the largest plain step
+
+
+class Surroundings(NamedTuple):
+    """What a graph adds to our forward."""
+
+    rebound: Callable[[Backbone, HostBatch, list[State]], list[State]]  # the states, from the metadata's
+    head: Callable[[Tensor], None]
+    on_call: Callable[[str | None], None]  # is told None, or else why vLLM's forward will run
 
 
 def plan_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
@@ -37,7 +44,6 @@ def plan_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
     A size is left out if it could not be planned.
     """
     planning, gpu, subjects = StepPlanning(None), jit.gpu_of(model.embedding.device), projections_of(model)
-    assert isinstance(model.head, FusedLinear)
     planning.accept_plan(model.embedding.device)
     planning.measured = []
     planned, tactics = {}, {}
@@ -46,7 +52,6 @@ def plan_steps(model: Model, counts: Iterable[int]) -> dict[int, Tactics]:
             planned[above] = planning.tactics(model, above)
         misfits = (unsupported_reason(own.check, shape, count, gpu) for shape, own in planned[above].items())
         tactics[count] = planning.tactics(model, count) if any(misfits) else planned[above]
-    del subjects[model.head.projection.shape]  # it runs without its norm
     uses = (
         (use, count, own[shape]) for count, own in tactics.items() if own for shape, use in subjects.items()
     )
@@ -96,11 +101,8 @@ class WholeStep:
             raise UnsupportedError(f"it has more than {_MAX_REQUESTS} requests")
 
     @contextlib.contextmanager
-    def standing_in(
-        self, width: int, rebound: Rebinding, on_call: Callable[[str | None], None]
-    ) -> Iterator[None]:
-        """Inside, a call of the stack runs our forward, on the states that `rebound` makes of the metadata's.
-        `on_call` is told None, or else why vLLM's will run.
+    def standing_in(self, width: int, around: Surroundings) -> Iterator[None]:
+        """Inside, a call of the stack runs our forward.
 
         The class is patched, since a traced stack's `__call__` never reaches its `forward`.
         """
@@ -110,8 +112,8 @@ class WholeStep:
         def call(module: Any, *args: Any, **kwargs: Any) -> Any:
             if module is stack:
                 bound = inspect.signature(stack.forward).bind(*args, **kwargs)
-                output = self._attempt(width, rebound, bound.arguments)
-                on_call(self._verdicts[width])
+                output = self._attempt(width, around, bound.arguments)
+                around.on_call(self._verdicts[width])
                 if output is not None:
                     return output
             return stock(module, *args, **kwargs)
@@ -125,7 +127,7 @@ class WholeStep:
             else:
                 kind.__call__ = own
 
-    def _attempt(self, width: int, rebound: Rebinding, arguments: dict[str, Any]) -> Any:
+    def _attempt(self, width: int, around: Surroundings, arguments: dict[str, Any]) -> Any:
         """None, unless ours has run. What fails does so in the warm-up, whose rows are all padding."""
         from vllm.forward_context import get_forward_context
 
@@ -134,13 +136,14 @@ class WholeStep:
         try:
             inputs, context = _inputs_of(arguments), get_forward_context()
             batch = caches.read_batch(self.backbone, context, inputs.positions, width)
-            states = rebound(self.backbone, batch, caches.read_states(self.backbone, context, width))
+            states = around.rebound(self.backbone, batch, caches.read_states(self.backbone, context, width))
             if width not in self._verdicts:
                 self._compile_ahead(inputs, batch, states)
                 alone = self._tactics.get(width, {})
                 with at_real_scale(self.backbone.stack, self._config):
                     check_against_vllm(self.backbone, inputs, context, self._config, width, alone)
-            output = forward(self.backbone, inputs, batch, states, self._tactics[len(batch.places)])
+            tactics = self._tactics[len(batch.places)]
+            output = forward(self.backbone, inputs, batch, states, tactics, around.head)
         except Exception as error:  # nothing may stop the engine from starting
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 raise
