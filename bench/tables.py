@@ -64,8 +64,9 @@ def in_vllm(run: Run) -> Rows:
 
 @table("in-vllm", joined=True)
 def vllm_starts(run: Run) -> Rows:
+    """Of runs with --cold. In any other, the state of the caches is not known."""
     for name, model in run["models"].items():
-        for start in model.get("starts", ()):
+        for start in model["starts"] if any("cold" in each for each in model["starts"]) else ():
             ours = "with the plug-in" + ", on an empty cache" * start.get("cold", False)
             yield {
                 "Start": f"{title(name)}: {ours if start['plug_in'] else 'vLLM alone'}",
