@@ -24,8 +24,8 @@ from .test_vllm_step import KINDS, _rank  # noqa: F401
 from .vllm_steps import as_on_a_gpu, config_of, loaded, random_head
 
 PLAN = {1: Skinny(16, 4, 2), 2: Stock(), 4: Skinny(16, 4, 2)}
-TAKES = "INFO specialized-decode takes the {}'s LM head, at sizes {}".format
-LEAVES = "INFO specialized-decode leaves the {}'s LM head stock: {}".format
+TAKES = "INFO specialized-decode takes the draft's LM head, at sizes "
+LEAVES = "INFO specialized-decode leaves the draft's LM head stock: "
 
 
 @pytest.fixture
@@ -41,6 +41,7 @@ def started(monkeypatch, tmp_path):
     monkeypatch.setattr(depths, "plan_steps", plan_steps)
 
     def start(dtype="bfloat16", gemm=cuda_unquantized_gemm, **options):
+        """Gives the counts of the target's head or why it has none, those of the draft's, and the log."""
         monkeypatch.setattr(embeddings, "dispatch_unquantized_gemm", lambda: gemm)
         make_model("hybrid", **KINDS["hybrid"]).save_pretrained(tmp_path)
         config = config_of(tmp_path, dtype, **options)
@@ -55,7 +56,7 @@ def started(monkeypatch, tmp_path):
             get_draft_model=lambda: draft,
         )
         with logged("vllm") as lines:
-            depths.Depths(worker, lambda models: plugin._survey(worker, models), lambda: None)
+            head = depths.Depths(worker, lambda models: plugin._survey(worker, models), lambda: None)._head
 
         def is_ours(model, count, *, in_a_graph=True):
             x, before = torch.randn(count, 128).to(config.model_config.dtype), launches.total()
@@ -64,19 +65,21 @@ def started(monkeypatch, tmp_path):
             return launches.total() > before
 
         assert not any(is_ours(target, count, in_a_graph=False) for count in PLAN)
-        return [count for count in (1, 2, 3, 4) if is_ours(draft, count)], lines
+        streams = torch.randn(4, 128).to(config.model_config.dtype)
+        own = head if isinstance(head, str) else [count for count in range(1, 5) if head.run(streams[:count])]
+        return own, [count for count in range(1, 5) if is_ours(draft, count)], lines
 
     with torch.no_grad():
         yield start
 
 
 def test_the_heads_take_the_planned_counts(started):
-    assert started() == ([1, 4], [TAKES("target", "1, 4"), TAKES("draft", "1, 4")])
+    assert started() == ([1, 4], [1, 4], [f"{TAKES}1, 4"])
 
 
 def test_a_gemm_of_vllms_own_keeps_its_count(started):
     found = started(gemm=lambda layer, x, weight, bias: F.linear(x, weight) if len(x) > 1 else x @ weight.T)
-    assert found == ([4], [TAKES("target", 4), TAKES("draft", 4)])
+    assert found == ([4], [4], [f"{TAKES}4"])
 
 
 @pytest.mark.parametrize(
@@ -91,21 +94,16 @@ def test_a_tactic_that_leaves_logits_unwritten_is_refused(started, monkeypatch, 
 
     real = kernels.project
     monkeypatch.setattr(kernels, "project", project)
-    counts, (target, warning, _) = started()
+    target, counts, (warning, _) = started()
     assert counts == [1]
-    assert target == LEAVES("target", "at size 4, its logits are not those of our projection")
+    assert target == "at size 4, its logits are not those of our projection"
     assert warning.startswith("WARNING specialized-decode leaves the draft's LM head stock at size 4")
 
 
-@pytest.mark.parametrize(
-    ("options", "target"),
-    [
-        ({"dtype": "float16"}, TAKES("target", "1, 4")),
-        (
-            {"hf_overrides": {"head_dtype": "float32"}},
-            LEAVES("target", "at size 1, its logits are not those of our projection"),
-        ),
-    ],
-)
-def test_a_draft_in_another_dtype_and_an_fp32_head_stay_stock(started, options, target):
-    assert started(**options) == ([], [target, LEAVES("draft", "it is not a plain BF16 matrix")])
+def test_only_the_targets_head_takes_fp16(started):
+    assert started(dtype="float16") == ([1, 4], [], [f"{LEAVES}it is not a plain BF16 matrix"])
+
+
+def test_an_fp32_head_stays_stock(started):
+    reason = "its head_dtype is torch.float32"
+    assert started(hf_overrides={"head_dtype": "float32"}) == (reason, [], [LEAVES + reason])

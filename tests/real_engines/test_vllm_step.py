@@ -267,11 +267,66 @@ def test_what_is_done_around_the_head_after_the_start_still_holds(started, head_
         (lambda: vars(processor).update(soft_cap=0.1, scale=3.0), False),
         (lambda: processor.register_forward_hook(lambda module, given, out: out + 1), False),
         (lambda: processor.register_forward_pre_hook(lambda module, given: (given[0], -given[1])), True),
+        (lambda: processor._forward_pre_hooks.clear(), False),
+        (lambda: processor.register_forward_pre_hook(lambda module, given: steer(given[1][1:])), True),
     ):
         change()
         hidden, _ = engine.step({0: [5], 1: [9]}, ours=True)
-        logits, has_run = sampled_logits(engine, hidden)
+        with torch.inference_mode():
+            logits, has_run = sampled_logits(engine, hidden)
         assert error(logits, engine.model.compute_logits(hidden)) < 1e-4 and has_run == is_stock
+
+
+def steer(hidden):
+    hidden.add_(3)
+
+
+def steer_by_hook(model):
+    model.register_forward_hook(lambda module, given, out: steer(out))
+
+
+def steer_by_class(model):
+    class Steered(type(model)):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs) + 3
+
+    model.__class__ = Steered
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "qwen3"])
+@pytest.mark.parametrize(
+    ("change", "reason"), [(steer_by_hook, "has a forward hook"), (steer_by_class, "Steered may change")]
+)
+def test_a_model_that_changes_the_stacks_output_keeps_its_head(started, head_launches, kind, change, reason):
+    engine, _ = started(kind)
+    change(engine.model)
+    with logged("vllm") as lines:
+        captured(engine, [2]).report()
+    assert "runs the whole step" in lines[0] and "leaves the target's LM head stock" in lines[1]
+    assert reason in lines[1]
+    hidden, _ = engine.step({0: [5], 1: [9]}, ours=True)
+    assert error(sampled_logits(engine, hidden)[0], engine.model.compute_logits(hidden)) < 1e-4
+
+
+def test_the_log_gives_the_sizes_whose_graphs_have_the_head(started, head_launches):
+    with logged("vllm") as lines:
+        captured(started("hybrid")[0], [2, 4, 8]).report()
+    assert lines[1:] == ["INFO specialized-decode takes the target's LM head, at sizes 2, 4"]
+
+
+def test_a_drafts_graph_of_ours_schedules_no_flash_attention(started):
+    engine, _ = started("hybrid", 1, head=True)
+    drafter, calls, capture = engine.runner.speculator, [], depths.Capture("a test", is_target=False)
+    drafter.block_tables = SimpleNamespace(cp_size=1)
+    drafter.attn_groups = [[SimpleNamespace(update_draft_decode_metadata=calls.append)]]
+    for run in ("warm-up", "capture"):
+        update = mock.Mock(side_effect=lambda *_, run=run: drafter._update_draft_decode_metadata(run, 1))
+        with engine.draft.register_forward_pre_hook(update):
+            engine.step(
+                {0: [5]}, ours=True, drafting=True, capture=capture, hidden_states=torch.randn(1, 128)
+            )
+    drafter._update_draft_decode_metadata("afterwards", 1)
+    assert is_whole(capture) and calls == ["warm-up", "afterwards"]
 
 
 def test_a_graph_that_needs_metadata_has_no_head(started, head_launches):
@@ -402,7 +457,11 @@ def reported(engine, steps=1):
 
 def test_the_log_gives_each_graphs_depth(started):
     _, lines = reported(started("hybrid")[0])
-    assert lines == ["INFO specialized-decode runs the whole step in a test, at sizes 8"]
+    assert lines == [
+        "INFO specialized-decode runs the whole step in a test, at sizes 8",
+        "INFO specialized-decode leaves the target's LM head stock: "
+        "the plan has no tactic that replaces its GEMM",
+    ]
 
 
 def swap_gates(patch, layers):
@@ -447,6 +506,11 @@ def test_a_model_that_computes_something_else_is_routed_with_the_reason(started,
         pool.zero_()
     expected = [engine.step({0: [5]}, ours=False, padding=7)[0] for _ in "ab"][-1]
     assert error(output[:1], expected[:1]) < 1e-5
+
+
+def test_a_hook_on_every_module_keeps_routing(started):
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert reported(started("qwen3")[0])[1][0].endswith("has a forward hook")
 
 
 def test_lora_keeps_routing(started):

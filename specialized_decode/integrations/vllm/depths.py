@@ -4,7 +4,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -25,21 +25,23 @@ from .placeholders import at_real_scale
 from .runner_inputs import GraphShape
 from .whole_step import Surroundings, WholeStep, borrowed, plan_steps, unplanned_steps
 
+T = TypeVar("T")
 
-def _or_reason(make: Callable[[], WholeStep]) -> WholeStep | str:
+
+def _or_reason(make: Callable[[], T]) -> T | str:
     try:
         return make()
     except Exception as error:  # nothing may stop the engine from starting
         return first_line(error)
 
 
-def _log_head(owner: str, take: Callable[[], list[int]]) -> None:
-    try:
-        sizes = ", ".join(map(str, take()))
-    except Exception as error:  # nothing may stop the engine from starting
-        log_of("vllm").info("specialized-decode leaves the %s's LM head stock: %s", owner, first_line(error))
+def _log_head(owner: str, sizes: list[int] | str) -> None:
+    """Takes the sizes at which it is ours, or else why it is at none."""
+    log = log_of("vllm")
+    if isinstance(sizes, str):
+        log.info("specialized-decode leaves the %s's LM head stock: %s", owner, sizes)
     else:
-        log_of("vllm").info("specialized-decode takes the %s's LM head, at sizes %s", owner, sizes)
+        log.info("specialized-decode takes the %s's LM head, at sizes %s", owner, ", ".join(map(str, sizes)))
 
 
 class Depths:
@@ -52,7 +54,7 @@ class Depths:
         self._target, self._draft = worker.get_model(), worker.get_draft_model()
         self._unrouted = [each for each in (self._target, self._draft) if each is not None]
         self._tactics: dict[int, Tactics] = {}
-        self._head: TargetHead | None = None
+        self._head: TargetHead | str = "its layers cannot be routed"
         target = _or_reason(partial(self._target_step, worker))
         draft = (
             "the target has no whole step"
@@ -90,13 +92,10 @@ class Depths:
         return WholeStep(backbone, tactics, config)
 
     def _take_heads(self, model: Model, config: Any) -> None:
-        def of_target() -> list[int]:
-            self._head = TargetHead(self._target, model, self._tactics)
-            return self._head.counts
-
-        _log_head("target", of_target)
+        self._head = _or_reason(partial(TargetHead, self._target, model, self._tactics, config))
         if self._draft is not None:
-            _log_head("draft", partial(route_draft_head, self._draft, model, self._tactics, config))
+            taken = _or_reason(partial(route_draft_head, self._draft, model, self._tactics, config))
+            _log_head("draft", taken)
 
     def _route(self, *models: nn.Module) -> None:
         if new := [each for each in models if each in self._unrouted]:
@@ -105,7 +104,8 @@ class Depths:
 
     def captured(self, capture: "Capture", manager: Any) -> None:
         """After all of a manager's graphs."""
-        runner_inputs.skip_metadata(self._runner, manager, capture.without_metadata(), self._head)
+        runner_inputs.skip_metadata(self._runner, manager, capture.without_metadata())
+        runner_inputs.hand_over_logits(self._runner, manager, capture.heads)
 
     @contextlib.contextmanager
     def running(self, capture: "Capture", desc: Any) -> Iterator[None]:
@@ -118,6 +118,7 @@ class Depths:
                 capture.reasons[size] = None
                 return
             capture.metadata_reasons.pop(shape, None)
+            capture.heads.pop(shape, None)
             if size <= MAX_TOKENS:
                 capture.reasons[size] = reason
                 self._route(model)
@@ -132,8 +133,16 @@ class Depths:
 
         def head(stream: Tensor) -> None:
             """Only a step on the runner's buffers is known to have replayed our graph."""
-            if capture.is_target and self._head and not capture.metadata_reasons[shape]:
-                self._head(stream)
+            capture.heads.pop(shape, None)
+            if not capture.is_target or capture.metadata_reasons[shape]:
+                return
+            assert isinstance(step, WholeStep)
+            if isinstance(self._head, str):
+                capture.head_reason = self._head
+            elif reason := unsupported_reason(known.check_passed_on, model, step.backbone.stack):
+                capture.head_reason = reason
+            elif self._head.run(stream):
+                capture.heads[shape] = self._head
 
         with contextlib.ExitStack() as stack:
             reason = step if isinstance(step, str) else unsupported_reason(step.check_graph, desc)
@@ -155,6 +164,8 @@ class Capture:
         self._title, self.is_target, self.routed = title, is_target, Graphs("vllm", title)
         self.reasons: dict[int, str | None] = {}  # by size: why it has no whole step
         self.metadata_reasons: dict[GraphShape, str | None] = {}  # of each whole step: why it needs metadata
+        self.heads: dict[GraphShape, TargetHead] = {}  # of those that end with ours
+        self.head_reason = ""  # why the others of them do not
 
     def without_metadata(self) -> list[GraphShape]:
         return [shape for shape, reason in self.metadata_reasons.items() if not reason]
@@ -171,6 +182,8 @@ class Capture:
                 log.info("specialized-decode only routes %s: %s", which, reason)
         for reason in {*self.metadata_reasons.values()} - {None} if self.is_target else ():
             log.info("specialized-decode lets vLLM build attention metadata and run its LM head: %s", reason)
+        if head := sorted({size for size, _ in self.heads}) or self.head_reason:
+            _log_head("target", head)
         for size in by_reason[None]:
             del self.routed.launches[size]
         if by_reason[None] and (beyond := sorted(size for size in self.routed.launches if size > MAX_TOKENS)):

@@ -85,6 +85,15 @@ def entry_of(host: nn.Module, stack: nn.Module) -> nn.Module:
     return entry
 
 
+def check_passed_on(host: nn.Module, stack: nn.Module) -> None:
+    """Checks that the stack's output is the host's: only vLLM's own code stands around it."""
+    for module in host.modules():
+        if module is not stack and stack in module.modules():
+            if not name_of(module).startswith("vllm."):
+                raise UnsupportedError(f"{type(module).__name__} may change the hidden states")
+            check_unpatched(module)
+
+
 def check(module: Any, role: str) -> None:
     """Checks that a module is vLLM's own for that role, as we know it."""
     if type(module).__name__ not in _CLASSES[role] or not name_of(module).startswith(_PACKAGES):
@@ -99,7 +108,8 @@ def check(module: Any, role: str) -> None:
 
 def check_unpatched(module: nn.Module) -> None:
     name, own = type(module).__name__, vars(module).get("forward")
-    if module._forward_hooks or module._forward_pre_hooks:
+    everyones = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    if module._forward_hooks or module._forward_pre_hooks or everyones:
         raise UnsupportedError(f"its {name} has a forward hook")
     if name_of(module).startswith("transformers."):
         return  # vLLM rewrites their code as it merges their weights, so only the comparison can tell

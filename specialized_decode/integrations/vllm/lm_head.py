@@ -2,8 +2,7 @@
 draft model's, which it calls inside.
 """
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -34,8 +33,8 @@ class TargetHead:
     """
 
     @torch.no_grad()
-    def __init__(self, host: Any, model: Model, tactics: dict[int, Tactics]) -> None:
-        self._module, self._linear = _read(host, model)
+    def __init__(self, host: Any, model: Model, tactics: dict[int, Tactics], config: Any) -> None:
+        self._module, self._linear = _read(host, model, config)
         self._tactics = {
             count: own
             for count, own in sorted(tactics.items())
@@ -43,30 +42,32 @@ class TargetHead:
         }
         if not self._tactics:
             raise UnsupportedError("the plan has no tactic that replaces its GEMM")
-        self.counts = [*self._tactics]
-        self._logits = model.embedding.new_empty(max(self.counts), len(model.embedding))
+        self._logits = model.embedding.new_empty(max(self._tactics), len(model.embedding))
         generator = torch.Generator(self._logits.device).manual_seed(0)
-        for count in self.counts:
+        for count in self._tactics:
             self._check(host, self._logits.new_empty(count, model.spec.hidden).normal_(generator=generator))
 
-    def __call__(self, stream: Tensor) -> None:
-        """Takes the residual stream before the last norm."""
+    def run(self, stream: Tensor) -> bool:
+        """Takes the residual stream before the last norm. Gives whether it has a tactic at that size."""
         if tactics := self._tactics.get(len(stream)):
             self._linear(stream, tactics, out=self._logits[: len(stream)])
+        return bool(tactics)
 
-    @contextlib.contextmanager
-    def answering(self, hidden: Tensor) -> Iterator[None]:
-        """Inside, vLLM's head takes `hidden` for the first rows of the latest step."""
-        method = self._module.quant_method
+    def answer(self, compute_logits: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """`hidden` is the first rows of the latest step. vLLM's GEMM runs if they reach it changed."""
+        with torch.inference_mode(False):  # only there does a tensor count its changes
+            given = torch.empty(0, dtype=hidden.dtype, device=hidden.device)
+            given.set_(hidden)  # type: ignore[call-overload]
+        method, version = self._module.quant_method, given._version
         own, stock = vars(method).get("apply"), method.apply
 
         def apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-            is_ours = layer is self._module and x is hidden and bias is None
+            is_ours = layer is self._module and x is given and x._version == version and bias is None
             return self._logits[: len(x)] if is_ours else stock(layer, x, bias)
 
         method.apply = apply
         try:
-            yield
+            return compute_logits(given)
         finally:
             if own is None:
                 del method.apply
@@ -78,17 +79,16 @@ class TargetHead:
         hidden = normed(stream, self._linear.projection.norm)
         theirs = host.compute_logits(hidden)
         self._logits.fill_(torch.nan)
-        self(stream)
-        with self.answering(hidden.neg_()):
-            ours = host.compute_logits(hidden)
+        self.run(stream)
+        ours = self.answer(host.compute_logits, -hidden)
         if not (ours - theirs).abs().max() <= _TOLERANCE * theirs.abs().max():
             raise UnsupportedError(f"at size {len(stream)}, its logits are not those of our projection")
 
 
 def route_draft_head(draft: nn.Module, model: Model, tactics: dict[int, Tactics], config: Any) -> list[int]:
     """Gives the token counts that are now ours. `model` is the target."""
-    head, planned = _read(draft, model)
-    if not routing.is_routed(head) or config.model_config.head_dtype != head.weight.dtype:
+    head, planned = _read(draft, model, config)
+    if not routing.is_routed(head):
         raise UnsupportedError("it is not a plain BF16 matrix")
     projection, taken = Projection(planned.projection.weights, (None,)), {}
     for count, tactic in sorted(borrowed(tactics, planned.projection.shape, projection).items()):
@@ -105,7 +105,7 @@ def route_draft_head(draft: nn.Module, model: Model, tactics: dict[int, Tactics]
     return [*taken]
 
 
-def _read(host: nn.Module, model: Model) -> tuple[Any, FusedLinear]:
+def _read(host: nn.Module, model: Model, config: Any) -> tuple[Any, FusedLinear]:
     """A host's head, and the planned one of `model` on that head's weight."""
     named = host.named_modules(remove_duplicate=False)
     head: Any = next((module for name, module in named if name.rpartition(".")[2] == "lm_head"), None)
@@ -113,5 +113,7 @@ def _read(host: nn.Module, model: Model) -> tuple[Any, FusedLinear]:
         raise UnsupportedError("it is not a plain matrix")
     if (weight := tensor_of(head, "weight", model.embedding)).shape != model.embedding.shape:
         raise UnsupportedError("it has not the size of the target's embedding")
+    if (dtype := config.model_config.head_dtype) != weight.dtype:
+        raise UnsupportedError(f"its head_dtype is {dtype}")
     assert isinstance(model.head, FusedLinear)
     return head, replace(model.head, projection=replace(model.head.projection, weights=(weight,)))

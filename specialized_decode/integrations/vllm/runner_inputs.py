@@ -10,7 +10,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -41,8 +41,8 @@ GraphShape = tuple[int, int]  # tokens and requests
 class _Shortcut:
     graphs: list[Mapping[GraphShape, object]]  # ours, of each of `_readers`
     accepted: Tensor | None = None  # by row of the batch; the model state keeps them by request
-    head: TargetHead | None = None  # inside the target's graphs
-    has_logits: bool = False  # the step under way, for each of its tokens
+    heads: Mapping[GraphShape, TargetHead] = field(default_factory=dict)  # in those of the target
+    answering: TargetHead | None = None  # it has the logits of the step under way
 
 
 def shape_of(desc: Any) -> GraphShape:
@@ -105,7 +105,7 @@ def _accepted(runner: Any) -> Tensor:
     return shortcut.accepted
 
 
-def skip_metadata(runner: Any, manager: Any, shapes: Collection[GraphShape], head: TargetHead | None) -> None:
+def skip_metadata(runner: Any, manager: Any, shapes: Collection[GraphShape]) -> None:
     """The manager's graphs of these shapes need none. A step builds none if all that would read it are such
     graphs, for as long as they last.
     """
@@ -113,8 +113,13 @@ def skip_metadata(runner: Any, manager: Any, shapes: Collection[GraphShape], hea
         full = Counter(map(shape_of, manager.graphs))  # a shape must tell which one is replayed
         graphs = {shape_of(desc): graph for desc, graph in manager.graphs.items()}
         ours = weakref.WeakValueDictionary((shape, graphs[shape]) for shape in shapes if full[shape] == 1)
-        shortcut = _shortcut_of(runner)
-        shortcut.graphs[readers.index(manager)], shortcut.head = ours, head
+        _shortcut_of(runner).graphs[readers.index(manager)] = ours
+
+
+def hand_over_logits(runner: Any, manager: Any, heads: Mapping[GraphShape, TargetHead]) -> None:
+    """The manager's graphs of these shapes, which need no metadata, end with a head."""
+    if manager is runner.cudagraph_manager and _SHORTCUT in vars(runner.model_state):
+        _shortcut_of(runner).heads = heads
 
 
 @contextlib.contextmanager
@@ -163,14 +168,14 @@ def _skipping(stock: Function) -> Function:
     def prepare_attn(state: Any, input_batch: Any, cudagraph_mode: Any, *args: Any, **kwargs: Any) -> Any:
         if not (shortcut := vars(state).get(_SHORTCUT)):
             return stock(state, input_batch, cudagraph_mode, *args, **kwargs)
-        size, shortcut.has_logits = input_batch.num_tokens_after_padding, False
+        size, shortcut.answering = input_batch.num_tokens_after_padding, None
         if cudagraph_mode.name == "FULL" and size <= MAX_VERIFIED:
             if shortcut.accepted is not None:
                 rows = shortcut.accepted[: input_batch.num_reqs]
                 torch.index_select(state.num_accepted_tokens_gpu, 0, input_batch.idx_mapping, out=rows)
             shape = size, input_batch.num_reqs_after_padding
-            if shortcut.head and size in shortcut.head.counts and shape in shortcut.graphs[0]:
-                shortcut.has_logits = len(input_batch.logits_indices) == input_batch.num_tokens
+            if shape in shortcut.graphs[0] and len(input_batch.logits_indices) == input_batch.num_tokens:
+                shortcut.answering = shortcut.heads.get(shape)
             if all(shape in graphs for graphs in shortcut.graphs):
                 return {}
         return stock(state, input_batch, cudagraph_mode, *args, **kwargs)
@@ -180,10 +185,9 @@ def _skipping(stock: Function) -> Function:
 
 def _answering(stock: Function) -> Function:
     def compute_sample_logits(state: Any, hidden_states: Tensor) -> Tensor:
-        if not ((shortcut := vars(state).get(_SHORTCUT)) and shortcut.has_logits):
+        if not ((shortcut := vars(state).get(_SHORTCUT)) and shortcut.answering):
             return stock(state, hidden_states)
-        shortcut.has_logits = False  # the sampler overwrites them
-        with shortcut.head.answering(hidden_states):
-            return stock(state, hidden_states)
+        head, shortcut.answering = shortcut.answering, None  # the sampler overwrites its logits
+        return head.answer(functools.partial(stock, state), hidden_states)
 
     return compute_sample_logits
