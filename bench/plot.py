@@ -13,16 +13,17 @@ def draw(results: Path, picture: Path) -> None:
     rows = [(name, step) for name, model in data["models"].items() for step in model["steps"]]
     figure = Figure(figsize=(8, 1.2 + 0.42 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for offset, label, prefix, colour in (
-        (-0.2, "planned step", "", "#1f6feb"),
-        (0.2, "stock graph", "stock_", "#b4bac2"),
+    for offset, label, prefix, colour, ink in (
+        (-0.2, "planned step", "", "#1f6feb", "white"),
+        (0.2, "stock graph", "stock_", "#b4bac2", "black"),
     ):
         places, shares = (
             [index + offset for index in range(len(rows))],
             [step[f"{prefix}share"] for _, step in rows],
         )
         bars = axes.barh(places, shares, 0.38, label=label, color=colour)
-        axes.bar_label(bars, [f"{step[f'{prefix}us']:,.0f} us" for _, step in rows], padding=3, fontsize=8)
+        times = [f"{step[f'{prefix}us']:,.0f} us" for _, step in rows]
+        axes.bar_label(bars, times, label_type="center", color=ink, fontsize=8)
     axes.set_yticks(
         range(len(rows)),
         [f"{name}, batch {step['batch']}, context {step['context']:,}" for name, step in rows],

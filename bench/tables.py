@@ -297,8 +297,7 @@ def packed_costs(run: Run) -> Rows:
             "Model": title(name),
             "Outliers in 10,000": f"{model['outliers_in_10000']:.1f}",
             "The copy, MB": model["packed_mb"],
-            "First packing, s": f"{model['first_pack_s']:.1f}",
-            "Later ones, ms": model["pack_s"] * 1e3,
+            "Packing, ms": model["pack_s"] * 1e3,
             "Checksum, us": model["checksum_us"],
             "Tokens that make up for it": math.ceil(model["checksum_us"] / saved_us)
             if saved_us > 0
