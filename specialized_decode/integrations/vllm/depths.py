@@ -104,8 +104,7 @@ class Depths:
 
     def captured(self, capture: "Capture", manager: Any) -> None:
         """After all of a manager's graphs."""
-        runner_inputs.skip_metadata(self._runner, manager, capture.without_metadata())
-        runner_inputs.hand_over_logits(self._runner, manager, capture.heads)
+        runner_inputs.skip_metadata(self._runner, manager, capture.without_metadata(), capture.heads)
 
     @contextlib.contextmanager
     def running(self, capture: "Capture", desc: Any) -> Iterator[None]:

@@ -105,21 +105,19 @@ def _accepted(runner: Any) -> Tensor:
     return shortcut.accepted
 
 
-def skip_metadata(runner: Any, manager: Any, shapes: Collection[GraphShape]) -> None:
+def skip_metadata(
+    runner: Any, manager: Any, shapes: Collection[GraphShape], heads: Mapping[GraphShape, TargetHead]
+) -> None:
     """The manager's graphs of these shapes need none. A step builds none if all that would read it are such
-    graphs, for as long as they last.
+    graphs, for as long as they last. Those among them that end with a head hand its logits to the sampler.
     """
     if shapes and manager in (readers := _readers(runner)):
         full = Counter(map(shape_of, manager.graphs))  # a shape must tell which one is replayed
         graphs = {shape_of(desc): graph for desc, graph in manager.graphs.items()}
         ours = weakref.WeakValueDictionary((shape, graphs[shape]) for shape in shapes if full[shape] == 1)
         _shortcut_of(runner).graphs[readers.index(manager)] = ours
-
-
-def hand_over_logits(runner: Any, manager: Any, heads: Mapping[GraphShape, TargetHead]) -> None:
-    """The manager's graphs of these shapes, which need no metadata, end with a head."""
-    if manager is runner.cudagraph_manager and _SHORTCUT in vars(runner.model_state):
-        _shortcut_of(runner).heads = heads
+        if manager is runner.cudagraph_manager:
+            _shortcut_of(runner).heads = heads
 
 
 @contextlib.contextmanager
