@@ -2,9 +2,10 @@
 know.
 """
 
+import contextlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,6 +26,20 @@ def find(patch_points: Iterable[PatchPoint]) -> Callable[[], None]:
     """Finds the patch points, and gives what wraps them. Raises `UnsupportedError` if one has moved."""
     found = [(_owner_of(patch_point), patch_point) for patch_point in patch_points]
     return partial(_wrap, found)
+
+
+@contextlib.contextmanager
+def replacing(owner: Any, name: str, function: Function) -> Iterator[None]:
+    """Inside, an object or a class has this function in the place of its own or its inherited one."""
+    own = vars(owner).get(name)
+    setattr(owner, name, function)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)
 
 
 def _owner_of(patch_point: PatchPoint) -> Any:

@@ -17,7 +17,7 @@ from ...operands import Projection
 from ...ops.projection import normed
 from ...planner.search import Subject
 from ...tactics import Stock
-from ..plugin import in_graph, log_of
+from ..plugin import in_graph, log_of, patch_points
 from ..plugin.own_gemms import has_own_gemm
 from .matrices import tensor_of
 from .whole_step import borrowed
@@ -59,20 +59,14 @@ class TargetHead:
             given = torch.empty(0, dtype=hidden.dtype, device=hidden.device)
             given.set_(hidden)  # type: ignore[call-overload]
         method, version = self._module.quant_method, given._version
-        own, stock = vars(method).get("apply"), method.apply
+        stock = method.apply
 
         def apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
             is_ours = layer is self._module and x is given and x._version == version and bias is None
             return self._logits[: len(x)] if is_ours else stock(layer, x, bias)
 
-        method.apply = apply
-        try:
+        with patch_points.replacing(method, "apply", apply):
             return compute_logits(given)
-        finally:
-            if own is None:
-                del method.apply
-            else:
-                method.apply = own
 
     def _check(self, host: Any, stream: Tensor) -> None:
         """vLLM is given other hidden states than ours, so it agrees only if it has taken our logits."""

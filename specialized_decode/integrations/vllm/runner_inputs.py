@@ -9,7 +9,7 @@ import contextlib
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -120,18 +120,13 @@ def skip_metadata(
             _shortcut_of(runner).heads = heads
 
 
-@contextlib.contextmanager
-def without_draft_metadata(runner: Any) -> Iterator[None]:
+def without_draft_metadata(runner: Any) -> contextlib.AbstractContextManager[None]:
     """Around the capture of a draft's graph of ours, which would schedule FlashAttention for each draft."""
     import vllm
 
-    drafter = runner.speculator
-    if vllm.__version__.startswith(_RELEASES) and known.name_of(drafter) == _MTP:
-        drafter._update_draft_decode_metadata = lambda *_: None
-    try:
-        yield
-    finally:
-        vars(drafter).pop("_update_draft_decode_metadata", None)
+    if not vllm.__version__.startswith(_RELEASES) or known.name_of(runner.speculator) != _MTP:
+        return contextlib.nullcontext()
+    return patch_points.replacing(runner.speculator, "_update_draft_decode_metadata", lambda *_: None)
 
 
 def _check(runner: Any) -> None:

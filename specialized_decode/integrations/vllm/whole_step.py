@@ -1,8 +1,8 @@
 """Stands in for a stack of vLLM's layers while a full decode graph is captured."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from ...planner.making import DEFAULT_TOKENS, projections_of
 from ...planner.step_planning import StepPlanning, named_plan
 from ...spec import GdnSpec
 from ...tactics import MAX_TOKENS, Shape, Stock, Tactic
-from ..plugin import log_of
+from ..plugin import log_of, patch_points
 from . import caches
 from .binding import Backbone
 from .comparison import check_against_vllm
@@ -100,14 +100,13 @@ class WholeStep:
         if desc.num_reqs > _MAX_REQUESTS:
             raise UnsupportedError(f"it has more than {_MAX_REQUESTS} requests")
 
-    @contextlib.contextmanager
-    def standing_in(self, width: int, around: Surroundings) -> Iterator[None]:
+    def standing_in(self, width: int, around: Surroundings) -> AbstractContextManager[None]:
         """Inside, a call of the stack runs our forward.
 
         The class is patched, since a traced stack's `__call__` never reaches its `forward`.
         """
         stack, kind = self.backbone.entry, type(self.backbone.entry)
-        own, stock = vars(kind).get("__call__"), kind.__call__
+        stock = kind.__call__
 
         def call(module: Any, *args: Any, **kwargs: Any) -> Any:
             if module is stack:
@@ -118,14 +117,7 @@ class WholeStep:
                     return output
             return stock(module, *args, **kwargs)
 
-        kind.__call__ = call
-        try:
-            yield
-        finally:
-            if own is None:
-                del kind.__call__
-            else:
-                kind.__call__ = own
+        return patch_points.replacing(kind, "__call__", call)
 
     def _attempt(self, width: int, around: Surroundings, arguments: dict[str, Any]) -> Any:
         """None, unless ours has run. What fails does so in the warm-up, whose rows are all padding."""
