@@ -25,6 +25,7 @@ from .vllm_steps import as_on_a_gpu, config_of, loaded, random_head
 
 PLAN = {1: Skinny(16, 4, 2), 2: Stock(), 4: Skinny(16, 4, 2)}
 TAKES = "INFO specialized-decode takes the draft's LM head, at sizes "
+REFUSED = "at size 4, its logits are not those of our projection"
 LEAVES = "INFO specialized-decode leaves the draft's LM head stock: "
 
 
@@ -83,9 +84,11 @@ def test_a_gemm_of_vllms_own_keeps_its_count(started):
 
 
 @pytest.mark.parametrize(
-    "unwritten", [slice(None), slice(VOCABULARY - 1, VOCABULARY)], ids=["all", "one column"]
+    ("unwritten", "expected"),
+    [(slice(None), REFUSED), (slice(VOCABULARY - 1, VOCABULARY), REFUSED), (slice(-1, None), [1, 4])],
+    ids=["all", "one column", "padding, which vLLM drops from the target's"],
 )
-def test_a_tactic_that_leaves_logits_unwritten_is_refused(started, monkeypatch, unwritten):
+def test_a_tactic_that_leaves_logits_unwritten_is_refused(started, monkeypatch, unwritten, expected):
     def project(x, projection, out, *rest, **options):
         kept = out[:, unwritten].clone()
         real(x, projection, out, *rest, **options)
@@ -96,7 +99,7 @@ def test_a_tactic_that_leaves_logits_unwritten_is_refused(started, monkeypatch, 
     monkeypatch.setattr(kernels, "project", project)
     target, counts, (warning, _) = started()
     assert counts == [1]
-    assert target == "at size 4, its logits are not those of our projection"
+    assert target == expected
     assert warning.startswith("WARNING specialized-decode leaves the draft's LM head stock at size 4")
 
 

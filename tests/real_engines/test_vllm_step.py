@@ -262,13 +262,17 @@ def test_any_other_step_runs_vllms_head(started, head_launches, mode, size, logi
 def test_what_is_done_around_the_head_after_the_start_still_holds(started, head_launches):
     engine, _ = started("hybrid")
     captured(engine, [2])
-    processor = engine.model.logits_processor
+    processor, compute_logits = engine.model.logits_processor, engine.model.compute_logits
     for change, is_stock in (
         (lambda: vars(processor).update(soft_cap=0.1, scale=3.0), False),
         (lambda: processor.register_forward_hook(lambda module, given, out: out + 1), False),
         (lambda: processor.register_forward_pre_hook(lambda module, given: (given[0], -given[1])), True),
         (lambda: processor._forward_pre_hooks.clear(), False),
         (lambda: processor.register_forward_pre_hook(lambda module, given: steer(given[1][1:])), True),
+        (lambda: processor._forward_pre_hooks.clear(), False),
+        (lambda: processor.register_forward_pre_hook(lambda module, given: steer(given[1].data)), True),
+        (lambda: processor._forward_pre_hooks.clear(), False),
+        (lambda: vars(engine.model).update(compute_logits=lambda x: steer(x) or compute_logits(x)), True),
     ):
         change()
         hidden, _ = engine.step({0: [5], 1: [9]}, ours=True)

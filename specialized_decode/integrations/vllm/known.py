@@ -106,10 +106,13 @@ def check(module: Any, role: str) -> None:
         check_unpatched(module)
 
 
+def has_pre_hook(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
 def check_unpatched(module: nn.Module) -> None:
     name, own = type(module).__name__, vars(module).get("forward")
-    everyones = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    if module._forward_hooks or module._forward_pre_hooks or everyones:
+    if has_pre_hook(module) or module._forward_hooks or nn.modules.module._global_forward_hooks:
         raise UnsupportedError(f"its {name} has a forward hook")
     if name_of(module).startswith("transformers."):
         return  # vLLM rewrites their code as it merges their weights, so only the comparison can tell

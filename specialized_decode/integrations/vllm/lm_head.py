@@ -19,6 +19,7 @@ from ...planner.search import Subject
 from ...tactics import Stock
 from ..plugin import in_graph, log_of, patch_points
 from ..plugin.own_gemms import has_own_gemm
+from . import known
 from .matrices import tensor_of
 from .whole_step import borrowed
 
@@ -35,6 +36,7 @@ class TargetHead:
     @torch.no_grad()
     def __init__(self, host: Any, model: Model, tactics: dict[int, Tactics], config: Any) -> None:
         self._module, self._linear = _read(host, model, config)
+        self._callers = [each for name, each in host.named_modules() if name.endswith("logits_processor")]
         self._tactics = {
             count: own
             for count, own in sorted(tactics.items())
@@ -54,7 +56,9 @@ class TargetHead:
         return bool(tactics)
 
     def answer(self, compute_logits: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        """`hidden` is the first rows of the latest step. vLLM's GEMM runs if they reach it changed."""
+        """`hidden` is the first rows of the latest step. vLLM's GEMM runs if they may reach it changed."""
+        if any(map(known.has_pre_hook, self._callers)):  # through `.data` or a kernel, no change is counted
+            return compute_logits(hidden)
         with torch.inference_mode(False):  # only there does a tensor count its changes
             given = torch.empty(0, dtype=hidden.dtype, device=hidden.device)
             given.set_(hidden)  # type: ignore[call-overload]
