@@ -4,6 +4,8 @@
 """
 
 import copy
+import functools
+import operator
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -262,7 +264,7 @@ def test_any_other_step_runs_vllms_head(started, head_launches, mode, size, logi
 def test_what_is_done_around_the_head_after_the_start_still_holds(started, head_launches):
     engine, _ = started("hybrid")
     captured(engine, [2])
-    processor, compute_logits = engine.model.logits_processor, engine.model.compute_logits
+    processor = engine.model.logits_processor
     for change, is_stock in (
         (lambda: vars(processor).update(soft_cap=0.1, scale=3.0), False),
         (lambda: processor.register_forward_hook(lambda module, given, out: out + 1), False),
@@ -272,7 +274,6 @@ def test_what_is_done_around_the_head_after_the_start_still_holds(started, head_
         (lambda: processor._forward_pre_hooks.clear(), False),
         (lambda: processor.register_forward_pre_hook(lambda module, given: steer(given[1].data)), True),
         (lambda: processor._forward_pre_hooks.clear(), False),
-        (lambda: vars(engine.model).update(compute_logits=lambda x: steer(x) or compute_logits(x)), True),
     ):
         change()
         hidden, _ = engine.step({0: [5], 1: [9]}, ours=True)
@@ -310,6 +311,47 @@ def test_a_model_that_changes_the_stacks_output_keeps_its_head(started, head_lau
     assert reason in lines[1]
     hidden, _ = engine.step({0: [5], 1: [9]}, ours=True)
     assert error(sampled_logits(engine, hidden)[0], engine.model.compute_logits(hidden)) < 1e-4
+
+
+def steering(stock, strength=0):
+    """Has all the names of the method that it replaces. No comparison finds it while `strength` is 0."""
+
+    @functools.wraps(stock)
+    def method(*args, **kwargs):
+        next(each for each in args if isinstance(each, torch.Tensor)).data.add_(strength)
+        return stock(*args, **kwargs)
+
+    return method
+
+
+@pytest.mark.parametrize("owner_of", [type, lambda each: each], ids=["of a class", "of an object"])
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("runner.model_state", "compute_sample_logits"),
+        ("model", "compute_logits"),
+        ("model.logits_processor", "_get_logits"),
+        ("model.lm_head.quant_method", "apply"),
+    ],
+)
+def test_a_method_of_the_users_before_the_head_still_holds(started, head_launches, path, name, owner_of):
+    engine, _ = started("hybrid")
+    captured(engine, [2])
+    owner = owner_of(operator.attrgetter(path)(engine))
+    with mock.patch.object(owner, name, steering(getattr(owner, name), 3)):
+        hidden, _ = engine.step({0: [5], 1: [9]}, ours=True)
+        expected = (hidden + 3) @ engine.model.lm_head.weight.T
+        assert error(sampled_logits(engine, hidden)[0], expected[:, :VOCABULARY]) < 1e-4
+    assert not sampled_logits(engine, engine.step({0: [5], 1: [9]}, ours=True)[0])[1]
+
+
+def test_the_log_names_a_method_of_the_users_before_the_head(started, head_launches):
+    def change(model):
+        model.compute_logits = steering(model.compute_logits)
+
+    with logged("vllm") as lines:
+        captured(started("hybrid", change=change)[0], [2]).report()
+    assert lines[1].endswith("stock: the compute_logits of its Qwen3_5ForCausalLM has been replaced")
 
 
 def test_the_log_gives_the_sizes_whose_graphs_have_the_head(started, head_launches):
@@ -482,6 +524,15 @@ def hook(patch, layers):
     layers[2].mlp.register_forward_hook(lambda *_: None)
 
 
+def wrap_a_forward(patch, layers):
+    patch.setattr(kind := type(layers[2].mlp), "forward", steering(kind.forward))
+
+
+def wrap_a_gemm(patch, layers):
+    method = layers[2].mlp.down_proj.quant_method
+    method.apply = steering(method.apply)
+
+
 def cap_softly(patch, layers):
     layers[1].self_attn.attn.impl.logits_soft_cap = 30
 
@@ -496,6 +547,8 @@ def gate_otherwise(patch, layers):
         (swap_gates, "of layer 0 is"),
         (turn_further, "of layer 1 is"),
         (hook, "layers.2: its Qwen3MoeMLP has a forward hook"),
+        (wrap_a_forward, "the forward of its Qwen3MoeMLP has been replaced"),
+        (wrap_a_gemm, "layers.2: the apply of its UnquantizedLinearMethod has been replaced"),
         (cap_softly, "logits_soft_cap=30"),
         (gate_otherwise, "activation=sigmoid"),
     ],

@@ -37,14 +37,13 @@ class Counting(in_vllm.Profiling):
 
     def count_stock_heads(self):
         """The calls that reach vLLM's own GEMM, outside any graph."""
-        method, self.heads = self.get_model().lm_head.quant_method, 0
-        stock = method.apply
+        head, stock, self.heads = self.get_model().lm_head.weight, torch.nn.functional.linear, 0
 
-        def apply(*args, **kwargs):
-            self.heads += 1
-            return stock(*args, **kwargs)
+        def linear(x, weight, bias=None):
+            self.heads += weight is head
+            return stock(x, weight, bias)
 
-        method.apply = apply
+        torch.nn.functional.linear = linear
 
     def stock_heads(self):
         return self.heads

@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...errors import UnsupportedError
+from ...models.proof.source import identity_of, package_of
 
 Function = Callable[..., Any]
-_MARK = "_specialized_decode"
+_MARK = "_specialized_decode"  # on a wrapper of ours: the function that it wraps
 
 
 class PatchPoint(NamedTuple):
@@ -26,6 +27,12 @@ def find(patch_points: Iterable[PatchPoint]) -> Callable[[], None]:
     """Finds the patch points, and gives what wraps them. Raises `UnsupportedError` if one has moved."""
     found = [(_owner_of(patch_point), patch_point) for patch_point in patch_points]
     return partial(_wrap, found)
+
+
+def stock_of(function: Any) -> Any:
+    """What a wrapper of ours wraps, or else the function itself. `functools.wraps` copies the mark."""
+    is_ours = hasattr(function, _MARK) and identity_of(function, package_of(__name__))
+    return getattr(function, _MARK) if is_ours else function
 
 
 @contextlib.contextmanager
@@ -61,5 +68,5 @@ def _wrap(found: list[tuple[Any, PatchPoint]]) -> None:
         if not hasattr(
             function := getattr(owner, patch_point.name), _MARK
         ):  # a draft model loads into the same process
-            setattr(wrapped := patch_point.wrap(function), _MARK, True)
+            setattr(wrapped := patch_point.wrap(function), _MARK, function)
             setattr(owner, patch_point.name, wrapped)

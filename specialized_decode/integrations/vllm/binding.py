@@ -220,6 +220,7 @@ class _Binder:
     def parts(self, layer: Any, *widths: int) -> list[Part]:
         """A linear layer's weight, whole or cut into those that vLLM has merged."""
         known.check(layer, "linear layer")
+        known.check_method(layer.quant_method, "apply")
         matrix = linear_matrix(layer, self.table)
         bias = None if layer.bias is None else tensor_of(layer, "bias", self.table)
         ends, stored_as = [0, *accumulate(widths or [len(matrix)])], format_of(matrix)

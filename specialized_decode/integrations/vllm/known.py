@@ -1,6 +1,6 @@
 """The modules of vLLM that our step can stand in for, and the settings with which it can."""
 
-import inspect
+import itertools
 from typing import Any
 
 from torch import nn
@@ -8,6 +8,7 @@ from torch import nn
 from ...errors import UnsupportedError
 from ...models.proof.source import identity_of
 from ...ops.eligibility import Transparent
+from ..plugin import patch_points
 
 _MODELS = "vllm.model_executor.models"
 STACKS = {  # from the embedding to the last norm; each with its family
@@ -106,18 +107,50 @@ def check(module: Any, role: str) -> None:
         check_unpatched(module)
 
 
-def has_pre_hook(module: nn.Module) -> bool:
+def is_vllms(method: Any) -> bool:
+    """By its code and that of all it wraps, since `functools.wraps` gives any function vLLM's names."""
+    function = patch_points.stock_of(getattr(method, "__func__", method))
+    if not identity_of(function, "vllm", "torch"):
+        return False
+    return not hasattr(function, "__wrapped__") or is_vllms(function.__wrapped__)
+
+
+def check_method(owner: object, name: str) -> None:
+    if not is_vllms(getattr(owner, name)):
+        raise UnsupportedError(f"the {name} of its {type(owner).__name__} has been replaced")
+
+
+class WayToHead:
+    """The methods that pass the hidden states from a model's `compute_logits` to its head's GEMM."""
+
+    def __init__(self, host: nn.Module, head: Any) -> None:
+        modules = dict(host.named_modules())
+        self._processors = [each for name, each in modules.items() if name.endswith("logits_processor")]
+        self._methods = [
+            *((each, "compute_logits") for each in modules.values() if hasattr(each, "compute_logits")),
+            *itertools.product(self._processors, ("forward", "_get_logits", "_apply_head")),
+            (head.quant_method, "apply"),
+        ]
+        for owner, name in self._methods:
+            check_method(owner, name)
+
+    def is_unchanged(self) -> bool:
+        are_vllms = all(is_vllms(getattr(owner, name)) for owner, name in self._methods)
+        return are_vllms and not any(map(_has_pre_hook, self._processors))
+
+
+def _has_pre_hook(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
 def check_unpatched(module: nn.Module) -> None:
     name, own = type(module).__name__, vars(module).get("forward")
-    if has_pre_hook(module) or module._forward_hooks or nn.modules.module._global_forward_hooks:
+    if _has_pre_hook(module) or module._forward_hooks or nn.modules.module._global_forward_hooks:
         raise UnsupportedError(f"its {name} has a forward hook")
     if name_of(module).startswith("transformers."):
         return  # vLLM rewrites their code as it merges their weights, so only the comparison can tell
     is_replaced = own is not None and not isinstance(own, Transparent)
-    if is_replaced or not identity_of(inspect.unwrap(type(module).forward), "vllm", "torch"):
+    if is_replaced or not is_vllms(type(module).forward):
         raise UnsupportedError(f"the forward of its {name} has been replaced")
 
 

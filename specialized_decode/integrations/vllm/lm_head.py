@@ -36,7 +36,7 @@ class TargetHead:
     @torch.no_grad()
     def __init__(self, host: Any, model: Model, tactics: dict[int, Tactics], config: Any) -> None:
         self._module, self._linear = _read(host, model, config)
-        self._callers = [each for name, each in host.named_modules() if name.endswith("logits_processor")]
+        self._way = known.WayToHead(host, self._module)
         self._tactics = {
             count: own
             for count, own in sorted(tactics.items())
@@ -57,20 +57,17 @@ class TargetHead:
 
     def answer(self, compute_logits: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """`hidden` is the first rows of the latest step. vLLM's GEMM runs if they may reach it changed."""
-        if any(map(known.has_pre_hook, self._callers)):  # through `.data` or a kernel, no change is counted
+        if not self._way.is_unchanged():
             return compute_logits(hidden)
-        with torch.inference_mode(False):  # only there does a tensor count its changes
-            given = torch.empty(0, dtype=hidden.dtype, device=hidden.device)
-            given.set_(hidden)  # type: ignore[call-overload]
-        method, version = self._module.quant_method, given._version
+        method = self._module.quant_method
         stock = method.apply
 
         def apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-            is_ours = layer is self._module and x is given and x._version == version and bias is None
+            is_ours = layer is self._module and x is hidden and bias is None
             return self._logits[: len(x)] if is_ours else stock(layer, x, bias)
 
         with patch_points.replacing(method, "apply", apply):
-            return compute_logits(given)
+            return compute_logits(hidden)
 
     def _check(self, host: Any, stream: Tensor) -> None:
         """vLLM is given other hidden states than ours, so it agrees only if it has taken our logits."""

@@ -181,6 +181,8 @@ def _answering(stock: Function) -> Function:
         if not ((shortcut := vars(state).get(_SHORTCUT)) and shortcut.answering):
             return stock(state, hidden_states)
         head, shortcut.answering = shortcut.answering, None  # the sampler overwrites its logits
+        if not known.is_vllms(state.compute_sample_logits):
+            return stock(state, hidden_states)
         return head.answer(functools.partial(stock, state), hidden_states)
 
     return compute_sample_logits
