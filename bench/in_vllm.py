@@ -28,16 +28,17 @@ ROUNDS, PROFILED, DRAFTS = 4, 48, 3
 class Profiling:
     """vLLM mixes this into its worker."""
 
-    model_runner: Any
+    execute_model: Any
 
     def begin_profile(self) -> None:
-        stock, self._steps = self.model_runner.execute_model, 0
+        """Steps are counted in the worker: a wrapper in its model runner would bring vLLM's LM head back."""
+        stock, self._steps = self.execute_model, 0
 
         def counted(scheduled: Any, *args: Any, **kwargs: Any) -> Any:
             self._steps += scheduled.total_num_scheduled_tokens > 0
             return stock(scheduled, *args, **kwargs)
 
-        self.model_runner.execute_model = counted
+        self.execute_model = counted
         self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self._profile.start()
 
@@ -45,7 +46,7 @@ class Profiling:
         """The steps, the time in which any kernel ran, and our kernels' names."""
         torch.cuda.synchronize()
         self._profile.stop()
-        del self.model_runner.execute_model
+        del self.execute_model
         events: Any = self._profile.profiler.kineto_results.events()  # type: ignore[union-attr]
         kernels = [each for each in events if each.device_type().name == "CUDA"]
         busy = until = 0

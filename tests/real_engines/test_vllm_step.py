@@ -345,6 +345,58 @@ def test_a_method_of_the_users_before_the_head_still_holds(started, head_launche
     assert not sampled_logits(engine, engine.step({0: [5], 1: [9]}, ours=True)[0])[1]
 
 
+@pytest.mark.parametrize("name", ["execute_model", "sample_tokens", "sample"])
+def test_a_method_of_the_users_in_the_runner_may_change_the_hidden_states(started, head_launches, name):
+    engine, _ = started("hybrid")
+    captured(engine, [2])
+    setattr(engine.runner, name, steering(getattr(engine.runner, name)))
+    hidden = engine.step({0: [5], 1: [9]}, ours=True)[0] + 3
+    assert error(sampled_logits(engine, hidden)[0], engine.model.compute_logits(hidden)) < 1e-4
+
+
+def new_data(model):
+    model.lm_head.weight.data = model.lm_head.weight.flip(0)
+
+
+def new_parameter(model):
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0), requires_grad=False)
+
+
+def new_method(model):
+    class Shifted(type(model.lm_head.quant_method)):
+        def apply(self, *args, **kwargs):
+            return super().apply(*args, **kwargs) + 3
+
+    model.lm_head.quant_method = Shifted()
+
+
+def new_processor(model):
+    model.logits_processor = copy.deepcopy(model.logits_processor)
+    model.logits_processor.register_forward_pre_hook(lambda module, given: steer(given[1]))
+
+
+@pytest.mark.parametrize("change", [new_data, new_parameter, new_method, new_processor])
+def test_a_part_of_the_head_that_is_replaced_after_the_start_holds(started, head_launches, change):
+    engine, _ = started("hybrid")
+    captured(engine, [2])
+    change(engine.model)
+    hidden, _ = engine.step({0: [5], 1: [9]}, ours=True)
+    logits, _ = sampled_logits(engine, hidden)
+    engine.model.lm_head.cpu_linear = torch.nn.functional.linear  # the CPU's own keeps the first weight
+    assert error(logits, engine.model.compute_logits(hidden)) < 1e-4
+
+
+def test_logits_that_are_kept_outlast_the_next_step(started, head_launches):
+    (engine, _), kept, expected = started("hybrid"), [], []
+    captured(engine, [2])
+    engine.model.logits_processor.register_forward_hook(lambda module, given, out: kept.append(out))
+    for token in (5, 17, 33):
+        hidden, _ = engine.step({0: [token], 1: [token + 1]}, ours=True)
+        assert not sampled_logits(engine, hidden)[1]
+        expected.append(hidden @ engine.model.lm_head.weight.T)
+    assert error(torch.cat(kept), torch.cat(expected)[:, :VOCABULARY]) < 1e-4
+
+
 def test_the_log_names_a_method_of_the_users_before_the_head(started, head_launches):
     def change(model):
         model.compute_logits = steering(model.compute_logits)

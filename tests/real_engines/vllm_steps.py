@@ -34,6 +34,7 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.utils import AttentionGroup
@@ -134,6 +135,7 @@ def runner_for(config, names, drafts):
         vllm_config=SimpleNamespace(**vars(config) | {"speculative_config": drafts or None}),
         decode_query_len=1 + drafts,
         model_state=state,
+        **{name: getattr(GPUModelRunner, name) for name in ("execute_model", "sample_tokens", "sample")},
         speculator=speculator if drafts else None,
         cudagraph_manager=None,
         input_buffers=SimpleNamespace(seq_lens=torch.zeros(rows, dtype=torch.int32)),

@@ -120,14 +120,23 @@ def check_method(owner: object, name: str) -> None:
         raise UnsupportedError(f"the {name} of its {type(owner).__name__} has been replaced")
 
 
+def is_passed_on_by(runner: Any) -> bool:
+    """Whether only vLLM's own code has a step's hidden states until the model's `compute_logits`."""
+    methods = runner.execute_model, runner.sample_tokens, runner.sample
+    return all(map(is_vllms, (*methods, runner.model_state.compute_sample_logits)))
+
+
 class WayToHead:
-    """The methods that pass the hidden states from a model's `compute_logits` to its head's GEMM."""
+    """What the hidden states meet from a model's `compute_logits` to its head's GEMM."""
 
     def __init__(self, host: nn.Module, head: Any) -> None:
         modules = dict(host.named_modules())
         self._processors = [each for name, each in modules.items() if name.endswith("logits_processor")]
+        self._hosts = [each for each in modules.values() if hasattr(each, "compute_logits")]
+        self._head = head
+        self._parts = self._present_parts()
         self._methods = [
-            *((each, "compute_logits") for each in modules.values() if hasattr(each, "compute_logits")),
+            *((each, "compute_logits") for each in self._hosts),
             *itertools.product(self._processors, ("forward", "_get_logits", "_apply_head")),
             (head.quant_method, "apply"),
         ]
@@ -135,8 +144,16 @@ class WayToHead:
             check_method(owner, name)
 
     def is_unchanged(self) -> bool:
-        are_vllms = all(is_vllms(getattr(owner, name)) for owner, name in self._methods)
-        return are_vllms and not any(map(_has_pre_hook, self._processors))
+        return (
+            self._present_parts() == self._parts
+            and all(is_vllms(getattr(owner, name)) for owner, name in self._methods)
+            and not any(map(_has_pre_hook, self._processors))
+        )
+
+    def _present_parts(self) -> list[object]:
+        """vLLM looks these up at each step, so a new one takes effect there without another capture."""
+        children = (child for each in self._hosts for child in each._modules.values())
+        return [*children, self._head.quant_method, self._head.weight.data_ptr()]
 
 
 def _has_pre_hook(module: nn.Module) -> bool:

@@ -31,6 +31,7 @@ class TargetHead:
     """Ends our step, inside its graph: a launch of its own would cost the CPU more than it saves the GPU.
 
     vLLM's call of its head is answered with these logits, so all that it does around that call still holds.
+    It gets a copy, since a hook or a sampler may keep them beyond the next step.
     """
 
     @torch.no_grad()
@@ -64,7 +65,7 @@ class TargetHead:
 
         def apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
             is_ours = layer is self._module and x is hidden and bias is None
-            return self._logits[: len(x)] if is_ours else stock(layer, x, bias)
+            return self._logits[: len(x)].clone() if is_ours else stock(layer, x, bias)
 
         with patch_points.replacing(method, "apply", apply):
             return compute_logits(hidden)

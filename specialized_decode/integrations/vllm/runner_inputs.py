@@ -39,6 +39,7 @@ GraphShape = tuple[int, int]  # tokens and requests
 
 @dataclass
 class _Shortcut:
+    runner: Any
     graphs: list[Mapping[GraphShape, object]]  # ours, of each of `_readers`
     accepted: Tensor | None = None  # by row of the batch; the model state keeps them by request
     heads: Mapping[GraphShape, TargetHead] = field(default_factory=dict)  # in those of the target
@@ -56,7 +57,7 @@ def _readers(runner: Any) -> list[Any]:
 
 
 def _shortcut_of(runner: Any) -> _Shortcut:
-    return vars(runner.model_state).setdefault(_SHORTCUT, _Shortcut([{} for _ in _readers(runner)]))
+    return vars(runner.model_state).setdefault(_SHORTCUT, _Shortcut(runner, [{} for _ in _readers(runner)]))
 
 
 def states_from(runner: Any, backbone: Backbone, batch: HostBatch, states: list[State]) -> list[State]:
@@ -180,8 +181,8 @@ def _answering(stock: Function) -> Function:
     def compute_sample_logits(state: Any, hidden_states: Tensor) -> Tensor:
         if not ((shortcut := vars(state).get(_SHORTCUT)) and shortcut.answering):
             return stock(state, hidden_states)
-        head, shortcut.answering = shortcut.answering, None  # the sampler overwrites its logits
-        if not known.is_vllms(state.compute_sample_logits):
+        head, shortcut.answering = shortcut.answering, None  # a later call is not the step's
+        if not known.is_passed_on_by(shortcut.runner):
             return stock(state, hidden_states)
         return head.answer(functools.partial(stock, state), hidden_states)
 
