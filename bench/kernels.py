@@ -77,9 +77,8 @@ def gdn_decode(stopwatch: Stopwatch) -> Iterator[dict[str, Any]]:
         qkv, a, b, z = merged.split([CHANNELS, HEADS, HEADS, HEADS * DIM], dim=1)
         ours, peer = [], []
         for _ in range(max(8, 192 // batch)):
-            state = GdnState(
-                _random(batch, HEADS, DIM, DIM, dtype=torch.float32), _random(batch, 3, CHANNELS).mT
-            )
+            conv = _random(batch, 4, CHANNELS)
+            state = GdnState(_random(batch, HEADS, DIM, DIM, dtype=torch.float32), conv.mT)
             peer.append(partial(gdn_mixer(weights, state, [*range(batch)]), merged))
             ours.append(
                 partial(
@@ -89,7 +88,7 @@ def gdn_decode(stopwatch: Stopwatch) -> Iterator[dict[str, Any]]:
                     b,
                     z=z,
                     state=state.recurrent,
-                    conv_state=state.conv,
+                    conv_state=conv[:, 1:].clone(memory_format=torch.contiguous_format).mT,
                     layout="vk",
                     slots=slots,
                     **shared,

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -50,8 +51,6 @@ class Transformers:
 
     def __init__(self, model: Any, sequences: list[list[int]]) -> None:
         modeling = sys.modules[type(model).__module__]
-        if hasattr(modeling, "torch_chunk_gated_delta_rule"):
-            vars(modeling)["torch_chunk_gated_delta_rule"] = _with_fla
         self._sequences, self._device, count = sequences, model.device, len(sequences)
         self._rows = max(
             rows
@@ -60,12 +59,10 @@ class Transformers:
         )
 
         def scores(batch: Tensor) -> Tensor:
-            return (
-                model(input_ids=batch, use_cache=False, logits_to_keep=1)
-                .logits[:, -1]
-                .float()
-                .softmax(1)[:, labels]
-            )
+            """The patch ends with the call, since our step refuses a patched model."""
+            with mock.patch.object(modeling, "torch_chunk_gated_delta_rule", _with_fla, create=True):
+                logits = model(input_ids=batch, use_cache=False, logits_to_keep=1).logits
+            return logits[:, -1].float().softmax(1)[:, labels]
 
         labels, first = (
             torch.tensor(LABELS, device=model.device),
