@@ -257,7 +257,7 @@ def draft_gains(run: Run) -> Rows:
     return pivot("Drafter", cells)
 
 
-@table("mtp-beside-vllm")
+@table("draft-gains")
 def mtp_beside_vllm(run: Run) -> Rows:
     ours = {case["case"]: case["tokens_per_s"] for case in run["ours"] if case["drafter"] == "mtp"}
     cells = (
@@ -420,11 +420,11 @@ def fp32_rollouts(run: Run) -> Rows:
         }
 
 
-@table("grpo")
+@table("training")
 def training_steps(run: Run) -> Rows:
     for step in run["steps"]:
         yield {
-            "Model": "Accelerated" if step["accelerated"] else "As it is",
+            title(run["trained"]): "Accelerated" if step["accelerated"] else "As it is",
             "A step, s": f"{step['seconds']:.2f}",
             "Peak memory, MB": step["peak_mb"],
         }

@@ -104,7 +104,7 @@ def main() -> None:
         harness.shown(training_step(options.trained, torch.float32, accelerated=each))
         for each in (False, True)
     ]
-    harness.write({"model": options.trained, "rollouts": rollouts, "steps": steps}, options.output)
+    harness.write({"trained": options.trained, "rollouts": rollouts, "steps": steps}, options.output)
 
 
 if __name__ == "__main__":
